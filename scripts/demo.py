@@ -1,0 +1,65 @@
+"""Run an example, then ask the model a question before and after, in plain transformers."""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+QUESTIONS = {'sft': 'What is swift-guard?', 'dpo': 'What is the capital of Italy?'}
+STEP = re.compile(r"\{'loss': ([\d.e+-]+).*'iteration': '(\d+/\d+)'.*'elapsed_time': '([^']+)'")
+
+
+def train(kind: str, output_dir: Path) -> None:
+    """Show the steps as they come; upstream's several hundred other lines go to a file."""
+    output_dir.mkdir(parents=True)
+    log_path = output_dir / 'console.log'
+    script = ROOT / f'examples/cpu_{kind}.sh'
+    print(f'Running {script.relative_to(ROOT)}. Its full output goes to {log_path}', flush=True)
+    command = ['bash', str(script), '--output_dir', str(output_dir), '--add_version', 'false']
+    with (
+        log_path.open('w') as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job,
+    ):
+        for line in job.stdout or ():
+            log.write(line)
+            if step := STEP.search(line):
+                print(f'  step {step[2]:>5}  loss {float(step[1]):.4f}  {step[3]}', flush=True)
+            elif ':swift-guard]' in line:
+                print(line, end='', flush=True)
+    if job.returncode:
+        print(*log_path.read_text().splitlines()[-60:], sep='\n')
+        sys.exit(f'Training failed. See {log_path}')
+
+
+def answer(folder: str, system: str, question: str) -> str:
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+    logging.disable_progress_bar()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype='float32')
+    messages = [{'role': 'system', 'content': system}, {'role': 'user', 'content': question}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors='pt', return_dict=True)
+    tokens = model.generate(**prompt, max_new_tokens=32, do_sample=False)[0, prompt['input_ids'].shape[1] :]
+    return ' '.join(tokenizer.decode(tokens, skip_special_tokens=True).split())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('kind', choices=QUESTIONS)
+    kind = parser.parse_args().kind
+    output_dir = ROOT / 'output' / time.strftime(f'demo-{kind}-%Y%m%d-%H%M%S')
+    train(kind, output_dir)
+
+    flags = json.loads((output_dir / 'args.json').read_text())
+    checkpoint = output_dir / f'checkpoint-{flags["train_iters"]}'
+    print(f'\nSaved {checkpoint}\n\nQuestion: {QUESTIONS[kind]}')
+    print(f'Before:   {answer(flags["model_dir"], flags["system"], QUESTIONS[kind])}')
+    print(f'After:    {answer(str(checkpoint), flags["system"], QUESTIONS[kind])}')
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,1 @@
+"""The `swift-guard` command."""

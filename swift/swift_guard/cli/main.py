@@ -1,0 +1,28 @@
+import argparse
+import sys
+
+import swift_guard
+from swift_guard.cli import patches
+from swift_guard.errors import SwiftGuardError
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog='swift-guard',
+        description='ms-swift with its Megatron faults fixed. Train with `megatron ...` as before.',
+    )
+    parser.add_argument('--version', action='version', version=f'swift-guard {swift_guard.__version__}')
+    commands = parser.add_subparsers(title='commands')
+    for name, module in (('patches', patches),):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument('--json', action='store_true', help='print JSON')
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    if 'run' not in args:
+        parser.print_help()
+        return 2
+    try:
+        return args.run(as_json=args.json)
+    except SwiftGuardError as error:
+        print(f'swift-guard: {error}', file=sys.stderr)
+        return 1

@@ -1,0 +1,1 @@
+"""Which accelerator a rank uses, and keeping its tensors and threads there."""

@@ -1,0 +1,5 @@
+class SwiftGuardError(RuntimeError):
+    """A fault that stops the job. Its message names the cause and the remedy.
+
+    Never an ImportError, which upstream would catch and then run on unpatched.
+    """

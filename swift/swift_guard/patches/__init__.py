@@ -1,0 +1,23 @@
+"""The only code that changes upstream's behaviour, one file a fix. These files import torch only when called."""
+
+from importlib import import_module
+
+from swift_guard import settings
+from swift_guard.errors import SwiftGuardError
+from swift_guard.patching import Patch
+
+# Where two patches wrap one function, the later is the outer.
+_NAMES = (
+    'backend-check',
+    'fp32-optimizer-shards',
+)
+
+PATCHES: list[Patch] = [import_module(f'{__name__}.{name.replace("-", "_")}').PATCH for name in _NAMES]
+
+
+def check_disabled_names() -> None:
+    for name in sorted(settings.DISABLE.get() - {'all', *_NAMES}):
+        raise SwiftGuardError(
+            f'SWIFT_GUARD_DISABLE names {name!r}, which is not a patch.{settings.did_you_mean(name, _NAMES)} '
+            '`swift-guard patches` lists them.'
+        )

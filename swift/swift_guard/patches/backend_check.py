@@ -1,0 +1,40 @@
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from swift_guard import settings
+from swift_guard.device.accelerator import device_type
+from swift_guard.errors import SwiftGuardError
+from swift_guard.patching import Patch
+
+PATCH = Patch(
+    'backend-check',
+    fault='Without an accelerator or Transformer Engine, Megatron dies deep in an import and names no remedy.',
+    retire_when='ms-swift runs Megatron without Transformer Engine.',
+)
+
+NO_ACCELERATOR = (
+    'No GPU or NPU is visible. Check the driver and CUDA_VISIBLE_DEVICES or ASCEND_RT_VISIBLE_DEVICES, '
+    'or set SWIFT_GUARD_DEVICE=cpu to train on the CPU.'
+)
+NO_TRANSFORMER_ENGINE = (
+    'Transformer Engine is not installed. Install it with `pip install --no-build-isolation ".[cuda]"` in the '
+    'swift-guard checkout, or set SWIFT_GUARD_KERNELS=torch to train with plain-PyTorch kernels.'
+)
+
+
+@PATCH.before_import('swift.megatron')
+def require_kernels() -> None:
+    if settings.portable_kernels() or find_spec('transformer_engine'):
+        return
+    # On an NPU, MindSpeed is about to supply the package.
+    if problem := {'cpu': NO_ACCELERATOR, 'cuda': NO_TRANSFORMER_ENGINE}.get(device_type()):
+        raise SwiftGuardError(problem)
+
+
+@PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
+def require_accelerator(original: Callable[..., None], self: Any) -> None:
+    # Ray's driver skips Megatron's start-up and needs no accelerator.
+    if device_type() == 'cpu' and not settings.on_cpu() and not self.skip_megatron_init:
+        raise SwiftGuardError(NO_ACCELERATOR)
+    original(self)

@@ -1,0 +1,69 @@
+"""Verify one upstream function and route its calls through a wrapper."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Protocol
+
+from swift_guard.errors import SwiftGuardError
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+class Owner(Protocol):
+    name: str
+
+    def enabled(self) -> bool: ...
+
+    def remedy(self) -> str: ...
+
+
+@dataclass(eq=False)
+class Wrap:
+    owner: Owner
+    target: str
+    wrapper: Callable[..., Any]
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(':')[0]
+
+    def apply(self, module: ModuleType) -> None:
+        """Wrap the target, unless this wrapper is already somewhere around it."""
+        *path, attribute = self.target.partition(':')[2].split('.')
+        try:
+            holder = functools.reduce(getattr, path, module)
+            found = inspect.getattr_static(holder, attribute)
+        except AttributeError:
+            raise self._drifted('it does not exist') from None
+        descriptor = type(found) if isinstance(found, (staticmethod, classmethod)) else None
+        original = found.__func__ if descriptor else found
+        # functools.wraps copies __dict__, so the mark shows through other people's wrappers too.
+        applied = getattr(original, '_swift_guard_wraps', ())
+        if self in applied:
+            return
+        self._check_parameters(original)
+
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if self.owner.enabled():
+                return self.wrapper(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        patched.__dict__['_swift_guard_wraps'] = (*applied, self)
+        setattr(holder, attribute, descriptor(patched) if descriptor else patched)
+
+    def _check_parameters(self, original: Any) -> None:
+        if not callable(original):
+            raise self._drifted('it is not a function')
+        declared = list(inspect.signature(self.wrapper).parameters.values())[1:]
+        expected = [parameter.name for parameter in declared if parameter.kind not in _VARIADIC]
+        actual = list(inspect.signature(original).parameters)
+        open_ended = len(expected) < len(declared)
+        if expected != (actual[: len(expected)] if open_ended else actual):
+            raise self._drifted(f'its parameters are ({", ".join(actual)}), not ({", ".join(expected)})')
+
+    def _drifted(self, reason: str) -> SwiftGuardError:
+        return SwiftGuardError(f'Patch {self.owner.name} cannot change {self.target}: {reason}. {self.owner.remedy()}')

@@ -1,0 +1,99 @@
+"""The places where Megatron needs more than a redirected `torch.cuda` to run on a CPU."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from swift_guard.patching import Hooks
+
+HOOKS = Hooks('cpu-adaptor')
+
+
+def hide_accelerators() -> None:
+    for variable in ('CUDA_VISIBLE_DEVICES', 'ASCEND_RT_VISIBLE_DEVICES'):
+        os.environ[variable] = ''
+
+
+@HOOKS.before_import('swift')
+def hide_apple_gpu() -> None:
+    import torch
+
+    torch.backends.mps.is_available = functools.cache(lambda: False)  # Dynamo expects a cached function
+
+
+@HOOKS.before_import('megatron.core')
+def redirect_cuda() -> None:
+    from swift_guard.portable import cpu_torch
+
+    cpu_torch.install()
+
+
+@HOOKS.after_import('megatron.core.jit')
+def run_fusions_eagerly(module: ModuleType) -> None:
+    # Compiling them needs a C++ compiler, and more time than a short run has.
+    module.disable_jit_fuser()
+
+
+@HOOKS.wraps('swift.utils.torch_utils:init_process_group')
+def use_gloo(original: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+    original('gloo', *args, **kwargs)
+
+
+@HOOKS.wraps('swift.megatron.utils.megatron_lm_utils:warmup_jit_function')
+def skip_warmup(original: Callable[..., None], config: Any, args: Any) -> None:
+    """Nothing is compiled, and the warm-up would run at the full --max_length."""
+
+
+@HOOKS.wraps('mcore_bridge.utils.megatron_utils:set_random_seed')
+def seed_the_tracker(
+    original: Callable[..., None], seed_: int, data_parallel_random_init: bool = False, *args: Any, **kwargs: Any
+) -> None:
+    """Upstream skips Megatron's RNG tracker when it counts no GPU."""
+    import torch
+    from megatron.core import tensor_parallel
+
+    original(seed_, data_parallel_random_init, *args, **kwargs)
+    tensor_parallel.model_parallel_cuda_manual_seed(torch.initial_seed(), *args, **kwargs)
+
+
+@HOOKS.wraps('megatron.core.tensor_parallel.random:_set_cuda_rng_state')
+def set_cpu_rng_state(original: Callable[..., None], new_state: Any, *args: Any, **kwargs: Any) -> None:
+    import torch
+
+    torch.set_rng_state(new_state)
+
+
+@HOOKS.after_import('megatron.core.tensor_parallel.random')
+def accept_one_generator(module: ModuleType) -> None:
+    logging.getLogger(module.__name__).addFilter(lambda record: 'CPU RNG state changed' not in record.getMessage())
+
+
+@HOOKS.wraps('megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu')
+def split_sizes_as_numpy(
+    original: Callable[..., Any], tensor: Any, as_numpy: bool = False, *args: Any, **kwargs: Any
+) -> Any:
+    """Upstream converts only CUDA tensors, and all_to_all_single rejects split sizes that are tensors."""
+    result = original(tensor, as_numpy, *args, **kwargs)
+    return result.numpy() if as_numpy and hasattr(result, 'numpy') else result
+
+
+@HOOKS.wraps(
+    'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer._get_sub_optimizer_param_groups'
+)
+def split_for_offload(original: Callable[..., Any], self: Any, offload_fraction: float) -> Any:
+    from swift_guard.portable.cpu_offload import posing_as_cuda
+
+    with posing_as_cuda(param for group in self.param_groups for param in group['params']):
+        return original(self, offload_fraction)
+
+
+@HOOKS.wraps('megatron.core.dist_checkpointing.strategies.async_utils:PersistentAsyncCaller.async_loop')
+def start_save_worker(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """The worker, a process of its own, takes its rank modulo the GPU count."""
+    import torch
+
+    torch.cuda.device_count = lambda: 1
+    original(*args, **kwargs)

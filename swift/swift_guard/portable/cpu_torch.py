@@ -1,0 +1,129 @@
+"""Make torch answer requests for CUDA with the CPU. `torch.cuda.is_available()` stays false.
+
+Functions are replaced outright. A TorchFunctionMode would tax every operator, and it reaches neither other threads
+nor the recomputation inside `backward`.
+"""
+
+import functools
+import resource
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from swift_guard.device.redirect import FACTORIES, names_default_accelerator
+
+CPU = torch.device('cpu')
+
+
+class Event:
+    """Work on a CPU is done when its call returns, so there is never anything to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+    record = wait = synchronize = __init__
+
+
+class Stream(Event):
+    wait_stream = wait_event = Event.wait
+
+    def record_event(self, event: Event | None = None) -> Event:
+        return event or Event()
+
+
+class _TypeName(str):
+    """`torch.FloatTensor` that also equals `torch.cuda.FloatTensor`, the only name Megatron accepts."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str(self) == other.replace('torch.cuda.', 'torch.')
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _means_cuda(device: Any) -> bool:
+    return names_default_accelerator(device) or (
+        isinstance(device, (str, torch.device)) and str(device).startswith('cuda:')
+    )
+
+
+def _factory_on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(factory)
+    def on_cpu(*args: Any, **kwargs: Any) -> Any:
+        if _means_cuda(kwargs.get('device')):
+            kwargs['device'] = CPU
+        kwargs.pop('pin_memory', None)
+        return factory(*args, **kwargs)
+
+    # TorchScript knows operators by identity.
+    if operator := torch.jit._builtins._find_builtin(factory):
+        torch.jit._builtins._register_builtin(on_cpu, operator)
+    return on_cpu
+
+
+def _move_to_cpu(move: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(move)
+    def to(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and _means_cuda(args[0]):
+            args = (CPU, *args[1:])
+        elif _means_cuda(kwargs.get('device')):
+            kwargs['device'] = CPU
+        return move(self, *args, **kwargs)
+
+    return to
+
+
+def _type(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = torch._C.TensorBase.type(self, *args, **kwargs)
+    return _TypeName(result) if isinstance(result, str) else result
+
+
+def _peak_memory(device: Any = None) -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == 'darwin' else 1024)
+
+
+def _returning(make: Callable[[], Any]) -> Callable[..., Any]:
+    # A new function for each name: Dynamo rejects one object under two.
+    return lambda *args, **kwargs: make()
+
+
+@functools.cache
+def install() -> None:
+    # `with torch.device('meta')` recognises factories by identity, from a set that it builds on first use.
+    torch.utils._device._device_constructors()
+    for name in FACTORIES:
+        setattr(torch, name, _factory_on_cpu(getattr(torch, name)))
+
+    torch.nn.Module.to = _move_to_cpu(torch.nn.Module.to)
+    torch.Tensor.to = _move_to_cpu(torch.Tensor.to)
+    torch.Tensor.type = _type
+    torch.Tensor.cuda = lambda self, *args, **kwargs: self.cpu()
+    torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
+    torch.Tensor.record_stream = lambda self, stream: None
+
+    stream = Stream()
+    vars(torch.cuda).update(
+        Event=Event,
+        Stream=Stream,
+        current_device=_returning(lambda: CPU),
+        current_stream=_returning(lambda: stream),
+        default_stream=_returning(lambda: stream),
+        stream=_returning(nullcontext),
+        max_memory_reserved=_peak_memory,
+        manual_seed=lambda seed: torch.default_generator.manual_seed(seed),
+    )
+    for name in ('set_device', 'set_stream', 'synchronize'):
+        setattr(torch.cuda, name, _returning(lambda: None))
+    for name in ('range_push', 'range_pop'):
+        setattr(torch.cuda.nvtx, name, _returning(lambda: None))
+    for module in (torch.cuda, torch.cuda.random):
+        module.get_rng_state = _returning(torch.get_rng_state)
+        module.set_rng_state = lambda new_state, device=None: torch.set_rng_state(new_state)

@@ -1,0 +1,1 @@
+"""Transformer Engine's and fla's interfaces in plain PyTorch, for any device."""

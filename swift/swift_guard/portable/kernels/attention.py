@@ -1,0 +1,138 @@
+"""Transformer Engine's attention interface on torch's scaled_dot_product_attention."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from swift_guard.portable.support import refuse
+
+
+class SplitAlongDim:
+    @staticmethod
+    def apply(x: Tensor, dim: int, sizes: int | Sequence[int]) -> tuple[Tensor, ...]:
+        return torch.split(x, sizes, dim)
+
+
+class DotProductAttention(torch.nn.Module):
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        *,
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        attn_mask_type: str = 'causal',
+        qkv_format: str = 'sbhd',
+        window_size: tuple[int, int] | None = None,
+        softmax_scale: float | None = None,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_size: int = 1,
+        tp_group: Any = None,
+        layer_number: int | None = None,
+        attention_type: str = 'self',
+        **native_options: Any,
+    ) -> None:
+        """Head counts and sizes are accepted for upstream's sake; `forward` reads them from its inputs."""
+        super().__init__()
+        if native_options:
+            refuse(f'The attention option {next(iter(native_options))}')
+        self.attention_dropout = attention_dropout
+        self.attn_mask_type = attn_mask_type
+        self.qkv_format = qkv_format
+        self.window_size = window_size
+        self.softmax_scale = softmax_scale
+        # Under sequence parallelism the default stream already differs between ranks.
+        self._get_rng_state_tracker = None if sequence_parallel else get_rng_state_tracker
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        attn_mask_type: str | None = None,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        core_attention_bias: Tensor | None = None,
+        core_attention_bias_type: str = 'no_bias',
+        **native_options: Any,
+    ) -> Tensor:
+        if requested := [name for name, option in native_options.items() if option is not None]:
+            refuse(f'The attention input {requested[0]}')
+        mask_type = attn_mask_type or self.attn_mask_type
+        layout = qkv_format or self.qkv_format
+        causal = 'causal' in mask_type
+        dropping = self.training and self.attention_dropout > 0
+        with self._get_rng_state_tracker().fork() if dropping and self._get_rng_state_tracker else nullcontext():
+            if layout == 'thd':
+                if core_attention_bias is not None:
+                    refuse('An attention bias on packed input')
+                return self._attend_packed(query, key, value, cu_seqlens_q, cu_seqlens_kv, causal)
+            if layout == 'sbhd':
+                query, key, value = (x.transpose(0, 1) for x in (query, key, value))
+            # As in Transformer Engine, the other mask types ignore a mask that is passed.
+            hidden = attention_mask if mask_type.startswith(('padding', 'arbitrary')) else None
+            output = self._attend(query, key, value, causal, hidden, core_attention_bias)
+        return output.transpose(0, 1).contiguous() if layout == 'sbhd' else output
+
+    def _attend_packed(
+        self, query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_kv: Tensor, causal: bool
+    ) -> Tensor:
+        pieces = zip(
+            _unpack(query, cu_seqlens_q), _unpack(key, cu_seqlens_kv), _unpack(value, cu_seqlens_kv), strict=True
+        )
+        output = torch.cat([self._attend(q[None], k[None], v[None], causal)[0] for q, k, v in pieces])
+        return F.pad(output, (0, 0, 0, len(query) - len(output)))
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        causal: bool,
+        hidden: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """[batch, tokens, heads, size] in, [batch, tokens, heads * size] out. `hidden` is true where masked."""
+        left, right = self.window_size or (-1, -1)
+        mask = None
+        if left >= 0 or (right >= 0 and not causal) or hidden is not None or bias is not None:
+            mask = _band(query.shape[1], key.shape[1], left, 0 if causal else right, query.device)
+            if hidden is not None:
+                mask = mask & ~hidden
+            if bias is not None:
+                mask = torch.where(mask, bias.to(query.dtype), -torch.inf)
+        # Not enable_gqa: with it, some devices fall back to holding the whole score matrix.
+        copies = query.shape[2] // key.shape[2]
+        key, value = (x.repeat_interleave(copies, dim=2) if copies > 1 else x for x in (key, value))
+        output = F.scaled_dot_product_attention(
+            *(x.transpose(1, 2) for x in (query, key, value)),
+            attn_mask=mask,
+            dropout_p=self.attention_dropout if self.training else 0.0,
+            is_causal=causal and mask is None,
+            scale=self.softmax_scale,
+        )
+        return output.transpose(1, 2).flatten(2)
+
+
+def _unpack(tokens: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, ...]:
+    ends = cu_seqlens.tolist()
+    return tokens[: ends[-1]].split([end - start for start, end in pairwise(ends)])
+
+
+def _band(queries: int, keys: int, left: int, right: int, device: torch.device) -> Tensor:
+    """True where a key lies within `left` before and `right` after the query; -1 is no limit."""
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    if left >= 0:
+        visible = visible.triu(-left)
+    return visible.tril(right) if right >= 0 else visible

@@ -1,0 +1,55 @@
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Parameter
+
+from swift_guard.portable.kernels.module import CheckpointCompatibleModule
+
+
+def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centered_gamma: bool) -> Tensor:
+    """LayerNorm if there is a bias, else RMSNorm. Computed in fp32 and rounded once."""
+    gain = weight.float() + 1 if zero_centered_gamma else weight.float()
+    if bias is None:
+        return F.rms_norm(x.float(), gain.shape, gain, eps).to(weight.dtype)
+    return F.layer_norm(x.float(), gain.shape, gain, bias.float(), eps).to(weight.dtype)
+
+
+def norm_parameter(size: int, value: float, sequence_parallel: bool, **placement: Any) -> Parameter:
+    parameter = Parameter(torch.full((size,), value, **placement))
+    parameter.sequence_parallel = sequence_parallel
+    return parameter
+
+
+class _Norm(CheckpointCompatibleModule):
+    has_bias: bool
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        zero_centered_gamma: bool = False,
+        params_dtype: torch.dtype | None = None,
+        device: Any = None,
+    ) -> None:
+        super().__init__()
+        self.eps = eps
+        self.sequence_parallel = sequence_parallel
+        self.zero_centered_gamma = zero_centered_gamma
+        placement = {'dtype': params_dtype, 'device': device}
+        self.weight = norm_parameter(hidden_size, 0.0 if zero_centered_gamma else 1.0, sequence_parallel, **placement)
+        if self.has_bias:
+            self.bias = norm_parameter(hidden_size, 0.0, sequence_parallel, **placement)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return normalize(x, self.weight, self.bias if self.has_bias else None, self.eps, self.zero_centered_gamma)
+
+
+class LayerNorm(_Norm):
+    has_bias = True
+
+
+class RMSNorm(_Norm):
+    has_bias = False

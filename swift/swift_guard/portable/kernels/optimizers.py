@@ -1,0 +1,139 @@
+"""Adam with Transformer Engine's state layout, and the multi-tensor helpers around it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FusedSGD = torch.optim.SGD
+
+
+def multi_tensor_applier(operation: Callable[..., Any], overflow: Tensor, tensors: Any, *args: Any) -> Any:
+    return operation(tensors, *args)
+
+
+def multi_tensor_l2norm(tensors: Sequence[Sequence[Tensor]], per_tensor: bool) -> tuple[Tensor, Tensor]:
+    # Not vector_norm: on a CPU it adds in one running fp32 sum, which drifts on large tensors.
+    squares = torch.stack([tensor.float().square().sum() for tensor in tensors[0]])
+    return squares.sum(0, keepdim=True).sqrt(), squares.sqrt()
+
+
+def multi_tensor_scale(tensors: Sequence[Sequence[Tensor]], scale: float) -> None:
+    for source, destination in zip(*tensors, strict=True):
+        destination.copy_(source * scale)
+
+
+def _join_master(rounded: Tensor, remainder: Tensor) -> Tensor:
+    return ((rounded.view(torch.int16).int() << 16) + remainder.int()).view(torch.float32)
+
+
+def _split_master(master: Tensor, rounded: Tensor, remainder: Tensor) -> None:
+    """The bf16 parameter and a signed 16-bit remainder together hold the fp32 master exactly."""
+    bits = master.view(torch.int32)
+    high = (bits + 0x8000) >> 16
+    remainder.copy_(bits - (high << 16))
+    rounded.view(torch.int16).copy_(high)
+
+
+class FusedAdam(torch.optim.Optimizer):
+    """The step count lives in the parameter group, which is where Megatron saves it from."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        adam_w_mode: bool = True,
+        master_weights: bool = False,
+        master_weight_dtype: torch.dtype = torch.float32,
+        exp_avg_dtype: torch.dtype = torch.float32,
+        exp_avg_sq_dtype: torch.dtype = torch.float32,
+        use_decoupled_grad: bool = False,
+        store_param_remainders: bool = False,
+    ) -> None:
+        defaults = {'lr': lr, 'bias_correction': True, 'betas': betas, 'eps': eps, 'weight_decay': weight_decay}
+        super().__init__(params, defaults)
+        self.adam_w_mode = adam_w_mode
+        self.use_decoupled_grad = use_decoupled_grad
+        self._store_remainders = store_param_remainders
+        self._dtypes = {'exp_avg': exp_avg_dtype, 'exp_avg_sq': exp_avg_sq_dtype}
+        if master_weights:
+            self._dtypes['master_param'] = master_weight_dtype
+
+    def _dtype(self, param: Tensor, name: str) -> torch.dtype:
+        as_remainder = name == 'master_param' and self._store_remainders and param.dtype == torch.bfloat16
+        return torch.int16 if as_remainder else self._dtypes[name]
+
+    def initialize_state(self, param: Tensor) -> None:
+        state = self.state[param]
+        for name in self._dtypes:
+            state[name] = torch.zeros_like(param, dtype=self._dtype(param, name))
+        if 'master_param' in state and state['master_param'].is_floating_point():
+            state['master_param'].copy_(param.detach())
+
+    def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
+        value = self.state[param][state_name]
+        return value.float() if value.is_floating_point() else value
+
+    def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
+        self.state[param][state_name] = unscaled_state.to(param.device, self._dtype(param, state_name), copy=True)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # torch would cast the state to each parameter's dtype, which loses the fp32 moments of a bf16 one.
+        super().load_state_dict({**state_dict, 'state': {}})
+        for saved_group, group in zip(state_dict['param_groups'], self.param_groups, strict=True):
+            for index, param in zip(saved_group['params'], group['params'], strict=True):
+                for name, value in state_dict['state'].get(index, {}).items():
+                    self.set_scaled_state(param, name, value)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self.use_decoupled_grad:
+            for group in self.param_groups:
+                for param in group['params']:
+                    param.decoupled_grad = None
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            if not group['params']:
+                continue
+            group['step'] = group.get('step', 0) + 1
+            for param in group['params']:
+                if not self.state[param]:
+                    self.initialize_state(param)
+                grad = getattr(param, 'decoupled_grad', None) if self.use_decoupled_grad else param.grad
+                if grad is not None:
+                    self._update(param, grad.float(), group)
+        return loss
+
+    def _update(self, param: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+        state = self.state[param]
+        stored = state['master_param'] if 'master_param' in self._dtypes else param
+        master = stored.float() if stored.is_floating_point() else _join_master(param, stored)
+        mean, variance = state['exp_avg'].float(), state['exp_avg_sq'].float()
+        (beta1, beta2), step = group['betas'], group['step']
+
+        if self.adam_w_mode:
+            master.mul_(1 - group['lr'] * group['weight_decay'])
+        else:
+            grad = grad + group['weight_decay'] * master
+        mean.lerp_(grad, 1 - beta1)
+        variance.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        deviation = (variance / (1 - beta2**step)).sqrt_().add_(group['eps'])
+        master.addcdiv_(mean, deviation, value=-group['lr'] / (1 - beta1**step))
+
+        # These copies cost nothing where .float() returned the stored tensor itself.
+        state['exp_avg'].copy_(mean)
+        state['exp_avg_sq'].copy_(variance)
+        if stored.is_floating_point():
+            stored.copy_(master)
+            param.copy_(master)
+        else:
+            _split_master(master, param, stored)

@@ -1,0 +1,64 @@
+"""Put the portable kernels where upstream looks for Transformer Engine, fla and Triton."""
+
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from swift_guard.patching import Hooks
+from swift_guard.patching.importer import synthetic_spec
+from swift_guard.portable import support
+
+HOOKS = Hooks('portable-kernels')
+
+
+@HOOKS.provides('transformer_engine', 'transformer_engine.*')
+def transformer_engine(name: str) -> ModuleSpec | None:
+    from swift_guard.portable import te_package
+
+    return te_package.spec(name)
+
+
+@HOOKS.after_import('megatron.core.ssm.gated_delta_net', 'mcore_bridge.model.modules.gated_delta_net')
+def bind_linear_attention(module: ModuleType) -> None:
+    # No package named fla is served: transformers would use it too, and silently compute a wrong loss.
+    from swift_guard.portable.kernels import gated_delta
+
+    vars(module).update(
+        HAVE_FLA=True,
+        l2norm=gated_delta.l2norm,
+        causal_conv1d=gated_delta.causal_conv1d,
+        chunk_gated_delta_rule=gated_delta.chunk_gated_delta_rule,
+    )
+
+
+@HOOKS.provides(
+    'mcore_bridge.model.modules.kernels.qsa_block_sparse_attn',
+    'megatron.core.inference.contexts.attention_context.triton.tensor_ops',
+)
+def triton_kernels(name: str) -> ModuleSpec | None:
+    """These two import Triton unguarded, which CPU builds of torch lack. No supported layer calls them."""
+    if find_spec('triton'):
+        return None
+
+    def refusing(attribute: str) -> Any:
+        if attribute.startswith('__'):
+            raise AttributeError(attribute)
+        return support.unsupported(f'The Triton kernel {attribute}')
+
+    return synthetic_spec(name, lambda module: setattr(module, '__getattr__', refusing))
+
+
+@HOOKS.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
+def check_flags(original: Callable[..., None], self: Any) -> None:
+    support.refuse_unsupported_flags(self)
+    # Only apex and Transformer Engine can add a weight gradient straight into Megatron's buffer.
+    self.gradient_accumulation_fusion = False
+    original(self)
+
+
+@HOOKS.wraps('mcore_bridge.model.mm_gpts.utils:HuggingFaceVit.prepare_attn_impl')
+def default_to_sdpa(original: Callable[..., None], self: Any) -> None:
+    self.config.vit_attn_impl = self.config.vit_attn_impl or 'sdpa'
+    original(self)

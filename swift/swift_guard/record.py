@@ -1,0 +1,95 @@
+"""Say that a run is patched: one log line, and swift_guard.json in its output folder."""
+
+import json
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import swift_guard
+from swift_guard import settings
+from swift_guard.log import logger
+from swift_guard.patching import Hooks, Patch
+from swift_guard.patching.importer import installed_finder
+from swift_guard.patching.versions import installed_version
+
+FILE_NAME = 'swift_guard.json'
+FORMAT_VERSION = 1
+DISTRIBUTIONS = (
+    'ms-swift',
+    'mcore-bridge',
+    'megatron-core',
+    'torch',
+    'transformers',
+    'datasets',
+    'filelock',
+    'peft',
+    'transformer-engine',
+    'flash-attn',
+    'flash-attn-3',
+    'torch-npu',
+    'mindspeed',
+)
+
+HOOKS = Hooks('run-record')
+_sections: dict[str, Any] = {}
+
+
+def active_patches() -> list[str]:
+    finder = installed_finder()
+    hook_sets = finder.hook_sets if finder else []
+    return [hooks.name for hooks in hook_sets if isinstance(hooks, Patch) and hooks.enabled()]
+
+
+def versions() -> dict[str, str | None]:
+    own = {'swift-guard': swift_guard.__version__, 'python': platform.python_version()}
+    return {**own, **{name: installed_version(name) for name in DISTRIBUTIONS}}
+
+
+def is_rank_zero() -> bool:
+    return int(os.environ.get('RANK', 0)) <= 0
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Whole or not at all, whenever the process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f'.{path.name}.{os.getpid()}')
+    unfinished.write_text(json.dumps(content, indent=2) + '\n', encoding='utf-8')
+    unfinished.replace(path)
+
+
+def write(output_dir: str, **sections: Any) -> None:
+    """Add sections to the run's record. Only rank 0 writes."""
+    _sections.update(sections)
+    if is_rank_zero():
+        header = {
+            'format_version': FORMAT_VERSION,
+            'versions': versions(),
+            'device': swift_guard.get_device().partition(':')[0],
+            'kernels': _kernels(),
+            'patches': active_patches(),
+            'disabled': sorted(settings.DISABLE.get()),
+        }
+        write_json(Path(output_dir, FILE_NAME), {**header, **_sections})
+
+
+def _kernels() -> str:
+    return 'torch' if settings.portable_kernels() else 'native'
+
+
+@HOOKS.wraps('swift.pipelines.base:SwiftPipeline.main')
+def _announce(original: Callable[..., Any], self: Any) -> Any:
+    from swift.pipelines import SwiftSft
+
+    if is_rank_zero():
+        for warning in settings.unknown_variables():
+            logger.warning(warning)
+        off = ', '.join(sorted(settings.DISABLE.get())) or 'none'
+        logger.info(
+            f'swift-guard {swift_guard.__version__} is active: {len(active_patches())} patches on, off: {off}; '
+            f'device {swift_guard.get_device()}, {_kernels()} kernels.'
+        )
+    if isinstance(self, SwiftSft):
+        write(self.args.output_dir)
+    return original(self)

@@ -1,0 +1,87 @@
+"""Every SWIFT_GUARD_* variable. docs/settings.md is generated from this file."""
+
+import difflib
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from swift_guard.errors import SwiftGuardError
+
+PREFIX = 'SWIFT_GUARD_'
+MAX_VALUE_LENGTH = 4096
+
+T = TypeVar('T')
+ALL: list['Setting[Any]'] = []
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    name: str
+    default: str
+    accepts: str
+    parse: Callable[[str], T]
+    meaning: str
+
+    def __post_init__(self) -> None:
+        ALL.append(self)
+
+    def get(self) -> T:
+        text = os.environ.get(self.name, '').strip() or self.default
+        if len(text) > MAX_VALUE_LENGTH:
+            raise SwiftGuardError(f'{self.name} is longer than {MAX_VALUE_LENGTH} characters. Shorten or unset it.')
+        try:
+            return self.parse(text)
+        except ValueError:
+            raise SwiftGuardError(f'{self.name}={text!r} is not valid. Set it to {self.accepts}.') from None
+
+
+def _choice(name: str, choices: tuple[str, ...], meaning: str) -> Setting[str]:
+    accepts = ' or '.join(f'`{choice}`' for choice in choices)
+    return Setting(name, choices[0], accepts, lambda text: choices[choices.index(text.lower())], meaning)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.lower().replace(',', ' ').split())
+
+
+DISABLE = Setting(
+    'SWIFT_GUARD_DISABLE',
+    '',
+    'patch names separated by commas, or `all`',
+    _names,
+    'Switches fixes off. The portable backend and the run record stay on.',
+)
+DEVICE = _choice(
+    'SWIFT_GUARD_DEVICE',
+    ('auto', 'cpu'),
+    '`cpu` hides any accelerator, runs over gloo and implies the `torch` kernels.',
+)
+KERNELS = _choice(
+    'SWIFT_GUARD_KERNELS',
+    ('native', 'torch'),
+    '`torch` uses plain-PyTorch kernels in place of Transformer Engine and fla.',
+)
+
+
+def on_cpu() -> bool:
+    return DEVICE.get() == 'cpu'
+
+
+def portable_kernels() -> bool:
+    return KERNELS.get() == 'torch' or on_cpu()
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f' Did you mean {nearest[0]}?' if nearest else ''
+
+
+def unknown_variables() -> list[str]:
+    """One sentence for each SWIFT_GUARD_* variable that is set but means nothing."""
+    known = [setting.name for setting in ALL]
+    return [
+        f'{name} is not a swift-guard setting and has no effect.{did_you_mean(name, known)}'
+        for name in os.environ
+        if name.startswith(PREFIX) and name not in known
+    ]
