@@ -1,0 +1,28 @@
+import json
+
+from swift_guard.cli.main import main
+from swift_guard.patches import PATCHES
+from tests.harness import ROOT
+from tests.harness.nodes import run_python
+
+
+def test_each_patch_is_listed_with_its_status(capsys, monkeypatch):
+    monkeypatch.setenv('SWIFT_GUARD_DISABLE', 'backend-check')
+    assert main(['patches', '--json']) == 0
+    statuses = {row['name']: row['status'] for row in json.loads(capsys.readouterr().out)['patches']}
+    assert list(statuses) == [patch.name for patch in PATCHES]
+    assert (statuses['backend-check'], statuses['fp32-optimizer-shards']) == ('off', 'on')
+    assert main(['patches']) == 0
+    assert 'backend-check: off' in capsys.readouterr().out
+
+
+def test_listing_fails_where_the_pth_file_did_not_run():
+    code = 'from swift_guard.cli.main import main; raise SystemExit(main(["patches"]))'
+    result = run_python(code, flags=['-S'], env={'PYTHONPATH': ROOT / 'swift'})
+    assert result.returncode == 1
+    assert 'swift_guard.pth did not run' in result.stderr
+
+
+def test_no_command_prints_usage(capsys):
+    assert main([]) == 2
+    assert 'usage: swift-guard' in capsys.readouterr().out

@@ -1,0 +1,73 @@
+import os
+from functools import cache
+
+import pytest
+
+from tests.harness import ROOT, datasets, tiny_models
+from tests.harness.ranks import in_process
+from tests.harness.training import EXACT
+
+pytest.register_assert_rewrite('tests.harness.reference')
+
+
+def pytest_collection_finish(session):
+    if any(item.get_closest_marker('accelerator') for item in session.items):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.exit('These tests need a CUDA GPU and none is visible. Nothing ran.', returncode=1)
+        print(f'\nRunning on {torch.cuda.get_device_name()} with torch {torch.__version__}')
+
+
+@pytest.fixture(scope='session', autouse=True)
+def isolated_environment(tmp_path_factory):
+    """No setting of the developer's, no cache of theirs and no host but loopback."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith('SWIFT_GUARD_')]:
+            patch.delenv(name)
+        caches = tmp_path_factory.mktemp('caches')
+        patch.setenv('MODELSCOPE_CACHE', str(caches / 'modelscope'))
+        patch.setenv('HF_DATASETS_CACHE', str(caches / 'datasets'))
+        patch.setenv('HF_HUB_OFFLINE', '1')
+        patch.setenv('GLOO_SOCKET_IFNAME', 'lo' if os.path.exists('/sys/class/net/lo') else 'lo0')
+        yield
+
+
+@pytest.fixture(scope='session')
+def tiny(tmp_path_factory):
+    """tiny('qwen3') gives the flags that name that model."""
+
+    @cache
+    def flags(family, seed=0):
+        folder = tmp_path_factory.mktemp(family)
+        in_process(tiny_models.build, family, folder, seed)
+        return {'model': folder, 'model_type': family, 'template': 'qwen3_5' if '3_5' in family else 'chatml'}
+
+    return flags
+
+
+@pytest.fixture(scope='session')
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp('data')
+    rows = {
+        'chat': datasets.chat_rows(40),
+        'preferences': datasets.preference_rows(40),
+        'images': datasets.image_rows(40, folder),
+    }
+    return {name: datasets.write_jsonl(folder / f'{name}.jsonl', content) for name, content in rows.items()}
+
+
+@pytest.fixture(scope='session')
+def sft(tiny, data):
+    return {**EXACT, **tiny('qwen3'), 'dataset': data['chat']}
+
+
+@pytest.fixture(scope='session')
+def dpo(sft, data):
+    return {**sft, 'rlhf_type': 'dpo', 'dataset': data['preferences'], 'lr': 1e-4}
+
+
+@pytest.fixture(scope='session')
+def vision_sft(tiny, data):
+    plugin = ROOT / 'tests/harness/vision_plugin.py'
+    return {**EXACT, **tiny('qwen3_5_moe'), 'dataset': data['images'], 'external_plugins': plugin}

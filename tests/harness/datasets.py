@@ -1,0 +1,44 @@
+"""Seeded datasets whose rows all differ in length."""
+
+import json
+import random
+
+WORDS = ['red', 'green', 'blue', 'one', 'two', 'three', 'cat', 'dog', 'owl', 'sun', 'rain', 'snow']
+
+
+def _words(rng, most):
+    return ' '.join(rng.choices(WORDS, k=rng.randint(1, most)))
+
+
+def chat_rows(count, seed=0):
+    rng = random.Random(seed)
+    return [
+        {'messages': [{'role': 'user', 'content': _words(rng, 6)}, {'role': 'assistant', 'content': _words(rng, 10)}]}
+        for _ in range(count)
+    ]
+
+
+def preference_rows(count):
+    rng = random.Random(1)
+    return [{**row, 'rejected_response': f'no {_words(rng, 8)}'} for row in chat_rows(count)]
+
+
+def image_rows(count, folder):
+    """Every other row has a picture."""
+    from PIL import Image
+
+    rng = random.Random(2)
+    rows = chat_rows(count)
+    for index, row in list(enumerate(rows))[::2]:
+        size = (64, rng.choice([64, 96]))
+        path = folder / f'{index}.png'
+        Image.frombytes('RGB', size, rng.randbytes(size[0] * size[1] * 3)).save(path)
+        row['messages'][0]['content'] = '<image>' + row['messages'][0]['content']
+        row['images'] = [str(path)]
+    return rows
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(''.join(json.dumps(row) + '\n' for row in rows))
+    return path

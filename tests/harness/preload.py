@@ -1,0 +1,8 @@
+"""Imported once by the fork server, so that a forked rank starts in milliseconds."""
+
+import gc
+
+from swift.megatron import megatron_rlhf_main  # noqa: F401
+from swift.megatron.trainers import MegatronDPOTrainer  # noqa: F401
+
+gc.freeze()  # upstream collects garbage often, and would walk these modules each time

@@ -1,0 +1,130 @@
+"""Run a function on real ranks, forked from a server that has imported the stack once."""
+
+import contextlib
+import logging
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
+import os
+import pickle
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+from tests.harness import ROOT
+
+CPU_ENV = {'SWIFT_GUARD_DEVICE': 'cpu', 'OMP_NUM_THREADS': '1', 'TOKENIZERS_PARALLELISM': 'false'}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        return probe.getsockname()[1]
+
+
+@cache
+def _server():
+    context = multiprocessing.get_context('forkserver')
+    context.set_forkserver_preload(['tests.harness.preload'])
+    with mock.patch.dict(os.environ, CPU_ENV, PYTHONPATH=str(ROOT)):
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+def _rank_main(function, args, env, stem):
+    os.setsid()
+    os.environ.update(env)
+    log = os.open(f'{stem}.log', os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    multiprocessing.set_start_method('fork', force=True)
+    if env.get('LOCAL_RANK', '0') != '0':
+        logging.getLogger('swift').setLevel(logging.ERROR)  # as upstream sets it at import
+    try:
+        outcome = function(*args), None
+    except BaseException:
+        outcome = None, traceback.format_exc()
+        print(outcome[1], flush=True)
+    Path(f'{stem}.pickle').write_bytes(pickle.dumps(outcome))
+    raise SystemExit(1 if outcome[1] else 0)
+
+
+class Job:
+    """`nodes` x `ranks` processes with torchrun's variables. Unlike torchrun, nothing ends a rank for its peers."""
+
+    def __init__(self, function, *args, ranks=1, nodes=1, env=None, node_env=None):
+        self._folder = tempfile.TemporaryDirectory(prefix='ranks-')
+        self._stems = [f'{self._folder.name}/{rank}' for rank in range(nodes * ranks)]
+        port = free_port()
+        self.processes = []
+        for rank, stem in enumerate(self._stems):
+            node, local_rank = divmod(rank, ranks)
+            variables = {
+                'MASTER_ADDR': '127.0.0.1',
+                'MASTER_PORT': port,
+                'RANK': rank,
+                'LOCAL_RANK': local_rank,
+                'WORLD_SIZE': nodes * ranks,
+                'LOCAL_WORLD_SIZE': ranks,
+                'GROUP_RANK': node,
+                'NODE_RANK': node,
+                'NNODES': nodes,
+                **(env or {}),
+                **(node_env or {}).get(node, {}),
+            }
+            variables = {name: str(value) for name, value in variables.items()}
+            self.processes.append(_server().Process(target=_rank_main, args=(function, args, variables, stem)))
+            self.processes[-1].start()
+
+    def wait(self, timeout=240, grace=30):
+        """Wait for every rank, but only `grace` seconds once one has failed. Those left are killed."""
+        deadline = time.monotonic() + timeout
+        try:
+            while (alive := [p for p in self.processes if p.is_alive()]) and time.monotonic() < deadline:
+                multiprocessing.connection.wait([process.sentinel for process in alive], timeout=1)
+                if any(process.exitcode for process in self.processes):
+                    deadline = min(deadline, time.monotonic() + grace)
+            self.exit_codes = [process.exitcode for process in self.processes]
+        finally:
+            self.kill()
+        files = [Path(f'{stem}.pickle') for stem in self._stems]
+        outcomes = [pickle.loads(file.read_bytes()) if file.exists() else (None, None) for file in files]
+        self.results, self.errors = (list(column) for column in zip(*outcomes, strict=True))
+        return self
+
+    def kill(self):
+        for process in self.processes:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.join()
+
+    def log(self, rank):
+        path = Path(f'{self._stems[rank]}.log')
+        return path.read_text(errors='replace') if path.exists() else ''
+
+    @property
+    def output(self):
+        return ''.join(self.log(rank) for rank in range(len(self.processes)))
+
+    def succeeded(self):
+        failures = [
+            f'--- rank {rank}, exit code {code} ---\n{self.errors[rank] or self.log(rank)[-3000:]}'
+            for rank, code in enumerate(self.exit_codes)
+            if code != 0
+        ]
+        assert not failures, '\n'.join(failures)
+        return self
+
+
+def run_ranks(function, *args, **options):
+    return Job(function, *args, **options).wait()
+
+
+def in_process(function, *args, **options):
+    """The result of `function` in one forked process."""
+    return run_ranks(function, *args, **options).succeeded().results[0]

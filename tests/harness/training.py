@@ -1,0 +1,96 @@
+"""Train with upstream's own entry points on forked ranks, and read what they logged."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.harness.ranks import Job, run_ranks
+
+OFFLINE = {'check_model': False, 'use_hf': True, 'report_to': 'tensorboard'}
+FP32 = {'torch_dtype': 'float32', 'bf16': False, 'fp16': False}
+BF16 = {'torch_dtype': 'bfloat16', 'bf16': True, 'fp16': False}
+# Five steps that transformers can repeat exactly. Fused cross-entropy would round its gradient to bf16.
+EXACT = {
+    **OFFLINE,
+    **FP32,
+    'cross_entropy_loss_fusion': False,
+    'train_iters': 5,
+    'global_batch_size': 4,
+    'micro_batch_size': 2,
+    'lr': 1e-3,
+    'lr_decay_style': 'constant',
+    'dataset_shuffle': False,
+    'train_dataloader_shuffle': False,
+    'max_length': 256,
+    'logging_steps': 1,
+    'dataloader_num_workers': 0,
+    'add_version': False,
+    'no_save_optim': True,
+    'no_save_rng': True,
+}
+RESUMABLE = {'no_save_optim': False, 'no_save_rng': False}
+
+
+def argv(flags):
+    """Flags set to None are left out."""
+    words = []
+    for name, value in flags.items():
+        if value is not None:
+            values = value if isinstance(value, list) else [value]
+            words += [f'--{name}', *(str(each).lower() if isinstance(each, bool) else str(each) for each in values)]
+    return words
+
+
+def skip_charts():
+    """Upstream ends every run by drawing a PNG for each metric, which takes longer than a tiny run."""
+    from swift.megatron.pipelines.train import sft
+
+    sft.plot_images = lambda *args: None
+
+
+def megatron_main(flags, *setups):
+    """Runs in each rank. A setup may return a function, whose result becomes the rank's."""
+    import swift.megatron
+
+    skip_charts()
+    reporters = [setup() for setup in setups]
+    command = swift.megatron.megatron_rlhf_main if 'rlhf_type' in flags else swift.megatron.megatron_sft_main
+    command(argv(flags))
+    return next((report() for report in reporters if report), None)
+
+
+def logged_steps(output_dir):
+    rows = [json.loads(line) for line in Path(output_dir, 'logging.jsonl').read_text().splitlines()]
+    return [row for row in rows if 'loss' in row]
+
+
+@dataclass
+class Run:
+    job: Job
+    output_dir: Path
+
+    def metric(self, name):
+        self.job.succeeded()
+        return [step[name] for step in logged_steps(self.output_dir)]
+
+    @property
+    def losses(self):
+        return self.metric('loss')
+
+    @property
+    def record(self):
+        return json.loads((self.output_dir / 'swift_guard.json').read_text())
+
+    def checkpoint(self, step):
+        self.job.succeeded()
+        return self.output_dir / f'checkpoint-{step}'
+
+
+def train(flags, output_dir, *setups, **job_options):
+    job = run_ranks(megatron_main, {**flags, 'output_dir': output_dir}, *setups, **job_options)
+    return Run(job, Path(output_dir))
+
+
+def without(*patches):
+    """The environment that switches these patches off."""
+    return {'SWIFT_GUARD_DISABLE': ','.join(patches)}

@@ -1,0 +1,75 @@
+import pytest
+
+from swift_guard import SwiftGuardError, settings
+from swift_guard.patches import PATCHES
+from tests.harness.nodes import run_python
+from tests.harness.training import train, without
+
+
+def pretend_installed(folder, distribution, version):
+    info = folder / f'{distribution.replace("-", "_")}-{version}.dist-info'
+    info.mkdir()
+    (info / 'METADATA').write_text(f'Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n')
+    return {'PYTHONPATH': folder}
+
+
+def test_other_programs_import_nothing_of_ours():
+    result = run_python(
+        'import json, sys\n'
+        'print([name for name in sys.modules if name.startswith("swift_guard")],'
+        ' sum("SwiftGuard" in type(finder).__name__ for finder in sys.meta_path))'
+    )
+    assert result.stdout.split() == ['[]', '1']
+
+
+@pytest.mark.parametrize('distribution, module', [('ms-swift', 'swift'), ('megatron-core', 'swift.megatron')])
+def test_an_unsupported_upstream_version_is_refused(tmp_path, distribution, module):
+    result = run_python(f'import {module}', env=pretend_installed(tmp_path, distribution, '9.0.0'))
+    assert f'{distribution} 9.0.0 is installed, but swift-guard supports {distribution}>=' in result.stderr
+
+
+def test_switching_everything_off_lets_an_unsupported_version_run(tmp_path):
+    env = {**pretend_installed(tmp_path, 'ms-swift', '9.0.0'), **without('all')}
+    assert run_python('import swift', env=env).returncode == 0
+
+
+def test_a_mistyped_patch_name_fails_on_every_import():
+    result = run_python(
+        'try: import swift\nexcept Exception: pass\nimport swift',
+        env=without('backend-chek'),
+    )
+    assert "'backend-chek', which is not a patch. Did you mean backend-check?" in result.stderr
+
+
+WITHOUT_PTH = 'import sys; sys.meta_path[:] = [f for f in sys.meta_path if "SwiftGuard" not in type(f).__name__]\n'
+
+
+def test_activate_stands_in_for_the_pth_file():
+    result = run_python(
+        WITHOUT_PTH + 'import swift_guard; print(swift_guard.active_patches() == [])\n'
+        'swift_guard.activate(); swift_guard.activate(); print(*swift_guard.active_patches())'
+    )
+    assert result.stdout.split() == ['True', *(patch.name for patch in PATCHES if patch.enabled())]
+
+
+def test_activating_too_late_is_an_error():
+    result = run_python(WITHOUT_PTH + 'import swift, swift_guard; swift_guard.activate()')
+    assert 'activated too late: swift is already imported' in result.stderr
+
+
+def test_a_bad_setting_says_what_is_accepted(monkeypatch):
+    monkeypatch.setenv('SWIFT_GUARD_DEVICE', 'gpu')
+    with pytest.raises(SwiftGuardError, match="SWIFT_GUARD_DEVICE='gpu' is not valid. Set it to `auto` or `cpu`"):
+        settings.on_cpu()
+
+
+def test_a_run_logs_one_line_and_writes_its_record(sft, tmp_path):
+    env = {**without('backend-check'), 'SWIFT_GUARD_KERNEL': 'torch'}
+    run = train({**sft, 'train_iters': 1}, tmp_path, ranks=2, env=env)
+    assert run.job.succeeded().output.count(' is active: ') == 1
+    assert 'SWIFT_GUARD_KERNEL is not a swift-guard setting' in run.job.output
+    record = run.record
+    assert (record['format_version'], record['device'], record['kernels']) == (1, 'cpu', 'torch')
+    assert record['versions']['ms-swift'] == '4.6.0'
+    assert record['disabled'] == ['backend-check']
+    assert record['patches'] == [patch.name for patch in PATCHES if patch.enabled() and patch.name != 'backend-check']
