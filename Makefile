@@ -4,13 +4,16 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test lint docs gpu-check
+.PHONY: install demo demo-dpo test test-16-ranks lint docs gpu-check
 
 install: $(INSTALLED)
 
 $(INSTALLED): setup.py swift/swift_guard.pth $(wildcard requirements/*.txt)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -r requirements/dev.txt -e '.[vision]'
+	for release in $$(grep -v '^#' requirements/fixtures.txt); do \
+		$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/fixtures/$$release $$release || exit; \
+	done
 	touch $@
 
 demo: install
@@ -21,6 +24,9 @@ demo-dpo: install
 
 test: install
 	$(BIN)/python -m pytest
+
+test-16-ranks: install
+	$(BIN)/python -m pytest -m long -k 2_nodes_of_8_ranks
 
 lint: install
 	$(BIN)/ruff check .

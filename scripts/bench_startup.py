@@ -1,7 +1,6 @@
 """How much swift_guard.pth adds to the start of an unrelated Python program."""
 
 import shutil
-import statistics
 import subprocess
 import tempfile
 import time
@@ -25,8 +24,8 @@ def main() -> None:
             venv.create(environment, symlinks=True)
         shutil.copy(PTH, next(guarded.glob('lib/*/site-packages')))
         pairs = [(start_time(plain), start_time(guarded)) for _ in range(RUNS)]
-    before, after = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
-    print(f'Median of {RUNS} starts: {before:.2f} ms without, {after:.2f} ms with: {after - before:+.2f} ms')
+    before, after = (1000 * min(times) for times in zip(*pairs, strict=True))
+    print(f'Fastest of {RUNS} starts: {before:.2f} ms without, {after:.2f} ms with: {after - before:+.2f} ms')
 
 
 if __name__ == '__main__':

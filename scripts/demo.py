@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-QUESTIONS = {'sft': 'What is swift-guard?', 'dpo': 'What is the capital of Italy?'}
+QUESTIONS = {'sft': 'What is swift-guard?', 'dpo': 'What is the capital of Japan?'}
 STEP = re.compile(r"\{'loss': ([\d.e+-]+).*'iteration': '(\d+/\d+)'.*'elapsed_time': '([^']+)'")
 
 

@@ -3,9 +3,9 @@ from functools import cache
 
 import pytest
 
-from tests.harness import ROOT, datasets, tiny_models
+from tests.harness import ROOT, datasets, fake_hopper, tiny_models
 from tests.harness.ranks import in_process
-from tests.harness.training import EXACT
+from tests.harness.training import BF16, EXACT
 
 pytest.register_assert_rewrite('tests.harness.reference')
 
@@ -71,3 +71,15 @@ def dpo(sft, data):
 def vision_sft(tiny, data):
     plugin = ROOT / 'tests/harness/vision_plugin.py'
     return {**EXACT, **tiny('qwen3_5_moe'), 'dataset': data['images'], 'external_plugins': plugin}
+
+
+@pytest.fixture(scope='session')
+def hopper(tmp_path_factory):
+    """hopper(te_version) gives the import path of a simulated H200 node."""
+    return cache(lambda te_version: fake_hopper.build_node(tmp_path_factory.mktemp('hopper'), te_version))
+
+
+@pytest.fixture(scope='session')
+def flash_sft(sft):
+    """One step in bf16, which is what the flash kernels accept."""
+    return {**sft, **BF16, 'train_iters': 1}

@@ -2,15 +2,9 @@ import pytest
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.patches import PATCHES
+from tests.harness import pretend_installed
 from tests.harness.nodes import run_python
 from tests.harness.training import train, without
-
-
-def pretend_installed(folder, distribution, version):
-    info = folder / f'{distribution.replace("-", "_")}-{version}.dist-info'
-    info.mkdir()
-    (info / 'METADATA').write_text(f'Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n')
-    return {'PYTHONPATH': folder}
 
 
 def test_other_programs_import_nothing_of_ours():

@@ -9,6 +9,7 @@ from typing import Any
 
 import swift_guard
 from swift_guard import settings
+from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
 from swift_guard.patching import Hooks, Patch
 from swift_guard.patching.importer import installed_finder
@@ -28,6 +29,7 @@ DISTRIBUTIONS = (
     'transformer-engine',
     'flash-attn',
     'flash-attn-3',
+    'flash-attn-4',
     'torch-npu',
     'mindspeed',
 )
@@ -45,10 +47,6 @@ def active_patches() -> list[str]:
 def versions() -> dict[str, str | None]:
     own = {'swift-guard': swift_guard.__version__, 'python': platform.python_version()}
     return {**own, **{name: installed_version(name) for name in DISTRIBUTIONS}}
-
-
-def is_rank_zero() -> bool:
-    return int(os.environ.get('RANK', 0)) <= 0
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -45,6 +45,15 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.lower().replace(',', ' ').split())
 
 
+def _seconds(name: str, default: int, meaning: str) -> Setting[float]:
+    def parse(text: str) -> float:
+        if not 0 < float(text) <= 1_000_000:
+            raise ValueError(text)
+        return float(text)
+
+    return Setting(name, str(default), 'a number of seconds above 0, up to 1000000', parse, meaning)
+
+
 DISABLE = Setting(
     'SWIFT_GUARD_DISABLE',
     '',
@@ -61,6 +70,21 @@ KERNELS = _choice(
     'SWIFT_GUARD_KERNELS',
     ('native', 'torch'),
     '`torch` uses plain-PyTorch kernels in place of Transformer Engine and fla.',
+)
+PROBE_TIMEOUT = _seconds(
+    'SWIFT_GUARD_PROBE_TIMEOUT',
+    300,
+    'An attention kernel that takes longer than this in the probe, compilation included, counts as hung.',
+)
+FUSED_PADDING = _choice(
+    'SWIFT_GUARD_FUSED_PADDING',
+    ('dense', 'all'),
+    'Which models get padded for cuDNN attention. In a MoE model, pad tokens enter the routing statistics.',
+)
+HEARTBEAT_TIMEOUT = _seconds(
+    'SWIFT_GUARD_HEARTBEAT_TIMEOUT',
+    30,
+    'During start-up, a rank whose heartbeat stops for this long counts as dead. Slow work does not stop it.',
 )
 
 

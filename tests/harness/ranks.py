@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import tempfile
 import time
 import traceback
@@ -21,6 +22,10 @@ from tests.harness import ROOT
 CPU_ENV = {'SWIFT_GUARD_DEVICE': 'cpu', 'OMP_NUM_THREADS': '1', 'TOKENIZERS_PARALLELISM': 'false'}
 
 
+def python_path(folders):
+    return os.pathsep.join(str(folder) for folder in (*folders, ROOT))
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(('127.0.0.1', 0))
@@ -28,12 +33,24 @@ def free_port():
 
 
 @cache
-def _server():
-    context = multiprocessing.get_context('forkserver')
-    context.set_forkserver_preload(['tests.harness.preload'])
-    with mock.patch.dict(os.environ, CPU_ENV, PYTHONPATH=str(ROOT)):
-        multiprocessing.forkserver.ensure_running()
-    return context
+def _server(import_path):
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload(['tests.harness.preload'])
+    with mock.patch.dict(os.environ, CPU_ENV, PYTHONPATH=python_path(import_path)):
+        server.ensure_running()
+    return server
+
+
+def _fork(import_path, *args):
+    process = multiprocessing.get_context('forkserver').Process(target=_rank_main, args=args)
+    connect = _server(import_path).connect_to_new_process
+    # A child takes over its parent's sys.path.
+    with (
+        mock.patch('multiprocessing.forkserver.connect_to_new_process', connect),
+        mock.patch('sys.path', [*map(str, import_path), *sys.path]),
+    ):
+        process.start()
+    return process
 
 
 def _rank_main(function, args, env, stem):
@@ -57,7 +74,8 @@ def _rank_main(function, args, env, stem):
 class Job:
     """`nodes` x `ranks` processes with torchrun's variables. Unlike torchrun, nothing ends a rank for its peers."""
 
-    def __init__(self, function, *args, ranks=1, nodes=1, env=None, node_env=None):
+    def __init__(self, function, *args, ranks=1, nodes=1, env=None, node_env=None, import_path=()):
+        """Each distinct `import_path` costs one more import of the stack."""
         self._folder = tempfile.TemporaryDirectory(prefix='ranks-')
         self._stems = [f'{self._folder.name}/{rank}' for rank in range(nodes * ranks)]
         port = free_port()
@@ -78,8 +96,7 @@ class Job:
                 **(node_env or {}).get(node, {}),
             }
             variables = {name: str(value) for name, value in variables.items()}
-            self.processes.append(_server().Process(target=_rank_main, args=(function, args, variables, stem)))
-            self.processes[-1].start()
+            self.processes.append(_fork(tuple(import_path), function, args, variables, stem))
 
     def wait(self, timeout=240, grace=30):
         """Wait for every rank, but only `grace` seconds once one has failed. Those left are killed."""

@@ -2,7 +2,7 @@ import argparse
 import sys
 
 import swift_guard
-from swift_guard.cli import patches
+from swift_guard.cli import doctor, patches
 from swift_guard.errors import SwiftGuardError
 
 
@@ -13,7 +13,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument('--version', action='version', version=f'swift-guard {swift_guard.__version__}')
     commands = parser.add_subparsers(title='commands')
-    for name, module in (('patches', patches),):
+    for name, module in (('patches', patches), ('doctor', doctor)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument('--json', action='store_true', help='print JSON')
         command.set_defaults(run=module.run)

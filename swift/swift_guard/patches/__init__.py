@@ -9,6 +9,13 @@ from swift_guard.patching import Patch
 # Where two patches wrap one function, the later is the outer.
 _NAMES = (
     'backend-check',
+    'flash-attn-single-load',
+    'flash-attn-live-operators',
+    'flash-version-flag',
+    'attention-probe',
+    'attention-errors',
+    'varlen-check',
+    'fused-padding',
     'fp32-optimizer-shards',
 )
 

@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.utils._device
 
 from swift_guard.device.redirect import FACTORIES, names_default_accelerator
 

@@ -1,0 +1,1 @@
+"""The flash-attention guard: see docs/flash-attention.md."""

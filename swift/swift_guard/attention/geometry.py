@@ -1,0 +1,35 @@
+"""The attention problem that one rank of a job solves."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Geometry:
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    dtype: str = 'bfloat16'
+    packed: bool = True
+    dropout: float = 0.0
+    window: int = -1  # earlier tokens that a query sees; -1 is all of them
+
+    @classmethod
+    def of(cls, config: Any, packed: bool) -> 'Geometry':
+        """From Megatron's model config."""
+        tp = config.tensor_model_parallel_size
+        heads = config.num_attention_heads // tp
+        if config.multi_latent_attention:
+            kv_heads, sizes = heads, (config.qk_head_dim + config.qk_pos_emb_head_dim, config.v_head_dim)
+        else:
+            kv_heads, sizes = max(1, config.num_query_groups // tp), (config.kv_channels, config.kv_channels)
+        return cls(
+            heads,
+            kv_heads,
+            *sizes,
+            dtype=str(config.params_dtype).removeprefix('torch.'),
+            packed=packed,
+            dropout=config.attention_dropout,
+            window=config.window_size[0] if config.window_size else -1,
+        )

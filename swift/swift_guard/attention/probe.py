@@ -1,0 +1,93 @@
+"""Try one attention backend in a child process, where a crash or a hang costs nothing."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+import swift_guard
+from swift_guard import settings
+from swift_guard.attention import backends
+from swift_guard.attention.geometry import Geometry
+from swift_guard.cluster import identity
+
+IMPORT_SECONDS = 600  # on top of the kernel's time limit: imports from a network file system can be slow
+
+
+class Result(TypedDict):
+    node: str
+    backend: str
+    # skipped: the child could not even reach the kernel, which says nothing about it.
+    status: Literal['passed', 'failed', 'unavailable', 'skipped']
+    detail: str
+
+
+class Probe:
+    """Starts at once. `backend` is `flash`, `auto`, `fused` or a version such as `flash_2`."""
+
+    def __init__(self, backend: str, geometry: Geometry, device: str) -> None:
+        self._backend = backend
+        self._timeout = settings.PROBE_TIMEOUT.get()
+        self._deadline = time.monotonic() + IMPORT_SECONDS + self._timeout
+        self._folder = tempfile.TemporaryDirectory(prefix='swift-guard-probe-')
+        self._report, self._log = Path(self._folder.name, 'report'), Path(self._folder.name, 'log')
+        self._report.touch()
+        request = {
+            'backend': backend,
+            'geometry': asdict(geometry),
+            'device': device,
+            'timeout': self._timeout,
+            'report': str(self._report),
+        }
+        # This rank's import path, so that the child tests the same libraries.
+        path = os.pathsep.join([*filter(None, sys.path), str(Path(swift_guard.__file__).parents[1])])
+        with self._log.open('w') as log:
+            self._process = subprocess.Popen(
+                [sys.executable, '-m', 'swift_guard.attention.probe_child', json.dumps(request)],
+                env={**os.environ, **backends.environment(backend), 'PYTHONPATH': path},
+                cwd=self._folder.name,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def result(self) -> Result:
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(max(0, self._deadline - time.monotonic()))
+            facts: dict[str, Any] = {}
+            for line in self._report.read_text().splitlines():
+                facts.update(json.loads(line))
+            status, detail = self._interpret(facts, self._log.read_text(errors='replace'))
+        finally:
+            self.cancel()
+        backend = facts.get('selected') or self._backend
+        return {'node': identity.node_name(), 'backend': backend, 'status': status, 'detail': detail}
+
+    def cancel(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a process stuck in the driver cannot be killed
+            self._process.wait(5)
+        self._folder.cleanup()
+
+    def _interpret(self, facts: dict[str, Any], log: str) -> tuple[Any, str]:
+        code = self._process.poll()
+        last_line = (log.strip().splitlines() or ['no output'])[-1][:500]
+        if 'started' not in facts:
+            return 'skipped', f'could not be probed: {last_line}'
+        if 'selected' in facts and facts['selected'] is None:
+            return 'unavailable', 'is not installed, or Transformer Engine does not support it for this job'
+        if 'fault' in facts:
+            return ('failed', facts['fault']) if facts['fault'] else ('passed', 'passed')
+        if code is None or 'Timeout (' in log:
+            return 'failed', f'hung for {self._timeout:g} s'
+        if code < 0:
+            return 'failed', f'crashed with {signal.Signals(-code).name}'
+        return 'failed', f'exited with code {code}: {last_line}'

@@ -1,0 +1,27 @@
+"""Print this machine's stack and check it. Exits non-zero on a fault."""
+
+import json
+from dataclasses import asdict
+
+from swift_guard import record
+from swift_guard.preflight import doctor
+
+FORMAT_VERSION = 1
+
+
+def run(as_json: bool) -> int:
+    device, versions = doctor.describe_device(), record.versions()
+    if not as_json:
+        for name, value in {'device': device, **versions}.items():
+            print(f'{name:<20}{value or "not installed"}')
+        print(flush=True)
+    checks = []
+    for check in doctor.run_checks():
+        checks.append(check)
+        if not as_json:
+            print(f'{check.status:<9}{check.name}: {check.detail}', flush=True)
+    healthy = all(check.status != 'fault' for check in checks)
+    if as_json:
+        report = {'device': device, 'versions': versions, 'checks': [asdict(check) for check in checks], 'ok': healthy}
+        print(json.dumps({'format_version': FORMAT_VERSION, **report}, indent=2))
+    return 0 if healthy else 1

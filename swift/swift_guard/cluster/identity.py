@@ -1,0 +1,27 @@
+"""Who this rank is, from torchrun's variables."""
+
+import os
+import socket
+
+
+def rank() -> int:
+    return max(0, int(os.environ.get('RANK', 0)))
+
+
+def is_rank_zero() -> bool:
+    return rank() == 0
+
+
+def node() -> int:
+    for variable in ('GROUP_RANK', 'NODE_RANK'):
+        if variable in os.environ:
+            return int(os.environ[variable])
+    return rank() // int(os.environ.get('LOCAL_WORLD_SIZE', 1))
+
+
+def node_name() -> str:
+    return f'node {node()} ({socket.gethostname()})'
+
+
+def rank_name() -> str:
+    return f'rank {rank()} on {node_name()}'

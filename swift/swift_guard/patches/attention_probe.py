@@ -1,0 +1,87 @@
+import copy
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from swift_guard import record
+from swift_guard.attention import backends
+from swift_guard.attention.agreement import Choice, Selection, describe
+from swift_guard.attention.geometry import Geometry
+from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.device.accelerator import device_type
+from swift_guard.log import logger
+from swift_guard.patching import Patch
+
+PATCH = Patch(
+    'attention-probe',
+    fault='An attention kernel that crashes, hangs or returns wrong numbers on one node is found only in training, '
+    'or never.',
+    report='https://github.com/modelscope/ms-swift/issues/9123',
+    retire_when='Transformer Engine tests a backend before it selects it.',
+)
+
+_requested = ''
+_started: Selection | None = None
+
+
+@PATCH.wraps('swift.megatron.arguments.megatron_args:MegatronArguments._init_attention_backend')
+def remember_request(original: Callable[..., None], self: Any) -> None:
+    """Upstream is about to turn `flash_3` into `flash`."""
+    global _requested
+    _requested = self.attention_backend
+    original(self)
+
+
+@PATCH.wraps('swift.megatron.pipelines.train.sft:MegatronSft.run')
+def probe_beside_dataset_preparation(original: Callable[..., Any], self: Any) -> Any:
+    global _started
+    _started = _start(self.args, self.template.config)
+    try:
+        return original(self)
+    finally:
+        if _started:
+            _started.cancel()
+        _started = None
+
+
+@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.prepare_model')
+def choose_before_loading(original: Callable[..., None], self: Any) -> None:
+    global _started
+    selection, _started = _started or _start(self.args, self.template.config), None
+    if selection:
+        choice = selection.agree()
+        if choice.fell_back:
+            _switch(self.args, choice.backend)
+        _report(self.args, selection, choice)
+    original(self)
+
+
+def _start(args: Any, hf_config: Any) -> Selection | None:
+    from swift.megatron.model.utils import get_mcore_model_config
+
+    guarded = backends.family(_requested) in ('flash', 'fused', 'auto') and args.bridge_backend == 'mcore-bridge'
+    if not guarded or not backends.native_te_loaded() or device_type() in ('npu', 'musa'):
+        return None
+    config = get_mcore_model_config(copy.copy(args), copy.deepcopy(hf_config))
+    if config.softmax_type != 'vanilla' or config.experimental_attention_variant not in (None, 'gated_delta_net'):
+        return None  # sinks and sparse attention are not the kernels that the probe runs
+    return Selection(_requested, Geometry.of(config, packed=args.padding_free))
+
+
+def _switch(args: Any, backend: str) -> None:
+    args.attention_backend = type(args.attention_backend)[backends.family(backend)]
+    for variable in backends.SWITCHES.values():
+        os.environ.pop(variable, None)
+    backends.restrict_flash_version(backend)
+
+
+def _report(args: Any, selection: Selection, choice: Choice) -> None:
+    details = {'requested': selection.requested, 'geometry': asdict(selection.geometry), **asdict(choice)}
+    record.write(args.output_dir, attention=details)
+    if not is_rank_zero():
+        return
+    if choice.fell_back:
+        logger.warning(f'Attention falls back to {choice.backend} on every node.\n{describe(choice.results)}')
+    elif any(result['status'] != 'passed' for result in choice.results):
+        logger.warning(f'The attention backend is left to Transformer Engine.\n{describe(choice.results)}')

@@ -1,0 +1,25 @@
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from swift_guard import settings
+from swift_guard.patching import Patch
+
+PATCH = Patch(
+    'fused-padding',
+    fault='The padding to a multiple of 64 that ms-swift intends for cuDNN attention never applies, '
+    'as it compares an enum with a string.',
+    retire_when='`get_padding_to` compares like with like.',
+)
+
+
+@PATCH.wraps('swift.megatron.utils.utils:get_padding_to')
+def pass_backend_by_name(original: Callable[..., Any], args: Any) -> Any:
+    if getattr(args.attention_backend, 'name', None) != 'fused':
+        return original(args)
+    # Pad tokens are routed too, so they would change a healthy MoE job's auxiliary loss and token dropping.
+    if args.model_info.is_moe_model and settings.FUSED_PADDING.get() != 'all':
+        return original(args)
+    named = copy.copy(args)
+    named.attention_backend = 'fused'
+    return original(named)

@@ -1,0 +1,95 @@
+"""Checks of one machine's stack."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from swift_guard import settings
+from swift_guard.attention import backends, fa3_layout, operators
+from swift_guard.attention.geometry import Geometry
+from swift_guard.attention.probe import IMPORT_SECONDS, Probe
+from swift_guard.device.accelerator import device_type, get_device
+from swift_guard.patches import check_disabled_names
+from swift_guard.patches.backend_check import NO_ACCELERATOR
+from swift_guard.patching.installation import installation_problems
+
+TYPICAL_GEOMETRY = Geometry(heads=4, kv_heads=2, key_size=128, value_size=128)
+
+
+@dataclass
+class Check:
+    name: str
+    status: Literal['ok', 'warning', 'fault']
+    detail: str
+
+
+def describe_device() -> str:
+    import torch
+
+    kind = device_type()
+    if kind == 'cpu':
+        return kind
+    module = getattr(torch, kind)
+    return f'{kind}: {module.device_count()} x {module.get_device_name(0)}'
+
+
+def run_checks() -> Iterator[Check]:
+    check_disabled_names()
+    problems = installation_problems()
+    yield Check('installation', 'fault' if problems else 'ok', ' '.join(problems) or 'jobs start patched')
+    for warning in settings.unknown_variables():
+        yield Check('settings', 'warning', warning)
+    if device_type() == 'cpu' and not settings.on_cpu():
+        yield Check('device', 'fault', NO_ACCELERATOR)
+        return
+    yield from _check_fa3_copies()
+    yield from _check_stack()
+
+
+def _check_fa3_copies() -> Iterator[Check]:
+    copies = [spec.origin for spec in fa3_layout.full_copies().values()]
+    if len(copies) > 1:
+        kind = 'different' if fa3_layout.copies_differ() else 'identical'
+        detail = f'Two {kind} copies: {copies[0]}, which swift-guard loads, and {copies[1]}. {operators.REMEDY}'
+        yield Check('flash_3 files', 'warning', detail)
+
+
+def _check_stack() -> Iterator[Check]:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, 'report')
+        command = [sys.executable, '-m', 'swift_guard.preflight.import_check', str(report)]
+        try:
+            child = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=IMPORT_SECONDS)
+        except subprocess.TimeoutExpired:
+            yield Check('imports', 'fault', f'Importing swift.megatron hung for {IMPORT_SECONDS} s.')
+            return
+        if not report.exists():
+            last_line = (child.stderr.strip().splitlines() or ['no message'])[-1]
+            yield Check('imports', 'fault', f'Importing swift.megatron ended with code {child.returncode}: {last_line}')
+            return
+        facts = json.loads(report.read_text())
+    yield Check('imports', 'ok', 'the Megatron stack imports, and every patch fits it')
+    if facts['stale']:
+        yield Check('operators', 'fault', f'Freed operators are bound: {", ".join(facts["stale"])}. {operators.REMEDY}')
+    else:
+        yield Check('operators', 'ok', 'no freed flash-attention operator is bound')
+    if facts['backends'] and device_type() != 'npu':
+        yield from _probe(facts['backends'])
+
+
+def _probe(installed: list[str]) -> Iterator[Check]:
+    results = [Probe(backend, TYPICAL_GEOMETRY, get_device()).result() for backend in installed]
+    for backend, result in zip(installed, results, strict=True):
+        if result['status'] == 'failed':
+            yield Check(backend, 'fault', f'It {result["detail"]}. To mend it, {backends.remedy(backend)}.')
+        elif result['status'] == 'passed':
+            yield Check(backend, 'ok', 'packed attention matches fp32, forward and backward')
+        else:
+            yield Check(backend, 'warning', f'It {result["detail"]}.')
+    if not any(result['status'] == 'passed' for result in results):
+        yield Check('attention', 'fault', f'No backend passed. To get one, {backends.remedy("flash")}.')

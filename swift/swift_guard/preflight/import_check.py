@@ -1,0 +1,29 @@
+"""Run in a child by the doctor: import the stack as a rank does, with every patch's target, and report as JSON."""
+
+import json
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import swift_guard
+from swift_guard.attention import backends, operators
+from swift_guard.patches import PATCHES
+
+
+def main(report: str) -> None:
+    swift_guard.activate()
+    import_module('swift.megatron')
+    import_module('mcore_bridge')
+    for module in dict.fromkeys(wrap.module for patch in PATCHES if patch.enabled() for wrap in patch.wrapped):
+        import_module(module)
+    installed = []
+    if backends.native_te_loaded():
+        utils = sys.modules[backends.UTILS].FlashAttentionUtils
+        installed = [name for name, flag in backends.FLASH_FLAGS.items() if getattr(utils, flag, False)] + ['fused']
+    Path(report).write_text(
+        json.dumps({'stale': [str(each) for each in operators.find_stale()], 'backends': installed})
+    )
+
+
+if __name__ == '__main__':
+    main(sys.argv[1])

@@ -1,0 +1,46 @@
+import importlib
+import sys
+
+import pytest
+
+from tests.harness import fake_hopper
+from tests.harness.nodes import run_python
+from tests.harness.ranks import CPU_ENV, in_process, python_path
+from tests.harness.training import without
+
+NAMES = ['flash_attn_interface', 'flash_attn_3.flash_attn_interface']
+
+# Nothing of swift-guard's judges here, and the freed operator is never called.
+ARE_OPERATORS_LIVE = """
+import mcore_bridge
+from torch._library.custom_ops import OPDEFS
+from transformer_engine.pytorch.attention.dot_product_attention import backends
+bound = backends.flash_attn_varlen_func_v3.__globals__
+for operator in bound['_flash_attn_forward'], bound['_flash_attn_backward'], backends._flash_attn_fwd_v3:
+    print('live' if OPDEFS[operator._qualname] is operator else 'stale')
+"""
+
+
+@pytest.mark.parametrize('env, state', [(without('flash-attn-single-load'), 'stale'), ({}, 'live')], ids=['off', 'on'])
+def test_importing_mcore_bridge_beside_two_copies(hopper, env, state):
+    env = {**CPU_ENV, **env, 'PYTHONPATH': python_path(hopper(fake_hopper.OLD_TE))}
+    result = run_python(ARE_OPERATORS_LIVE, env=env)
+    assert result.stdout.split() == [state] * 3, result.stderr
+
+
+def import_in_order(folder, names):
+    sys.path.insert(0, str(folder))
+    first, second = (importlib.import_module(name) for name in names)
+    package = sys.modules['flash_attn_3']
+    return first is second is package.flash_attn_interface, package._C.runs, hasattr(first, '_flash_attn_forward')
+
+
+@pytest.mark.parametrize('names', [NAMES, NAMES[::-1]], ids=['top-level-first', 'packaged-first'])
+@pytest.mark.parametrize('layout', ['top-level', 'packaged', 'both', 'shim', 'reverse-shim', 'eager-package'])
+def test_both_names_are_one_module_that_ran_once(tmp_path, layout, names):
+    fake_hopper.install_fa3(tmp_path, layout)
+    assert in_process(import_in_order, tmp_path, names) == (True, 1, True)
+
+
+def test_a_machine_without_it_still_has_neither_name():
+    assert run_python('import importlib.util as u; print(u.find_spec("flash_attn_interface"))').stdout == 'None\n'

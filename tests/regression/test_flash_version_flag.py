@@ -1,0 +1,12 @@
+from tests.harness.fake_hopper import OLD_TE
+from tests.harness.training import train, without
+
+
+def test_flash_2_can_be_chosen_on_an_older_transformer_engine(flash_sft, hopper, tmp_path):
+    flags, path = {**flash_sft, 'attention_backend': 'flash_2'}, hopper(OLD_TE)
+    stock = train(flags, tmp_path / 'stock', env=without('flash-version-flag'), import_path=path)
+    assert "has no attribute 'v4_is_installed'" in stock.job.errors[0]
+
+    calls = tmp_path / 'calls'
+    train(flags, tmp_path / 'patched', env={'FAKE_CALLS': calls}, import_path=path).job.succeeded()
+    assert {line.split()[1] for line in calls.read_text().splitlines()} == {'flash_2'}

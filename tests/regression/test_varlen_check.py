@@ -1,0 +1,127 @@
+import itertools
+import json
+import random
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.harness.ranks import in_process, run_ranks
+from tests.harness.training import train, without
+
+
+def shift_positions_of_the_third_batch():
+    """A template whose position ids do not restart for a sample, which then attends to the one before it."""
+    from swift.template import Template
+
+    collate, batches = Template.data_collator, itertools.count(1)
+
+    def faulty(self, *args, **kwargs):
+        batch = collate(self, *args, **kwargs)
+        if next(batches) == 3:
+            batch['position_ids'][0, batch['seq_lens'][0] :] += 1
+        return batch
+
+    Template.data_collator = faulty
+
+
+def test_a_bad_batch_is_named_instead_of_trained_on(sft, tmp_path):
+    stock = train(sft, tmp_path / 'stock', shift_positions_of_the_third_batch, env=without('varlen-check'))
+    assert len(stock.losses) == 5
+    error = train(sft, tmp_path / 'patched', shift_positions_of_the_third_batch).job.errors[0]
+    assert 'A packed batch in step 2 on rank 0' in error
+    assert 'each of its 2 samples must start a sequence' in error
+    assert 'its tokens begin [257,' in error
+
+
+def megatron_args(**changes):
+    defaults = {
+        'task_type': 'causal_lm',
+        'padding_free': True,
+        'pipeline_model_parallel_size': 1,
+        'tensor_model_parallel_size': 1,
+        'sequence_parallel': False,
+        'context_parallel_size': 1,
+        'cp_partition_mode': 'zigzag',
+        'fp8_recipe': 'delayed',
+        'attention_backend': 'flash',
+    }
+    return SimpleNamespace(**{**defaults, **changes})
+
+
+def batch_code():
+    """Upstream's batch module, on a rank that keeps whole sequences."""
+    from swift.megatron.trainers import utils
+
+    utils.get_batch_on_this_cp_rank = lambda args, batch: batch
+    return utils
+
+
+def prepare_on_a_device_that_cannot_be_read():
+    import torch
+    from swift.utils import to_device
+
+    utils = batch_code()
+    utils.to_device = lambda data, device, non_blocking: to_device(data, 'meta')
+    ids = torch.tensor([[0, 1, 2, 0, 1]])
+    batch = utils.prepare_batch(
+        megatron_args(), {'input_ids': ids, 'labels': ids, 'position_ids': ids, 'seq_lens': [3, 2]}
+    )
+    packed = batch['packed_seq_params']
+    return packed.max_seqlen_q, packed.cu_seqlens_q.device.type, packed.seq_lens.device.type
+
+
+def test_nothing_is_read_back_from_the_device():
+    stock = run_ranks(prepare_on_a_device_that_cannot_be_read, env=without('varlen-check'))
+    assert 'in get_packed_seq_params' in stock.errors[0]
+    assert in_process(prepare_on_a_device_that_cannot_be_read) == (3, 'meta', 'meta')
+
+
+def prepare_collated_batches(flags, mode):
+    """Seeded batches from upstream's collator under each layout, as plain data."""
+    import copy
+
+    import torch
+    from swift.arguments import BaseArguments
+    from swift.megatron.utils import get_padding_to
+
+    names = {'model', 'model_type', 'template', 'external_plugins'} & flags.keys()
+    base = BaseArguments(use_hf=True, **{name: str(flags[name]) for name in names})
+    with torch.device('meta'):
+        model, processor = base.get_model_processor(return_dummy_model=True)
+    template = base.get_template(processor)
+    template.model, template.use_megatron = model, True
+    template.set_mode(mode)
+    rows = [
+        template.encode(json.loads(line), return_length=True)
+        for line in Path(flags['dataset']).read_text().splitlines()
+    ]
+
+    rng, prepared = random.Random(0), []
+    layouts = itertools.product([True, False], [True, False], [1, 2, 8], [1, 2, 4], ['flash', 'fused'])
+    for padding_free, packing, tp, cp, backend in layouts:
+        if packing and not padding_free:
+            continue
+        args = megatron_args(
+            padding_free=padding_free,
+            tensor_model_parallel_size=tp,
+            sequence_parallel=tp > 1,
+            context_parallel_size=cp,
+            attention_backend=backend,
+        )
+        template.padding_free, template.packing, template.sequence_parallel_size = padding_free, packing, cp
+        for size in (1, 2, 3):
+            samples = [rng.sample(rows, rng.randint(1, 3)) if packing else rng.choice(rows) for _ in range(size)]
+            samples = [[copy.deepcopy(row) for row in s] if packing else copy.deepcopy(s) for s in samples]
+            batch = batch_code().prepare_batch(args, template.data_collator(samples, padding_to=get_padding_to(args)))
+            packed = vars(batch.get('packed_seq_params', SimpleNamespace()))
+            prepared.append({name: repr(value) for name, value in {**packed, 'keys': sorted(batch)}.items()})
+    return prepared
+
+
+@pytest.mark.parametrize('job, mode', [('sft', 'train'), ('dpo', 'rlhf'), ('vision_sft', 'train')])
+def test_every_batch_of_upstreams_collator_passes_and_equals_stock(request, job, mode):
+    flags = request.getfixturevalue(job)
+    prepared = in_process(prepare_collated_batches, flags, mode)
+    assert sum('cu_seqlens_q' in batch for batch in prepared) == 108
+    assert prepared == in_process(prepare_collated_batches, flags, mode, env=without('varlen-check'))
