@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-16-ranks lint docs gpu-check
+.PHONY: install demo demo-dpo test test-8-ranks test-16-ranks test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -27,6 +27,13 @@ test: install
 
 test-16-ranks: install
 	$(BIN)/python -m pytest -m long -k 2_nodes_of_8_ranks
+
+test-8-ranks: install
+	$(BIN)/python -m pytest -m long tests/examples -k 'not 2_nodes_of_8_ranks'
+
+# Needs root and libfuse (Debian: fuse3).
+test-fuse: install
+	$(BIN)/python -m pytest -m long tests/data/test_on_fuse.py
 
 lint: install
 	$(BIN)/ruff check .

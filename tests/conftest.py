@@ -83,3 +83,9 @@ def hopper(tmp_path_factory):
 def flash_sft(sft):
     """One step in bf16, which is what the flash kernels accept."""
     return {**sft, **BF16, 'train_iters': 1}
+
+
+@pytest.fixture(scope='session')
+def chat(tiny, data):
+    """Only what preparing a dataset needs."""
+    return {**tiny('qwen3'), 'dataset': data['chat']}

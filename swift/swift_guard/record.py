@@ -9,6 +9,7 @@ from typing import Any
 
 import swift_guard
 from swift_guard import settings
+from swift_guard.cluster import roll_call
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
 from swift_guard.patching import Hooks, Patch
@@ -90,4 +91,6 @@ def _announce(original: Callable[..., Any], self: Any) -> Any:
         )
     if isinstance(self, SwiftSft):
         write(self.args.output_dir)
+        # Even with every fix off, so that the other nodes can tell.
+        roll_call.answer({'versions': versions(), 'patches': active_patches()})
     return original(self)

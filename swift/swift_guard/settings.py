@@ -86,6 +86,11 @@ HEARTBEAT_TIMEOUT = _seconds(
     30,
     'During start-up, a rank whose heartbeat stops for this long counts as dead. Slow work does not stop it.',
 )
+FILE_WAIT = _seconds(
+    'SWIFT_GUARD_FILE_WAIT',
+    120,
+    'How long a rank waits for a dataset file that another node has written to show up.',
+)
 
 
 def on_cpu() -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import signal
 import threading
 import time
@@ -19,8 +18,6 @@ from swift_guard.log import logger
 
 T = TypeVar('T')
 FAREWELL_SECONDS = 10
-
-_serial = itertools.count()
 
 
 class _Interrupted(BaseException):
@@ -43,6 +40,9 @@ class Meeting:
             values = self.store.get_many([f'{key}/{rank}' for rank in range(self.world_size)])
             self.store.set(f'{key}/decision', judge(values))
         return self.wait_for(f'{key}/decision', waiting)
+
+    def barrier(self, waiting: Callable[[], None] | None = None) -> None:
+        self.decide(None, len, waiting)
 
     def wait_for(self, key: str, waiting: Callable[[], None] | None = None) -> Any:
         """No time limit: the sentinels end the wait if a rank dies."""
@@ -83,9 +83,7 @@ def _describe(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _watched(meeting: Meeting) -> Iterator[None]:
-    sentinel = Sentinel(meeting.store, meeting.rank, meeting.world_size)
-
+def _interruptible(sentinel: Sentinel) -> Iterator[None]:
     def interrupt(*_: object) -> None:
         if message := sentinel.message():
             raise _Interrupted(message)
@@ -98,7 +96,6 @@ def _watched(meeting: Meeting) -> Iterator[None]:
     finally:
         if in_main_thread:
             signal.signal(ALARM, previous or signal.SIG_DFL)
-        sentinel.stop()
 
 
 def world_size() -> int:
@@ -115,13 +112,14 @@ def meet(name: str) -> Iterator[Meeting]:
     if world_size() == 1:
         yield Meeting(Store(dist.HashStore(), ''), 0, 1)
         return
-    # torchrun's store outlives a restart of the ranks.
-    prefix = f'swift_guard/{os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)}/{next(_serial)}/{name}/'
-    meeting = Meeting(Store.of_job(prefix), dist.get_rank(), dist.get_world_size())
+    meeting = Meeting(Store.of_job(name), dist.get_rank(), dist.get_world_size())
+    sentinel = Sentinel(meeting.store, meeting.rank, meeting.world_size)
     try:
-        with _watched(meeting):
+        with _interruptible(sentinel):
             yield meeting
-        meeting.store.set(f'beat/{meeting.rank}', None)
     except (Exception, _Interrupted) as error:
         cause = None if isinstance(error, _Interrupted) else error
         raise SwiftGuardError(meeting._fail(error)) from cause
+    finally:
+        sentinel.stop()  # only now: reporting a failure can itself hang on a silent store
+    meeting.store.set(f'beat/{meeting.rank}', None)

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from swift_guard import settings
 from swift_guard.cluster import identity
+from swift_guard.cluster.children import Helper
 from swift_guard.cluster.store import Store
 
 FAILURE = 'failure'
@@ -39,12 +40,7 @@ class Sentinel:
         self._parent = os.getpid()
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._reader, False)
-        self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                self._run()
-            finally:
-                os._exit(0)
+        self._process = Helper(self._run)
 
     def message(self) -> str | None:
         with contextlib.suppress(BlockingIOError):
@@ -52,9 +48,7 @@ class Sentinel:
         return None
 
     def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError, ChildProcessError):
-            os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
+        self._process.stop()
         os.close(self._reader)
         os.close(self._writer)
 

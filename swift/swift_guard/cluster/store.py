@@ -1,8 +1,14 @@
-"""JSON values in torch's rendezvous store."""
+"""JSON values and bytes in torch's rendezvous store."""
 
 import json
+import os
+from collections import Counter
 from datetime import timedelta
 from typing import Any
+
+CHUNK_BYTES = 4 << 20  # the store refuses values over 8 MiB
+
+_uses: Counter[str] = Counter()
 
 
 class Store:
@@ -11,13 +17,16 @@ class Store:
         self._prefix = prefix
 
     @classmethod
-    def of_job(cls, prefix: str) -> 'Store':
+    def of_job(cls, name: str) -> 'Store':
+        """Keys of its own for each call. Every rank must make the same calls for a name."""
         import torch.distributed as dist
 
         raw = dist.distributed_c10d._get_default_store()
         while isinstance(raw, dist.PrefixStore):
             raw = raw.underlying_store
-        return cls(raw, prefix)
+        _uses[name] += 1
+        # torchrun's store outlives a restart of the ranks.
+        return cls(raw, f'swift_guard/{os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)}/{name}/{_uses[name]}/')
 
     def reconnected(self, timeout: float) -> 'Store':
         """For a forked child, which must not share its parent's socket."""
@@ -47,3 +56,17 @@ class Store:
 
     def add(self, key: str, amount: int) -> int:
         return self._raw.add(self._prefix + key, amount)
+
+    def put_bytes(self, key: str, data: bytes) -> None:
+        """`key` itself is set last, so a reader can wait for it."""
+        starts = range(0, len(data), CHUNK_BYTES)
+        for index, start in enumerate(starts):
+            self._raw.set(f'{self._prefix}{key}/{index}', data[start : start + CHUNK_BYTES])
+        self.set(key, len(starts))
+
+    def get_bytes(self, key: str) -> bytes:
+        return b''.join(self._raw.get(f'{self._prefix}{key}/{index}') for index in range(self.get(key)))
+
+    def drop_bytes(self, key: str) -> None:
+        for index in range(self.get(key) or 0):
+            self._raw.delete_key(f'{self._prefix}{key}/{index}')

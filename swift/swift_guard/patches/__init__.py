@@ -16,6 +16,9 @@ _NAMES = (
     'attention-errors',
     'varlen-check',
     'fused-padding',
+    'same-stack',
+    'dataset-cache',
+    'dataset-once',
     'fp32-optimizer-shards',
 )
 

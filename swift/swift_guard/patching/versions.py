@@ -9,11 +9,12 @@ from importlib import metadata
 @cache
 def installed_version(distribution: str) -> str | None:
     try:
-        return metadata.version(distribution)
+        return metadata.distribution(distribution).version  # not metadata.version, which MindSpeed falsifies
     except metadata.PackageNotFoundError:
         return None
 
 
+@cache
 def release(version: str) -> tuple[int, ...]:
     """`0.16.0rc1+abc` gives (0, 16, 0): vendors' builds of a release count as that release."""
     numbers = re.match(r'\d+(\.\d+)*', version)

@@ -1,0 +1,58 @@
+"""Forked helpers, and making sure that none outlives its rank."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+_tying = False
+
+
+class Helper:
+    """Runs `work` in a forked process, which needs no imports and does not share the GIL."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                work()
+            finally:
+                os._exit(0)
+
+    def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):
+            os.kill(self._pid, signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+
+
+def _exit_when_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _after_fork() -> None:
+    if _tying:
+        threading.Thread(target=_exit_when_orphaned, args=(_forking_process,), daemon=True).start()
+
+
+def _before_fork() -> None:
+    global _forking_process
+    _forking_process = os.getpid()
+
+
+_forking_process = 0
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
+@contextlib.contextmanager
+def children_die_with_parent() -> Iterator[None]:
+    """For processes forked in the block. An orphaned `map` worker would keep its dead rank's sockets open."""
+    global _tying
+    previous, _tying = _tying, True
+    try:
+        yield
+    finally:
+        _tying = previous

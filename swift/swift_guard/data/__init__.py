@@ -1,0 +1,1 @@
+"""Preparing datasets once and handing them over: see docs/datasets.md."""

@@ -1,0 +1,42 @@
+"""Name the cause when a cache cannot be written."""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+
+from swift_guard.errors import SwiftGuardError
+
+_CAUSES = {
+    errno.ENOSPC: 'its disk is full',
+    errno.EDQUOT: 'your disk quota is used up',
+    errno.EROFS: 'it is read-only',
+    errno.EACCES: 'this user may not write there',
+    errno.EPERM: 'this user may not write there',
+}
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+@contextlib.contextmanager
+def explained(caches: dict[str, str]) -> Iterator[None]:
+    """`caches` maps each folder to the variable that moves it."""
+    try:
+        yield
+    except SwiftGuardError:
+        raise
+    except Exception as error:
+        for cause in _chain(error):
+            if isinstance(cause, OSError) and cause.errno in _CAUSES:
+                path = str(cause.filename or '')
+                # A failed write names no file.
+                suspects = {folder: name for folder, name in caches.items() if not path or path.startswith(folder)}
+                if suspects:
+                    raise SwiftGuardError(
+                        f'Cannot write to the dataset cache {" or ".join(suspects)}: {_CAUSES[cause.errno]}. '
+                        f'Mend that, or set {" and ".join(suspects.values())} to a writable folder with free space.'
+                    ) from error
+        raise

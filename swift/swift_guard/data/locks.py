@@ -1,0 +1,58 @@
+"""Take the `datasets` library's locks safely on any file system."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from swift_guard import settings
+from swift_guard.data.writer import Writer
+
+_BUILDER_LOCK = '_builder.lock'
+
+
+def _flock_works(writer: Writer) -> bool:
+    try:
+        with writer.path.open('a') as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        pass
+    except OSError:
+        return False
+    return True
+
+
+def _acquire(lock: Any) -> None:
+    for retries_left in range(10, -1, -1):
+        try:
+            lock.acquire()
+            return
+        except FileExistsError:  # some file systems tell the loser of a race to create the lock file so
+            if not retries_left:
+                raise
+            time.sleep(1)
+
+
+def _ready_builder_folder(folder: str) -> None:
+    # Only the holder of this lock writes here, so whatever is here now was left by a killed run.
+    shutil.rmtree(f'{folder}.incomplete', ignore_errors=True)
+    # Another job may have just built it while this node still remembers that it was missing.
+    parent, name = os.path.split(folder)
+    deadline = time.monotonic() + settings.FILE_WAIT.get()
+    while name in os.listdir(parent) and not os.path.exists(folder) and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def holding(lock: Any, writer: Writer) -> Iterator[None]:
+    """Our claim keeps out other swift-guard jobs. The lock itself, where it works, keeps out everyone else."""
+    with writer.claim(lock.lock_file), contextlib.ExitStack() as held:
+        if _flock_works(writer):
+            _acquire(lock)
+            held.callback(lock.release)
+        if lock.lock_file.endswith(_BUILDER_LOCK):
+            _ready_builder_folder(lock.lock_file.removesuffix(_BUILDER_LOCK))
+        yield

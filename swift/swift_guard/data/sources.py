@@ -1,0 +1,32 @@
+"""What a job reads its data from, and which caches that involves."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+
+def _uses_hugging_face_cache(syntax: Any, use_hf: bool) -> bool:
+    if os.path.exists(syntax.dataset):
+        return os.path.isdir(syntax.dataset)
+    return use_hf if syntax.use_hf is None else syntax.use_hf
+
+
+@dataclass(frozen=True)
+class Sources:
+    names: list[str]  # absolute where they are local
+    file_sizes: dict[str, int]
+    caches: dict[str, str]  # folder -> the variable that moves it
+
+    @classmethod
+    def of(cls, args: Any) -> 'Sources':
+        import datasets.config
+        from modelscope.hub.utils.utils import get_cache_dir
+        from swift.dataset.dataset_syntax import DatasetSyntax
+
+        raw = [DatasetSyntax.parse(name) for name in (*args.dataset, *args.val_dataset)]
+        caches = {os.path.abspath(get_cache_dir()): 'MODELSCOPE_CACHE'} if raw else {}
+        if any(_uses_hugging_face_cache(syntax, args.use_hf) for syntax in raw):
+            caches.setdefault(os.path.abspath(datasets.config.HF_DATASETS_CACHE), 'HF_DATASETS_CACHE')
+        given = (*(syntax.dataset for syntax in raw), *args.cached_dataset, *args.cached_val_dataset)
+        names = [os.path.abspath(name) if os.path.exists(name) else name for name in given]
+        return cls(names, {name: os.path.getsize(name) for name in names if os.path.isfile(name)}, caches)

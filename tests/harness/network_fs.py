@@ -1,0 +1,95 @@
+"""One node's FUSE view of a shared folder, with the habits of a network file system.
+
+python -m tests.harness.network_fs HABIT SHARED_FOLDER MOUNT_POINT
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import subprocess
+import sys
+import time
+
+from tests.harness import ROOT
+from tests.harness.preparing import wait_until
+
+HABITS = ('exclusive-create', 'stale-negative-lookups', 'node-local-flock', 'enolck')
+LATENCY_SECONDS = 0.002
+
+
+def serve(habit, shared, mount_point):
+    import mfusepy
+
+    def on_path(function):
+        return lambda self, path, *args: function(shared + path, *args)
+
+    class View(mfusepy.Operations):
+        use_ns = True
+        mkdir, rmdir, unlink, chmod = map(on_path, (os.mkdir, os.rmdir, os.unlink, os.chmod))
+
+        def getattr(self, path, fh=None):
+            stat = os.fstat(fh) if fh else os.lstat(shared + path)
+            plain = {f'st_{name}': getattr(stat, f'st_{name}') for name in ('mode', 'nlink', 'size', 'uid', 'gid')}
+            return {**plain, **{f'st_{kind}time': getattr(stat, f'st_{kind}time_ns') for kind in 'amc'}}
+
+        def statfs(self, path):
+            stat = os.statvfs(shared)
+            return {name: getattr(stat, name) for name in ('f_bsize', 'f_frsize', 'f_blocks', 'f_bavail', 'f_namemax')}
+
+        def readdir(self, path, fh):
+            return ['.', '..', *os.listdir(shared + path)]
+
+        def rename(self, old, new):
+            os.rename(shared + old, shared + new)
+
+        def utimens(self, path, times=None):
+            os.utime(shared + path)
+
+        def truncate(self, path, length, fh=None):
+            os.truncate(shared + path, length)
+
+        def open(self, path, flags):
+            return os.open(shared + path, flags)
+
+        def create(self, path, mode, fi=None):
+            time.sleep(LATENCY_SECONDS)
+            exclusive = os.O_EXCL if habit in HABITS[:2] else 0
+            return os.open(shared + path, os.O_RDWR | os.O_CREAT | exclusive, mode)
+
+        def read(self, path, size, offset, fh):
+            return os.pread(fh, size, offset)
+
+        def write(self, path, data, offset, fh):
+            return os.pwrite(fh, data, offset)
+
+        def release(self, path, fh):
+            os.close(fh)
+
+    def flock(self, path, fh, operation):
+        if habit == 'enolck':
+            raise mfusepy.FuseOSError(errno.ENOLCK)
+        fcntl.flock(fh, operation)
+
+    if habit != 'node-local-flock':  # without this operation the kernel locks within the one mount
+        View.flock = flock
+    negative_timeout = 1 if habit == 'stale-negative-lookups' else 0
+    mfusepy.FUSE(View(), mount_point, foreground=True, negative_timeout=negative_timeout)
+
+
+@contextlib.contextmanager
+def mounted(habit, shared, mount_point):
+    for folder in (shared, mount_point):
+        folder.mkdir(exist_ok=True)
+    server = subprocess.Popen([sys.executable, '-m', __name__, habit, shared, mount_point], cwd=ROOT)
+    try:
+        wait_until(lambda: os.path.ismount(mount_point) or server.poll() is not None)
+        assert server.poll() is None, 'FUSE did not start. This needs root and libfuse.'
+        yield mount_point
+    finally:
+        server.terminate()
+        server.wait()
+
+
+if __name__ == '__main__':
+    serve(*sys.argv[1:])
