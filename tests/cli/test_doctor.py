@@ -1,5 +1,6 @@
 import json
 
+from tests.harness import pretend_installed
 from tests.harness.fake_hopper import OLD_TE
 from tests.harness.nodes import run_python
 from tests.harness.ranks import CPU_ENV, python_path
@@ -39,3 +40,18 @@ def test_freed_operators_and_broken_kernels_are_faults(hopper):
         'flash_3': 'ok',
         'fused': 'ok',
     }
+
+
+def test_a_broken_ascend_stack_is_explained(tmp_path):
+    (tmp_path / 'torch_npu.py').write_text('raise ImportError("libhccl.so: cannot open shared object file")')
+    (tmp_path / 'megatron/core').mkdir(parents=True)
+    (tmp_path / 'megatron/core/__init__.py').touch()
+    pretend_installed(tmp_path, 'torch-npu', '2.1.0')
+    result = doctor('--json', env=pretend_installed(tmp_path, 'transformer-engine-torch', '2.12.0'))
+    faults = {
+        check['name']: check['detail'] for check in json.loads(result.stdout)['checks'] if check['status'] == 'fault'
+    }
+    assert result.returncode == 1
+    assert faults.keys() == {'megatron copies', 'torch_npu', 'mindspeed', 'transformer_engine', 'device'}
+    assert str(tmp_path / 'megatron/core') in faults['megatron copies']
+    assert 'libhccl.so' in faults['device']

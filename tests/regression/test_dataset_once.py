@@ -120,7 +120,21 @@ def job_flags(request, chat, data, tiny, tmp_path):
     }
 
 
-JOBS = ['file', 'folder', 'hub', 'packing', 'grouped', 'lazy', 'cached', 'streaming', 'pt', 'dpo', 'kto', 'swift-sft', 'swift-rlhf']
+JOBS = [
+    'file',
+    'folder',
+    'hub',
+    'packing',
+    'grouped',
+    'lazy',
+    'cached',
+    'streaming',
+    'pt',
+    'dpo',
+    'kto',
+    'swift-sft',
+    'swift-rlhf',
+]
 
 
 @pytest.mark.parametrize('job_flags', JOBS, indirect=True)

@@ -16,7 +16,7 @@ def run(as_json: bool) -> int:
             print(f'{name:<20}{value or "not installed"}')
         print(flush=True)
     checks = []
-    for check in doctor.run_checks():
+    for check in doctor.run_checks(device):
         checks.append(check)
         if not as_json:
             print(f'{check.status:<9}{check.name}: {check.detail}', flush=True)

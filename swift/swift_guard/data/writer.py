@@ -87,7 +87,7 @@ class Writer:
 
     @contextlib.contextmanager
     def claim(self, lock_file: str) -> Iterator[None]:
-        """Mutual exclusion: announce yourself, then look for rivals. Of two who overlap, at least one sees the other."""
+        """Announce yourself, then look for rivals: of two who overlap, at least one sees the other."""
         subject = hashlib.sha256(os.path.relpath(lock_file, self.cache).encode()).hexdigest()[:32]
         own = self._folder / f'{self.token}.{subject}.{os.getpid()}-{threading.get_ident()}'
         next_notice = time.monotonic() + 2

@@ -9,6 +9,15 @@ from swift_guard.patching import Patch
 # Where two patches wrap one function, the later is the outer.
 _NAMES = (
     'backend-check',
+    'device-binding',
+    'device-placement',
+    'placement-audit',
+    'reference-placement',
+    'reference-model',
+    'reference-check',
+    'ignored-flags',
+    'best-checkpoint',
+    'mindspeed-repatch',
     'flash-attn-single-load',
     'flash-attn-live-operators',
     'flash-version-flag',

@@ -90,6 +90,23 @@ def split_for_offload(original: Callable[..., Any], self: Any, offload_fraction:
         return original(self, offload_fraction)
 
 
+@HOOKS.wraps('megatron.core.dist_checkpointing.exchange_utils:_get_empty_tensor_for_exchange')
+def receive_in_place(
+    original: Callable[..., Any], shard_id: Any, needed_shards: Any, unneeded_shards: Any, loaded_tensors: Any
+) -> Any:
+    """Upstream receives only CUDA shards in place, and ms-swift loads a LoRA run's base weights in no other way."""
+    tensor, device = original(shard_id, needed_shards, unneeded_shards, loaded_tensors)
+    if shard_id in needed_shards:
+        tensor = loaded_tensors[shard_id] = needed_shards[shard_id].data
+    return tensor, device
+
+
+@HOOKS.wraps('swift.megatron.trainers.kto_trainer:DummyKTOTrainer.gather_for_metrics')
+def gather_a_scalar(original: Callable[..., Any], self: Any, input_data: Any, *args: Any, **kwargs: Any) -> Any:
+    """gloo, unlike NCCL, minds the shape."""
+    return original(self, input_data.flatten(), *args, **kwargs)
+
+
 @HOOKS.wraps('megatron.core.dist_checkpointing.strategies.async_utils:PersistentAsyncCaller.async_loop')
 def start_save_worker(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """The worker, a process of its own, takes its rank modulo the GPU count."""

@@ -5,46 +5,44 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from swift_guard import settings
 from swift_guard.attention import backends, fa3_layout, operators
 from swift_guard.attention.geometry import Geometry
 from swift_guard.attention.probe import IMPORT_SECONDS, Probe
-from swift_guard.device.accelerator import device_type, get_device
+from swift_guard.device.accelerator import device_module, device_type, get_device
 from swift_guard.patches import check_disabled_names
 from swift_guard.patches.backend_check import NO_ACCELERATOR
 from swift_guard.patching.installation import installation_problems
+from swift_guard.preflight import ascend
+from swift_guard.preflight.checks import Check
 
+UNUSABLE = 'unusable'
 TYPICAL_GEOMETRY = Geometry(heads=4, kv_heads=2, key_size=128, value_size=128)
 
 
-@dataclass
-class Check:
-    name: str
-    status: Literal['ok', 'warning', 'fault']
-    detail: str
-
-
 def describe_device() -> str:
-    import torch
+    try:
+        if device_type() == 'cpu':
+            return 'cpu'
+        return f'{device_type()}: {device_module().device_count()} x {device_module().get_device_name(0)}'
+    except Exception as error:  # a broken torch or torch_npu is what the doctor is here to report
+        return f'{UNUSABLE} ({type(error).__name__}: {error})'
 
-    kind = device_type()
-    if kind == 'cpu':
-        return kind
-    module = getattr(torch, kind)
-    return f'{kind}: {module.device_count()} x {module.get_device_name(0)}'
 
-
-def run_checks() -> Iterator[Check]:
+def run_checks(device: str) -> Iterator[Check]:
     check_disabled_names()
     problems = installation_problems()
     yield Check('installation', 'fault' if problems else 'ok', ' '.join(problems) or 'jobs start patched')
     for warning in settings.unknown_variables():
         yield Check('settings', 'warning', warning)
-    if device_type() == 'cpu' and not settings.on_cpu():
+    yield from ascend.check_megatron_copies()
+    yield from ascend.check_stack()
+    if device.startswith(UNUSABLE):
+        yield Check('device', 'fault', f'It is {device}. Check the driver, and that torch was built for it.')
+        return
+    if device == 'cpu' and not settings.on_cpu():
         yield Check('device', 'fault', NO_ACCELERATOR)
         return
     yield from _check_fa3_copies()

@@ -1,0 +1,37 @@
+"""Check where a model's tensors are, and make a reference model like its policy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from swift_guard.device.accelerator import get_device
+
+
+def _tensors(model: Any) -> Iterator[tuple[str, Any]]:
+    yield from model.named_parameters()
+    yield from model.named_buffers()
+
+
+def _may_stay_on_host(model: Any, name: str, tensor: Any) -> bool:
+    """Scalars mix with any device, and mcore-bridge keeps some large tables on the host on purpose."""
+    owner = model.get_submodule(name.rpartition('.')[0])
+    return tensor.ndim == 0 or tensor.numel() == 0 or bool(getattr(owner, 'cpu_offload', False)) or tensor.is_pinned()
+
+
+def stray_tensors(model: Any, offloaded: bool = False) -> list[str]:
+    """`name is on device`, for each parameter and buffer that is not on this rank's device."""
+    device = get_device()
+    return [
+        f'{name} is on {tensor.device}'
+        for name, tensor in _tensors(model)
+        if str(tensor.device) != device
+        and not (tensor.device.type == 'cpu' and (offloaded or _may_stay_on_host(model, name, tensor)))
+    ]
+
+
+def match_policy(reference: Any, policy: Any) -> None:
+    """Only the policy is moved by upstream in every case, and only it is cast by Megatron's Float16Module."""
+    reference.to(get_device())
+    dtypes = {name: tensor.dtype for name, tensor in _tensors(policy)}
+    for name, tensor in _tensors(reference):
+        if tensor.dtype != dtypes.get(name, tensor.dtype):
+            tensor.data = tensor.data.to(dtypes[name])

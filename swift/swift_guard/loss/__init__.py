@@ -1,0 +1,1 @@
+"""The reference model of DPO and KTO."""

@@ -1,0 +1,58 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from swift_guard.device.accelerator import get_device
+from swift_guard.device.redirect import TorchOnOwnDevice, on_own_device
+from swift_guard.patching import Patch
+from swift_guard.patching.temporary import swapped
+
+PATCH = Patch(
+    'device-placement',
+    fault="The Megatron trainers place tensors with `'cuda'` or a bare index, which on an NPU works only as far as "
+    '`transfer_to_npu` rewrites it.',
+    report='https://github.com/modelscope/ms-swift/issues/8459',
+    retire_when='ms-swift places everything through `get_device()`.',
+)
+
+_MODULES = {
+    'callbacks': 'print',
+    'trainers': 'base dpo_trainer gkd_trainer kto_trainer rlhf_mixin rollout_mixin trainer utils',
+    'utils': 'convert_utils megatron_lm_utils parallel_utils utils',
+}
+MODULES = [f'swift.megatron.{package}.{name}' for package, names in _MODULES.items() for name in names.split()]
+# These call .cuda() or .to('cuda'), which no name in their module can intercept. None of them runs in a step.
+MOVERS = [
+    'swift.megatron.utils.megatron_lm_utils:wrap_model',
+    'swift.megatron.trainers.rollout_mixin:MegatronRolloutMixin._load_teacher_model',
+    'swift.megatron.utils.convert_utils:test_convert_precision',
+]
+
+
+@PATCH.after_import(*MODULES)
+def answer_with_own_device(module: ModuleType) -> None:
+    names = vars(module)
+    if 'torch' in names:
+        names['torch'] = TorchOnOwnDevice(names['torch'], PATCH.enabled)
+    if bare_index := names.get('get_current_device'):
+        names['get_current_device'] = lambda: get_device() if PATCH.enabled() else bare_index()
+
+
+@PATCH.after_import('swift.megatron.utils.router_replay_utils')
+def replace_remembered_index(module: ModuleType) -> None:
+    vars(module)['device_name'] = get_device()
+
+
+@PATCH.wraps(*MOVERS)
+def move_to_own_device(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from torch import Tensor
+    from torch.nn import Module
+
+    def cuda(movable: Any, device: Any = None, **options: Any) -> Any:
+        return movable.to(get_device(), **options)
+
+    with (
+        swapped(Tensor, cuda=cuda, to=on_own_device(Tensor.to, position=1)),
+        swapped(Module, cuda=cuda, to=on_own_device(Module.to, position=1)),
+    ):
+        return original(*args, **kwargs)

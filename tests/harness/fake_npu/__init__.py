@@ -1,0 +1,10 @@
+"""An Ascend node without the hardware. Ranks run with the portable kernels and without the CPU adaptor."""
+
+from pathlib import Path
+
+# The one rank is the node's fourth, so that a bare index, `npu` and device 0 all differ from its device.
+ON_NPU = {'import_path': [Path(__file__).parent / 'site'], 'env': {'LOCAL_RANK': 3}}
+
+
+def on_npu(env=None):
+    return {**ON_NPU, 'env': {**ON_NPU['env'], **(env or {})}}

@@ -1,0 +1,8 @@
+import os
+
+os.environ.update(SWIFT_GUARD_DEVICE='auto', SWIFT_GUARD_KERNELS='torch', CUDA_VISIBLE_DEVICES='')
+
+from tests.harness.fake_npu import adaptor, runtime
+
+runtime.install()
+adaptor.install()

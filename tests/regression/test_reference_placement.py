@@ -1,0 +1,66 @@
+import math
+
+import pytest
+
+from tests.harness.fake_npu import on_npu
+from tests.harness.ranks import in_process
+from tests.harness.reference import assert_matches, reference_history
+from tests.harness.training import BF16, argv, train, without
+
+
+def test_the_reference_reaches_the_npu_with_cpu_initialization(dpo, tmp_path):
+    flags = {**dpo, 'train_iters': 2}
+    initialized = {**flags, 'use_cpu_initialization': True}
+    stock = train(initialized, tmp_path / 'stock', **on_npu(without('reference-placement', 'placement-audit')))
+    assert 'Expected all tensors to be on the same device' in stock.job.errors[0]
+    assert_matches(train(initialized, tmp_path / 'patched', **on_npu()), reference_history(flags))
+
+
+def teacher_devices(flags):
+    from types import SimpleNamespace
+
+    from swift.megatron import MegatronRLHFArguments
+    from swift.megatron.trainers.rollout_mixin import MegatronRolloutMixin
+    from swift.utils import parse_args
+
+    args, _ = parse_args(MegatronRLHFArguments, argv(flags))
+    unused = ('use_teacher_api', '_is_self_distillation', '_teacher_use_disable_adapter', 'offload_teacher_model')
+    trainer = SimpleNamespace(args=args, **dict.fromkeys(unused, False))
+    MegatronRolloutMixin._load_teacher_model(trainer)
+    return {str(parameter.device) for parameter in trainer.teacher_models[0].parameters()}
+
+
+def test_so_does_a_teacher(dpo, tmp_path):
+    flags = {**dpo, 'teacher_model': dpo['model'], 'teacher_model_type': 'qwen3', 'output_dir': tmp_path}
+    assert in_process(teacher_devices, flags, **on_npu()) == {'npu:3'}
+    flags['use_cpu_initialization'] = True
+    assert 'cpu' in in_process(teacher_devices, flags, **on_npu(without('reference-placement')))
+    assert in_process(teacher_devices, flags, **on_npu()) == {'npu:3'}
+
+
+def norms_are_made_in_fp32():
+    """As MindSpeed's RMSNorm is."""
+    import torch
+    from transformer_engine.pytorch import LayerNormLinear
+
+    build = LayerNormLinear.__init__
+
+    def build_with_fp32_norm(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        self.layer_norm_weight.data = self.layer_norm_weight.data.float()
+        self.register_forward_pre_hook(lambda module, inputs: dtypes.add(module.layer_norm_weight.dtype))
+
+    dtypes = set()
+    LayerNormLinear.__init__ = build_with_fp32_norm
+    torch.nn.functional.linear = lambda x, weight, bias=None: x.to(weight.dtype) @ weight.T
+    return lambda: sorted(map(str, dtypes))
+
+
+def test_the_reference_computes_in_the_policys_dtypes(dpo, tmp_path):
+    flags = {**dpo, **BF16, 'train_iters': 1}
+    stock = train(flags, tmp_path / 'stock', norms_are_made_in_fp32, env=without('reference-placement'))
+    assert stock.job.succeeded().results == [['torch.bfloat16', 'torch.float32']]
+    assert stock.losses != pytest.approx([math.log(2)], abs=1e-6)
+    patched = train(flags, tmp_path / 'patched', norms_are_made_in_fp32)
+    assert patched.job.succeeded().results == [['torch.bfloat16']]
+    assert patched.losses == pytest.approx([math.log(2)], abs=1e-6)
