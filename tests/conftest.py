@@ -89,3 +89,10 @@ def flash_sft(sft):
 def chat(tiny, data):
     """Only what preparing a dataset needs."""
     return {**tiny('qwen3'), 'dataset': data['chat']}
+
+
+@pytest.fixture(scope='session')
+def bench(tiny, tmp_path_factory):
+    from tests.matrix.bench import Bench  # only after its assertions are set to be rewritten
+
+    return Bench(tiny, tmp_path_factory.mktemp('matrix'))

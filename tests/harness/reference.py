@@ -1,29 +1,37 @@
 """The same training in plain transformers and AdamW. Upstream only turns rows into tokens."""
 
-import copy
 import json
+import re
+from functools import partial
 from pathlib import Path
 
 from tests.harness.ranks import in_process
+from tests.harness.tensors import canonical, read_checkpoint
+
+LORA_SCALE = 32 / 8  # upstream's default alpha and rank
+# Megatron fuses these projections, so each group has one LoRA A matrix.
+_SHARES_A_WITH = {'k_proj': 'q_proj', 'v_proj': 'q_proj', 'up_proj': 'gate_proj'}
+_SHARES_A_WITH.update(dict.fromkeys(('in_proj_z', 'in_proj_b', 'in_proj_a'), 'in_proj_qkv'))
 
 
-def _encode(flags, mode):
+def encode(flags):
     from swift.arguments import BaseArguments
 
     names = {'model', 'model_type', 'template', 'external_plugins'} & flags.keys()
     template = BaseArguments(use_hf=True, **{name: str(flags[name]) for name in names}).get_template()
-    template.set_mode(mode)
-    return [template.encode(json.loads(line)) for line in Path(flags['dataset']).read_text().splitlines()]
+    template.set_mode('rlhf' if 'rlhf_type' in flags else 'train')
+    lines = Path(flags['dataset']).read_text().splitlines()
+    return [template.encode(json.loads(line), return_length=True) for line in lines]
 
 
 def _log_probability(model, row, prefix=''):
     """Of the row's supervised tokens, summed."""
     import torch
 
-    media = {name: row[name] for name in ('pixel_values', 'image_grid_thw') if name in row}
-    if media:
-        media['mm_token_type_ids'] = row['mm_token_type_ids'][None]
-    logits = model(input_ids=torch.tensor([row[f'{prefix}input_ids']]), use_cache=False, **media).logits[0]
+    inputs = {name: row[prefix + name] for name in ('pixel_values', 'image_grid_thw') if prefix + name in row}
+    if inputs:
+        inputs['mm_token_type_ids'] = row[f'{prefix}mm_token_type_ids'][None]
+    logits = model({**inputs, 'input_ids': torch.tensor([row[f'{prefix}input_ids']]), 'use_cache': False}).logits[0]
     return -torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(row[f'{prefix}labels'][1:]), reduction='sum')
 
 
@@ -42,6 +50,38 @@ def _dpo_loss(model, start, rows, beta=0.1):
     return -torch.nn.functional.logsigmoid(beta * advantages).mean()
 
 
+def _trainable(flags, base):
+    """Checkpoint name -> leaf tensor. LoRA's shared matrices appear under each of their names."""
+    import torch
+
+    if not flags.get('adapters'):
+        return {name: weight.clone().requires_grad_() for name, weight in base.items() if 'visual' not in name}
+    adapter = {name: array for name, array in read_checkpoint(flags['adapters']).items() if not name.startswith('mtp')}
+    leaves = {name: torch.tensor(array, requires_grad=True) for name, array in adapter.items()}
+    owner = partial(re.sub, r'\w+(?=\.lora_A)', lambda match: _SHARES_A_WITH.get(match[0], match[0]))
+    return {name: leaves[owner(name)] for name in leaves}
+
+
+def _network(model, base, trainable):
+    """`model` as a function of the trainable tensors."""
+    import torch
+
+    weights = {**base, **trainable}
+    for name, a in trainable.items():
+        if '.lora_A.' in name:
+            target = name.replace('.lora_A', '')
+            weights[target] = base[target] + LORA_SCALE * trainable[name.replace('lora_A', 'lora_B')] @ a
+
+    def assembled(name, parameter):
+        if not (fused := re.fullmatch(r'(.*experts)\.(gate_up|down)_proj', name)):
+            return weights[name]
+        kinds, experts = fused[2].split('_'), range(len(parameter))
+        return torch.stack([torch.cat([weights[f'{fused[1]}.{i}.{kind}_proj.weight'] for kind in kinds]) for i in experts])
+
+    parameters = {name: assembled(name, parameter) for name, parameter in model.named_parameters()}
+    return lambda inputs: torch.func.functional_call(model, parameters, kwargs=inputs)
+
+
 def _train(flags):
     import torch
     import transformers
@@ -49,33 +89,36 @@ def _train(flags):
     multimodal = flags['model_type'] == 'qwen3_5_moe'
     auto_class = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     model = auto_class.from_pretrained(flags['model'], dtype=torch.float32).train()
-    if multimodal:
-        model.model.visual.requires_grad_(False)
-    start = copy.deepcopy(model).requires_grad_(False)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    base = {name: torch.tensor(array) for name, array in canonical(dict(model.named_parameters())).items()}
+    trainable = _trainable(flags, base)
+    start = _network(model, base, {name: tensor.detach().clone() for name, tensor in trainable.items()})
+    leaves = list(dict.fromkeys(trainable.values()))
     groups = [
-        {'params': [parameter for parameter in trained if parameter.ndim > 1], 'weight_decay': 0.1},
-        {'params': [parameter for parameter in trained if parameter.ndim == 1], 'weight_decay': 0.0},
+        {'params': [leaf for leaf in leaves if leaf.ndim > 1], 'weight_decay': 0.1},
+        {'params': [leaf for leaf in leaves if leaf.ndim == 1], 'weight_decay': 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=flags['lr'], betas=(0.9, 0.95))
-    mode, loss_of = ('rlhf', _dpo_loss) if 'rlhf_type' in flags else ('train', _sft_loss)
-    rows, size = _encode(flags, mode), flags['global_batch_size']
+    optimizer = torch.optim.AdamW(groups, lr=flags['lr'], betas=(0.9, 0.95), eps=flags.get('adam_eps', 1e-8))
+    loss_of = _dpo_loss if 'rlhf_type' in flags else _sft_loss
+    rows, size = encode(flags), flags['global_batch_size']
 
-    history = {'loss': [], 'grad_norm': []}
+    result = {'loss': [], 'grad_norm': []}
     for step in range(flags['train_iters']):
-        loss = loss_of(model, start, rows[step * size : (step + 1) * size])
+        loss = loss_of(_network(model, base, trainable), start, rows[step * size : (step + 1) * size])
         optimizer.zero_grad()
         loss.backward()
-        history['loss'].append(loss.item())
-        history['grad_norm'].append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())
+        if step == 0:
+            result['gradients'] = canonical({name: tensor.grad for name, tensor in trainable.items()})
+        result['loss'].append(loss.item())
+        result['grad_norm'].append(torch.nn.utils.clip_grad_norm_(leaves, 1.0).item())
         optimizer.step()
-    return history
+    return {**result, 'weights': canonical(trainable)}
 
 
 _histories = {}
 
 
 def reference_history(flags):
+    """Each step's `loss` and `grad_norm`, the `gradients` of step 1 and the final `weights`."""
     key = json.dumps(flags, default=str, sort_keys=True)
     if key not in _histories:
         _histories[key] = in_process(_train, flags)
@@ -85,5 +128,5 @@ def reference_history(flags):
 def assert_matches(run, history):
     import pytest
 
-    for metric, expected in history.items():
-        assert run.metric(metric) == pytest.approx(expected, rel=1e-4), metric
+    for metric in ('loss', 'grad_norm'):
+        assert run.metric(metric) == pytest.approx(history[metric], rel=1e-4), metric

@@ -15,6 +15,7 @@ _NAMES = (
     'reference-placement',
     'reference-model',
     'reference-check',
+    'reference-eval-mode',
     'ignored-flags',
     'best-checkpoint',
     'mindspeed-repatch',
@@ -28,7 +29,16 @@ _NAMES = (
     'same-stack',
     'dataset-cache',
     'dataset-once',
+    'sharded-grad-norm',
+    'replicated-grad-norm',
+    'expert-gradients',
+    'gated-delta-gradients',
     'fp32-optimizer-shards',
+    'offload-checkpoint',
+    'resume-adam-step',
+    'resume-precision-aware',
+    'resume-layout',
+    'export-mtp',
 )
 
 PATCHES: list[Patch] = [import_module(f'{__name__}.{name.replace("-", "_")}').PATCH for name in _NAMES]

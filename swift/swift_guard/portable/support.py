@@ -19,7 +19,7 @@ _NEEDS_NATIVE_KERNELS: dict[str, Callable[[Any], bool]] = {
     'moe_enable_deepep': bool,
     'optimizer_cuda_graph': bool,
     'use_megatron_fsdp': bool,
-    'context_parallel_size': lambda size: size > 1,
+    'cp_partition_mode': lambda mode: mode == 'contiguous',
     'moe_token_dispatcher_type': lambda kind: kind == 'flex',
     'cross_entropy_fusion_impl': lambda kind: kind == 'te',
     'attention_backend': lambda backend: str(backend).startswith('flash_'),

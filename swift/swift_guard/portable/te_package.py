@@ -66,6 +66,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     '.pytorch.optimizers': _from(
         optimizers, 'FusedAdam', 'FusedSGD', 'multi_tensor_applier', 'multi_tensor_l2norm', 'multi_tensor_scale'
     ),
+    '.pytorch.optimizers.fused_adam': _from(optimizers, 'FusedAdam'),
     '.pytorch.permutation': _from(
         permutation,
         'moe_permute',

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swift_guard.portable.kernels import context_parallel
 from swift_guard.portable.support import refuse
 
 
@@ -36,12 +37,19 @@ class DotProductAttention(torch.nn.Module):
         tp_group: Any = None,
         layer_number: int | None = None,
         attention_type: str = 'self',
+        cp_group: Any = None,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = 'p2p',
         **native_options: Any,
     ) -> None:
         """Head counts and sizes are accepted for upstream's sake; `forward` reads them from its inputs."""
         super().__init__()
         if native_options:
             refuse(f'The attention option {next(iter(native_options))}')
+        if cp_comm_type == 'a2a+p2p':
+            refuse('Hierarchical context parallelism')
+        self.cp_group = cp_group
         self.attention_dropout = attention_dropout
         self.attn_mask_type = attn_mask_type
         self.qkv_format = qkv_format
@@ -78,6 +86,8 @@ class DotProductAttention(torch.nn.Module):
                 if core_attention_bias is not None:
                     refuse('An attention bias on packed input')
                 return self._attend_packed(query, key, value, cu_seqlens_q, cu_seqlens_kv, causal)
+            if self.cp_group is not None:
+                key, value = (self._whole_sequences(x, layout) for x in (key, value))
             if layout == 'sbhd':
                 query, key, value = (x.transpose(0, 1) for x in (query, key, value))
             # As in Transformer Engine, the other mask types ignore a mask that is passed.
@@ -85,12 +95,27 @@ class DotProductAttention(torch.nn.Module):
             output = self._attend(query, key, value, causal, hidden, core_attention_bias)
         return output.transpose(0, 1).contiguous() if layout == 'sbhd' else output
 
+    def _whole_sequences(self, x: Tensor, layout: str) -> Tensor:
+        tokens = layout.index('s')
+        return context_parallel.in_order(context_parallel.gather(x.movedim(tokens, 0), self.cp_group)).movedim(0, tokens)
+
+    def _query_positions(self, query: Tensor) -> Tensor:
+        if self.cp_group is None:
+            return torch.arange(query.shape[1], device=query.device)
+        return context_parallel.positions(query.shape[1], self.cp_group.rank(), self.cp_group.size(), query.device)
+
     def _attend_packed(
         self, query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_kv: Tensor, causal: bool
     ) -> Tensor:
-        pieces = zip(
-            _unpack(query, cu_seqlens_q), _unpack(key, cu_seqlens_kv), _unpack(value, cu_seqlens_kv), strict=True
-        )
+        ranks = 1 if self.cp_group is None else self.cp_group.size()
+
+        def whole_sequences(x: Tensor) -> Sequence[Tensor]:
+            if ranks == 1:
+                return _unpack(x, cu_seqlens_kv)
+            parts = _unpack(context_parallel.gather(x, self.cp_group), cu_seqlens_kv // ranks)
+            return [context_parallel.in_order(part) for part in parts]
+
+        pieces = zip(_unpack(query, cu_seqlens_q // ranks), whole_sequences(key), whole_sequences(value), strict=True)
         output = torch.cat([self._attend(q[None], k[None], v[None], causal)[0] for q, k, v in pieces])
         return F.pad(output, (0, 0, 0, len(query) - len(output)))
 
@@ -106,10 +131,11 @@ class DotProductAttention(torch.nn.Module):
         """[batch, tokens, heads, size] in, [batch, tokens, heads * size] out. `hidden` is true where masked."""
         left, right = self.window_size or (-1, -1)
         mask = None
-        if left >= 0 or (right >= 0 and not causal) or hidden is not None or bias is not None:
-            mask = _band(query.shape[1], key.shape[1], left, 0 if causal else right, query.device)
+        if left >= 0 or (right >= 0 and not causal) or any(x is not None for x in (hidden, bias, self.cp_group)):
+            positions = self._query_positions(query)
+            mask = _band(positions, key.shape[1], left, 0 if causal else right)
             if hidden is not None:
-                mask = mask & ~hidden
+                mask = mask & ~(hidden[..., positions, :] if hidden.shape[-2] > len(positions) else hidden)
             if bias is not None:
                 mask = torch.where(mask, bias.to(query.dtype), -torch.inf)
         # Not enable_gqa: with it, some devices fall back to holding the whole score matrix.
@@ -130,9 +156,8 @@ def _unpack(tokens: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, ...]:
     return tokens[: ends[-1]].split([end - start for start, end in pairwise(ends)])
 
 
-def _band(queries: int, keys: int, left: int, right: int, device: torch.device) -> Tensor:
+def _band(query_positions: Tensor, keys: int, left: int, right: int) -> Tensor:
     """True where a key lies within `left` before and `right` after the query; -1 is no limit."""
-    visible = torch.ones(queries, keys, dtype=torch.bool, device=device)
-    if left >= 0:
-        visible = visible.triu(-left)
-    return visible.tril(right) if right >= 0 else visible
+    key_positions, queries = torch.arange(keys, device=query_positions.device), query_positions[:, None]
+    first, last = queries - (left if left >= 0 else keys), queries + (right if right >= 0 else keys)
+    return (first <= key_positions) & (key_positions <= last)

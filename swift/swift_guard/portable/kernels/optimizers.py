@@ -39,6 +39,9 @@ def _split_master(master: Tensor, rounded: Tensor, remainder: Tensor) -> None:
 class FusedAdam(torch.optim.Optimizer):
     """The step count lives in the parameter group, which is where Megatron saves it from."""
 
+    # Checkpoints of an offloaded run hold this class by name.
+    __module__ = 'transformer_engine.pytorch.optimizers.fused_adam'
+
     def __init__(
         self,
         params: Any,

@@ -1,0 +1,1 @@
+"""Saving, choosing and loading checkpoints."""

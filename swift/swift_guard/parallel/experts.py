@@ -1,0 +1,27 @@
+"""Experts that every tensor-parallel rank holds whole, and trains on its own tokens."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+_REPLICATED = 'swift_guard_replicated_expert'
+
+
+def treated_as_dense(model: Any) -> list[Any]:
+    """The routed experts' parameters that Megatron would reduce over the dense layers' data-parallel group."""
+    named = model.named_parameters()
+    return [parameter for name, parameter in named if '.experts.' in name and getattr(parameter, 'allreduce', True)]
+
+
+def mark_replicated(parameter: Any) -> None:
+    vars(parameter).update({_REPLICATED: True, 'tensor_model_parallel': False, 'sequence_parallel': False})
+
+
+def replicated_gradients(chunk: Any) -> Iterator[Any]:
+    """Views of the gradient buffer, one for each run of neighbours: few collectives, and no copy."""
+    for buffer in vars(chunk).get('buffers', ()):  # only DDP's: elsewhere the name is torch's method
+        spans = sorted((span[:2], hasattr(parameter, _REPLICATED)) for parameter, span in buffer.param_index_map.items())
+        for replicated, run in groupby(spans, key=lambda entry: entry[1]):
+            if replicated:
+                bounds = [bound for span, _ in run for bound in span]
+                yield buffer.grad_data[bounds[0] : bounds[-1]]

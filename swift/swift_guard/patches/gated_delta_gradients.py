@@ -1,0 +1,41 @@
+from collections.abc import Callable
+from typing import Any
+
+from swift_guard.patching import Patch
+from swift_guard.patching.versions import MCORE_BRIDGE
+
+PATCH = Patch(
+    'gated-delta-gradients',
+    fault="Under tensor parallelism, Qwen3.5's linear attention gets wrong gradients: with sequence parallelism its "
+    "input norm's and LoRA's are multiplied by the TP size, and without it the output norm's misses most heads.",
+    retire_when='mcore-bridge marks these parameters by how it runs their layers.',
+    versions=MCORE_BRIDGE,
+)
+
+
+@PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
+def mark_as_run(original: Callable[..., Any], args: Any, models: Any, *others: Any, **kwargs: Any) -> Any:
+    from mcore_bridge.model.modules.gated_delta_net import GatedDeltaNet
+
+    for module in (module for model in models for module in model.modules()):
+        if isinstance(module, GatedDeltaNet) and module.tp_size > 1:
+            if module.config.sequence_parallel:
+                _leave_projections_unsummed(module)
+            else:
+                _sum_output_norm(module)
+    return original(args, models, *others, **kwargs)
+
+
+def _leave_projections_unsummed(layer: Any) -> None:
+    """The layer gathers the whole sequence first, so each rank already has these gradients in full."""
+    for name, parameter in layer.named_parameters():
+        if name.startswith(('in_proj', 'out_proj')):
+            parameter.sequence_parallel = False
+
+
+def _sum_output_norm(layer: Any) -> None:
+    """All heads share it. Without sequence parallelism Megatron offers only a mean over the ranks."""
+    for parameter in layer.out_norm.parameters():
+        if parameter.requires_grad:
+            parameter.average_gradients_across_tp_domain = True
+            parameter.register_hook(lambda gradient: gradient * layer.tp_size)

@@ -1,0 +1,33 @@
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from swift_guard.patching import Patch
+from swift_guard.patching.temporary import swapped
+
+PATCH = Patch(
+    'reference-eval-mode',
+    fault='With LoRA the reference runs in training mode: its MTP loss is added to the logged one, and a reference '
+    "adapter's output gets dropout.",
+    retire_when='ms-swift runs a LoRA reference in evaluation mode, as it does a full one.',
+)
+
+
+@PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer.null_ref_context')
+@contextmanager
+def without_training_effects(original: Callable[..., Any], self: Any) -> Iterator[Any]:
+    with original(self) as models, ExitStack() as stack:
+        if self.args.tuner_type != 'full':
+            if not hasattr(self, 'swift_guard_mode_dependent'):
+                self.swift_guard_mode_dependent = _mode_dependent(models)
+            for module in self.swift_guard_mode_dependent:
+                stack.enter_context(swapped(module, training=False))
+        yield models
+
+
+def _mode_dependent(models: Any) -> list[Any]:
+    """Not every module: attention would switch to an inference kernel, which rounds differently."""
+    import torch
+
+    modules = (module for model in models for module in model.modules())
+    return [each for each in modules if isinstance(each, torch.nn.Dropout) or getattr(each, 'mtp_process', False)]

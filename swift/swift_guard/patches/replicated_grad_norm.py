@@ -1,0 +1,25 @@
+from collections.abc import Callable
+from typing import Any
+
+from swift_guard.patching import Patch, Versions
+
+PATCH = Patch(
+    'replicated-grad-norm',
+    fault="Under tensor parallelism the gradient norm counts replicated matrices, such as half of LoRA's, once for "
+    'each rank, so clipping is too strong.',
+    retire_when='megatron-core 0.17 is the oldest supported.',
+    versions=Versions('megatron-core', '0.16', '0.17'),
+)
+
+
+@PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
+def unmark_replicated_weights(original: Callable[..., Any], args: Any, models: Any, *others: Any, **kwargs: Any) -> Any:
+    """Transformer Engine marks every linear layer's weight as sharded."""
+    from megatron.core.extensions.transformer_engine import TELinear
+
+    for model in models:
+        for name, module in model.named_modules():
+            # The row- and column-parallel layers are subclasses. Experts are spread in their own way.
+            if type(module) is TELinear and module.parallel_mode in (None, 'duplicated') and '.experts.' not in name:
+                module.weight.tensor_model_parallel = False
+    return original(args, models, *others, **kwargs)

@@ -1,0 +1,40 @@
+"""Named tensors in one spelling, whichever side they come from."""
+
+import re
+
+import numpy as np
+
+
+def canonical(tensors):
+    """Checkpoint names as NumPy arrays, with one matrix for each expert's projection."""
+    result = {}
+    for name, tensor in tensors.items():
+        name = name.removeprefix('base_model.model.')
+        array = tensor.detach().float().numpy().copy()
+        if fused := re.fullmatch(r'(.*experts)\.(gate_up|down)_proj', name):
+            kinds = fused[2].split('_')
+            for index, matrix in enumerate(array):
+                for kind, part in zip(kinds, np.split(matrix, len(kinds)), strict=True):
+                    result[f'{fused[1]}.{index}.{kind}_proj.weight'] = part
+        else:
+            result[name] = array
+    return result
+
+
+def read_checkpoint(folder):
+    from safetensors.torch import load_file
+
+    return canonical({name: tensor for file in folder.glob('*.safetensors') for name, tensor in load_file(file).items()})
+
+
+def worst_difference(actual, expected):
+    """(relative error, name) of the tensor that is furthest off. A missing tensor is infinitely far."""
+
+    def error(name):
+        if name not in actual:
+            return np.inf
+        difference = np.linalg.norm(actual[name].astype(np.float64) - expected[name])
+        return np.nan_to_num(difference / np.linalg.norm(expected[name]), nan=np.inf) if difference else 0.0
+
+    with np.errstate(divide='ignore', invalid='ignore'):
+        return max((float(error(name)), name) for name in expected)

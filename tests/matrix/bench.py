@@ -1,0 +1,130 @@
+"""Run one configuration, and measure how far it is from one rank and from transformers."""
+
+import itertools
+import random
+from functools import cache
+
+from tests.harness import ROOT, datasets
+from tests.harness.ranks import in_process
+from tests.harness.reference import encode, reference_history
+from tests.harness.tensors import read_checkpoint, worst_difference
+from tests.harness.training import EXACT, train
+from tests.matrix.configurations import FAMILIES, Configuration
+from tests.matrix.gradients import capture_first_gradients
+
+TOLERANCE = 1e-4
+STEPS, ROWS_A_STEP = 2, 8
+# Adam's default epsilon turns the rounding error of a gradient that is nearly 0 into a whole step.
+TRAINING = {**EXACT, 'train_iters': STEPS, 'global_batch_size': ROWS_A_STEP, 'lr': 3e-3, 'adam_eps': 1e-3}
+LORA = {'tuner_type': 'lora', 'lora_dropout': 0, 'merge_lora': False}
+
+
+def _rows(folder, with_images):
+    """Ragged, but so near in length that two rows always fill a pack and three never fit."""
+    rng, count = random.Random(3), STEPS * ROWS_A_STEP
+    rows = datasets.image_rows(count, folder) if with_images else datasets.chat_rows(count)
+
+    def text(low, high):
+        return ''.join(rng.choices('abcdefghijklmnopqrstuvwxyz', k=rng.randint(low, high)))
+
+    for row in rows:
+        question, answer = row['messages']
+        question['content'], answer['content'] = '<image>' * len(row.get('images', ())) + text(8, 12), text(12, 20)
+        row['rejected_response'] = text(12, 20)
+    return rows
+
+
+def _pack_length(flags):
+    lengths = [sum(row['lengths']) for row in encode(flags)]
+    assert 3 * min(lengths) > 2 * max(lengths)
+    return 2 * max(lengths)
+
+
+def _save_adapter_with_random_b():
+    """Every layout must start from the same adapter, and while B is 0, A gets no gradient."""
+    import torch
+    from swift.megatron.trainers import MegatronTrainer
+
+    def save_only(trainer, *datasets):
+        for name, parameter in trainer.unwrapped_models[0].named_parameters():
+            if 'lora_B' in name:
+                torch.nn.init.normal_(parameter.data, std=0.02)
+        trainer.save_checkpoint()
+
+    MegatronTrainer.train = save_only
+
+
+class Bench:
+    def __init__(self, tiny, folder):
+        self._tiny, self._folder, self._runs = tiny, folder, itertools.count()
+        self.job_flags, self.outcome = cache(self._job_flags), cache(self._outcome)
+        self._adapter, self._pack_length = cache(self._make_adapter), cache(self._measure_pack_length)
+
+    def _new_folder(self):
+        (folder := self._folder / str(next(self._runs))).mkdir()
+        return folder
+
+    def _job_flags(self, model, method, tuner):
+        flags, folder = {**TRAINING, **self._tiny(FAMILIES[model])}, self._new_folder()
+        rows = _rows(folder, with_images=model.startswith('hybrid'))
+        if model.startswith('hybrid'):
+            flags['external_plugins'] = ROOT / 'tests/harness/vision_plugin.py'
+        if method == 'dpo':
+            flags['rlhf_type'] = 'dpo'
+        else:
+            rows = [{key: value for key, value in row.items() if key != 'rejected_response'} for row in rows]
+        if tuner == 'lora':
+            flags.update(LORA, adapters=self._adapter(model))
+        return {**flags, 'dataset': datasets.write_jsonl(folder / 'rows.jsonl', rows)}
+
+    def _make_adapter(self, model):
+        flags = {**self.job_flags(model, 'sft', 'full'), **Configuration(model).flags(), **LORA}
+        return train(flags, self._new_folder(), _save_adapter_with_random_b).checkpoint(0)
+
+    def _measure_pack_length(self, model, method):
+        return in_process(_pack_length, self.job_flags(model, method, 'full'))
+
+    def flags(self, configuration):
+        flags = {**self.job_flags(*configuration[:3]), **configuration.flags()}
+        if configuration.batching == 'packing':
+            flags.update(packing=True, packing_strategy='sequential', packing_length=self._pack_length(*configuration[:2]))
+            flags.update(micro_batch_size=1, global_batch_size=ROWS_A_STEP // 2)
+            flags['dataloader_multiprocessing_context'] = 'fork'
+        return flags
+
+    def _outcome(self, configuration, disabled=''):
+        options = {'ranks': configuration.ranks, 'env': {'SWIFT_GUARD_DISABLE': disabled}}
+        run = train(self.flags(configuration), self._new_folder(), capture_first_gradients, **options)
+        if any(run.job.exit_codes):
+            errors = [error for error in run.job.errors if error]
+            return {'error': min(errors, key=lambda error: 'Connection' in error, default='no rank finished')}
+        return {
+            'loss': run.losses,
+            'grad_norm': run.metric('grad_norm'),
+            'gradients': run.job.results[0],
+            'weights': read_checkpoint(run.checkpoint(STEPS)),
+        }
+
+    def differences(self, configuration, env=None):
+        """Quantity -> (relative error, where). `env` switches patches off, but not in the runs compared with."""
+        actual = self.outcome(configuration, (env or {}).get('SWIFT_GUARD_DISABLE', ''))
+        if 'error' in actual:
+            return {'crash': (float('inf'), actual['error'])}
+        one_rank = self.outcome(configuration.on_one_rank, '')
+        assert 'error' not in one_rank, one_rank['error']
+        transformers = reference_history(self.job_flags(*configuration[:3]))
+        if configuration.model == 'hybrid-mtp':  # transformers has no MTP head, and the first loss needs none
+            transformers = {'loss': transformers['loss'][:1]}
+        found = {}
+        for expected in (one_rank, transformers):
+            for quantity, values in expected.items():
+                if isinstance(values, dict):
+                    worst = worst_difference(actual[quantity], values)
+                else:
+                    steps = enumerate(zip(actual[quantity], values, strict=False), 1)
+                    worst = max((abs(got / wanted - 1), f'step {step}') for step, (got, wanted) in steps)
+                found[quantity] = max(worst, found.get(quantity, worst))
+        return found
+
+    def faults(self, configuration, env=None):
+        return {name: found for name, found in self.differences(configuration, env).items() if not found[0] <= TOLERANCE}

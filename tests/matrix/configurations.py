@@ -1,0 +1,118 @@
+"""The configurations of the equivalence matrix: every pair of axis values that upstream allows."""
+
+import itertools
+import random
+from functools import cache
+from typing import NamedTuple
+
+AXES = {
+    'model': ('dense', 'tied', 'moe', 'hybrid', 'hybrid-mtp'),
+    'method': ('sft', 'dpo'),
+    'tuner': ('full', 'lora'),
+    'tp': (1, 2),
+    'sp': (False, True),
+    'pp': ('none', 'even', 'uneven', 'virtual'),
+    'dp': (1, 2),
+    'cp': (1, 2),
+    'ep': (1, 2),
+    'etp': (1, 2),
+    'batching': ('padding-free', 'padded', 'packing'),
+    'recompute': ('none', 'selective', 'full'),
+    'optimizer': ('distributed', 'plain', 'offload'),
+}
+FAMILIES = {'dense': 'qwen3', 'tied': 'llama', 'moe': 'qwen3_moe', 'hybrid': 'qwen3_5_moe', 'hybrid-mtp': 'qwen3_5_moe'}
+MAX_RANKS = 8
+COUNT = 64
+
+
+class Configuration(NamedTuple):
+    model: str = 'dense'
+    method: str = 'sft'
+    tuner: str = 'full'
+    tp: int = 1
+    sp: bool = False
+    pp: str = 'none'
+    dp: int = 1
+    cp: int = 1
+    ep: int = 1
+    etp: int = 1
+    batching: str = 'padding-free'
+    recompute: str = 'none'
+    optimizer: str = 'distributed'
+
+    @property
+    def ranks(self):
+        return self.tp * self.cp * self.dp * (1 if self.pp == 'none' else 2)
+
+    @property
+    def on_one_rank(self):
+        return Configuration(self.model, self.method, self.tuner)
+
+    def __str__(self):
+        words = [self.model, self.method, self.tuner]
+        words += [f'{axis}2' for axis in ('tp', 'dp', 'cp', 'ep', 'etp') if getattr(self, axis) == 2]
+        words += ['sp'] * self.sp + [f'pp2-{self.pp}'] * (self.pp != 'none')
+        words += [self.batching] + [f'recompute-{self.recompute}'] * (self.recompute != 'none') + [self.optimizer]
+        return ' '.join(words)
+
+    def is_allowed(self, linear_attention_has_cp):
+        has_experts = self.model not in ('dense', 'tied')
+        refusals = (
+            self.ranks > MAX_RANKS,
+            self.sp and self.tp == 1,
+            not has_experts and self.ep * self.etp > 1,
+            (self.tp * self.cp * self.dp) % (self.ep * self.etp),
+            has_experts and self.tp > 1 and not self.sp,
+            self.tuner == 'lora' and self.etp > 1,
+            self.model.startswith('hybrid') and self.cp > 1 and not linear_attention_has_cp,
+        )
+        return not any(refusals)
+
+    def flags(self):
+        pipeline = {'pipeline_model_parallel_size': 2}
+        return {
+            'tensor_model_parallel_size': self.tp,
+            'sequence_parallel': self.sp,
+            'context_parallel_size': self.cp,
+            'expert_model_parallel_size': self.ep,
+            'expert_tensor_parallel_size': self.etp,
+            'mtp_num_layers': 1 if self.model == 'hybrid-mtp' else None,
+            'padding_free': self.batching != 'padded',
+            'recompute_granularity': self.recompute,
+            **({'recompute_method': 'uniform', 'recompute_num_layers': 1} if self.recompute == 'full' else {}),
+            **{
+                'none': {},
+                'even': pipeline,
+                'uneven': {**pipeline, 'decoder_first_pipeline_num_layers': 3},
+                'virtual': {**pipeline, 'virtual_pipeline_model_parallel_size': 2},
+            }[self.pp],
+            **{
+                'distributed': {},
+                'plain': {'use_distributed_optimizer': False},
+                'offload': {'optimizer_cpu_offload': True, 'optimizer_offload_fraction': 0.5},
+            }[self.optimizer],
+        }
+
+
+def pairs(configuration):
+    return set(itertools.combinations(enumerate(configuration), 2))
+
+
+def allowed(linear_attention_has_cp):
+    everything = itertools.starmap(Configuration, itertools.product(*AXES.values()))
+    return [each for each in everything if each.is_allowed(linear_attention_has_cp)]
+
+
+@cache
+def covering(linear_attention_has_cp):
+    """Greedy and seeded. Once every pair is covered, random ones fill the list."""
+    candidates = allowed(linear_attention_has_cp)
+    random.Random(0).shuffle(candidates)
+    chosen, covered = [], set()
+    for least_gain in (78, 50, 35, 24, 16, 10, 6, 4, 2, 1):
+        for candidate in candidates:
+            if len(pairs(candidate) - covered) >= least_gain:
+                chosen.append(candidate)
+                covered |= pairs(candidate)
+    small = (each for each in candidates if 1 < each.ranks <= 4 and each not in chosen)
+    return sorted(chosen + list(itertools.islice(small, max(0, COUNT - len(chosen)))), key=str)

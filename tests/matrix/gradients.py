@@ -1,0 +1,55 @@
+"""Read each parameter's gradient out of a Megatron job, under its checkpoint name."""
+
+from tests.harness.tensors import canonical
+
+
+def _whole_gradients(chunk):
+    """The distributed optimizer leaves each rank with only its own slice of the sum."""
+    import torch.distributed as dist
+
+    gradients = {}
+    for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers):
+        group, whole = buffer.data_parallel_group, buffer.grad_data.clone()
+        if chunk.ddp_config.use_distributed_optimizer:
+            for bucket in buffer.buckets:
+                view = whole[bucket.offset : bucket.offset + bucket.grad_data.numel()]
+                dist.all_gather_into_tensor(view, view.chunk(group.size())[group.rank()].clone(), group=group)
+        for parameter, (start, _, _) in buffer.param_index_map.items():
+            gradients[parameter] = whole[start : start + parameter.numel()].view_as(parameter)
+    return gradients
+
+
+def _export(trainer):
+    """The bridge only rearranges weights, so it can rearrange gradients that stand in for them."""
+    import torch
+
+    gradients = {p: gradient for chunk in trainer.wrapped_models for p, gradient in _whole_gradients(chunk).items()}
+    weights = {parameter: parameter.data for model in trainer.unwrapped_models for parameter in model.parameters()}
+    for parameter in weights:
+        parameter.data = gradients.get(parameter, torch.zeros_like(parameter))
+    exported = trainer.bridge.export_weights(trainer.unwrapped_models, peft_format=trainer.args.tuner_type == 'lora')
+    result = canonical(dict(exported))
+    for parameter, weight in weights.items():
+        parameter.data = weight
+    return result
+
+
+def capture_first_gradients():
+    """A setup for `train`: the rank's result becomes the gradients of step 1, before clipping."""
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    setup, captured = BaseMegatronTrainer.setup_model_training, []
+
+    def setup_and_watch(trainer):
+        setup(trainer)
+        step = trainer.optimizer.step
+
+        def capture_and_step():
+            if not captured:
+                captured.append(_export(trainer))
+            return step()
+
+        trainer.optimizer.step = capture_and_step
+
+    BaseMegatronTrainer.setup_model_training = setup_and_watch
+    return lambda: captured[0]
