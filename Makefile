@@ -1,10 +1,11 @@
 PYTHON ?= python3
+PYTHON312 ?= python3.12
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-8-ranks test-16-ranks test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-py312 matrix test-8-ranks test-16-ranks test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -24,6 +25,13 @@ demo-dpo: install
 
 test: install
 	$(BIN)/python -m pytest
+
+test-py312:
+	$(MAKE) test PYTHON=$(PYTHON312) VENV=.venv-py312
+
+matrix: install
+	$(BIN)/python -m pytest -m long tests/matrix
+	$(BIN)/python -m tests.matrix.table
 
 test-16-ranks: install
 	$(BIN)/python -m pytest -m long -k 2_nodes_of_8_ranks

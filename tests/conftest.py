@@ -5,7 +5,7 @@ import pytest
 
 from tests.harness import ROOT, datasets, fake_hopper, tiny_models
 from tests.harness.ranks import in_process
-from tests.harness.training import BF16, EXACT
+from tests.harness.training import BF16, EXACT, RESUMABLE
 
 pytest.register_assert_rewrite('tests.harness.reference')
 
@@ -60,6 +60,12 @@ def data(tmp_path_factory):
 @pytest.fixture(scope='session')
 def sft(tiny, data):
     return {**EXACT, **tiny('qwen3'), 'dataset': data['chat']}
+
+
+@pytest.fixture(scope='session')
+def resumable(sft):
+    """Saves at step 2, with three steps to go: a wrong optimizer state shows from the second."""
+    return {**sft, **RESUMABLE, 'lr': 1e-2, 'save_steps': 2, 'save_safetensors': False}
 
 
 @pytest.fixture(scope='session')

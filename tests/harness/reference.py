@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.harness.ranks import in_process
 from tests.harness.tensors import canonical, read_checkpoint
+from tests.harness.tiny_models import VISION_MODELS
 
 LORA_SCALE = 32 / 8  # upstream's default alpha and rank
 # Megatron fuses these projections, so each group has one LoRA A matrix.
@@ -76,7 +77,9 @@ def _network(model, base, trainable):
         if not (fused := re.fullmatch(r'(.*experts)\.(gate_up|down)_proj', name)):
             return weights[name]
         kinds, experts = fused[2].split('_'), range(len(parameter))
-        return torch.stack([torch.cat([weights[f'{fused[1]}.{i}.{kind}_proj.weight'] for kind in kinds]) for i in experts])
+        return torch.stack(
+            [torch.cat([weights[f'{fused[1]}.{i}.{kind}_proj.weight'] for kind in kinds]) for i in experts]
+        )
 
     parameters = {name: assembled(name, parameter) for name, parameter in model.named_parameters()}
     return lambda inputs: torch.func.functional_call(model, parameters, kwargs=inputs)
@@ -86,7 +89,7 @@ def _train(flags):
     import torch
     import transformers
 
-    multimodal = flags['model_type'] == 'qwen3_5_moe'
+    multimodal = flags['model_type'] in VISION_MODELS
     auto_class = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     model = auto_class.from_pretrained(flags['model'], dtype=torch.float32).train()
     base = {name: torch.tensor(array) for name, array in canonical(dict(model.named_parameters())).items()}

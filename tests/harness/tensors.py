@@ -24,7 +24,9 @@ def canonical(tensors):
 def read_checkpoint(folder):
     from safetensors.torch import load_file
 
-    return canonical({name: tensor for file in folder.glob('*.safetensors') for name, tensor in load_file(file).items()})
+    return canonical(
+        {name: tensor for file in folder.glob('*.safetensors') for name, tensor in load_file(file).items()}
+    )
 
 
 def worst_difference(actual, expected):

@@ -42,13 +42,12 @@ TEXT_MODELS = {
     'qwen3': {**_DENSE, 'head_dim': 16},
     'llama': {**_DENSE, 'tie_word_embeddings': True},
     'qwen2': _DENSE,
-    'mistral': {**_DENSE, 'sliding_window': None},
+    'mistral': {**_DENSE, 'sliding_window': 8},
     'qwen3_moe': {**_DENSE, **_EXPERTS, 'head_dim': 16, 'norm_topk_prob': True},
 }
 # Everything that TP 8, PP 2 and EP 8 divide is kept divisible, and there are fewer kv heads than TP ranks.
 _QWEN3_5_TEXT = {
     **_COMMON,
-    **_EXPERTS,
     'num_attention_heads': 16,
     'head_dim': 32,
     'full_attention_interval': 2,
@@ -56,7 +55,6 @@ _QWEN3_5_TEXT = {
     'linear_num_value_heads': 16,
     'linear_key_head_dim': 8,
     'linear_value_head_dim': 8,
-    'shared_expert_intermediate_size': 16,
     'mtp_num_hidden_layers': 1,
     'rope_parameters': {
         'rope_type': 'default',
@@ -65,6 +63,10 @@ _QWEN3_5_TEXT = {
         'mrope_section': [2, 1, 1],
         'mrope_interleaved': True,
     },
+}
+VISION_MODELS = {
+    'qwen3_5': {**_QWEN3_5_TEXT, 'intermediate_size': 64},
+    'qwen3_5_moe': {**_QWEN3_5_TEXT, **_EXPERTS, 'shared_expert_intermediate_size': 16},
 }
 _QWEN3_5_VISION = {
     'depth': 1,
@@ -94,7 +96,10 @@ def _save_random(auto_class, config, folder):
 
     model = auto_class.from_config(config, dtype=torch.float32)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            # As initialised, linear attention forgets each token at once, and its state would go untested.
+            if name.endswith('A_log'):
+                parameter.sub_(4)
             # Norm weights and biases start as constants, which would hide a mix-up between them.
             if parameter.ndim == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
@@ -116,11 +121,12 @@ def _add_mtp_weights(path):
     save_file(weights, path, metadata={'format': 'pt'})
 
 
-def _build_qwen3_5_moe(folder):
+def _build_qwen3_5(family, folder):
     import transformers
 
-    config = transformers.Qwen3_5MoeConfig(
-        text_config=_QWEN3_5_TEXT,
+    config = transformers.AutoConfig.for_model(
+        family,
+        text_config=VISION_MODELS[family],
         vision_config=_QWEN3_5_VISION,
         image_token_id=TOKEN_IDS['<|image_pad|>'],
         video_token_id=TOKEN_IDS['<|video_pad|>'],
@@ -144,8 +150,8 @@ def build(family, folder, seed=0):
     import transformers
 
     torch.manual_seed(seed)
-    if family == 'qwen3_5_moe':
-        _build_qwen3_5_moe(Path(folder))
+    if family in VISION_MODELS:
+        _build_qwen3_5(family, Path(folder))
     else:
         config = transformers.AutoConfig.for_model(family, **TEXT_MODELS[family])
         _save_random(transformers.AutoModelForCausalLM, config, folder)

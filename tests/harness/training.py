@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from swift_guard.patches import PATCHES
 from tests.harness.ranks import Job, run_ranks
 
 OFFLINE = {'check_model': False, 'use_hf': True, 'report_to': 'tensorboard'}
@@ -29,6 +30,7 @@ EXACT = {
     'no_save_rng': True,
 }
 RESUMABLE = {'no_save_optim': False, 'no_save_rng': False}
+OFFLOAD = {'optimizer_cpu_offload': True, 'optimizer_offload_fraction': 0.5}
 
 
 def argv(flags):
@@ -89,6 +91,16 @@ class Run:
 def train(flags, output_dir, *setups, **job_options):
     job = run_ranks(megatron_main, {**flags, 'output_dir': output_dir}, *setups, **job_options)
     return Run(job, Path(output_dir))
+
+
+def resume_flags(flags, checkpoint):
+    source = 'mcore_adapter' if flags.get('tuner_type') == 'lora' else 'mcore_model'
+    return {**flags, source: checkpoint, 'finetune': False}
+
+
+def has_fault(patch):
+    """Whether the installed upstream is one that this patch applies to."""
+    return next(each for each in PATCHES if each.name == patch).versions.match()
 
 
 def without(*patches):

@@ -86,8 +86,12 @@ class Bench:
 
     def flags(self, configuration):
         flags = {**self.job_flags(*configuration[:3]), **configuration.flags()}
+        if configuration.method == 'dpo':
+            flags['ref_adapters'] = flags.get('adapters')  # named, so that stock has the same reference
         if configuration.batching == 'packing':
-            flags.update(packing=True, packing_strategy='sequential', packing_length=self._pack_length(*configuration[:2]))
+            flags.update(
+                packing=True, packing_strategy='sequential', packing_length=self._pack_length(*configuration[:2])
+            )
             flags.update(micro_batch_size=1, global_batch_size=ROWS_A_STEP // 2)
             flags['dataloader_multiprocessing_context'] = 'fork'
         return flags
@@ -127,4 +131,6 @@ class Bench:
         return found
 
     def faults(self, configuration, env=None):
-        return {name: found for name, found in self.differences(configuration, env).items() if not found[0] <= TOLERANCE}
+        return {
+            name: found for name, found in self.differences(configuration, env).items() if not found[0] <= TOLERANCE
+        }

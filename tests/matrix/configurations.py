@@ -5,8 +5,10 @@ import random
 from functools import cache
 from typing import NamedTuple
 
+from swift_guard.patching import Versions
+
 AXES = {
-    'model': ('dense', 'tied', 'moe', 'hybrid', 'hybrid-mtp'),
+    'model': ('dense', 'tied', 'moe', 'hybrid-dense', 'hybrid', 'hybrid-mtp'),
     'method': ('sft', 'dpo'),
     'tuner': ('full', 'lora'),
     'tp': (1, 2),
@@ -20,9 +22,17 @@ AXES = {
     'recompute': ('none', 'selective', 'full'),
     'optimizer': ('distributed', 'plain', 'offload'),
 }
-FAMILIES = {'dense': 'qwen3', 'tied': 'llama', 'moe': 'qwen3_moe', 'hybrid': 'qwen3_5_moe', 'hybrid-mtp': 'qwen3_5_moe'}
+FAMILIES = {
+    'dense': 'qwen3',
+    'tied': 'llama',
+    'moe': 'qwen3_moe',
+    'hybrid-dense': 'qwen3_5',
+    'hybrid': 'qwen3_5_moe',
+    'hybrid-mtp': 'qwen3_5_moe',
+}
 MAX_RANKS = 8
 COUNT = 64
+LINEAR_ATTENTION_HAS_CP = Versions('megatron-core', '0.18', '1').match()
 
 
 class Configuration(NamedTuple):
@@ -55,8 +65,8 @@ class Configuration(NamedTuple):
         words += [self.batching] + [f'recompute-{self.recompute}'] * (self.recompute != 'none') + [self.optimizer]
         return ' '.join(words)
 
-    def is_allowed(self, linear_attention_has_cp):
-        has_experts = self.model not in ('dense', 'tied')
+    def is_allowed(self):
+        has_experts = self.model not in ('dense', 'tied', 'hybrid-dense')
         refusals = (
             self.ranks > MAX_RANKS,
             self.sp and self.tp == 1,
@@ -64,7 +74,7 @@ class Configuration(NamedTuple):
             (self.tp * self.cp * self.dp) % (self.ep * self.etp),
             has_experts and self.tp > 1 and not self.sp,
             self.tuner == 'lora' and self.etp > 1,
-            self.model.startswith('hybrid') and self.cp > 1 and not linear_attention_has_cp,
+            self.model.startswith('hybrid') and self.cp > 1 and not LINEAR_ATTENTION_HAS_CP,
         )
         return not any(refusals)
 
@@ -98,15 +108,15 @@ def pairs(configuration):
     return set(itertools.combinations(enumerate(configuration), 2))
 
 
-def allowed(linear_attention_has_cp):
+def allowed():
     everything = itertools.starmap(Configuration, itertools.product(*AXES.values()))
-    return [each for each in everything if each.is_allowed(linear_attention_has_cp)]
+    return [each for each in everything if each.is_allowed()]
 
 
 @cache
-def covering(linear_attention_has_cp):
+def covering():
     """Greedy and seeded. Once every pair is covered, random ones fill the list."""
-    candidates = allowed(linear_attention_has_cp)
+    candidates = allowed()
     random.Random(0).shuffle(candidates)
     chosen, covered = [], set()
     for least_gain in (78, 50, 35, 24, 16, 10, 6, 4, 2, 1):

@@ -1,11 +1,34 @@
-"""Each layout trains the same model as one rank and as transformers."""
+"""Each layout trains the same model as one rank and as transformers. `make matrix` runs them all."""
+
 import pytest
-from tests.matrix.configurations import covering, Configuration as C
-import os
-@pytest.mark.long
-@pytest.mark.parametrize('configuration', eval(os.environ.get('CFG','covering(False)')), ids=str)
+
+from swift_guard.patches import PATCHES
+from tests.harness.training import without
+from tests.matrix import table
+from tests.matrix.configurations import Configuration, allowed, covering, pairs
+
+# With the regression tests' layouts, these use each value of each axis.
+QUICK = [
+    Configuration('tied', 'sft', 'full', pp='uneven', cp=2, batching='packing', recompute='selective'),
+    Configuration('moe', 'dpo', 'full', dp=2, ep=2, batching='padded', optimizer='plain'),
+    Configuration('hybrid-mtp', 'dpo', 'lora', pp='virtual', recompute='full', optimizer='offload'),
+]
+# Without that one, stock cannot offload in fp32 at all, which would hide its other faults.
+STOCK = without(*(patch.name for patch in PATCHES if patch.name != 'fp32-optimizer-shards'))
+
+
+@pytest.mark.parametrize('configuration', QUICK, ids=str)
 def test_layout(bench, configuration):
-    faults = bench.faults(configuration)
-    if faults:
-        open('/tmp/faults.log','a').write(f'## {configuration}\n' + ''.join(f'{k} {v[0]:.2g} {v[1][-1500:]}\n' for k,v in faults.items()))
-    assert not faults
+    assert not bench.faults(configuration)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize('configuration', covering(), ids=str)
+def test_every_layout(bench, configuration):
+    table.store(configuration, stock=bench.differences(configuration, STOCK), patched=bench.differences(configuration))
+    assert not bench.faults(configuration)
+
+
+def test_the_matrix_covers_every_allowed_pair():
+    assert len(set(covering())) >= 60
+    assert set().union(*map(pairs, covering())) == set().union(*map(pairs, allowed()))

@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.ranks import in_process
 from tests.harness.reference import assert_matches, reference_history
-from tests.harness.training import BF16, RESUMABLE, train, without
+from tests.harness.training import BF16, train, without
 
 FULL_RECOMPUTE = {'recompute_granularity': 'full', 'recompute_method': 'uniform', 'recompute_num_layers': 1}
 LAYOUTS = {'one-rank': (1, {}), 'dp2': (2, {}), 'pp2': (2, {'pipeline_model_parallel_size': 2})}
@@ -24,13 +24,6 @@ def test_sft_matches_transformers(sft, tmp_path, layout, variant):
 def test_other_families_match_transformers(sft, tiny, tmp_path, family):
     flags = {**sft, **tiny(family)}
     assert_matches(train(flags, tmp_path), reference_history(flags))
-
-
-@pytest.mark.parametrize('sequence_parallel', [False, True])
-def test_tensor_parallel_layers_match_transformers(sft, tmp_path, sequence_parallel):
-    # Without --perform_initialization, megatron-core 0.16 leaves the embedding out of the gradient norm.
-    flags = {'tensor_model_parallel_size': 2, 'sequence_parallel': sequence_parallel, 'perform_initialization': True}
-    assert_matches(train({**sft, **flags}, tmp_path, ranks=2), reference_history(sft))
 
 
 def test_stock_behaviour_runs_on_a_cpu(sft, tmp_path):
@@ -99,19 +92,6 @@ def test_qwen3_5_trains_in_bf16_with_every_parallelism_and_fusion(vision_sft, tm
     assert run.losses == pytest.approx(expected, rel=2e-2)
     assert run.losses[-1] < run.losses[0] - 0.3
     assert run.metric('mtp_1_loss')[-1] < run.metric('mtp_1_loss')[0]
-
-
-@pytest.mark.parametrize(
-    'flags',
-    [BF16, {**BF16, 'tuner_type': 'lora', 'lora_dropout': 0.3}],
-    ids=['bf16', 'lora-with-dropout'],
-)
-def test_a_resumed_run_continues_the_unbroken_one(sft, tmp_path, flags):
-    flags = {**sft, **RESUMABLE, **flags, 'save_steps': 2, 'save_safetensors': False}
-    unbroken = train(flags, tmp_path / 'unbroken', ranks=2)
-    source = 'mcore_adapter' if 'tuner_type' in flags else 'mcore_model'
-    resumed = train({**flags, source: unbroken.checkpoint(2), 'finetune': False}, tmp_path / 'resumed', ranks=2)
-    assert resumed.losses == unbroken.losses[2:]
 
 
 def test_unsupported_flags_are_refused_by_name(sft, tmp_path):

@@ -20,7 +20,9 @@ def mark_replicated(parameter: Any) -> None:
 def replicated_gradients(chunk: Any) -> Iterator[Any]:
     """Views of the gradient buffer, one for each run of neighbours: few collectives, and no copy."""
     for buffer in vars(chunk).get('buffers', ()):  # only DDP's: elsewhere the name is torch's method
-        spans = sorted((span[:2], hasattr(parameter, _REPLICATED)) for parameter, span in buffer.param_index_map.items())
+        spans = sorted(
+            (span[:2], hasattr(parameter, _REPLICATED)) for parameter, span in buffer.param_index_map.items()
+        )
         for replicated, run in groupby(spans, key=lambda entry: entry[1]):
             if replicated:
                 bounds = [bound for span, _ in run for bound in span]

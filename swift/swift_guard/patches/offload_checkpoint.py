@@ -42,7 +42,9 @@ def refresh_master_weights(original: Callable[..., None], self: Any, state_dict:
 )
 def skip_fp32_weights(original: Callable[..., None], self: Any) -> None:
     """Upstream looks up a wider copy of every weight, and fp32 ones have none."""
-    with swapped(self, state={weight: state for weight, state in self.state.items() if weight in self.param_to_fp32_param}):
+    with swapped(
+        self, state={weight: state for weight, state in self.state.items() if weight in self.param_to_fp32_param}
+    ):
         original(self)
 
 

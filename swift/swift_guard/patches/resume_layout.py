@@ -34,7 +34,11 @@ def check_before_loading(
     def read_and_check(folder: str) -> Any:
         common = reader.load_common_state_dict(folder)
         state_format = (common.get('content_metadata') or {}).get('distrib_optim_sharding_type')
-        if holds_the_state and wants_the_state and (why := layout.obstacle(vars(common['args']), vars(args), state_format)):
+        if (
+            holds_the_state
+            and wants_the_state
+            and (why := layout.obstacle(vars(common['args']), vars(args), state_format))
+        ):
             raise SwiftGuardError(f'The optimizer state of {getattr(args, load_arg)} cannot be restored: {why}')
         return common
 

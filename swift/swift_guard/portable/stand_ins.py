@@ -20,7 +20,11 @@ def transformer_engine(name: str) -> ModuleSpec | None:
     return te_package.spec(name)
 
 
-@HOOKS.after_import('megatron.core.ssm.gated_delta_net', 'mcore_bridge.model.modules.gated_delta_net')
+@HOOKS.after_import(
+    'megatron.core.ssm.gated_delta_net',
+    'megatron.core.ssm.gated_delta_net.common',
+    'mcore_bridge.model.modules.gated_delta_net',
+)
 def bind_linear_attention(module: ModuleType) -> None:
     # No package named fla is served: transformers would use it too, and silently compute a wrong loss.
     from swift_guard.portable.kernels import gated_delta
@@ -36,9 +40,10 @@ def bind_linear_attention(module: ModuleType) -> None:
 @HOOKS.provides(
     'mcore_bridge.model.modules.kernels.qsa_block_sparse_attn',
     'megatron.core.inference.contexts.attention_context.triton.tensor_ops',
+    'megatron.core.transformer.moe.ops.paged_stash',
 )
 def triton_kernels(name: str) -> ModuleSpec | None:
-    """These two import Triton unguarded, which CPU builds of torch lack. No supported layer calls them."""
+    """These import Triton unguarded, which CPU builds of torch lack. No supported layer calls them."""
     if find_spec('triton'):
         return None
 

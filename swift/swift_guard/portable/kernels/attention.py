@@ -97,7 +97,9 @@ class DotProductAttention(torch.nn.Module):
 
     def _whole_sequences(self, x: Tensor, layout: str) -> Tensor:
         tokens = layout.index('s')
-        return context_parallel.in_order(context_parallel.gather(x.movedim(tokens, 0), self.cp_group)).movedim(0, tokens)
+        return context_parallel.in_order(context_parallel.gather(x.movedim(tokens, 0), self.cp_group)).movedim(
+            0, tokens
+        )
 
     def _query_positions(self, query: Tensor) -> Tensor:
         if self.cp_group is None:

@@ -27,14 +27,16 @@ class _Norm(CheckpointCompatibleModule):
 
     def __init__(
         self,
-        hidden_size: int,
+        normalized_shape: int = 0,
         eps: float = 1e-5,
         sequence_parallel: bool = False,
         zero_centered_gamma: bool = False,
         params_dtype: torch.dtype | None = None,
         device: Any = None,
+        hidden_size: int = 0,  # the older name
     ) -> None:
         super().__init__()
+        hidden_size = normalized_shape or hidden_size
         self.eps = eps
         self.sequence_parallel = sequence_parallel
         self.zero_centered_gamma = zero_centered_gamma

@@ -1,0 +1,26 @@
+import pytest
+
+from tests.harness.training import resume_flags, train, without
+
+OFF = without('resume-layout')
+PP2 = {'pipeline_model_parallel_size': 2}
+
+
+def test_another_split_of_the_layers_is_refused(resumable, tmp_path):
+    unbroken = train({**resumable, **PP2}, tmp_path / 'unbroken', ranks=2)
+    resume = resume_flags({**resumable, **PP2, 'virtual_pipeline_model_parallel_size': 2}, unbroken.checkpoint(2))
+    stock = train(resume, tmp_path / 'stock', ranks=2, env=OFF)
+    assert 'virtual_pipeline_model_parallel_size' not in ''.join(filter(None, stock.job.errors))
+    assert any(stock.job.exit_codes) or stock.losses != pytest.approx(unbroken.losses[2:], rel=1e-3)
+    for error in train(resume, tmp_path / 'patched', ranks=2).job.errors:
+        assert '--virtual_pipeline_model_parallel_size None (now 2)' in error
+    remedied = train({**resume, 'no_load_optim': True}, tmp_path / 'remedied', ranks=2)
+    assert remedied.losses[0] == pytest.approx(unbroken.losses[2], rel=1e-5)
+
+
+def test_a_checkpoint_without_optimizer_state(resumable, tmp_path):
+    first = train({**resumable, 'no_save_optim': True}, tmp_path / 'first')
+    resume = resume_flags(resumable, first.checkpoint(2))
+    assert 'KeyError' in train(resume, tmp_path / 'stock', env=OFF).job.errors[0]
+    assert 'pass --no_load_optim true' in train(resume, tmp_path / 'patched').job.errors[0]
+    assert train({**resume, 'no_load_optim': True}, tmp_path / 'remedied').losses[0] == first.losses[2]
