@@ -3,3 +3,5 @@ class SwiftGuardError(RuntimeError):
 
     Never an ImportError, which upstream would catch and then run on unpatched.
     """
+
+    followed = False  # true where this rank only repeats another's fault

@@ -1,8 +1,8 @@
 """Say that a run is patched: one log line, and swift_guard.json in its output folder."""
 
 import json
-import os
 import platform
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def versions() -> dict[str, str | None]:
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Whole or not at all, whenever the process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f'.{path.name}.{os.getpid()}')
+    unfinished = path.with_name(f'.{path.name}.{uuid.uuid4().hex}')
     unfinished.write_text(json.dumps(content, indent=2) + '\n', encoding='utf-8')
     unfinished.replace(path)
 

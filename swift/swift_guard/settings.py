@@ -45,13 +45,14 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.lower().replace(',', ' ').split())
 
 
-def _seconds(name: str, default: int, meaning: str) -> Setting[float]:
+def _seconds(name: str, default: int, meaning: str, *, or_never: bool = False) -> Setting[float]:
     def parse(text: str) -> float:
-        if not 0 < float(text) <= 1_000_000:
+        if not (0 < float(text) <= 1_000_000 or (or_never and float(text) == 0)):
             raise ValueError(text)
         return float(text)
 
-    return Setting(name, str(default), 'a number of seconds above 0, up to 1000000', parse, meaning)
+    accepts = 'a number of seconds above 0, up to 1000000' + ', or `0` for never' * or_never
+    return Setting(name, str(default), accepts, parse, meaning)
 
 
 DISABLE = Setting(
@@ -84,12 +85,28 @@ FUSED_PADDING = _choice(
 HEARTBEAT_TIMEOUT = _seconds(
     'SWIFT_GUARD_HEARTBEAT_TIMEOUT',
     30,
-    'During start-up, a rank whose heartbeat stops for this long counts as dead. Slow work does not stop it.',
+    'A node that is silent for this long, in start-up or after a stall, counts as dead. Slow work is not silence.',
 )
 FILE_WAIT = _seconds(
     'SWIFT_GUARD_FILE_WAIT',
     120,
     'How long a rank waits for a dataset file that another node has written to show up.',
+)
+HANG_TIMEOUT = _seconds(
+    'SWIFT_GUARD_HANG_TIMEOUT',
+    3600,
+    'A job in which no rank has made progress for this long is ended.',
+    or_never=True,
+)
+GRACE = _seconds(
+    'SWIFT_GUARD_GRACE',
+    600,
+    'After SIGTERM, how long the ranks have to finish their step and save.',
+)
+RESUME = _choice(
+    'SWIFT_GUARD_RESUME',
+    ('off', 'auto'),
+    '`auto` continues from the newest whole checkpoint in `--output_dir`, if there is one.',
 )
 
 

@@ -1,8 +1,9 @@
 import argparse
 import sys
+from pathlib import Path
 
 import swift_guard
-from swift_guard.cli import doctor, patches
+from swift_guard.cli import doctor, patches, why
 from swift_guard.errors import SwiftGuardError
 
 
@@ -13,16 +14,18 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument('--version', action='version', version=f'swift-guard {swift_guard.__version__}')
     commands = parser.add_subparsers(title='commands')
-    for name, module in (('patches', patches), ('doctor', doctor)):
+    for name, module in (('patches', patches), ('doctor', doctor), ('why', why)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.add_argument('--json', action='store_true', help='print JSON')
+        command.add_argument('--json', dest='as_json', action='store_true', help='print JSON')
+        if module is why:
+            command.add_argument('output_dir', type=Path, metavar='OUTPUT_DIR')
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
-    if 'run' not in args:
+    options = vars(parser.parse_args(argv))
+    if 'run' not in options:
         parser.print_help()
         return 2
     try:
-        return args.run(as_json=args.json)
+        return options.pop('run')(**options)
     except SwiftGuardError as error:
         print(f'swift-guard: {error}', file=sys.stderr)
         return 1

@@ -1,6 +1,7 @@
 """Forked helpers, and making sure that none outlives its rank."""
 
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -21,10 +22,36 @@ class Helper:
             finally:
                 os._exit(0)
 
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._running() and time.monotonic() < deadline:
+            time.sleep(0.02)
+
     def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError, ChildProcessError):
-            os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
+        if self._running():
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.kill(self._pid, signal.SIGKILL)
+                os.waitpid(self._pid, 0)
+
+    def _running(self) -> bool:
+        with contextlib.suppress(ChildProcessError):
+            return os.waitpid(self._pid, os.WNOHANG)[0] == 0
+        return False
+
+
+def detach(keep: list[int]) -> None:
+    """For a helper that must outlive its parent: no signal meant for the job ends it, and it holds no socket open."""
+    gc.freeze()  # a collected object would close a number that has been given out again
+    os.setsid()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for standard in range(3):
+        os.dup2(nowhere, standard)
+    for descriptor in map(int, os.listdir('/dev/fd')):
+        if descriptor > 2 and descriptor not in keep:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
 
 
 def _exit_when_orphaned(parent: int) -> None:

@@ -8,6 +8,10 @@ def rank() -> int:
     return max(0, int(os.environ.get('RANK', 0)))
 
 
+def world_size() -> int:
+    return int(os.environ.get('WORLD_SIZE', 1))
+
+
 def is_rank_zero() -> bool:
     return rank() == 0
 

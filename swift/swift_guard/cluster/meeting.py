@@ -118,8 +118,9 @@ def meet(name: str) -> Iterator[Meeting]:
         with _interruptible(sentinel):
             yield meeting
     except (Exception, _Interrupted) as error:
-        cause = None if isinstance(error, _Interrupted) else error
-        raise SwiftGuardError(meeting._fail(error)) from cause
+        failure = SwiftGuardError(meeting._fail(error))
+        failure.followed = isinstance(error, _Interrupted)
+        raise failure from (None if failure.followed else error)
     finally:
         sentinel.stop()  # only now: reporting a failure can itself hang on a silent store
     meeting.store.set(f'beat/{meeting.rank}', None)

@@ -1,7 +1,6 @@
 """JSON values and bytes in torch's rendezvous store."""
 
 import json
-import os
 from collections import Counter
 from datetime import timedelta
 from typing import Any
@@ -21,12 +20,13 @@ class Store:
         """Keys of its own for each call. Every rank must make the same calls for a name."""
         import torch.distributed as dist
 
+        from swift_guard.cluster import attempt
+
         raw = dist.distributed_c10d._get_default_store()
         while isinstance(raw, dist.PrefixStore):
             raw = raw.underlying_store
         _uses[name] += 1
-        # torchrun's store outlives a restart of the ranks.
-        return cls(raw, f'swift_guard/{os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)}/{name}/{_uses[name]}/')
+        return cls(raw, f'swift_guard/{attempt.name()}/{name}/{_uses[name]}/')
 
     def reconnected(self, timeout: float) -> 'Store':
         """For a forked child, which must not share its parent's socket."""

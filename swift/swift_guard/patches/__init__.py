@@ -39,6 +39,15 @@ _NAMES = (
     'resume-precision-aware',
     'resume-layout',
     'export-mtp',
+    'whole-checkpoints',
+    'auto-resume',
+    'output-dir-check',
+    'restart-keys',
+    'nan-origin',
+    'watchdog',
+    'preemption',
+    'launcher-signals',
+    'launcher-usage',
 )
 
 PATCHES: list[Patch] = [import_module(f'{__name__}.{name.replace("-", "_")}').PATCH for name in _NAMES]

@@ -1,0 +1,93 @@
+"""Whether a checkpoint is whole. Ours say so in a file written first and last; stock's are judged by their files."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from swift_guard import record
+from swift_guard.errors import SwiftGuardError
+
+FILE_NAME = 'swift_guard_checkpoint.json'
+FORMAT_VERSION = 1
+MAX_BYTES = 16 << 20
+TRACKER = 'latest_checkpointed_iteration.txt'
+# The two forms in which upstream saves weights, by the files that hold them.
+MCORE, SAFETENSORS = 'iter_*/*', '*.safetensors'
+
+
+def step_of(folder: Path) -> int | None:
+    numbered = re.fullmatch(r'checkpoint-(\d+)', folder.name)
+    return int(numbered[1]) if numbered else None
+
+
+def begin(folder: Path) -> None:
+    record.write_json(folder / FILE_NAME, {'format_version': FORMAT_VERSION, 'complete': False})
+
+
+def finish(folder: Path, **facts: Any) -> None:
+    files = (path for form in (MCORE, SAFETENSORS) for path in sorted(folder.glob(form)) if path.is_file())
+    sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
+    record.write_json(folder / FILE_NAME, {'format_version': FORMAT_VERSION, 'complete': True, 'sizes': sizes, **facts})
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """None if there is no such file, and empty if it is damaged."""
+    if not path.is_file():
+        return None
+    try:
+        content = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_BYTES else {}
+    except (ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def marker(folder: Path) -> dict[str, Any] | None:
+    content = read_json(folder / FILE_NAME)
+    if content and content.get('format_version') != FORMAT_VERSION:
+        raise SwiftGuardError(f'{folder} was saved by a newer swift-guard. Upgrade it.')
+    return content
+
+
+def has_mcore_weights(folder: Path) -> bool:
+    return any(folder.glob('iter_*/.metadata')) or any(folder.glob('iter_*/metadata.json'))
+
+
+def flaw(folder: Path, form: str) -> str | None:
+    """Why the weights in this form must not be loaded. Users may delete the other form, and edit the config."""
+    if folder.name.endswith('-merged'):  # written before its adapter's checkpoint is complete
+        adapter = marker(folder.with_name(folder.name.removesuffix('-merged')))
+        return 'its save did not finish' if adapter and not adapter.get('complete') else None
+    ours = marker(folder)
+    if ours is not None and not ours.get('complete'):
+        return 'its save did not finish'
+    for name, size in (ours or {}).get('sizes', {}).items():
+        if Path(name).match(form) and (not (folder / name).is_file() or (folder / name).stat().st_size < size):
+            return f'its file {name} is missing or cut short'
+    if form == MCORE and not ((folder / TRACKER).is_file() and has_mcore_weights(folder)):
+        return 'it holds no finished Megatron weights that this node can see'
+    configured = (folder / 'config.json').is_file() or (folder / 'adapter_config.json').is_file()
+    if form == SAFETENSORS and (folder / TRACKER).is_file() and not configured:
+        return 'it holds no finished safetensors'
+    return None
+
+
+def saved_form(folder: Path) -> str:
+    """The form to resume from."""
+    flags = read_json(folder / 'args.json') or {}
+    return SAFETENSORS if flags.get('save_safetensors') and flags.get('no_save_optim') else MCORE
+
+
+def flaw_as_a_whole(folder: Path) -> str | None:
+    """For a checkpoint in its run's folder."""
+    if found := flaw(folder, saved_form(folder)):
+        return found
+    if not read_json(folder / 'args.json') or not (folder / TRACKER).is_file():
+        return 'its save did not finish'
+    link = folder.with_name('last-checkpoint')
+    if marker(folder) is None and link.is_symlink():  # stock's only record of completion
+        linked, step = step_of(Path(os.readlink(link))), step_of(folder)
+        if linked is not None and step is not None and step > linked:
+            return 'its save did not finish'
+    return None

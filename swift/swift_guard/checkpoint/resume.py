@@ -1,0 +1,48 @@
+"""Find the checkpoint to continue from, and the flags that load it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from swift_guard.checkpoint import completion
+from swift_guard.log import logger
+
+
+def _run_folders(output_dir: Path, versioned: bool) -> list[Path]:
+    """Newest first. Upstream names them v0-DATE-TIME, v1-DATE-TIME and so on."""
+    if not versioned:
+        return [output_dir]
+    numbered = ((int(match[1]), path) for path in output_dir.glob('v*') if (match := re.match(r'v(\d+)-', path.name)))
+    return [path for _, path in sorted(numbered, reverse=True)]
+
+
+def newest_whole(output_dir: Path, versioned: bool) -> Path | None:
+    for run in _run_folders(output_dir, versioned):
+        steps = ((completion.step_of(path), path) for path in run.glob('checkpoint-*') if path.is_dir())
+        for _, checkpoint in sorted(((step, path) for step, path in steps if step is not None), reverse=True):
+            if not (flaw := completion.flaw_as_a_whole(checkpoint)):
+                return checkpoint
+            logger.warning(f'Ignoring {checkpoint}: {flaw}.')
+    return None
+
+
+def loading_flags(checkpoint: Path) -> dict[str, Any]:
+    saved = completion.read_json(checkpoint / 'args.json') or {}
+    flags: dict[str, Any] = {'finetune': False}
+    full = saved.get('tuner_type') == 'full'
+    if completion.saved_form(checkpoint) == completion.MCORE:
+        flags['mcore_model' if full else 'mcore_adapter'] = str(checkpoint)
+        # The command's own values were meant for the weights that it began with.
+        flags.update(no_load_optim=bool(saved.get('no_save_optim')), no_load_rng=bool(saved.get('no_save_rng')))
+    elif full:
+        flags.update(model=str(checkpoint), mcore_model=None)
+    else:
+        flags.update(adapters=[str(checkpoint)], mcore_adapter=None)
+    return flags
+
+
+def what_is_lost(args: Any) -> str | None:
+    only_safetensors = args.save_safetensors and args.no_save_optim
+    lost = ["the optimizer's state (--no_save_optim true)"] * args.no_save_optim
+    lost += ['the random state, which dropout uses'] * (args.no_save_rng or only_safetensors)
+    return ' and '.join(lost) or None

@@ -1,0 +1,28 @@
+"""Say why the run in OUTPUT_DIR failed or hung."""
+
+import json
+import time
+from pathlib import Path
+
+from swift_guard.checkpoint import completion
+from swift_guard.errors import SwiftGuardError
+from swift_guard.supervise import report
+
+
+def run(as_json: bool, output_dir: Path) -> int:
+    if not output_dir.is_dir():
+        raise SwiftGuardError(f"{output_dir} is not a folder. Give the job's --output_dir.")
+    found = report.newest(output_dir)
+    if found is None:
+        raise SwiftGuardError(
+            f'No failure is on record in {output_dir}. If the job did fail, it was killed as a whole, its disk was '
+            "full, or it never got to make this folder: see its log and the scheduler's."
+        )
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return 0
+    print(f'{time.ctime(found["time"])}, from {found["path"]}\n\n{report.render(found)}')
+    markers = output_dir.glob(f'**/checkpoint-*/{completion.FILE_NAME}')
+    if any(path.stat().st_mtime > found['time'] for path in markers):
+        print('\nThe run went on to save a checkpoint after this.')
+    return 0

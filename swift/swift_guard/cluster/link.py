@@ -1,0 +1,54 @@
+"""A connection to the rendezvous store that never blocks for long, even when the store's host has lost power."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from swift_guard.cluster import identity
+from swift_guard.cluster.store import Store
+
+T = TypeVar('T')
+SECONDS = 10
+
+
+class LinkDown(Exception):
+    """The store has not started yet, or does not answer."""
+
+
+def connect(seconds: float = SECONDS) -> Any:
+    """Needs no process group."""
+    import torch.distributed as dist
+
+    if identity.world_size() == 1:
+        return dist.HashStore()
+    host, port = os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])
+    socket.create_connection((host, port), seconds).close()  # fails at once, where torch would keep trying
+    return dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=seconds))
+
+
+class Link:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._store: Store | None = None
+
+    def call(self, function: Callable[[Store], T]) -> T:
+        store, self._store = self._store, None
+        outcome: list[tuple[Store, T]] = []
+
+        def attempt() -> None:
+            try:
+                connected = store or Store(connect(), self._prefix)
+                outcome.append((connected, function(connected)))
+            except (RuntimeError, OSError, KeyError):
+                pass
+
+        thread = threading.Thread(target=attempt, daemon=True)
+        thread.start()
+        thread.join(SECONDS)
+        if not outcome:
+            raise LinkDown
+        self._store, result = outcome[0]
+        return result

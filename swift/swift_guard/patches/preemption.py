@@ -1,0 +1,56 @@
+import signal
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from swift_guard.log import logger
+from swift_guard.patching import Patch
+from swift_guard.supervise import mailbox, session, stopping, workers
+
+PATCH = Patch(
+    'preemption',
+    fault='SIGTERM kills the ranks on the spot, and every step since the last checkpoint is lost. This fix needs '
+    '`watchdog`.',
+    retire_when='ms-swift saves when it is told to stop.',
+)
+_TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
+
+
+@PATCH.wraps(f'{_TRAINER}.train')
+def catch_sigterm(original: Callable[..., None], self: Any, train_dataset: Any, val_dataset: Any) -> None:
+    with session.stopping_on_sigterm():
+        original(self, train_dataset, val_dataset)
+
+
+@PATCH.wraps(f'{_TRAINER}._create_dataloader')
+def keep_the_workers(original: Callable[..., Any], self: Any, dataset: Any, batch_sampler: Any) -> Any:
+    loader = original(self, dataset, batch_sampler)
+    if session.board and loader.num_workers:
+        loader.worker_init_fn = workers.IgnoreOutsideSigterm(loader.worker_init_fn)
+    return loader
+
+
+@PATCH.wraps(f'{_TRAINER}.run_train_step')
+def stop_when_agreed(
+    original: Callable[..., bool], self: Any, train_data_iterator: Any, val_data_iterator: Any
+) -> bool:
+    more = original(self, train_data_iterator, val_data_iterator)
+    if more and session.board and stopping.due(session.board, self.state.iteration):
+        _save_and_exit(self)
+    return more
+
+
+def _save_and_exit(trainer: Any) -> NoReturn:
+    from swift.megatron.trainers.base import disable_forward_pre_hook
+
+    step = trainer.state.iteration
+    if trainer._pre_hook_enabled:  # with overlapped gathering, this completes the weights
+        disable_forward_pre_hook(trainer.wrapped_models)
+        trainer._pre_hook_enabled = False
+    if not (trainer.state.last_model_checkpoint or '').endswith(f'checkpoint-{step}'):
+        trainer.save_checkpoint()
+        trainer.call_event('on_save', output_dir=trainer.state.last_model_checkpoint)
+    trainer.finalize_training()
+    if trainer.args.local_rank <= 0:
+        logger.warning(f'Stopped by SIGTERM after step {step}, and saved {trainer.state.last_model_checkpoint}.')
+    # torchrun takes any other code for a crash. Our launcher knows better, and gives the true one.
+    raise SystemExit(0 if mailbox.leave(mailbox.STOPPED) else 128 + signal.SIGTERM)

@@ -1,0 +1,1 @@
+"""Ending a job that has failed, and saying why: signals, hangs and crash reports."""

@@ -1,0 +1,80 @@
+"""Whether a rank is moving, and for how long the job has not been."""
+
+import contextlib
+import os
+import time
+
+import psutil
+
+from swift_guard.supervise.board import STEADY, Board
+
+MOVING_BYTES_A_SECOND = 100_000  # more than logs and heartbeats
+COMPILING_CORES = 0.1  # a compiler that only waits for its lock uses less
+STALL_FACTOR = 10
+MIN_STALL_SECONDS = 60
+MIN_STALL_SECONDS_IF_UNSTEADY = 600
+MAX_TICK_SECONDS = 5  # a longer one means that the node was suspended
+
+
+class Activity:
+    """Busy is not moving: a rank that waits in NCCL spins at full speed."""
+
+    def __init__(self, pid: int, board: Board, interval: float) -> None:
+        self._process, self._board, self._interval = psutil.Process(pid), board, interval
+        self._beats, self._sampled_at = 0, time.monotonic()
+        self._sample: tuple[int, int, float] | None = None
+
+    def moved(self) -> bool:
+        now = time.monotonic()
+        if self._beats != (beats := self._board.beats):
+            self._beats, self._sample, self._sampled_at = beats, None, now
+            return True
+        elapsed, steady = now - self._sampled_at, self._board.read('phase') in STEADY
+        if elapsed < self._interval or (steady and not self._board.compiling):
+            return False
+        before, self._sample, self._sampled_at = self._sample, self._measure(), now
+        if before is None:
+            return False
+        transferred, grown, computed = (new - old for new, old in zip(self._sample, before, strict=True))
+        compiled = self._board.compiling and computed > COMPILING_CORES * elapsed
+        return compiled or max(transferred, grown) > MOVING_BYTES_A_SECOND * elapsed
+
+    def _measure(self) -> tuple[int, int, float]:
+        """Bytes read and written, resident bytes and CPU seconds, of the rank and its children."""
+        transferred, resident, seconds, family = 0, 0, 0.0, []
+        with contextlib.suppress(psutil.Error):
+            family = [self._process, *self._process.children(recursive=True)]
+        for process in family:
+            with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no I/O counters
+                if process.pid != os.getpid():
+                    resident += process.memory_info().rss
+                    seconds += sum(process.cpu_times()[:4])
+                    counters = process.io_counters()
+                    transferred += counters.read_chars + counters.write_chars + counters.read_bytes
+        return transferred, resident, seconds
+
+
+class StallClock:
+    def __init__(self, timeout: float) -> None:
+        self.seconds = 0.0
+        self._timeout = timeout or float('inf')
+        self._longest: dict[str, float] = {}
+        self._phase, self._ticked_at = '', time.monotonic()
+
+    def tick(self, phase: str, moved: bool) -> None:
+        now = time.monotonic()
+        self.seconds += min(now - self._ticked_at, MAX_TICK_SECONDS)
+        self._ticked_at = now
+        if moved:
+            self._longest[self._phase] = max(self.seconds, self._longest.get(self._phase, 0))
+            self.seconds, self._phase = 0.0, phase
+
+    @property
+    def unusual(self) -> bool:
+        usual = self._longest.get(self._phase, 0)
+        floor = MIN_STALL_SECONDS if usual and self._phase in STEADY else MIN_STALL_SECONDS_IF_UNSTEADY
+        return self.seconds > min(max(floor, STALL_FACTOR * usual), self._timeout / 2)
+
+    @property
+    def expired(self) -> bool:
+        return self.seconds > self._timeout

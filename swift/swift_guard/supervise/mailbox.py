@@ -1,0 +1,31 @@
+"""A folder through which a node's ranks and their launcher leave each other notes."""
+
+import contextlib
+import os
+from pathlib import Path
+
+# Every process of the job inherits it, which is also how they are found afterwards.
+VARIABLE = '_SWIFT_GUARD_LAUNCH'
+EXIT_CODE = 'exit-code'
+STOPPED = 'stopped'
+LAUNCHER_KILLED = 'launcher-killed'
+
+
+def leave(note: str, text: str = '') -> bool:
+    """False if there is no launcher of ours to read it."""
+    with contextlib.suppress(KeyError, OSError):
+        draft = Path(os.environ[VARIABLE], f'.{os.getpid()}')
+        draft.write_text(text)
+        draft.replace(draft.with_name(note))
+        return True
+    return False
+
+
+def read(note: str) -> str | None:
+    with contextlib.suppress(KeyError, OSError):
+        return Path(os.environ[VARIABLE], note).read_text()
+    return None
+
+
+def discard(note: str) -> None:
+    Path(os.environ[VARIABLE], note).unlink(missing_ok=True)

@@ -1,0 +1,67 @@
+"""A thread in each rank that sees what the watchdog cannot see from outside."""
+
+import contextlib
+import json
+import re
+import sys
+import threading
+from collections.abc import Iterator
+
+from swift_guard.supervise import stacks
+from swift_guard.supervise.board import Board
+
+SECONDS = 0.5
+_COMPILERS = re.compile(
+    r'/(torch/_dynamo/(convert_frame|output_graph)|torch/_inductor/(compile_fx|async_compile|codecache)'
+    r'|torch/utils/cpp_extension|triton/(compiler|runtime/autotuner)|tilelang/(engine|autotuner))'
+)
+
+
+def _stack_of(thread: int) -> stacks.Stack:
+    stack, frame = [], sys._current_frames().get(thread)
+    while frame and len(stack) < 100:
+        stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back  # type: ignore[assignment]
+    return stack
+
+
+def _progress_bars() -> list[float]:
+    from tqdm import tqdm
+
+    return sorted(bar.n for bar in list(getattr(tqdm, '_instances', ())))
+
+
+def _pending_collective() -> str:
+    """From torch's flight recorder. On an accelerator the stack shows only where the host next waits."""
+    from torch._C import _distributed_c10d as c10d
+
+    for name in ('_dump_nccl_trace_json', '_dump_fr_trace_json'):
+        if dump := getattr(c10d, name, None):
+            for entry in json.loads(dump(onlyActive=True)).get('entries', ()):
+                if not entry.get('retired'):
+                    return entry['profiling_name'].partition(':')[2].strip('_')
+    return ''
+
+
+def _beat(board: Board, main_thread: int, done: threading.Event) -> None:
+    bars: list[float] = []
+    while not done.wait(SECONDS):
+        with contextlib.suppress(Exception):  # other threads change what this one reads
+            stack = _stack_of(main_thread)
+            board.write('last_seen', stacks.as_text(stack))
+            board.compiling = any(_COMPILERS.search(file) for file, _, _ in stack)
+            if board.collective_wanted:
+                board.write('collective', _pending_collective())
+                board.collective_wanted = False
+            if bars != (bars := _progress_bars()):
+                board.beats += 1
+
+
+@contextlib.contextmanager
+def running(board: Board) -> Iterator[None]:
+    done = threading.Event()
+    threading.Thread(target=_beat, args=(board, threading.get_ident(), done), name='swift-guard', daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

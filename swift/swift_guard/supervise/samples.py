@@ -1,0 +1,72 @@
+"""Keep on the board which samples a rank is training on."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from swift_guard.supervise import session
+
+MAX_MICRO_BATCHES, MAX_ROWS, MAX_ANSWERS, ANSWER_TOKENS = 8, 16, 4, 32
+
+_this_step: deque[str] = deque(maxlen=MAX_MICRO_BATCHES)
+
+
+class RememberingSampler:
+    """Data-loading workers draw ahead of the trainer, so the rows queue up here."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self.drawn: deque[list[int]] = deque()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, '_sampler'), name)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for rows in self._sampler:
+            self.drawn.append(rows)
+            yield rows
+
+
+def newest() -> str:
+    return _this_step[-1] if _this_step else ''
+
+
+def show(*descriptions: str) -> None:
+    """In place of all that was shown."""
+    _this_step.clear()
+    _this_step.extend(descriptions)
+    if session.board:
+        session.board.write('batch', '\n'.join(descriptions))
+        session.board.beats += 1
+
+
+def _rows(drawn: deque[list[int]]) -> str:
+    return f'rows {drawn.popleft()[:MAX_ROWS]} of the prepared dataset' if drawn else 'streamed rows'
+
+
+def _answers(batch: Any, tokenizer: Any) -> str:
+    """Row numbers change with shuffling and packing. Text can be searched for."""
+    import numpy as np
+
+    labels = batch.get('labels') if isinstance(batch, dict) else None
+    if getattr(labels, 'ndim', 0) != 2 or labels.is_floating_point() or not labels.is_cpu:
+        return ''
+    tokens = labels.numpy().ravel()
+    supervised = np.concatenate([[False], tokens >= 0, [False]])
+    edges = np.flatnonzero(supervised[1:] != supervised[:-1]).reshape(-1, 2)[:MAX_ANSWERS]
+    texts = [tokenizer.decode(tokens[start : min(end, start + ANSWER_TOKENS)].tolist()) for start, end in edges]
+    return f', {tokens.size} tokens; answers begin {", ".join(map(repr, texts))}'
+
+
+def shown(batches: Iterable[Any], loader: Any, tokenizer: Any) -> Iterator[Any]:
+    drawn = getattr(getattr(loader, 'batch_sampler', None), 'drawn', deque())
+    try:
+        for batch in batches:
+            show(*_this_step, f'  {_rows(drawn)}{_answers(batch, tokenizer)}')
+            yield batch
+    except Exception:
+        show(*_this_step, f'  {_rows(drawn)}, which could not be loaded')
+        raise

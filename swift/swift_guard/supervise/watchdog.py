@@ -1,0 +1,170 @@
+"""The process that watches one rank. It needs nothing from the rank, which may hold the GIL, be stopped or be dead.
+
+On a healthy job it asks the store two things a tick: how far the job has got, and whether anyone has raised an alarm.
+"""
+
+import contextlib
+import os
+import shlex
+import time
+from typing import Any
+
+from swift_guard import settings
+from swift_guard.cluster import identity
+from swift_guard.cluster.link import Link, LinkDown
+from swift_guard.cluster.sentinel import KILL_AFTER_SECONDS
+from swift_guard.supervise import mailbox, report, stopping, verdict
+from swift_guard.supervise.activity import Activity, StallClock
+from swift_guard.supervise.board import FINISHING, START_UP, Board
+from swift_guard.supervise.inquiry import Inquiry
+from swift_guard.supervise.witness import Witness
+
+STOP = 'stop'
+MAX_ANSWER_SECONDS = 10
+CAUSE_SPEAKS_FIRST_SECONDS = 3  # a rank that only followed waits this long before it raises the alarm
+LOST_STORE = 'Lost the rendezvous store on node 0. That node or its launcher is down, or the network to it is.'
+
+
+def tick_seconds(world_size: int) -> float:
+    """Up to 2,000 ranks, this keeps the store under 2,000 requests a second."""
+    return min(2.0, max(0.25, world_size / 1000))
+
+
+class Watchdog:
+    def __init__(self, board: Board, witness: Witness, link: Link, log: int) -> None:
+        self._board, self._witness, self._link, self._log = board, witness, link, log
+        self._rank, self._world_size = identity.rank(), identity.world_size()
+        self._speaks_for_the_node = os.environ.get('LOCAL_RANK', '0') == '0'
+        self._timeout = settings.HANG_TIMEOUT.get()
+        self._activity = Activity(witness.pid, board, min(5.0, (self._timeout or 40) / 16))
+        self._clock = StallClock(self._timeout)
+        self._progress = self._alarms = 0
+        self._warned = False
+        self._stop_by: float | None = None
+
+    def run(self) -> None:
+        while True:
+            self._sleep(tick_seconds(self._world_size))
+            if self._board.left and not self._board.raised:
+                return self._sign_off()
+            try:
+                exit_code = self._tick()
+            except LinkDown:
+                exit_code = self._tick_alone()
+            if exit_code:
+                mailbox.leave(mailbox.EXIT_CODE, str(exit_code))
+                return self._end_the_rank()
+
+    def _sleep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        time.sleep(0.04)
+        while time.monotonic() < deadline and not (self._board.left or self._witness.failed()):
+            time.sleep(0.04)
+
+    def _sign_off(self) -> None:
+        with contextlib.suppress(LinkDown):
+            self._link.call(lambda store: (store.set(f'finished/{self._rank}', True), store.add('finished', 1)))
+
+    def _concern(self) -> dict[str, Any] | None:
+        if self._witness.failed():
+            if self._board.followed and time.time() - self._witness.failed_at < CAUSE_SPEAKS_FIRST_SECONDS:
+                return None
+            kind, seconds = verdict.FAILURE, 0.0
+        elif self._stop_by is None and self._board.can_stop and self._witness.got_sigterm():
+            kind, seconds = STOP, 0.0
+        elif self._stop_by is not None and time.monotonic() > self._stop_by:
+            kind, seconds = verdict.OVERDUE, settings.GRACE.get()
+        elif self._clock.expired:
+            kind, seconds = verdict.HANG, self._clock.seconds
+        elif self._clock.unusual and not self._warned:
+            kind, seconds = verdict.STALL, self._clock.seconds
+        else:
+            return None
+        return {'kind': kind, 'seconds': seconds, 'rank': self._rank}
+
+    def _note_progress(self, moved: bool) -> None:
+        self._clock.tick(self._board.read('phase'), moved)
+        self._warned &= not moved
+
+    def _tick(self) -> int:
+        """The job's exit code once it must end, and 0 until then."""
+        moved, key = self._activity.moved(), f'alarm/{self._alarms}'
+        if moved:
+            self._note_progress(True)
+        progress, alarm = self._link.call(lambda store: (store.add('progress', int(moved)), store.get(key)))
+        self._note_progress(progress != self._progress)
+        self._progress = progress
+        if self._board.hold and not self._board.stop_at:
+            self._board.stop_at = self._link.call(stopping.decision)
+        if not alarm and (concern := self._concern()):
+            alarm = self._link.call(lambda store: store.set_once(key, concern))
+        if not alarm:
+            return 0
+        self._alarms += 1
+        return self._begin_to_stop() if alarm['kind'] == STOP else self._inquire(key, alarm)
+
+    def _begin_to_stop(self) -> int:
+        self._stop_by, step = time.monotonic() + settings.GRACE.get(), stopping.hold(self._board)
+        self._link.call(lambda store: stopping.propose(store, self._rank, self._world_size, step))
+        return 0
+
+    def _inquire(self, key: str, alarm: dict[str, Any]) -> int:
+        patience = max(5.0, settings.HEARTBEAT_TIMEOUT.get())  # after a stall, silence alone ends the job
+        if alarm['kind'] != verdict.STALL:
+            patience = min(patience, MAX_ANSWER_SECONDS)
+        inquiry = Inquiry(self._link, key, self._world_size, tick_seconds(self._world_size) / 4, patience)
+        self._warned, judges = True, alarm['rank'] == self._rank
+        inquiry.testify(self._witness.account())
+        if judges:
+            inquiry.judge(alarm)
+        summary = inquiry.summary()
+        if judges or self._speaks_for_the_node:  # every node keeps it: they may not share the folder
+            self._publish(inquiry.report(), aloud=self._speaks_for_the_node)
+        if summary['kind'] == verdict.STALL:
+            return 0
+        if summary['kind'] == verdict.OVERDUE:
+            mailbox.leave(mailbox.STOPPED)
+        with contextlib.suppress(LinkDown):
+            inquiry.close(summary['hearers'])
+        return summary['exit_code']
+
+    def _tick_alone(self) -> int:
+        """A job can train on without its store, so that alone is no reason to end it."""
+        self._note_progress(False)
+        concern = self._concern()
+        if concern and concern['kind'] == STOP:
+            self._stop_by = time.monotonic() + settings.GRACE.get()
+            return 0
+        cut_off = self._timeout and self._clock.unusual and self._board.read('phase') not in (*START_UP, FINISHING)
+        if not cut_off and (not concern or concern['kind'] == verdict.STALL):
+            return 0
+        account = self._witness.account()
+        own_fault = self._witness.failed() and not account.followed
+        judged = verdict.judge(verdict.HANG, self._clock.seconds, [account], [])
+        if not own_fault:
+            judged.update(kind=verdict.FAILURE, verdict=LOST_STORE, exit_code=1)
+        if own_fault or self._speaks_for_the_node:
+            self._publish(report.stamped(judged, self._rank, conclusive=own_fault), aloud=True)
+        return judged['exit_code']
+
+    def _publish(self, whole: report.Report, *, aloud: bool) -> None:
+        text = report.render(whole, brief=True)
+        if whole['kind'] == verdict.STALL and self._timeout:
+            text += f'\nThe job will be ended after {self._timeout:g} s without progress.'
+        with contextlib.suppress(OSError):  # the disk may be what failed
+            if output_dir := self._board.read('output_dir'):
+                report.save(whole, output_dir)
+                text += f'\nFor every rank: swift-guard why {shlex.quote(output_dir)}'
+        if aloud:
+            level = 'WARNING' if whole['kind'] == verdict.STALL else 'ERROR'
+            with contextlib.suppress(OSError):
+                os.write(self._log, f'\n[{level}:swift-guard] {text}\n'.encode())
+
+    def _end_the_rank(self) -> None:
+        """A rank that has raised gets to print its traceback. In start-up, a meeting may be about to make it raise."""
+        starting = self._board.read('phase') in START_UP and not self._clock.expired
+        deadline = time.monotonic() + (KILL_AFTER_SECONDS + 5 if starting or self._board.raised else 2)
+        while self._witness.alive() and not self._board.left:
+            if time.monotonic() > deadline:
+                return self._witness.kill()
+            time.sleep(0.05)

@@ -1,0 +1,76 @@
+import shutil
+
+import pytest
+
+from tests.harness import faults
+from tests.harness.training import RESUMABLE, logged_steps, train, without
+
+AUTO = {'SWIFT_GUARD_RESUME': 'auto'}
+
+
+@pytest.fixture
+def job(sft):
+    shuffled = {'train_dataloader_shuffle': True, 'lr_decay_style': 'cosine'}
+    return {**sft, **RESUMABLE, **shuffled, 'save_steps': 2, 'add_version': True}
+
+
+def history(output_dir, metric='loss'):
+    """Step -> value, the later start winning."""
+    rows = (
+        row for run in sorted(output_dir.glob('v*')) if (run / 'logging.jsonl').exists() for row in logged_steps(run)
+    )
+    return {int(row['iteration'].partition('/')[0]): row[metric] for row in rows}
+
+
+def test_the_same_command_continues_from_the_newest_whole_checkpoint(job, tmp_path):
+    train(job, tmp_path / 'unbroken', nodes=2).job.succeeded()
+    out = tmp_path / 'broken'
+    train(job, out, faults.in_save(4, faults.be_killed), nodes=2, env=AUTO)
+    again = train(job, out, faults.in_step(2, faults.explode), nodes=2, env=AUTO | without('auto-resume'))
+    assert "'iteration': '1/5'" in again.job.output
+    assert len(list(out.iterdir())) == 2
+
+    resumed = train(job, out, nodes=2, env=AUTO).job.succeeded()
+    assert 'checkpoint-4: its save did not finish' in resumed.output
+    assert [step for step in range(1, 6) if f"'iteration': '{step}/5'" in resumed.output] == [3, 4, 5]
+    assert history(out) == history(tmp_path / 'unbroken')
+    assert "'iteration'" not in train(job, out, nodes=2, env=AUTO).job.succeeded().output
+
+
+@pytest.mark.parametrize(
+    'changes',
+    [
+        {'rlhf_type': 'dpo', 'tuner_type': 'lora', 'lora_dropout': 0.2, 'merge_lora': False},
+        {'streaming': True},
+    ],
+    ids=['lora-dpo', 'streaming'],
+)
+def test_stocks_run_is_continued(job, dpo, tmp_path, changes):
+    flags = {**job, **changes, **({'dataset': dpo['dataset']} if 'rlhf_type' in changes else {})}
+    train(flags, tmp_path / 'unbroken').job.succeeded()
+    train(flags, tmp_path / 'broken', faults.in_save(4, faults.be_killed), env=without('all'))
+    assert 'checkpoint-2.' in train(flags, tmp_path / 'broken', env=AUTO).job.succeeded().output
+    assert history(tmp_path / 'broken') == history(tmp_path / 'unbroken')
+
+
+@pytest.mark.parametrize('changes', [{}, {'save_safetensors': False}], ids=['safetensors', 'mcore'])
+def test_without_optimizer_state_the_rest_is_kept(job, tmp_path, changes):
+    flags = {**job, **changes, 'no_save_optim': True}
+    unbroken = train(flags, tmp_path / 'unbroken', env=AUTO).job.succeeded()
+    assert "loses the optimizer's state" in unbroken.output.partition("'iteration'")[0]
+    train(flags, tmp_path / 'broken', faults.in_step(3, faults.explode), env=AUTO)
+    train(flags, tmp_path / 'broken', env=AUTO).job.succeeded()
+    assert history(tmp_path / 'broken')[3] == history(tmp_path / 'unbroken')[3]
+    assert history(tmp_path / 'broken', 'learning_rate') == history(tmp_path / 'unbroken', 'learning_rate')
+
+
+def test_a_different_job_is_refused(job, tiny, tmp_path):
+    flags = {**job, 'dataset': shutil.copy(job['dataset'], tmp_path / 'rows.jsonl'), 'train_iters': 1}
+    train(flags, tmp_path / 'out', env=AUTO).job.succeeded()
+    (saved,) = tmp_path.glob('out/v0-*/args.json')
+    before = saved.read_bytes()
+    flags['dataset'].write_text(flags['dataset'].read_text() * 2)
+    other = train({**flags, **tiny('qwen3', 1), 'lr': 0.5}, tmp_path / 'out', nodes=2, env=AUTO)
+    for error in other.job.errors:
+        assert all(text in error for text in ('--model was', '--lr was 0.001 and is 0.5', 'rows.jsonl has changed'))
+    assert saved.read_bytes() == before

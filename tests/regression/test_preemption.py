@@ -1,0 +1,55 @@
+import os
+import signal
+import time
+
+import pytest
+
+from swift_guard.supervise import report
+from tests.harness import faults
+from tests.harness.training import logged_steps, resume_flags, train, without
+
+LONG = {'train_iters': 400, 'save_steps': 1000}
+
+
+def terminate_with_workers():
+    os.killpg(0, signal.SIGTERM)  # each forked rank leads its own group
+    time.sleep(1)
+
+
+def test_stock_saves_nothing(resumable, tmp_path):
+    fault = faults.in_step(3, faults.be_terminated, rank=1)
+    run = train({**resumable, **LONG}, tmp_path, fault, nodes=2, env=without('preemption'))
+    assert run.job.exit_codes[1] == -signal.SIGTERM
+    assert not list(tmp_path.glob('checkpoint-*'))
+
+
+@pytest.mark.parametrize(
+    'flags',
+    [
+        {'pipeline_model_parallel_size': 2, 'dataloader_num_workers': 1, 'dataloader_multiprocessing_context': 'fork'},
+        {'overlap_grad_reduce': True, 'overlap_param_gather': True},
+    ],
+    ids=['pipeline-with-workers', 'overlapped'],
+)
+def test_one_ranks_sigterm_makes_all_save_the_same_step(resumable, tmp_path, flags):
+    flags = {**resumable, **LONG, **flags}
+    stopped = train(flags, tmp_path / 'stopped', faults.in_step(3, terminate_with_workers, rank=1), nodes=2)
+    assert all('SystemExit: 143' in error for error in stopped.job.errors)
+    (checkpoint,) = stopped.output_dir.glob('checkpoint-*')
+    step = len(logged_steps(stopped.output_dir))
+    assert checkpoint.name == f'checkpoint-{step}'
+    assert report.newest(stopped.output_dir) is None
+
+    short = {**flags, 'train_iters': step + 2}
+    expected = train(short, tmp_path / 'unbroken', nodes=2).losses[step:]
+    resumed = train(resume_flags(flags, checkpoint), tmp_path / 'on', faults.in_step(step + 3, faults.explode), nodes=2)
+    assert [row['loss'] for row in logged_steps(resumed.output_dir)] == expected
+
+
+def test_the_grace_period_is_kept(resumable, tmp_path):
+    setups = faults.in_step(2, faults.be_terminated), faults.in_step(2, faults.spin, rank=1)
+    run = train(resumable, tmp_path, *setups, nodes=2, env={'SWIFT_GUARD_GRACE': 2})
+    assert all(run.job.exit_codes)
+    verdict = report.newest(tmp_path)['verdict']
+    assert verdict.startswith('No checkpoint within the grace period of 2 s')
+    assert 'is in spin()' in verdict
