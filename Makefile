@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-py312 matrix test-8-ranks test-16-ranks test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-py312 matrix soak bench-supervision test-8-ranks test-16-ranks test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -24,7 +24,7 @@ demo-dpo: install
 	$(BIN)/python scripts/demo.py dpo
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
 
 test-py312:
 	$(MAKE) test PYTHON=$(PYTHON312) VENV=.venv-py312
@@ -32,6 +32,14 @@ test-py312:
 matrix: install
 	$(BIN)/python -m pytest -m long tests/matrix
 	$(BIN)/python -m tests.matrix.table
+
+# The full disk needs root.
+soak: install
+	$(BIN)/python -m pytest -m long -s tests/supervise/test_soak.py
+
+bench-supervision: install
+	$(BIN)/python -m scripts.bench_supervision
+	$(BIN)/python -m scripts.bench_store
 
 test-16-ranks: install
 	$(BIN)/python -m pytest -m long -k 2_nodes_of_8_ranks

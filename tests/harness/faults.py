@@ -6,8 +6,6 @@ import signal
 import time
 from functools import partial
 
-import psutil
-
 from tests.harness.ranks import Job
 from tests.harness.training import Run, megatron_main
 
@@ -49,7 +47,11 @@ def _install(action, rank, step):
 
     def get_batch_and_misbehave(trainer, *args):
         batch = get_batch(trainer, *args)
-        if pending and (int(os.environ['RANK']), trainer.state.iteration + 1) == (rank, step):
+        if (
+            pending
+            and trainer.unwrapped_models[0].training
+            and (int(os.environ['RANK']), trainer.state.iteration + 1) == (rank, step)
+        ):
             pending.pop()()
         return batch
 
@@ -89,13 +91,3 @@ def eventually(condition, seconds=200):
         assert time.monotonic() < deadline, 'timed out'
         time.sleep(0.1)
     return result
-
-
-def still_running(processes):
-    def runs(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(runs, processes))

@@ -9,7 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
+from tests.harness import ROOT
 from tests.harness.ranks import CPU_ENV, free_port
+from tests.harness.training import argv
 
 BIN = Path(sys.executable).parent
 
@@ -54,7 +58,7 @@ class Nodes:
     def stop(self):
         for launcher in self.launchers:
             if launcher.poll() is None:
-                os.killpg(launcher.pid, signal.SIGTERM)  # reaches torchrun, which ends its ranks
+                os.killpg(launcher.pid, signal.SIGINT)  # reaches torchrun, which ends its ranks
                 launcher.wait()
 
     def log(self, node):
@@ -79,3 +83,18 @@ def run_python(code, *, python=sys.executable, flags=(), env=None, cwd=None):
         text=True,
         timeout=300,
     )
+
+
+def processes_with(variable, value):
+    """Everything that a command started, found by a variable that it was given."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            found += [process] if process.environ().get(variable) == str(value) else []
+    return found
+
+
+def launch(flags, env, command='sft', **options):
+    """`megatron sft` with the fault plugin. Its processes can be found by JOB=output_dir."""
+    words = ['megatron', command, *argv({**flags, 'external_plugins': ROOT / 'tests/harness/fault_plugin.py'})]
+    return Nodes(words, env={**CPU_ENV, 'JOB': flags['output_dir'], **env}, **options)

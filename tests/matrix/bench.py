@@ -88,6 +88,8 @@ class Bench:
         flags = {**self.job_flags(*configuration[:3]), **configuration.flags()}
         if configuration.method == 'dpo':
             flags['ref_adapters'] = flags.get('adapters')  # named, so that stock has the same reference
+        if configuration.averages_each_micro_batch:
+            flags['micro_batch_size'] = 1
         if configuration.batching == 'packing':
             flags.update(
                 packing=True, packing_strategy='sequential', packing_length=self._pack_length(*configuration[:2])

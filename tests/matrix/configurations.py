@@ -55,8 +55,14 @@ class Configuration(NamedTuple):
         return self.tp * self.cp * self.dp * (1 if self.pp == 'none' else 2)
 
     @property
+    def averages_each_micro_batch(self):
+        """DPO does so with the MTP loss, so runs that are compared must group their rows alike."""
+        return (self.model, self.method) == ('hybrid-mtp', 'dpo')
+
+    @property
     def on_one_rank(self):
-        return Configuration(self.model, self.method, self.tuner)
+        packed = self.averages_each_micro_batch and self.batching == 'packing'
+        return Configuration(self.model, self.method, self.tuner, batching='packing' if packed else 'padding-free')
 
     def __str__(self):
         words = [self.model, self.method, self.tuner]

@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -12,7 +13,8 @@ LONG = {'train_iters': 400, 'save_steps': 1000}
 
 
 def terminate_with_workers():
-    os.killpg(0, signal.SIGTERM)  # each forked rank leads its own group
+    """From outside, as Slurm does. Each forked rank leads its own process group."""
+    subprocess.run(['bash', '-c', f'kill -TERM -- -{os.getpid()}'], start_new_session=True, check=True)
     time.sleep(1)
 
 

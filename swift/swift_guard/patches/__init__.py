@@ -33,6 +33,7 @@ _NAMES = (
     'replicated-grad-norm',
     'expert-gradients',
     'gated-delta-gradients',
+    'mtp-context-parallel',
     'fp32-optimizer-shards',
     'offload-checkpoint',
     'resume-adam-step',

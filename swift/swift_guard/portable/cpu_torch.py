@@ -87,6 +87,21 @@ def _type(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return _TypeName(result) if isinstance(result, str) else result
 
 
+def _allowing_uneven_parts(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+    """NCCL does, and gloo does not."""
+
+    @functools.wraps(all_gather)
+    def gather(tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False) -> Any:
+        if async_op or all(part.shape == tensor.shape for part in tensor_list):
+            return all_gather(tensor_list, tensor, group, async_op)
+        group = group or torch.distributed.group.WORLD
+        tensor_list[group.rank()].data.copy_(tensor.detach())
+        for source, part in zip(torch.distributed.get_process_group_ranks(group), tensor_list, strict=True):
+            torch.distributed.broadcast(part.data, source, group)
+
+    return gather
+
+
 def _peak_memory(device: Any = None) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == 'darwin' else 1024)
 
@@ -109,6 +124,7 @@ def install() -> None:
     torch.Tensor.cuda = lambda self, *args, **kwargs: self.cpu()
     torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
     torch.Tensor.record_stream = lambda self, stream: None
+    torch.distributed.all_gather = _allowing_uneven_parts(torch.distributed.all_gather)
 
     stream = Stream()
     vars(torch.cuda).update(

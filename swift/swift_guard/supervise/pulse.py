@@ -18,10 +18,11 @@ _COMPILERS = re.compile(
 
 
 def _stack_of(thread: int) -> stacks.Stack:
-    stack, frame = [], sys._current_frames().get(thread)
+    stack: stacks.Stack = []
+    frame = sys._current_frames().get(thread)
     while frame and len(stack) < 100:
         stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back  # type: ignore[assignment]
+        frame = frame.f_back
     return stack
 
 

@@ -51,7 +51,7 @@ def _answers(batch: Any, tokenizer: Any) -> str:
     """Row numbers change with shuffling and packing. Text can be searched for."""
     import numpy as np
 
-    labels = batch.get('labels') if isinstance(batch, dict) else None
+    labels: Any = batch.get('labels') if isinstance(batch, dict) else None
     if getattr(labels, 'ndim', 0) != 2 or labels.is_floating_point() or not labels.is_cpu:
         return ''
     tokens = labels.numpy().ravel()
@@ -62,7 +62,7 @@ def _answers(batch: Any, tokenizer: Any) -> str:
 
 
 def shown(batches: Iterable[Any], loader: Any, tokenizer: Any) -> Iterator[Any]:
-    drawn = getattr(getattr(loader, 'batch_sampler', None), 'drawn', deque())
+    drawn: deque[list[int]] = getattr(getattr(loader, 'batch_sampler', None), 'drawn', deque())
     try:
         for batch in batches:
             show(*_this_step, f'  {_rows(drawn)}{_answers(batch, tokenizer)}')

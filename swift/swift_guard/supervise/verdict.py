@@ -72,7 +72,7 @@ def _stuck(accounts: list[Account]) -> tuple[Account, str]:
     for account in accounts:
         groups[_doing(account)].append(account)
     ordered = sorted(groups.values(), key=lambda g: (g[0].state == FINISHED, bool(_awaited(g[0])), len(g), g[0].step))
-    clauses = []
+    clauses: list[str] = []
     for group in ordered[:MAX_GROUPS_IN_A_VERDICT]:
         if len(group) == 1:
             who = _name(group[0])

@@ -13,6 +13,7 @@ from swift_guard import settings
 from swift_guard.cluster import identity
 from swift_guard.cluster.link import Link, LinkDown
 from swift_guard.cluster.sentinel import KILL_AFTER_SECONDS
+from swift_guard.cluster.store import Store
 from swift_guard.supervise import mailbox, report, stopping, verdict
 from swift_guard.supervise.activity import Activity, StallClock
 from swift_guard.supervise.board import FINISHING, START_UP, Board
@@ -26,8 +27,12 @@ LOST_STORE = 'Lost the rendezvous store on node 0. That node or its launcher is 
 
 
 def tick_seconds(world_size: int) -> float:
-    """Up to 2,000 ranks, this keeps the store under 2,000 requests a second."""
+    """Up to 2,000 ranks, this keeps the store to 2,000 requests a second."""
     return min(2.0, max(0.25, world_size / 1000))
+
+
+def check_in(store: Store, moved: bool, alarm_key: str) -> tuple[int, Any]:
+    return store.add('progress', int(moved)), store.get(alarm_key)
 
 
 class Watchdog:
@@ -63,7 +68,8 @@ class Watchdog:
 
     def _sign_off(self) -> None:
         with contextlib.suppress(LinkDown):
-            self._link.call(lambda store: (store.set(f'finished/{self._rank}', True), store.add('finished', 1)))
+            self._link.call(lambda store: store.set(f'finished/{self._rank}', True))
+            self._link.call(lambda store: store.add('finished', 1))
 
     def _concern(self) -> dict[str, Any] | None:
         if self._witness.failed():
@@ -91,7 +97,7 @@ class Watchdog:
         moved, key = self._activity.moved(), f'alarm/{self._alarms}'
         if moved:
             self._note_progress(True)
-        progress, alarm = self._link.call(lambda store: (store.add('progress', int(moved)), store.get(key)))
+        progress, alarm = self._link.call(lambda store: check_in(store, moved, key))
         self._note_progress(progress != self._progress)
         self._progress = progress
         if self._board.hold and not self._board.stop_at:

@@ -1,0 +1,52 @@
+"""An --external_plugins file. FAULT=kind,step,rank makes that rank misbehave, unless the file FAULT_DONE exists."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2]))
+
+from tests.harness import faults
+from tests.harness.training import skip_charts
+
+
+def fill_the_disk():
+    with open(os.environ['BALLAST'], 'wb', buffering=0) as file:
+        while file.write(bytes(1 << 16)) == 1 << 16:
+            pass
+
+
+def kill_the_launcher():
+    os.kill(os.getppid(), signal.SIGKILL)
+    faults.hold_the_gil()
+
+
+IN_A_STEP = {
+    'kill': faults.be_killed,
+    'segfault': faults.segfault,
+    'suspend': faults.be_suspended,
+    'sigterm': lambda: os.kill(os.getppid(), signal.SIGTERM),
+    'kill-launcher': kill_the_launcher,
+}
+IN_A_SAVE = {'kill-in-save': faults.be_killed, 'full-disk': fill_the_disk}
+
+
+def once(action):
+    def act():
+        if done := os.environ.get('FAULT_DONE'):
+            if os.path.exists(done):
+                return
+            Path(done).touch()
+        action()
+
+    return act
+
+
+skip_charts()
+if fault := os.environ.get('FAULT'):
+    kind, step, rank = fault.split(',')
+    if kind in IN_A_STEP:
+        faults.in_step(int(step), once(IN_A_STEP[kind]), int(rank))()
+    else:
+        faults.in_save(int(step), once(IN_A_SAVE[kind]))()

@@ -1,0 +1,66 @@
+import contextlib
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.harness.faults import eventually
+from tests.harness.nodes import Nodes, launch, processes_with
+from tests.harness.ranks import CPU_ENV
+from tests.harness.training import logged_steps, without
+
+OFF = without('launcher-signals')
+LAUNCHER = "from swift.cli.main import cli_main; cli_main({'sft': 'rank'}, is_megatron=True)"
+WAITING_RANK = """
+import os, pathlib, subprocess, time
+subprocess.Popen(['sleep', '600'], start_new_session=True)
+pathlib.Path('ready' + os.environ['RANK']).touch()
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Upstream's launcher and torchrun, with ranks that need no imports."""
+
+    def start(source, env=None):
+        (tmp_path / 'rank.py').write_text(source)
+        env = {**CPU_ENV, 'JOB': tmp_path, **(env or {})}
+        return Nodes([sys.executable, '-c', LAUNCHER, 'sft'], ranks=2, env=env, cwd=tmp_path)
+
+    yield start
+    for process in processes_with('JOB', tmp_path):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.mark.parametrize(
+    'env, number, code',
+    [(OFF, signal.SIGTERM, -15), (None, signal.SIGTERM, 143), (None, signal.SIGINT, 130), (None, signal.SIGKILL, -9)],
+    ids=['stock', 'sigterm', 'sigint', 'sigkill'],
+)
+def test_no_process_outlives_the_launcher(start, tmp_path, env, number, code):
+    nodes = start(WAITING_RANK, env)
+    eventually(lambda: len(list(tmp_path.glob('ready*'))) == 2)
+    nodes.launchers[0].send_signal(number)
+    assert nodes.wait().exit_codes == [code]
+    if env is OFF:
+        assert len(processes_with('JOB', tmp_path)) == 5
+    else:
+        eventually(lambda: not processes_with('JOB', tmp_path), 60)
+
+
+@pytest.mark.parametrize('env, code', [(OFF, 1), (None, 139)], ids=['stock', 'patched'])
+def test_the_exit_code_is_the_ranks(start, env, code):
+    assert start('import ctypes; ctypes.string_at(0)', env).wait().exit_codes == [code]
+
+
+def test_sigterm_to_one_nodes_launcher_saves_and_stops_both(resumable, tmp_path):
+    flags = {**resumable, 'train_iters': 400, 'save_steps': 1000, 'output_dir': tmp_path}
+    nodes = launch(flags, {'FAULT': 'sigterm,3,1', 'PET_MAX_RESTARTS': 1}, nodes=2).wait()
+    assert nodes.exit_codes == [143, 143], nodes.output[-5000:]
+    step = len(logged_steps(tmp_path))
+    assert all(f'Stopped by SIGTERM after step {step}, and saved' in nodes.log(node) for node in range(2))
+    assert [path.name for path in tmp_path.glob('checkpoint-*')] == [f'checkpoint-{step}']
+    assert not processes_with('JOB', tmp_path)
