@@ -1,4 +1,4 @@
-"""Weigh the MTP loss by the tokens of a whole micro-batch, where upstream counts one context-parallel shard's."""
+"""What MTP needs from the other context-parallel shards. None of it waits for the device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,3 +28,23 @@ def token_weight(model: Any, supervised: Any, predicted: Any) -> Any:
     # Megatron divides the summed gradients by the main head's tokens, or else averages them over the shards.
     divisor = counts[0] if config.calculate_per_token_loss else config.context_parallel_size
     return divisor / counts[1].clamp(min=1) * config.mtp_loss_scaling_factor / config.mtp_unroll_steps
+
+
+def shift_left(shard: Any, packed_seq_params: Any, group: Any) -> Any:
+    """Each position takes the next one's value, along the first dimension. Gradients flow back between the shards.
+
+    A shard holds two chunks of each sequence: the n-th from its start and the n-th from its end.
+    """
+    import torch
+    from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+
+    if packed_seq_params is None:
+        bounds = torch.arange(2, device=shard.device) * len(shard)
+    else:
+        bounds = packed_seq_params.cu_seqlens_q.long() // group.size()
+    starts, ends = bounds[:-1], bounds[1:]
+    middles, rank = (starts + ends) // 2, group.rank()
+    heads = gather_from_sequence_parallel_region(torch.stack([shard[starts], shard[middles]])[None], group=group)
+    after_first = heads[rank + 1, 0] if rank + 1 < group.size() else heads[rank, 1]
+    after_second = heads[rank - 1, 1] if rank else torch.zeros_like(after_first)
+    return shard.roll(-1, 0).index_put((middles - 1,), after_first).index_put((ends - 1,), after_second)

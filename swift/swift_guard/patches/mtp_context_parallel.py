@@ -8,9 +8,9 @@ from swift_guard.patching.versions import MCORE_BRIDGE
 
 PATCH = Patch(
     'mtp-context-parallel',
-    fault="Under context parallelism the MTP loss is weighed by each shard's own tokens, so a token's weight depends "
-    'on where the sequence is cut, and a shard without an answer dilutes the rest.',
-    retire_when='mcore-bridge counts the tokens of all shards.',
+    fault="Under context parallelism MTP depends on where a sequence is cut: its loss is weighed by each shard's own "
+    'tokens, and the tokens at a cut get the wrong position and no gradient.',
+    retire_when='mcore-bridge counts tokens, and shifts positions and embeddings, across the shards.',
     versions=MCORE_BRIDGE,
 )
 
@@ -36,4 +36,28 @@ def weigh_by_all_shards(original: Callable[..., Any], self: Any, *args: Any, **k
         swapped(upstream, roll_tensor=roll, MTPLossAutoScaler=Overlay(scaler, apply=attach)),
         swapped(self, compute_language_model_loss=mtp.keeping(self.compute_language_model_loss, losses)),
     ):
+        return original(self, *args, **kwargs)
+
+
+@PATCH.wraps('mcore_bridge.model.modules.mtp_layer:MultiTokenPredictionLayer.forward')
+def shift_across_shards(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if self.config.context_parallel_size == 1 or getattr(self.config, 'cp_partition_mode', 'zigzag') != 'zigzag':
+        return original(self, *args, **kwargs)
+    from mcore_bridge.model.modules import mtp_layer as upstream
+
+    torch, roll_tensor, packed = upstream.torch, upstream.roll_tensor, kwargs.get('packed_seq_params')
+
+    def roll_embeddings(tensor: Any, **options: Any) -> Any:
+        if not torch.is_tensor(tensor) or not tensor.requires_grad:
+            return roll_tensor(tensor, **options)
+        return mtp.shift_left(tensor.movedim(-1, 0), packed, self.cp_group).movedim(0, -1), None
+
+    def roll_positions(tensor: Any, shifts: int, dims: int) -> Any:
+        if len(tensor) != kwargs['input_ids'].shape[-1]:  # not sharded
+            return torch.roll(tensor, shifts, dims)
+        for _ in range(-shifts):
+            tensor = mtp.shift_left(tensor, packed, self.cp_group)
+        return tensor
+
+    with swapped(upstream, roll_tensor=roll_embeddings, torch=Overlay(torch, roll=roll_positions)):
         return original(self, *args, **kwargs)
