@@ -34,12 +34,12 @@ def test_stock_saves_nothing(resumable, tmp_path):
     ids=['pipeline-with-workers', 'overlapped'],
 )
 def test_one_ranks_sigterm_makes_all_save_the_same_step(resumable, tmp_path, flags):
-    flags = {**resumable, **LONG, **flags}
+    flags = {**resumable, **LONG, **flags, 'save_steps': 2}
     stopped = train(flags, tmp_path / 'stopped', faults.in_step(3, terminate_with_workers, rank=1), nodes=2)
     assert all('SystemExit: 143' in error for error in stopped.job.errors)
-    (checkpoint,) = stopped.output_dir.glob('checkpoint-*')
     step = len(logged_steps(stopped.output_dir))
-    assert checkpoint.name == f'checkpoint-{step}'
+    checkpoint = stopped.output_dir / f'checkpoint-{step}'
+    assert (stopped.output_dir / 'last-checkpoint').resolve() == checkpoint
     assert report.newest(stopped.output_dir) is None
 
     short = {**flags, 'train_iters': step + 2}

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from tests.harness.nodes import launch, processes_with
-from tests.harness.ranks import free_port, run_ranks
+from tests.harness.ranks import Job, free_port, run_ranks
 from tests.harness.reference import reference_history
 from tests.harness.training import logged_steps, without
 
@@ -26,7 +26,7 @@ def test_restarted_ranks_find_each_other(env, succeeds):
     store = TCPStore('127.0.0.1', free_port(), is_master=True)  # as torchrun's, it outlives the ranks
     env = {**env, 'MASTER_PORT': store.port, 'TORCHELASTIC_USE_AGENT_STORE': True, 'TORCHELASTIC_MAX_RESTARTS': 2}
     run_ranks(join_and_sum, None, nodes=2, env=env).succeeded()
-    restarts = (run_ranks(join_and_sum, late_rank, nodes=2, env=env) for late_rank in '01')
+    restarts = (Job(join_and_sum, late_rank, nodes=2, env=env).wait(60 if succeeds else 8) for late_rank in '01')
     assert all(job.results == [2, 2] for job in restarts) == succeeds
 
 

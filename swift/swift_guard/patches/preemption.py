@@ -29,6 +29,16 @@ def keep_the_workers(original: Callable[..., Any], self: Any, dataset: Any, batc
     return loader
 
 
+@PATCH.wraps(f'{_TRAINER}.save_checkpoint')
+def replace_the_helper(original: Callable[..., None], self: Any) -> None:
+    """Megatron keeps a process from one save to the next, which the same signal may have ended."""
+    if session.terminated:
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+        filesystem_async._results_queue = None
+    original(self)
+
+
 @PATCH.wraps(f'{_TRAINER}.run_train_step')
 def stop_when_agreed(
     original: Callable[..., bool], self: Any, train_data_iterator: Any, val_data_iterator: Any

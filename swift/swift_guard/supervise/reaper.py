@@ -37,9 +37,7 @@ def _signal(processes: list[psutil.Process], number: int) -> None:
 
 def _reap(folder: str, launcher: int, pipe: int) -> None:
     detach(keep=[pipe])
-    if os.read(pipe, 1):
-        _signal(_survivors(folder), signal.SIGTERM)
-    else:
+    if not os.read(pipe, 1):
         mailbox.leave(mailbox.LAUNCHER_KILLED)
         everyone = _survivors(folder)
         ranks = []
@@ -47,6 +45,7 @@ def _reap(folder: str, launcher: int, pipe: int) -> None:
             with contextlib.suppress(psutil.Error):
                 ranks += [process] if process.ppid() == launcher or process.parent() not in everyone else []
         _signal(ranks, signal.SIGKILL)
+    _signal(_survivors(folder), signal.SIGTERM)  # which watchdogs ignore
     deadline = time.monotonic() + LAST_WORDS_SECONDS
     while _survivors(folder) and time.monotonic() < deadline:
         time.sleep(0.2)

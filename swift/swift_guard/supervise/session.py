@@ -24,12 +24,15 @@ REPORT_SECONDS = 60
 _COMMUNICATION = re.compile(r'gloo/transport|Connection (closed|reset) by peer|\b[NH]CCL\b')
 
 board: Board | None = None
+terminated = False
 _dumps: Dumps | None = None
 _sessions = itertools.count()
 
 
 def _carry_on(*_: object) -> None:
-    """The watchdog has seen the signal, and will arrange the stop."""
+    """The watchdog has seen the signal too, and will arrange the stop."""
+    global terminated
+    terminated = True
 
 
 def _leave_forked_child_alone() -> None:

@@ -31,7 +31,7 @@ TEXT = '\n'.join(
 
 
 def _fields(name: str, classes: dict[str, ast.ClassDef]) -> Iterator[ast.AnnAssign]:
-    for base in classes[name].bases:
+    for base in reversed(classes[name].bases):
         yield from _fields(ast.unparse(base), classes)
     yield from (statement for statement in classes[name].body if isinstance(statement, ast.AnnAssign))
 
