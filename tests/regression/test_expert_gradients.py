@@ -8,10 +8,8 @@ OFF = without('expert-gradients')
 
 @pytest.mark.parametrize('layout', [Configuration('moe', tp=2, sp=True), Configuration('moe', dp=2, etp=2)], ids=str)
 def test_experts_learn_from_every_token(bench, layout):
-    stock = bench.faults(layout, OFF)
-    assert bool(stock) == has_fault('expert-gradients')
-    if stock and layout.etp == 1:  # with the other layout stock crashes
-        assert '.experts.' in stock['gradients'][1]
+    _, wrong_in_stock = bench.faults(layout, OFF).get('gradients', (0, ''))
+    assert ('.experts.' in wrong_in_stock) == has_fault('expert-gradients')
     assert not bench.faults(layout)
 
 
