@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-py312 matrix soak bench-supervision test-8-ranks test-16-ranks test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-py312 matrix soak bench-data bench-supervision test-8-ranks test-16-ranks test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -36,6 +36,9 @@ matrix: install
 # The full disk needs root.
 soak: install
 	$(BIN)/python -m pytest -m long -s tests/supervise/test_soak.py
+
+bench-data: install
+	$(BIN)/python -m scripts.bench_data
 
 bench-supervision: install
 	$(BIN)/python -m scripts.bench_supervision

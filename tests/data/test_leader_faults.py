@@ -103,7 +103,7 @@ def test_under_torchrun_every_node_exits_within_a_minute_of_a_kill(sft, tmp_path
         psutil.Process(signed_in(tmp_path / 'workers')[0]).parent().kill()
     finally:
         nodes.wait(60)
-    assert nodes.exit_codes == [1, 1]
+    assert nodes.exit_codes == [137, 137]
     assert 'killed' in nodes.log(1)
     wait_until(lambda: gone(everyone), 5)
 

@@ -60,16 +60,16 @@ def prepare(*args, **options):
 
 
 def before_each_row(action):
-    """A setup: `action()` runs wherever a row is tokenised for its length, in `map` workers too."""
+    """A setup: `action()` runs wherever a row is tokenised during preparation, in workers too."""
     from swift.dataset import AddLengthPreprocessor
 
-    preprocess = AddLengthPreprocessor.preprocess
+    from swift_guard.data import encoder
 
-    def with_action(self, row):
-        action()
-        return preprocess(self, row)
+    def preceded(function):
+        return lambda *args, **kwargs: (action(), function(*args, **kwargs))[1]
 
-    AddLengthPreprocessor.preprocess = with_action
+    AddLengthPreprocessor.preprocess = preceded(AddLengthPreprocessor.preprocess)
+    encoder._encode = preceded(encoder._encode)
 
 
 def wait_until(condition, seconds=120):

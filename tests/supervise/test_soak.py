@@ -40,7 +40,8 @@ def test_twenty_faults_change_nothing(sft, tmp_path):
     disk = tmp_path / 'disk'
     mount_privately(disk, '-t', 'tmpfs', '-o', 'size=64m', 'tmpfs')
     flags = {**sft, **RESUMABLE, 'train_iters': STEPS, 'save_steps': SAVE_STEPS, 'save_total_limit': 2}
-    flags.update(train_dataloader_shuffle=True, lr_decay_style='cosine', attention_dropout=0.1, add_version=True)
+    flags.update(train_dataloader_shuffle=True, lr_decay_style='cosine', add_version=True)
+    flags['megatron_extra_kwargs'] = '{"hidden_dropout": 0.1}'  # so that the random state matters
     env = {'SWIFT_GUARD_RESUME': 'auto', 'SWIFT_GUARD_HANG_TIMEOUT': 20, 'BALLAST': disk / 'ballast'}
     launch({**flags, 'output_dir': tmp_path / 'unbroken'}, env, nodes=2).wait(1800).succeeded()
 
@@ -72,7 +73,8 @@ def measure_memory():
 
     def step_and_measure(trainer, batches):
         if trainer.state.iteration in (200, STEPS - 1):
-            readings.append([each.memory_info().rss for each in (psutil.Process(), *psutil.Process().children())])
+            watchdog = min(psutil.Process().children(), key=psutil.Process.create_time)
+            readings.append([each.memory_info().rss for each in (psutil.Process(), watchdog)])
         return step(trainer, batches)
 
     BaseMegatronTrainer.train_step = step_and_measure

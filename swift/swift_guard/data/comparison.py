@@ -7,6 +7,7 @@ from typing import Any
 
 from swift_guard.cluster import identity
 from swift_guard.cluster.meeting import Meeting
+from swift_guard.data.encoder import TOKENS
 from swift_guard.data.handover import files_of
 from swift_guard.data.sources import Sources
 from swift_guard.device.accelerator import local_rank
@@ -22,7 +23,7 @@ def _describe_rows(datasets: list[Any]) -> str:
     for dataset in datasets:
         counts.append(0 if dataset is None else len(dataset))
         if hasattr(dataset, 'column_names'):
-            columns = sorted(set(dataset.column_names) - _PATH_COLUMNS)
+            columns = sorted(set(dataset.column_names) - _PATH_COLUMNS - {TOKENS})
             for batch in dataset.select_columns(columns).with_format('arrow').iter(batch_size=1000):
                 digest.update(repr(batch.to_pydict()).encode(errors='backslashreplace'))
     return f'{counts[0]} training and {counts[1]} validation rows, digest {digest.hexdigest()[:16]}'

@@ -24,6 +24,7 @@ FOLDER = '.swift_guard/v1'
 NOTICE_EVERY_SECONDS = 60
 
 _jitter = random.Random()  # not the global generator, which is the job's
+_active: list['Writer'] = []
 
 
 def _process_space() -> str:
@@ -71,9 +72,11 @@ class Writer:
 
         self._heartbeat = Helper(beat)
         self._sweep()
+        _active.append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        _active.remove(self)
         self._heartbeat.stop()
         self._sweep()
         self._remove(self.token)
@@ -134,3 +137,13 @@ class Writer:
             debris = [path for entry in entries[1:] for path in Path(entry['folder']).glob(f'tmp-{token}-*')]
             for path in (*debris, *self._folder.glob(f'{token}.*'), self._folder / token):
                 path.unlink(missing_ok=True)
+
+
+def responsible_for(path: str) -> Writer | None:
+    inside = [writer for writer in _active if os.path.abspath(path).startswith(writer.cache + os.sep)]
+    return max(inside, key=lambda writer: len(writer.cache), default=None)
+
+
+def temporary_prefix(folder: str) -> str:
+    writer = responsible_for(folder)
+    return writer.temporary_prefix(folder) if writer else 'tmp-'

@@ -1,4 +1,3 @@
-import os
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -7,7 +6,7 @@ from typing import Any
 from swift_guard.data import disk_errors, locks
 from swift_guard.data.preparation import following
 from swift_guard.data.sources import Sources
-from swift_guard.data.writer import Writer
+from swift_guard.data.writer import Writer, responsible_for
 from swift_guard.patching import Patch
 from swift_guard.patching.temporary import Overlay, swapped
 
@@ -26,24 +25,20 @@ def write_safely(original: Callable[..., Any], self: Any) -> Any:
         return original(self)
     caches = Sources.of(self.args).caches
     with disk_errors.explained(caches), ExitStack() as stack:
-        writers = [stack.enter_context(Writer(cache)) for cache in caches]
-        stack.enter_context(_claiming_locks(writers))
-        stack.enter_context(_marking_temporary_files(writers))
+        for cache in caches:
+            stack.enter_context(Writer(cache))
+        stack.enter_context(_claiming_locks())
+        stack.enter_context(_marking_temporary_files())
         return original(self)
 
 
-def _writer_for(path: str, writers: list[Writer]) -> Writer | None:
-    inside = [writer for writer in writers if os.path.abspath(path).startswith(writer.cache + os.sep)]
-    return max(inside, key=lambda writer: len(writer.cache), default=None)
-
-
-def _claiming_locks(writers: list[Writer]) -> AbstractContextManager[None]:
+def _claiming_locks() -> AbstractContextManager[None]:
     from filelock import FileLock
 
     held: dict[int, list[ExitStack]] = {}
 
     def enter(lock: Any) -> Any:
-        stack, writer = ExitStack(), _writer_for(lock.lock_file, writers)
+        stack, writer = ExitStack(), responsible_for(lock.lock_file)
         stack.enter_context(locks.holding(lock, writer) if writer else lock.acquire())
         held.setdefault(id(lock), []).append(stack)
         return lock
@@ -51,11 +46,11 @@ def _claiming_locks(writers: list[Writer]) -> AbstractContextManager[None]:
     return swapped(FileLock, __enter__=enter, __exit__=lambda lock, *_: held[id(lock)].pop().close())
 
 
-def _marking_temporary_files(writers: list[Writer]) -> AbstractContextManager[None]:
+def _marking_temporary_files() -> AbstractContextManager[None]:
     from datasets import arrow_dataset
 
     def marked_file(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get('dir') and (writer := _writer_for(kwargs['dir'], writers)):
+        if kwargs.get('dir') and (writer := responsible_for(kwargs['dir'])):
             kwargs['prefix'] = writer.temporary_prefix(kwargs['dir'])
         return tempfile.NamedTemporaryFile(*args, **kwargs)
 

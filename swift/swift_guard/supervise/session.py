@@ -17,8 +17,6 @@ from swift_guard.cluster.link import Link
 from swift_guard.supervise import pulse
 from swift_guard.supervise.board import STARTING, Board
 from swift_guard.supervise.stacks import Dumps
-from swift_guard.supervise.watchdog import Watchdog
-from swift_guard.supervise.witness import Witness
 
 REPORT_SECONDS = 60
 _COMMUNICATION = re.compile(r'gloo/transport|Connection (closed|reset) by peer|\b[NH]CCL\b')
@@ -47,7 +45,9 @@ def _leave_forked_child_alone() -> None:
 os.register_at_fork(after_in_child=_leave_forked_child_alone)
 
 
-def _watch(shared: Board, dumps: Dumps, witness: Witness, link: Link) -> None:
+def _watch(shared: Board, dumps: Dumps, witness: Any, link: Link) -> None:
+    from swift_guard.supervise.watchdog import Watchdog
+
     log = os.dup(2)
     detach(keep=[log, *(file.fileno() for file in dumps.files)])
     try:
@@ -62,6 +62,8 @@ def watched() -> Iterator[None]:
     if board or 'RANK' not in os.environ or threading.current_thread() is not threading.main_thread():
         yield
         return
+    from swift_guard.supervise.witness import Witness  # only now: it needs psutil
+
     shared, dumps = Board.shared(), Dumps()
     shared.write('phase', STARTING)
     witness, link = Witness(shared, dumps), Link(f'swift_guard/{attempt.name()}/watchdog/{next(_sessions)}/')

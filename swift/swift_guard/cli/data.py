@@ -1,0 +1,43 @@
+"""Read and tokenise a job's datasets ahead of it, with no accelerator. Takes the job's own flags."""
+
+import json
+import sys
+from typing import Any
+
+FORMAT_VERSION = 1
+_BAR_WIDTH = 40
+
+
+def _printable(text: str) -> str:
+    return ''.join(char if char.isprintable() or char == '\n' else ascii(char)[1:-1] for char in text)
+
+
+def _highlighted(pieces: list[dict[str, Any]]) -> str:
+    on, off = ('\033[1;32m', '\033[0m') if sys.stdout.isatty() else ('⟦', '⟧')
+    texts = ((_printable(piece['text']), piece['supervised']) for piece in pieces)
+    return ''.join(f'{on}{text}{off}' if supervised else text for text, supervised in texts)
+
+
+def _show(overview: dict[str, Any]) -> None:
+    print(f'\nKept: {overview["train_rows"]:,} training and {overview["validation_rows"]:,} validation rows')
+    print(f'Dropped: {sum(overview["dropped"].values()):,}')
+    for reason, count in overview['dropped'].items():
+        print(f'  {count:>9,}  {_printable(reason)}')
+    if bins := overview['lengths']:
+        print('\nTokens in a row')
+        for each in bins:
+            bar = '█' * -(-_BAR_WIDTH * each['rows'] // max(other['rows'] for other in bins))
+            print(f'  {each["from"]:>7,} - {each["to"]:<7,} {each["rows"]:>9,} {bar}')
+    for name, pieces in overview['sample'].items():
+        print(f'\n{name.capitalize()}, with the supervised tokens marked\n{_highlighted(pieces)}')
+
+
+def run(as_json: bool, flags: list[str]) -> int:
+    from swift_guard.preflight import data
+
+    overview = data.prepare(flags)
+    if as_json:
+        print(json.dumps({'format_version': FORMAT_VERSION, **overview}, indent=2))
+    else:
+        _show(overview)
+    return 0

@@ -1,0 +1,131 @@
+"""Parsed and tokenised rows, kept under a digest of everything that went into them. Entries never change."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from swift_guard import record
+from swift_guard.data import writer
+from swift_guard.data.findings import Findings
+from swift_guard.patching.versions import installed_version
+
+FORMAT_VERSION = 1
+ROWS, TOKENS = 'rows', 'tokens'
+_LIBRARIES = ('ms-swift', 'datasets', 'pyarrow', 'transformers', 'tokenizers')
+
+
+class _Unset(int):
+    """`--load_from_cache_file` when it was not given: false to upstream, whose caches can be stale, but not to us."""
+
+
+UNSET = _Unset(0)
+
+
+def may_reuse(load_from_cache_file: Any) -> bool:
+    return isinstance(load_from_cache_file, _Unset) or bool(load_from_cache_file)
+
+
+def folder() -> Path:
+    from modelscope.hub.utils.utils import get_cache_dir
+
+    return Path(get_cache_dir(), 'datasets', 'swift_guard', f'v{FORMAT_VERSION}').absolute()
+
+
+def digest(blocks: Iterable[Any]) -> str:
+    import xxhash
+
+    result = xxhash.xxh3_128()
+    for block in blocks:
+        result.update(block)
+    return result.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open('rb') as file:
+        return digest(iter(lambda: file.read(1 << 20), b''))
+
+
+@cache
+def _software() -> list[Any]:
+    own_source = digest(path.read_bytes() for path in sorted(Path(__file__).parent.rglob('*.py')))
+    return [own_source, *map(installed_version, _LIBRARIES)]
+
+
+class Entry:
+    """An Arrow file, and a description that is written after it."""
+
+    def __init__(self, kind: str, source: str, *inputs: Any) -> None:
+        self._kind, self._source, self.folder = kind, source, folder()
+        self._key = digest([ascii((_software(), kind, source, inputs)).encode()])
+        self._arrow, self._description = (self.folder / f'{self._key}.{suffix}' for suffix in ('arrow', 'json'))
+        self._rows = 0
+
+    def findings(self) -> Findings | None:
+        """None unless the entry is there and whole."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            saved = json.loads(self._description.read_bytes())
+            if saved['bytes'] == self._arrow.stat().st_size:
+                return Findings.from_json(saved)
+        return None
+
+    @contextlib.contextmanager
+    def writing(self, findings: Findings) -> Iterator[None]:
+        """Call `write` in the block. No lock is needed: two jobs would publish the same bytes."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._draft = self.folder / f'{writer.temporary_prefix(str(self.folder))}{uuid.uuid4().hex}'
+        try:
+            yield
+            size = self._draft.stat().st_size
+            # Another job may have the old file mapped, and on NFS it would lose it.
+            if not (self._arrow.is_file() and file_digest(self._arrow) == file_digest(self._draft)):
+                self._draft.replace(self._arrow)
+        finally:
+            self._draft.unlink(missing_ok=True)
+        about = {'format_version': FORMAT_VERSION, 'kind': self._kind, 'source': self._source, 'rows': self._rows}
+        record.write_json(self._description, {**about, 'bytes': size, **findings.as_json()})
+
+    def write(self, tables: Iterator[Any]) -> None:
+        import pyarrow as pa
+
+        with self._draft.open('wb') as file:
+            first = next(tables)
+            with pa.ipc.new_stream(file, first.schema) as stream:
+                for table in (each for part in ([first], tables) for each in part):
+                    stream.write_table(table)
+                    self._rows += len(table)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def open(self) -> Any:
+        from datasets import Dataset
+        from datasets.table import MemoryMappedTable
+
+        with contextlib.suppress(OSError):
+            self._description.touch()  # when it was last used
+        return Dataset(MemoryMappedTable.from_file(str(self._arrow)), fingerprint=self._key)
+
+
+def entries() -> list[dict[str, Any]]:
+    found = []
+    for path in folder().glob('*.json'):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            saved = json.loads(path.read_bytes())
+            found.append(
+                {**{key: saved[key] for key in ('kind', 'source', 'rows', 'bytes')}, 'used': path.stat().st_mtime}
+            )
+    return sorted(found, key=lambda entry: entry['used'])
+
+
+def clear() -> int:
+    """The bytes freed."""
+    freed = 0
+    for path in folder().glob('*'):
+        with contextlib.suppress(FileNotFoundError):
+            freed += path.stat().st_size
+            path.unlink()
+    return freed

@@ -1,0 +1,69 @@
+"""Which of a row's keys mean what. The names are upstream's, asked of its own preprocessors."""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+MESSAGES, ALPACA, RESPONSE = 'messages', 'alpaca', 'response'
+_SPEAKERS = {'user': 'query', 'human': 'query', 'assistant': 'response', 'gpt': 'response', 'bot': 'response'}
+_OURS = ('history', 'chosen', 'rejected', 'rejected_response', 'rejected_messages')
+_VAGUE = ('text', 'content')  # often the whole conversation, beside the answer
+
+
+def folded(key: str) -> str:
+    return key.strip().strip('\ufeff').lower()
+
+
+class Plan(NamedTuple):
+    layout: str
+    renames: dict[str, str]
+    rivals: dict[str, list[str]]  # a meaning -> the keys that all claim it
+
+
+class Columns:
+    def __init__(self, given: dict[str, str]) -> None:
+        from swift.dataset import AlpacaPreprocessor, MessagesPreprocessor, ResponsePreprocessor
+
+        self._given = {folded(old): new for old, new in given.items()}
+        self.preprocessors: dict[str, Any] = {
+            MESSAGES: MessagesPreprocessor(),
+            ALPACA: AlpacaPreprocessor(),
+            RESPONSE: ResponsePreprocessor(),
+        }
+        aliases = (name for preprocessor in self.preprocessors.values() for name in preprocessor.columns)
+        self._known = {*aliases, *_SPEAKERS, *_OURS, *self._given, 'label', 'tools'}
+        self.plan = lru_cache(maxsize=1024)(self._plan)
+
+    def is_known(self, key: str) -> bool:
+        return folded(key) in self._known
+
+    def _plan(self, keys: tuple[str, ...]) -> Plan:
+        renames = {key: self._given[folded(key)] for key in keys if folded(key) in self._given}
+        names = {key: folded(renames.get(key, key)) for key in keys}
+        if any(self.preprocessors[MESSAGES].columns.get(name) == MESSAGES for name in names.values()):
+            layout = MESSAGES
+        else:
+            layout = ALPACA if {'instruction', 'input'} <= set(names.values()) else RESPONSE
+        meanings = {**self.preprocessors[layout].columns, **{name: name for name in _OURS}}
+        if layout == ALPACA:
+            meanings = {name: meaning for name, meaning in meanings.items() if meaning != 'query'}
+            meanings.update(instruction='instruction', input='input')
+        elif layout == RESPONSE:
+            said = {meanings.get(name) for name in names.values()} & {'query', 'response'}
+            if not said and {_SPEAKERS.get(name) for name in names.values()} >= {'query', 'response'}:
+                meanings.update(_SPEAKERS)
+
+        claims: dict[str, list[str]] = defaultdict(list)
+        for key, name in names.items():
+            if name in meanings:
+                claims[meanings[name]].append(key)
+        rivals = {}
+        for meaning, claimants in claims.items():
+            own = 'output' if (layout, meaning) == (ALPACA, 'response') and 'output' in names.values() else meaning
+            best = [key for key in claimants if names[key] == own]
+            best = best or [key for key in claimants if names[key] not in _VAGUE] or claimants
+            if len(best) == 1:
+                renames[best[0]] = meaning
+            else:
+                rivals[meaning] = best
+        return Plan(layout, renames, rivals)

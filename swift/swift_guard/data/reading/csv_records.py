@@ -1,0 +1,76 @@
+"""The rows of a table saved as text. Every cell is a string."""
+
+import csv
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from swift_guard.data.reading import text
+from swift_guard.data.reading.text import Malformed, Record
+
+SEPARATORS = ',\t;|'
+MAX_TITLE_LINES = 20
+
+
+def _header(lines: list[str], separator: str, is_known: Callable[[str], bool]) -> tuple[tuple[int, int], int]:
+    """How well this separator's header fits, and how many rows come before it. A title has one cell at most."""
+    best, rows = ((0, 0), 0), csv.reader(lines, delimiter=separator)
+    try:
+        for index, cells in enumerate(rows):
+            filled = [cell for cell in cells if cell.strip()]
+            if (fit := (sum(map(is_known, filled)), len(filled))) > best[0]:
+                best = fit, index
+            if len(filled) > 1:
+                break
+    except csv.Error:
+        pass
+    return best
+
+
+def _names(path: Path, line: int, cells: list[str], is_known: Callable[[str], bool]) -> list[str]:
+    """Empty and repeated names are numbered as pandas does, which is what stock reads with."""
+    names: list[str] = []
+    for index, cell in enumerate(cells):
+        if is_known(cell) and cell.strip().lower() in (name.strip().lower() for name in names):
+            raise Malformed(path, line, f'Two columns are named {cell.strip()!r}. Rename or remove one.')
+        names.append(f'{cell}.{cells[:index].count(cell)}' if cell in names else cell or f'Unnamed: {index}')
+    return names
+
+
+def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Record]:
+    csv.field_size_limit(text.MAX_ROW_CHARACTERS)
+    reader, line = csv.reader(lines, delimiter=separator, strict=True), 1
+    try:
+        for cells in reader:
+            yield Record(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if 'field limit' in str(error):
+            raise text.too_large(path, line) from None
+        raise Malformed(
+            path,
+            line,
+            f'Invalid quoting ({error}). A cell that begins with a quote must end with one, and double those inside.',
+        ) from None
+
+
+def records(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Iterator[Record]:
+    """A cell that its row is too short to have is None."""
+    lines = text.lines(path, encoding)
+    head = list(itertools.islice(lines, MAX_TITLE_LINES + 1))
+    # The first of equals wins, which matters for a single column.
+    candidates = '\t' + SEPARATORS if text.extension(path) in ('.tsv', '.tab') else SEPARATORS
+    headers = {separator: _header(head, separator, is_known) for separator in candidates}
+    separator = max(headers, key=lambda each: headers[each][0])
+    rows = itertools.islice(_rows(path, itertools.chain(head, lines), separator), headers[separator][1], None)
+    line, header = next(rows, (1, []))
+    names = _names(path, line, header, is_known)
+    for line, cells in rows:
+        if any(cell.strip() for cell in cells[len(names) :]):
+            problem = (
+                f'The row has {len(cells)} cells and the header {len(names)}. Quote cells that hold {separator!r}.'
+            )
+            raise Malformed(path, line, problem)
+        is_header_again = [cells[0].lstrip('\ufeff'), *cells[1:]] == header if len(cells) > 1 else False
+        if any(cell.strip() for cell in cells) and not is_header_again:
+            yield Record(line, dict(itertools.zip_longest(names, cells[: len(names)])))

@@ -1,0 +1,141 @@
+"""The rows of a JSON file: one on each line, in an array, or in an array that an object wraps. The name is no guide."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from swift_guard.data.reading import text
+from swift_guard.data.reading.text import Malformed, Record
+
+MAX_DEPTH = 64
+_BLOCK_CHARACTERS = 1 << 20
+_BLANK = re.compile(r'[ \t\r\n\ufeff]*')  # files that were joined have marks in the middle
+
+
+class Number(float):
+    """Remembers how it was written, in case it turns out to be text."""
+
+    written: str
+
+    def __new__(cls, written: str) -> 'Number':
+        number = super().__new__(cls, written)
+        number.written = written
+        return number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float(self),)
+
+
+class _RepeatedKey(ValueError):
+    pass
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        raise _RepeatedKey(f'The key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} occurs twice')
+    return result
+
+
+_decode = json.JSONDecoder(parse_float=Number, object_pairs_hook=_object, strict=False).raw_decode
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        nested = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [item for items in nested for item in items if isinstance(item, (dict, list))]):
+            return False
+    return True
+
+
+class _Scanner:
+    """Holds one block of the file, or one row if that is longer."""
+
+    def __init__(self, path: Path, file: IO[str]) -> None:
+        self._path, self._file = path, file
+        self._text, self._at, self.line = '', 0, 1
+
+    def _advance(self, to: int) -> None:
+        self.line += self._text.count('\n', self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        held = self._text[self._at :]
+        if len(held) > text.MAX_ROW_CHARACTERS:
+            raise text.too_large(self._path, self.line)
+        more = self._file.read(min(max(_BLOCK_CHARACTERS, len(held)), text.MAX_ROW_CHARACTERS + 1 - len(held)))
+        self._text, self._at = held + more, 0
+        return bool(more)
+
+    def peek(self) -> str:
+        """The next character that is not blank; empty at the end."""
+        while True:
+            self._advance(_BLANK.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def fail(self, problem: str) -> Malformed:
+        return Malformed(self._path, self.line, f'{problem}. Mend or remove that row.')
+
+    def row(self) -> Record:
+        if (first := self.peek()) != '{':
+            raise self.fail(f'A row should begin here with "{{", but {f"{first!r} does" if first else "the file ends"}')
+        while True:
+            try:
+                value, end = _decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                cut_by_the_block = error.msg.startswith('Unterminated') or len(self._text) - error.pos < 16
+                later = self._text.count('\n', self._at, error.pos)
+                if not (cut_by_the_block and self._read_more()):
+                    where = f' on line {self.line + later}' if later else ''
+                    raise self.fail(f'Invalid JSON: {error.msg.removesuffix(" starting at")}{where}') from None
+            except RecursionError:
+                raise self.fail(f'It is nested over {MAX_DEPTH} deep') from None
+            except ValueError as error:
+                raise self.fail(str(error)) from None
+        if _too_deep(value):
+            raise self.fail(f'It is nested over {MAX_DEPTH} deep')
+        record = Record(self.line, value)
+        self._advance(end)
+        return record
+
+    def array(self) -> Iterator[Record]:
+        while not self.take(']'):
+            yield self.row()
+            if not self.take(',') and self.peek() != ']':
+                raise self.fail(
+                    'Invalid JSON: "," or "]" should follow the row' + ', but the file ends' * (not self.peek())
+                )
+
+
+def _unwrapped(path: Path, only: Record, is_known: Callable[[str], bool]) -> list[Record]:
+    lists = {key: value for key, value in only.fields.items() if isinstance(value, list) and value}
+    tables = {key: rows for key, rows in lists.items() if all(isinstance(row, dict) for row in rows)}
+    if not tables or any(map(is_known, only.fields)):
+        return [only]
+    if len(tables) > 1:
+        raise Malformed(path, only.line, f'It holds rows under each of {", ".join(tables)}. Give each its own file.')
+    return [Record(only.line, row) for rows in tables.values() for row in rows]
+
+
+def records(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Iterator[Record]:
+    """`is_known` tells a column's name from a wrapper's."""
+    with text.opened(path, encoding) as file:
+        scanner, first = _Scanner(path, file), True
+        while scanner.peek():
+            if scanner.take('['):
+                yield from scanner.array()
+            else:
+                record = scanner.row()
+                yield from _unwrapped(path, record, is_known) if first and not scanner.peek() else [record]
+            first = False

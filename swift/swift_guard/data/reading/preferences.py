@@ -1,0 +1,43 @@
+"""Rows with `chosen` and `rejected`, which stock discards, as upstream's messages and rejected answer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from swift_guard.data.findings import Unusable
+
+Messages = list[dict[str, Any]]
+
+
+def _turns(answer: Any, standardise: Callable[[Any], Messages]) -> Messages:
+    if isinstance(answer, (dict, list)):
+        return standardise(answer if isinstance(answer, list) else [answer])
+    return standardise([{'role': 'assistant', 'content': answer}])
+
+
+def _last_question(messages: Messages) -> int:
+    return max((index for index, message in enumerate(messages) if message['role'] == 'user'), default=-1)
+
+
+def _whole(context: Messages, turns: Messages) -> Messages:
+    """Turns that hold their own question need only the row's system prompt."""
+    if turns[0]['role'] == 'system':
+        return turns
+    asks_itself = turns[0]['role'] == 'user'
+    return [message for message in context if not asks_itself or message['role'] == 'system'] + turns
+
+
+def pair(context: Messages, chosen: Any, rejected: Any, standardise: Callable[[Any], Messages]) -> dict[str, Any]:
+    """`context` is the rest of the row. If that has an answer already, the row is also good for SFT, and keeps it."""
+    answered = bool(context) and context[-1]['role'] == 'assistant'
+    question = context[: _last_question(context) + 1] if answered else context
+    good, bad = (_whole(question, _turns(answer, standardise)) for answer in (chosen, rejected))
+    if answered and (good != context or good == bad):
+        return {'messages': context}
+    if good == bad:
+        raise Unusable('The chosen and the rejected answer are the same')
+    if (asked := _last_question(good) + 1) == 0:
+        raise Unusable('It has no prompt')
+    if good[:asked] != bad[:asked] or _last_question(bad) >= asked:
+        return {'messages': good, 'rejected_messages': bad}
+    plain = len(bad) == asked + 1 and bad[-1]['role'] == 'assistant' and isinstance(bad[-1]['content'], str)
+    return {'messages': good, 'rejected_response': bad[-1]['content'] if plain else bad[asked:]}

@@ -1,0 +1,105 @@
+"""One local file as a stream of rows, with a note of each row that is of no use."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from swift_guard.data.findings import Finding, Findings, Unusable
+from swift_guard.data.reading import csv_records, json_records, text
+from swift_guard.data.reading.columns import Columns
+from swift_guard.data.reading.rows import Ambiguous, Standardiser
+from swift_guard.data.reading.text import Malformed, Record
+
+PLACE = '_swift_guard_place'  # the row's line and number in one integer
+ROW_BITS = 32
+JSON, TABLE, TEXT = 'json', 'table', 'text'
+_KINDS = {
+    **dict.fromkeys(('.json', '.jsonl', '.ndjson', '.jsonlines', '.jl'), JSON),
+    **dict.fromkeys(('.csv', '.tsv', '.tab'), TABLE),
+    **dict.fromkeys(('.txt', '.text'), TEXT),
+}
+
+
+def kind_of(path: Path) -> str | None:
+    """None for what is left to upstream, such as Parquet."""
+    if kind := _KINDS.get(text.extension(path)):
+        return kind
+    with text.binary(path) as stream:
+        return JSON if stream.read(4096).lstrip(b'\xef\xbb\xbf\xff\xfe\0 \t\r\n')[:1] in (b'{', b'[') else None
+
+
+def _is_json_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _has_half_a_character(row: dict[str, Any]) -> bool:
+    """JSON can spell half of a surrogate pair, which neither Arrow nor a tokenizer takes."""
+    pending: list[Any] = [row]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, (dict, list)):
+            pending += [*value, *value.values()] if isinstance(value, dict) else value
+        elif isinstance(value, str) and not value.isascii():
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                return True
+    return False
+
+
+@dataclass
+class Source:
+    path: Path
+    kind: str
+    standard: bool  # false: the records as they are, for a user's own preprocessor
+    given_columns: dict[str, str] = field(default_factory=dict)
+    keep: frozenset[str] | None = None  # the columns to keep, if not all
+    sniff_bytes: float = float('inf')
+
+    @cached_property
+    def _encoding(self) -> str:
+        return text.encoding_of(self.path, self.sniff_bytes)
+
+    def _records(self, columns: Columns, findings: Findings) -> Iterator[Record]:
+        if self.kind != TEXT:
+            reader = json_records if self.kind == JSON else csv_records
+            yield from reader.records(self.path, self._encoding, columns.is_known)
+            return
+        for number, line in enumerate(text.lines(self.path, self._encoding), 1):
+            if number == 1 and _is_json_object(line):
+                findings.note(f'{self.path} is read as plain text, but looks like JSON. If it is, rename it to .jsonl.')
+            yield Record(number, {'text': line.rstrip('\r\n')})
+
+    def rows(self, findings: Findings) -> Iterator[dict[str, Any]]:
+        columns, ignored = Columns(self.given_columns), {}
+        standardise = Standardiser(columns)
+        for number, (line, fields) in enumerate(self._records(columns, findings), 1):
+            try:
+                if self.kind == JSON and _has_half_a_character(fields):
+                    raise Unusable('It holds half of a character (a lone \\ud800 to \\udfff)')
+                row, doubt = standardise(fields) if self.standard else (fields, '')
+            except Ambiguous as error:
+                raise Malformed(self.path, line, str(error)) from None
+            except Exception as error:
+                findings.drop(Finding.of(error, str(self.path), line, number))
+                continue
+            if doubt:
+                findings.doubt(Finding(str(self.path), line, number, doubt))
+            if self.keep is not None:
+                paired = (
+                    ('prompt', 'chosen', 'rejected') if row.keys() & {'rejected_response', 'rejected_messages'} else ()
+                )
+                unused = (key for key in row.keys() - self.keep if row[key] not in (None, '') and key not in paired)
+                ignored.update(dict.fromkeys(unused) if len(ignored) < 50 else {})
+                row = {key: value for key, value in row.items() if key in self.keep}
+            yield {**row, PLACE: line << ROW_BITS | number} if self.standard else row
+        if ignored:
+            findings.note(
+                f'{self.path}: these columns are not trained on: {", ".join(sorted(ignored))}. See --columns.'
+            )

@@ -1,0 +1,90 @@
+"""Faster ways to the same tokens, for the length of a batch. A few rows of each are checked without them."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from typing import Any
+
+from swift_guard.patching.temporary import swapped
+
+_SHORT_TEXT = 128  # the pieces that a template repeats in every row
+_IMMUTABLE = (str, int, float, bool, type(None))
+
+
+def _plain_backend(template: Any) -> Any:
+    """The Rust tokenizer, if nothing between it and the template changes the text or the tokens."""
+    from swift.template import Template
+    from transformers import PreTrainedTokenizerFast as Base
+
+    tokenizer, methods = template.tokenizer, ('__call__', '_encode_plus', '_batch_encode_plus', '_call_one')
+    plain = isinstance(tokenizer, Base) and all(
+        getattr(type(tokenizer), m, None) is getattr(Base, m, None) for m in methods
+    )
+    if not plain or type(template)._tokenize is not Template._tokenize or '_tokenize' in vars(template):
+        return None
+    template._tokenize('a')  # sets the backend's options as each of upstream's calls does
+    return tokenizer.backend_tokenizer if hasattr(tokenizer.backend_tokenizer, 'encode_batch_fast') else None
+
+
+def _copy(value: Any) -> Any:
+    """Upstream deep-copies each row four times, and rows are plain data."""
+    kind = type(value)
+    if kind is dict:
+        return {key: item if type(item) is str else _copy(item) for key, item in value.items()}
+    if kind is list:
+        return [_copy(item) for item in value]
+    return value if kind in _IMMUTABLE else copy.deepcopy(value)
+
+
+def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For short texts."""
+    remembered = lru_cache(maxsize=1024)(function)
+
+    def call(*args: Any, **options: Any) -> Any:
+        if (
+            len(args) == 1
+            and type(args[0]) is str
+            and len(args[0]) <= _SHORT_TEXT
+            and not options.keys() - {'add_special_tokens'}
+        ):
+            return list(remembered(*args, **options))
+        return function(*args, **options)
+
+    return call
+
+
+def _directly(backend: Any, usual: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers' wrapper, and the offsets that it asks for, cost as much as the tokens themselves."""
+
+    def tokenize(context: Any, **options: Any) -> Any:
+        if options or not isinstance(context, str):
+            return usual(context, **options)
+        return backend.encode_batch_fast([context], add_special_tokens=False)[0].ids
+
+    return tokenize
+
+
+def _splitting_only_if_needed(split: Callable[..., Any]) -> Callable[..., Any]:
+    """Upstream builds and runs a regular expression for media tags on every piece of every row."""
+
+    def parts(text: Any, delimiters: list[str], **options: Any) -> Any:
+        if options or not text or type(text) is not str or any(delimiter in text for delimiter in delimiters):
+            return split(text, delimiters, **options)
+        return [{'key': '', 'content': text}]
+
+    return parts
+
+
+@contextmanager
+def taken(template: Any) -> Iterator[None]:
+    from swift.template import base, template_inputs
+
+    with ExitStack() as stack:
+        for module in (base, template_inputs):
+            stack.enter_context(swapped(module, deepcopy=_copy))
+        stack.enter_context(swapped(base, split_str_parts_by=_splitting_only_if_needed(base.split_str_parts_by)))
+        if (backend := _plain_backend(template)) is not None:
+            stack.enter_context(swapped(template, _tokenize=_remembering(_directly(backend, template._tokenize))))
+            stack.enter_context(swapped(template.tokenizer, encode=_remembering(template.tokenizer.encode)))
+        yield

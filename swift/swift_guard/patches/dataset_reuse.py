@@ -1,0 +1,37 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from swift_guard.data import cache, options
+from swift_guard.patching import Hooks, Patch
+from swift_guard.patching.wrapping import Wrap
+
+PATCH = Patch(
+    'dataset-reuse',
+    fault='Each launch reads and tokenises the same data again, unless it is told to trust a cache that can be stale.',
+    retire_when='ms-swift keys its cache by content, and uses it by default.',
+)
+_MODULE = 'swift.arguments.base_args.data_args'
+_FLAG = 'load_from_cache_file'
+
+
+@PATCH.after_import(_MODULE)
+def tell_the_default_from_false(module: ModuleType) -> None:
+    """Before the argument classes that inherit this field are defined."""
+    module.DataArguments.__dataclass_fields__[_FLAG].default = cache.UNSET
+    # Whatever the settings say later, the marker must never reach a checkpoint.
+    Wrap(Hooks(PATCH.name), f'{_MODULE}:DataArguments.__post_init__', _note_the_default).apply(module)
+
+
+def _note_the_default(original: Callable[..., None], self: Any) -> None:
+    if self.load_from_cache_file is cache.UNSET:
+        self.load_from_cache_file = False
+        if PATCH.enabled():
+            options.note_default(self, _FLAG)
+    original(self)
+
+
+@PATCH.wraps(f'{_MODULE}:DataArguments.get_dataset_kwargs')
+def pass_the_default_on(original: Callable[..., dict[str, Any]], self: Any) -> dict[str, Any]:
+    kwargs = original(self)
+    return {**kwargs, _FLAG: cache.UNSET} if options.is_default(self, _FLAG) and not kwargs[_FLAG] else kwargs

@@ -1,0 +1,112 @@
+"""Run upstream's dataset preparation alone, and describe what it made."""
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from swift_guard.data import findings
+from swift_guard.errors import SwiftGuardError
+from swift_guard.supervise import usage
+
+BINS, SAMPLE_TOKENS = 10, 2000
+
+
+def _arguments_class() -> Any:
+    from swift.arguments import BaseArguments
+
+    fields: list[Any] = [
+        ('rlhf_type', str, None),
+        ('output_dir', str, None),
+        ('group_by_length', bool, False),
+        ('load_args', bool, False),  # as in `megatron sft`
+    ]
+    return dataclasses.make_dataclass('Arguments', fields, bases=(BaseArguments,))
+
+
+def _parse(words: list[str]) -> Any:
+    """Flags that only the trainer knows are checked and then left out."""
+    from swift.cli import main as launcher
+    from swift.utils import parse_args
+
+    launcher.parse_yaml_args(words)
+    known = usage.known_flags('rlhf', Path(launcher.__file__).parents[1])
+    if mistakes := usage.mistakes(words, known):
+        raise SwiftGuardError(' '.join(mistakes))
+    arguments = _arguments_class()
+    for_the_trainer = known - {field.name for field in dataclasses.fields(arguments)}
+    kept, skipping, given = [], False, set()
+    for word in words:
+        if name := usage.flag_name(word):
+            skipping = name in for_the_trainer
+            given.add(name)
+        kept += [] if skipping else [word]
+    if not {'model', 'dataset'} <= given:
+        raise SwiftGuardError('Name the model and the data: swift-guard data --model MODEL --dataset FILE ...')
+    preference_defaults = ['--loss_scale', 'last_round'] * ('rlhf_type' in given)
+    args = parse_args(arguments, [*preference_defaults, *kept])[0]
+    if args.rlhf_type not in (None, 'dpo') or args.streaming:
+        raise SwiftGuardError('Only SFT, pre-training and DPO data that is not streamed can be prepared ahead.')
+    return args
+
+
+def _pipeline(args: Any) -> Any:
+    import torch
+    from swift.pipelines import SwiftSft
+
+    pipeline = SwiftSft.__new__(SwiftSft)  # its own constructor loads the weights
+    pipeline.args, pipeline.train_msg = args, {}
+    template_class = args.template_meta.template_cls
+    needs_a_model = args.model_meta.is_multimodal and template_class and template_class.use_model
+    with torch.device('meta'):
+        options = {'return_dummy_model': True} if needs_a_model else {'load_model': False}
+        pipeline.model, pipeline.processor = args.get_model_processor(**options, download_model=False)
+    pipeline._prepare_template()
+    pipeline.template.set_mode('rlhf' if args.rlhf_type else 'train')
+    pipeline._save_val_dataset = pipeline._show_dataset = lambda *_: None
+    return pipeline
+
+
+def _histogram(dataset: Any) -> list[dict[str, int]]:
+    import numpy as np
+
+    known = dataset.data.column('lengths').to_pylist() if 'lengths' in dataset.column_names else []
+    if not (lengths := [max(each) if isinstance(each, list) else each for each in known if each]):
+        return []
+    edges = np.unique(np.linspace(min(lengths), max(lengths) + 1, BINS + 1).astype(int))
+    bins = zip(itertools.pairwise(edges.tolist()), np.histogram(lengths, edges)[0].tolist(), strict=True)
+    return [{'from': low, 'to': high - 1, 'rows': rows} for (low, high), rows in bins]
+
+
+def _sample(encoded: dict[str, Any], tokenizer: Any) -> dict[str, list[dict[str, Any]]]:
+    sample = {}
+    for name, prefix in (('a sample', ''), ('a chosen answer', 'chosen_'), ('its rejected answer', 'rejected_')):
+        if tokens := encoded.get(f'{prefix}input_ids'):
+            pairs = list(zip(tokens, encoded.get(f'{prefix}labels') or itertools.repeat(-100), strict=False))
+            runs = itertools.groupby(pairs[:SAMPLE_TOKENS], key=lambda pair: pair[1] != -100)
+            sample[name] = [
+                {'text': tokenizer.decode([token for token, _ in run if token >= 0]), 'supervised': supervised}
+                for supervised, run in runs
+            ]
+    return sample
+
+
+def prepare(words: list[str]) -> dict[str, Any]:
+    with contextlib.redirect_stdout(sys.stderr):
+        args = _parse(words)
+        pipeline = _pipeline(args)
+        args.packing = False  # it has shaped the template by now, and packs are not cached
+        with findings.listed_in(args.output_dir) as found:
+            train, validation = pipeline._prepare_dataset()
+    shown = train or validation
+    rows = getattr(shown, 'dataset', shown)
+    return {
+        'train_rows': len(train or ()),
+        'validation_rows': len(validation or ()),
+        'dropped': dict(Counter(finding.reason for finding in found.dropped).most_common()),
+        'lengths': _histogram(rows),
+        'sample': _sample(shown[0], pipeline.template.tokenizer),
+    }

@@ -1,0 +1,120 @@
+"""However a table is saved, it is read exactly or refused. Seeded."""
+
+import csv
+import gzip
+import io
+import json
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.harness.ranks import in_process
+from tests.harness.reading import chats, load
+
+AWKWARD = [
+    '007',
+    '1.50',
+    '1e5',
+    'true',
+    'null',
+    'NaN',
+    '2024-01-01',
+    '"',
+    ',',
+    ';',
+    '\t',
+    '|',
+    '\n',
+    '\r\n',
+    ' ',
+    '{',
+    '\\',
+]
+SENTENCES = {
+    'gb18030': '今天天气怎么样，这是一只猫。',
+    'big5': '今天天氣怎麼樣，這是一隻貓。',
+    'shift_jis': '今日はとても良い天気ですね。',
+    'euc_jp': '今日はとても良い天気ですね。',
+    'euc_kr': '오늘 날씨가 정말 좋네요.',
+    'cp1251': 'Сегодня очень хорошая погода',
+    'cp1252': 'Les élèves goûtent la crème brûlée',
+}
+UNICODE = ['utf-8', 'utf-8-sig', 'utf-16', 'utf-16-le', 'utf-16-be', 'utf-32']
+SEEDED = settings(
+    max_examples=300, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+
+
+def spelt(*names):
+    cased = st.sampled_from([style(name) for name in names for style in (str.lower, str.upper, str.title)])
+    return st.builds('{}{}{}'.format, st.sampled_from(['', ' ']), cased, st.sampled_from(['', ' ']))
+
+
+def cells(*pieces):
+    return st.lists(st.one_of(st.sampled_from(AWKWARD), *pieces), min_size=1, max_size=4).map(''.join).filter(str.strip)
+
+
+@st.composite
+def saved(draw, pairs):
+    """(extension, text)"""
+    keys = draw(spelt('query', 'question', 'prompt')), draw(spelt('response', 'answer', 'output'))
+    form, end = draw(st.sampled_from(['csv', 'tsv', 'jsonl', 'json'])), draw(st.sampled_from(['\n', '\r\n']))
+    if form in ('csv', 'tsv'):
+        quoting = draw(st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+        writer = csv.writer(text := io.StringIO(), delimiter=draw(st.sampled_from(',;\t|')), quoting=quoting)
+        writer.writerows(
+            [
+                *draw(st.sampled_from([[], [['Export', '']], [[]]])),
+                keys,
+                *pairs,
+                *draw(st.sampled_from([[], [['', '']]])),
+            ]
+        )
+        return form, text.getvalue()
+    rows = [draw(st.sampled_from([dict(zip(keys, pair, strict=True)), *chats([pair])])) for pair in pairs]
+    if form == 'jsonl':
+        return form, ''.join(json.dumps(row, ensure_ascii=False) + end for row in rows)
+    whole = draw(st.sampled_from([rows, {'data': rows}]))
+    return form, json.dumps(whole, ensure_ascii=False, indent=draw(st.sampled_from([None, 2]))).replace('\n', end)
+
+
+def read_back(folder, data, pairs, encoding):
+    form, text = data.draw(saved(pairs))
+    name, content = f'rows.{data.draw(st.sampled_from([form, form.upper()]))}', text.encode(encoding)
+    if data.draw(st.booleans()):
+        name, content = f'{name}.gz', gzip.compress(content)
+    (folder / name).write_bytes(content)
+    return load(folder / name)[0]
+
+
+def check_unicode(folder):
+    from swift_guard.data.reading import json_records
+
+    json_records._BLOCK_CHARACTERS = 7  # so that rows are cut at every kind of place
+    cell = cells(st.text(st.characters(codec='utf-8', exclude_characters='\0'), max_size=6))
+
+    @SEEDED
+    @given(st.data(), st.lists(st.tuples(cell, cell), min_size=1, max_size=4), st.sampled_from(UNICODE))
+    def check(data, pairs, encoding):
+        assert read_back(folder, data, pairs, encoding) == chats(pairs)
+
+    check()
+
+
+def check_legacy(folder):
+    @SEEDED
+    @given(st.data(), st.sampled_from(list(SENTENCES)), cells(), st.integers(0, 4))
+    def check(data, encoding, question, start):
+        pairs = [(question, SENTENCES[encoding][start:])]
+        rows = read_back(folder, data, pairs, encoding)
+        assert rows == chats(pairs) if encoding == 'gb18030' else 'save the file as UTF-8' in rows
+
+    check()
+
+
+def test_unicode_files_are_read_exactly(tmp_path):
+    assert in_process(check_unicode, tmp_path) is None
+
+
+def test_legacy_encodings_are_read_exactly_or_refused(tmp_path):
+    assert in_process(check_legacy, tmp_path) is None

@@ -1,0 +1,60 @@
+import os
+import shutil
+
+import pytest
+
+from tests.harness.preparing import prepare
+from tests.harness.training import without
+
+PLUGIN = 'import os\nfrom swift.template import Template\nTemplate._get_system = lambda *_: os.environ.get("PROMPT")\n'
+
+
+@pytest.fixture
+def launch(chat, tmp_path):
+    """(the rows, whether the tokens were reused)"""
+    (tmp_path / 'plugin.py').write_text(PLUGIN)
+    flags = {**chat, 'external_plugins': tmp_path / 'plugin.py'}
+    flags.update(
+        dataset=shutil.copy(chat['dataset'], tmp_path / 'rows.jsonl'),
+        model=shutil.copytree(chat['model'], tmp_path / 'model'),
+    )
+
+    def run(env=None, **changes):
+        job = prepare({**flags, **changes}, tmp_path, env=env).succeeded()
+        return job.results[0]['rows'], 'Reusing the tokens' in job.output
+
+    return run
+
+
+def test_a_second_launch_reuses_the_first(launch, tmp_path):
+    rows, reused = launch()
+    assert not reused
+    assert launch(without('dataset-reuse')) == (rows, False)
+    assert launch() == (rows, True)
+    assert launch(load_from_cache_file=False) == (rows, False)
+    for file in tmp_path.rglob('swift_guard/v1/*.json'):
+        os.truncate(file.with_suffix('.arrow'), 100)
+    assert launch() == (rows, False)
+
+
+def edit(path, old, new):
+    """With the same size and time."""
+    before, text = path.stat(), path.read_text()
+    assert old in text
+    path.write_text(text[::-1].replace(old[::-1], new[::-1], 1)[::-1])
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_changed_input_is_never_a_hit(launch, tmp_path):
+    rows, _ = launch()
+    edit(tmp_path / 'rows.jsonl', 'cat', 'cow')
+    changed, reused = launch()
+    assert (changed != rows, reused) == (True, False)
+    edit(tmp_path / 'plugin.py', 'import os', 'import os ')
+    assert not launch()[1]
+    edit(tmp_path / 'model/tokenizer.json', '"<|video_pad|>"', '"<|video_pod|>"')
+    assert not launch()[1]
+    assert not launch(max_length=255)[1]
+    assert not launch(loss_scale='all')[1]
+    assert launch()[1]
+    assert launch({'PROMPT': 'Only the plugin knows of this'}) != (changed, True)
