@@ -11,7 +11,16 @@ import psutil
 import pytest
 
 from tests.harness.nodes import Nodes
-from tests.harness.preparing import before_each_row, caches, prepare, sign_in, signed_in, start_preparing, wait_until
+from tests.harness.preparing import (
+    OWN_READING,
+    before_each_row,
+    caches,
+    prepare,
+    sign_in,
+    signed_in,
+    start_preparing,
+    wait_until,
+)
 from tests.harness.ranks import CPU_ENV
 from tests.harness.training import argv, without
 
@@ -19,7 +28,7 @@ from tests.harness.training import argv, without
 def test_every_rank_stops_with_the_leaders_error(chat, tmp_path):
     (tmp_path / 'broken.jsonl').write_text('{"messages": [\n{')
     flags = {**chat, 'dataset': tmp_path / 'broken.jsonl'}
-    stock = prepare(flags, tmp_path, nodes=2, env=without('dataset-once'))
+    stock = prepare(flags, tmp_path, nodes=2, env=without('dataset-once', *OWN_READING))
     assert 'JSON' in stock.errors[0]
     assert 'JSON' not in stock.errors[1]
 
@@ -134,4 +143,4 @@ def test_slow_work_outlasts_every_timeout_and_shows_its_progress(chat, tmp_path)
 
     job = prepare(chat, tmp_path, be_slow, nodes=2, env={'SWIFT_GUARD_HEARTBEAT_TIMEOUT': 3}).succeeded()
     assert 'Waiting for rank 0 on node 0' in job.log(1)
-    assert 'Map (num_proc=1) 0/40' in job.log(1)
+    assert 'Tokenising 0/40' in job.log(1)

@@ -8,6 +8,9 @@ from pathlib import Path
 from tests.harness.ranks import Job
 from tests.harness.training import OFFLINE, argv
 
+# With these off, a local file goes the way of folders and hub datasets, through the `datasets` library's cache.
+OWN_READING = ('dataset-reader', 'tokenise-once')
+
 
 def caches(folder):
     return {'MODELSCOPE_CACHE': folder / 'modelscope', 'HF_DATASETS_CACHE': folder / 'huggingface'}

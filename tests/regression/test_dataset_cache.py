@@ -10,10 +10,11 @@ import pytest
 from swift_guard.data.writer import FOLDER, Writer
 from tests.harness import datasets
 from tests.harness.mounts import mount_privately, needs_mounts
-from tests.harness.preparing import prepare, sign_in, signed_in, start_preparing, wait_until
+from tests.harness.preparing import OWN_READING, prepare, sign_in, signed_in, start_preparing, wait_until
 from tests.harness.training import without
 
-OFF = without('dataset-cache')
+OFF = without('dataset-cache', *OWN_READING)
+ON = without(*OWN_READING)
 
 
 def die_while_writing(stage):
@@ -28,6 +29,8 @@ def die_while_writing(stage):
         return finalize(self, *args, **kwargs)
 
     ArrowWriter.finalize = dying
+    if stage == 'own':
+        os.fsync = lambda _: os.killpg(0, signal.SIGKILL)
 
 
 def debris(folder):
@@ -35,13 +38,13 @@ def debris(folder):
     return [name for name in names if '/tmp' in name or '.incomplete/' in name or FOLDER in name]
 
 
-@pytest.mark.parametrize('stage', ['builder', 'map'])
-def test_the_run_after_a_kill_recovers_and_clears_the_debris(chat, tmp_path, stage):
+@pytest.mark.parametrize('stage, env', [('builder', ON), ('map', ON), ('own', None)], ids=['builder', 'map', 'own'])
+def test_the_run_after_a_kill_recovers_and_clears_the_debris(chat, tmp_path, stage, env):
     flags = {**chat, 'load_from_cache_file': True}
     expected = prepare(flags, tmp_path / 'unharmed').succeeded().results
-    assert prepare(flags, tmp_path, partial(die_while_writing, stage)).exit_codes == [-9]
+    assert prepare(flags, tmp_path, partial(die_while_writing, stage), env=env).exit_codes == [-9]
     assert debris(tmp_path)
-    assert prepare(flags, tmp_path).succeeded().results == expected
+    assert prepare(flags, tmp_path, env=env).succeeded().results == expected
     assert debris(tmp_path) == []
 
 
@@ -76,7 +79,8 @@ def flock_fails_with(code):
 def test_a_file_system_without_flock_works(chat, tmp_path):
     setup = partial(flock_fails_with, errno.ENOLCK)
     assert 'No locks available' in prepare(chat, tmp_path / 'stock', setup, env=OFF).errors[0]
-    prepare(chat, tmp_path, setup, nodes=2).succeeded()
+    for env in (ON, None):
+        prepare(chat, tmp_path, setup, nodes=2, env=env).succeeded()
 
 
 def build_slowly_with_node_local_flock(folder):
@@ -103,9 +107,10 @@ def test_two_jobs_share_one_cache_even_where_flock_is_local_to_a_node(chat, tmp_
         return [job.wait() for job in jobs], len(signed_in(folder / 'builders'))
 
     assert run_two(tmp_path / 'stock', OFF)[1] == 2
-    jobs, builders = run_two(tmp_path / 'patched', {})
+    jobs, builders = run_two(tmp_path / 'patched', ON)
     assert builders == 1
-    assert jobs[0].succeeded().results == jobs[1].succeeded().results
+    own_reading, _ = run_two(tmp_path / 'own', {})
+    assert [job.succeeded().results for job in (*jobs, *own_reading)] == [jobs[0].results] * 4
 
 
 @needs_mounts

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from tests.harness import datasets, release_folder
-from tests.harness.preparing import caches, new_pipeline, prepare, sign_in, signed_in, wait_until
+from tests.harness.preparing import OWN_READING, caches, new_pipeline, prepare, sign_in, signed_in, wait_until
 from tests.harness.ranks import in_process
 from tests.harness.training import OFFLINE, train, without
 
-STOCK = without('dataset-once', 'dataset-cache')
+STOCK = without('dataset-once', 'dataset-cache', *OWN_READING)
 TWO_NODES = {'nodes': 2, 'ranks': 2}
 
 
@@ -41,8 +41,8 @@ def test_the_reported_crash(chat, tmp_path):
     options = {**TWO_NODES, 'import_path': [release_folder('filelock==3.25.0')]}
     race = partial(race_to_create_the_lock, tmp_path)
 
-    for env in ({}, without('dataset-cache')):
-        patched = prepare(chat, tmp_path / f'patched{len(env)}', race, env=env, **options).succeeded()
+    for name, env in {'every-patch': {}, 'this-one-alone': without('dataset-cache', *OWN_READING)}.items():
+        patched = prepare(chat, tmp_path / name, race, env=env, **options).succeeded()
         assert {result['report'] for result in patched.results} == {'3.25.0'}
     assert signed_in(tmp_path / 'looked') == []
 
@@ -146,7 +146,7 @@ def test_followers_get_stocks_rows_with_no_lock_write_or_preprocessing(job_flags
 
     patched = prepare(job_flags, tmp_path / 'patched', watch_locks_writes_and_maps, **TWO_NODES).succeeded()
     assert [result['rows'] for result in patched.results] == [expected] * 4
-    assert {'lock', 'write'} <= patched.results[0]['report']
+    assert 'write' in patched.results[0]['report']
     assert [result['report'] for result in patched.results[1:]] == [set()] * 3
 
 

@@ -51,7 +51,7 @@ def _random_state() -> tuple[Any, ...]:
     import torch
 
     _, keys, *rest = np.random.get_state()
-    return random.getstate(), keys.tobytes(), rest, torch.get_rng_state().numpy().tobytes()  # type: ignore[union-attr]
+    return random.getstate(), keys.tobytes(), rest, torch.get_rng_state().numpy().tobytes()
 
 
 @contextmanager

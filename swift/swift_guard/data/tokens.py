@@ -1,9 +1,9 @@
 """Tokenise a dataset once: the rows that can train, with their lengths and, where that is safe, their tokens."""
 
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +58,18 @@ def _batch(start: int) -> tuple[Any, list[Finding]]:
     return _work.batch(start)
 
 
-def _tables(work: _Work, processes: int, findings: Findings) -> Iterator[Any]:
+@contextmanager
+def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
+    with children_die_with_parent(), ProcessPoolExecutor(count, multiprocessing.get_context('fork')) as pool:
+        try:
+            yield pool
+        except BaseException:
+            for process in list(pool._processes.values()):  # the pool itself would wait for them
+                process.kill()
+            raise
+
+
+def _tables(work: _Work, processes: int, findings: Findings) -> Generator[Any, None, None]:
     from tqdm import tqdm
 
     global _work
@@ -66,10 +77,7 @@ def _tables(work: _Work, processes: int, findings: Findings) -> Iterator[Any]:
     with ExitStack() as stack:
         batches: Iterator[tuple[Any, list[Finding]]] = map(_batch, starts)
         if min(processes, len(starts)) > 1:
-            stack.enter_context(children_die_with_parent())
-            pool = ProcessPoolExecutor(min(processes, len(starts)), multiprocessing.get_context('fork'))
-            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-            batches = pool.map(_batch, starts)
+            batches = stack.enter_context(_workers(min(processes, len(starts)))).map(_batch, starts)
         bar = stack.enter_context(tqdm(total=len(work.dataset), desc='Tokenising', unit=' rows'))
         for table, found in batches:
             for finding in found:
@@ -101,8 +109,8 @@ def tokenised(dataset: Any, template: Any, args: Any, *, reuse: bool) -> tuple[A
             logger.info(f'Reusing the tokens of {len(stored)} rows from {entry.folder}.')
             return stored, findings
         findings = Findings(strict=args.strict)
-        with entry.writing(findings):
-            processes = args.dataset_num_proc or 1
-            work = _Work(dataset, template, lazy, min(BATCH_ROWS, -(-len(dataset) // processes)))
-            entry.write(_tables(work, processes, findings))
+        processes = args.dataset_num_proc or 1
+        work = _Work(dataset, template, lazy, min(BATCH_ROWS, -(-len(dataset) // processes)))
+        with entry.writing(findings), closing(_tables(work, processes, findings)) as tables:
+            entry.write(tables)
     return entry.open(), findings

@@ -77,7 +77,8 @@ class Source:
             yield Record(number, {'text': line.rstrip('\r\n')})
 
     def rows(self, findings: Findings) -> Iterator[dict[str, Any]]:
-        columns, ignored = Columns(self.given_columns), {}
+        columns = Columns(self.given_columns)
+        ignored: set[str] = set()
         standardise = Standardiser(columns)
         for number, (line, fields) in enumerate(self._records(columns, findings), 1):
             try:
@@ -96,7 +97,7 @@ class Source:
                     ('prompt', 'chosen', 'rejected') if row.keys() & {'rejected_response', 'rejected_messages'} else ()
                 )
                 unused = (key for key in row.keys() - self.keep if row[key] not in (None, '') and key not in paired)
-                ignored.update(dict.fromkeys(unused) if len(ignored) < 50 else {})
+                ignored.update(unused if len(ignored) < 50 else ())
                 row = {key: value for key, value in row.items() if key in self.keep}
             yield {**row, PLACE: line << ROW_BITS | number} if self.standard else row
         if ignored:

@@ -88,14 +88,16 @@ def _first_bad_line(path: Path, encoding: str, limit: float) -> int | None:
                 line += decoder.decode(block, final=not block).count('\n')
             except UnicodeDecodeError as error:
                 return line + error.object[: error.start].count(b'\n')
-            done += len(block) or limit
+            if not block:
+                break
+            done += len(block)
     return None
 
 
 def _reads_as_chinese(path: Path, limit: float) -> bool:
     """Western, Russian, Japanese, Korean and Big5 text often decodes as GB18030 too, but not to everyday characters."""
     sample, done = bytearray(), 0
-    with binary(path) as stream, io.TextIOWrapper(stream, 'gb18030', errors='ignore') as text:  # type: ignore[type-var]
+    with binary(path) as stream, io.TextIOWrapper(stream, 'gb18030', errors='ignore') as text:
         while len(sample) < 4000 and done < limit and (block := text.read(1 << 14)):
             done += len(block)
             if not block.isascii():
@@ -125,7 +127,7 @@ def encoding_of(path: Path, limit: float = float('inf')) -> str:
 def opened(path: Path, encoding: str) -> Iterator[IO[str]]:
     """Line ends are kept as they are."""
     try:
-        with binary(path) as stream, io.TextIOWrapper(stream, encoding, newline='') as text:  # type: ignore[type-var]
+        with binary(path) as stream, io.TextIOWrapper(stream, encoding, newline='') as text:
             yield text
     except UnicodeDecodeError:
         line = _first_bad_line(path, encoding, float('inf'))
