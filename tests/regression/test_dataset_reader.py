@@ -5,9 +5,11 @@ import json
 import lzma
 import zipfile
 
+import pyarrow
 import pytest
 
-from tests.harness.reading import chats, load_files
+from tests.harness.ranks import in_process
+from tests.harness.reading import chats, load, load_files
 from tests.harness.training import without
 
 OFF = without('dataset-reader')
@@ -209,3 +211,33 @@ def test_a_stream_is_read_the_same_way(tmp_path):
 def test_columns_can_be_named(tmp_path):
     files = {'named.csv': table('Frage ;Antwort', ';')}
     assert load_files(files, tmp_path, columns={'frage': 'query', 'Antwort': 'response'})['named.csv'][0] == ROWS
+
+
+def load_with_own_preprocessor(path):
+    from swift.dataset import DatasetMeta, ResponsePreprocessor, register_dataset
+
+    class Shouting(ResponsePreprocessor):
+        def preprocess(self, row):
+            return super().preprocess({'query': row['Frage'], 'response': f'{row["Antwort"]}!'})
+
+    register_dataset(DatasetMeta(dataset_path=str(path), dataset_name='own', preprocess_func=Shouting()))
+    return load('own')[0]
+
+
+def test_a_registered_preprocessor_gets_the_decoded_rows(tmp_path):
+    (tmp_path / 'own.csv').write_bytes(table('Frage;Antwort', ';').encode('utf-16'))
+    assert in_process(load_with_own_preprocessor, tmp_path / 'own.csv') == chats((q, f'{a}!') for q, a in PAIRS)
+
+
+def join_with_parquet(folder):
+    import pandas
+    from swift.dataset import load_dataset
+
+    pandas.DataFrame(keyed('query', 'response')).to_parquet(folder / 'a[1].PARQUET')
+    with pyarrow.CompressedOutputStream(folder / 'b.jsonl.zst', 'zstd') as file:
+        file.write(jsonl([{**ROWS[0], 'images': ['a.png']}]).encode())
+    return list(load_dataset([str(folder / 'a[1].PARQUET'), str(folder / 'b.jsonl.zst')])[0]['messages'])
+
+
+def test_our_rows_join_those_that_upstream_reads(tmp_path):
+    assert in_process(join_with_parquet, tmp_path) == [row['messages'] for row in (*ROWS, ROWS[0])]

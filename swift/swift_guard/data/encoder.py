@@ -85,10 +85,11 @@ def _encode(template: Any, row: dict[str, Any], skip_media: bool) -> Encoded:
             raise Unusable('It has no rejected answer')
         encoded = template.encode(row, return_length=True)
         _require_an_answer(template, encoded)
+        lengths = encoded['lengths']
     except Exception as error:
         return Encoded(error=error)
     # With unused columns kept, the result holds the row as it is at the time of the call.
-    return Encoded(encoded['lengths'], pack(encoded) if template.remove_unused_columns and not media else None)
+    return Encoded(lengths, pack(encoded) if template.remove_unused_columns and not media else None)
 
 
 def still_encodes_to(template: Any, row: dict[str, Any], packed: bytes) -> bool:

@@ -87,6 +87,13 @@ def _tables(work: _Work, processes: int, findings: Findings) -> Generator[Any, N
     _work = None
 
 
+def is_plain(dataset: Any) -> bool:
+    """A custom loader may give a stream, or rows that are transformed as they are read."""
+    from datasets import Dataset
+
+    return isinstance(dataset, Dataset) and dataset.format['type'] is None
+
+
 def without_places(dataset: Any) -> Any:
     return dataset.remove_columns(PLACE) if PLACE in (getattr(dataset, 'column_names', None) or ()) else dataset
 

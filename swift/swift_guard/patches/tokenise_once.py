@@ -45,7 +45,7 @@ def _encode(pipeline: Any, train: Any, validation: Any, pre_process: bool = True
     from swift_guard.data import tokens
 
     args, template = pipeline.args, pipeline.template
-    if not pre_process or not all(each is None or hasattr(each, '_indices') for each in (train, validation)):
+    if not pre_process or not all(each is None or tokens.is_plain(each) for each in (train, validation)):
         return type(pipeline)._encode_dataset(pipeline, *map(tokens.without_places, (train, validation)), pre_process)
     pipeline._save_val_dataset(tokens.without_places(validation))
     reuse = args.load_from_cache_file or options.is_default(args, 'load_from_cache_file')

@@ -75,6 +75,7 @@ def refuse_unfinished(original: Callable[..., None], self: Any) -> None:
             if Path(folder).is_dir() and (flaw := completion.flaw(Path(folder).resolve(), form)):
                 raise SwiftGuardError(
                     f'Cannot load --{flag} {folder}: {flaw}. Name a whole checkpoint, or let SWIFT_GUARD_RESUME=auto '
-                    'find one. Load safetensors with --model or --adapters, and Megatron weights with --mcore_*.'
+                    'find one. Load safetensors with --model or --adapters, and Megatron weights with --mcore_*. '
+                    f'If you changed its weight files on purpose, delete its {completion.FILE_NAME}.'
                 )
     original(self)

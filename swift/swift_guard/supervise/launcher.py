@@ -76,8 +76,10 @@ class _Agent:
             mailbox.discard(mailbox.EXIT_CODE)
             restart(agent, workers)
 
+        ending = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+        replaced_by_torchrun: dict[int, Any] = {number: signal.getsignal(number) for number in ending}
         with (
-            _handling({signal.SIGALRM: on_signal}),
+            _handling({**replaced_by_torchrun, signal.SIGALRM: on_signal}),
             swapped(api, _terminate_process_handler=on_signal),
             swapped(SimpleElasticAgent, _restart_workers=restart_unless_stopping),
         ):

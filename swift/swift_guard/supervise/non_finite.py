@@ -41,9 +41,9 @@ class Trail:
         from megatron.core import mpu
         from megatron.core.utils import get_attr_wrapped_model
 
-        def forward(data_iterator: Any, model: Any, *others: Any) -> Any:
+        def forward(data_iterator: Any, model: Any, *others: Any, **options: Any) -> Any:
             received = _total(_stage_input(model))
-            output, loss_func = forward_step(data_iterator, model, *others)
+            output, loss_func = forward_step(data_iterator, model, *others, **options)
             batch, chunk = samples.newest(), get_attr_wrapped_model(model, 'vp_stage')
             if not mpu.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk):
                 self._passes.append(_Pass(batch, received, _total(output)))
@@ -51,7 +51,7 @@ class Trail:
 
             def loss(*args: Any, **kwargs: Any) -> Any:  # not the output, which may be every logit
                 result = loss_func(*args, **kwargs)
-                self._passes.append(_Pass(batch, received, _total(result[0])))
+                self._passes.append(_Pass(batch, received, _total(result[0] if isinstance(result, tuple) else None)))
                 return result
 
             return output, loss

@@ -57,7 +57,10 @@ def _answers(batch: Any, tokenizer: Any) -> str:
     tokens = labels.numpy().ravel()
     supervised = np.concatenate([[False], tokens >= 0, [False]])
     edges = np.flatnonzero(supervised[1:] != supervised[:-1]).reshape(-1, 2)[:MAX_ANSWERS]
-    texts = [tokenizer.decode(tokens[start : min(end, start + ANSWER_TOKENS)].tolist()) for start, end in edges]
+    try:
+        texts = [tokenizer.decode(tokens[start : min(end, start + ANSWER_TOKENS)].tolist()) for start, end in edges]
+    except Exception:  # labels need not be tokens
+        return ''
     return f', {tokens.size} tokens; answers begin {", ".join(map(repr, texts))}'
 
 
