@@ -82,6 +82,11 @@ FUSED_PADDING = _choice(
     ('dense', 'all'),
     'Which models get padded for cuDNN attention. In a MoE model, pad tokens enter the routing statistics.',
 )
+LORA_FLAGS = _choice(
+    'SWIFT_GUARD_LORA_FLAGS',
+    ('warn', 'apply'),
+    '`apply` makes `--lora_dropout` and `--use_rslora` take effect. Keep one value for the life of an rsLoRA adapter.',
+)
 HEARTBEAT_TIMEOUT = _seconds(
     'SWIFT_GUARD_HEARTBEAT_TIMEOUT',
     30,

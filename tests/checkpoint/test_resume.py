@@ -20,8 +20,9 @@ JOBS = {
 @pytest.mark.parametrize('job', JOBS)
 def test_a_resumed_run_continues_the_unbroken_one(resumable, tmp_path, job):
     flags = {**resumable, **JOBS[job]}
-    unbroken = train(flags, tmp_path / 'unbroken', ranks=2)
-    resumed = train(resume_flags(flags, unbroken.checkpoint(2)), tmp_path / 'resumed', ranks=2)
+    options = {'ranks': 2, 'env': {'SWIFT_GUARD_LORA_FLAGS': 'apply'}}
+    unbroken = train(flags, tmp_path / 'unbroken', **options)
+    resumed = train(resume_flags(flags, unbroken.checkpoint(2)), tmp_path / 'resumed', **options)
     assert resumed.losses == unbroken.losses[2:]
 
 

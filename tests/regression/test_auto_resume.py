@@ -40,7 +40,7 @@ def test_the_same_command_continues_from_the_newest_whole_checkpoint(job, tmp_pa
 @pytest.mark.parametrize(
     'changes',
     [
-        {'rlhf_type': 'dpo', 'tuner_type': 'lora', 'lora_dropout': 0.2, 'merge_lora': False},
+        {'rlhf_type': 'dpo', 'tuner_type': 'lora', 'merge_lora': False},
         {'streaming': True},
     ],
     ids=['lora-dpo', 'streaming'],

@@ -114,3 +114,13 @@ def start_save_worker(original: Callable[..., None], *args: Any, **kwargs: Any) 
 
     torch.cuda.device_count = lambda: 1
     original(*args, **kwargs)
+
+
+@HOOKS.wraps('swift.megatron.trainers.base:BaseMegatronTrainer._create_dataloader')
+def keep_the_loader_off_the_device_generator(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """It seeds its workers from the host's generator, which here is the one that dropout draws from."""
+    import torch
+
+    loader = original(self, *args, **kwargs)
+    loader.generator = torch.Generator().manual_seed(self.args.seed)
+    return loader

@@ -1,0 +1,30 @@
+import pytest
+
+from tests.harness.ranks import in_process
+from tests.harness.training import train, without
+from tests.portable.test_training import logits_of_base_adapter_and_merged
+
+APPLY = {'SWIFT_GUARD_LORA_FLAGS': 'apply'}
+
+
+@pytest.fixture
+def lora(sft):
+    return {**sft, 'tuner_type': 'lora', 'lr': 1e-2, 'train_iters': 2, 'lora_dropout': 0}
+
+
+def test_an_rslora_adapter_is_the_model_that_was_trained(lora, tmp_path):
+    def distance(name, env):
+        run = train({**lora, 'use_rslora': True, 'merge_lora': True}, tmp_path / name, env=env)
+        _, in_peft, as_trained = in_process(logits_of_base_adapter_and_merged, lora['model'], run.checkpoint(2))
+        return abs(in_peft - as_trained).max()
+
+    assert distance('stock', APPLY | without('lora-flags')) > 0.1
+    assert distance('patched', APPLY) < 1e-4
+
+
+def test_dropout_is_applied_on_request_and_otherwise_warned_of(lora, tmp_path):
+    plain = train(lora, tmp_path / 'plain')
+    warned = train({**lora, 'lora_dropout': 0.5}, tmp_path / 'warned')
+    assert warned.losses == plain.losses
+    assert ['Upstream ignores --lora_dropout' in run.job.output for run in (plain, warned)] == [False, True]
+    assert train({**lora, 'lora_dropout': 0.5}, tmp_path / 'applied', env=APPLY).losses[1] != plain.losses[1]
