@@ -42,6 +42,9 @@ def replace_other_layers(pytorch):
         setattr(pytorch, name, _MODULES['.pytorch'][name])
     for module in ('.pytorch.optimizers', '.pytorch.permutation'):
         vars(import_module(f'transformer_engine{module}')).update(_MODULES[module])
+    optimizers = sys.modules['transformer_engine.pytorch.optimizers']
+    if hasattr(optimizers, 'multi_tensor_scale_tensor'):  # megatron-core 0.19 prefers it
+        optimizers.multi_tensor_scale_tensor = optimizers.multi_tensor_scale
 
 
 @contextmanager
