@@ -7,6 +7,7 @@ import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import pickle
+import random
 import signal
 import socket
 import sys
@@ -27,9 +28,11 @@ def python_path(folders):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        return probe.getsockname()[1]
+    """Below the range that the kernel gives to outgoing connections, one of which could take it in the meantime."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(('127.0.0.1', random.SystemRandom().randrange(10_000, 32_000)))
+            return probe.getsockname()[1]
 
 
 @cache
