@@ -55,9 +55,8 @@ def main() -> None:
             for _ in range(ROUNDS)
         ]
     in_step, beside = (statistics.median(on[index] - off[index] for off, on in rounds) for index in (0, 1))
-    print(f'Added to a step of {MICRO_BATCHES} micro-batches: {1000 * in_step:.1f} ms')
+    print(f'Added to a step of {MICRO_BATCHES} micro-batches: {1000 * in_step:.1f} ms, or {100 * in_step:.1f}% of 1 s')
     print(f'Used beside it by the watchdog and its thread: {1000 * beside:.1f} ms of CPU a second')
-    print(f'Together, of a step of 1 s with no core to spare: {100 * (in_step + beside):.2f}%')
 
 
 if __name__ == '__main__':
