@@ -65,4 +65,4 @@ docs: install
 
 # Uses the machine's own stack when there is no .venv: a GPU node has the kernels that matter.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest -m accelerator -v -rs
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest -m accelerator -v -rs $(PYTEST_FLAGS)

@@ -19,10 +19,10 @@ from tests.harness.preparing import (
     sign_in,
     signed_in,
     start_preparing,
-    wait_until,
 )
 from tests.harness.ranks import CPU_ENV
 from tests.harness.training import argv, without
+from tests.harness.waiting import wait_until
 
 
 def test_every_rank_stops_with_the_leaders_error(chat, tmp_path):

@@ -9,9 +9,10 @@ import pytest
 
 from tests.harness import datasets
 from tests.harness.mounts import mount_privately, needs_mounts
-from tests.harness.preparing import before_each_row, caches, prepare, sign_in, signed_in, wait_until
+from tests.harness.preparing import before_each_row, caches, prepare, sign_in, signed_in
 from tests.harness.ranks import in_process
 from tests.harness.training import without
+from tests.harness.waiting import wait_until
 from tests.regression.test_dataset_once import export_cached
 
 

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import signal
-import time
 from functools import partial
 
 from tests.harness.ranks import Job
@@ -83,11 +82,3 @@ def in_save(step, action):
 def start(flags, output_dir, *setups, **job_options):
     """`train` without the wait."""
     return Run(Job(megatron_main, {**flags, 'output_dir': output_dir}, *setups, **job_options), output_dir)
-
-
-def eventually(condition, seconds=200):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, 'timed out'
-        time.sleep(0.1)
-    return result

@@ -12,7 +12,7 @@ import sys
 import time
 
 from tests.harness import ROOT
-from tests.harness.preparing import wait_until
+from tests.harness.waiting import wait_until
 
 HABITS = ('exclusive-create', 'stale-negative-lookups', 'node-local-flock', 'enolck')
 LATENCY_SECONDS = 0.002

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import time
 from pathlib import Path
 
 from tests.harness.ranks import Job
@@ -73,13 +72,6 @@ def before_each_row(action):
 
     AddLengthPreprocessor.preprocess = preceded(AddLengthPreprocessor.preprocess)
     encoder._encode = preceded(encoder._encode)
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f'still waiting after {seconds} s'
-        time.sleep(0.02)
 
 
 def sign_in(folder):

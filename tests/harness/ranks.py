@@ -1,6 +1,7 @@
 """Run a function on real ranks, forked from a server that has imported the stack once."""
 
 import contextlib
+import itertools
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -27,26 +28,35 @@ def python_path(folders):
     return os.pathsep.join(str(folder) for folder in (*folders, ROOT))
 
 
+@cache
+def _own_ports():
+    """Below those that the kernel gives to outgoing connections, and apart from those of other pytest workers."""
+    worker = int(os.environ.get('PYTEST_XDIST_WORKER', 'gw0').removeprefix('gw'))
+    ports = list(range(10_000 + worker, 32_000, int(os.environ.get('PYTEST_XDIST_WORKER_COUNT', 1))))
+    random.SystemRandom().shuffle(ports)
+    return itertools.cycle(ports)
+
+
 def free_port():
-    """Below the range that the kernel gives to outgoing connections, one of which could take it in the meantime."""
-    while True:
+    """Never one that was handed out a moment ago, and that its job has yet to bind."""
+    for port in _own_ports():
         with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(('127.0.0.1', random.SystemRandom().randrange(10_000, 32_000)))
-            return probe.getsockname()[1]
+            probe.bind(('', port))  # as torch's store does
+            return port
 
 
 @cache
-def _server(import_path):
+def _server(import_path, preloaded):
     server = multiprocessing.forkserver.ForkServer()
-    server.set_forkserver_preload(['tests.harness.preload'])
+    server.set_forkserver_preload(['tests.harness.preload'] * preloaded)
     with mock.patch.dict(os.environ, CPU_ENV, PYTHONPATH=python_path(import_path)):
         server.ensure_running()
     return server
 
 
-def _fork(import_path, *args):
+def _fork(import_path, preloaded, *args):
     process = multiprocessing.get_context('forkserver').Process(target=_rank_main, args=args)
-    connect = _server(import_path).connect_to_new_process
+    connect = _server(import_path, preloaded).connect_to_new_process
     # A child takes over its parent's sys.path.
     with (
         mock.patch('multiprocessing.forkserver.connect_to_new_process', connect),
@@ -99,7 +109,8 @@ class Job:
                 **(node_env or {}).get(node, {}),
             }
             variables = {name: str(value) for name, value in variables.items()}
-            self.processes.append(_fork(tuple(import_path), function, args, variables, stem))
+            on_cpu = variables.get('SWIFT_GUARD_DEVICE', 'cpu') == 'cpu'  # CUDA does not survive a fork
+            self.processes.append(_fork(tuple(import_path), on_cpu, function, args, variables, stem))
 
     def wait(self, timeout=240, grace=30):
         """Wait for every rank, but only `grace` seconds once one has failed. Those left are killed."""

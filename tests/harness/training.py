@@ -30,6 +30,7 @@ EXACT = {
     'no_save_rng': True,
 }
 RESUMABLE = {'no_save_optim': False, 'no_save_rng': False}
+ON_GPU = {'SWIFT_GUARD_DEVICE': 'auto', 'SWIFT_GUARD_KERNELS': 'torch'}
 OFFLOAD = {'optimizer_cpu_offload': True, 'optimizer_offload_fraction': 0.5}
 
 

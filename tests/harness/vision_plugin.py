@@ -1,6 +1,11 @@
 """For --external_plugins: upstream's template fixes the vision token ids far beyond the tiny vocabulary."""
 
+import sys
+from pathlib import Path
+
 from swift.template.templates.qwen import Qwen3_5Template
+
+sys.path.append(str(Path(__file__).parents[2]))
 
 from tests.harness.tiny_models import TOKEN_IDS
 

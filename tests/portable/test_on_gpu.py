@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.nodes import Nodes
 from tests.harness.reference import reference_history
-from tests.harness.training import BF16, argv, logged_steps
+from tests.harness.training import BF16, OFFLOAD, ON_GPU, argv, logged_steps, resume_flags, train, without
 
 pytestmark = [
     pytest.mark.accelerator,
@@ -29,3 +29,29 @@ def test_portable_kernels(request, tmp_path, job):
 def test_native_kernels(sft, tmp_path):
     pytest.importorskip('transformer_engine.pytorch')
     assert losses({**sft, **BF16}, tmp_path, 'native') == pytest.approx(reference_history(sft)['loss'], rel=2e-2)
+
+
+def test_the_reported_flags_that_fit_one_gpu(vision_sft, tmp_path):
+    fusions = dict.fromkeys(('moe_permute_fusion', 'moe_shared_expert_overlap', 'cross_entropy_loss_fusion'), True)
+    recompute = {'recompute_granularity': 'full', 'recompute_method': 'uniform', 'recompute_num_layers': 1}
+    flags = {**vision_sft, **BF16, **OFFLOAD, **fusions, **recompute, 'use_precision_aware_optimizer': True}
+    run = train({**flags, 'mtp_num_layers': 1}, tmp_path, env=ON_GPU)
+    assert run.losses == pytest.approx(reference_history(vision_sft)['loss'], rel=2e-2)
+    assert run.record['device'] == 'cuda'
+
+
+@pytest.mark.parametrize('changes', [{}, {'tuner_type': 'lora'}], ids=['full', 'lora'])
+def test_resume(resumable, tmp_path, changes):
+    flags = {**resumable, **changes}
+    unbroken = train(flags, tmp_path / 'unbroken', env=ON_GPU)
+    resumed = train(resume_flags(flags, unbroken.checkpoint(2)), tmp_path / 'resumed', env=ON_GPU)
+    assert resumed.losses == pytest.approx(unbroken.losses[2:], rel=1e-4)
+
+
+def test_the_offload_fault_and_its_fix(resumable, tmp_path):
+    flags = {**resumable, **BF16, **OFFLOAD}
+    unbroken = train(flags, tmp_path / 'unbroken', env=ON_GPU)
+    resume, expected = resume_flags(flags, unbroken.checkpoint(2)), pytest.approx(unbroken.losses[2:], abs=2e-3)
+    assert train(resume, tmp_path / 'patched', env=ON_GPU).losses == expected
+    stock = train(resume, tmp_path / 'stock', env={**ON_GPU, **without('offload-checkpoint', 'resume-adam-step')})
+    assert any(stock.job.exit_codes) or stock.losses != expected

@@ -10,8 +10,9 @@ import pytest
 from swift_guard.data.writer import FOLDER, Writer
 from tests.harness import datasets
 from tests.harness.mounts import mount_privately, needs_mounts
-from tests.harness.preparing import OWN_READING, prepare, sign_in, signed_in, start_preparing, wait_until
+from tests.harness.preparing import OWN_READING, prepare, sign_in, signed_in, start_preparing
 from tests.harness.training import without
+from tests.harness.waiting import wait_until
 
 OFF = without('dataset-cache', *OWN_READING)
 ON = without(*OWN_READING)
@@ -103,8 +104,10 @@ def test_two_jobs_share_one_cache_even_where_flock_is_local_to_a_node(chat, tmp_
     def run_two(folder, env):
         folder.mkdir()
         setup = partial(build_slowly_with_node_local_flock, folder)
-        jobs = [start_preparing(chat, folder, setup, nodes=2, env=env) for _ in range(2)]
-        return [job.wait() for job in jobs], len(signed_in(folder / 'builders'))
+        flags = [{**chat, 'output_dir': folder / name} for name in ('first', 'second')]
+        jobs = [job.wait() for job in [start_preparing(each, folder, setup, nodes=2, env=env) for each in flags]]
+        assert len(signed_in(folder / 'jobs')) == 2, f'a job did not start:\n{jobs[0].output}\n{jobs[1].output}'
+        return jobs, len(signed_in(folder / 'builders'))
 
     assert run_two(tmp_path / 'stock', OFF)[1] == 2
     jobs, builders = run_two(tmp_path / 'patched', ON)

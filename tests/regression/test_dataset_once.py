@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from tests.harness import datasets, release_folder
-from tests.harness.preparing import OWN_READING, caches, new_pipeline, prepare, sign_in, signed_in, wait_until
+from tests.harness.preparing import OWN_READING, caches, new_pipeline, prepare, sign_in, signed_in
 from tests.harness.ranks import in_process
 from tests.harness.training import OFFLINE, train, without
+from tests.harness.waiting import wait_until
 
 STOCK = without('dataset-once', 'dataset-cache', *OWN_READING)
 TWO_NODES = {'nodes': 2, 'ranks': 2}

@@ -5,10 +5,10 @@ import sys
 import psutil
 import pytest
 
-from tests.harness.faults import eventually
 from tests.harness.nodes import Nodes, launch, processes_with
 from tests.harness.ranks import CPU_ENV
 from tests.harness.training import logged_steps, without
+from tests.harness.waiting import wait_until
 
 OFF = without('launcher-signals')
 LAUNCHER = "from swift.cli.main import cli_main; cli_main({'sft': 'rank'}, is_megatron=True)"
@@ -42,13 +42,13 @@ def start(tmp_path):
 )
 def test_no_process_outlives_the_launcher(start, tmp_path, env, number, code):
     nodes = start(WAITING_RANK, env)
-    eventually(lambda: len(list(tmp_path.glob('ready*'))) == 2)
+    wait_until(lambda: len(list(tmp_path.glob('ready*'))) == 2)
     nodes.launchers[0].send_signal(number)
     assert nodes.wait().exit_codes == [code]
     if env is OFF:
         assert len(processes_with('JOB', tmp_path)) == 5
     else:
-        eventually(lambda: not processes_with('JOB', tmp_path), 60)
+        wait_until(lambda: not processes_with('JOB', tmp_path), 60)
 
 
 @pytest.mark.parametrize('env, code', [(OFF, 1), (None, 139)], ids=['stock', 'patched'])

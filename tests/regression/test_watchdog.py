@@ -7,6 +7,7 @@ from swift_guard.cli.main import main
 from swift_guard.supervise import report
 from tests.harness import faults
 from tests.harness.training import train, without
+from tests.harness.waiting import wait_until
 
 QUICK = {'SWIFT_GUARD_HANG_TIMEOUT': 8}
 
@@ -39,7 +40,7 @@ def test_stock_hangs_in_silence(sft, tmp_path):
     run = faults.start(
         sft, tmp_path, faults.in_step(2, faults.be_suspended, 1), nodes=2, env=QUICK | without('watchdog')
     )
-    faults.eventually(lambda: "'iteration': '1/5'" in run.job.output)
+    wait_until(lambda: "'iteration': '1/5'" in run.job.output)
     assert run.job.wait(timeout=12).exit_codes == [None, None]
     assert 'No progress' not in run.job.output
 

@@ -9,10 +9,11 @@ import pytest
 
 from swift_guard.checkpoint import completion
 from swift_guard.supervise import report
-from tests.harness.faults import eventually, start
+from tests.harness.faults import start
 from tests.harness.mounts import mount_privately
 from tests.harness.nodes import launch, processes_with
 from tests.harness.training import RESUMABLE, logged_steps
+from tests.harness.waiting import wait_until
 
 pytestmark = pytest.mark.long
 STEPS, SAVE_STEPS = 1000, 10
@@ -52,7 +53,7 @@ def test_twenty_faults_change_nothing(sft, tmp_path):
         print(f'{kind} in step {step}: exit codes {nodes.exit_codes}', flush=True)
         assert set(nodes.exit_codes) <= EXIT_CODES.get(kind, {0}), nodes.output[-8000:]
         assert re.findall(r'Resuming from .*checkpoint-(\d+)\.', nodes.output) == expected_start
-        eventually(lambda: not processes_with('JOB', out), 30)
+        wait_until(lambda: not processes_with('JOB', out), 30)
         (disk / 'ballast').unlink(missing_ok=True)
         stopped = re.findall(r'Stopped by SIGTERM after step (\d+)', nodes.log(0))
         expected_start = stopped or [str((step - 1) // SAVE_STEPS * SAVE_STEPS)]
