@@ -7,3 +7,8 @@ _handler.setFormatter(logging.Formatter('[%(levelname)s:swift-guard] %(message)s
 logger.addHandler(_handler)
 logger.setLevel(logging.INFO)
 logger.propagate = False
+
+
+def printable(text: str) -> str:
+    """Users' text must not reach a terminal as control codes."""
+    return ''.join(char if char.isprintable() or char == '\n' else ascii(char)[1:-1] for char in text)

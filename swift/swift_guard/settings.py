@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -10,6 +11,7 @@ from swift_guard.errors import SwiftGuardError
 
 PREFIX = 'SWIFT_GUARD_'
 MAX_VALUE_LENGTH = 4096
+DEVICE_GIB = {'H200': 140, 'H100': 79, 'A100': 79, 'A800': 79, 'H20': 95, '910B': 61}  # what a program can have
 
 T = TypeVar('T')
 ALL: list['Setting[Any]'] = []
@@ -39,6 +41,21 @@ class Setting(Generic[T]):
 def _choice(name: str, choices: tuple[str, ...], meaning: str) -> Setting[str]:
     accepts = ' or '.join(f'`{choice}`' for choice in choices)
     return Setting(name, choices[0], accepts, lambda text: choices[choices.index(text.lower())], meaning)
+
+
+def _switch(name: str, meaning: str) -> Setting[bool]:
+    words = ('0', '1', 'false', 'true', 'off', 'on')
+    return Setting(name, '0', '`0` or `1`', lambda text: words.index(text.lower()) % 2 == 1, meaning)
+
+
+def device_bytes(text: str) -> int:
+    """0 for no text."""
+    if text.upper() in DEVICE_GIB or not text:
+        return DEVICE_GIB.get(text.upper(), 0) << 30
+    # Vendors say GB for GiB.
+    if not (size := re.fullmatch(r'(\d{1,5}(?:\.\d+)?) ?(?:Gi?B?)?', text, re.IGNORECASE)) or not float(size[1]):
+        raise ValueError(text)
+    return int(float(size[1]) * 2**30)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -112,6 +129,26 @@ RESUME = _choice(
     'SWIFT_GUARD_RESUME',
     ('off', 'auto'),
     '`auto` continues from the newest whole checkpoint in `--output_dir`, if there is one.',
+)
+MODE = _choice(
+    'SWIFT_GUARD_MODE',
+    ('train', 'plan', 'rehearse'),
+    'Runs `swift-guard plan` or `rehearse` in place of each `megatron` training command of a script.',
+)
+PLAN_DEVICE = Setting(
+    'SWIFT_GUARD_PLAN_DEVICE',
+    '',
+    ', '.join(f'`{name}`' for name in DEVICE_GIB) + ' or a size such as `48GiB`',
+    lambda text: text if device_bytes(text) else '',
+    'What `plan` compares with. Unset, it is a 910B if `ASCEND_RT_VISIBLE_DEVICES` is set, and else an H200.',
+)
+LEAN_HEAD = _switch(
+    'SWIFT_GUARD_LEAN_HEAD',
+    'Runs the output layer and the loss on supervised tokens only, and never holds all logits.',
+)
+PRECOMPUTE_REFERENCE = _switch(
+    'SWIFT_GUARD_PRECOMPUTE_REFERENCE',
+    "Computes DPO's reference log-probabilities once, and trains without the reference model.",
 )
 
 

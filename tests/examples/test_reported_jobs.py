@@ -38,9 +38,9 @@ def test_flash_attention_report_on_2_nodes_of_8_ranks(tiny, tmp_path):
 def test_dataset_report_on_4_nodes_of_2_ranks(tiny, tmp_path):
     dataset = datasets.write_jsonl(tmp_path / 'example-data.jsonl', datasets.chat_rows(130))
     options = {'nodes': 4, 'ranks': 2, 'decoder_first_pipeline_num_layers': 3}  # of 4 layers, not 24 of 40
-    losses = run_example('qwen3_5_moe_4_nodes.sh', tiny('qwen3_5_moe'), dataset, tmp_path, **options)
+    losses = run_example('qwen3_5_moe_4_nodes.sh', tiny('qwen3_5_moe'), dataset, tmp_path, lr=3e-3, **options)
     assert len(losses) == 3
-    assert losses[-1] < losses[0]
+    assert losses[-1] < losses[0] - 0.1  # the example's own rate would not move a bf16 weight in three steps
 
 
 def test_npu_dpo_report_on_8_ranks(tiny, data, tmp_path):

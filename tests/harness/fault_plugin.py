@@ -7,8 +7,8 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2]))
 
+from swift_guard.preflight.rehearsal.ranks import skip_charts
 from tests.harness import faults
-from tests.harness.training import skip_charts
 
 
 def fill_the_disk():

@@ -78,17 +78,17 @@ _QWEN3_5_VISION = {
 }
 
 
-def _tokenizer():
+def tokenizer():
     """One token a byte."""
     from tokenizers import pre_tokenizers
     from transformers import Qwen2Tokenizer
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocab = {**{symbol: index for index, symbol in enumerate(alphabet)}, **TOKEN_IDS}
-    tokenizer = Qwen2Tokenizer(vocab=vocab, merges=[], eos_token='<|im_end|>', pad_token='<|endoftext|>')
-    tokenizer.add_special_tokens({'additional_special_tokens': SPECIAL_TOKENS})
-    tokenizer.chat_template = CHAT_TEMPLATE
-    return tokenizer
+    bytewise = Qwen2Tokenizer(vocab=vocab, merges=[], eos_token='<|im_end|>', pad_token='<|endoftext|>')
+    bytewise.add_special_tokens({'additional_special_tokens': SPECIAL_TOKENS})
+    bytewise.chat_template = CHAT_TEMPLATE
+    return bytewise
 
 
 def _save_random(auto_class, config, folder):
@@ -137,10 +137,16 @@ def _build_qwen3_5(family, folder):
     config.text_config.full_attention_interval = _QWEN3_5_TEXT['full_attention_interval']
     _save_random(transformers.AutoModelForImageTextToText, config, folder)
     _add_mtp_weights(folder / 'model.safetensors')
+    save_vision_processor(folder)
+
+
+def save_vision_processor(folder):
+    import transformers
+
     transformers.Qwen3VLProcessor(
         image_processor=transformers.Qwen2VLImageProcessor(patch_size=16),
         video_processor=transformers.Qwen3VLVideoProcessor(),
-        tokenizer=_tokenizer(),
+        tokenizer=tokenizer(),
         chat_template=CHAT_TEMPLATE,
     ).save_pretrained(folder)
 
@@ -155,7 +161,7 @@ def build(family, folder, seed=0):
     else:
         config = transformers.AutoConfig.for_model(family, **TEXT_MODELS[family])
         _save_random(transformers.AutoModelForCausalLM, config, folder)
-        _tokenizer().save_pretrained(folder)
+        tokenizer().save_pretrained(folder)
 
 
 if __name__ == '__main__':

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swift_guard.patches import PATCHES
+from swift_guard.preflight.rehearsal.ranks import skip_charts
 from tests.harness.ranks import Job, run_ranks
 
 OFFLINE = {'check_model': False, 'use_hf': True, 'report_to': 'tensorboard'}
@@ -42,13 +43,6 @@ def argv(flags):
             values = value if isinstance(value, list) else [value]
             words += [f'--{name}', *(str(each).lower() if isinstance(each, bool) else str(each) for each in values)]
     return words
-
-
-def skip_charts():
-    """Upstream ends every run by drawing a PNG for each metric, which takes longer than a tiny run."""
-    from swift.megatron.pipelines.train import sft
-
-    sft.plot_images = lambda *args: None
 
 
 def megatron_main(flags, *setups):

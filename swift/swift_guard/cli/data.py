@@ -4,17 +4,15 @@ import json
 import sys
 from typing import Any
 
+from swift_guard.log import printable
+
 FORMAT_VERSION = 1
 _BAR_WIDTH = 40
 
 
-def _printable(text: str) -> str:
-    return ''.join(char if char.isprintable() or char == '\n' else ascii(char)[1:-1] for char in text)
-
-
 def _highlighted(pieces: list[dict[str, Any]]) -> str:
     on, off = ('\033[1;32m', '\033[0m') if sys.stdout.isatty() else ('⟦', '⟧')
-    texts = ((_printable(piece['text']), piece['supervised']) for piece in pieces)
+    texts = ((printable(piece['text']), piece['supervised']) for piece in pieces)
     return ''.join(f'{on}{text}{off}' if supervised else text for text, supervised in texts)
 
 
@@ -22,7 +20,7 @@ def _show(overview: dict[str, Any]) -> None:
     print(f'\nKept: {overview["train_rows"]:,} training and {overview["validation_rows"]:,} validation rows')
     print(f'Dropped: {sum(overview["dropped"].values()):,}')
     for reason, count in overview['dropped'].items():
-        print(f'  {count:>9,}  {_printable(reason)}')
+        print(f'  {count:>9,}  {printable(reason)}')
     if bins := overview['lengths']:
         print('\nTokens in a row')
         for each in bins:
@@ -32,10 +30,10 @@ def _show(overview: dict[str, Any]) -> None:
         print(f'\n{name.capitalize()}, with the supervised tokens marked\n{_highlighted(pieces)}')
 
 
-def run(as_json: bool, flags: list[str]) -> int:
+def run(as_json: bool, words: list[str]) -> int:
     from swift_guard.preflight import data
 
-    overview = data.prepare(flags)
+    overview = data.prepare(words)
     if as_json:
         print(json.dumps({'format_version': FORMAT_VERSION, **overview}, indent=2))
     else:

@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import swift_guard
-from swift_guard.cli import cache, data, doctor, patches, why
+from swift_guard.cli import cache, data, doctor, patches, plan, rehearse, why
 from swift_guard.errors import SwiftGuardError
 
 
@@ -14,16 +14,26 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument('--version', action='version', version=f'swift-guard {swift_guard.__version__}')
     commands = parser.add_subparsers(title='commands')
-    for name, module in (('patches', patches), ('doctor', doctor), ('why', why), ('data', data), ('cache', cache)):
+    for module in (plan, rehearse, patches, doctor, why, data, cache):
+        name = module.__name__.rpartition('.')[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.add_argument('--json', dest='as_json', action='store_true', help='print JSON')
         if module is why:
             command.add_argument('output_dir', type=Path, metavar='OUTPUT_DIR')
         if module is cache:
             command.add_argument('--clear', action='store_true', help='delete every entry')
+        if module is plan:
+            command.add_argument('--device', help='H200, H100, A100, A800, H20, 910B or a size such as 48GiB')
+        if module is rehearse:
+            command.add_argument('--max-ranks', type=int, help='by default as many as memory allows, up to 32')
+        if module in (plan, rehearse):
+            command.usage = (
+                '%(prog)s [options] [NAME=VALUE ...] megatron COMMAND [CONFIG.yaml] [--flag value ...]'
+            )
         command.set_defaults(run=module.run)
     known, others = parser.parse_known_args(argv)
-    options = {**vars(known), 'flags': others} if vars(known).get('run') is data.run else vars(parser.parse_args(argv))
+    takes_a_job = vars(known).get('run') in (data.run, plan.run, rehearse.run)
+    options = {**vars(known), 'words': others} if takes_a_job else vars(parser.parse_args(argv))
     if 'run' not in options:
         parser.print_help()
         return 2
@@ -32,3 +42,7 @@ def main(argv: list[str] | None = None) -> int:
     except SwiftGuardError as error:
         print(f'swift-guard: {error}', file=sys.stderr)
         return 1
+
+
+if __name__ == '__main__':
+    sys.exit(main())

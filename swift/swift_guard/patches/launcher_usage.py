@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from swift_guard import settings
+from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch
 
 PATCH = Patch(
@@ -30,7 +31,6 @@ def check_the_command_line(original: Callable[..., None], route_mapping: Any = N
 
 
 def _check(words: list[str], commands: dict[str, str]) -> None:
-    import yaml
     from swift.cli import main as upstream
 
     from swift_guard.supervise import usage
@@ -51,8 +51,8 @@ def _check(words: list[str], commands: dict[str, str]) -> None:
     if '--use_ray' in flags:  # Ray jobs have a parser of their own
         return
     try:
-        upstream.parse_yaml_args(flags)
-    except (OSError, ValueError, TypeError, AttributeError, RecursionError, yaml.YAMLError) as error:
-        _refuse(f'megatron {command}: Cannot read {flags[0]} as a mapping of flags to values: {error}')
+        flags = usage.expanded(flags, upstream.parse_yaml_args)
+    except SwiftGuardError as error:
+        _refuse(f'megatron {command}: {error}')
     if mistakes := usage.mistakes(flags, usage.known_flags(command, Path(upstream.__file__).parents[1])):
         _refuse('\n'.join(f'megatron {command}: {mistake}' for mistake in mistakes))

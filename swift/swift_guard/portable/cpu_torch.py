@@ -8,13 +8,14 @@ import functools
 import resource
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 import torch.utils._device
 
 from swift_guard.device.redirect import FACTORIES, names_default_accelerator
+from swift_guard.patching.temporary import swapped
 
 CPU = torch.device('cpu')
 
@@ -84,7 +85,7 @@ def _move_to_cpu(move: Callable[..., Any]) -> Callable[..., Any]:
 
 def _type(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     result = torch._C.TensorBase.type(self, *args, **kwargs)
-    return _TypeName(result) if isinstance(result, str) else result
+    return _TypeName(result.replace('torch.meta.', 'torch.')) if isinstance(result, str) else result
 
 
 def _allowing_uneven_parts(all_gather: Callable[..., Any]) -> Callable[..., Any]:
@@ -144,3 +145,18 @@ def install() -> None:
     for module in (torch.cuda, torch.cuda.random):
         module.get_rng_state = _returning(torch.get_rng_state)
         module.set_rng_state = lambda new_state, device=None: torch.set_rng_state(new_state)
+
+
+def on_meta() -> AbstractContextManager[Any]:
+    """Within the block, what is meant for the accelerator gets no memory at all."""
+    move = torch.Tensor.to
+
+    def stay_on_meta(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if (self.is_meta or isinstance(self, torch.nn.Parameter)) and args and isinstance(args[0], (str, torch.device)):
+            args = ('meta', *args[1:])
+        return move(self, *args, **kwargs)
+
+    stack = ExitStack()
+    stack.enter_context(swapped(sys.modules[__name__], CPU=torch.device('meta')))
+    stack.enter_context(swapped(torch.Tensor, to=stay_on_meta, cuda=lambda self, *args, **kwargs: self.to('meta')))
+    return stack

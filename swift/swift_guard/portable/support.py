@@ -48,11 +48,10 @@ def unsupported(feature: str) -> type:
     return Unsupported
 
 
+def unsupported_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: flags[name] for name, needs in _NEEDS_NATIVE_KERNELS.items() if name in flags and needs(flags[name])}
+
+
 def refuse_unsupported_flags(args: Any) -> None:
-    flags = [
-        f'--{flag} {str(getattr(args, flag)).lower()}'
-        for flag, is_unsupported in _NEEDS_NATIVE_KERNELS.items()
-        if is_unsupported(getattr(args, flag))
-    ]
-    if flags:
-        refuse(', '.join(flags))
+    if flags := unsupported_flags(vars(args)):
+        refuse(', '.join(f'--{name} {str(value).lower()}' for name, value in flags.items()))

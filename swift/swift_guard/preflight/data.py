@@ -15,7 +15,7 @@ from swift_guard.supervise import usage
 BINS, SAMPLE_TOKENS = 10, 2000
 
 
-def _arguments_class() -> Any:
+def arguments_class() -> Any:
     from swift.arguments import BaseArguments
 
     fields: list[Any] = [
@@ -32,11 +32,11 @@ def _parse(words: list[str]) -> Any:
     from swift.cli import main as launcher
     from swift.utils import parse_args
 
-    launcher.parse_yaml_args(words)
+    words = usage.expanded(words, launcher.parse_yaml_args)
     known = usage.known_flags('rlhf', Path(launcher.__file__).parents[1])
     if mistakes := usage.mistakes(words, known):
         raise SwiftGuardError(' '.join(mistakes))
-    arguments = _arguments_class()
+    arguments = arguments_class()
     for_the_trainer = known - {field.name for field in dataclasses.fields(arguments)}
     kept, skipping, given = [], False, set()
     for word in words:
@@ -53,17 +53,23 @@ def _parse(words: list[str]) -> Any:
     return args
 
 
-def _pipeline(args: Any) -> Any:
+def load_processor(args: Any) -> tuple[Any, Any]:
+    """And a model without weights, if the template needs one."""
     import torch
-    from swift.pipelines import SwiftSft
 
-    pipeline = SwiftSft.__new__(SwiftSft)  # its own constructor loads the weights
-    pipeline.args, pipeline.train_msg = args, {}
     template_class = args.template_meta.template_cls
     needs_a_model = args.model_meta.is_multimodal and template_class and template_class.use_model
     with torch.device('meta'):
         options = {'return_dummy_model': True} if needs_a_model else {'load_model': False}
-        pipeline.model, pipeline.processor = args.get_model_processor(**options, download_model=False)
+        return args.get_model_processor(**options, download_model=False)
+
+
+def _pipeline(args: Any) -> Any:
+    from swift.pipelines import SwiftSft
+
+    pipeline = SwiftSft.__new__(SwiftSft)  # its own constructor loads the weights
+    pipeline.args, pipeline.train_msg = args, {}
+    pipeline.model, pipeline.processor = load_processor(args)
     pipeline._prepare_template()
     pipeline.template.set_mode('rlhf' if args.rlhf_type else 'train')
     pipeline._save_val_dataset = pipeline._show_dataset = lambda *_: None

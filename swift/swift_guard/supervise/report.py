@@ -7,6 +7,7 @@ from typing import Any
 
 from swift_guard import record
 from swift_guard.errors import SwiftGuardError
+from swift_guard.log import printable
 from swift_guard.supervise.remedies import advice_for
 
 FOLDER = 'swift_guard_failures'
@@ -53,10 +54,6 @@ def newest(output_dir: Path) -> Report | None:
     return best
 
 
-def _printable(text: str) -> str:
-    return ''.join(char if char.isprintable() or char == '\n' else ascii(char)[1:-1] for char in text)
-
-
 def render(report: Report, *, brief: bool = False) -> str:
     """`brief` is for the log, where Python prints tracebacks itself."""
     verdict, cause = report['verdict'], report['cause'] or {}
@@ -74,4 +71,4 @@ def render(report: Report, *, brief: bool = False) -> str:
         lines += ['', f'Rank {group["ranks"]}: {group["doing"]}, {group["when"]}', *stack]
     if advice := advice_for(f'{verdict}\n{cause.get("error", "")}'):
         lines += ['', f'Remedy: {advice}']
-    return _printable('\n'.join(lines))
+    return printable('\n'.join(lines))

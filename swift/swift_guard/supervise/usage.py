@@ -4,9 +4,10 @@ The flags are read from upstream's source, as importing its argument classes tak
 """
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from swift_guard.errors import SwiftGuardError
 from swift_guard.settings import did_you_mean
 
 MAX_FLAG_LENGTH = 200
@@ -43,6 +44,18 @@ def known_flags(command: str, package: Path) -> set[str]:
     defaults = {ast.unparse(field.target): field.value for field in _fields(_COMMANDS[command][0], classes)}
     negations = {f'no_{name}' for name, value in defaults.items() if getattr(value, 'value', None) is True}
     return {*defaults, *negations}
+
+
+def expanded(words: list[str], read_config_file: Callable[[list[str]], None]) -> list[str]:
+    """With a leading YAML or JSON file replaced by its flags. Its ENV block is set in this process."""
+    import yaml
+
+    flags = list(words)
+    try:
+        read_config_file(flags)
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError, yaml.YAMLError) as error:
+        raise SwiftGuardError(f'Cannot read {words[0]} as a mapping of flags to values: {error}') from None
+    return flags
 
 
 def flag_name(word: str) -> str | None:

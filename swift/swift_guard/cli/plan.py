@@ -1,0 +1,92 @@
+"""Check a job's flags and layout, and estimate its memory. Takes the job's own command."""
+
+import itertools
+import json
+from typing import Any
+
+from swift_guard import settings
+from swift_guard.cli.findings import refused, say, show_findings
+from swift_guard.errors import SwiftGuardError
+
+FORMAT_VERSION = 1
+_BAR_WIDTH = 60
+_MARKS = {
+    'weights': 'W',
+    'gradients': 'G',
+    'optimizer': 'O',
+    'activations': 'A',
+    'logits': 'L',
+    'reference': 'R',
+    'runtime': '+',
+}
+
+
+def _gib(size: float) -> str:
+    return f'{size / 2**30:,.1f}'
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ', '.join(f'{run[0]}-{run[-1]}' if len(run) > 1 else str(run[0]) for run in runs) or 'none'
+
+
+def _bar(parts: dict[str, int], capacity: int, scale: int) -> str:
+    """`|` marks the device's size."""
+    bar = ''
+    for mark, end in zip(_MARKS.values(), itertools.accumulate(parts[name] for name in _MARKS), strict=True):
+        bar = bar.ljust(round(end / scale * _BAR_WIDTH), mark)
+    limit = round(capacity / scale * _BAR_WIDTH)
+    return f'{bar[:limit].ljust(limit, ".")}|{bar[limit:]}'.ljust(_BAR_WIDTH + 1)
+
+
+def _show_memory(report: dict[str, Any]) -> None:
+    from swift_guard.preflight.job import as_flags
+
+    device, peak = report['device'], max(stage['peak'] for stage in report['stages'])
+    print(
+        f'{report["nodes"]} x {report["ranks_per_node"]} ranks: {report["layout"]}. A step is '
+        f'{report["micro_batches"]} micro-batches of up to {report["tokens_in_a_micro_batch"]:,} tokens a rank.'
+    )
+    for index, stage in enumerate(report['stages']):
+        parts = stage['bytes']
+        print(f'\nStage {index}: layers', ', '.join([_ranges(stage['layers']), *stage['also']]))
+        print(f'  {_bar(parts, device["bytes"], max(peak, device["bytes"]))} {_gib(stage["peak"])} GiB')
+        print('  ' + '  '.join(f'{mark} {name} {_gib(parts[name])}' for name, mark in _MARKS.items() if parts[name]))
+    print(f'\nHost memory: {_gib(report["host_bytes_a_node"])} GiB a node.', end=' ')
+    print(f'A checkpoint: {_gib(report["checkpoint_bytes"])} GiB.\n')
+    show_findings(report)
+    for suggestion in report['suggestions']:
+        say('hint', f'{suggestion["variable"]} would save {_gib(suggestion["saves"])} GiB.')
+    verdict = f'about {_gib(peak)} of {_gib(device["bytes"])} GiB ({device["name"]}), if samples reach --max_length.'
+    say(*(('OK', f'It fits: {verdict}') if report['ok'] else ('FAULT', f'It does not fit: {verdict}')))
+    for index, other in enumerate(report['alternatives']):
+        changes = ' '.join(filter(None, [*other['variables'], as_flags(other['flags'])]))
+        say('  or' if index else '  try', f'{changes} ({_gib(other["peak"])} GiB)')
+    if not report['ok'] and not report['alternatives']:
+        say('  try', 'more nodes, a lower --max_length or --tuner_type lora: no nearby layout fits.')
+
+
+def _plan(words: list[str], device: str | None) -> dict[str, Any]:
+    from swift_guard.preflight import sandbox
+    from swift_guard.preflight.planning import plan
+
+    try:
+        settings.device_bytes(device or '')
+    except ValueError:
+        raise SwiftGuardError(f'--device {device!r:.60} is not known. Give {settings.PLAN_DEVICE.accepts}.') from None
+    with sandbox.entered(words) as (job, box):
+        return plan.make(job, device or settings.PLAN_DEVICE.get(), box)
+
+
+def run(as_json: bool, device: str | None, words: list[str]) -> int:
+    try:
+        report = _plan(words, device)
+    except SwiftGuardError as error:
+        report = refused(error)
+    if as_json:
+        print(json.dumps({'format_version': FORMAT_VERSION, **report}, indent=2))
+    elif 'stages' in report:
+        _show_memory(report)
+    else:
+        show_findings(report)
+    return 0 if report['ok'] else 1

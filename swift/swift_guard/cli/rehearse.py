@@ -1,0 +1,47 @@
+"""Run a job on CPU ranks with a shrunken model: train, evaluate, save and resume. Takes the job's own command."""
+
+import json
+import os
+from typing import Any
+
+from swift_guard.cli.findings import refused, say, show_findings
+from swift_guard.errors import SwiftGuardError
+
+FORMAT_VERSION = 1
+
+
+def _show(report: dict[str, Any]) -> None:
+    print(f'{report["ranks"]} CPU ranks: {report["layout"]}\n')
+    say('changed', '; '.join(report['changed']))
+    show_findings(report)
+    for check in report['checks']:
+        say('FAULT' if check['status'] == 'fault' else check['status'], f'{check["name"]}: {check["detail"]}')
+    print()
+    if report['ok']:
+        say('OK', f'The job runs. A rehearsal cannot show {report["cannot_show"]}.')
+    else:
+        say('FAULT', f"The job failed its rehearsal. The ranks' output is in {report['log']}")
+
+
+def _rehearse(words: list[str], max_ranks: int | None) -> dict[str, Any]:
+    from swift_guard.preflight import sandbox
+    from swift_guard.preflight.rehearsal import rehearse
+
+    if max_ranks is not None and not 1 <= max_ranks <= 256:
+        raise SwiftGuardError('--max-ranks must be from 1 to 256.')
+    with open(os.dup(2), 'w', buffering=1) as terminal, sandbox.entered(words) as (job, box):
+        return rehearse.perform(job, max_ranks, box, tell=lambda news: print(news, file=terminal))
+
+
+def run(as_json: bool, max_ranks: int | None, words: list[str]) -> int:
+    try:
+        report = _rehearse(words, max_ranks)
+    except SwiftGuardError as error:
+        report = refused(error)
+    if as_json:
+        print(json.dumps({'format_version': FORMAT_VERSION, **report}, indent=2))
+    elif 'checks' in report:
+        _show(report)
+    else:
+        show_findings(report)
+    return 0 if report['ok'] else 1

@@ -1,0 +1,129 @@
+"""Run functions in forks of this process, which has imported the stack once."""
+
+import contextlib
+import dis
+import linecache
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from swift_guard.cluster.children import children_die_with_parent
+from swift_guard.errors import SwiftGuardError
+
+_UPSTREAM = ('/megatron/', '/mcore_bridge/', '/swift/')
+
+
+@dataclass
+class Failure:
+    message: str
+    context: str = ''  # upstream's source lines around the error, which often name a flag that the message does not
+    reached: tuple[int, ...] = ()  # the traceback's line numbers: a later error has greater ones
+    index: int = 0
+
+    @classmethod
+    def of(cls, error: BaseException) -> 'Failure':
+        trace = traceback.extract_tb(error.__traceback__)
+        frames = [frame for frame in trace if _is_upstream(frame.filename)]
+        lines = [
+            linecache.getline(frame.filename, (frame.lineno or 0) + offset)
+            for frame in frames[-2:]
+            for offset in range(-2, 2)
+        ]
+        text = ' '.join(str(error).split())[:600]
+        if not text and frames:
+            text = f'Upstream requires: {(frames[-1].line or "").removeprefix("assert ")}'
+        elif not (isinstance(error, SwiftGuardError) or is_a_refusal(error)):
+            text = f'{type(error).__name__}: {text}'
+        return cls(text, ''.join(lines), tuple(frame.lineno or 0 for frame in trace))
+
+
+def _is_upstream(file: str) -> bool:
+    return '/swift_guard/' not in file and any(package in file for package in _UPSTREAM)
+
+
+def is_a_refusal(error: BaseException) -> bool:
+    """Whether upstream raised it on purpose, with `raise` or `assert`."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None:
+        return False
+    code = last.tb_frame.f_code
+    return _is_upstream(code.co_filename) and dis.opname[code.co_code[last.tb_lasti]] == 'RAISE_VARARGS'
+
+
+def _child(work: Callable[[], Any], pipe: Any, log: Path) -> None:
+    os.setsid()
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    sys.stdout = sys.stderr = open(descriptor, 'w', buffering=1)  # noqa: SIM115
+    multiprocessing.set_start_method('fork', force=True)
+    try:
+        outcome = work()
+    except BaseException as error:
+        traceback.print_exc()
+        outcome = Failure.of(error)
+    pipe.send(outcome)
+    pipe.close()
+    if isinstance(outcome, Failure):
+        time.sleep(60)  # until it is ended: if it left first, a peer's lost connection could be taken for the cause
+    os._exit(0)
+
+
+def _end(process: Any) -> None:
+    """With its helpers, which share its process group."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.join()
+
+
+def _outcome(pipe: Any, process: Any) -> Any:
+    if pipe.poll():
+        with contextlib.suppress(EOFError):
+            return pipe.recv()
+    process.join()
+    return Failure(f'The process died with exit code {process.exitcode}. -9 usually means that memory ran out.')
+
+
+def run(works: Sequence[Callable[[], Any]], log: Path, *, as_ranks: bool = False, seconds: float = 900) -> list[Any]:
+    """Each function's result or Failure. Ranks all run at once, and only the first failure among them is returned."""
+    context, deadline = multiprocessing.get_context('fork'), time.monotonic() + seconds
+    waiting, running, started, outcomes = list(enumerate(works)), {}, [], {}
+    at_once = len(works) if as_ranks else min(8, os.cpu_count() or 1)
+    try:
+        while waiting or running:
+            while waiting and len(running) < at_once:
+                index, work = waiting.pop(0)
+                pipe, theirs = context.Pipe(duplex=False)
+                started.append(process := context.Process(target=_child, args=(work, theirs, log)))
+                with children_die_with_parent():
+                    process.start()
+                theirs.close()
+                running[pipe] = index, process
+            ready = multiprocessing.connection.wait(list(running), timeout=1)
+            for pipe in ready or [pipe for pipe, (_, process) in running.items() if not process.is_alive()]:
+                index, process = running.pop(pipe)
+                outcomes[index] = outcome = _outcome(pipe, process)
+                if as_ranks and isinstance(outcome, Failure):
+                    outcome.index = index
+                    return [outcome]
+            if running and time.monotonic() > deadline:
+                return [Failure(f'It had not finished after {seconds:g} s, and was ended.')] * len(works)
+    finally:
+        for process in started:
+            _end(process)
+    return [outcomes[index] for index in range(len(works))]
+
+
+def first_failure(outcomes: Sequence[Any]) -> Failure | None:
+    return next((outcome for outcome in outcomes if isinstance(outcome, Failure)), None)

@@ -1,0 +1,1 @@
+"""Check a job and estimate its memory, without weights or an accelerator."""

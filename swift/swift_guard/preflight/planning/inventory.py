@@ -1,0 +1,120 @@
+"""What one rank of a built stage holds, counted from the trainer's own tensors."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from swift_guard.checkpoint.space import share_of_a_checkpoint
+
+_FP32 = 4
+
+
+@dataclass(frozen=True)
+class Layer:
+    number: int  # from 1
+    linear_attention: bool
+    experts: bool
+
+
+@dataclass
+class Stage:
+    chunks: list[list[Layer]]  # more than one under virtual pipelining
+    parts: list[str]  # beside the layers
+    mtp_layers: list[Layer]
+    weights: int
+    expert_weights: int  # of `weights`
+    gradients: int
+    optimizer: int
+    host_optimizer: int
+    reference: int
+    checkpoint: float
+    config: Any  # the plain values of Megatron's config, and of the resolved flags
+    args: Any
+
+
+def _language_model(model: Any) -> Any:
+    return getattr(model, 'language_model', model)
+
+
+def layers_of(model: Any) -> list[Any]:
+    layers = _language_model(model).decoder.layers
+    return [layer for layer in layers if hasattr(layer, 'self_attention') and hasattr(layer, 'mlp')]
+
+
+def _describe(layer: Any) -> Layer:
+    linear = not hasattr(layer.self_attention, 'core_attention')
+    return Layer(layer.layer_number, linear_attention=linear, experts=hasattr(layer.mlp, 'experts'))
+
+
+def _bytes(tensors: Iterable[Any]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def _elements(param_groups: list[dict[str, Any]]) -> int:
+    return sum(param.numel() for group in param_groups for param in group['params'])
+
+
+def _optimizer_bytes(wrapper: Any, args: Any) -> tuple[int, int]:
+    """On the device and on the host. The moments do not exist before the first step."""
+    import torch
+
+    if (inner := wrapper.optimizer) is None:
+        return 0, 0
+    copies = getattr(wrapper, 'shard_fp32_from_float16_groups', None) or getattr(
+        wrapper, 'fp32_from_float16_groups', ()
+    )
+    masters = sum(map(_bytes, copies))
+    moments = _FP32 if args.optimizer == 'sgd' else 2 * _FP32
+    if hasattr(inner, 'cpu_param_groups'):
+        on_device = [param for group in inner.gpu_param_groups for param in group['params']]
+        masters += _bytes(param for param in on_device if param in inner.fp32_param_to_orig_param)
+        # The host has its own copy of each weight and gradient.
+        host = _elements(inner.cpu_param_groups) * (2 * _FP32 + moments)
+        return masters + _elements(inner.gpu_param_groups) * moments, host
+    if args.use_precision_aware_optimizer:
+        moments = args.exp_avg_dtype.itemsize + args.exp_avg_sq_dtype.itemsize
+        if not masters:
+            as_remainder = args.torch_dtype == torch.bfloat16 and args.main_params_dtype == torch.float32
+            masters = _elements(inner.param_groups) * (2 if as_remainder else args.main_params_dtype.itemsize)
+    return masters + _elements(inner.param_groups) * moments, 0
+
+
+def _plain(holder: Any) -> SimpleNamespace:
+    kinds = (bool, int, float, str, type(None))
+    values = {name: value for name, value in vars(holder).items() if isinstance(value, kinds)}
+    return SimpleNamespace(**values, recompute=list(holder.recompute_modules or ()))
+
+
+def take(trainer: Any, args: Any) -> Stage:
+    """`args` has the flags that the portable backend had to leave out."""
+    models, optimizer = trainer.unwrapped_models, trainer.optimizer
+    parameters = [parameter for model in models for parameter in model.parameters()]
+    buffers = [each for model in trainer.wrapped_models for each in (*model.buffers, *model.expert_parallel_buffers)]
+    states = [_optimizer_bytes(each, args) for each in getattr(optimizer, 'chained_optimizers', [optimizer])]
+    last = _language_model(models[-1])
+    mtp = last.mtp.layers if getattr(last, 'mtp_process', False) else []
+    parts = {
+        'vision': getattr(models[0], 'visual', None) is not None,
+        'embedding': models[0].pre_process,
+        'MTP': bool(mtp),
+        'head': last.post_process,
+    }
+    config = _plain(trainer.config)
+    config.element_size = args.torch_dtype.itemsize
+    flags = _plain(args)
+    flags.unfused_attention = args.attention_backend.name in ('unfused', 'local')
+    return Stage(
+        chunks=[[_describe(layer) for layer in layers_of(model)] for model in models],
+        parts=[name for name, held in parts.items() if held],
+        mtp_layers=[_describe(layer.transformer_layer) for layer in mtp],
+        weights=_bytes(parameters),
+        expert_weights=_bytes(p for model in models for name, p in model.named_parameters() if '.experts.' in name),
+        gradients=_bytes(buffer.grad_data for buffer in buffers),
+        optimizer=sum(device for device, _ in states),
+        host_optimizer=sum(host for _, host in states),
+        reference=_bytes(p for model in getattr(trainer, 'ref_models', ()) for p in model.parameters()),
+        checkpoint=share_of_a_checkpoint(args, models),
+        config=config,
+        args=flags,
+    )

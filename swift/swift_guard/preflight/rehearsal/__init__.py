@@ -1,0 +1,1 @@
+"""Run a job with a shrunken model on CPU ranks."""

@@ -1,0 +1,140 @@
+"""A narrow, shallow model of the same architecture, with the same heads and experts."""
+
+import itertools
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from swift_guard.preflight.job import ETP, FIRST, LAST, PP, TP, VPP, Job
+
+HIDDEN, VOCABULARY, MAX_COPIED_BYTES = 64, 1024, 256 << 20
+_WEIGHTS = ('.safetensors', '.bin', '.pt', '.pth', '.gguf', '.index.json')
+_HEAD_SIZES = {
+    **dict.fromkeys(('linear_key_head_dim', 'linear_value_head_dim', 'qk_rope_head_dim'), 8),
+    **dict.fromkeys(('qk_nope_head_dim', 'v_head_dim', 'q_lora_rank', 'kv_lora_rank'), 16),
+}
+_TEXT_PARTS = ('text_config', 'llm_config', 'language_config', 'thinker_config')
+
+
+def _merged(defaults: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
+    parts = [key for key in written if key.endswith('_config') and written[key] and defaults.get(key)]
+    return {**defaults, **written, **{key: _merged(defaults[key], written[key]) for key in parts}}
+
+
+def _text_part(config: dict[str, Any]) -> dict[str, Any]:
+    return next((_text_part(config[key]) for key in _TEXT_PARTS if config.get(key)), config)
+
+
+def _towers(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for key, value in config.items():
+        if key in _TEXT_PARTS and value:
+            yield from _towers(value)
+        elif key in ('vision_config', 'audio_config') and value:
+            yield value
+
+
+def _depths(job: Job, layers: int) -> Iterator[tuple[int, dict[str, int]]]:
+    """Depths that the job's stages divide, each with its flags for uneven stages."""
+    chunks, uneven = job[VPP] or 1, [name for name in (FIRST, LAST) if job[name]]
+    counted = job['account_for_embedding_in_pipeline_split'] + job['account_for_loss_in_pipeline_split']
+    for each, extra in itertools.product(range(1 + bool(counted), layers), range(1, 5)):
+        sizes = dict.fromkeys(uneven, (each + extra) * chunks)
+        yield sum(sizes.values()) + (job[PP] - len(uneven)) * each * chunks - counted, sizes
+
+
+def _shallow(text: dict[str, Any], job: Job) -> dict[str, int]:
+    """Keeps every kind of layer, and the kind of the last, which MTP copies."""
+    layers = text['num_hidden_layers']
+    by_layer = {key: value for key, value in text.items() if isinstance(value, list) and len(value) == layers}
+    dense = [index < (text.get('first_k_dense_replace') or 0) for index in range(layers)]
+    kinds = [str(kind) for kind in zip(dense, *by_layer.values(), strict=True)]
+    if job['pipeline_model_parallel_layout'] or layers <= 4:
+        return {}
+    for depth, sizes in _depths(job, layers):
+        if 2 <= depth < layers and kinds[depth - 1] == kinds[-1] and set(kinds[:depth]) == set(kinds):
+            text.update({key: value[:depth] for key, value in by_layer.items()}, num_hidden_layers=depth)
+            return sizes
+    return {}
+
+
+def _narrow_heads(text: dict[str, Any]) -> None:
+    ropes = [text[key] for key in ('rope_parameters', 'rope_scaling') if text.get(key)]
+    rotated = next(filter(None, (each.get('partial_rotary_factor') for each in (*ropes, text))), 1)
+    size = text.get('head_dim') or text['hidden_size'] // text['num_attention_heads']
+    latent = 'qk_rope_head_dim' in text  # there head_dim is the rotated part
+    text['head_dim'] = min(size, _HEAD_SIZES['qk_rope_head_dim'] if latent else max(16, round(8 / rotated)))
+    for rope in ropes:
+        if 'mrope_section' in rope and text['head_dim'] != size:
+            rope['mrope_section'] = [int(text['head_dim'] * rotated) // 2 - 2, 1, 1]
+
+
+def _narrow(text: dict[str, Any], job: Job) -> None:
+    _narrow_heads(text)
+    ffn = math.lcm(16, job[TP], job[ETP])
+    sizes = {**_HEAD_SIZES, 'hidden_size': math.lcm(HIDDEN, job[TP]), 'vocab_size': VOCABULARY}
+    sizes.update({key: ffn if 'moe' in key else 2 * ffn for key in text if 'intermediate_size' in key})
+    text.update({key: size for key, size in sizes.items() if isinstance(text.get(key), int) and text[key] > size})
+    if 'qk_head_dim' in text:
+        text['qk_head_dim'] = text['qk_nope_head_dim'] + text['qk_rope_head_dim']
+
+
+def _shrink_tower(tower: dict[str, Any], hidden_before: int, hidden: int) -> None:
+    heads = next(filter(None, map(tower.get, ('num_heads', 'num_attention_heads', 'encoder_attention_heads'))), 1)
+    width = next((key for key in ('embed_dim', 'd_model', 'hidden_size') if key in tower), None)
+    for key, value in tower.items():
+        if key == width:
+            tower[key] = min(value, 4 * heads)
+        elif key in ('depth', 'num_hidden_layers', 'encoder_layers'):
+            tower[key] = 1
+        elif key.endswith('_indexes') and value:
+            tower[key] = [0]
+        elif key in ('intermediate_size', 'encoder_ffn_dim'):
+            tower[key] = min(value, 32)
+        elif key in ('out_hidden_size', 'hidden_size', 'output_dim') and value == hidden_before:
+            tower[key] = hidden
+
+
+def write_config(job: Job, loaded: Any, folder: Path) -> tuple[Job, list[str]]:
+    """With the tokenizer's and the processor's files. `loaded` is the real config, with its defaults filled in."""
+    source = Path(job['model'])
+    folder.mkdir()
+    for path in source.iterdir():
+        if path.is_file() and not path.name.endswith(_WEIGHTS) and path.stat().st_size < MAX_COPIED_BYTES:
+            shutil.copyfile(path, folder / path.name)
+    config = _merged(
+        json.loads(loaded.to_json_string(use_diff=False)), json.loads((source / 'config.json').read_text())
+    )
+    config.pop('quantization_config', None)
+    text = _text_part(config)
+    before = dict(text)
+    uneven_stages = _shallow(text, job)
+    _narrow(text, job)
+    for tower in _towers(config):
+        _shrink_tower(tower, before['hidden_size'], text['hidden_size'])
+    for part in (config, text):
+        part['pad_token_id'] = None  # transformers would look for it in the embedding
+    (folder / 'config.json').write_text(json.dumps(config, indent=2))
+    names = {'num_hidden_layers': 'layers', 'hidden_size': 'width', 'vocab_size': 'vocabulary'}
+    changes = [f'{name} {before[key]:,} to {text[key]:,}' for key, name in names.items() if before[key] != text[key]]
+    return job.changed(model=str(folder), **uneven_stages), changes
+
+
+def fold_the_vocabulary() -> None:
+    """Token ids wrap around inside the model, so the real tokenizer and template can stay as they are."""
+    from mcore_bridge.model import GPTModel
+    from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
+
+    embed, predict = LanguageModelEmbedding.forward, GPTModel._postprocess
+
+    def folded_embed(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        return embed(self, input_ids.fmod(self.config.padded_vocab_size), *args, **kwargs)
+
+    def folded_predict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs['labels'] is not None and self.config.task_type == 'causal_lm':
+            kwargs['labels'].fmod_(self.config.padded_vocab_size)  # -100 stays
+        return predict(self, *args, **kwargs)
+
+    LanguageModelEmbedding.forward, GPTModel._postprocess = folded_embed, folded_predict
