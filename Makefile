@@ -3,9 +3,10 @@ PYTHON312 ?= python3.12
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
+NODE_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-py312 matrix soak bench-data bench-supervision test-8-ranks test-16-ranks test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-py312 matrix soak bench compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -37,6 +38,16 @@ matrix: install
 soak: install
 	$(BIN)/python -m pytest -m long -s tests/supervise/test_soak.py
 
+# On a GPU if there is one, and then with the machine's own stack if there is no .venv.
+bench:
+	$(NODE_PYTHON) -u -m scripts.bench $(PARTS)
+
+compare-memory: install
+	$(BIN)/python -m scripts.compare_memory
+
+test-preflight: install
+	$(BIN)/python -m pytest -m long tests/preflight
+
 bench-data: install
 	$(BIN)/python -m scripts.bench_data
 
@@ -65,4 +76,4 @@ docs: install
 
 # Uses the machine's own stack when there is no .venv: a GPU node has the kernels that matter.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest -m accelerator -v -rs $(PYTEST_FLAGS)
+	$(NODE_PYTHON) -m pytest -m accelerator -v -rs $(PYTEST_FLAGS) tests/attention tests/loss tests/portable

@@ -42,14 +42,17 @@ def time_steps() -> Callable[[], tuple[float, float]]:
     return lambda: (statistics.median(times), background[0])
 
 
+def tiny_job(folder: Path) -> dict[str, Any]:
+    in_process(tiny_models.build, 'qwen3', folder / 'model')
+    flags = {**EXACT, 'model': folder / 'model', 'model_type': 'qwen3', 'template': 'chatml', 'train_iters': STEPS}
+    return {**flags, 'dataset': datasets.write_jsonl(folder / 'rows.jsonl', datasets.chat_rows(64))}
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ.update(HF_HUB_OFFLINE='1', MODELSCOPE_CACHE=name, HF_DATASETS_CACHE=name)
-        in_process(tiny_models.build, 'qwen3', folder / 'model')
-        flags = {**EXACT, 'model': folder / 'model', 'model_type': 'qwen3', 'template': 'chatml', 'train_iters': STEPS}
-        flags.update(dataset=datasets.write_jsonl(folder / 'rows.jsonl', datasets.chat_rows(64)))
-        flags.update(global_batch_size=2 * 2 * MICRO_BATCHES)
+        flags = {**tiny_job(folder), 'global_batch_size': 2 * 2 * MICRO_BATCHES}
         rounds = [
             [train(flags, folder / 'out', time_steps, ranks=2, env=env).job.succeeded().results[0] for env in (OFF, {})]
             for _ in range(ROUNDS)

@@ -39,7 +39,7 @@ def _chosen_hooks() -> list[Hooks]:
         # First, so that they are innermost: they stand in for the hardware under the fixes.
         hook_sets += portable.hooks()
     hook_sets += [patch for patch in PATCHES if patch.enabled()]
-    return [*hook_sets, record.HOOKS, mode.HOOKS] if MS_SWIFT.match() else hook_sets
+    return [mode.HOOKS, *hook_sets, record.HOOKS] if MS_SWIFT.match() else hook_sets
 
 
 def _new_finder() -> SwiftGuardFinder:

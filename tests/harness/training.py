@@ -31,6 +31,8 @@ EXACT = {
     'no_save_rng': True,
 }
 RESUMABLE = {'no_save_optim': False, 'no_save_rng': False}
+LEAN = {'SWIFT_GUARD_LEAN_HEAD': '1'}
+PRECOMPUTED = {'SWIFT_GUARD_PRECOMPUTE_REFERENCE': '1'}
 ON_GPU = {'SWIFT_GUARD_DEVICE': 'auto', 'SWIFT_GUARD_KERNELS': 'torch'}
 OFFLOAD = {'optimizer_cpu_offload': True, 'optimizer_offload_fraction': 0.5}
 

@@ -98,8 +98,8 @@ class Bench:
             flags['dataloader_multiprocessing_context'] = 'fork'
         return flags
 
-    def _outcome(self, configuration, disabled=''):
-        options = {'ranks': configuration.ranks, 'env': {'SWIFT_GUARD_DISABLE': disabled}}
+    def _outcome(self, configuration, *env):
+        options = {'ranks': configuration.ranks, 'env': dict(env)}
         run = train(self.flags(configuration), self._new_folder(), capture_first_gradients, **options)
         if any(run.job.exit_codes):
             errors = [error for error in run.job.errors if error]
@@ -112,11 +112,11 @@ class Bench:
         }
 
     def differences(self, configuration, env=None):
-        """Quantity -> (relative error, where). `env` switches patches off, but not in the runs compared with."""
-        actual = self.outcome(configuration, (env or {}).get('SWIFT_GUARD_DISABLE', ''))
+        """Quantity -> (relative error, where). `env` does not reach the runs compared with."""
+        actual = self.outcome(configuration, *(env or {}).items())
         if 'error' in actual:
             return {'crash': (float('inf'), actual['error'])}
-        one_rank = self.outcome(configuration.on_one_rank, '')
+        one_rank = self.outcome(configuration.on_one_rank)
         assert 'error' not in one_rank, one_rank['error']
         transformers = reference_history(self.job_flags(*configuration[:3]))
         if configuration.model == 'hybrid-mtp':  # transformers has no MTP head, and the first loss needs none

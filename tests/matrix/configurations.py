@@ -124,10 +124,10 @@ def covering():
     """Greedy and seeded. Once every pair is covered, random ones fill the list."""
     candidates = allowed()
     random.Random(0).shuffle(candidates)
-    chosen, covered = [], set()
+    chosen, covered, pairs_of = [], set(), {candidate: pairs(candidate) for candidate in candidates}
     for least_gain in (78, 50, 35, 24, 16, 10, 6, 4, 2, 1):
         for candidate in candidates:
-            if len(pairs(candidate) - covered) >= least_gain:
+            if len(pairs_of[candidate] - covered) >= least_gain:
                 chosen.append(candidate)
                 covered |= pairs(candidate)
     small = (each for each in candidates if 1 < each.ranks <= 4 and each not in chosen)

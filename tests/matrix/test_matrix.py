@@ -3,7 +3,7 @@
 import pytest
 
 from swift_guard.patches import PATCHES
-from tests.harness.training import without
+from tests.harness.training import LEAN, PRECOMPUTED, without
 from tests.matrix import table
 from tests.matrix.configurations import Configuration, allowed, covering, pairs
 
@@ -15,18 +15,21 @@ QUICK = [
 ]
 # Without that one, stock cannot offload in fp32 at all, which would hide its other faults.
 STOCK = without(*(patch.name for patch in PATCHES if patch.name != 'fp32-optimizer-shards'))
+OPTIONS = {**LEAN, **PRECOMPUTED}
 
 
 @pytest.mark.parametrize('configuration', QUICK, ids=str)
 def test_layout(bench, configuration):
     assert not bench.faults(configuration)
+    assert not bench.faults(configuration, OPTIONS)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize('configuration', covering(), ids=str)
 def test_every_layout(bench, configuration):
-    table.store(configuration, stock=bench.differences(configuration, STOCK), patched=bench.differences(configuration))
-    assert not bench.faults(configuration)
+    columns = zip(table.COLUMNS, (STOCK, None, OPTIONS), strict=True)
+    table.store(configuration, **{name: bench.differences(configuration, env) for name, env in columns})
+    test_layout(bench, configuration)
 
 
 def test_the_matrix_covers_every_allowed_pair():

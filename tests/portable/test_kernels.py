@@ -146,3 +146,34 @@ def test_adam_keeps_an_fp32_master_of_a_bf16_parameter_across_a_reload(remainder
     stored = actual.get_unscaled_state(param, 'master_param')
     assert_close(optimizers._join_master(param, stored) if remainders else stored, master)
     assert_close(param, master.bfloat16())
+
+
+def assert_close_in_bf16(actual, expected, inputs):
+    upstream = torch.randn_like(actual)
+    assert_close(actual, expected.bfloat16(), atol=5e-2, rtol=2e-2)
+    gradients = [torch.autograd.grad(output, inputs, upstream.to(output.dtype)) for output in (actual, expected)]
+    assert_close(*gradients, atol=1e-1, rtol=3e-2)
+
+
+def test_packed_attention_in_bf16():
+    """On a GPU this is torch's varlen kernel."""
+    lengths, layer = [5, 1, 30], attention.DotProductAttention(4, 16, window_size=(-1, 0))
+    inputs = [torch.randn(36, heads, 16, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
+    bounds = {'cu_seqlens_q': ends(lengths), 'cu_seqlens_kv': ends(lengths), 'max_seqlen_q': 30, 'max_seqlen_kv': 30}
+    actual = layer(*inputs, attn_mask_type='padding_causal', qkv_format='thd', **bounds)
+    assert_close_in_bf16(actual, token_by_token_attention(*(x.float() for x in inputs), lengths, 99), inputs)
+
+
+@pytest.mark.parametrize('counts', [[3, 0, 18, 0], [0, 0, 0, 0]])
+def test_grouped_experts_in_bf16(counts):
+    """On Hopper this is torch's grouped product."""
+    layer = linear.GroupedLinear(4, 16, 24, bias=False, params_dtype=torch.bfloat16)
+    x = torch.randn(sum(counts), 16, dtype=torch.bfloat16, requires_grad=True)
+    products = [run.float() @ weight.float().T for run, weight in zip(x.split(counts), layer.parameters(), strict=True)]
+    assert_close_in_bf16(layer(x, counts), torch.cat(products), [x, *layer.parameters()])
+
+
+def test_rms_norm_gradients():
+    x, weight = torch.randn(5, 3, 8, requires_grad=True), torch.randn(8, requires_grad=True)
+    expected = x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight
+    assert_same_values_and_gradients(norm.normalize(x, weight, None, 1e-5, False), expected, (x, weight))

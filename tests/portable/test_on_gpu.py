@@ -5,8 +5,19 @@ from importlib.util import find_spec
 import pytest
 
 from tests.harness.nodes import Nodes
-from tests.harness.reference import reference_history
-from tests.harness.training import BF16, OFFLOAD, ON_GPU, argv, logged_steps, resume_flags, train, without
+from tests.harness.reference import assert_matches, reference_history
+from tests.harness.training import (
+    BF16,
+    LEAN,
+    OFFLOAD,
+    ON_GPU,
+    PRECOMPUTED,
+    argv,
+    logged_steps,
+    resume_flags,
+    train,
+    without,
+)
 
 pytestmark = [
     pytest.mark.accelerator,
@@ -31,11 +42,12 @@ def test_native_kernels(sft, tmp_path):
     assert losses({**sft, **BF16}, tmp_path, 'native') == pytest.approx(reference_history(sft)['loss'], rel=2e-2)
 
 
-def test_the_reported_flags_that_fit_one_gpu(vision_sft, tmp_path):
+@pytest.mark.parametrize('env', [{}, LEAN], ids=['stock-head', 'lean-head'])
+def test_the_reported_flags_that_fit_one_gpu(vision_sft, tmp_path, env):
     fusions = dict.fromkeys(('moe_permute_fusion', 'moe_shared_expert_overlap', 'cross_entropy_loss_fusion'), True)
     recompute = {'recompute_granularity': 'full', 'recompute_method': 'uniform', 'recompute_num_layers': 1}
     flags = {**vision_sft, **BF16, **OFFLOAD, **fusions, **recompute, 'use_precision_aware_optimizer': True}
-    run = train({**flags, 'mtp_num_layers': 1}, tmp_path, env=ON_GPU)
+    run = train({**flags, 'mtp_num_layers': 1}, tmp_path, env={**ON_GPU, **env})
     assert run.losses == pytest.approx(reference_history(vision_sft)['loss'], rel=2e-2)
     assert run.record['device'] == 'cuda'
 
@@ -55,3 +67,12 @@ def test_the_offload_fault_and_its_fix(resumable, tmp_path):
     assert train(resume, tmp_path / 'patched', env=ON_GPU).losses == expected
     stock = train(resume, tmp_path / 'stock', env={**ON_GPU, **without('offload-checkpoint', 'resume-adam-step')})
     assert any(stock.job.exit_codes) or stock.losses != expected
+
+
+@pytest.mark.parametrize('job', ['sft', 'dpo'])
+def test_the_lean_head_and_the_precomputed_reference(request, tmp_path, job):
+    flags = request.getfixturevalue(job)
+    run = train(flags, tmp_path, env={**ON_GPU, **LEAN, **PRECOMPUTED})
+    assert_matches(run, reference_history(flags))
+    assert 'LEAN_HEAD has no effect' not in run.job.output
+    assert len(list(tmp_path.glob('reference_logps-*'))) == (job == 'dpo')

@@ -27,9 +27,7 @@ def main(argv: list[str] | None = None) -> int:
         if module is rehearse:
             command.add_argument('--max-ranks', type=int, help='by default as many as memory allows, up to 32')
         if module in (plan, rehearse):
-            command.usage = (
-                '%(prog)s [options] [NAME=VALUE ...] megatron COMMAND [CONFIG.yaml] [--flag value ...]'
-            )
+            command.usage = '%(prog)s [options] [NAME=VALUE ...] megatron COMMAND [CONFIG.yaml] [--flag value ...]'
         command.set_defaults(run=module.run)
     known, others = parser.parse_known_args(argv)
     takes_a_job = vars(known).get('run') in (data.run, plan.run, rehearse.run)

@@ -57,12 +57,17 @@ def _show_memory(report: dict[str, Any]) -> None:
     show_findings(report)
     for suggestion in report['suggestions']:
         say('hint', f'{suggestion["variable"]} would save {_gib(suggestion["saves"])} GiB.')
-    verdict = f'about {_gib(peak)} of {_gib(device["bytes"])} GiB ({device["name"]}), if samples reach --max_length.'
-    say(*(('OK', f'It fits: {verdict}') if report['ok'] else ('FAULT', f'It does not fit: {verdict}')))
+    need = f'Samples of {report["max_length"]:,} tokens need about {_gib(peak)} of {_gib(device["bytes"])} GiB'
+    if peak <= device['bytes']:
+        say('OK', f'It fits ({device["name"]}). {need}.')
+    elif report['ok']:
+        say('CAUTION', f'It fits ({device["name"]}) only up to {report["longest_that_fits"]:,} tokens. {need}.')
+    else:
+        say('FAULT', f'It does not fit ({device["name"]}). {need}.')
     for index, other in enumerate(report['alternatives']):
         changes = ' '.join(filter(None, [*other['variables'], as_flags(other['flags'])]))
         say('  or' if index else '  try', f'{changes} ({_gib(other["peak"])} GiB)')
-    if not report['ok'] and not report['alternatives']:
+    if peak > device['bytes'] and not report['alternatives']:
         say('  try', 'more nodes, a lower --max_length or --tuner_type lora: no nearby layout fits.')
 
 

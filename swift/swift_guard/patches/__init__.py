@@ -38,6 +38,8 @@ _NAMES = (
     'expert-gradients',
     'gated-delta-gradients',
     'mtp-context-parallel',
+    'lean-head',
+    'precompute-reference',
     'fp32-optimizer-shards',
     'offload-checkpoint',
     'resume-adam-step',

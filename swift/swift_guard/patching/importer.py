@@ -58,8 +58,8 @@ class SwiftGuardFinder:
                     wrap.apply(module)
 
     def _hooks(self, kind: str, name: str) -> list[Callable[..., Any]]:
-        enabled = (hooks for hooks in self.hook_sets if hooks.enabled())
-        return [hook for hooks in enabled for pattern, hook in getattr(hooks, kind) if _covers(pattern, name)]
+        declared = ((hooks, *entry) for hooks in self.hook_sets for entry in getattr(hooks, kind))
+        return [hook for hooks, pattern, hook in declared if _covers(pattern, name) and hooks.enabled()]
 
 
 def installed_finder() -> SwiftGuardFinder | None:

@@ -4,7 +4,9 @@ Functions are replaced outright. A TorchFunctionMode would tax every operator, a
 nor the recomputation inside `backward`.
 """
 
+import ctypes
 import functools
+import platform
 import resource
 import sys
 from collections.abc import Callable
@@ -65,10 +67,26 @@ def _factory_on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
         kwargs.pop('pin_memory', None)
         return factory(*args, **kwargs)
 
-    # TorchScript knows operators by identity.
-    if operator := torch.jit._builtins._find_builtin(factory):
-        torch.jit._builtins._register_builtin(on_cpu, operator)
-    return on_cpu
+    return _scriptable_as(factory, on_cpu)
+
+
+def _scriptable_as(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript knows operators by identity."""
+    if operator := torch.jit._builtins._find_builtin(original):
+        torch.jit._builtins._register_builtin(replacement, operator)
+    return replacement
+
+
+def _in_fp32(product: Callable[..., Any]) -> Callable[..., Any]:
+    """Sums in fp32 and rounds once, as an accelerator does."""
+
+    @functools.wraps(product)
+    def widened(*operands: Any, **options: Any) -> Any:
+        if options or len(operands) < 2 or not operands[0].dtype == operands[1].dtype == torch.bfloat16:
+            return product(*operands, **options)
+        return product(*(None if each is None else each.float() for each in operands)).bfloat16()
+
+    return _scriptable_as(product, widened)
 
 
 def _move_to_cpu(move: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,6 +125,14 @@ def _peak_memory(device: Any = None) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == 'darwin' else 1024)
 
 
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor's memory back, and the next one pays a page fault for every 4 KiB."""
+    if platform.libc_ver()[0] == 'glibc':
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def _returning(make: Callable[[], Any]) -> Callable[..., Any]:
     # A new function for each name: Dynamo rejects one object under two.
     return lambda *args, **kwargs: make()
@@ -118,6 +144,11 @@ def install() -> None:
     torch.utils._device._device_constructors()
     for name in FACTORIES:
         setattr(torch, name, _factory_on_cpu(getattr(torch, name)))
+
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        # Without bf16 instructions, torch multiplies in a plain loop that is many times slower.
+        for holder, name in ((torch, 'matmul'), (torch.Tensor, 'matmul'), (torch.nn.functional, 'linear')):
+            setattr(holder, name, _in_fp32(getattr(holder, name)))
 
     torch.nn.Module.to = _move_to_cpu(torch.nn.Module.to)
     torch.Tensor.to = _move_to_cpu(torch.Tensor.to)

@@ -6,6 +6,7 @@ import linecache
 import multiprocessing
 import multiprocessing.connection
 import os
+import re
 import signal
 import sys
 import time
@@ -37,12 +38,17 @@ class Failure:
             for frame in frames[-2:]
             for offset in range(-2, 2)
         ]
-        text = ' '.join(str(error).split())[:600]
+        text = ' '.join(re.sub(r'when instantiating \w+', '', str(error)).split())[:600]
         if not text and frames:
-            text = f'Upstream requires: {(frames[-1].line or "").removeprefix("assert ")}'
+            text = f'Upstream requires: {_statement(frames[-1]).removeprefix("assert ")}'
         elif not (isinstance(error, SwiftGuardError) or is_a_refusal(error)):
-            text = f'{type(error).__name__}: {text}'
+            text = f'{type(error).__name__}: {text}' + (f', in `{_statement(frames[-1])}`' if frames else '')
         return cls(text, ''.join(lines), tuple(frame.lineno or 0 for frame in trace))
+
+
+def _statement(frame: Any) -> str:
+    numbers = range(frame.lineno, (getattr(frame, 'end_lineno', None) or frame.lineno) + 1)
+    return ' '.join(linecache.getline(frame.filename, number).strip() for number in numbers)[:200]
 
 
 def _is_upstream(file: str) -> bool:

@@ -70,5 +70,6 @@ def mistakes(words: Iterable[str], known: set[str]) -> list[str]:
     if 'ignore_args_error' in names:
         return []
     unknown = [name for name in names if name not in known and not any(flag.startswith(name) for flag in known)]
-    flags = [f'--{flag}' for flag in sorted(known)]
+    # vLLM's flags resemble the trainer's, and few jobs mean them.
+    flags = [f'--{flag}' for flag in sorted(known) if not flag.startswith('vllm_') or 'vllm' in ''.join(unknown)]
     return [f'There is no flag --{name}.{did_you_mean(f"--{name}", flags)}' for name in unknown[:20]]

@@ -85,6 +85,12 @@ class DotProductAttention(torch.nn.Module):
             if layout == 'thd':
                 if core_attention_bias is not None:
                     refuse('An attention bias on packed input')
+                if max_seqlen_q and self._has_varlen_kernel(query, value, dropping):
+                    lengths = (cu_seqlens_q, cu_seqlens_kv, int(max_seqlen_q), int(max_seqlen_kv or max_seqlen_q))
+                    flash = torch.ops.aten._flash_attention_forward
+                    return flash(query, key, value, *lengths, 0.0, causal, False, scale=self.softmax_scale)[0].flatten(
+                        1
+                    )
                 return self._attend_packed(query, key, value, cu_seqlens_q, cu_seqlens_kv, causal)
             if self.cp_group is not None:
                 key, value = (self._whole_sequences(x, layout) for x in (key, value))
@@ -94,6 +100,12 @@ class DotProductAttention(torch.nn.Module):
             hidden = attention_mask if mask_type.startswith(('padding', 'arbitrary')) else None
             output = self._attend(query, key, value, causal, hidden, core_attention_bias)
         return output.transpose(0, 1).contiguous() if layout == 'sbhd' else output
+
+    def _has_varlen_kernel(self, query: Tensor, value: Tensor, dropping: bool) -> bool:
+        """torch's own flash attention takes all sequences in one call, and leaves their bounds on the device."""
+        size, plain = query.shape[-1], not dropping and self.cp_group is None and max(self.window_size or [0]) <= 0
+        fits = query.is_cuda and query.element_size() == 2 and size == value.shape[-1] and size % 8 == 0 and size <= 256
+        return plain and fits and torch.cuda.get_device_capability()[0] in (8, 9)
 
     def _whole_sequences(self, x: Tensor, layout: str) -> Tensor:
         tokens = layout.index('s')
@@ -140,8 +152,8 @@ class DotProductAttention(torch.nn.Module):
                 mask = mask & ~(hidden[..., positions, :] if hidden.shape[-2] > len(positions) else hidden)
             if bias is not None:
                 mask = torch.where(mask, bias.to(query.dtype), -torch.inf)
-        # Not enable_gqa: with it, some devices fall back to holding the whole score matrix.
-        copies = query.shape[2] // key.shape[2]
+        # With enable_gqa, devices other than the CPU can fall back to holding the whole score matrix.
+        copies = 1 if query.is_cpu else query.shape[2] // key.shape[2]
         key, value = (x.repeat_interleave(copies, dim=2) if copies > 1 else x for x in (key, value))
         output = F.scaled_dot_product_attention(
             *(x.transpose(1, 2) for x in (query, key, value)),
@@ -149,6 +161,7 @@ class DotProductAttention(torch.nn.Module):
             dropout_p=self.attention_dropout if self.training else 0.0,
             is_causal=causal and mask is None,
             scale=self.softmax_scale,
+            enable_gqa=query.shape[2] != key.shape[2],
         )
         return output.transpose(1, 2).flatten(2)
 

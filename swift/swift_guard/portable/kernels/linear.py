@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 
+from swift_guard.portable.kernels.experts import grouped_linear
 from swift_guard.portable.kernels.module import CheckpointCompatibleModule
 from swift_guard.portable.kernels.norm import norm_parameter, normalize
 from swift_guard.portable.support import refuse
@@ -168,12 +169,14 @@ class GroupedLinear(_ShardedWeights):
         """Megatron calls this on every load. Without FP8 there is no metadata."""
 
     def forward(self, x: Tensor, m_splits: Sequence[int], is_first_microbatch: bool | None = None) -> Any:
-        # An expert with no token still runs, as Megatron's reducer waits for every gradient.
-        outputs = [
-            F.linear(tokens, getattr(self, f'weight{expert}'), self._bias_to_add(str(expert)))
-            for expert, tokens in enumerate(x.reshape(-1, self.in_features).split(list(m_splits)))
-        ]
-        output = torch.cat(outputs).view(*x.shape[:-1], self.out_features)
+        experts = [str(expert) for expert in range(self.num_gemms)]
+        output = grouped_linear(
+            x.reshape(-1, self.in_features), [getattr(self, f'weight{n}') for n in experts], m_splits
+        )
+        if self.use_bias and not self.return_bias:
+            runs = zip(output.split(list(m_splits)), map(self._bias_to_add, experts), strict=True)
+            output = torch.cat([run + bias for run, bias in runs])
+        output = output.view(*x.shape[:-1], self.out_features)
         if self.return_bias:
-            return output, [getattr(self, f'bias{expert}') for expert in range(self.num_gemms)]
+            return output, [getattr(self, f'bias{expert}') for expert in experts]
         return output

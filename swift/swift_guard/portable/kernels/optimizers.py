@@ -1,11 +1,14 @@
 """Adam with Transformer Engine's state layout, and the multi-tensor helpers around it."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+BATCH_ELEMENTS = 1 << 25
 FusedSGD = torch.optim.SGD
 
 
@@ -13,15 +16,36 @@ def multi_tensor_applier(operation: Callable[..., Any], overflow: Tensor, tensor
     return operation(tensors, *args)
 
 
+def _sum_of_squares(tensor: Tensor) -> Tensor:
+    # By rows: on a CPU, vector_norm adds in one running fp32 sum, which drifts on large tensors.
+    rows = tensor.reshape(-1, math.gcd(tensor.numel(), 1024))
+    return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32).square().sum()
+
+
 def multi_tensor_l2norm(tensors: Sequence[Sequence[Tensor]], per_tensor: bool) -> tuple[Tensor, Tensor]:
-    # Not vector_norm: on a CPU it adds in one running fp32 sum, which drifts on large tensors.
-    squares = torch.stack([tensor.float().square().sum() for tensor in tensors[0]])
+    if tensors[0][0].is_cuda:
+        squares = torch.stack(torch._foreach_norm(list(tensors[0]), dtype=torch.float32)).square()
+    else:
+        squares = torch.stack([_sum_of_squares(tensor) for tensor in tensors[0]])
     return squares.sum(0, keepdim=True).sqrt(), squares.sqrt()
 
 
 def multi_tensor_scale(tensors: Sequence[Sequence[Tensor]], scale: float) -> None:
     for source, destination in zip(*tensors, strict=True):
-        destination.copy_(source * scale)
+        torch.mul(source, scale, out=destination)
+
+
+def _adam(masters: list[Tensor], grads: list[Tensor], moments: list[list[Tensor]], group: Any, adam_w: bool) -> None:
+    """In place, on fp32 tensors, with torch's fused kernel where the device has one."""
+    from torch.optim.adam import adam
+
+    device, (beta1, beta2) = masters[0].device, group['betas']
+    fused = device.type in ('cpu', 'cuda')
+    # torch counts the step up by itself.
+    steps = torch.full((len(masters),), group['step'] - 1.0, device=device if fused else 'cpu').unbind()
+    options = {name: group[name] for name in ('lr', 'weight_decay', 'eps')}
+    options.update(beta1=beta1, beta2=beta2, decoupled_weight_decay=adam_w, amsgrad=False, maximize=False)
+    adam(masters, grads, *moments, [], list(steps), foreach=False, fused=fused, **options)
 
 
 def _join_master(rounded: Tensor, remainder: Tensor) -> Tensor:
@@ -34,6 +58,13 @@ def _split_master(master: Tensor, rounded: Tensor, remainder: Tensor) -> None:
     high = (bits + 0x8000) >> 16
     remainder.copy_(bits - (high << 16))
     rounded.view(torch.int16).copy_(high)
+
+
+def _in_batches(params: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Many to a kernel call, but not so many that their fp32 copies take much memory."""
+    ends = itertools.accumulate(param.numel() for param in params)
+    for _, batch in itertools.groupby(zip(params, ends, strict=True), lambda pair: pair[1] // BATCH_ELEMENTS):
+        yield [param for param, _ in batch]
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -112,32 +143,30 @@ class FusedAdam(torch.optim.Optimizer):
             for param in group['params']:
                 if not self.state[param]:
                     self.initialize_state(param)
-                grad = getattr(param, 'decoupled_grad', None) if self.use_decoupled_grad else param.grad
-                if grad is not None:
-                    self._update(param, grad.float(), group)
+            for params in _in_batches([param for param in group['params'] if self._grad(param) is not None]):
+                self._update(params, group)
         return loss
 
-    def _update(self, param: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
-        state = self.state[param]
-        stored = state['master_param'] if 'master_param' in self._dtypes else param
-        master = stored.float() if stored.is_floating_point() else _join_master(param, stored)
-        mean, variance = state['exp_avg'].float(), state['exp_avg_sq'].float()
-        (beta1, beta2), step = group['betas'], group['step']
+    def _grad(self, param: Tensor) -> Any:
+        return getattr(param, 'decoupled_grad', None) if self.use_decoupled_grad else param.grad
 
-        if self.adam_w_mode:
-            master.mul_(1 - group['lr'] * group['weight_decay'])
-        else:
-            grad = grad + group['weight_decay'] * master
-        mean.lerp_(grad, 1 - beta1)
-        variance.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        deviation = (variance / (1 - beta2**step)).sqrt_().add_(group['eps'])
-        master.addcdiv_(mean, deviation, value=-group['lr'] / (1 - beta1**step))
+    def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
+        states = [self.state[param] for param in params]
+        stored = [state['master_param'] for state in states] if 'master_param' in self._dtypes else params
+        masters = [
+            s.float() if s.is_floating_point() else _join_master(p, s) for p, s in zip(params, stored, strict=True)
+        ]
+        moments = {name: [state[name].float() for state in states] for name in ('exp_avg', 'exp_avg_sq')}
+        grads = [self._grad(param).float().contiguous() for param in params]
+        _adam(masters, grads, list(moments.values()), group, self.adam_w_mode)
 
         # These copies cost nothing where .float() returned the stored tensor itself.
-        state['exp_avg'].copy_(mean)
-        state['exp_avg_sq'].copy_(variance)
-        if stored.is_floating_point():
-            stored.copy_(master)
-            param.copy_(master)
-        else:
-            _split_master(master, param, stored)
+        for name, values in moments.items():
+            for state, value in zip(states, values, strict=True):
+                state[name].copy_(value)
+        for param, kept, master in zip(params, stored, masters, strict=True):
+            if kept.is_floating_point():
+                kept.copy_(master)
+                param.copy_(master)
+            else:
+                _split_master(master, param, kept)

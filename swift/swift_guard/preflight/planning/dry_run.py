@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from swift_guard.cluster import meeting
+from swift_guard.patching.temporary import swapped
 from swift_guard.preflight import forks
 from swift_guard.preflight.job import PP, Job
 from swift_guard.preflight.planning import inventory
@@ -98,7 +99,8 @@ def _start_a_step(trainer: Any) -> None:
         with _only_refusals():
             if args.task_type == 'causal_lm' and args.rlhf_type in (None, 'dpo'):
                 rejected = {'rejected_response': 'c'} if args.rlhf_type else {}
-                row = trainer.template.encode({'messages': turns, **rejected}, return_length=True)
+                with swapped(trainer.template, max_length=None):
+                    row = trainer.template.encode({'messages': turns, **rejected}, return_length=True)
                 rows = [[row] if args.packing else row] * args.micro_batch_size
                 batches.append(trainer._prepare_batch(trainer.data_collator(rows), 0 if chunks > 1 else None))
         raise _Reached
@@ -140,6 +142,14 @@ def _build(job: Job, stage: int) -> inventory.Stage:
     return inventory.take(trainer, native_args)
 
 
+def _misplaced_layers(stages: list[inventory.Stage]) -> forks.Failure | None:
+    """Upstream finds these out only when it loads the weights."""
+    built, layers = sum(len(chunk) for stage in stages for chunk in stage.chunks), stages[0].config.num_layers
+    if built > layers:
+        return forks.Failure(f'The stages would hold {built} layers, and the model has {layers}.', reached=(10**6,))
+    return None
+
+
 def stages_of(jobs: list[Job], sandbox: Sandbox) -> list[list[inventory.Stage] | forks.Failure]:
     """For each job, what its stages hold or why upstream refuses it."""
     # Most faults show on the first stage, which spares building the others.
@@ -148,5 +158,5 @@ def stages_of(jobs: list[Job], sandbox: Sandbox) -> list[list[inventory.Stage] |
     for job, first in zip(jobs, firsts, strict=True):
         later = [] if isinstance(first, forks.Failure) else range(1, job[PP])
         stages = [first, *forks.run([partial(_build, job, stage) for stage in later], sandbox.log)]
-        results.append(forks.first_failure(stages) or stages)
+        results.append(forks.first_failure(stages) or _misplaced_layers(stages) or stages)
     return results

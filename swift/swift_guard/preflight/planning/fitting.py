@@ -1,11 +1,13 @@
 """Find the nearest settings under which a job fits its device."""
 
+import bisect
 import copy
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from swift_guard import settings
@@ -41,6 +43,16 @@ class Alternative:
 
 def peak_of(stages: list[Stage], options: Options) -> int:
     return max(sum(memory.peak(stage, index, **vars(options)).values()) for index, stage in enumerate(stages))
+
+
+def longest_that_fits(stages: list[Stage], options: Options, device: int) -> int:
+    """In tokens, up to the job's own limit."""
+
+    def peak_at(length: int) -> int:
+        args = SimpleNamespace(**{**vars(stages[0].args), 'seq_length': length})
+        return peak_of([dataclasses.replace(stage, args=args) for stage in stages], options)
+
+    return bisect.bisect_right(range(1, stages[0].args.seq_length + 1), device, key=peak_at)
 
 
 def _moves(job: Job, stages: list[Stage]) -> list[list[tuple[float, dict[str, Any]]]]:

@@ -9,6 +9,7 @@ from swift_guard.preflight.planning.inventory import Layer, Stage
 _FP32 = 4
 # The device context, library workspaces and the collectives' buffers, and what the caching allocator holds in reserve.
 RUNTIME_BYTES, ALLOCATOR_SLACK = 3 << 30, 0.15
+COMFORTABLE = 0.85  # of a device: real jobs, above all with experts, have needed more than the estimate
 PROCESS_BYTES = 4 << 30  # on the host: a rank's interpreter and libraries
 
 

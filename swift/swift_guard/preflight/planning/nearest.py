@@ -17,6 +17,8 @@ _LAYOUT = (*SIZES.values(), FIRST, LAST, 'pipeline_model_parallel_layout')
 _ALSO_CALLED = {
     'num_layers_in_first_pipeline_stage': [FIRST],
     'num_layers_in_last_pipeline_stage': [LAST],
+    'num_layers_should_be': [FIRST],
+    'vp_size': [VPP],
     'tensor_parallel': [TP],
     'expert_parallel': [EP],
     'ep_size': [EP],
@@ -55,6 +57,9 @@ def _proposals(name: str, job: Job, layers: int) -> list[list[Any]]:
     if name == 'global_batch_size':
         step = max(1, job['micro_batch_size']) * job.data_parallel_size * (job[PP] if job[VPP] else 1)
         return _around(value, (step * each for each in range(max(1, value // step - 2), max(1, value // step) + 4)))
+    if name == FIRST and value is None and job[PP] > 1:
+        rests = (layers - each * (job[PP] - 1) for each in (layers // job[PP], layers // job[PP] + 1))
+        return [[rest] for rest in rests if rest > 0]
     if name in (VPP, FIRST, LAST):
         return [*_around(value, range(2 if name == VPP else 1, layers)), *leave_out] if value is not None else []
     if isinstance(value, bool):
@@ -64,7 +69,16 @@ def _proposals(name: str, job: Job, layers: int) -> list[list[Any]]:
     kind = job.pipeline.args_class.__dataclass_fields__[name].type
     if typing.get_origin(kind) is typing.Literal:
         return [[choice for choice in typing.get_args(kind) if choice not in (value, None)]]
-    return [[1]] if value is None and int in typing.get_args(kind) else []
+    return [[1]] if value is None and int in (kind, *typing.get_args(kind)) else []
+
+
+def _with_a_batch_that_divides(job: Job, change: dict[str, Any]) -> dict[str, Any]:
+    """Another layout has another number of replicas."""
+    other, batch = job.changed(**change), job['global_batch_size']
+    step = max(1, other['micro_batch_size']) * other.data_parallel_size
+    if other.data_parallel_size == job.data_parallel_size or batch % step == 0:
+        return change
+    return {**change, 'global_batch_size': max(1, round(batch / step)) * step}
 
 
 def _search(names: list[str], job: Job, failure: Failure, sandbox: Sandbox) -> tuple[Changes, Changes]:
@@ -76,7 +90,7 @@ def _search(names: list[str], job: Job, failure: Failure, sandbox: Sandbox) -> t
     for _ in range(MAX_ROUNDS):
         open_lists = [(name, values) for name, values in open_lists if values]
         batch, open_lists = open_lists[:MAX_REMEDIES], open_lists[MAX_REMEDIES:]
-        changes = [{name: values.pop(0)} for name, values in batch]
+        changes = [_with_a_batch_that_divides(job, {name: values.pop(0)}) for name, values in batch]
         outcomes = dry_run.stages_of([job.changed(**change) for change in changes], sandbox)
         for entry, change, outcome in zip(batch, changes, outcomes, strict=True):
             if not isinstance(outcome, Failure):
@@ -90,7 +104,7 @@ def _search(names: list[str], job: Job, failure: Failure, sandbox: Sandbox) -> t
 
 
 def remedies(job: Job, failure: Failure, sandbox: Sandbox) -> tuple[Changes, bool]:
-    """Each changes one flag, and the flags that upstream names are tried first. Also whether no fault is then left."""
+    """The flags that upstream names are tried first. Also whether no fault is then left."""
     layout = [name for name in _LAYOUT if job.flags.get(name) not in (None, 1)]
     tried: set[str] = set()
     partial: Changes = []
@@ -99,6 +113,6 @@ def remedies(job: Job, failure: Failure, sandbox: Sandbox) -> tuple[Changes, boo
         tried.update(names)
         legal, further = _search(names, job, failure, sandbox)
         if legal:
-            return sorted(legal, key=lambda change: names.index(*change)), True
+            return sorted(legal, key=lambda change: (len(change), names.index(next(iter(change))))), True
         partial = partial or further
     return partial, False

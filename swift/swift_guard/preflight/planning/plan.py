@@ -11,7 +11,7 @@ from swift_guard.preflight.planning import dry_run, fitting, memory, nearest, tr
 from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_the_portable_backend
 
-MAX_FAULTS = 3
+MAX_FAULTS, SHORT_SAMPLE = 3, 1024
 _WORTH_SUGGESTING = 0.05  # of the peak
 
 
@@ -67,7 +67,8 @@ def _suggestions(stages: list[Stage], own: fitting.Options) -> list[dict[str, An
 def _stage_report(stage: Stage, index: int, options: fitting.Options) -> dict[str, Any]:
     parts = memory.peak(stage, index, **vars(options))
     layers = [layer.number for chunk in stage.chunks for layer in chunk]
-    return {'layers': layers, 'also': stage.parts, 'bytes': parts, 'peak': sum(parts.values())}
+    sizes = {'bytes': parts, 'peak': sum(parts.values()), 'host_optimizer_bytes': stage.host_optimizer}
+    return {'layers': layers, 'also': stage.parts, **sizes}
 
 
 def make(given: Job, device: str, sandbox: Sandbox) -> dict[str, Any]:
@@ -82,16 +83,22 @@ def make(given: Job, device: str, sandbox: Sandbox) -> dict[str, Any]:
     }
     if checked.faults:
         return report
-    on_ascend = 'ASCEND_RT_VISIBLE_DEVICES' in sandbox.environment
+    on_ascend = bool(sandbox.environment.get('ASCEND_RT_VISIBLE_DEVICES'))
     device = device or ('910B' if on_ascend else 'H200')
     capacity = settings.device_bytes(device)
+    comfortable = int(capacity * memory.COMFORTABLE)
     options = fitting.Options(settings.LEAN_HEAD.get(), settings.PRECOMPUTE_REFERENCE.get())
     checked.warnings += traps.of_the_model(job, stages[0].config, on_ascend or device.upper() == '910B')
-    fits = fitting.peak_of(stages, options) <= capacity
-    others = [] if fits else fitting.alternatives(job, stages, options, capacity, sandbox)
+    length, longest = stages[0].args.seq_length, fitting.longest_that_fits(stages, options, capacity)
+    others = [] if longest == length else fitting.alternatives(job, stages, options, comfortable, sandbox)
+    if comfortable < fitting.peak_of(stages, options) <= capacity:
+        checked.warnings.append('Little memory is left, and the estimate can be a fifth too low.')
     return {
         **report,
-        'ok': fits,
+        # Packs are always full. Other samples may all be shorter than they are allowed to be.
+        'ok': longest >= (length if job['packing'] else min(length, SHORT_SAMPLE)),
+        'max_length': length,
+        'longest_that_fits': longest,
         'layout': job.layout(),
         'micro_batches': job.micro_batches,
         'tokens_in_a_micro_batch': int(memory.tokens_in_a_micro_batch(stages[0].args)),

@@ -10,7 +10,7 @@ from typing import Any
 
 from swift_guard.preflight.job import ETP, FIRST, LAST, PP, TP, VPP, Job
 
-HIDDEN, VOCABULARY, MAX_COPIED_BYTES = 64, 1024, 256 << 20
+HIDDEN, VOCABULARY, MAX_COPIED_BYTES = 64, 512, 256 << 20
 _WEIGHTS = ('.safetensors', '.bin', '.pt', '.pth', '.gguf', '.index.json')
 _HEAD_SIZES = {
     **dict.fromkeys(('linear_key_head_dim', 'linear_value_head_dim', 'qk_rope_head_dim'), 8),

@@ -1,0 +1,105 @@
+"""Time steps and weigh memory in the same way for every contender. Needs Linux and the test harness."""
+
+import ctypes
+import itertools
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tests.harness.training import BF16, EXACT, FP32, ON_GPU, train
+
+WARM_UP_STEPS = 2
+MIB = 2**20
+
+
+@cache
+def on_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+@dataclass
+class Measured:
+    seconds: float  # the median step
+    resident: int  # between steps
+    peak: int
+
+
+def _host_bytes(name: str) -> int:
+    return 1024 * int(re.findall(rf'{name}:\s+(\d+)', Path('/proc/self/status').read_text())[0])
+
+
+def _memory_and_reset(trim: bool) -> tuple[int, int]:
+    """Now, and at the peak since the last call."""
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+        sizes = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return sizes
+    if trim:
+        ctypes.CDLL(None).malloc_trim(0)
+    sizes = _host_bytes('VmRSS'), _host_bytes('VmHWM')
+    Path('/proc/self/clear_refs').write_text('5')
+    return sizes
+
+
+def measure_steps(skip: int = WARM_UP_STEPS, trim: bool = True) -> Callable[[], Measured]:
+    """From one optimizer step to the next, so with everything that a trainer does in between."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    torch.set_num_threads(min(8, os.cpu_count() or 1))
+    marks: list[tuple[float, float, int, int]] = []
+
+    def mark(*_: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        ended, sizes = time.perf_counter(), _memory_and_reset(trim)
+        marks.append((ended, time.perf_counter(), *sizes))
+
+    def result() -> Measured:
+        steps = [(now[0] - before[1], now[2], now[3]) for before, now in itertools.pairwise(marks[skip - 1 :])]
+        seconds, resident, peak = map(statistics.median, zip(*steps, strict=True))
+        return Measured(seconds, int(resident), int(peak))
+
+    register_optimizer_step_post_hook(mark)
+    return result
+
+
+def never_save() -> None:
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    BaseMegatronTrainer.save_checkpoint = lambda self: None
+
+
+def megatron(flags: dict[str, Any], folder: Path, env: dict[str, str], setup: Any = measure_steps) -> Measured:
+    """With upstream's default loss, in bf16 on a GPU and in fp32 on a CPU."""
+    flags = {**EXACT, **(BF16 if on_gpu() else FP32), 'cross_entropy_loss_fusion': None, 'lr': 1e-5, **flags}
+    env = {**ON_GPU, **env} if on_gpu() else env
+    return train(flags, folder / 'out', setup, never_save, env=env).job.succeeded().results[0]
+
+
+def save_random_model(folder: Path, sizes: dict[str, Any]) -> dict[str, Any]:
+    import transformers
+
+    from tests.harness import tiny_models
+
+    config = transformers.AutoConfig.for_model('qwen3', **{**tiny_models.TEXT_MODELS['qwen3'], **sizes})
+    config.initializer_range, config.max_position_embeddings = 0.02, 8192
+    transformers.AutoModelForCausalLM.from_config(config, dtype='bfloat16').save_pretrained(folder)
+    tiny_models.tokenizer().save_pretrained(folder)
+    return {'model': folder, 'model_type': 'qwen3', 'template': 'chatml'}
+
+
+def body(width: int, layers: int) -> dict[str, int]:
+    heads = {'num_attention_heads': width // 64, 'num_key_value_heads': width // 128, 'head_dim': 64}
+    return {'hidden_size': width, 'intermediate_size': 3 * width, 'num_hidden_layers': layers, **heads}

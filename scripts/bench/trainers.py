@@ -1,0 +1,116 @@
+"""`megatron sft` on the portable backend against `swift sft` and TRL, on the same tokens of SmolLM2-135M."""
+
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from scripts.bench.measuring import MIB, Measured, measure_steps, megatron, on_gpu
+from tests.harness import datasets
+from tests.harness.ranks import in_process
+from tests.harness.reference import encode
+from tests.harness.training import LEAN, OFFLINE, argv
+
+MODEL, ROWS, STEPS = 'HuggingFaceTB/SmolLM2-135M-Instruct', 8, 5
+UNTOUCHED = {'SWIFT_GUARD_DEVICE': 'auto', 'SWIFT_GUARD_DISABLE': 'all'}
+# Of the matrices that multiply each token: the layers', and the output layer's.
+BODY_PARAMETERS, HEAD_PARAMETERS = 106_168_320, 28_311_552
+
+
+def _chat_rows() -> list[dict[str, Any]]:
+    """From 50 to 350 tokens, about half of them in the answer."""
+    rng = random.Random(0)
+
+    def turn(role: str, most: int) -> dict[str, str]:
+        return {'role': role, 'content': ' '.join(rng.choices(datasets.WORDS, k=rng.randint(most // 10, most)))}
+
+    return [{'messages': [turn('user', 140), turn('assistant', 180)]} for _ in range(ROWS)]
+
+
+def _tuned() -> Callable[[], Measured]:
+    """Every contender gets an allocator that keeps its memory."""
+    from swift_guard.portable.cpu_torch import keep_freed_memory
+
+    keep_freed_memory()
+    return measure_steps(trim=False)
+
+
+def _trainer_flags(batch: int, folder: Path) -> dict[str, Any]:
+    schedule = {'per_device_train_batch_size': batch, 'gradient_accumulation_steps': ROWS // batch, 'max_steps': STEPS}
+    plain = {'gradient_checkpointing': False, 'bf16': on_gpu(), 'fp16': False, 'dataloader_num_workers': 0}
+    quiet = {'save_strategy': 'no', 'report_to': 'none', 'output_dir': str(folder / 'out')}
+    return {**schedule, **plain, **quiet, 'optim': 'adamw_torch_fused', 'use_cpu': not on_gpu()}
+
+
+def _leave_torchrun() -> None:
+    import os
+
+    for name in ('RANK', 'LOCAL_RANK', 'WORLD_SIZE', 'LOCAL_WORLD_SIZE'):
+        del os.environ[name]
+
+
+def _swift_sft(flags: dict[str, Any], batch: int, folder: Path) -> Measured:
+    _leave_torchrun()
+    from swift.pipelines import sft_main
+
+    result = _tuned()
+    own = {'tuner_type': 'full', 'torch_dtype': 'bfloat16' if on_gpu() else 'float32', 'use_logits_to_keep': True}
+    sft_main(argv({**OFFLINE, **flags, **_trainer_flags(batch, folder), **own}))
+    return result()
+
+
+def _trl(model: str, rows: list[Any], batch: int, padding_free: bool, folder: Path) -> Measured:
+    _leave_torchrun()
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    result = _tuned()
+    masked = [{'input_ids': r['input_ids'], 'completion_mask': [int(n != -100) for n in r['labels']]} for r in rows]
+    own = {'completion_only_loss': True, 'padding_free': padding_free, 'max_length': None}
+    own['model_init_kwargs'] = {'dtype': 'bfloat16' if on_gpu() else 'float32'}
+    SFTTrainer(
+        model, SFTConfig(**_trainer_flags(batch, folder), **own), train_dataset=Dataset.from_list(masked)
+    ).train()
+    return result()
+
+
+def _matmul_peak() -> float:
+    import torch
+
+    size, dtype, device = (8192, torch.bfloat16, 'cuda') if on_gpu() else (2048, torch.float32, 'cpu')
+    matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
+    for _ in range(20):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
+
+
+def compare(folder: Path) -> None:
+    from huggingface_hub import snapshot_download
+
+    model = snapshot_download(MODEL, allow_patterns=['*.json', '*.safetensors', '*.txt'])
+    data = datasets.write_jsonl(folder / 'rows.jsonl', _chat_rows())
+    flags = {'model': model, 'model_type': 'llama', 'template': 'chatml', 'dataset': data, 'max_length': 1024}
+    rows = in_process(encode, flags)
+    tokens, supervised = sum(len(r['labels']) for r in rows), sum(n != -100 for r in rows for n in r['labels'])
+    ours = {**flags, 'micro_batch_size': ROWS, 'global_batch_size': ROWS, 'train_iters': STEPS}
+    alone = partial(in_process, env=UNTOUCHED)
+    contenders = {
+        'megatron sft, lean head': partial(megatron, ours, folder, LEAN, _tuned),
+        'megatron sft': partial(megatron, ours, folder, {}, _tuned),
+        **{f'swift sft, batch {n}': partial(alone, _swift_sft, flags, n, folder) for n in (1, 2, ROWS)},
+        **{f'TRL, batch {n}': partial(alone, _trl, model, rows, n, False, folder) for n in (1, 2)},
+        f'TRL, batch {ROWS}, padding-free': partial(alone, _trl, model, rows, ROWS, True, folder),
+    }
+    peak, needed = _matmul_peak(), 6 * (BODY_PARAMETERS * tokens + HEAD_PARAMETERS * supervised)
+    print(f'SmolLM2-135M: {tokens:,} tokens a step, {supervised:,} supervised. Matmul peak {peak / 1e9:,.0f} GFLOP/s')
+    seconds = {}
+    for name, run in contenders.items():
+        seconds[name] = (found := run()).seconds
+        share = needed / found.seconds / peak
+        print(f'  {name:28}{tokens / found.seconds:8,.0f} tokens/s  {share:4.0%} of peak  {found.peak / MIB:6,.0f} MiB')
+    best, rival = (min(t for name, t in seconds.items() if ('megatron' in name) == own) for own in (True, False))
+    print(f'  {rival / best:.2f} times as many tokens a second as the fastest other trainer')

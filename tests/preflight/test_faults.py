@@ -1,0 +1,70 @@
+"""`plan` names the cause of a broken command, and values that mend it."""
+
+import pytest
+
+from swift_guard.preflight.job import EP, FIRST, PP, TP, VPP
+from tests.harness.checking import command, report, swift_guard
+
+# The model, the ranks and the flags; then words of the message, and the remedies that must be among those offered.
+BROKEN = {
+    'unknown-flag': ('qwen3', 1, {'tensor_parallel_size': 2}, f'Did you mean --{TP}?'),
+    'bad-choice': ('qwen3', 1, {'recompute_granularity': 'ful'}, "granularity: invalid choice: 'ful'"),
+    'not-a-number': ('qwen3', 1, {'lr': '1e-5,'}, "--lr: invalid float value: '1e-5,'"),
+    'no-model': ('qwen3', 1, {'model': '/no/such/folder'}, '--model /no/such/folder is not a folder'),
+    'no-template': ('qwen3', 1, {'template': 'chat-ml'}, 'chat-ml'),
+    'no-dataset': ('qwen3', 1, {'dataset': None}, 'Please input the training dataset'),
+    'grpo': ('qwen3', 1, {'rlhf_type': 'grpo'}, 'GRPO, GKD and Ray jobs is not implemented'),
+    'ranks': ('qwen3', 4, {TP: 3}, 'not divisible by 3', {TP: 2}, {TP: 4}),
+    'heads': ('qwen3', 8, {TP: 8}, 'num_attention_heads (4)', {TP: 4}),
+    'layers': ('qwen3', 3, {PP: 3}, 'num_layers', {FIRST: 2}, {PP: 1, 'global_batch_size': 6}),
+    'first-stage': ('qwen3', 2, {PP: 2, FIRST: 5}, 'would hold 5 layers', {FIRST: 3}),
+    'virtual-stages': ('qwen3', 2, {PP: 2, VPP: 3}, 'divisible by vp_size 3', {VPP: 2}),
+    'batch': ('qwen3', 4, {'global_batch_size': 12}, 'global batch size (12)', {'global_batch_size': 8}),
+    'experts': ('qwen3_moe', 3, {EP: 3, 'global_batch_size': 6}, 'num_moe_experts', {EP: 1}),
+    'moe-without-sp': ('qwen3_moe', 2, {TP: 2}, 'sequence parallelism', {'sequence_parallel': True}),
+    'recompute': ('qwen3', 1, {'recompute_method': 'uniform'}, 'selective', {'recompute_method': None}),
+    'grouping': ('qwen3', 1, {'group_by_length': True}, 'not compatible', {'padding_free': False}),
+    'no-length': ('qwen3', 1, {'train_iters': None}, 'lr_decay_iters', {'num_train_epochs': 1}),
+    'min-lr': ('qwen3', 1, {'min_lr': 0.5}, 'max_lr >= self.min_lr', {'min_lr': None}),
+    'overlap': ('qwen3', 2, {TP: 2, 'tp_comm_overlap': True}, 'sequence parallelism', {'sequence_parallel': True}),
+}
+
+
+@pytest.mark.parametrize('case', BROKEN)
+def test_a_broken_command(sft, tiny, case):
+    family, ranks, changes, words, *remedies = BROKEN[case]
+    (fault,) = report('plan', {**sft, **tiny(family), **changes}, ranks=ranks)['faults']
+    assert words in fault['message']
+    assert all(remedy in fault['remedies'] for remedy in remedies), fault
+
+
+def test_two_faults_are_both_shown_without_a_traceback(sft):
+    code, output = swift_guard('plan', *command({**sft, 'group_by_length': True, TP: 3}, ranks=4))
+    assert (code, output.count('FAULT')) == (1, 2), output
+    assert f'--{TP} 2' in output
+    assert 'Traceback' not in output
+
+
+@pytest.mark.parametrize(
+    'words, message',
+    [
+        (['--model', 'a'], "Give the job's whole command"),
+        (['NPROC_PER_NODE=gpu', 'megatron', 'sft'], "NPROC_PER_NODE='gpu' is not a count"),
+        (['NNODES=9999', 'megatron', 'sft'], 'At most 4096 ranks'),
+        (['megatron', 'sft', 'missing.yaml'], 'Cannot read missing.yaml'),
+        (['megatron', 'sft', '--lr', '1', '\x1b[2J'], "'\\x1b[2J' belongs to no flag"),
+        (['--device', 'B2000', 'megatron', 'sft'], "--device 'B2000' is not known"),
+    ],
+)
+def test_bad_input(words, message):
+    code, output = swift_guard('plan', *words)
+    assert (code, message in ' '.join(output.split())) == (1, True), output
+
+
+def test_traps(sft):
+    flags = {**sft, TP: 4, 'mcore_model': '/elsewhere/checkpoint-5', 'dataset': 'gone.jsonl', 'fp8_format': 'e4m3'}
+    found = report('plan', flags, nodes=2, ranks=2, env={'MASTER_ADDR': 'localhost'})
+    expected = ('MASTER_ADDR is localhost', 'spans nodes', 'cannot be resumed', '--finetune false', 'gone.jsonl', 'fp8')
+    assert [words for words in expected if not any(words in warning for warning in found['warnings'])] == []
+    assert found['ok']
+    assert report('plan', {**sft, 'no_save_optim': False, 'no_save_rng': False})['warnings'] == []
