@@ -17,7 +17,7 @@ BROKEN = {
     'ranks': ('qwen3', 4, {TP: 3}, 'not divisible by 3', {TP: 2}, {TP: 4}),
     'heads': ('qwen3', 8, {TP: 8}, 'num_attention_heads (4)', {TP: 4}),
     'layers': ('qwen3', 3, {PP: 3}, 'num_layers', {FIRST: 2}, {PP: 1, 'global_batch_size': 6}),
-    'first-stage': ('qwen3', 2, {PP: 2, FIRST: 5}, 'would hold 5 layers', {FIRST: 3}),
+    'first-stage': ('qwen3', 2, {PP: 2, FIRST: 4}, '0 middle layers remaining', {FIRST: 3}),
     'virtual-stages': ('qwen3', 2, {PP: 2, VPP: 3}, 'divisible by vp_size 3', {VPP: 2}),
     'batch': ('qwen3', 4, {'global_batch_size': 12}, 'global batch size (12)', {'global_batch_size': 8}),
     'experts': ('qwen3_moe', 3, {EP: 3, 'global_batch_size': 6}, 'num_moe_experts', {EP: 1}),

@@ -11,27 +11,28 @@ from tests.harness.ranks import Job
 from tests.harness.training import megatron_main
 
 QUICK, ALL = 8, 120
+# Each flag's usual values, and its odd ones.
 _CHOICES = {
-    TP: [None, None, 2, 2, 3, 4],
-    PP: [None, None, 2, 2, 3, 4],
-    CP: [None] * 4 + [2],
-    EP: [None] * 3 + [2, 2, 3, 4],
-    ETP: [None] * 5 + [2],
-    VPP: [None] * 6 + [2, 2, 3],
-    FIRST: [None] * 10 + [1, 3, 4],
-    'sequence_parallel': [True, True, False],
-    'padding_free': [True, True, False],
-    'micro_batch_size': [1, 1, 2],
-    'global_batch_size': [4, 4, 6, 12],
-    'tuner_type': ['full', 'full', 'lora'],
+    TP: ([None, 2], [3, 4]),
+    PP: ([None, 2], [3, 4]),
+    CP: ([None, None, None, 2], [3]),
+    EP: ([None, 2], [3, 4]),
+    ETP: ([None], [2]),
+    VPP: ([None], [2, 2, 3]),
+    FIRST: ([None], [1, 3, 4]),
+    'sequence_parallel': ([True], [False]),
+    'padding_free': ([True, False], [False]),
+    'micro_batch_size': ([1], [2, 3]),
+    'global_batch_size': ([4, 12], [2, 6]),
+    'tuner_type': (['full', 'full', 'lora'], ['lora']),
 }
 
 
 def draw(seed):
-    """Mostly with as many ranks as the sizes ask for, so that the later rules are reached too."""
+    """Few values are odd, so that about half of the layouts are legal and the others break few rules at once."""
     rng = random.Random(seed)
     while True:
-        flags = {name: rng.choice(values) for name, values in _CHOICES.items()}
+        flags = {name: rng.choice(values[rng.random() < 0.15]) for name, values in _CHOICES.items()}
         ranks = (flags[TP] or 1) * (flags[PP] or 1) * (flags[CP] or 1) * rng.choice([1, 1, 2])
         if 1 < (ranks := ranks + (rng.random() < 0.05)) <= (4 if seed < QUICK else 6):
             family = rng.choice(['qwen3', 'llama', 'qwen3_moe', 'qwen3_5_moe'])

@@ -109,7 +109,8 @@ def fill_table(trainer: Any, train_dataset: Any, val_dataset: Any) -> Table:
     from tqdm import tqdm
 
     args, name = trainer.args, stored_reference.file_name(stored_reference.reference_digest(trainer))
-    table, fresh = _stored(args, name), {}
+    table = _stored(args, name)
+    fresh: Table = {}
     reused, speaks = len(table), mpu.get_tensor_model_parallel_rank() == mpu.get_context_parallel_rank() == 0
     work = [(train_dataset, _training_rows(trainer, train_dataset))]
     work += [(val_dataset, _with_the_other_rows([], len(val_dataset), args))] if args.eval_iters else []

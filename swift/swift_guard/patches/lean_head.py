@@ -36,7 +36,7 @@ def skip_the_logits(original: Callable[..., Any], self: Any, *args: Any, **kwarg
     from swift_guard.loss import deferred_logits
 
     labels = kwargs.get('labels')
-    supervised = getattr(labels, 'swift_guard_supervised', None)
+    supervised: Any = getattr(labels, 'swift_guard_supervised', None)
     if reason := deferred_logits.obstacle(self) or (not supervised and 'this trainer needs the logits themselves'):
         if identity.rank() == identity.world_size() - 1:  # it has a head in every layout
             warn_once(f'{settings.LEAN_HEAD.name} has no effect: {reason}.')

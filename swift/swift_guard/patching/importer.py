@@ -58,7 +58,7 @@ class SwiftGuardFinder:
                     wrap.apply(module)
 
     def _hooks(self, kind: str, name: str) -> list[Callable[..., Any]]:
-        declared = ((hooks, *entry) for hooks in self.hook_sets for entry in getattr(hooks, kind))
+        declared = ((hooks, pattern, hook) for hooks in self.hook_sets for pattern, hook in getattr(hooks, kind))
         return [hook for hooks, pattern, hook in declared if _covers(pattern, name) and hooks.enabled()]
 
 

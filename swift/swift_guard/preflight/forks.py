@@ -104,7 +104,8 @@ def _outcome(pipe: Any, process: Any) -> Any:
 def run(works: Sequence[Callable[[], Any]], log: Path, *, as_ranks: bool = False, seconds: float = 900) -> list[Any]:
     """Each function's result or Failure. Ranks all run at once, and only the first failure among them is returned."""
     context, deadline = multiprocessing.get_context('fork'), time.monotonic() + seconds
-    waiting, running, started, outcomes = list(enumerate(works)), {}, [], {}
+    waiting, started, outcomes = list(enumerate(works)), [], {}
+    running: dict[Any, tuple[int, Any]] = {}
     at_once = len(works) if as_ranks else min(8, os.cpu_count() or 1)
     try:
         while waiting or running:
@@ -116,7 +117,7 @@ def run(works: Sequence[Callable[[], Any]], log: Path, *, as_ranks: bool = False
                     process.start()
                 theirs.close()
                 running[pipe] = index, process
-            ready = multiprocessing.connection.wait(list(running), timeout=1)
+            ready: list[Any] = multiprocessing.connection.wait(list(running), timeout=1)
             for pipe in ready or [pipe for pipe, (_, process) in running.items() if not process.is_alive()]:
                 index, process = running.pop(pipe)
                 outcomes[index] = outcome = _outcome(pipe, process)

@@ -14,6 +14,7 @@ from swift_guard.cluster import identity
 from swift_guard.cluster.link import Link, LinkDown
 from swift_guard.cluster.sentinel import KILL_AFTER_SECONDS
 from swift_guard.cluster.store import Store
+from swift_guard.device.accelerator import local_rank
 from swift_guard.supervise import mailbox, report, stopping, verdict
 from swift_guard.supervise.activity import Activity, StallClock
 from swift_guard.supervise.board import FINISHING, START_UP, Board
@@ -39,7 +40,7 @@ class Watchdog:
     def __init__(self, board: Board, witness: Witness, link: Link, log: int) -> None:
         self._board, self._witness, self._link, self._log = board, witness, link, log
         self._rank, self._world_size = identity.rank(), identity.world_size()
-        self._speaks_for_the_node = os.environ.get('LOCAL_RANK', '0') == '0'
+        self._speaks_for_the_node = local_rank() == 0
         self._timeout = settings.HANG_TIMEOUT.get()
         self._activity = Activity(witness.pid, board, min(5.0, (self._timeout or 40) / 16))
         self._clock = StallClock(self._timeout)

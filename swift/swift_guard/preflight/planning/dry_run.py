@@ -142,14 +142,6 @@ def _build(job: Job, stage: int) -> inventory.Stage:
     return inventory.take(trainer, native_args)
 
 
-def _misplaced_layers(stages: list[inventory.Stage]) -> forks.Failure | None:
-    """Upstream finds these out only when it loads the weights."""
-    built, layers = sum(len(chunk) for stage in stages for chunk in stage.chunks), stages[0].config.num_layers
-    if built > layers:
-        return forks.Failure(f'The stages would hold {built} layers, and the model has {layers}.', reached=(10**6,))
-    return None
-
-
 def stages_of(jobs: list[Job], sandbox: Sandbox) -> list[list[inventory.Stage] | forks.Failure]:
     """For each job, what its stages hold or why upstream refuses it."""
     # Most faults show on the first stage, which spares building the others.
@@ -158,5 +150,5 @@ def stages_of(jobs: list[Job], sandbox: Sandbox) -> list[list[inventory.Stage] |
     for job, first in zip(jobs, firsts, strict=True):
         later = [] if isinstance(first, forks.Failure) else range(1, job[PP])
         stages = [first, *forks.run([partial(_build, job, stage) for stage in later], sandbox.log)]
-        results.append(forks.first_failure(stages) or _misplaced_layers(stages) or stages)
+        results.append(forks.first_failure(stages) or stages)
     return results

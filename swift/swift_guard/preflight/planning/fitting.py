@@ -84,14 +84,14 @@ def _guess(stages: list[Stage], job: Job, other: Job) -> list[Stage]:
     if count != len(stages):
         layers = sorted((layer for s in stages for chunk in s.chunks for layer in chunk), key=lambda each: each.number)
         held = ('weights', 'expert_weights', 'gradients', 'reference')
-        shares = {name: sum(getattr(stage, name) for stage in stages) // count for name in held}
+        shares: Any = {name: sum(getattr(stage, name) for stage in stages) // count for name in held}
         even = dataclasses.replace(stages[-1], chunks=[layers[: -(-len(layers) // count)]], **shares)
         stages = [dataclasses.replace(even, parts=[], mtp_layers=[])] * (count - 1) + [even]
 
     def scaled(stage: Stage) -> Stage:
         experts = stage.expert_weights / max(1, stage.weights)
         scale = (1 - experts) * job[TP] / other[TP] + experts * job[EP] / other[EP]
-        sizes = {name: int(getattr(stage, name) * scale) for name in ('weights', 'gradients', 'reference')}
+        sizes: Any = {name: int(getattr(stage, name) * scale) for name in ('weights', 'gradients', 'reference')}
         # The optimizer's state is spread over all ranks in any layout.
         offloaded = all(other[name] == value for name, value in _OFFLOAD.items())
         return dataclasses.replace(stage, args=args, optimizer=0 if offloaded else stage.optimizer, **sizes)
