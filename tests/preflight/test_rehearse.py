@@ -49,7 +49,7 @@ def test_other_architectures_and_flags(tmp_path, name, rows, changes):
     made = datasets.chat_rows(200) if rows == 'chat' else datasets.preference_rows(200)
     flags = {**OFFLINE, **in_process(real_sizes.build, name, tmp_path / 'model'), 'train_iters': 100, **changes}
     found = report('rehearse', {**flags, 'dataset': datasets.write_jsonl(tmp_path / 'rows.jsonl', made)}, ranks=4)
-    assert set(statuses(found).values()) == {'ok'}, found
+    assert (found['ok'], statuses(found).get('layout')) == (True, 'ok'), str(found)
 
 
 @pytest.mark.long

@@ -46,6 +46,7 @@ _NAMES = (
     'resume-precision-aware',
     'resume-rng',
     'resume-layout',
+    'resume-virtual-stages',
     'export-mtp',
     'whole-checkpoints',
     'auto-resume',

@@ -92,6 +92,6 @@ def save_random_weights(pipeline: Any, folder: Path, *, adapter: bool) -> None:
     for parameter in models[0].parameters():
         if parameter.ndim > 1:  # large enough for every layer to leave its mark on the loss
             parameter.data.normal_(std=0.1)
-    models[0].config.bridge.save_weights(
-        models, str(folder), peft_format=adapter, **({'args': args} if adapter else {})
-    )
+    models[0].config.bridge.save_weights(models, str(folder), peft_format=adapter)
+    if adapter:
+        (folder / 'adapter_config.json').write_text('{}')  # the job's own flags say the rest

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from swift_guard import settings
 from swift_guard.checkpoint import completion, resume
 from swift_guard.errors import SwiftGuardError
 from swift_guard.preflight import forks
@@ -132,6 +133,8 @@ def _train_and_resume(job: Job, sandbox: Sandbox) -> Iterator[Check]:
     yield Check('save', 'fault' if flaw else 'ok', flaw or f'{checkpoint.name} is whole')
     if job['no_save_optim']:
         yield Check('resume', 'warning', 'not tried: --no_save_optim true leaves no exact way on')
+    elif job['streaming']:
+        yield Check('resume', 'warning', f'not tried: only {settings.RESUME.name}=auto finds its place in a stream')
     elif not flaw:
         flags = {**resume.loading_flags(checkpoint), 'save_steps': STEPS, 'eval_steps': STEPS}
         resumed = ranks.train(job.changed(**flags), sandbox.folder / 'resumed', sandbox.log)
