@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 NODE_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-py312 matrix soak bench compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -41,6 +41,9 @@ soak: install
 # On a GPU if there is one, and then with the machine's own stack if there is no .venv.
 bench:
 	$(NODE_PYTHON) -u -m scripts.bench $(PARTS)
+
+bench-preflight: install
+	$(BIN)/python -m scripts.bench_preflight
 
 compare-memory: install
 	$(BIN)/python -m scripts.compare_memory

@@ -1,6 +1,7 @@
 """python -m scripts.bench [head] [reference] [trainers] [overhead]"""
 
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -8,22 +9,32 @@ from pathlib import Path
 from scripts.bench import options, overhead, trainers
 from scripts.bench.measuring import on_gpu
 
-PARTS = {'head': options.lean_head, 'reference': options.reference, 'trainers': trainers.compare}
-PARTS['overhead'] = overhead.patches
+PARTS = {
+    'head': options.lean_head,
+    'reference': options.reference,
+    'trainers': trainers.compare,
+    'overhead': overhead.patches,
+}
+
+
+def run(name: str) -> None:
+    import torch
+
+    hardware = torch.cuda.get_device_name() if on_gpu() else f'{os.cpu_count()} CPU cores'
+    print(f'On {hardware}, torch {torch.__version__}')
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(MODELSCOPE_CACHE=folder, HF_DATASETS_CACHE=folder)
+        PARTS[name](Path(folder))
 
 
 def main() -> None:
-    import torch
-
-    if unknown := set(sys.argv[1:]) - PARTS.keys():
+    names = sys.argv[1:] or list(PARTS)
+    if unknown := set(names) - PARTS.keys():
         sys.exit(f'There is no part {min(unknown)!r}. Usage: {__doc__}')
-    print(
-        f'On {torch.cuda.get_device_name() if on_gpu() else f"{os.cpu_count()} CPU cores"}, torch {torch.__version__}'
-    )
-    for name in sys.argv[1:] or PARTS:
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ.update(MODELSCOPE_CACHE=folder, HF_DATASETS_CACHE=folder)
-            PARTS[name](Path(folder))
+    if len(names) == 1:
+        return run(names[0])
+    for name in names:  # each in a process of its own, as they set up the allocator differently
+        subprocess.run([sys.executable, '-u', '-m', 'scripts.bench', name], check=True)
 
 
 if __name__ == '__main__':

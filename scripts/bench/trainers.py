@@ -1,8 +1,8 @@
 """`megatron sft` on the portable backend against `swift sft` and TRL, on the same tokens of SmolLM2-135M."""
 
+import os
 import random
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,14 @@ from tests.harness.ranks import in_process
 from tests.harness.reference import encode
 from tests.harness.training import LEAN, OFFLINE, argv
 
-MODEL, ROWS, STEPS = 'HuggingFaceTB/SmolLM2-135M-Instruct', 8, 5
+MODEL, ROWS, STEPS = 'HuggingFaceTB/SmolLM2-135M-Instruct', 8, 6
+# For every contender. Page faults would otherwise take a good part of a step.
+ALLOCATOR = {'THP_MEM_ALLOC_ENABLE': '1', 'MALLOC_MMAP_MAX_': '0', 'MALLOC_TRIM_THRESHOLD_': str(1 << 40)}
 UNTOUCHED = {'SWIFT_GUARD_DEVICE': 'auto', 'SWIFT_GUARD_DISABLE': 'all'}
 # Of the matrices that multiply each token: the layers', and the output layer's.
 BODY_PARAMETERS, HEAD_PARAMETERS = 106_168_320, 28_311_552
+
+_measure = partial(measure_steps, skip=3, trim=False)
 
 
 def _chat_rows() -> list[dict[str, Any]]:
@@ -29,14 +33,6 @@ def _chat_rows() -> list[dict[str, Any]]:
     return [{'messages': [turn('user', 140), turn('assistant', 180)]} for _ in range(ROWS)]
 
 
-def _tuned() -> Callable[[], Measured]:
-    """Every contender gets an allocator that keeps its memory."""
-    from swift_guard.portable.cpu_torch import keep_freed_memory
-
-    keep_freed_memory()
-    return measure_steps(trim=False)
-
-
 def _trainer_flags(batch: int, folder: Path) -> dict[str, Any]:
     schedule = {'per_device_train_batch_size': batch, 'gradient_accumulation_steps': ROWS // batch, 'max_steps': STEPS}
     plain = {'gradient_checkpointing': False, 'bf16': on_gpu(), 'fp16': False, 'dataloader_num_workers': 0}
@@ -45,8 +41,6 @@ def _trainer_flags(batch: int, folder: Path) -> dict[str, Any]:
 
 
 def _leave_torchrun() -> None:
-    import os
-
     for name in ('RANK', 'LOCAL_RANK', 'WORLD_SIZE', 'LOCAL_WORLD_SIZE'):
         del os.environ[name]
 
@@ -55,20 +49,20 @@ def _swift_sft(flags: dict[str, Any], batch: int, folder: Path) -> Measured:
     _leave_torchrun()
     from swift.pipelines import sft_main
 
-    result = _tuned()
+    result = _measure()
     own = {'tuner_type': 'full', 'torch_dtype': 'bfloat16' if on_gpu() else 'float32', 'use_logits_to_keep': True}
     sft_main(argv({**OFFLINE, **flags, **_trainer_flags(batch, folder), **own}))
     return result()
 
 
-def _trl(model: str, rows: list[Any], batch: int, padding_free: bool, folder: Path) -> Measured:
+def _trl(model: str, rows: list[Any], batch: int, folder: Path) -> Measured:
     _leave_torchrun()
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    result = _tuned()
+    result = _measure()
     masked = [{'input_ids': r['input_ids'], 'completion_mask': [int(n != -100) for n in r['labels']]} for r in rows]
-    own = {'completion_only_loss': True, 'padding_free': padding_free, 'max_length': None}
+    own = {'completion_only_loss': True, 'max_length': None}
     own['model_init_kwargs'] = {'dtype': 'bfloat16' if on_gpu() else 'float32'}
     SFTTrainer(
         model, SFTConfig(**_trainer_flags(batch, folder), **own), train_dataset=Dataset.from_list(masked)
@@ -91,19 +85,21 @@ def _matmul_peak() -> float:
 def compare(folder: Path) -> None:
     from huggingface_hub import snapshot_download
 
+    os.environ.update(ALLOCATOR)  # for the processes that start from here on
     model = snapshot_download(MODEL, allow_patterns=['*.json', '*.safetensors', '*.txt'])
     data = datasets.write_jsonl(folder / 'rows.jsonl', _chat_rows())
     flags = {'model': model, 'model_type': 'llama', 'template': 'chatml', 'dataset': data, 'max_length': 1024}
     rows = in_process(encode, flags)
     tokens, supervised = sum(len(r['labels']) for r in rows), sum(n != -100 for r in rows for n in r['labels'])
     ours = {**flags, 'micro_batch_size': ROWS, 'global_batch_size': ROWS, 'train_iters': STEPS}
+    ours.update(recompute_granularity='none', use_distributed_optimizer=False)
     alone = partial(in_process, env=UNTOUCHED)
+    # On a CPU the others are slower with larger batches, padded or not.
+    batch = ROWS if on_gpu() else 2
     contenders = {
-        'megatron sft, lean head': partial(megatron, ours, folder, LEAN, _tuned),
-        'megatron sft': partial(megatron, ours, folder, {}, _tuned),
-        **{f'swift sft, batch {n}': partial(alone, _swift_sft, flags, n, folder) for n in (1, 2, ROWS)},
-        **{f'TRL, batch {n}': partial(alone, _trl, model, rows, n, False, folder) for n in (1, 2)},
-        f'TRL, batch {ROWS}, padding-free': partial(alone, _trl, model, rows, ROWS, True, folder),
+        'megatron sft, lean head': partial(megatron, ours, folder, LEAN, _measure),
+        f'swift sft, batch {batch}': partial(alone, _swift_sft, flags, batch, folder),
+        **{f'TRL, batch {n}': partial(alone, _trl, model, rows, n, folder) for n in (1, batch)},
     }
     peak, needed = _matmul_peak(), 6 * (BODY_PARAMETERS * tokens + HEAD_PARAMETERS * supervised)
     print(f'SmolLM2-135M: {tokens:,} tokens a step, {supervised:,} supervised. Matmul peak {peak / 1e9:,.0f} GFLOP/s')

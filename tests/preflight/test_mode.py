@@ -23,7 +23,7 @@ def check_example(script, mode, data, folder, **env):
     command = ['bash', ROOT / 'examples' / script, *argv({**model, 'model': None, 'output_dir': folder / 'out'})]
     with socket.create_server(('127.0.0.1', 0)) as master:
         env.update(SWIFT_GUARD_MODE=mode, MODEL=model['model'], DATASET=data[rows], MASTER_PORT=master.getsockname()[1])
-        output = Nodes(command, env=env).wait(900).succeeded().output
+        output = Nodes(command, ranks=8, env=env).wait(900).succeeded().output
         master.setblocking(False)
         with pytest.raises(BlockingIOError):
             master.accept()

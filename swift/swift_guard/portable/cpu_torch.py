@@ -4,9 +4,7 @@ Functions are replaced outright. A TorchFunctionMode would tax every operator, a
 nor the recomputation inside `backward`.
 """
 
-import ctypes
 import functools
-import platform
 import resource
 import sys
 from collections.abc import Callable
@@ -123,14 +121,6 @@ def _allowing_uneven_parts(all_gather: Callable[..., Any]) -> Callable[..., Any]
 
 def _peak_memory(device: Any = None) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == 'darwin' else 1024)
-
-
-def keep_freed_memory() -> None:
-    """glibc gives each large tensor's memory back, and the next one pays a page fault for every 4 KiB."""
-    if platform.libc_ver()[0] == 'glibc':
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def _returning(make: Callable[[], Any]) -> Callable[..., Any]:
