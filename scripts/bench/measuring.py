@@ -12,7 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tests.harness.training import BF16, EXACT, FP32, ON_GPU, train
+from tests.harness.ranks import Job
+from tests.harness.training import BF16, EXACT, FP32, ON_GPU, megatron_main
+from tests.harness.waiting import wait_until
 
 WARM_UP_STEPS = 2
 MIB = 2**20
@@ -52,7 +54,23 @@ def _memory_and_reset(trim: bool) -> tuple[int, int]:
     return sizes
 
 
-def measure_steps(skip: int = WARM_UP_STEPS, trim: bool = True) -> Callable[[], Measured]:
+@dataclass
+class Turns:
+    """Contenders that live side by side step one at a time, so that a machine's slow minutes hit them alike."""
+
+    folder: Path
+    seat: int
+    seats: int
+    steps: int
+
+    def after_step(self, step: int) -> None:
+        (self.folder / f'turn-{step}-{self.seat}').touch()
+        ahead = [f'turn-{step + (seat < self.seat)}-{seat}' for seat in range(self.seats)]
+        if step < self.steps:
+            wait_until(lambda: all((self.folder / name).exists() for name in ahead), 600)
+
+
+def measure_steps(skip: int = WARM_UP_STEPS, trim: bool = True, turns: Turns | None = None) -> Callable[[], Measured]:
     """From one optimizer step to the next, so with everything that a trainer does in between."""
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -64,6 +82,8 @@ def measure_steps(skip: int = WARM_UP_STEPS, trim: bool = True) -> Callable[[], 
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         ended, sizes = time.perf_counter(), _memory_and_reset(trim)
+        if turns:
+            turns.after_step(len(marks) + 1)
         marks.append((ended, time.perf_counter(), *sizes))
 
     def result() -> Measured:
@@ -81,11 +101,19 @@ def never_save() -> None:
     BaseMegatronTrainer.save_checkpoint = lambda self: None
 
 
-def megatron(flags: dict[str, Any], folder: Path, env: dict[str, str], setup: Any = measure_steps) -> Measured:
+def start_megatron(flags: dict[str, Any], folder: Path, env: dict[str, str], setup: Any = measure_steps) -> Job:
     """With upstream's default loss, in bf16 on a GPU and in fp32 on a CPU."""
     flags = {**EXACT, **(BF16 if on_gpu() else FP32), 'cross_entropy_loss_fusion': None, 'lr': 1e-5, **flags}
     env = {**ON_GPU, **env} if on_gpu() else env
-    return train(flags, folder / 'out', setup, never_save, env=env).job.succeeded().results[0]
+    return Job(megatron_main, {**flags, 'output_dir': folder / 'out'}, setup, never_save, env=env)
+
+
+def result_of(job: Job) -> Measured:
+    return job.wait(timeout=1800).succeeded().results[0]
+
+
+def megatron(*args: Any) -> Measured:
+    return result_of(start_megatron(*args))
 
 
 def save_random_model(folder: Path, sizes: dict[str, Any]) -> dict[str, Any]:

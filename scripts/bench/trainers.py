@@ -7,20 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from scripts.bench.measuring import MIB, Measured, measure_steps, megatron, on_gpu
+from scripts.bench.measuring import MIB, Measured, Turns, measure_steps, on_gpu, result_of, start_megatron
 from tests.harness import datasets
-from tests.harness.ranks import in_process
+from tests.harness.ranks import Job, in_process
 from tests.harness.reference import encode
 from tests.harness.training import LEAN, OFFLINE, argv
 
-MODEL, ROWS, STEPS = 'HuggingFaceTB/SmolLM2-135M-Instruct', 8, 6
+MODEL, ROWS, STEPS = 'HuggingFaceTB/SmolLM2-135M-Instruct', 8, 8
 # For every contender. Page faults would otherwise take a good part of a step.
 ALLOCATOR = {'THP_MEM_ALLOC_ENABLE': '1', 'MALLOC_MMAP_MAX_': '0', 'MALLOC_TRIM_THRESHOLD_': str(1 << 40)}
 UNTOUCHED = {'SWIFT_GUARD_DEVICE': 'auto', 'SWIFT_GUARD_DISABLE': 'all'}
 # Of the matrices that multiply each token: the layers', and the output layer's.
 BODY_PARAMETERS, HEAD_PARAMETERS = 106_168_320, 28_311_552
-
-_measure = partial(measure_steps, skip=3, trim=False)
 
 
 def _chat_rows() -> list[dict[str, Any]]:
@@ -45,22 +43,22 @@ def _leave_torchrun() -> None:
         del os.environ[name]
 
 
-def _swift_sft(flags: dict[str, Any], batch: int, folder: Path) -> Measured:
+def _swift_sft(flags: dict[str, Any], batch: int, folder: Path, measure: Any) -> Measured:
     _leave_torchrun()
     from swift.pipelines import sft_main
 
-    result = _measure()
+    result = measure()
     own = {'tuner_type': 'full', 'torch_dtype': 'bfloat16' if on_gpu() else 'float32', 'use_logits_to_keep': True}
     sft_main(argv({**OFFLINE, **flags, **_trainer_flags(batch, folder), **own}))
     return result()
 
 
-def _trl(model: str, rows: list[Any], batch: int, folder: Path) -> Measured:
+def _trl(model: str, rows: list[Any], batch: int, folder: Path, measure: Any) -> Measured:
     _leave_torchrun()
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    result = _measure()
+    result = measure()
     masked = [{'input_ids': r['input_ids'], 'completion_mask': [int(n != -100) for n in r['labels']]} for r in rows]
     own = {'completion_only_loss': True, 'max_length': None}
     own['model_init_kwargs'] = {'dtype': 'bfloat16' if on_gpu() else 'float32'}
@@ -93,19 +91,21 @@ def compare(folder: Path) -> None:
     tokens, supervised = sum(len(r['labels']) for r in rows), sum(n != -100 for r in rows for n in r['labels'])
     ours = {**flags, 'micro_batch_size': ROWS, 'global_batch_size': ROWS, 'train_iters': STEPS}
     ours.update(recompute_granularity='none', use_distributed_optimizer=False)
-    alone = partial(in_process, env=UNTOUCHED)
-    # On a CPU the others are slower with larger batches, padded or not.
-    batch = ROWS if on_gpu() else 2
+    untouched = partial(Job, env=UNTOUCHED)
+    # Their best on a CPU, where larger batches were slower, padded or not.
+    swift_batch, trl_batch = (ROWS, ROWS) if on_gpu() else (2, 1)
     contenders = {
-        'megatron sft, lean head': partial(megatron, ours, folder, LEAN, _measure),
-        f'swift sft, batch {batch}': partial(alone, _swift_sft, flags, batch, folder),
-        **{f'TRL, batch {n}': partial(alone, _trl, model, rows, n, folder) for n in (1, batch)},
+        'megatron sft, lean head': partial(start_megatron, ours, folder, LEAN),
+        f'swift sft, batch {swift_batch}': partial(untouched, _swift_sft, flags, swift_batch, folder / 'swift'),
+        f'TRL, batch {trl_batch}': partial(untouched, _trl, model, rows, trl_batch, folder / 'trl'),
     }
     peak, needed = _matmul_peak(), 6 * (BODY_PARAMETERS * tokens + HEAD_PARAMETERS * supervised)
     print(f'SmolLM2-135M: {tokens:,} tokens a step, {supervised:,} supervised. Matmul peak {peak / 1e9:,.0f} GFLOP/s')
     seconds = {}
-    for name, run in contenders.items():
-        seconds[name] = (found := run()).seconds
+    turns = (Turns(folder, seat, len(contenders), STEPS) for seat in range(len(contenders)))
+    jobs = {name: start(partial(measure_steps, 3, False, next(turns))) for name, start in contenders.items()}
+    for name, job in jobs.items():
+        seconds[name] = (found := result_of(job)).seconds
         share = needed / found.seconds / peak
         print(f'  {name:28}{tokens / found.seconds:8,.0f} tokens/s  {share:4.0%} of peak  {found.peak / MIB:6,.0f} MiB')
     best, rival = (min(t for name, t in seconds.items() if ('megatron' in name) == own) for own in (True, False))

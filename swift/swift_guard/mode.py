@@ -11,6 +11,10 @@ from swift_guard.patching import Hooks
 from swift_guard.patching.temporary import swapped
 
 HOOKS = Hooks('mode')
+# Without the working folder on the path, where a checkout of upstream would hide the installed one.
+_SWIFT_GUARD = (
+    'import sys; sys.path = [*filter(None, sys.path)]; from swift_guard.cli.main import main; sys.exit(main())'
+)
 
 
 @HOOKS.wraps('swift.cli.main:cli_main')
@@ -28,7 +32,7 @@ def check_instead(original: Callable[..., None], route_mapping: Any = None, is_m
             print(f'swift-guard: `{name} {sys.argv[1]}` is skipped, as {settings.MODE.name}={mode}.', file=sys.stderr)
             raise SystemExit(0)
         # A new interpreter: this one has chosen its hooks for an accelerator.
-        os.execv(sys.executable, [sys.executable, '-m', 'swift_guard.cli.main', mode, 'megatron', *sys.argv[1:]])
+        os.execv(sys.executable, [sys.executable, '-c', _SWIFT_GUARD, mode, 'megatron', *sys.argv[1:]])
 
     with swapped(upstream, get_torchrun_args=divert):
         original(route_mapping, is_megatron)

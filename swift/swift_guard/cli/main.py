@@ -40,7 +40,5 @@ def main(argv: list[str] | None = None) -> int:
     except SwiftGuardError as error:
         print(f'swift-guard: {error}', file=sys.stderr)
         return 1
-
-
-if __name__ == '__main__':
-    sys.exit(main())
+    except KeyboardInterrupt:
+        return 130

@@ -68,6 +68,7 @@ def is_a_refusal(error: BaseException) -> bool:
 
 def _child(work: Callable[[], Any], pipe: Any, log: Path) -> None:
     os.setsid()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

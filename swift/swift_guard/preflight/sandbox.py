@@ -6,6 +6,7 @@ import gc
 import os
 import re
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -123,6 +124,7 @@ def entered(words: list[str]) -> Iterator[tuple[Job, Sandbox]]:
     while words and re.match(r'[A-Za-z_]\w*=', words[0]):
         name, _, value = words.pop(0).partition('=')
         os.environ[name] = value
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the forks and the folder go too
     with tempfile.TemporaryDirectory(prefix='swift-guard-') as folder:
         sandbox = Sandbox(Path(folder), {})
         with _output_to(sandbox.log):

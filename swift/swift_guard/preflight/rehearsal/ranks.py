@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import socket
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -48,6 +49,9 @@ def _rank(job: Job, rank: int, port: int, work: Callable[[Any], Any]) -> Any:
     os.environ.update({name: str(value) for name, value in variables.items()})
     # The parent watches, and a watchdog for each rank would take a good part of a small machine.
     switch_off('watchdog', 'preemption')
+    if sys.platform == 'linux':
+        # gloo's threads spin while another holds their lock, so waking one must not interrupt the holder.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     fork_the_checkpoint_helper()
     skip_charts()
     shrink.fold_the_vocabulary()

@@ -41,9 +41,10 @@ def with_fewer_ranks(job: Job, limit: int) -> tuple[Job, list[str]]:
     changes = [f'{name} {before[name]} to {after[name]}' for name in ('DP', *SIZES) if before[name] != after[name]]
     # Enough micro-batches to accumulate gradients and to fill the pipeline.
     enough = max(2, job[PP], job['microbatch_group_size_per_vp_stage'] or 0 if job[VPP] else 0)
-    batch = min(job.micro_batches, enough) * job['micro_batch_size'] * small.data_parallel_size
-    changes += [f'global batch {job["global_batch_size"]} to {batch}'] * (batch != job['global_batch_size'])
-    return small.changed(global_batch_size=batch), changes
+    micro = min(2, job['micro_batch_size'])  # two samples are enough to be padded or packed together
+    batches = {'micro_batch_size': micro, 'global_batch_size': min(job.micro_batches, enough) * micro * after['DP']}
+    changes += [f'--{name} {job[name]} to {size}' for name, size in batches.items() if size != job[name]]
+    return small.changed(**batches), changes
 
 
 def with_shorter_samples(job: Job, length: int, has_media: bool) -> tuple[Job, list[str]]:
