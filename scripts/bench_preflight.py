@@ -27,7 +27,7 @@ def watch(nodes: Nodes) -> float:
                     total += process.memory_full_info().pss
         peak = max(peak, total)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            launcher.wait(5)
+            launcher.wait(10)
     return peak / 1e9
 
 

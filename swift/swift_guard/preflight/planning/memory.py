@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from swift_guard.loss import lean_head
 from swift_guard.preflight.planning.inventory import Layer, Stage
 
 _FP32 = 4
@@ -101,7 +100,9 @@ def logit_bytes(stage: Stage, lean: bool) -> float:
     gradient = vocabulary * config.hidden_size * config.element_size * (args.tuner_type == 'full')
     heads = 1 + (config.mtp_unroll_steps or 0)
     if lean:
-        block = min(tokens * vocabulary, lean_head.ACCELERATOR_BLOCK) * (2 * _FP32 + config.element_size)
+        from swift_guard.loss.lean_head import ACCELERATOR_BLOCK  # not before the sandbox has set up torch
+
+        block = min(tokens * vocabulary, ACCELERATOR_BLOCK) * (2 * _FP32 + config.element_size)
         return gradient + block + tokens * config.hidden_size * (heads * config.element_size + _FP32)
     # Each head keeps an fp32 softmax. The logits, and later their gradient, exist beside it.
     return gradient + tokens * vocabulary * (heads * _FP32 + config.element_size * min(2, heads))

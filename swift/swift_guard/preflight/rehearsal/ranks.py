@@ -34,6 +34,9 @@ def skip_charts() -> None:
 
 
 def _rank(job: Job, rank: int, port: int, work: Callable[[Any], Any]) -> Any:
+    import torch
+
+    torch.set_num_threads(1)  # idle OpenMP threads spin, and there are more ranks than cores
     node, local_rank = divmod(rank, job.ranks_per_node)
     variables = {
         'MASTER_ADDR': '127.0.0.1',
