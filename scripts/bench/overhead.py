@@ -10,7 +10,7 @@ from tests.harness.nodes import Nodes
 from tests.harness.ranks import CPU_ENV
 from tests.harness.training import ON_GPU, argv, train, without
 
-ROUNDS = 5
+ROUNDS = 3
 ON, OFF = without('attention-probe'), without('all')
 _NOTE_THE_FIRST_STEP = """
 import os

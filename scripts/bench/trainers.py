@@ -13,7 +13,7 @@ from tests.harness.ranks import Job, in_process
 from tests.harness.reference import encode
 from tests.harness.training import LEAN, OFFLINE, argv
 
-MODEL, ROWS, STEPS = 'HuggingFaceTB/SmolLM2-135M-Instruct', 8, 8
+MODEL, ROWS, STEPS = 'HuggingFaceTB/SmolLM2-135M-Instruct', 8, 6
 # For every contender. Page faults would otherwise take a good part of a step.
 ALLOCATOR = {'THP_MEM_ALLOC_ENABLE': '1', 'MALLOC_MMAP_MAX_': '0', 'MALLOC_TRIM_THRESHOLD_': str(1 << 40)}
 UNTOUCHED = {'SWIFT_GUARD_DEVICE': 'auto', 'SWIFT_GUARD_DISABLE': 'all'}

@@ -166,7 +166,6 @@ def test_packed_attention_in_bf16():
 
 @pytest.mark.parametrize('counts', [[3, 0, 18, 0], [0, 0, 0, 0]])
 def test_grouped_experts_in_bf16(counts):
-    """On Hopper this is torch's grouped product."""
     layer = linear.GroupedLinear(4, 16, 24, bias=False, params_dtype=torch.bfloat16)
     x = torch.randn(sum(counts), 16, dtype=torch.bfloat16, requires_grad=True)
     products = [run.float() @ weight.float().T for run, weight in zip(x.split(counts), layer.parameters(), strict=True)]

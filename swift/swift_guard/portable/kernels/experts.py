@@ -1,6 +1,5 @@
 """Multiply each expert's run of tokens by that expert's matrix."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,14 +30,5 @@ class _ExpertByExpert(torch.autograd.Function):
         return torch.cat(token_grads) if token_grads else torch.zeros_like(tokens), None, *weight_grads
 
 
-def _has_grouped_product(tokens: Tensor, weight: Tensor) -> bool:
-    suits = tokens.is_cuda and tokens.dtype == torch.bfloat16 and len(tokens) and not any(n % 8 for n in weight.shape)
-    return bool(suits) and hasattr(torch.nn.functional, 'grouped_mm') and torch.cuda.get_device_capability()[0] == 9
-
-
 def grouped_linear(tokens: Tensor, weights: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
-    counts = [int(count) for count in counts]
-    if not _has_grouped_product(tokens, weights[0]):
-        return _ExpertByExpert.apply(tokens, counts, *weights)
-    ends = torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32).to(tokens.device, non_blocking=True)
-    return torch.nn.functional.grouped_mm(tokens.contiguous(), torch.stack(list(weights)).mT, offs=ends)
+    return _ExpertByExpert.apply(tokens, [int(count) for count in counts], *weights)
