@@ -43,6 +43,7 @@ def test_data_that_cannot_be_trained_on_is_named(sft):
         ('Qwen2.5-7B', 'chat', {TP: 2, PP: 2, 'virtual_pipeline_model_parallel_size': 2, 'tuner_type': 'lora'}),
         ('Qwen3-4B', 'chat', {'context_parallel_size': 2, 'streaming': True, 'fp8_format': 'e4m3'}),
         ('Qwen3-30B-A3B', 'preferences', {'rlhf_type': 'dpo', EP: 4, 'tuner_type': 'lora'}),
+        ('Qwen3-30B-A3B', 'preferences', {'rlhf_type': 'dpo', EP: 4, 'tuner_type': 'lora', 'merge_lora': False}),
     ],
 )
 def test_other_architectures_and_flags(tmp_path, name, rows, changes):

@@ -19,6 +19,7 @@ from swift_guard.preflight.rehearsal import ranks, sample, scale, shrink
 from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_the_portable_backend
 
 STEPS, SAVED_STEP, TOLERANCE, MAX_WEIGHT_BYTES = 4, 2, 1e-3, 200 << 20
+MERGED_TOLERANCE = 2e-2
 CANNOT_SHOW = 'the real kernels, the network, real memory use, or the real weights and the rest of the data'
 _SCHEDULE = {
     **dict.fromkeys(('num_train_epochs', 'save_strategy', 'lr_decay_iters', 'lr_warmup_iters', 'lr_warmup_fraction')),
@@ -138,7 +139,13 @@ def _train_and_resume(job: Job, sandbox: Sandbox) -> Iterator[Check]:
     elif not flaw:
         flags = {**resume.loading_flags(checkpoint), 'save_steps': STEPS, 'eval_steps': STEPS}
         resumed = ranks.train(job.changed(**flags), sandbox.folder / 'resumed', sandbox.log)
-        yield _agreement('resume', 'the unbroken run', _largest_difference(resumed, logged))
+        difference = _largest_difference(resumed, logged)
+        merges = job['tuner_type'] != 'full' and job['save_safetensors'] and job['merge_lora'] is not False
+        if merges and TOLERANCE < difference <= MERGED_TOLERANCE:
+            cause = 'each save merges the adapter and takes it out again, which rounds the base weights'
+            yield Check('resume', 'warning', f'it differs by {difference:.0e}: {cause}. --merge_lora false avoids that')
+        else:
+            yield _agreement('resume', 'the unbroken run', difference)
 
 
 def _compare(job: Job, sandbox: Sandbox) -> Iterator[Check]:
