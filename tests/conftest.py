@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 
 from tests.harness import ROOT, datasets, fake_hopper, tiny_models
+from tests.harness.backends import PORTABLE, Backend
 from tests.harness.ranks import in_process
 from tests.harness.training import BF16, EXACT, RESUMABLE
 
@@ -86,6 +87,12 @@ def hopper(tmp_path_factory):
 
 
 @pytest.fixture(scope='session')
+def backend(hopper):
+    """backend(name).train runs on the portable kernels or on that release of Transformer Engine."""
+    return lambda name: Backend(() if name == PORTABLE else hopper(name))
+
+
+@pytest.fixture(scope='session')
 def flash_sft(sft):
     """One step in bf16, which is what the flash kernels accept."""
     return {**sft, **BF16, 'train_iters': 1}
@@ -98,7 +105,7 @@ def chat(tiny, data):
 
 
 @pytest.fixture(scope='session')
-def bench(tiny, tmp_path_factory):
+def bench(tiny, backend, tmp_path_factory):
     from tests.matrix.bench import Bench  # only after its assertions are set to be rewritten
 
-    return Bench(tiny, tmp_path_factory.mktemp('matrix'))
+    return Bench(tiny, backend, tmp_path_factory.mktemp('matrix'))

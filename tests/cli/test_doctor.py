@@ -1,9 +1,9 @@
 import json
 
 from tests.harness import pretend_installed
-from tests.harness.fake_hopper import OLD_TE
 from tests.harness.nodes import run_python
 from tests.harness.ranks import CPU_ENV, python_path
+from tests.harness.real_te import OLD_TE
 from tests.harness.training import without
 
 

@@ -34,6 +34,9 @@ RESUMABLE = {'no_save_optim': False, 'no_save_rng': False}
 LEAN = {'SWIFT_GUARD_LEAN_HEAD': '1'}
 PRECOMPUTED = {'SWIFT_GUARD_PRECOMPUTE_REFERENCE': '1'}
 ON_GPU = {'SWIFT_GUARD_DEVICE': 'auto', 'SWIFT_GUARD_KERNELS': 'torch'}
+FSDP = {'use_megatron_fsdp': True}
+PRECISION_AWARE = {'use_precision_aware_optimizer': True}
+RESHARDABLE = {'dist_ckpt_optim_fully_reshardable': True}
 OFFLOAD = {'optimizer_cpu_offload': True, 'optimizer_offload_fraction': 0.5}
 
 

@@ -5,6 +5,7 @@ import random
 from functools import cache
 
 from tests.harness import ROOT, datasets
+from tests.harness.backends import PORTABLE
 from tests.harness.ranks import in_process
 from tests.harness.reference import encode, reference_history
 from tests.harness.tensors import read_checkpoint, worst_difference
@@ -55,8 +56,8 @@ def _save_adapter_with_random_b():
 
 
 class Bench:
-    def __init__(self, tiny, folder):
-        self._tiny, self._folder, self._runs = tiny, folder, itertools.count()
+    def __init__(self, tiny, backend, folder):
+        self._tiny, self._backend, self._folder, self._runs = tiny, backend, folder, itertools.count()
         self.job_flags, self.outcome = cache(self._job_flags), cache(self._outcome)
         self._adapter, self._pack_length = cache(self._make_adapter), cache(self._measure_pack_length)
 
@@ -98,9 +99,10 @@ class Bench:
             flags['dataloader_multiprocessing_context'] = 'fork'
         return flags
 
-    def _outcome(self, configuration, *env):
+    def _outcome(self, configuration, kernels, *env):
         options = {'ranks': configuration.ranks, 'env': dict(env)}
-        run = train(self.flags(configuration), self._new_folder(), capture_first_gradients, **options)
+        flags = self.flags(configuration)
+        run = self._backend(kernels).train(flags, self._new_folder(), capture_first_gradients, **options)
         if any(run.job.exit_codes):
             errors = [error for error in run.job.errors if error]
             return {'error': min(errors, key=lambda error: 'Connection' in error, default='no rank finished')}
@@ -111,12 +113,12 @@ class Bench:
             'weights': read_checkpoint(run.checkpoint(STEPS)),
         }
 
-    def differences(self, configuration, env=None):
-        """Quantity -> (relative error, where). `env` does not reach the runs compared with."""
-        actual = self.outcome(configuration, *(env or {}).items())
+    def differences(self, configuration, env=None, kernels=PORTABLE):
+        """Quantity -> (relative error, where). `env` and `kernels` do not reach the runs compared with."""
+        actual = self.outcome(configuration, kernels, *(env or {}).items())
         if 'error' in actual:
             return {'crash': (float('inf'), actual['error'])}
-        one_rank = self.outcome(configuration.on_one_rank)
+        one_rank = self.outcome(configuration.on_one_rank, PORTABLE)
         assert 'error' not in one_rank, one_rank['error']
         transformers = reference_history(self.job_flags(*configuration[:3]))
         if configuration.model == 'hybrid-mtp':  # transformers has no MTP head, and the first loss needs none
@@ -132,7 +134,6 @@ class Bench:
                 found[quantity] = max(worst, found.get(quantity, worst))
         return found
 
-    def faults(self, configuration, env=None):
-        return {
-            name: found for name, found in self.differences(configuration, env).items() if not found[0] <= TOLERANCE
-        }
+    def faults(self, configuration, env=None, kernels=PORTABLE):
+        differences = self.differences(configuration, env, kernels)
+        return {name: found for name, found in differences.items() if not found[0] <= TOLERANCE}

@@ -3,6 +3,8 @@
 import pytest
 
 from swift_guard.patches import PATCHES
+from tests.harness.backends import REAL_TE
+from tests.harness.real_te import NEW_TE, OLD_TE
 from tests.harness.training import LEAN, PRECOMPUTED, without
 from tests.matrix import table
 from tests.matrix.configurations import Configuration, allowed, covering, pairs
@@ -12,6 +14,12 @@ QUICK = [
     Configuration('tied', 'sft', 'full', pp='uneven', cp=2, batching='packing', recompute='selective'),
     Configuration('moe', 'dpo', 'full', dp=2, ep=2, batching='padded', optimizer='plain'),
     Configuration('hybrid-mtp', 'dpo', 'lora', pp='virtual', recompute='full', optimizer='offload'),
+]
+QUICK_ON_REAL_TE = [
+    (OLD_TE, Configuration('moe', tp=2, sp=True, ep=2)),
+    (NEW_TE, Configuration('moe', tp=2, sp=True, ep=2)),
+    (NEW_TE, QUICK[0]),
+    (NEW_TE, QUICK[2]),
 ]
 # Without that one, stock cannot offload in fp32 at all, which would hide its other faults.
 STOCK = without(*(patch.name for patch in PATCHES if patch.name != 'fp32-optimizer-shards'))
@@ -24,12 +32,25 @@ def test_layout(bench, configuration):
     assert not bench.faults(configuration, OPTIONS)
 
 
+@pytest.mark.parametrize('version, configuration', QUICK_ON_REAL_TE, ids=str)
+def test_layout_on_real_te(bench, version, configuration):
+    assert not bench.faults(configuration, kernels=version)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize('configuration', covering(), ids=str)
 def test_every_layout(bench, configuration):
-    columns = zip(table.COLUMNS, (STOCK, None, OPTIONS), strict=True)
-    table.store(configuration, **{name: bench.differences(configuration, env) for name, env in columns})
+    for column, env in (('stock', STOCK), ('patched', None), ('options', OPTIONS)):
+        table.store(configuration, column, bench.differences(configuration, env))
     test_layout(bench, configuration)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize('version', REAL_TE)
+@pytest.mark.parametrize('configuration', covering(), ids=str)
+def test_every_layout_on_real_te(bench, version, configuration):
+    table.store(configuration, version, bench.differences(configuration, kernels=version))
+    test_layout_on_real_te(bench, version, configuration)
 
 
 def test_the_matrix_covers_every_allowed_pair():

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.harness.fake_hopper import OLD_TE
+from tests.harness.real_te import OLD_TE
 from tests.harness.training import train, without
 
 

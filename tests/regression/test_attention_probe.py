@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.harness.fake_hopper import NEW_TE, OLD_TE
+from tests.harness.real_te import NEW_TE, OLD_TE
 from tests.harness.reference import reference_history
 from tests.harness.training import train, without
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.fake_hopper import OLD_TE
+from tests.harness.real_te import OLD_TE
 from tests.harness.reference import reference_history
 from tests.harness.training import train, without
 

@@ -1,4 +1,4 @@
-from tests.harness.fake_hopper import OLD_TE
+from tests.harness.real_te import OLD_TE
 from tests.harness.training import train, without
 
 

@@ -1,6 +1,9 @@
 import pytest
 
-from tests.harness.training import without
+from swift_guard.patching import Versions
+from tests.harness.real_te import NEW_TE
+from tests.harness.reference import assert_matches, reference_history
+from tests.harness.training import FSDP, without
 from tests.matrix.configurations import Configuration
 
 
@@ -18,3 +21,10 @@ def test_each_gradient_is_summed_once(bench, layout, wrong):
     assert wrong in name
     assert error > 0.3
     assert not bench.faults(layout)
+
+
+@pytest.mark.skipif(not Versions('megatron-core', '0.19', '1').match(), reason="FSDP cannot shard Qwen3.5's layers")
+def test_under_fsdp(bench, backend, tmp_path):
+    layout = Configuration('hybrid-dense', tp=2)
+    flags = {**bench.flags(layout), **FSDP, 'save_safetensors': False}
+    assert_matches(backend(NEW_TE).train(flags, tmp_path, ranks=2), reference_history(bench.job_flags(*layout[:3])))

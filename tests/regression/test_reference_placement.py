@@ -4,8 +4,9 @@ import pytest
 
 from tests.harness.fake_npu import on_npu
 from tests.harness.ranks import in_process
+from tests.harness.real_te import NEW_TE
 from tests.harness.reference import assert_matches, reference_history
-from tests.harness.training import BF16, argv, train, without
+from tests.harness.training import BF16, FSDP, argv, train, without
 
 
 def test_the_reference_reaches_the_npu_with_cpu_initialization(dpo, tmp_path):
@@ -64,3 +65,23 @@ def test_the_reference_computes_in_the_policys_dtypes(dpo, tmp_path):
     patched = train(flags, tmp_path / 'patched', norms_are_made_in_fp32)
     assert patched.job.succeeded().results == [['torch.bfloat16']]
     assert patched.losses == pytest.approx([math.log(2)], abs=1e-6)
+
+
+def watch_the_references_dtypes():
+    from swift.megatron.trainers import MegatronDPOTrainer
+
+    train, dtypes = MegatronDPOTrainer.train, set()
+
+    def watch_and_train(self, *datasets):
+        dtypes.update(str(parameter.dtype) for parameter in self.ref_models[0].parameters())
+        train(self, *datasets)
+
+    MegatronDPOTrainer.train = watch_and_train
+    return lambda: dtypes
+
+
+def test_fsdps_master_weights_do_not_widen_the_reference(dpo, backend, tmp_path):
+    flags = {**dpo, **BF16, **FSDP, 'train_iters': 1}
+    run = backend(NEW_TE).train(flags, tmp_path, watch_the_references_dtypes, ranks=2)
+    assert run.job.succeeded().results == [{'torch.bfloat16'}] * 2
+    assert run.losses == pytest.approx([math.log(2)], abs=1e-6)

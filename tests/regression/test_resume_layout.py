@@ -1,6 +1,7 @@
 import pytest
 
-from tests.harness.training import resume_flags, train, without
+from tests.harness.real_te import NEW_TE
+from tests.harness.training import BF16, OFFLOAD, PRECISION_AWARE, resume_flags, train, without
 
 OFF = without('resume-layout')
 PP2 = {'pipeline_model_parallel_size': 2}
@@ -24,3 +25,25 @@ def test_a_checkpoint_without_optimizer_state(resumable, tmp_path):
     assert 'KeyError' in train(resume, tmp_path / 'stock', env=OFF).job.errors[0]
     assert 'pass --no_load_optim true' in train(resume, tmp_path / 'patched').job.errors[0]
     assert train({**resume, 'no_load_optim': True}, tmp_path / 'remedied').losses[0] == first.losses[2]
+
+
+def test_master_weights_in_another_form_are_refused(resumable, backend, tmp_path):
+    flags, train = {**resumable, **BF16, **PRECISION_AWARE}, backend(NEW_TE).train
+    unbroken = train(flags, tmp_path / 'unbroken')
+    resume, dropped = resume_flags(flags, unbroken.checkpoint(2)), {'use_precision_aware_optimizer': False}
+    assert train({**resume, **dropped}, tmp_path / 'stock', env=OFF).losses[-1] > unbroken.losses[-1] + 1
+    for change, named in (
+        (dropped, '--use_precision_aware_optimizer True (now False)'),
+        (OFFLOAD, '--optimizer_cpu_offload False (now True)'),
+        ({'main_params_dtype': 'fp16'}, '--main_params_dtype torch.float32 (now torch.float16)'),
+    ):
+        assert named in train({**resume, **change}, tmp_path / 'patched').job.errors[0]
+
+
+def test_whole_master_weights_suit_another_optimizer(resumable, backend, tmp_path):
+    flags, train = {**resumable, **BF16}, backend(NEW_TE).train
+    unbroken = train(flags, tmp_path / 'unbroken')
+    resume = resume_flags(flags, unbroken.checkpoint(2))
+    resumed = train({**resume, **PRECISION_AWARE}, tmp_path / 'resumed')
+    assert resumed.losses == pytest.approx(unbroken.losses[2:], rel=1e-3)
+    assert '--optimizer_cpu_offload False (now True)' in train({**resume, **OFFLOAD}, tmp_path / 'no').job.errors[0]

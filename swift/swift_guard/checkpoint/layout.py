@@ -20,6 +20,15 @@ _BUFFER_FLAGS = (
     'expert_model_parallel_size',
     'expert_tensor_parallel_size',
 )
+# These decide how the master weights are stored.
+_MASTER_FLAGS = (
+    'use_precision_aware_optimizer',
+    'optimizer_cpu_offload',
+    'main_params_dtype',
+    'bf16',
+    'fp16',
+    'fp8_recipe',
+)
 _WITHOUT_STATE = 'pass --no_load_optim true to keep the weights, step and data position and restart the optimizer'
 
 
@@ -27,15 +36,32 @@ def obstacle(saved: Flags, now: Flags, state_format: str | None) -> str | None:
     """Why the optimizer state cannot be restored, with the remedies."""
     if saved.get('no_save_optim'):
         return f'it was saved with --no_save_optim true. To go on, {_WITHOUT_STATE}.'
-    if changes := _changes(saved, now, _OPTIMIZER_FLAGS):
-        return f'it was saved with {changes}. Use the saved values, or {_WITHOUT_STATE}.'
     flat = now['use_distributed_optimizer'] and state_format not in _RESHARDABLE
+    unreadable = _master_form(saved) not in ('whole', _master_form(now))
+    incomplete = flat and _has_a_second_master(now) and not _has_a_second_master(saved)
+    if changes := _changes(saved, now, _OPTIMIZER_FLAGS + (_MASTER_FLAGS if unreadable or incomplete else ())):
+        return f'it was saved with {changes}. Use the saved values, or {_WITHOUT_STATE}.'
     if flat and (changes := _changes(saved, now, _BUFFER_FLAGS)):
         return (
             f'it was saved with {changes}. Use the saved values, or {_WITHOUT_STATE}. To change the layout and keep '
             'the optimizer, first save once more under the old one with --dist_ckpt_optim_fully_reshardable true.'
         )
     return None
+
+
+def _master_form(flags: Flags) -> str:
+    """The loader takes whatever was saved for the job's own form, and only whole weights suit every job."""
+    in_fp32 = str(flags.get('main_params_dtype')) == 'torch.float32'
+    kept_by_adam = flags.get('use_precision_aware_optimizer') and not flags.get('optimizer_cpu_offload')
+    if not kept_by_adam or (in_fp32 and flags.get('fp8_recipe') not in (None, 'delayed')):
+        return 'whole'
+    if flags.get('bf16'):
+        return 'what bf16 rounds off' if in_fp32 else 'whole'
+    return 'whole' if flags.get('fp16') else 'never updated'  # Adam trains fp32 weights themselves
+
+
+def _has_a_second_master(flags: Flags) -> bool:
+    return bool(flags.get('optimizer_cpu_offload') and not flags.get('use_precision_aware_optimizer'))
 
 
 def _changes(saved: Flags, now: Flags, names: tuple[str, ...]) -> str:

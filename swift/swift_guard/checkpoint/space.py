@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_guard.cluster import identity
+from swift_guard.device.fsdp import as_built
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
 
@@ -30,7 +31,7 @@ def share_of_a_checkpoint(args: Any, models: list[Any]) -> float:
 
     state = sum(dtype.itemsize for dtype in (args.main_params_dtype, args.exp_avg_dtype, args.exp_avg_sq_dtype))
     total = 0.0
-    for parameter in (parameter for model in models for parameter in model.parameters()):
+    for parameter in (as_built(parameter) for model in models for parameter in model.parameters()):
         if getattr(parameter, 'allreduce', True):
             copies = mpu.get_data_parallel_world_size(with_context_parallel=True)
             copies *= 1 if getattr(parameter, 'tensor_model_parallel', False) else args.tensor_model_parallel_size

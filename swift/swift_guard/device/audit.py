@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from swift_guard.device.accelerator import get_device
+from swift_guard.device.fsdp import as_built
 
 
 def _tensors(model: Any) -> Iterator[tuple[str, Any]]:
@@ -31,7 +32,7 @@ def stray_tensors(model: Any, offloaded: bool = False) -> list[str]:
 def match_policy(reference: Any, policy: Any) -> None:
     """Only the policy is moved by upstream in every case, and only it is cast by Megatron's Float16Module."""
     reference.to(get_device())
-    dtypes = {name: tensor.dtype for name, tensor in _tensors(policy)}
+    dtypes = {name: as_built(tensor).dtype for name, tensor in _tensors(policy)}
     for name, tensor in _tensors(reference):
         if tensor.dtype != dtypes.get(name, tensor.dtype):
             tensor.data = tensor.data.to(dtypes[name])

@@ -7,10 +7,18 @@ from typing import Any
 _REPLICATED = 'swift_guard_replicated_expert'
 
 
+def routed(model: Any) -> list[Any]:
+    """The parameters of the routed experts, and not of the shared one."""
+    return [parameter for name, parameter in model.named_parameters() if '.experts.' in name]
+
+
+def is_reduced_as_dense(parameter: Any) -> bool:
+    """Over the dense layers' data-parallel group."""
+    return getattr(parameter, 'allreduce', True)
+
+
 def treated_as_dense(model: Any) -> list[Any]:
-    """The routed experts' parameters that Megatron would reduce over the dense layers' data-parallel group."""
-    named = model.named_parameters()
-    return [parameter for name, parameter in named if '.experts.' in name and getattr(parameter, 'allreduce', True)]
+    return [parameter for parameter in routed(model) if is_reduced_as_dense(parameter)]
 
 
 def mark_replicated(parameter: Any) -> None:

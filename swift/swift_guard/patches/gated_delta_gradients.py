@@ -17,13 +17,19 @@ PATCH = Patch(
 def mark_as_run(original: Callable[..., Any], args: Any, models: Any, *others: Any, **kwargs: Any) -> Any:
     from mcore_bridge.model.modules.gated_delta_net import GatedDeltaNet
 
-    for module in (module for model in models for module in model.modules()):
-        if isinstance(module, GatedDeltaNet) and module.tp_size > 1:
-            if module.config.sequence_parallel:
-                _leave_projections_unsummed(module)
-            else:
-                _sum_output_norm(module)
-    return original(args, models, *others, **kwargs)
+    modules = (module for model in models for module in model.modules())
+    layers = [module for module in modules if isinstance(module, GatedDeltaNet) and module.tp_size > 1]
+    for layer in layers:
+        if layer.config.sequence_parallel:
+            _leave_projections_unsummed(layer)
+        else:
+            _scale_output_norm(layer)
+    wrapped = original(args, models, *others, **kwargs)
+    # Only now: Megatron-FSDP replaces the parameters, and does not copy this mark.
+    for layer in layers:
+        for parameter in () if layer.config.sequence_parallel else layer.out_norm.parameters():
+            parameter.average_gradients_across_tp_domain = True
+    return wrapped
 
 
 def _leave_projections_unsummed(layer: Any) -> None:
@@ -33,9 +39,8 @@ def _leave_projections_unsummed(layer: Any) -> None:
             parameter.sequence_parallel = False
 
 
-def _sum_output_norm(layer: Any) -> None:
+def _scale_output_norm(layer: Any) -> None:
     """All heads share it. Without sequence parallelism Megatron offers only a mean over the ranks."""
     for parameter in layer.out_norm.parameters():
         if parameter.requires_grad:
-            parameter.average_gradients_across_tp_domain = True
             parameter.register_hook(lambda gradient: gradient * layer.tp_size)

@@ -8,8 +8,9 @@ from swift_guard.patching.temporary import Overlay, swapped
 
 PATCH = Patch(
     'resume-layout',
-    fault='A resume under another layout, or from a checkpoint without optimizer state, fails deep in the loader or '
-    "silently gives layers each other's optimizer state and weights.",
+    fault='A resume under another layout or optimizer, or from a checkpoint without optimizer state, fails deep in the '
+    "loader or silently ruins the model: layers get each other's state, or, once `--use_precision_aware_optimizer` is "
+    'dropped, 16-bit remainders for weights.',
     report='https://github.com/modelscope/ms-swift/issues/7994',
     retire_when='ms-swift compares all layout flags before it loads.',
 )

@@ -1,4 +1,4 @@
-"""An H200 node without the hardware: Transformer Engine's real attention code on kernels that run on the CPU.
+"""An H200 node without the hardware: the real Transformer Engine, and flash-attention kernels that run on the CPU.
 
 FAKE_FAULTS=flash_3:segfault,flash_2:wrong breaks kernels. FAKE_CALLS names a file that lists the kernels called.
 """
@@ -6,10 +6,9 @@ FAKE_FAULTS=flash_3:segfault,flash_2:wrong breaks kernels. FAKE_CALLS names a fi
 import shutil
 from pathlib import Path
 
-from tests.harness import pretend_installed, release_folder
+from tests.harness import pretend_installed, real_te
 
 HERE = Path(__file__).parent
-OLD_TE, NEW_TE = '2.12.0', '2.21.0'
 _SHIM = 'from {0} import *\nfrom {0} import _flash_attn_backward, _flash_attn_forward\n'
 
 
@@ -44,5 +43,4 @@ def build_node(folder, te_version):
     shutil.copy(HERE / 'fa2_interface.py', folder / 'flash_attn/flash_attn_interface.py')
     (folder / 'flash_attn_2_cuda.py').write_text('varlen_bwd = None\n')
     pretend_installed(folder, 'flash-attn', '2.8.3')
-    (folder / 'sitecustomize.py').write_text('import tests.harness.fake_hopper.engine\n')
-    return folder, release_folder(f'transformer-engine=={te_version}')
+    return folder, *real_te.import_path(te_version)

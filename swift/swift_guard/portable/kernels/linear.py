@@ -24,6 +24,8 @@ def _mark_sharded(parameter: Parameter, dim: int) -> None:
 
 
 class _ShardedWeights(CheckpointCompatibleModule):
+    marks_its_parameters = True
+
     def __init__(
         self,
         suffixes: Sequence[str],
@@ -63,8 +65,8 @@ class _ShardedWeights(CheckpointCompatibleModule):
             weight = Parameter(torch.empty(self.out_features, self.in_features, **placement))
             with get_rng_state_tracker().fork(*stream) if get_rng_state_tracker else nullcontext():
                 (init_method or torch.nn.init.xavier_uniform_)(weight)
-            # As in Transformer Engine, even a replicated weight is marked: Megatron's own bookkeeping depends on it.
-            _mark_sharded(weight, dim=1 if parallel_mode == 'row' else 0)
+            if self.marks_its_parameters:  # even a replicated weight, as in Transformer Engine
+                _mark_sharded(weight, dim=1 if parallel_mode == 'row' else 0)
             setattr(self, f'weight{suffix}', weight)
             setattr(self, f'bias{suffix}', self._new_bias(placement))
 
@@ -77,9 +79,9 @@ class _ShardedWeights(CheckpointCompatibleModule):
         if not self.use_bias:
             return torch.empty(0, **placement)
         bias = Parameter(torch.zeros(self.out_features, **placement))
-        if self.parallel_mode == 'column':
+        if self.marks_its_parameters and self.parallel_mode == 'column':
             _mark_sharded(bias, dim=0)
-        elif self.parallel_mode == 'row':
+        elif self.marks_its_parameters and self.parallel_mode == 'row':
             bias.sequence_parallel = self.sequence_parallel
         return bias
 
@@ -157,6 +159,7 @@ class LayerNormLinear(_ShardedWeights):
 class GroupedLinear(_ShardedWeights):
     """One matrix an expert. Megatron's token dispatcher does all the communication."""
 
+    marks_its_parameters = False  # as in Transformer Engine from 2.13 on
     # Megatron consults these when it saves.
     fp8 = fp8_calibration = False
     fp8_meta = {'fp8_checkpoint': False}

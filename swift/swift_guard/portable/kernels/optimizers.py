@@ -90,17 +90,19 @@ class FusedAdam(torch.optim.Optimizer):
         use_decoupled_grad: bool = False,
         store_param_remainders: bool = False,
     ) -> None:
+        if master_weights and master_weight_dtype not in (torch.float32, torch.float16):
+            raise RuntimeError(f'Master weights must be fp32 or fp16, not {master_weight_dtype}.')
         defaults = {'lr': lr, 'bias_correction': True, 'betas': betas, 'eps': eps, 'weight_decay': weight_decay}
         super().__init__(params, defaults)
         self.adam_w_mode = adam_w_mode
         self.use_decoupled_grad = use_decoupled_grad
-        self._store_remainders = store_param_remainders
+        self.store_param_remainders = store_param_remainders and master_weights and master_weight_dtype == torch.float32
         self._dtypes = {'exp_avg': exp_avg_dtype, 'exp_avg_sq': exp_avg_sq_dtype}
         if master_weights:
             self._dtypes['master_param'] = master_weight_dtype
 
     def _dtype(self, param: Tensor, name: str) -> torch.dtype:
-        as_remainder = name == 'master_param' and self._store_remainders and param.dtype == torch.bfloat16
+        as_remainder = name == 'master_param' and self.store_param_remainders and param.dtype == torch.bfloat16
         return torch.int16 if as_remainder else self._dtypes[name]
 
     def initialize_state(self, param: Tensor) -> None:
@@ -115,7 +117,20 @@ class FusedAdam(torch.optim.Optimizer):
         return value.float() if value.is_floating_point() else value
 
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
-        self.state[param][state_name] = unscaled_state.to(param.device, self._dtype(param, state_name), copy=True)
+        stored = self._dtype(param, state_name)
+        if unscaled_state.dtype != (expected := torch.float32 if stored.is_floating_point else stored):
+            # The kind of error that Transformer Engine raises.
+            raise AssertionError(f"Adam's {state_name} must be given as {expected}, not {unscaled_state.dtype}.")
+        self.state[param][state_name] = unscaled_state.to(param.device, stored, copy=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        params = [param for group in self.param_groups for param in group['params']]
+        saved['state'] = {
+            index: {name: self.get_unscaled_state(params[index], name) for name in state}
+            for index, state in saved['state'].items()
+        }
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch would cast the state to each parameter's dtype, which loses the fp32 moments of a bf16 one.
@@ -123,7 +138,8 @@ class FusedAdam(torch.optim.Optimizer):
         for saved_group, group in zip(state_dict['param_groups'], self.param_groups, strict=True):
             for index, param in zip(saved_group['params'], group['params'], strict=True):
                 for name, value in state_dict['state'].get(index, {}).items():
-                    self.set_scaled_state(param, name, value)
+                    widen = self._dtype(param, name).is_floating_point
+                    self.set_scaled_state(param, name, value.float() if widen else value)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
@@ -137,8 +153,6 @@ class FusedAdam(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            if not group['params']:
-                continue
             group['step'] = group.get('step', 0) + 1
             for param in group['params']:
                 if not self.state[param]:
@@ -152,7 +166,11 @@ class FusedAdam(torch.optim.Optimizer):
 
     def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
         states = [self.state[param] for param in params]
-        stored = [state['master_param'] for state in states] if 'master_param' in self._dtypes else params
+        # As in Transformer Engine, an fp32 parameter is trained itself, and its master is left as it was.
+        stored = [
+            param if param.dtype == torch.float32 else state.get('master_param', param)
+            for param, state in zip(params, states, strict=True)
+        ]
         masters = [
             s.float() if s.is_floating_point() else _join_master(p, s) for p, s in zip(params, stored, strict=True)
         ]

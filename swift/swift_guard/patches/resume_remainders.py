@@ -1,0 +1,23 @@
+from collections.abc import Callable
+from typing import Any
+
+from swift_guard.patching import Patch
+from swift_guard.patching.versions import MEGATRON_CORE
+
+PATCH = Patch(
+    'resume-remainders',
+    fault='A checkpoint of the precision-aware optimizer that was saved with `--dist_ckpt_optim_fully_reshardable` '
+    "cannot be resumed: Megatron stores the master weights' 16-bit remainders as floats, and Adam refuses them.",
+    retire_when='megatron-core restores them as integers.',
+    versions=MEGATRON_CORE,
+)
+
+
+@PATCH.wraps('megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._set_main_param_and_optimizer_states')
+def restore_as_integers(original: Callable[..., None], self: Any, model_param: Any, tensors: Any) -> None:
+    """fp32 holds every int16 exactly, so nothing was lost."""
+    import torch
+
+    if getattr(self.optimizer, 'store_param_remainders', False) and model_param.dtype == torch.bfloat16:
+        tensors = {**tensors, 'param': tensors['param'].short()}
+    original(self, model_param, tensors)

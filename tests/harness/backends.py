@@ -1,0 +1,26 @@
+"""The kernels that a test can train on: ours, or the real Transformer Engine in its oldest or newest release."""
+
+from typing import NamedTuple
+
+import pytest
+
+from tests.harness.real_te import NEW_TE, OLD_TE
+from tests.harness.training import train, without
+
+PORTABLE = 'portable'
+REAL_TE = (OLD_TE, NEW_TE)
+# `make test` has the time for one of them, and `make matrix` runs the others.
+EVERY_BACKEND = (NEW_TE, *(pytest.param(name, marks=pytest.mark.long) for name in (OLD_TE, PORTABLE)))
+
+
+class Backend(NamedTuple):
+    import_path: tuple = ()
+
+    def train(self, flags, output_dir, *setups, env=None, **options):
+        if self.import_path:
+            # In fp32 TE has only its unfused attention, and a probe would import the stack again for every run.
+            flags = flags if flags.get('bf16') else {**flags, 'attention_backend': 'auto'}
+            env = {**(env or {}), **without('attention-probe', (env or {}).get('SWIFT_GUARD_DISABLE', ''))}
+        if flags.get('use_megatron_fsdp'):
+            env = {**(env or {}), 'CUDA_DEVICE_MAX_CONNECTIONS': 32}  # Megatron-FSDP refuses upstream's 1
+        return train(flags, output_dir, *setups, env=env, import_path=self.import_path, **options)

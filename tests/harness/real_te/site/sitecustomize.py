@@ -1,0 +1,1 @@
+import tests.harness.real_te.loader  # noqa: F401

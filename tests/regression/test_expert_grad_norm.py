@@ -1,0 +1,20 @@
+import pytest
+
+from tests.harness.backends import PORTABLE
+from tests.harness.real_te import NEW_TE
+from tests.harness.training import has_fault, without
+from tests.matrix.configurations import Configuration
+
+EP2 = Configuration('moe', tp=2, sp=True, ep=2)
+
+
+@pytest.mark.parametrize(
+    'layout, kernels',
+    [(EP2, NEW_TE), (EP2._replace(ep=1, etp=2), NEW_TE), (EP2._replace(tuner='lora', optimizer='plain'), PORTABLE)],
+    ids=str,
+)
+def test_the_norm_counts_every_ranks_experts(bench, layout, kernels):
+    stock = bench.faults(layout, without('expert-grad-norm'), kernels)
+    assert ('grad_norm' in stock) == has_fault('expert-gradients')  # megatron-core 0.19 marks the experts itself
+    assert 'gradients' not in stock
+    assert not bench.faults(layout, kernels=kernels)
