@@ -31,7 +31,7 @@ test-py312:
 	$(MAKE) test PYTHON=$(PYTHON312) VENV=.venv-py312
 
 matrix: install
-	$(BIN)/python -m pytest -m long -n 2 tests/matrix tests/checkpoint
+	$(BIN)/python -m pytest -m long -n 2 tests/matrix tests/checkpoint tests/regression/test_loss_type.py
 	$(BIN)/python -m tests.matrix.table
 
 # The full disk needs root.

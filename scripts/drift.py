@@ -55,6 +55,9 @@ def relabel(distribution: metadata.Distribution) -> None:
         f'\nVersion: {distribution.version}', f'\nVersion: {MS_SWIFT.first}'
     )
     file.write_text(text, encoding='utf-8')
+    # We read the first such line, and Python keeps the last.
+    source = Path(str(distribution.locate_file('swift/version.py')))
+    source.write_text(f"__version__ = '{MS_SWIFT.first}'\n" + source.read_text(encoding='utf-8'), encoding='utf-8')
 
 
 def main() -> None:

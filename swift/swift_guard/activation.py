@@ -3,11 +3,21 @@
 import sys
 
 from swift_guard import mode, record, settings
+from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.errors import SwiftGuardError
+from swift_guard.log import logger
 from swift_guard.patches import PATCHES, check_disabled_names
 from swift_guard.patching import Hooks
 from swift_guard.patching.importer import SwiftGuardFinder, installed_finder
-from swift_guard.patching.versions import MCORE_BRIDGE, MEGATRON_CORE, MS_SWIFT, Versions, unsupported
+from swift_guard.patching.versions import (
+    MCORE_BRIDGE,
+    MEGATRON_CORE,
+    MS_SWIFT,
+    Versions,
+    installed_version,
+    unsupported,
+    unused_megatron_clone,
+)
 
 VERSION_CHECK = Hooks('version-check')
 
@@ -23,9 +33,22 @@ def _require_ms_swift() -> None:
     _require(MS_SWIFT)
 
 
+@VERSION_CHECK.before_import('mcore_bridge', 'megatron.core')
+def _follow_the_import_path() -> None:
+    """A script may put a clone on sys.path after `import swift`."""
+    names = (MCORE_BRIDGE.distribution, MEGATRON_CORE.distribution)
+    before = [*map(installed_version, names)]
+    installed_version.cache_clear()
+    if [*map(installed_version, names)] != before and (finder := installed_finder()):
+        finder.use(_chosen_hooks())
+
+
 @VERSION_CHECK.before_import('swift.megatron')
 def _require_megatron() -> None:
+    _follow_the_import_path()
     _require(MCORE_BRIDGE, MEGATRON_CORE)
+    if is_rank_zero() and (warning := unused_megatron_clone()):
+        logger.warning(warning)
 
 
 def _chosen_hooks() -> list[Hooks]:

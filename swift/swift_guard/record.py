@@ -31,6 +31,9 @@ DISTRIBUTIONS = (
     'flash-attn',
     'flash-attn-3',
     'flash-attn-4',
+    'fla-core',
+    'triton',
+    'tilelang',
     'torch-npu',
     'mindspeed',
 )

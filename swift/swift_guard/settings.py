@@ -28,6 +28,9 @@ class Setting(Generic[T]):
     def __post_init__(self) -> None:
         ALL.append(self)
 
+    def is_set(self) -> bool:
+        return bool(os.environ.get(self.name, '').strip())
+
     def get(self) -> T:
         text = os.environ.get(self.name, '').strip() or self.default
         if len(text) > MAX_VALUE_LENGTH:
@@ -117,7 +120,8 @@ FILE_WAIT = _seconds(
 HANG_TIMEOUT = _seconds(
     'SWIFT_GUARD_HANG_TIMEOUT',
     3600,
-    'A job in which no rank has made progress for this long is ended.',
+    'A job in which no rank has made progress for this long is ended. On an NPU the default is at most 95% of '
+    '`HCCL_EXEC_TIMEOUT`, which is 1836 unless set.',
     or_never=True,
 )
 GRACE = _seconds(

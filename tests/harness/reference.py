@@ -20,7 +20,7 @@ def encode(flags):
 
     names = {'model', 'model_type', 'template', 'external_plugins'} & flags.keys()
     template = BaseArguments(use_hf=True, **{name: str(flags[name]) for name in names}).get_template()
-    template.set_mode('rlhf' if 'rlhf_type' in flags else 'train')
+    template.set_mode({None: 'train', 'dpo': 'rlhf', 'kto': 'kto'}[flags.get('rlhf_type')])
     lines = Path(flags['dataset']).read_text().splitlines()
     return [template.encode(json.loads(line), return_length=True) for line in lines]
 
@@ -41,14 +41,30 @@ def _sft_loss(model, start, rows):
     return -sum(_log_probability(model, row) for row in rows) / supervised
 
 
-def _dpo_loss(model, start, rows, beta=0.1):
+def _preference_loss(flags):
+    """The mean over micro-batches, as some losses look across the pairs of one."""
     import torch
 
-    def margin(network, row):
-        return _log_probability(network, row, 'chosen_') - _log_probability(network, row, 'rejected_')
+    from tests.harness.preference_losses import Answers, PairLoss, unpaired_loss
 
-    advantages = torch.stack([margin(model, row) - margin(start, row) for row in rows])
-    return -torch.nn.functional.logsigmoid(beta * advantages).mean()
+    pair_loss, size = PairLoss(flags), flags['micro_batch_size']
+
+    def of_micro_batch(model, start, rows):
+        sides = [
+            Answers(
+                *(torch.stack([_log_probability(network, row, side) for row in rows]) for network in (model, start)),
+                tokens=torch.tensor([sum(label != -100 for label in row[f'{side}labels'][1:]) for row in rows]),
+            )
+            for side in ('chosen_', 'rejected_')
+        ]
+        if flags['rlhf_type'] == 'kto':
+            return unpaired_loss(flags, *sides, torch.tensor([row['label'] for row in rows]))
+        return pair_loss(*sides)
+
+    def of_step(model, start, rows):
+        return torch.stack([of_micro_batch(model, start, rows[i : i + size]) for i in range(0, len(rows), size)]).mean()
+
+    return of_step
 
 
 def _trainable(flags, base):
@@ -101,7 +117,7 @@ def _train(flags):
         {'params': [leaf for leaf in leaves if leaf.ndim == 1], 'weight_decay': 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=flags['lr'], betas=(0.9, 0.95), eps=flags.get('adam_eps', 1e-8))
-    loss_of = _dpo_loss if 'rlhf_type' in flags else _sft_loss
+    loss_of = _preference_loss(flags) if 'rlhf_type' in flags else _sft_loss
     rows, size = encode(flags), flags['global_batch_size']
 
     result = {'loss': [], 'grad_norm': []}

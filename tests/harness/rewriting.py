@@ -4,7 +4,7 @@ import re
 import sys
 from importlib.machinery import SourceFileLoader
 
-from swift_guard.patching.importer import find_real_spec
+from swift_guard.patching.locating import find_real_spec
 
 
 class _Loader(SourceFileLoader):

@@ -35,7 +35,7 @@ def test_master_weights_in_another_form_are_refused(resumable, backend, tmp_path
     for change, named in (
         (dropped, '--use_precision_aware_optimizer True (now False)'),
         (OFFLOAD, '--optimizer_cpu_offload False (now True)'),
-        ({'main_params_dtype': 'fp16'}, '--main_params_dtype torch.float32 (now torch.float16)'),
+        ({'main_params_dtype': 'fp16'}, '--main_params_dtype float32 (now float16)'),
     ):
         assert named in train({**resume, **change}, tmp_path / 'patched').job.errors[0]
 

@@ -1,4 +1,4 @@
-"""Probe on every node, and settle on one attention backend for the whole job."""
+"""Probe on every device, and settle on one attention backend for the whole job."""
 
 import os
 from collections import defaultdict
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from swift_guard.attention import backends
 from swift_guard.attention.geometry import Geometry
-from swift_guard.attention.probe import Probe, Result
+from swift_guard.attention.probe import Probe, Result, on_one_node
 from swift_guard.cluster import identity
 from swift_guard.cluster.meeting import Meeting, meet
-from swift_guard.device.accelerator import get_device, local_rank
+from swift_guard.device.accelerator import get_device
 from swift_guard.errors import SwiftGuardError
 
 FALLBACKS = ('flash_2', 'fused')
@@ -23,16 +23,15 @@ class Choice:
 
 
 class Selection:
-    """Starts this node's first probe, which runs while the rank does other work."""
+    """Starts this device's first probe, which runs while the rank does other work."""
 
     def __init__(self, requested: str, geometry: Geometry) -> None:
         self.requested, self.geometry = requested, geometry
         self._own_results: list[Result] = []
-        self._first_probe = Probe(requested, geometry, get_device()) if local_rank() == 0 else None
+        self._first_probe = Probe(requested, geometry, get_device())
 
     def cancel(self) -> None:
-        if self._first_probe:
-            self._first_probe.cancel()
+        self._first_probe.cancel()
 
     def agree(self) -> Choice:
         """Every rank calls this, and gets the same choice or the same error."""
@@ -65,11 +64,9 @@ class Selection:
         return result['status'] in ('passed', 'skipped') or (result['status'] == 'unavailable' and reshaped)
 
     def _round(self, meeting: Meeting, backend: str | None) -> list[Result]:
-        own = None
-        if self._first_probe:
-            own = self._try(backend) if backend else self._first_probe.result()
-            self._own_results.append(own)
-        return meeting.decide(own, lambda results: [result for result in results if result])
+        own = self._try(backend) if backend else self._first_probe.result()
+        self._own_results.append(own)
+        return meeting.decide(own, _by_node)
 
     def _try(self, backend: str) -> Result:
         for result in self._own_results:
@@ -80,6 +77,13 @@ class Selection:
             detail = f'is forbidden by {switch}=0'
             return {'node': identity.node_name(), 'backend': backend, 'status': 'unavailable', 'detail': detail}
         return Probe(backend, self.geometry, get_device()).result()
+
+
+def _by_node(results: list[Result]) -> list[Result]:
+    nodes = defaultdict(list)
+    for result in results:
+        nodes[result['node']].append(result)
+    return [on_one_node(devices) for devices in nodes.values()]
 
 
 def describe(results: list[Result]) -> str:

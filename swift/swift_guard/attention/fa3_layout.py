@@ -3,7 +3,7 @@
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-from swift_guard.patching.importer import find_real_spec
+from swift_guard.patching.locating import find_real_spec
 
 PACKAGE = 'flash_attn_3'
 TOP_LEVEL = 'flash_attn_interface'

@@ -21,7 +21,9 @@ class Geometry:
         tp = config.tensor_model_parallel_size
         heads = config.num_attention_heads // tp
         if config.multi_latent_attention:
-            kv_heads, sizes = heads, (config.qk_head_dim + config.qk_pos_emb_head_dim, config.v_head_dim)
+            key_size = config.qk_head_dim + config.qk_pos_emb_head_dim
+            # mcore-bridge pads the values of packed input to the size of the keys.
+            kv_heads, sizes = heads, (key_size, key_size if packed else config.v_head_dim)
         else:
             kv_heads, sizes = max(1, config.num_query_groups // tp), (config.kv_channels, config.kv_channels)
         return cls(

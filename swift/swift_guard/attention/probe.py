@@ -91,3 +91,13 @@ class Probe:
         if code < 0:
             return 'failed', f'crashed with {signal.Signals(-code).name}'
         return 'failed', f'exited with code {code}: {last_line}'
+
+
+def on_one_node(results: list[Result]) -> Result:
+    """One result for a node, from one for each of its devices in their order: the worst, and where it occurred."""
+    severity = ('failed', 'unavailable', 'passed', 'skipped')
+    worst = min(results, key=lambda result: severity.index(result['status']))
+    where = [str(index) for index, result in enumerate(results) if result['status'] == worst['status']]
+    if worst['status'] == 'passed' or len(where) == len(results):
+        return worst
+    return {**worst, 'detail': f'{worst["detail"]}, on device {", ".join(where)} only'}

@@ -51,7 +51,7 @@ def obstacle(saved: Flags, now: Flags, state_format: str | None) -> str | None:
 
 def _master_form(flags: Flags) -> str:
     """The loader takes whatever was saved for the job's own form, and only whole weights suit every job."""
-    in_fp32 = str(flags.get('main_params_dtype')) == 'torch.float32'
+    in_fp32 = _text(flags.get('main_params_dtype')) == 'float32'
     kept_by_adam = flags.get('use_precision_aware_optimizer') and not flags.get('optimizer_cpu_offload')
     if not kept_by_adam or (in_fp32 and flags.get('fp8_recipe') not in (None, 'delayed')):
         return 'whole'
@@ -65,5 +65,10 @@ def _has_a_second_master(flags: Flags) -> bool:
 
 
 def _changes(saved: Flags, now: Flags, names: tuple[str, ...]) -> str:
-    changed = [name for name in names if name in saved and str(saved[name]) != str(now.get(name))]
-    return ', '.join(f'--{name} {saved[name]} (now {now.get(name)})' for name in changed)
+    changed = [name for name in names if name in saved and _text(saved[name]) != _text(now.get(name))]
+    return ', '.join(f'--{name} {_text(saved[name])} (now {_text(now.get(name))})' for name in changed)
+
+
+def _text(value: Any) -> str:
+    """A checkpoint holds a dtype's bare name."""
+    return str(value).removeprefix('torch.')

@@ -14,6 +14,9 @@ PATCH = Patch(
 
 @PATCH.wraps('swift.model.npu_patch.mindspeed:apply_mindspeed_patches')
 def wrap_again(original: Callable[..., None], megatron_args: Any) -> None:
+    # A wrapper that is hidden already lies under a plugin's, where it still runs.
+    finder = installed_finder()
+    wraps = finder.wraps_in_place() if finder else []
     original(megatron_args)
-    if finder := installed_finder():
-        finder.rewrap()
+    if finder:
+        finder.rewrap(wraps)

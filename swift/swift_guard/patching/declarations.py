@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from swift_guard import settings
-from swift_guard.patching.versions import MS_SWIFT, Versions
+from swift_guard.patching.versions import MS_SWIFT, UNKNOWN, Versions, installed_version
 from swift_guard.patching.wrapping import Wrap
 
 F = TypeVar('F', bound=Callable[..., Any])
@@ -88,4 +88,6 @@ class Patch(Hooks):
     def status(self) -> str:
         if self.switched_off():
             return 'off'
+        if installed_version(self.versions.distribution) == UNKNOWN:
+            return 'version unknown'
         return 'on' if self.versions.match() else 'not applicable'

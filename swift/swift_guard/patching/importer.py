@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import Any, cast
 
 from swift_guard.patching.declarations import Hooks
-
-FINDER_NAMES = ('SwiftGuardFinder', 'SwiftGuardBoot')  # the second is defined in swift_guard.pth
+from swift_guard.patching.locating import find_real_spec
+from swift_guard.patching.wrapping import Wrap
 
 
 def _covers(pattern: str, module: str) -> bool:
@@ -17,6 +17,9 @@ def _covers(pattern: str, module: str) -> bool:
 
 class SwiftGuardFinder:
     def __init__(self, hook_sets: Iterable[Hooks]) -> None:
+        self.use(hook_sets)
+
+    def use(self, hook_sets: Iterable[Hooks]) -> None:
         self.hook_sets = list(hook_sets)
         patterns = {target.partition(':')[0] for hooks in self.hook_sets for target in hooks.targets()}
         self._modules = {pattern for pattern in patterns if not pattern.endswith('.*')}
@@ -46,10 +49,15 @@ class SwiftGuardFinder:
             hook(module)
         self._wrap(name, module)
 
-    def rewrap(self) -> None:
-        """Put back any wrapper that another patcher has displaced."""
-        for name in self._modules & sys.modules.keys():
-            self._wrap(name, sys.modules[name])
+    def wraps_in_place(self) -> list[Wrap]:
+        """In the order in which they were applied."""
+        return [wrap for hooks in self.hook_sets for wrap in hooks.wrapped if wrap.in_place()]
+
+    def rewrap(self, only: Iterable[Wrap] | None = None) -> None:
+        """Put back any of these wrappers that another patcher has displaced."""
+        for wrap in (wrap for hooks in self.hook_sets for wrap in hooks.wrapped) if only is None else only:
+            if wrap.module in sys.modules:
+                wrap.apply(sys.modules[wrap.module])
 
     def _wrap(self, name: str, module: ModuleType) -> None:
         for hooks in self.hook_sets:
@@ -64,15 +72,6 @@ class SwiftGuardFinder:
 
 def installed_finder() -> SwiftGuardFinder | None:
     return next((finder for finder in sys.meta_path if isinstance(finder, SwiftGuardFinder)), None)
-
-
-def find_real_spec(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
-    """What Python would find without us."""
-    for finder in sys.meta_path:
-        ours = type(finder).__name__ in FINDER_NAMES
-        if not ours and hasattr(finder, 'find_spec') and (spec := finder.find_spec(name, path)):
-            return spec
-    return None
 
 
 class _HookedLoader:

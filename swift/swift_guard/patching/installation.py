@@ -2,7 +2,7 @@
 
 import sys
 
-from swift_guard.patching.importer import FINDER_NAMES
+from swift_guard.patching.locating import FINDER_NAMES
 from swift_guard.patching.versions import MCORE_BRIDGE, MEGATRON_CORE, MS_SWIFT, installed_version, unsupported
 
 

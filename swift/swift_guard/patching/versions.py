@@ -1,17 +1,62 @@
-"""Which upstream releases are installed, and which we support."""
+"""Which upstream releases will be imported, and which we support."""
 
+import os
 import re
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
+from pathlib import Path
+
+from swift_guard.patching.locating import package_folder
+
+UNKNOWN = 'unknown'
+# Distribution -> its package, and the file in it that states its release. These are often run from a clone, or
+# from a vendor's build under another name, and pip's records then describe other code or none.
+_SOURCES = {
+    'ms-swift': ('swift', 'version.py'),
+    'mcore-bridge': ('mcore_bridge', 'version.py'),
+    'megatron-core': ('megatron.core', 'package_info.py'),
+    'mindspeed': ('mindspeed', '../setup.py'),
+    'torch': ('torch', 'version.py'),
+    'torch-npu': ('torch_npu', 'version.py'),
+    'transformers': ('transformers', '__init__.py'),
+    'datasets': ('datasets', '__init__.py'),
+    'peft': ('peft', '__init__.py'),
+    'fla-core': ('fla', '__init__.py'),
+    'triton': ('triton', '__init__.py'),
+}
+_STATED = re.compile(r"""^__version__(?:: str)? *= *['"](\d[\w.+-]*)['"]\s*(?:#.*)?$""", re.MULTILINE)
+_PART = re.compile(r"""^(MAJOR|MINOR|PATCH|PRE_RELEASE)(?:: \w+)? *= *(\d+|['"].*?['"])""", re.MULTILINE)
+
+
+def code_folder(distribution: str) -> Path | None:
+    return package_folder(_SOURCES[distribution][0]) if distribution in _SOURCES else None
 
 
 @cache
 def installed_version(distribution: str) -> str | None:
-    try:
-        return metadata.distribution(distribution).version  # not metadata.version, which MindSpeed falsifies
-    except metadata.PackageNotFoundError:
-        return None
+    """Of the code that will be imported. None if there is none, and UNKNOWN if it does not say."""
+    folder = code_folder(distribution)
+    if folder is None:
+        return _recorded(name=distribution)
+    package, file = _SOURCES[distribution]
+    stated = _stated(folder / file)
+    beside = _recorded(name=distribution, path=[str(folder.parents[package.count('.')])])
+    # A record beside the code may add the build, as in 2.9.0+cu128.
+    return beside if beside and (not stated or release(beside) == release(stated)) else stated or UNKNOWN
+
+
+def _recorded(**where: object) -> str | None:
+    """Not from metadata.version, which MindSpeed falsifies."""
+    return next((found.version for found in metadata.distributions(**where)), None)  # type: ignore[call-overload]
+
+
+def _stated(file: Path) -> str | None:
+    source = file.read_text(encoding='utf-8', errors='replace') if file.is_file() else ''
+    parts = {name: value.strip('\'"') for name, value in _PART.findall(source)}
+    if {'MAJOR', 'MINOR', 'PATCH'} <= parts.keys():
+        return '{MAJOR}.{MINOR}.{PATCH}'.format(**parts) + parts.get('PRE_RELEASE', '')
+    return found[1] if (found := _STATED.search(source)) else None
 
 
 @cache
@@ -44,10 +89,28 @@ MEGATRON_CORE = Versions('megatron-core', '0.16', '0.20')
 
 
 def unsupported(*required: Versions) -> list[str]:
-    """One sentence for each distribution that is installed in a release outside its range."""
-    return [
-        f'{versions.distribution} {version} is installed, but swift-guard supports {versions}. '
-        f"Run `pip install '{versions}'`, or set SWIFT_GUARD_DISABLE=all to run without the fixes."
-        for versions in required
-        if (version := installed_version(versions.distribution)) and not versions.match()
-    ]
+    """One explanation for each distribution whose code is in a release outside its range, or in one unknown."""
+    return [_misfit(each) for each in required if installed_version(each.distribution) and not each.match()]
+
+
+def _misfit(versions: Versions) -> str:
+    name, way_out = versions.distribution, 'or set SWIFT_GUARD_DISABLE=all to run without the fixes.'
+    version, folder = installed_version(name), code_folder(name)
+    if version == UNKNOWN:
+        return (
+            f'The {name} in {folder} does not state its release, so swift-guard cannot tell which fixes it needs. '
+            f'Restore its {_SOURCES[name][1]}, put {versions} first on the import path, {way_out}'
+        )
+    return (
+        f'{name} {version} is installed, but swift-guard supports {versions}. Its code is in {folder}. '
+        f"Run `pip install '{versions}'` or, for a clone, check out such a release, {way_out}"
+    )
+
+
+def unused_megatron_clone() -> str | None:
+    """Guides for Ascend set this variable, which only older releases of ms-swift read."""
+    named, used = os.environ.get('MEGATRON_LM_PATH'), code_folder(MEGATRON_CORE.distribution)
+    if not named or (used and used.resolve() == Path(named, 'megatron/core').resolve()):
+        return None
+    instead = f'megatron-core {installed_version(MEGATRON_CORE.distribution)} in {used}' if used else 'no Megatron'
+    return f'MEGATRON_LM_PATH={named} has no effect: the job imports {instead}. Put that clone on PYTHONPATH.'

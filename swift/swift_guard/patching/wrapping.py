@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -30,12 +31,22 @@ class Wrap:
     def module(self) -> str:
         return self.target.partition(':')[0]
 
+    def _find(self, module: ModuleType) -> tuple[Any, str, Any]:
+        *path, attribute = self.target.partition(':')[2].split('.')
+        holder = functools.reduce(getattr, path, module)
+        return holder, attribute, inspect.getattr_static(holder, attribute)
+
+    def in_place(self) -> bool:
+        try:
+            found = self._find(sys.modules[self.module])[2]
+        except (KeyError, AttributeError):
+            return False
+        return self in getattr(getattr(found, '__func__', found), '_swift_guard_wraps', ())
+
     def apply(self, module: ModuleType) -> None:
         """Wrap the target, unless this wrapper is already somewhere around it."""
-        *path, attribute = self.target.partition(':')[2].split('.')
         try:
-            holder = functools.reduce(getattr, path, module)
-            found = inspect.getattr_static(holder, attribute)
+            holder, attribute, found = self._find(module)
         except AttributeError:
             raise self._drifted('it does not exist') from None
         descriptor = type(found) if isinstance(found, (staticmethod, classmethod)) else None

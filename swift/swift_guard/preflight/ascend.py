@@ -5,18 +5,21 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from swift_guard.patching.importer import find_real_spec
-from swift_guard.patching.versions import installed_version, release
+from swift_guard.patching.locating import find_real_spec
+from swift_guard.patching.versions import code_folder, installed_version, release, unused_megatron_clone
 from swift_guard.preflight.checks import Check
 
 
 def check_megatron_copies() -> Iterator[Check]:
-    """A clone on PYTHONPATH beside pip's copy is common on Ascend, where MindSpeed patches only the first."""
+    """A clone on PYTHONPATH beside pip's copy is common on Ascend."""
     places = dict.fromkeys(Path(folder, 'megatron/core').resolve() for folder in sys.path)
     copies = [str(copy) for copy in places if (copy / '__init__.py').is_file()]
     if len(copies) > 1:
-        remedy = 'Their modules can mix, and versions are read from only one. Keep one of them.'
-        yield Check('megatron copies', 'fault', f'Megatron is in {" and ".join(copies)}. {remedy}')
+        used = f'release {installed_version("megatron-core")} in {code_folder("megatron-core")}'
+        detail = f'Megatron is in {" and ".join(copies)}. Jobs import {used}; every node needs the same PYTHONPATH.'
+        yield Check('megatron copies', 'warning', detail)
+    if warning := unused_megatron_clone():
+        yield Check('megatron path', 'warning', warning)
 
 
 def check_stack() -> Iterator[Check]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from swift_guard import settings
 from swift_guard.attention import backends, fa3_layout, operators
 from swift_guard.attention.geometry import Geometry
-from swift_guard.attention.probe import IMPORT_SECONDS, Probe
-from swift_guard.device.accelerator import device_module, device_type, get_device
+from swift_guard.attention.probe import IMPORT_SECONDS, Probe, Result, on_one_node
+from swift_guard.device.accelerator import device_module, device_type
 from swift_guard.patches import check_disabled_names
 from swift_guard.patches.backend_check import NO_ACCELERATOR
 from swift_guard.patching.installation import installation_problems
@@ -76,12 +76,21 @@ def _check_stack() -> Iterator[Check]:
         yield Check('operators', 'fault', f'Freed operators are bound: {", ".join(facts["stale"])}. {operators.REMEDY}')
     else:
         yield Check('operators', 'ok', 'no freed flash-attention operator is bound')
+    if facts['fla']:
+        yield Check(**facts['fla'])
     if facts['backends'] and device_type() != 'npu':
         yield from _probe(facts['backends'])
 
 
+def _on_every_device(backend: str) -> Result:
+    kind = device_type()
+    devices = [kind] if kind == 'cpu' else [f'{kind}:{index}' for index in range(device_module().device_count())]
+    probes = [Probe(backend, TYPICAL_GEOMETRY, device) for device in devices]
+    return on_one_node([probe.result() for probe in probes])
+
+
 def _probe(installed: list[str]) -> Iterator[Check]:
-    results = [Probe(backend, TYPICAL_GEOMETRY, get_device()).result() for backend in installed]
+    results = [_on_every_device(backend) for backend in installed]
     for backend, result in zip(installed, results, strict=True):
         if result['status'] == 'failed':
             yield Check(backend, 'fault', f'It {result["detail"]}. To mend it, {backends.remedy(backend)}.')

@@ -4,10 +4,12 @@ import json
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import swift_guard
 from swift_guard.attention import backends, operators
 from swift_guard.patches import PATCHES
+from swift_guard.preflight import linear_attention
 
 
 def main(report: str) -> None:
@@ -16,13 +18,12 @@ def main(report: str) -> None:
     import_module('mcore_bridge')
     for module in dict.fromkeys(wrap.module for patch in PATCHES if patch.enabled() for wrap in patch.wrapped):
         import_module(module)
-    installed = []
+    facts: dict[str, Any] = {'stale': [str(each) for each in operators.find_stale()], 'backends': [], 'fla': None}
     if backends.native_te_loaded():
         utils = sys.modules[backends.UTILS].FlashAttentionUtils
-        installed = [name for name, flag in backends.FLASH_FLAGS.items() if getattr(utils, flag, False)] + ['fused']
-    Path(report).write_text(
-        json.dumps({'stale': [str(each) for each in operators.find_stale()], 'backends': installed})
-    )
+        flash = [name for name, flag in backends.FLASH_FLAGS.items() if getattr(utils, flag, False)]
+        facts.update(backends=[*flash, 'fused'], fla=vars(linear_attention.check()))
+    Path(report).write_text(json.dumps(facts))
 
 
 if __name__ == '__main__':

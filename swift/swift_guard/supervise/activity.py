@@ -1,11 +1,13 @@
 """Whether a rank is moving, and for how long the job has not been."""
 
 import contextlib
+import math
 import os
 import time
 
 import psutil
 
+from swift_guard import settings
 from swift_guard.supervise.board import STEADY, Board
 
 MOVING_BYTES_A_SECOND = 100_000  # more than logs and heartbeats
@@ -14,6 +16,19 @@ STALL_FACTOR = 10
 MIN_STALL_SECONDS = 60
 MIN_STALL_SECONDS_IF_UNSTEADY = 600
 MAX_TICK_SECONDS = 5  # a longer one means that the node was suspended
+HCCL_TIMEOUT = 1836  # the default of HCCL_EXEC_TIMEOUT
+
+
+def hang_timeout(device: str) -> float:
+    """On an NPU the default is below HCCL's own limit, so that every rank can still be asked what it is doing."""
+    timeout = settings.HANG_TIMEOUT.get()
+    if device != 'npu' or settings.HANG_TIMEOUT.is_set():
+        return timeout
+    try:
+        hccl = float(os.environ.get('HCCL_EXEC_TIMEOUT') or HCCL_TIMEOUT)
+    except ValueError:  # which HCCL will report
+        return timeout
+    return min(timeout, round(0.95 * hccl)) if 0 < hccl < math.inf else timeout
 
 
 class Activity:

@@ -1,13 +1,12 @@
 """A thread in each rank that sees what the watchdog cannot see from outside."""
 
 import contextlib
-import json
 import re
 import sys
 import threading
 from collections.abc import Iterator
 
-from swift_guard.supervise import stacks
+from swift_guard.supervise import flight_recorder, stacks
 from swift_guard.supervise.board import Board
 
 SECONDS = 0.5
@@ -32,18 +31,6 @@ def _progress_bars() -> list[float]:
     return sorted(bar.n for bar in list(getattr(tqdm, '_instances', ())))
 
 
-def _pending_collective() -> str:
-    """From torch's flight recorder. On an accelerator the stack shows only where the host next waits."""
-    from torch._C import _distributed_c10d as c10d
-
-    for name in ('_dump_nccl_trace_json', '_dump_fr_trace_json'):
-        if dump := getattr(c10d, name, None):
-            for entry in json.loads(dump(onlyActive=True)).get('entries', ()):
-                if not entry.get('retired'):
-                    return entry['profiling_name'].partition(':')[2].strip('_')
-    return ''
-
-
 def _beat(board: Board, main_thread: int, done: threading.Event) -> None:
     bars: list[float] = []
     while not done.wait(SECONDS):
@@ -52,7 +39,7 @@ def _beat(board: Board, main_thread: int, done: threading.Event) -> None:
             board.write('last_seen', stacks.as_text(stack))
             board.compiling = any(_COMPILERS.search(file) for file, _, _ in stack)
             if board.collective_wanted:
-                board.write('collective', _pending_collective())
+                board.write('collective', flight_recorder.pending_collective())
                 board.collective_wanted = False
             if bars != (bars := _progress_bars()):
                 board.beats += 1

@@ -46,14 +46,14 @@ REMEDIES = (
         'A tensor is on the wrong device. In your own plugins, place tensors with `swift_guard.get_device()`.',
     ),
     Remedy(
-        'illegal memory access; device-side assert',
-        r'illegal memory access|device-side assert',
+        'illegal memory access; device-side assert; aicore exception',
+        r'illegal memory access|device-side assert|(aicore|aivec|vector core) (exception|error)|\b5070(11|15|35)\b',
         'The stack shows only where the error was noticed. Repeat with `CUDA_LAUNCH_BLOCKING=1`, and check that no '
         'token id in the named samples lies beyond the vocabulary.',
     ),
     Remedy(
         'uncorrectable ECC error; NVLink error',
-        r'uncorrectable (ECC|NVLink)|fallen off the bus',
+        r'uncorrectable (ECC|NVLink)|fallen off the bus|HBM MULTI BIT ECC|UCE ERROR',
         'The device is faulty. Take its node out of the job and resume.',
     ),
     Remedy(
@@ -99,12 +99,24 @@ REMEDIES = (
         'Start with the stack of the first rank named. If that work is only slow, raise `SWIFT_GUARD_HANG_TIMEOUT`.',
     ),
     Remedy(
-        'Connection reset by peer; NCCL or HCCL error',
-        r'Connection (reset|closed) by peer|[NH]CCL',
+        'Connection reset by peer; NCCL or HCCL error; 507048, EI0002 or EI0006',
+        r'Connection (reset|closed) by peer|[NH]CCL|\b507048\b|\bEI000[26]\b',
         'No rank failed on its own, so suspect the network. Repeat with `NCCL_DEBUG=WARN`.',
     ),
 )
 
 
-def advice_for(text: str) -> str | None:
-    return next((remedy.advice for remedy in REMEDIES if re.search(remedy.pattern, text)), None)
+ON_AN_NPU = {
+    'PYTORCH_CUDA_ALLOC_CONF': 'PYTORCH_NPU_ALLOC_CONF',
+    'CUDA_LAUNCH_BLOCKING': 'ASCEND_LAUNCH_BLOCKING',
+    'NCCL_DEBUG=WARN': 'ASCEND_GLOBAL_LOG_LEVEL=2',
+    'NCCL_SOCKET_IFNAME': 'HCCL_SOCKET_IFNAME',
+}
+_FROM_AN_NPU = re.compile(r'\b(NPU|HCCL|507\d{3}|EI000\d)\b')
+
+
+def advice_for(text: str, device: str = '') -> str | None:
+    advice = next((remedy.advice for remedy in REMEDIES if re.search(remedy.pattern, text)), None)
+    if advice and (device == 'npu' or (device != 'cuda' and _FROM_AN_NPU.search(text))):
+        return re.sub('|'.join(ON_AN_NPU), lambda found: ON_AN_NPU[found[0]], advice)
+    return advice

@@ -69,6 +69,6 @@ def render(report: Report, *, brief: bool = False) -> str:
     for group in [] if brief else report['others']:
         stack = group['stack'].splitlines()[:_BRIEF_LINES]
         lines += ['', f'Rank {group["ranks"]}: {group["doing"]}, {group["when"]}', *stack]
-    if advice := advice_for(f'{verdict}\n{cause.get("error", "")}'):
+    if advice := advice_for(f'{verdict}\n{cause.get("error", "")}', report.get('device', '')):
         lines += ['', f'Remedy: {advice}']
     return printable('\n'.join(lines))

@@ -19,7 +19,8 @@ from swift_guard.supervise.board import STARTING, Board
 from swift_guard.supervise.stacks import Dumps
 
 REPORT_SECONDS = 60
-_COMMUNICATION = re.compile(r'gloo/transport|Connection (closed|reset) by peer|\b[NH]CCL\b')
+_COMMUNICATION = re.compile(r'gloo/transport|Connection (closed|reset) by peer|\b[NH]CCL\b|\b507048\b|\bEI000[26]\b')
+_OWN_FAULT = re.compile(r'out of memory|unhandled cuda error|invalid (usage|argument)|Duplicate GPU', re.IGNORECASE)
 
 board: Board | None = None
 terminated = False
@@ -84,7 +85,7 @@ def _only_followed(error: BaseException | None) -> bool:
     """Whether this is what a rank raises because another one has gone."""
     from torch.distributed import DistError
 
-    if error is None:
+    if error is None or _OWN_FAULT.search(str(error)):
         return False
     of_the_network = isinstance(error, DistError) or (type(error) is RuntimeError and _COMMUNICATION.search(str(error)))
     return bool(getattr(error, 'followed', False) or of_the_network or _only_followed(error.__cause__))

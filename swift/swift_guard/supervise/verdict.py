@@ -4,16 +4,20 @@ import re
 import signal
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from swift_guard.supervise import stacks
 from swift_guard.supervise.board import START_UP
-from swift_guard.supervise.witness import DEAD, FINISHED, RAISED, SUSPENDED, Account
+from swift_guard.supervise.witness import DEAD, FINISHED, RAISED, RUNNING, SUSPENDED, Account
 
 FAILURE, STALL, HANG, OVERDUE = 'failure', 'stall', 'hang', 'overdue'
 HUNG_EXIT_CODE = 124  # as timeout(1) gives
 MAX_GROUPS, MAX_GROUPS_IN_A_VERDICT = 64, 4
 _WAITS = re.compile(r'/(torch/distributed/distributed_c10d|pipeline_parallel/p2p_communication|cluster/meeting)\.py$')
+_GAVE_UP = 'gave up'
+# A peer that has hung up is not one that never came, and our own meetings name their culprit.
+_NOT_A_TIMEOUT = re.compile(r'SwiftGuardError|[^\n]*(Connection (closed|reset)|remote process exited)')
 
 
 def spans(ranks: Iterable[int]) -> str:
@@ -43,12 +47,39 @@ def _awaited(account: Account) -> str:
     return account.collective or in_the_stack
 
 
+def _waits(account: Account) -> bool:
+    return account.state == _GAVE_UP or bool(_awaited(account))
+
+
+def follows(account: Account, *, cut_off: bool) -> bool:
+    """Whether the rank failed only for want of another. NCCL does not raise then: its watchdog aborts the rank."""
+    aborted = account.signal == 'SIGABRT'
+    return account.followed or (aborted and (cut_off or account.aborted_while_idle or bool(_awaited(account))))
+
+
+def _as_a_hang(accounts: list[Account]) -> list[Account]:
+    """If ranks gave up on one that never came, the accounts as they stood then. All that failed are followers."""
+    then = []
+    for account in accounts:
+        if account.signal == 'SIGTERM':  # by torchrun, afterwards
+            account = replace(account, state=RUNNING)
+        elif account.state in (RAISED, DEAD):
+            if _NOT_A_TIMEOUT.match(account.error):
+                return []
+            account = replace(account, state=_GAVE_UP)
+        then.append(account)
+    anyone_late = any(account.state in (RUNNING, SUSPENDED) and not _waits(account) for account in then)
+    return then if anyone_late and any(account.state == _GAVE_UP for account in then) else []
+
+
 def _doing(account: Account, several: bool = False) -> str:
     verb = 'are' if several else 'is'
     if account.state in (RAISED, DEAD):
         return 'failed after it' if account.followed else 'failed'
     if account.state == FINISHED:
         return 'finished'
+    if account.state == _GAVE_UP:
+        return 'gave up waiting'
     if account.state == SUSPENDED:
         return f'{verb} suspended (SIGSTOP or a debugger), last seen in {stacks.place(account.stack)}'
     if awaited := _awaited(account):
@@ -71,7 +102,7 @@ def _stuck(accounts: list[Account]) -> tuple[Account, str]:
     groups: dict[str, list[Account]] = defaultdict(list)
     for account in accounts:
         groups[_doing(account)].append(account)
-    ordered = sorted(groups.values(), key=lambda g: (g[0].state == FINISHED, bool(_awaited(g[0])), len(g), g[0].step))
+    ordered = sorted(groups.values(), key=lambda g: (g[0].state == FINISHED, _waits(g[0]), len(g), g[0].step))
     clauses: list[str] = []
     for group in ordered[:MAX_GROUPS_IN_A_VERDICT]:
         if len(group) == 1:
@@ -94,7 +125,10 @@ def _groups(accounts: list[Account]) -> list[dict[str, Any]]:
 
 def judge(kind: str, seconds: float, accounts: list[Account], silent: list[int]) -> dict[str, Any]:
     """`seconds` is how long the job has stood still, or had to stop. `silent` ranks gave no account."""
+    accounts = [replace(account, followed=follows(account, cut_off=bool(silent))) for account in accounts]
     failed = sorted((a for a in accounts if a.state in (RAISED, DEAD)), key=lambda a: (a.followed, a.time))
+    if failed and failed[0].followed and not silent and (before_the_timeout := _as_a_hang(accounts)):
+        kind, accounts, failed = HANG, before_the_timeout, []
     cause: Account | None
     gone = f'No answer from {"rank" if len(silent) == 1 else "ranks"} {spans(silent)}: their node is down or cut off.'
     if failed and not (failed[0].followed and silent):
@@ -115,4 +149,5 @@ def judge(kind: str, seconds: float, accounts: list[Account], silent: list[int])
         'cause': cause and {**vars(cause), 'stack': stacks.as_text(cause.stack)},
         'others': _groups([account for account in accounts if account is not cause]),
         'silent': spans(silent),
+        'device': next((account.device for account in accounts if account.device), ''),
     }

@@ -16,14 +16,15 @@ from swift_guard.cluster.sentinel import KILL_AFTER_SECONDS
 from swift_guard.cluster.store import Store
 from swift_guard.device.accelerator import local_rank
 from swift_guard.supervise import mailbox, report, stopping, verdict
-from swift_guard.supervise.activity import Activity, StallClock
+from swift_guard.supervise.activity import Activity, StallClock, hang_timeout
 from swift_guard.supervise.board import FINISHING, START_UP, Board
 from swift_guard.supervise.inquiry import Inquiry
-from swift_guard.supervise.witness import Witness
+from swift_guard.supervise.witness import Account, Witness
 
 STOP = 'stop'
 MAX_ANSWER_SECONDS = 10
 CAUSE_SPEAKS_FIRST_SECONDS = 3  # a rank that only followed waits this long before it raises the alarm
+IDLE_SECONDS = 10  # a thread without Python that aborts a rank after so long a standstill is taken for NCCL's
 LOST_STORE = 'Lost the rendezvous store on node 0. That node or its launcher is down, or the network to it is.'
 
 
@@ -41,7 +42,7 @@ class Watchdog:
         self._board, self._witness, self._link, self._log = board, witness, link, log
         self._rank, self._world_size = identity.rank(), identity.world_size()
         self._speaks_for_the_node = local_rank() == 0
-        self._timeout = settings.HANG_TIMEOUT.get()
+        self._timeout = hang_timeout(witness.device)
         self._activity = Activity(witness.pid, board, min(5.0, (self._timeout or 40) / 16))
         self._clock = StallClock(self._timeout)
         self._progress = self._alarms = 0
@@ -76,7 +77,7 @@ class Watchdog:
         if self._witness.failed():
             if self._board.followed and time.time() - self._witness.failed_at < CAUSE_SPEAKS_FIRST_SECONDS:
                 return None
-            kind, seconds = verdict.FAILURE, 0.0
+            kind, seconds = verdict.FAILURE, self._clock.seconds
         elif self._stop_by is None and self._board.can_stop and self._witness.got_sigterm():
             kind, seconds = STOP, 0.0
         elif self._stop_by is not None and time.monotonic() > self._stop_by:
@@ -110,6 +111,9 @@ class Watchdog:
         self._alarms += 1
         return self._begin_to_stop() if alarm['kind'] == STOP else self._inquire(key, alarm)
 
+    def _account(self) -> Account:
+        return self._witness.account(idle=self._clock.seconds > IDLE_SECONDS)
+
     def _begin_to_stop(self) -> int:
         self._stop_by, step = time.monotonic() + settings.GRACE.get(), stopping.hold(self._board)
         self._link.call(lambda store: stopping.propose(store, self._rank, self._world_size, step))
@@ -121,7 +125,7 @@ class Watchdog:
             patience = min(patience, MAX_ANSWER_SECONDS)
         inquiry = Inquiry(self._link, key, self._world_size, tick_seconds(self._world_size) / 4, patience)
         self._warned, judges = True, alarm['rank'] == self._rank
-        inquiry.testify(self._witness.account())
+        inquiry.testify(self._account())
         if judges:
             inquiry.judge(alarm)
         summary = inquiry.summary()
@@ -145,8 +149,8 @@ class Watchdog:
         cut_off = self._timeout and self._clock.unusual and self._board.read('phase') not in (*START_UP, FINISHING)
         if not cut_off and (not concern or concern['kind'] == verdict.STALL):
             return 0
-        account = self._witness.account()
-        own_fault = self._witness.failed() and not account.followed
+        account = self._account()
+        own_fault = self._witness.failed() and not verdict.follows(account, cut_off=True)
         judged = verdict.judge(verdict.HANG, self._clock.seconds, [account], [])
         if not own_fault:
             judged.update(kind=verdict.FAILURE, verdict=LOST_STORE, exit_code=1)

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from swift_guard.cluster import identity
+from swift_guard.device.accelerator import device_type
 from swift_guard.supervise import mailbox, pulse, stacks
 from swift_guard.supervise.board import Board
 
@@ -40,6 +41,8 @@ class Account:
     collective: str = ''
     batch: str = ''
     stack: stacks.Stack = field(default_factory=list)
+    device: str = ''
+    aborted_while_idle: bool = False
 
 
 def _out_of_memory_kills() -> int:
@@ -57,6 +60,7 @@ class Witness:
 
     def __init__(self, board: Board, dumps: stacks.Dumps) -> None:
         self.pid, self._board, self._dumps = os.getpid(), board, dumps
+        self.device = device_type()
         self._kills_before = _out_of_memory_kills()
         self.failed_at = 0.0
         self._wait_status: int | None = None
@@ -88,10 +92,11 @@ class Witness:
                 if child.pid != os.getpid():
                     child.kill()
 
-    def account(self) -> Account:
+    def account(self, idle: bool) -> Account:
+        """`idle`: the job has stood still for longer than a collective takes."""
         board = self._board
         account = Account(identity.rank(), identity.node_name(), RUNNING, board.read('phase'), board.step)
-        account.stack = stacks.frames(board.read('last_seen'))
+        account.stack, account.device = stacks.frames(board.read('last_seen')), self.device
         if not self.failed():
             self._question(account)
         if self.failed():
@@ -100,7 +105,7 @@ class Witness:
                 account.state, account.error = RAISED, board.read('error')
                 account.followed, account.exit_code = board.followed, board.exit_code
             else:
-                self._examine(account)
+                self._examine(account, idle)
         account.batch = board.read('batch')
         return account
 
@@ -120,7 +125,7 @@ class Witness:
         account.stack = self._dumps.working_stack(self._dumps.read(self._dumps.requested)) or account.stack
         account.collective = self._board.read('collective')
 
-    def _examine(self, account: Account) -> None:
+    def _examine(self, account: Account, idle: bool) -> None:
         account.state, dump = DEAD, self._dumps.read(self._dumps.fatal)
         account.stack = self._dumps.working_stack(dump) or account.stack
         code = None if self._wait_status is None else os.waitstatus_to_exitcode(self._wait_status)
@@ -134,6 +139,7 @@ class Witness:
         else:
             account.signal = 'SIGTERM' if self.got_sigterm() and not self._board.can_stop else 'SIGKILL'
         account.exit_code = 128 + signal.Signals[account.signal]
+        account.aborted_while_idle = idle and account.signal == 'SIGABRT' and 'Current thread' not in dump
         account.followed = account.signal == 'SIGTERM'  # torchrun's answer to another rank's failure
         if account.signal == 'SIGKILL' and mailbox.read(mailbox.LAUNCHER_KILLED) is not None:
             account.killed_by = 'its launcher was killed'
