@@ -2,7 +2,7 @@ import pytest
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.patches import PATCHES
-from tests.harness import pretend_installed
+from tests.harness import pretend_clone
 from tests.harness.nodes import run_python
 from tests.harness.training import train, without
 
@@ -18,12 +18,12 @@ def test_other_programs_import_nothing_of_ours():
 
 @pytest.mark.parametrize('distribution, module', [('ms-swift', 'swift'), ('megatron-core', 'swift.megatron')])
 def test_an_unsupported_upstream_version_is_refused(tmp_path, distribution, module):
-    result = run_python(f'import {module}', env=pretend_installed(tmp_path, distribution, '9.0.0'))
+    result = run_python(f'import {module}', env=pretend_clone(tmp_path, distribution, '9.0.0'))
     assert f'{distribution} 9.0.0 is installed, but swift-guard supports {distribution}>=' in result.stderr
 
 
 def test_switching_everything_off_lets_an_unsupported_version_run(tmp_path):
-    env = {**pretend_installed(tmp_path, 'ms-swift', '9.0.0'), **without('all')}
+    env = {**pretend_clone(tmp_path, 'ms-swift', '9.0.0'), **without('all')}
     assert run_python('import swift', env=env).returncode == 0
 
 

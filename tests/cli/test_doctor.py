@@ -1,8 +1,8 @@
 import json
 
-from tests.harness import pretend_installed
+from tests.harness import fla_node, pretend_clone, pretend_installed
 from tests.harness.nodes import run_python
-from tests.harness.ranks import CPU_ENV, python_path
+from tests.harness.ranks import CPU_ENV, in_process, python_path
 from tests.harness.real_te import OLD_TE
 from tests.harness.training import without
 
@@ -39,19 +39,38 @@ def test_freed_operators_and_broken_kernels_are_faults(hopper):
         'flash_2': 'fault',
         'flash_3': 'ok',
         'fused': 'ok',
+        'fla': 'warning',
     }
 
 
 def test_a_broken_ascend_stack_is_explained(tmp_path):
     (tmp_path / 'torch_npu.py').write_text('raise ImportError("libhccl.so: cannot open shared object file")')
-    (tmp_path / 'megatron/core').mkdir(parents=True)
-    (tmp_path / 'megatron/core/__init__.py').touch()
+    pretend_clone(tmp_path, 'megatron-core', '0.16.0')
     pretend_installed(tmp_path, 'torch-npu', '2.1.0')
     result = doctor('--json', env=pretend_installed(tmp_path, 'transformer-engine-torch', '2.12.0'))
-    faults = {
-        check['name']: check['detail'] for check in json.loads(result.stdout)['checks'] if check['status'] == 'fault'
-    }
+    checks = {check['name']: check for check in json.loads(result.stdout)['checks']}
     assert result.returncode == 1
-    assert faults.keys() == {'megatron copies', 'torch_npu', 'mindspeed', 'transformer_engine', 'device'}
-    assert str(tmp_path / 'megatron/core') in faults['megatron copies']
-    assert 'libhccl.so' in faults['device']
+    faults = {name for name, check in checks.items() if check['status'] == 'fault'}
+    assert faults == {'torch_npu', 'mindspeed', 'transformer_engine', 'device'}
+    assert f'Jobs import release 0.16.0 in {tmp_path / "megatron/core"}' in checks['megatron copies']['detail']
+    assert 'libhccl.so' in checks['device']['detail']
+
+
+def check_fla_on_hopper(triton):
+    from types import SimpleNamespace
+
+    import torch
+
+    from swift_guard.patching import versions
+    from swift_guard.preflight import linear_attention
+
+    fla_node.load(fla_node.folder(fla_node.NEW_FLA))
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(major=9)
+    releases = {'fla-core': fla_node.NEW_FLA, 'triton': triton}
+    versions.installed_version = linear_attention.installed_version = releases.get
+    return linear_attention.check()
+
+
+def test_a_triton_that_is_wrong_on_hopper_is_reported():
+    assert 'pip install tilelang' in in_process(check_fla_on_hopper, '3.6.0').detail
+    assert in_process(check_fla_on_hopper, '3.7.1').status == 'ok'

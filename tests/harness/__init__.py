@@ -16,3 +16,17 @@ def pretend_installed(folder, distribution, version):
     info.mkdir(parents=True)
     (info / 'METADATA').write_text(f'Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n')
     return {'PYTHONPATH': folder}
+
+
+def pretend_clone(folder, distribution, version):
+    """A package that holds nothing but its release, stated as upstream states it."""
+    parts = zip(('MAJOR', 'MINOR', 'PATCH'), version.split('.'), strict=True)
+    file, source = {
+        'ms-swift': ('swift/version.py', f"__version__ = '{version}'\n"),
+        'megatron-core': ('megatron/core/package_info.py', ''.join(f'{name} = {part}\n' for name, part in parts)),
+    }[distribution]
+    path = folder / file
+    path.parent.mkdir(parents=True)
+    path.write_text(source)
+    path.with_name('__init__.py').touch()
+    return {'PYTHONPATH': folder}

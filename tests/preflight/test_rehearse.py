@@ -22,8 +22,8 @@ def test_a_large_job_is_shrunken_trained_resumed_and_compared(data, tmp_path):
 
 
 def test_it_finds_a_layout_that_trains_wrongly(sft, tiny):
-    flags = {**sft, **tiny('qwen3_moe'), TP: 2, 'sequence_parallel': True}
-    code, output = swift_guard('rehearse', *command(flags, ranks=2), env=without('expert-gradients'))
+    flags = {**sft, **tiny('qwen3_5'), TP: 2, 'sequence_parallel': True}
+    code, output = swift_guard('rehearse', *command(flags, ranks=2), env=without('gated-delta-gradients'))
     assert (code, 'FAULT    layout: loss and gradient norm should agree' in output) == (1, True), output
 
 

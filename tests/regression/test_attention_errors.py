@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from tests.harness.ranks import in_process
 from tests.harness.real_te import OLD_TE
 from tests.harness.training import train, without
 
@@ -31,3 +32,35 @@ def fail_elsewhere():
 
 def test_other_errors_pass_unchanged(sft, tmp_path):
     assert train(sft, tmp_path, fail_elsewhere).job.errors[0].endswith('ZeroDivisionError: division by zero\n')
+
+
+def explanation(caller, direction):
+    """Of a failure in a function of flash-attn that `caller`, a module, has called itself."""
+    import torch
+
+    from swift_guard.attention.failures import explain
+
+    kernel = {'__name__': 'flash_attn.flash_attn_interface', 'torch': torch, 'direction': direction}
+    exec(
+        'class Attention(torch.autograd.Function):\n'
+        '    def forward(ctx, q):\n'
+        '        ctx.causal = False\n'
+        '        return q * 1 if direction == "backward" else 1 / 0\n'
+        '    def backward(ctx, gradient): 1 / 0',
+        kernel,
+    )
+    try:
+        eval('Attention.apply(torch.ones(1, requires_grad=True))', {**kernel, '__name__': caller}).backward()
+    except ZeroDivisionError as error:
+        return explain(error)
+
+
+@pytest.mark.parametrize('direction', ['forward', 'backward'])
+def test_the_vision_towers_failure_is_not_blamed_on_the_language_models_backend(direction):
+    said = in_process(explanation, 'transformers.modeling_flash_attention_utils', direction)
+    assert '--vit_attn_impl sdpa' in said
+    assert '--attention_backend' not in said
+
+
+def test_a_plugins_call_is_named():
+    assert 'kernel that my_plugin called failed' in in_process(explanation, 'my_plugin', 'forward')

@@ -1,9 +1,12 @@
 """Real Transformer Engine sources choose among fake kernels, which break on one of two nodes."""
 
+import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from swift_guard.attention.geometry import Geometry
 from tests.harness.real_te import NEW_TE, OLD_TE
 from tests.harness.reference import reference_history
 from tests.harness.training import train, without
@@ -67,14 +70,33 @@ def test_both_nodes_fall_back_when_the_kernel_of_one_is_broken(cluster, right_lo
 
 
 @both_engines
-def test_a_healthy_node_is_probed_once_and_keeps_the_engines_choice(cluster, right_loss, te):
+def test_each_device_is_probed_once_and_a_healthy_node_keeps_the_engines_choice(cluster, right_loss, te):
     run = cluster(te=te, nodes=1, ranks=2, tensor_model_parallel_size=2)
     assert run.losses == right_loss
-    assert (cluster.trained_with(0), cluster.probes(0)) == ({'flash_3'}, 1)
+    assert (cluster.trained_with(0), cluster.probes(0)) == ({'flash_3'}, 2)
     assert 'WARNING:swift-guard' not in run.job.output
     attention = run.record['attention']
     assert (attention['backend'], attention['fell_back']) == ('flash_3', False)
     assert [attention['geometry'][key] for key in ('heads', 'kv_heads', 'key_size', 'dtype')] == [2, 1, 16, 'bfloat16']
+
+
+def break_the_second_device():
+    if os.environ['LOCAL_RANK'] == '1':
+        os.environ['FAKE_FAULTS'] = 'flash_3:wrong-forward'
+
+
+def test_a_fault_on_a_nodes_second_device_is_found(cluster, right_loss):
+    run = cluster('', break_the_second_device, nodes=1, ranks=2)
+    assert run.losses == right_loss
+    assert 'away from the fp32 result, on device 1 only' in run.job.output
+
+
+@pytest.mark.parametrize('packed, value_size', [(True, 192), (False, 128)])
+def test_latent_attention_is_probed_at_the_sizes_that_it_runs(packed, value_size):
+    sizes = {'qk_head_dim': 128, 'qk_pos_emb_head_dim': 64, 'v_head_dim': 128, 'num_attention_heads': 16}
+    others = {'tensor_model_parallel_size': 2, 'params_dtype': 'bfloat16', 'attention_dropout': 0, 'window_size': None}
+    geometry = Geometry.of(SimpleNamespace(multi_latent_attention=True, **sizes, **others), packed)
+    assert (geometry.key_size, geometry.value_size) == (192, value_size)
 
 
 @both_engines

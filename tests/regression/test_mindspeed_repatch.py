@@ -45,3 +45,15 @@ def test_mindspeed_is_imported_before_anything_that_it_must_patch(tmp_path):
     )
     result = run_python(SEES_AN_NPU, env={'PYTHONPATH': tmp_path, 'RANK': 3, 'LOCAL_RANK': 3})
     assert result.stdout.split() == ['3', '[]'], result.stderr
+
+
+def repatch_beside_a_plugin():
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    train_step = BaseMegatronTrainer.train_step
+    plugins = BaseMegatronTrainer.train_step = lambda self, *args, **kwargs: train_step(self, *args, **kwargs)
+    return our_wrappers_after_repatching(), BaseMegatronTrainer.train_step is plugins
+
+
+def test_a_plugins_wrapper_is_left_alone():
+    assert in_process(repatch_beside_a_plugin) == (['fp32-optimizer-shards'], True)

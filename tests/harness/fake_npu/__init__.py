@@ -8,3 +8,8 @@ ON_NPU = {'import_path': [Path(__file__).parent / 'site'], 'env': {'LOCAL_RANK':
 
 def on_npu(env=None):
     return {**ON_NPU, 'env': {**ON_NPU['env'], **(env or {})}}
+
+
+def ascend_path(mindspeed):
+    """The import path of a node with torch_npu, on which ms-swift applies its own NPU patches."""
+    return Path(__file__).parent / 'ascend', Path(mindspeed)

@@ -1,0 +1,44 @@
+"""The portable gated delta kernels against the real fla, whose Triton kernels run in Triton's interpreter."""
+
+import pytest
+
+from tests.harness import fla_node
+from tests.harness.ranks import in_process
+
+ENDS = (0, 5, 6, 80)  # a sequence shorter than the convolution, and one that spans two chunks
+
+
+def worst_errors(path):
+    import torch
+
+    from swift_guard.portable.kernels import gated_delta as ours
+
+    theirs = fla_node.load(path)
+    torch.manual_seed(0)
+    tokens, packed = ENDS[-1], {'cu_seqlens': torch.tensor(ENDS, dtype=torch.int32)}
+    per_head = [torch.randn(1, tokens, 2, 16) for _ in range(3)]
+    gates = -torch.rand(1, tokens, 2), torch.rand(1, tokens, 2)
+    calls = {
+        'l2norm': (per_head[:1], {}),
+        'causal_conv1d': ([torch.randn(1, tokens, 8), torch.randn(8, 4), torch.randn(8)], {'activation': 'silu', **packed}),
+        'chunk_gated_delta_rule': ([*per_head, *gates], {'use_qk_l2norm_in_kernel': True, **packed}),
+    }
+
+    def differentiate(function, inputs, options):
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        names = ('x', 'weight', 'bias') if 'activation' in options else ()
+        output = function(**dict(zip(names, leaves, strict=True)), **options) if names else function(*leaves, **options)
+        output = output[0] if isinstance(output, tuple) else output
+        weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+        return output, *torch.autograd.grad(output, leaves, weights)
+
+    errors = {}
+    for name, call in calls.items():
+        pairs = zip(differentiate(getattr(ours, name), *call), differentiate(theirs[name], *call), strict=True)
+        errors[name] = max(((a - b).norm() / b.norm()).item() for a, b in pairs)
+    return errors
+
+
+@pytest.mark.parametrize('release', [pytest.param(fla_node.OLD_FLA, marks=pytest.mark.long), fla_node.NEW_FLA])
+def test_outputs_and_gradients_agree(release):
+    assert max(in_process(worst_errors, fla_node.folder(release)).values()) < 1e-4

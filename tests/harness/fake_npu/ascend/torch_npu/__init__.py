@@ -1,0 +1,3 @@
+from tests.harness.fake_npu import package
+
+package.fill(globals())

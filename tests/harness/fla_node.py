@@ -1,0 +1,27 @@
+"""The real fla in a forked rank."""
+
+import contextlib
+import sys
+
+from tests.harness import interpreted_triton, release_folder
+
+OLD_FLA, NEW_FLA = '0.5.2', '0.6.2'
+
+
+def folder(release):
+    return str(release_folder(f'fla-core=={release}'))
+
+
+def load(path):
+    """Its three functions, under the names that Megatron and mcore-bridge import."""
+    sys.path.append(path)
+    interpreted_triton.install()
+    import fla.utils
+
+    for module in (fla.utils, *(module for name, module in sys.modules.items() if name.startswith('fla.utils.'))):
+        module.custom_device_ctx = lambda index: contextlib.nullcontext()
+    from fla.modules.convolution import causal_conv1d
+    from fla.modules.l2norm import l2norm
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return {'l2norm': l2norm, 'causal_conv1d': causal_conv1d, 'chunk_gated_delta_rule': chunk_gated_delta_rule}
