@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 NODE_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -31,7 +31,7 @@ test-py312:
 	$(MAKE) test PYTHON=$(PYTHON312) VENV=.venv-py312
 
 matrix: install
-	$(BIN)/python -m pytest -m long -n 2 tests/matrix tests/checkpoint tests/regression/test_loss_type.py
+	$(BIN)/python -m pytest -m long -n 2 tests/matrix tests/checkpoint tests/contracts tests/regression
 	$(BIN)/python -m tests.matrix.table
 
 # The full disk needs root.
@@ -62,7 +62,14 @@ test-16-ranks: install
 	$(BIN)/python -m pytest -m long -k 2_nodes_of_8_ranks
 
 test-8-ranks: install
-	$(BIN)/python -m pytest -m long tests/examples -k 'not 2_nodes_of_8_ranks'
+	$(BIN)/python -m pytest -m long tests/examples/test_reported_jobs.py -k 'not 2_nodes_of_8_ranks'
+
+test-examples: install
+	$(BIN)/python -m pytest -m long tests/examples/test_on_real_te.py
+
+# MINDSPEED is a checkout of the branch for the installed megatron-core.
+test-mindspeed: install
+	MINDSPEED='$(MINDSPEED)' $(BIN)/python -m pytest -m long tests/examples/test_on_mindspeed.py
 
 # Needs root and libfuse (Debian: fuse3).
 test-fuse: install

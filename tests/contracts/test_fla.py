@@ -20,7 +20,10 @@ def worst_errors(path):
     gates = -torch.rand(1, tokens, 2), torch.rand(1, tokens, 2)
     calls = {
         'l2norm': (per_head[:1], {}),
-        'causal_conv1d': ([torch.randn(1, tokens, 8), torch.randn(8, 4), torch.randn(8)], {'activation': 'silu', **packed}),
+        'causal_conv1d': (
+            [torch.randn(1, tokens, 8), torch.randn(8, 4), torch.randn(8)],
+            {'activation': 'silu', **packed},
+        ),
         'chunk_gated_delta_rule': ([*per_head, *gates], {'use_qk_l2norm_in_kernel': True, **packed}),
     }
 

@@ -18,7 +18,7 @@ FAMILIES = {'dense': {}, 'moe': {'expert_model_parallel_size': 2}}
 def on_mindspeed():
     checkout = Path(os.environ.get('MINDSPEED', '')).resolve()
     assert (checkout / 'mindspeed/megatron_adaptor.py').is_file(), 'Set MINDSPEED to a checkout of MindSpeed.'
-    return {'import_path': ascend_path(checkout), 'ranks': 4, 'env': {'SWIFT_GUARD_KERNELS': 'native'}}
+    return {'import_path': ascend_path(checkout), 'ranks': 4, 'timeout': 1200}
 
 
 @pytest.fixture

@@ -10,7 +10,13 @@ import pytest
 from tests.harness import ROOT
 from tests.harness.training import FP32, OFFLINE, train
 
-LAYOUT = ('tensor_model_parallel_size', 'pipeline_model_parallel_size', 'expert_model_parallel_size', 'sequence_parallel', 'decoder_first_pipeline_num_layers')
+LAYOUT = (
+    'tensor_model_parallel_size',
+    'pipeline_model_parallel_size',
+    'expert_model_parallel_size',
+    'sequence_parallel',
+    'decoder_first_pipeline_num_layers',
+)
 # These rightly differ between layouts: each rank routes, drops and rounds for its own tokens, and draws its own rows.
 BY_LAYOUT = ('moe_aux_loss_coeff', 'moe_expert_capacity_factor', 'group_by_length')
 COMPARABLE = {

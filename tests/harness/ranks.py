@@ -152,8 +152,8 @@ class Job:
         return self
 
 
-def run_ranks(function, *args, **options):
-    return Job(function, *args, **options).wait()
+def run_ranks(function, *args, timeout=240, **options):
+    return Job(function, *args, **options).wait(timeout)
 
 
 def in_process(function, *args, **options):

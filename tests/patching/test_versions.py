@@ -60,7 +60,10 @@ def test_code_that_does_not_state_its_release_is_an_error(tmp_path):
     env = pretend_clone(tmp_path, 'megatron-core', '0.16.0')
     (tmp_path / 'megatron/core/package_info.py').unlink()
     assert statuses(tmp_path) == ('unknown', {'version unknown'})
-    assert f'The megatron-core in {tmp_path}/megatron/core does not state' in run_python('import swift.megatron', env=env).stderr
+    assert (
+        f'The megatron-core in {tmp_path}/megatron/core does not state'
+        in run_python('import swift.megatron', env=env).stderr
+    )
 
 
 @pytest.mark.parametrize('release, active', [('0.16.0', True), ('0.19.2', False)])

@@ -10,6 +10,6 @@ def on_npu(env=None):
     return {**ON_NPU, 'env': {**ON_NPU['env'], **(env or {})}}
 
 
-def ascend_path(mindspeed):
+def ascend_path(mindspeed=Path(__file__).parent / 'imitation'):
     """The import path of a node with torch_npu, on which ms-swift applies its own NPU patches."""
     return Path(__file__).parent / 'ascend', Path(mindspeed)

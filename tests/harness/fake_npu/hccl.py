@@ -9,7 +9,22 @@ from torch.utils._pytree import tree_map
 
 from tests.harness.fake_npu.runtime import host_view
 
-_COLLECTIVES = ('allreduce', 'allgather', '_allgather', 'all_gather', 'alltoall', 'all_to_all', 'broadcast', 'gather', 'scatter', 'reduce', '_reduce_scatter', 'send', 'recv', '_get_backend')
+_COLLECTIVES = (
+    'allreduce',
+    'allgather',
+    '_allgather',
+    'all_gather',
+    'alltoall',
+    'all_to_all',
+    'broadcast',
+    'gather',
+    'scatter',
+    'reduce',
+    '_reduce_scatter',
+    'send',
+    'recv',
+    '_get_backend',
+)
 
 
 def _on_the_host(value):

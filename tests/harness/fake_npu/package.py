@@ -84,7 +84,9 @@ def fill(names):
     _complete_the_device_module(torch.npu)
     sys.modules['torch_npu.npu'] = torch.npu
     names.update({name: getattr(kernels, name) for name in vars(kernels) if name.startswith('npu_')})
-    names.update(npu=torch.npu, __version__='2.14.0', unsupported_dtype=[], __getattr__=lambda name: _missing('torch_npu', name))
+    names.update(
+        npu=torch.npu, __version__='2.14.0', unsupported_dtype=[], __getattr__=lambda name: _missing('torch_npu', name)
+    )
     import_module('torch_npu._C._distributed_c10d').ProcessGroupHCCL = hccl.ProcessGroupHCCL
     import_module('torch_npu.utils.collect_env').get_cann_version = lambda: '8.5.0'
     import_module('torch_npu.utils._dynamo').use_jit_script = False

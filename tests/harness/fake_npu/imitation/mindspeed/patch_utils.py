@@ -1,0 +1,2 @@
+class MindSpeedPatchesManager:
+    patches_info = {}
