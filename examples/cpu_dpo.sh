@@ -6,6 +6,6 @@ megatron rlhf --rlhf_type dpo \
     --use_hf true --check_model false \
     --dataset "$(dirname "$0")/data/short_answers.jsonl" --system 'Be helpful.' \
     --torch_dtype float32 --bf16 false --fp16 false \
-    --micro_batch_size 2 --global_batch_size 4 --train_iters 8 --lr 1e-5 --rpo_alpha 1 --max_length 128 \
+    --micro_batch_size 2 --global_batch_size 4 --train_iters 12 --lr 5e-5 --rpo_alpha 1 --max_length 128 \
     --logging_steps 1 --dataloader_num_workers 0 --no_save_optim true --no_save_rng true \
     --output_dir output/cpu_dpo "$@"

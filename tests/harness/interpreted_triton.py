@@ -6,8 +6,12 @@ import os
 def install():
     """Before any kernel is defined."""
     os.environ['TRITON_INTERPRET'] = '1'
-    import triton
+    from triton.runtime import Autotuner
 
-    autotune = triton.autotune
-    # With one configuration there is nothing to time.
-    triton.autotune = lambda configs, key, **options: autotune(configs[:1], key)
+    create = Autotuner.__init__
+
+    def with_one_configuration(self, function, names, configs, *args, **kwargs):
+        """Then there is nothing to time."""
+        create(self, function, names, configs[:1], *args, **kwargs)
+
+    Autotuner.__init__ = with_one_configuration

@@ -3,13 +3,12 @@ import pytest
 from tests.harness import fla_node
 from tests.harness.nodes import run_python
 from tests.harness.ranks import CPU_ENV, python_path
-from tests.harness.real_te import NEW_TE, import_path
 from tests.harness.training import without
 
 # Without the hook that puts the portable kernels in fla's place.
 WHAT_QWEN3_5_FINDS = """
 from swift_guard.portable import stand_ins
-stand_ins.HOOKS.after.clear()
+stand_ins.HOOKS.after[:] = [hook for hook in stand_ins.HOOKS.after if hook[1] is not stand_ins.bind_linear_attention]
 import swift.megatron
 from megatron.core.ssm import gated_delta_net
 from mcore_bridge.model.modules import gated_delta_net as bridge
@@ -20,7 +19,7 @@ print(*(callable(function) for function in found))
 
 
 def what_qwen3_5_finds(release, env):
-    path = python_path([*import_path(NEW_TE), fla_node.folder(release)])
+    path = python_path([fla_node.folder(release)])
     result = run_python(WHAT_QWEN3_5_FINDS, env={**CPU_ENV, **env, 'PYTHONPATH': path})
     assert result.returncode == 0, result.stderr
     return set(result.stdout.splitlines()[-1].split())

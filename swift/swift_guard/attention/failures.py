@@ -44,9 +44,10 @@ def _module(frame: FrameType) -> str:
 def _culprit_and_remedy(callers: list[FrameType], kernel: list[FrameType]) -> tuple[str, str]:
     caller = next((name for frame in reversed(callers) if not (name := _module(frame)).startswith(_PLUMBING)), '')
     backend = backends.last_used() or 'flash'
-    if kernel[0].f_code.co_name == 'backward':
+    passes = [frame for frame in (*callers, kernel[0]) if frame.f_code.co_name in ('forward', 'backward')]
+    if passes and passes[-1].f_code.co_name == 'backward' and not caller.startswith('transformer_engine.'):
         # Autograd is the only caller then. A language model's attention is causal, and an encoder's is not.
-        causal = all(getattr(frame.f_locals.get('ctx'), 'causal', True) for frame in kernel)
+        causal = getattr(passes[-1].f_locals.get('ctx'), 'causal', True)
         caller = 'transformer_engine.' if causal and backends.family(backend) == 'flash' else 'transformers.'
     if caller.startswith('transformer_engine.'):
         other = 'fused' if backend == 'flash_2' else 'flash_2'

@@ -75,7 +75,10 @@ class DotProductAttention(torch.nn.Module):
         core_attention_bias_type: str = 'no_bias',
         **native_options: Any,
     ) -> Tensor:
-        if requested := [name for name, option in native_options.items() if option is not None]:
+        # On an NPU upstream gives the same boundaries again as the padded ones.
+        no_change = {'cu_seqlens_q_padded': cu_seqlens_q, 'cu_seqlens_kv_padded': cu_seqlens_kv}
+        given = {name: option for name, option in native_options.items() if option is not None}
+        if requested := [name for name, option in given.items() if option is not no_change.get(name)]:
             refuse(f'The attention input {requested[0]}')
         mask_type = attn_mask_type or self.attn_mask_type
         layout = qkv_format or self.qkv_format
