@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from swift_guard import settings
+from swift_guard.checkpoint import changeable
 from swift_guard.patches import PATCHES
 from swift_guard.supervise.remedies import ON_AN_NPU, REMEDIES
 
@@ -60,8 +61,24 @@ def troubleshooting_page() -> str:
     return '\n'.join(lines)
 
 
+def changeable_page() -> str:
+    lines = [
+        '# What may change on a resume',
+        '',
+        'With `SWIFT_GUARD_RESUME=auto`, these may differ from the start that saved the [checkpoint](checkpoints.md).',
+        'A change to any other flag or setting makes it a different job. `*` stands for any text.',
+        '',
+        '| Kind | Names |',
+        '|---|---|',
+        *(f'| {kind} | {", ".join(f"`--{name}`" for name in names)} |' for kind, names in changeable.FLAGS.items()),
+        f'| Settings | {", ".join(f"`{setting.name}`" for setting in changeable.SETTINGS)} |',
+    ]
+    return '\n'.join(lines)
+
+
 def main() -> None:
     pages = {'patches.md': patches_page(), 'settings.md': settings_page(), 'troubleshooting.md': troubleshooting_page()}
+    pages['resume-changes.md'] = changeable_page()
     for name, page in pages.items():
         path, text = DOCS / name, f'{NOTICE}\n\n{page}\n'
         if '--check' not in sys.argv:

@@ -1,6 +1,8 @@
 """Say that a run is patched: one log line, and swift_guard.json in its output folder."""
 
+import contextlib
 import json
+import os
 import platform
 import uuid
 from collections.abc import Callable
@@ -53,12 +55,27 @@ def versions() -> dict[str, str | None]:
     return {**own, **{name: installed_version(name) for name in DISTRIBUTIONS}}
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    """Whole or not at all, whenever the process dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f'.{path.name}.{uuid.uuid4().hex}')
-    unfinished.write_text(json.dumps(content, indent=2) + '\n', encoding='utf-8')
-    unfinished.replace(path)
+def write_json(path: Path, content: dict[str, Any], *, durable: bool = False, draft_in: Path | None = None) -> None:
+    """Whole or not at all, whenever the process dies. If `durable`, whenever the machine does."""
+    folder = draft_in or path.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    unfinished = folder / f'.{path.name}.{uuid.uuid4().hex}'
+    try:
+        unfinished.write_text(json.dumps(content, indent=2) + '\n', encoding='utf-8')
+        if durable:
+            flush_to_disk(unfinished)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    if durable:
+        flush_to_disk(path.parent)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # not every file system can
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def write(output_dir: str, **sections: Any) -> None:
@@ -72,6 +89,7 @@ def write(output_dir: str, **sections: Any) -> None:
             'kernels': _kernels(),
             'patches': active_patches(),
             'disabled': sorted(settings.DISABLE.get()),
+            'settings': settings.values(),
         }
         write_json(Path(output_dir, FILE_NAME), {**header, **_sections})
 
@@ -95,5 +113,5 @@ def _announce(original: Callable[..., Any], self: Any) -> Any:
     if isinstance(self, SwiftSft):
         write(self.args.output_dir)
         # Even with every fix off, so that the other nodes can tell.
-        roll_call.answer({'versions': versions(), 'patches': active_patches()})
+        roll_call.answer({'versions': versions(), 'patches': active_patches(), 'settings': settings.values()})
     return original(self)

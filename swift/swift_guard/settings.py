@@ -129,6 +129,16 @@ GRACE = _seconds(
     600,
     'After SIGTERM, how long the ranks have to finish their step and save.',
 )
+LEFTOVERS = _choice(
+    'SWIFT_GUARD_LEFTOVERS',
+    ('auto', 'keep', 'end'),
+    'Processes that the job leaves running. `auto` ends them unless it succeeded. Set it for one process or for all.',
+)
+STORE_TOKENS = _choice(
+    'SWIFT_GUARD_STORE_TOKENS',
+    ('known', 'always'),
+    "`always` stores tokens for a plugin's template too. Set it only if a row always encodes to the same tokens.",
+)
 RESUME = _choice(
     'SWIFT_GUARD_RESUME',
     ('off', 'auto'),
@@ -154,6 +164,11 @@ PRECOMPUTE_REFERENCE = _switch(
     'SWIFT_GUARD_PRECOMPUTE_REFERENCE',
     "Computes DPO's reference log-probabilities once, and trains without the reference model.",
 )
+
+
+def values() -> dict[str, Any]:
+    """As JSON. The patches that are off are told apart."""
+    return {setting.name: setting.get() for setting in ALL if setting is not DISABLE}
 
 
 def on_cpu() -> bool:

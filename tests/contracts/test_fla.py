@@ -4,6 +4,7 @@ import pytest
 
 from tests.harness import fla_node
 from tests.harness.ranks import in_process
+from tests.harness.real_te import NEW_TE
 
 ENDS = (0, 5, 6, 80)  # a sequence shorter than the convolution, and one that spans two chunks
 
@@ -43,5 +44,6 @@ def worst_errors(path):
 
 
 @pytest.mark.parametrize('release', [pytest.param(fla_node.OLD_FLA, marks=pytest.mark.long), fla_node.NEW_FLA])
-def test_outputs_and_gradients_agree(release):
-    assert max(in_process(worst_errors, fla_node.folder(release)).values()) < 1e-4
+def test_outputs_and_gradients_agree(release, hopper):
+    errors = in_process(worst_errors, fla_node.folder(release), import_path=hopper(NEW_TE))  # Triton interprets there
+    assert max(errors.values()) < 1e-4, errors

@@ -1,5 +1,5 @@
 from tests.harness.nodes import run_python
-from tests.harness.ranks import CPU_ENV, in_process
+from tests.harness.ranks import CPU_ENV, in_process, run_ranks
 
 
 def observe_torch():
@@ -52,3 +52,17 @@ def test_nothing_portable_is_imported_unless_asked_for():
     result = run_python('import swift, sys; print(*(name for name in sys.modules if name.startswith("swift_guard")))')
     assert 'swift_guard.activation' in result.stdout
     assert 'portable' not in result.stdout
+
+
+def graph_after_averaging():
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group('gloo')
+    metric = torch.ones(1, requires_grad=True) * dist.get_rank()
+    dist.all_reduce(metric, dist.ReduceOp.AVG)
+    return metric.item(), metric.grad_fn.name()
+
+
+def test_gloos_thread_leaves_the_graph_alone():
+    assert run_ranks(graph_after_averaging, ranks=2).succeeded().results == [(0.5, 'MulBackward0')] * 2

@@ -20,7 +20,9 @@ def launch(chat, tmp_path):
     )
 
     def run(env=None, **changes):
-        job = prepare({**flags, **changes}, tmp_path, env=env).succeeded()
+        job = prepare(
+            {**flags, **changes}, tmp_path, env={'SWIFT_GUARD_STORE_TOKENS': 'always', **(env or {})}
+        ).succeeded()
         return job.results[0]['rows'], 'Reusing the tokens' in job.output
 
     return run

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -17,8 +16,10 @@ from swift_guard import settings
 from swift_guard.attention import backends
 from swift_guard.attention.geometry import Geometry
 from swift_guard.cluster import identity
+from swift_guard.cluster.clock import wait_until
 
 IMPORT_SECONDS = 600  # on top of the kernel's time limit: imports from a network file system can be slow
+ORPHAN_SECONDS = 86_400  # the child's own limit, should its rank die. Its timer runs on while the job is suspended
 
 
 class Result(TypedDict):
@@ -35,7 +36,6 @@ class Probe:
     def __init__(self, backend: str, geometry: Geometry, device: str) -> None:
         self._backend = backend
         self._timeout = settings.PROBE_TIMEOUT.get()
-        self._deadline = time.monotonic() + IMPORT_SECONDS + self._timeout
         self._folder = tempfile.TemporaryDirectory(prefix='swift-guard-probe-')
         self._report, self._log = Path(self._folder.name, 'report'), Path(self._folder.name, 'log')
         self._report.touch()
@@ -43,7 +43,7 @@ class Probe:
             'backend': backend,
             'geometry': asdict(geometry),
             'device': device,
-            'timeout': self._timeout,
+            'timeout': self._timeout + ORPHAN_SECONDS,
             'report': str(self._report),
         }
         # This rank's import path, so that the child tests the same libraries.
@@ -60,8 +60,8 @@ class Probe:
 
     def result(self) -> Result:
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(max(0, self._deadline - time.monotonic()))
+            wait_until(lambda: self._report.stat().st_size or self._process.poll() is not None, IMPORT_SECONDS)
+            wait_until(lambda: self._process.poll() is not None, self._timeout)
             facts: dict[str, Any] = {}
             for line in self._report.read_text().splitlines():
                 facts.update(json.loads(line))

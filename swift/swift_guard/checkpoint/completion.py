@@ -29,7 +29,20 @@ def begin(folder: Path) -> None:
 def finish(folder: Path, **facts: Any) -> None:
     files = (path for form in (MCORE, SAFETENSORS) for path in sorted(folder.glob(form)) if path.is_file())
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
-    record.write_json(folder / FILE_NAME, {'format_version': FORMAT_VERSION, 'complete': True, 'sizes': sizes, **facts})
+    record.write_json(
+        folder / FILE_NAME, {'format_version': FORMAT_VERSION, 'complete': True, 'sizes': sizes, **facts}, durable=True
+    )
+
+
+def amend(folder: Path, **facts: Any) -> None:
+    """No draft appears in the checkpoint, which a callback may be copying, and a deleted one stays deleted."""
+    if (saved := marker(folder)) and saved.get('complete'):
+        record.write_json(folder / FILE_NAME, {**saved, **facts}, durable=True, draft_in=folder.parent)
+
+
+def is_debris(folder: Path) -> bool:
+    """A save of ours that has not finished."""
+    return (marker(folder) or {}).get('complete') is False
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

@@ -1,14 +1,32 @@
 """Find the checkpoint to continue from, and the flags that load it."""
 
 import re
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
 from swift_guard.checkpoint import completion
 from swift_guard.log import logger
 
+_FORMS = {
+    **dict.fromkeys(('mcore_model', 'mcore_adapter', 'mcore_ref_model', 'mcore_ref_adapter'), completion.MCORE),
+    **dict.fromkeys(('model', 'adapters', 'ref_model', 'ref_adapters'), completion.SAFETENSORS),
+}
 
-def _run_folders(output_dir: Path, versioned: bool) -> list[Path]:
+# Each is run by every rank on the checkpoint that is about to be resumed, and says what is wrong with it.
+checks: list[Callable[[Path], str | None]] = []
+
+
+def named_weights(args: Any) -> Iterator[tuple[str, Path, str]]:
+    """The flag, folder and form of all weights that the job will load."""
+    for flag, form in _FORMS.items():
+        value = None if flag == 'model' and args.mcore_model else getattr(args, flag, None)  # only its config is read
+        for folder in [value] if isinstance(value, str) else value or ():
+            if Path(folder).is_dir():
+                yield flag, Path(folder).resolve(), form
+
+
+def run_folders(output_dir: Path, versioned: bool) -> list[Path]:
     """Newest first. Upstream names them v0-DATE-TIME, v1-DATE-TIME and so on."""
     if not versioned:
         return [output_dir]
@@ -16,9 +34,11 @@ def _run_folders(output_dir: Path, versioned: bool) -> list[Path]:
     return [path for _, path in sorted(numbered, reverse=True)]
 
 
-def newest_whole(output_dir: Path, versioned: bool) -> Path | None:
-    for run in _run_folders(output_dir, versioned):
-        steps = ((completion.step_of(path), path) for path in run.glob('checkpoint-*') if path.is_dir())
+def newest_whole(output_dir: Path, versioned: bool, but: Container[Path] = ()) -> Path | None:
+    for run in run_folders(output_dir, versioned):
+        steps = (
+            (completion.step_of(path), path) for path in run.glob('checkpoint-*') if path.is_dir() and path not in but
+        )
         for _, checkpoint in sorted(((step, path) for step, path in steps if step is not None), reverse=True):
             if not (flaw := completion.flaw_as_a_whole(checkpoint)):
                 return checkpoint

@@ -49,13 +49,15 @@ def _size(count: float) -> str:
     return f'{count / 2**30:.1f} GiB' if count >= 2**30 else f'{count / 2**20:.1f} MiB'
 
 
-def shortage(folder: str, checkpoint_bytes: float, to_write: int) -> str | None:
-    """Why not even one checkpoint fits. If only some of `to_write` do, that is a warning."""
+def shortage(folder: str, checkpoint_bytes: float, to_write: int, *, certain: bool = True) -> str | None:
+    """Why not even one checkpoint fits. If only some of `to_write` do, or if not `certain`, that is a warning."""
     total, _, free = shutil.disk_usage(folder)
     if not total or not to_write:  # object stores report no size
         return None
     facts = f'--output_dir {folder} has {_size(free)} free, and a checkpoint takes about {_size(checkpoint_bytes)}.'
-    if free < checkpoint_bytes:
+    if not certain:
+        facts = f'On {identity.node_name()}, {facts} That is its share, as the nodes do not all see one folder.'
+    elif free < checkpoint_bytes:
         return (
             f'{facts} Free some space or choose another folder. If its file system reports a wrong size, set '
             'SWIFT_GUARD_DISABLE=output-dir-check.'

@@ -7,6 +7,7 @@ from functools import cache
 
 from swift_guard import settings
 from swift_guard.cluster import identity, link
+from swift_guard.cluster.clock import Deadline
 from swift_guard.cluster.store import Store
 from swift_guard.errors import SwiftGuardError
 
@@ -21,10 +22,10 @@ def _agree() -> str:
     """Not torchrun's restart count, which can differ between nodes. Rank 0 answers each rank's fresh token."""
     store, token = Store(link.connect(), 'swift_guard/attempt/'), uuid.uuid4().hex
     timeout = settings.HANG_TIMEOUT.get() or float('inf')
-    deadline = time.monotonic() + timeout
+    deadline = Deadline(timeout)
 
     def pause() -> None:
-        if time.monotonic() > deadline:
+        if deadline.passed():
             raise SwiftGuardError(f"Not every rank has started within {timeout:g} s. See the other nodes' logs.")
         time.sleep(0.1)
 

@@ -1,7 +1,9 @@
 """Who this rank is, from torchrun's variables."""
 
+import contextlib
 import os
 import socket
+from pathlib import Path
 
 
 def rank() -> int:
@@ -29,3 +31,10 @@ def node_name() -> str:
 
 def rank_name() -> str:
     return f'rank {rank()} on {node_name()}'
+
+
+def process_space() -> str:
+    """Two processes with the same value can see each other's ids."""
+    with contextlib.suppress(OSError):
+        return Path('/proc/sys/kernel/random/boot_id').read_text().strip() + os.readlink('/proc/self/ns/pid')
+    return socket.gethostname()

@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from swift_guard.cluster import identity
+from swift_guard.cluster.clock import Deadline
 from swift_guard.cluster.store import Store
 
 T = TypeVar('T')
@@ -24,14 +25,19 @@ def connect(seconds: float = SECONDS) -> Any:
 
     if identity.world_size() == 1:
         return dist.HashStore()
-    host, port = os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])
+    return connect_to(os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT']), seconds)
+
+
+def connect_to(host: str, port: int, seconds: float = SECONDS) -> Any:
+    import torch.distributed as dist
+
     socket.create_connection((host, port), seconds).close()  # fails at once, where torch would keep trying
     return dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=seconds))
 
 
 class Link:
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
+    def __init__(self, prefix: str, open_store: Callable[[], Any] = connect) -> None:
+        self._prefix, self._open_store = prefix, open_store
         self._store: Store | None = None
 
     def call(self, function: Callable[[Store], T]) -> T:
@@ -40,14 +46,16 @@ class Link:
 
         def attempt() -> None:
             try:
-                connected = store or Store(connect(), self._prefix)
+                connected = store or Store(self._open_store(), self._prefix)
                 outcome.append((connected, function(connected)))
             except (RuntimeError, OSError, KeyError):
                 pass
 
         thread = threading.Thread(target=attempt, daemon=True)
         thread.start()
-        thread.join(SECONDS)
+        deadline = Deadline(SECONDS)
+        while thread.is_alive() and not deadline.passed():
+            thread.join(0.5)
         if not outcome:
             raise LinkDown
         self._store, result = outcome[0]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from swift_guard.cluster import identity
+from swift_guard.cluster.clock import wait_until
 from swift_guard.cluster.sentinel import ALARM, FAILURE, LOST_STORE, MAX_MESSAGE_BYTES, Sentinel
 from swift_guard.cluster.store import Store
 from swift_guard.device.accelerator import local_rank
@@ -67,9 +68,7 @@ class Meeting:
             logger.error(message)
         with contextlib.suppress(RuntimeError):
             self.store.add('heard', 1)
-            deadline = time.monotonic() + FAREWELL_SECONDS
-            while self.store.add('heard', 0) < self.world_size and time.monotonic() < deadline:
-                time.sleep(0.1)
+            wait_until(lambda: self.store.add('heard', 0) >= self.world_size, FAREWELL_SECONDS)
         return message
 
 

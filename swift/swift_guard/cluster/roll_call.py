@@ -1,12 +1,12 @@
 """Each rank says what it runs. Answering never waits, so a rank with every fix off can do it too."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster import identity
+from swift_guard.cluster.clock import wait_until
 from swift_guard.cluster.meeting import FAREWELL_SECONDS, world_size
 from swift_guard.cluster.store import Store
 from swift_guard.log import logger
@@ -29,21 +29,22 @@ def answers() -> Iterator[list[dict[str, Any]]]:
         yield []
         return
     keys = [str(rank) for rank in range(world_size())]
-    warn_at = time.monotonic() + 2 * settings.HEARTBEAT_TIMEOUT.get()
-    while _store.add('answers', 0) < len(keys):
-        if time.monotonic() > warn_at:
-            warn_at = float('inf')
-            missing = ', '.join(key for key in keys if not _store.has(key))
-            logger.warning(f'Still waiting for ranks {missing}. Unless they are loading, their node lacks swift-guard.')
-        time.sleep(0.05)
+    store = _store
+
+    def complete() -> bool:
+        return store.add('answers', 0) >= len(keys)
+
+    if not wait_until(complete, 2 * settings.HEARTBEAT_TIMEOUT.get()):
+        missing = ', '.join(key for key in keys if not store.has(key))
+        logger.warning(f'Still waiting for ranks {missing}. Unless they are loading, their node lacks swift-guard.')
+        wait_until(complete, float('inf'))
     everyone = _store.get_many(keys)
     _store.add('readers', 1)
     try:
         yield everyone
     except Exception:
         # torchrun takes the store down with the first exit, so let the other nodes read too.
-        nodes, deadline = len({each['node'] for each in everyone}), time.monotonic() + FAREWELL_SECONDS
+        nodes = len({each['node'] for each in everyone})
         with contextlib.suppress(RuntimeError):
-            while _store.add('readers', 0) < nodes and time.monotonic() < deadline:
-                time.sleep(0.05)
+            wait_until(lambda: store.add('readers', 0) >= nodes, FAREWELL_SECONDS)
         raise

@@ -13,7 +13,8 @@ from typing import NoReturn
 
 from swift_guard import settings
 from swift_guard.cluster import identity
-from swift_guard.cluster.children import Helper
+from swift_guard.cluster.children import Helper, say
+from swift_guard.cluster.clock import Deadline, wait_until
 from swift_guard.cluster.store import Store
 
 FAILURE = 'failure'
@@ -40,7 +41,7 @@ class Sentinel:
         self._parent = os.getpid()
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._reader, False)
-        self._process = Helper(self._run)
+        self._process = Helper(self._run, 'heartbeat process')
 
     def message(self) -> str | None:
         with contextlib.suppress(BlockingIOError):
@@ -57,13 +58,13 @@ class Sentinel:
 
     def _run(self) -> None:
         # The store is used from a thread, as a call to a host that lost power never returns.
-        self._last_contact = time.monotonic()
+        self._contact = Deadline(self._timeout)
         self._failure: str | None = None
         talker = threading.Thread(target=self._talk, daemon=True)
         talker.start()
         while talker.is_alive() and self._parent_alive():
             talker.join(0.1)
-            if time.monotonic() - self._last_contact > self._timeout:
+            if self._contact.passed():
                 break
         if self._parent_alive():
             self._raise_alarm(self._failure or LOST_STORE)
@@ -72,7 +73,7 @@ class Sentinel:
     def _talk(self) -> None:
         with contextlib.suppress(RuntimeError):  # how torch reports a lost store
             store = self._store.reconnected(self._timeout)
-            seen, seen_at = None, time.monotonic()
+            seen, next_beat = None, Deadline(self._timeout)
             for beat in itertools.count():
                 if not self._parent_alive():
                     store.set_once(FAILURE, killed(identity.rank_name()))
@@ -80,10 +81,10 @@ class Sentinel:
                 store.set(f'beat/{self._rank}', [identity.rank_name(), beat])
                 # None until that rank arrives and after it has left.
                 latest = store.get(f'beat/{self._next_rank}')
-                self._last_contact = time.monotonic()
+                self._contact = Deadline(self._timeout)
                 if latest is None or latest != seen:
-                    seen, seen_at = latest, self._last_contact
-                elif self._last_contact - seen_at > self._timeout:
+                    seen, next_beat = latest, Deadline(self._timeout)
+                elif next_beat.passed():
                     store.set_once(FAILURE, killed(latest[0]))
                 if failure := store.get(FAILURE):
                     self._failure = failure
@@ -93,10 +94,8 @@ class Sentinel:
     def _raise_alarm(self, message: str) -> NoReturn:
         os.write(self._writer, message.encode()[:MAX_MESSAGE_BYTES])
         os.kill(self._parent, ALARM)
-        deadline = time.monotonic() + KILL_AFTER_SECONDS
-        while self._parent_alive() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        if self._parent_alive():  # deep in native code, where no signal handler runs
-            os.write(2, f'[ERROR:swift-guard] {message}\n'.encode())
+        if not wait_until(lambda: not self._parent_alive(), KILL_AFTER_SECONDS):
+            # It is deep in native code, where no signal handler runs.
+            say('ERROR', f'{message}\nEnding {identity.rank_name()} (process {self._parent}).')
             os.kill(self._parent, signal.SIGKILL)
         os._exit(0)

@@ -12,6 +12,7 @@ from typing import Any
 from swift_guard import record
 from swift_guard.data import writer
 from swift_guard.data.findings import Findings
+from swift_guard.data.sources import is_writable
 from swift_guard.patching.versions import installed_version
 
 FORMAT_VERSION = 1
@@ -31,9 +32,14 @@ def may_reuse(load_from_cache_file: Any) -> bool:
 
 
 def folder() -> Path:
+    """A job on dataset folders or on Hugging Face's hub may have only that library's cache."""
+    import datasets.config
     from modelscope.hub.utils.utils import get_cache_dir
 
-    return Path(get_cache_dir(), 'datasets', 'swift_guard', f'v{FORMAT_VERSION}').absolute()
+    root = (
+        Path(get_cache_dir(), 'datasets') if is_writable(get_cache_dir()) else Path(datasets.config.HF_DATASETS_CACHE)
+    )
+    return (root / 'swift_guard' / f'v{FORMAT_VERSION}').absolute()
 
 
 def digest(blocks: Iterable[Any]) -> str:

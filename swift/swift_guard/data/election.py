@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import time
 from dataclasses import asdict
 from typing import Any
 
 from swift_guard.cluster import identity
+from swift_guard.cluster.clock import wait_until
 from swift_guard.cluster.meeting import Meeting
 from swift_guard.data.sources import Sources
 from swift_guard.data.writer import Writer
@@ -36,9 +36,4 @@ def _can_follow(own: Sources, offer: dict[str, Any]) -> bool:
     same_sources = own.names == offer['names'] and own.file_sizes.items() <= offer['file_sizes'].items()
     if not same_sources or not offer['caches'].keys() <= own.caches.keys():
         return False
-    deadline = time.monotonic() + MARKER_WAIT_SECONDS
-    while not all(map(os.path.exists, offer['markers'])):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.1)
-    return True
+    return wait_until(lambda: all(map(os.path.exists, offer['markers'])), MARKER_WAIT_SECONDS)

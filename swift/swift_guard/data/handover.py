@@ -8,6 +8,7 @@ import zlib
 from typing import Any
 
 from swift_guard import settings
+from swift_guard.cluster.clock import Deadline
 from swift_guard.errors import SwiftGuardError
 
 
@@ -28,12 +29,12 @@ def unpack(payload: bytes, leader: int) -> tuple[list[Any], Any]:
 
     files, pickled = pickle.loads(zlib.decompress(payload))
     patience = settings.FILE_WAIT.get()
-    deadline = time.monotonic() + patience
+    deadline = Deadline(patience)
     while True:
         try:
             return dill.loads(pickled)
         except (OSError, ArrowInvalid) as error:
-            if time.monotonic() > deadline:
+            if deadline.passed():
                 raise SwiftGuardError(
                     f'A dataset file of rank {leader} is still not readable here after {patience:g} s: {error}. '
                     'Check that this node has the file, or raise SWIFT_GUARD_FILE_WAIT for a slow file system.'

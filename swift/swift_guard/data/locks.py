@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from swift_guard import settings
+from swift_guard.cluster.clock import wait_until
 from swift_guard.data.writer import Writer
 
 _BUILDER_LOCK = '_builder.lock'
@@ -41,9 +42,7 @@ def _ready_builder_folder(folder: str) -> None:
     shutil.rmtree(f'{folder}.incomplete', ignore_errors=True)
     # Another job may have just built it while this node still remembers that it was missing.
     parent, name = os.path.split(folder)
-    deadline = time.monotonic() + settings.FILE_WAIT.get()
-    while name in os.listdir(parent) and not os.path.exists(folder) and time.monotonic() < deadline:
-        time.sleep(0.1)
+    wait_until(lambda: name not in os.listdir(parent) or os.path.exists(folder), settings.FILE_WAIT.get(), 0.1)
 
 
 @contextlib.contextmanager

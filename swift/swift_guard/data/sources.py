@@ -2,7 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+
+def is_writable(folder: str) -> bool:
+    """It need not exist yet."""
+    path = Path(folder).absolute()
+    return os.access(next(each for each in (path, *path.parents) if each.exists()), os.W_OK)
 
 
 def _uses_hugging_face_cache(syntax: Any, use_hf: bool) -> bool:
@@ -24,8 +31,11 @@ class Sources:
         from swift.dataset.dataset_syntax import DatasetSyntax
 
         raw = [DatasetSyntax.parse(name) for name in (*args.dataset, *args.val_dataset)]
-        caches = {os.path.abspath(get_cache_dir()): 'MODELSCOPE_CACHE'} if raw else {}
-        if any(_uses_hugging_face_cache(syntax, args.use_hf) for syntax in raw):
+        in_hugging_faces = [_uses_hugging_face_cache(syntax, args.use_hf) for syntax in raw]
+        caches = {}
+        if raw and (is_writable(get_cache_dir()) or not all(in_hugging_faces)):
+            caches[os.path.abspath(get_cache_dir())] = 'MODELSCOPE_CACHE'
+        if any(in_hugging_faces):
             caches.setdefault(os.path.abspath(datasets.config.HF_DATASETS_CACHE), 'HF_DATASETS_CACHE')
         given = (*(syntax.dataset for syntax in raw), *args.cached_dataset, *args.cached_val_dataset)
         names = [os.path.abspath(name) if os.path.exists(name) else name for name in given]

@@ -15,9 +15,9 @@ def _encode_cleaned(encode: Callable[..., Any], row: dict[str, Any], **options: 
 
 
 class StoredTokens(LazyLLMDataset):
-    def __init__(self, dataset: Any, encode_func: Any, **options: Any) -> None:
+    def __init__(self, dataset: Any, encode_func: Any, template: Any = None, **options: Any) -> None:
         super().__init__(dataset, partial(_encode_cleaned, encode_func), **options)
-        self._template = encode_func.__self__
+        self._template = template or encode_func.__self__
         self._stored_under = self._settings()
 
     def _settings(self) -> tuple[Any, ...]:

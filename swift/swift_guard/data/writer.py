@@ -18,6 +18,7 @@ from pathlib import Path
 
 from swift_guard import settings
 from swift_guard.cluster.children import Helper
+from swift_guard.cluster.identity import process_space
 from swift_guard.log import logger
 
 FOLDER = '.swift_guard/v1'
@@ -25,13 +26,6 @@ NOTICE_EVERY_SECONDS = 60
 
 _jitter = random.Random()  # not the global generator, which is the job's
 _active: list['Writer'] = []
-
-
-def _process_space() -> str:
-    """Two processes with the same value can see each other's ids."""
-    with contextlib.suppress(OSError):
-        return Path('/proc/sys/kernel/random/boot_id').read_text().strip() + os.readlink('/proc/self/ns/pid')
-    return socket.gethostname()
 
 
 def _is_running(pid: int) -> bool:
@@ -61,7 +55,7 @@ class Writer:
 
     def __enter__(self) -> 'Writer':
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._append(host=socket.gethostname(), space=_process_space(), pid=os.getpid())
+        self._append(host=socket.gethostname(), space=process_space(), pid=os.getpid())
         parent = os.getpid()
 
         def beat() -> None:
@@ -70,7 +64,7 @@ class Writer:
                     os.utime(self.path)
                 time.sleep(min(1, self._timeout / 8))
 
-        self._heartbeat = Helper(beat)
+        self._heartbeat = Helper(beat, 'cache heartbeat')
         self._sweep()
         _active.append(self)
         return self
@@ -126,7 +120,7 @@ class Writer:
             entries, last_beat = _read(self._folder / token)
         except (OSError, ValueError):
             return False
-        if entries and entries[0]['space'] == _process_space() and not _is_running(entries[0]['pid']):
+        if entries and entries[0]['space'] == process_space() and not _is_running(entries[0]['pid']):
             return True
         # Against our own file, so that both times are from the file server's clock.
         return _read(self.path)[1] - last_beat > self._timeout

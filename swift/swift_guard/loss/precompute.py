@@ -1,7 +1,7 @@
 """Run DPO's reference over the data before training, and train from what it said."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +104,10 @@ def _anyone(wants: bool) -> bool:
     return bool(votes)
 
 
-def fill_table(trainer: Any, train_dataset: Any, val_dataset: Any) -> Table:
+def fill_table(
+    trainer: Any, train_dataset: Any, val_dataset: Any, must_stop: Callable[[], bool] = lambda: False
+) -> Table | None:
+    """None if `must_stop` was true on any rank. What was computed by then is stored."""
     from megatron.core import mpu
     from tqdm import tqdm
 
@@ -129,6 +132,9 @@ def fill_table(trainer: Any, train_dataset: Any, val_dataset: Any) -> Table:
             fresh.update({key: logps for key, logps in _ask_the_reference(trainer, step).items() if key not in fresh})
         if number % STEPS_BETWEEN_WRITES == 0 and _anyone(bool(fresh)):
             share_and_write()
+        if _anyone(must_stop()):
+            share_and_write()
+            return None
     share_and_write()
     if is_rank_zero():
         logger.info(f'Reference log-probabilities: {len(table) - reused:,} pairs computed, {reused:,} reused.')

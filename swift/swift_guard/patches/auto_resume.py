@@ -1,11 +1,13 @@
 import copy
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from swift_guard import settings
-from swift_guard.checkpoint import completion, job, resume
+from swift_guard.checkpoint import checksums, completion, job, resume
 from swift_guard.cluster import identity, meeting
+from swift_guard.cluster.store import Store
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
 from swift_guard.patching import Patch
@@ -19,15 +21,35 @@ PATCH = Patch(
 _TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
 
 _resumed: Path | None = None
+_automatic = False
+_given: dict[str, Any] = {}
+
+
+@cache
+def _settings_store() -> Store:
+    return Store.of_job('resume-setting')
+
+
+@PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments.__post_init__')
+def note_the_command(original: Callable[..., None], self: Any) -> None:
+    """Before upstream fills in and derives values, some of them from the checkpoint."""
+    global _given
+    _given = job.given(self)
+    original(self)
 
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_megatron_args')
 def continue_the_run(original: Callable[..., None], self: Any) -> None:
-    global _resumed
+    global _resumed, _automatic
+    from swift.utils import init_process_group
+
     origin = {name: copy.copy(getattr(self, name)) for name in job.ORIGIN}
-    job.current = job.describe(origin, vars(self)) if identity.is_rank_zero() else None
-    _resumed = None
-    if settings.RESUME.get() != 'auto':
+    job.current = job.describe(origin, vars(self), _given) if identity.is_rank_zero() else None
+    _resumed, _automatic = None, settings.RESUME.get() == 'auto'
+    init_process_group(backend=self.ddp_backend, timeout=self.ddp_timeout)  # upstream's own next step
+    if not _automatic:
+        if meeting.world_size() > 1:
+            _settings_store().set('off', identity.node_name())
         return original(self)
     if _resumed := _find(self):
         # In the run's own folder, so that rotation, the best checkpoint and the logs go on too.
@@ -40,18 +62,39 @@ def continue_the_run(original: Callable[..., None], self: Any) -> None:
 
 
 def _find(args: Any) -> Path | None:
-    from swift.utils import init_process_group, to_abspath
+    from swift.utils import to_abspath
 
     if args.tuner_type == 'lora_llm':
         raise SwiftGuardError('--tuner_type lora_llm saves only merged weights. Unset SWIFT_GUARD_RESUME.')
-    init_process_group(backend=args.ddp_backend, timeout=args.ddp_timeout)
     output_dir = Path(to_abspath(args.output_dir or f'megatron_output/{args.model_suffix}'))
+    damaged: dict[Path, str] = {}
+
+    def newest(_: list[Any]) -> str:
+        return str(resume.newest_whole(output_dir, args.add_version, but=damaged) or '')
+
     with meeting.meet('resume') as ranks:
-        found = ranks.decide(None, lambda _: str(resume.newest_whole(output_dir, args.add_version) or ''))
-        if found and (flaw := completion.flaw_as_a_whole(Path(found))):
-            raise SwiftGuardError(f'Cannot resume from {found}: {flaw}. Every node must see the same --output_dir.')
-        ranks.barrier()
-    return Path(found) if found else None
+        while name := ranks.decide(None, newest, waiting=_require_the_setting_everywhere):
+            if flaw := completion.flaw_as_a_whole(found := Path(name)):
+                raise SwiftGuardError(f'Cannot resume from {found}: {flaw}. Every node must see the same --output_dir.')
+            own = next(filter(None, (check(found) for check in resume.checks)), None)
+            if not (problem := ranks.decide(own, lambda each: next(filter(None, each), ''))):
+                return found
+            damaged[found] = problem
+            if identity.is_rank_zero():
+                logger.warning(f'Ignoring {found}: {problem}.')
+                completion.amend(found, **{checksums.DAMAGED: problem})
+        for folder, problem in damaged.items():
+            raise SwiftGuardError(
+                f'Cannot resume from {folder}: {problem}, and no sound checkpoint is before it. Restore that file, or '
+                f'move the run away to start at step 0. '
+                f'If you changed it on purpose, delete its {completion.FILE_NAME}.'
+            )
+    return None
+
+
+def _require_the_setting_everywhere() -> None:
+    if node := _settings_store().get('off'):
+        raise SwiftGuardError(f'{settings.RESUME.name} is auto here, and off on {node}. Set it alike on every node.')
 
 
 def _announce(args: Any, checkpoint: Path | None) -> None:
@@ -59,9 +102,6 @@ def _announce(args: Any, checkpoint: Path | None) -> None:
 
     if checkpoint:
         job.require_same(checkpoint, check_json_format(vars(args)))
-        for link in (checkpoint.with_name('last'), checkpoint.with_name('best')):
-            if args.create_checkpoint_symlink and link.is_symlink():
-                link.unlink()  # upstream makes them anew at the end, and fails if they exist
     logger.info(f'Resuming from {checkpoint}.' if checkpoint else 'No checkpoint to resume from: starting at step 0.')
     if lost := resume.what_is_lost(args):
         logger.warning(f'A resume keeps the weights, step, data position and learning rate, but loses {lost}.')
@@ -87,3 +127,17 @@ def skip_what_was_streamed(original: Callable[..., Any], self: Any, *others: Any
             for _ in range(self.state.iteration * self.args.num_microbatches):
                 next(batches)
     return batches, validation
+
+
+@PATCH.wraps('swift.dataset.utils:LazyLLMDataset.__init__')
+def note_that_it_may_be_resumed(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    self.swift_guard_resumable = _automatic  # on the dataset, which a spawned worker gets a copy of
+
+
+@PATCH.wraps('swift.dataset.utils:LazyLLMDataset.__getitem__')
+def replace_a_bad_row_alike_each_time(original: Callable[..., Any], self: Any, idx: Any) -> Any:
+    """Upstream takes the next of a shuffled list, and no checkpoint holds its place in that list."""
+    if getattr(self, 'swift_guard_resumable', False) and not isinstance(idx, str):
+        self._idx = int(idx) % len(self)
+    return original(self, idx)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from swift_guard.data import cache, findings, options
+from swift_guard.data import cache, damaged, findings, options
 from swift_guard.patching import Patch
 from swift_guard.patching.temporary import swapped
 
@@ -37,7 +37,7 @@ def read_the_file(original: Callable[..., Any], self: Any, dataset_path: str, da
     if not path.is_file():
         return original(self, dataset_path, dataset_meta)
     if not (kind := kind_of(path)):
-        with swapped(loader, hf_load_dataset=load_by_its_name):
+        with swapped(loader, hf_load_dataset=load_by_its_name), damaged.named(path):
             return original(self, dataset_path, dataset_meta)
     usual = type(preprocess) is AutoPreprocessor and not preprocess.kwargs and not self.disable_auto_column_mapping
     if usual and not (self.columns and preprocess.columns) and 'RANDOM_DATASET_RESPONSE' not in os.environ:
@@ -45,6 +45,14 @@ def read_the_file(original: Callable[..., Any], self: Any, dataset_path: str, da
         return read(Source(path, kind, standard=True, given_columns=self.columns or preprocess.columns, keep=keep))
     with swapped(loader, hf_load_dataset=lambda *_, **__: read(Source(path, kind, standard=False))):
         return original(self, dataset_path, dataset_meta)
+
+
+@PATCH.wraps('swift.dataset.loader:DatasetLoader._load_repo_dataset')
+def name_a_folders_damaged_file(
+    original: Callable[..., Any], self: Any, dataset_id: str, *args: Any, **kwargs: Any
+) -> Any:
+    with damaged.named(Path(dataset_id)):
+        return original(self, dataset_id, *args, **kwargs)
 
 
 @PATCH.wraps('swift.pipelines.train.sft:SwiftSft._prepare_dataset')

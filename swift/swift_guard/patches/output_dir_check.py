@@ -1,10 +1,12 @@
 import math
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from swift_guard.checkpoint import space
-from swift_guard.cluster import meeting
+from swift_guard.cluster import identity, meeting
+from swift_guard.device.accelerator import local_rank
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch
 
@@ -31,7 +33,28 @@ def check_space(original: Callable[..., None], self: Any, train_dataset: Any, va
         to_write = min(to_write, max(1, args.save_total_limit + 1 - kept))
     if self.state.iteration < args.train_iters:
         with meeting.meet('space') as ranks:
-            shortage = ranks.decide(share, lambda shares: space.shortage(args.output_dir, sum(shares), to_write))
-            if shortage:
+            if shortage := _shortage(ranks, args.output_dir, share, to_write):
                 raise SwiftGuardError(shortage)
     original(self, train_dataset, val_dataset)
+
+
+def _shortage(ranks: meeting.Meeting, folder: str, share: float, to_write: int) -> str | None:
+    """Rank 0 leaves a mark, and the nodes that cannot see it have a disk of their own."""
+    mark = Path(folder, f'.swift_guard_{uuid.uuid4().hex}')
+    try:
+        if ranks.rank == 0 and ranks.world_size > 1:
+            mark.touch()
+        seen = Path(folder, ranks.decide(mark.name, lambda names: names[0]))
+        disk = 0 if ranks.rank == 0 or seen.exists() else identity.node()
+        by_disk = ranks.decide([disk, share], _sum_by_disk)
+    finally:
+        mark.unlink(missing_ok=True)
+    if len(by_disk) == 1:
+        return ranks.decide(None, lambda _: space.shortage(folder, by_disk['0'], to_write))
+    if local_rank() == 0 and disk == identity.node():
+        space.shortage(folder, by_disk[str(disk)], to_write, certain=False)
+    return None
+
+
+def _sum_by_disk(shares: list[list[Any]]) -> dict[str, float]:
+    return {str(disk): sum(share for its, share in shares if its == disk) for disk in {disk for disk, _ in shares}}

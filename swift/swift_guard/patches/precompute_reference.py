@@ -6,6 +6,7 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
 from swift_guard.loss.reference import cannot_be_precomputed
 from swift_guard.patching import Patch
+from swift_guard.supervise import session, stopping
 
 PATCH = Patch(
     'precompute-reference',
@@ -37,7 +38,10 @@ def ask_the_reference_once(original: Callable[..., Any], self: Any, train_datase
 
         from swift_guard.loss import precompute
 
-        self.swift_guard_logps = precompute.fill_table(self, train_dataset, val_dataset)
+        self.swift_guard_logps = precompute.fill_table(self, train_dataset, val_dataset, lambda: session.terminated)
+        if self.swift_guard_logps is None:
+            session.leave_on_purpose()
+            stopping.exit_stopped("before training, and stored the reference's results so far")
         self.ref_models.clear()
         gc_collect()
     return iterators

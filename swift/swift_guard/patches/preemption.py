@@ -1,10 +1,9 @@
-import signal
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from swift_guard.log import logger
 from swift_guard.patching import Patch
-from swift_guard.supervise import mailbox, session, stopping, workers
+from swift_guard.patching.temporary import swapped
+from swift_guard.supervise import session, stopping
 
 PATCH = Patch(
     'preemption',
@@ -23,10 +22,32 @@ def catch_sigterm(original: Callable[..., None], self: Any, train_dataset: Any, 
 
 @PATCH.wraps(f'{_TRAINER}._create_dataloader')
 def keep_the_workers(original: Callable[..., Any], self: Any, dataset: Any, batch_sampler: Any) -> Any:
-    loader = original(self, dataset, batch_sampler)
+    return _with_lasting_workers(original(self, dataset, batch_sampler))
+
+
+@PATCH.wraps('swift.megatron.trainers.utils:build_streaming_dataloader')
+def keep_the_streams_workers(original: Callable[..., Any], args: Any, dataset: Any, collate_fn: Any) -> Any:
+    dispatcher = original(args, dataset, collate_fn)
+    _with_lasting_workers(dispatcher.base_dataloader)
+    return dispatcher
+
+
+def _with_lasting_workers(loader: Any) -> Any:
     if session.board and loader.num_workers:
-        loader.worker_init_fn = workers.IgnoreOutsideSigterm(loader.worker_init_fn)
+        from swift_guard.supervise.workers import IgnoreOutsideSigterm
+
+        loader.worker_init_fn = IgnoreOutsideSigterm(loader.worker_init_fn)
     return loader
+
+
+@PATCH.wraps('swift.dataset.packing:IterablePackingDataset.__init__')
+def keep_the_packing_workers(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    if not session.board:
+        return original(self, *args, **kwargs)
+    from swift_guard.supervise.workers import IgnoreOutsideSigterm
+
+    with swapped(self, _processor=IgnoreOutsideSigterm(self._processor)):
+        original(self, *args, **kwargs)
 
 
 @PATCH.wraps(f'{_TRAINER}.save_checkpoint')
@@ -60,7 +81,4 @@ def _save_and_exit(trainer: Any) -> NoReturn:
         trainer.save_checkpoint()
         trainer.call_event('on_save', output_dir=trainer.state.last_model_checkpoint)
     trainer.finalize_training()
-    if trainer.args.local_rank <= 0:
-        logger.warning(f'Stopped by SIGTERM after step {step}, and saved {trainer.state.last_model_checkpoint}.')
-    # torchrun takes any other code for a crash. Our launcher knows better, and gives the true one.
-    raise SystemExit(0 if mailbox.leave(mailbox.STOPPED) else 128 + signal.SIGTERM)
+    stopping.exit_stopped(f'after step {step}, and saved {trainer.state.last_model_checkpoint}')

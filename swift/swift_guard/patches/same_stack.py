@@ -2,6 +2,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from swift_guard import settings
 from swift_guard.cluster import identity, roll_call
 from swift_guard.device.accelerator import local_rank
 from swift_guard.errors import SwiftGuardError
@@ -10,8 +11,17 @@ from swift_guard.patching import Patch
 
 PATCH = Patch(
     'same-stack',
-    fault='Nodes that run different library versions or different patches start anyway, and then hang or diverge.',
+    fault='Nodes that run different library versions, patches or settings start anyway, and then hang or diverge.',
     retire_when='ms-swift compares its nodes.',
+)
+# These change what a rank computes, or which collectives it enters.
+_MUST_AGREE = (
+    settings.LORA_FLAGS,
+    settings.FUSED_PADDING,
+    settings.STORE_TOKENS,
+    settings.RESUME,
+    settings.LEAN_HEAD,
+    settings.PRECOMPUTE_REFERENCE,
 )
 
 
@@ -36,6 +46,17 @@ def _compare(answers: list[dict[str, Any]]) -> None:
         )
     if others and identity.is_rank_zero():
         logger.warning(f'The nodes run different library versions.\n{others}')
+    _compare_settings(answers)
+
+
+def _compare_settings(answers: list[dict[str, Any]]) -> None:
+    def differences(names: list[str]) -> str:
+        return _differences(answers, names, lambda answer, name: str(answer.get('settings', {}).get(name)))
+
+    if found := differences([setting.name for setting in _MUST_AGREE]):
+        raise SwiftGuardError(f'The nodes have different settings. Set these alike on every node.\n{found}')
+    if identity.is_rank_zero() and (found := differences(list(settings.values()))):
+        logger.warning(f'The nodes have different settings.\n{found}')
 
 
 def _differences(answers: list[dict[str, Any]], names: list[str], value_of: Callable[[Any, str], str]) -> str:

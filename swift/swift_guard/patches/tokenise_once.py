@@ -2,7 +2,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from swift_guard import settings
+from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.data import findings, options
+from swift_guard.data.known_code import foreign_file
+from swift_guard.log import warn_once
 from swift_guard.patching import Patch
 from swift_guard.patching.temporary import swapped
 
@@ -22,16 +26,26 @@ def note_the_default(original: Callable[..., None], self: Any) -> None:
     original(self)
 
 
-def _applies(args: Any) -> bool:
+def _applies(pipeline: Any) -> bool:
+    args = pipeline.args
     asked_for_lazy = args.lazy_tokenize and not options.is_default(args, 'lazy_tokenize')
     # An exported dataset may be loaded with another template.
     others = args.streaming or args.truncation_strategy == 'split' or getattr(args, 'to_cached_dataset', False)
-    return not (asked_for_lazy or others or getattr(args, 'rlhf_type', None) in ('grpo', 'gkd'))
+    if asked_for_lazy or others or getattr(args, 'rlhf_type', None) in ('grpo', 'gkd'):
+        return False
+    if settings.STORE_TOKENS.get() == 'always' or not (file := foreign_file(pipeline.template, args.external_plugins)):
+        return True
+    if is_rank_zero():
+        warn_once(
+            f'Rows are tokenised at each fetch, as in stock ms-swift, because the template runs code from {file}. '
+            f'If a row always gives the same tokens, {settings.STORE_TOKENS.name}=always is faster.'
+        )
+    return False
 
 
 @PATCH.wraps(f'{_PIPELINE}._prepare_dataset')
 def keep_the_tokens(original: Callable[..., Any], self: Any) -> Any:
-    if not _applies(self.args):
+    if not _applies(self):
         return original(self)
     token = options.places_wanted.set(True)
     try:
@@ -67,11 +81,11 @@ def _encode(pipeline: Any, train: Any, validation: Any, pre_process: bool = True
 
 @PATCH.wraps(f'{_PIPELINE}._post_process_datasets')
 def fetch_the_stored_tokens(original: Callable[..., Any], self: Any, datasets: list[Any]) -> Any:
-    if not _applies(self.args):
+    if not _applies(self):
         return original(self, datasets)
     from swift.pipelines.train import sft
 
     from swift_guard.data.stored_tokens import StoredTokens
 
-    with swapped(sft, LazyLLMDataset=StoredTokens):
+    with swapped(sft, LazyLLMDataset=partial(StoredTokens, template=self.template)):
         return original(self, datasets)

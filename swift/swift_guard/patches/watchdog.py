@@ -72,6 +72,15 @@ def saving(original: Callable[..., None], self: Any) -> None:
         original(self)
 
 
+@PATCH.wraps(f'{_TRAINER}.call_event')
+def calling_back(original: Callable[..., None], self: Any, event: str, **kwargs: Any) -> None:
+    """An upload, say, moves bytes and no micro-batches."""
+    if not session.board or session.board.read('phase') not in board.STEADY:
+        return original(self, event, **kwargs)
+    with session.phase(board.IN_A_CALLBACK):
+        original(self, event, **kwargs)
+
+
 @PATCH.wraps(f'{_TRAINER}.finalize_training')
 def finishing(original: Callable[..., None], self: Any) -> None:
     session.enter(board.FINISHING)

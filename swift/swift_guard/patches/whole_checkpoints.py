@@ -4,9 +4,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from swift_guard.checkpoint import completion, job
+from swift_guard.checkpoint import checksums, completion, job, owner, resume
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.errors import SwiftGuardError
+from swift_guard.log import logger
 from swift_guard.patching import Patch
 from swift_guard.patching.temporary import swapped
 
@@ -18,10 +19,8 @@ PATCH = Patch(
     retire_when='ms-swift marks a checkpoint as complete, and heeds the mark.',
 )
 _TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
-_FORMS = {
-    **dict.fromkeys(('mcore_model', 'mcore_adapter', 'mcore_ref_model', 'mcore_ref_adapter'), completion.MCORE),
-    **dict.fromkeys(('model', 'adapters', 'ref_model', 'ref_adapters'), completion.SAFETENSORS),
-}
+
+_begun: set[Path] = set()  # by this process, and perhaps still being written
 
 
 @PATCH.wraps(f'{_TRAINER}.save_checkpoint')
@@ -30,7 +29,10 @@ def mark_first_and_last(original: Callable[..., None], self: Any) -> None:
     from swift.megatron.trainers import base
 
     if is_rank_zero():
-        completion.begin(Path(self.args.output_dir, f'checkpoint-{self.state.iteration}'))
+        folder = Path(self.args.output_dir, f'checkpoint-{self.state.iteration}')
+        checksums.cancel(folder)
+        completion.begin(folder)
+        _begun.add(folder)
     best = {'step': self.state.best_global_step, 'metric': self.state.best_metric}
     facts = {'best': best, 'job': job.current}
     with swapped(base, update_last_checkpoint_symlink=partial(_finish, base.update_last_checkpoint_symlink, facts)):
@@ -45,16 +47,31 @@ def _finish(link: Callable[[str], Any], facts: dict[str, Any], folder: str) -> A
 @PATCH.wraps(f'{_TRAINER}._sorted_checkpoints')
 def rotate_whole_ones(original: Callable[..., list[str]], self: Any, output_dir: str) -> list[str]:
     """Upstream deletes from the front of this list."""
-    whole = []
-    for folder in original(self, output_dir):
-        if (completion.marker(Path(folder)) or {}).get('complete') is False:
-            for debris in (folder, f'{folder}-merged'):
-                shutil.rmtree(debris, ignore_errors=True)
-        elif not completion.flaw_as_a_whole(Path(folder)) or completion.marker(Path(folder)):
-            whole.append(folder)
-    return sorted(
-        whole, key=lambda folder: folder in (self.state.last_model_checkpoint, self.state.best_model_checkpoint)
-    )
+    whole = [folder for folder in original(self, output_dir) if _counts(Path(folder))]
+    whole.sort(key=lambda folder: folder in (self.state.last_model_checkpoint, self.state.best_model_checkpoint))
+    for doomed in whole[: -(self.args.save_total_limit or 0)]:
+        checksums.cancel(Path(doomed))
+    return whole
+
+
+def _counts(folder: Path) -> bool:
+    marker = completion.marker(folder)
+    if marker:
+        return bool(marker.get('complete')) and not marker.get(checksums.DAMAGED)
+    return not completion.flaw_as_a_whole(folder)
+
+
+@PATCH.wraps(f'{_TRAINER}.train')
+def clear_debris_first(original: Callable[..., None], self: Any, train_dataset: Any, val_dataset: Any) -> None:
+    """Before the free space is counted."""
+    output_dir = Path(self.args.output_dir)
+    if is_rank_zero() and not owner.someone_else_owns(output_dir):
+        for folder in output_dir.glob('checkpoint-*[0-9]'):
+            if completion.is_debris(folder) and folder not in _begun:
+                logger.info(f'Deleting {folder}: its save did not finish.')
+                for debris in (f'{folder}-merged', folder):
+                    shutil.rmtree(debris, ignore_errors=True)
+    original(self, train_dataset, val_dataset)
 
 
 @PATCH.wraps(f'{_TRAINER}._load_checkpoint')
@@ -67,15 +84,11 @@ def remember_the_best(original: Callable[..., None], self: Any) -> None:
 
 @PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
 def refuse_unfinished(original: Callable[..., None], self: Any) -> None:
-    for flag, form in _FORMS.items():
-        value = getattr(self, flag, None)
-        if flag == 'model' and self.mcore_model:
-            continue  # only its config is read
-        for folder in [value] if isinstance(value, str) else value or ():
-            if Path(folder).is_dir() and (flaw := completion.flaw(Path(folder).resolve(), form)):
-                raise SwiftGuardError(
-                    f'Cannot load --{flag} {folder}: {flaw}. Name a whole checkpoint, or let SWIFT_GUARD_RESUME=auto '
-                    'find one. Load safetensors with --model or --adapters, and Megatron weights with --mcore_*. '
-                    f'If you changed its weight files on purpose, delete its {completion.FILE_NAME}.'
-                )
+    for flag, folder, form in resume.named_weights(self):
+        if flaw := completion.flaw(folder, form):
+            raise SwiftGuardError(
+                f'Cannot load --{flag} {folder}: {flaw}. Name a whole checkpoint, or let SWIFT_GUARD_RESUME=auto '
+                'find one. Load safetensors with --model or --adapters, and Megatron weights with --mcore_*. '
+                f'If you changed its weight files on purpose, delete its {completion.FILE_NAME}.'
+            )
     original(self)

@@ -119,6 +119,16 @@ def _allowing_uneven_parts(all_gather: Callable[..., Any]) -> Callable[..., Any]
     return gather
 
 
+def _outside_autograd(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """gloo averages in a thread of its own, which edits the tensor's graph while torch reads it: a rare segfault."""
+
+    @functools.wraps(all_reduce)
+    def reduce(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return all_reduce(tensor.detach() if tensor.requires_grad else tensor, *args, **kwargs)
+
+    return reduce
+
+
 def _peak_memory(device: Any = None) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == 'darwin' else 1024)
 
@@ -147,6 +157,7 @@ def install() -> None:
     torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
     torch.Tensor.record_stream = lambda self, stream: None
     torch.distributed.all_gather = _allowing_uneven_parts(torch.distributed.all_gather)
+    torch.distributed.all_reduce = _outside_autograd(torch.distributed.all_reduce)
 
     stream = Stream()
     vars(torch.cuda).update(

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_guard.cluster.children import children_die_with_parent
+from swift_guard.cluster.clock import Deadline
 from swift_guard.errors import SwiftGuardError
 
 _UPSTREAM = ('/megatron/', '/mcore_bridge/', '/swift/')
@@ -104,7 +105,7 @@ def _outcome(pipe: Any, process: Any) -> Any:
 
 def run(works: Sequence[Callable[[], Any]], log: Path, *, as_ranks: bool = False, seconds: float = 900) -> list[Any]:
     """Each function's result or Failure. Ranks all run at once, and only the first failure among them is returned."""
-    context, deadline = multiprocessing.get_context('fork'), time.monotonic() + seconds
+    context, deadline = multiprocessing.get_context('fork'), Deadline(seconds)
     waiting, started, outcomes = list(enumerate(works)), [], {}
     running: dict[Any, tuple[int, Any]] = {}
     at_once = len(works) if as_ranks else min(8, os.cpu_count() or 1)
@@ -125,7 +126,7 @@ def run(works: Sequence[Callable[[], Any]], log: Path, *, as_ranks: bool = False
                 if as_ranks and isinstance(outcome, Failure):
                     outcome.index = index
                     return [outcome]
-            if running and time.monotonic() > deadline:
+            if running and deadline.passed():
                 return [Failure(f'It had not finished after {seconds:g} s, and was ended.')] * len(works)
     finally:
         for process in started:

@@ -8,6 +8,7 @@ import time
 import psutil
 
 from swift_guard import settings
+from swift_guard.cluster.clock import Stopwatch
 from swift_guard.supervise.board import STEADY, Board
 
 MOVING_BYTES_A_SECOND = 100_000  # more than logs and heartbeats
@@ -15,7 +16,6 @@ COMPILING_CORES = 0.1  # a compiler that only waits for its lock uses less
 STALL_FACTOR = 10
 MIN_STALL_SECONDS = 60
 MIN_STALL_SECONDS_IF_UNSTEADY = 600
-MAX_TICK_SECONDS = 5  # a longer one means that the node was suspended
 HCCL_TIMEOUT = 1836  # the default of HCCL_EXEC_TIMEOUT
 
 
@@ -74,12 +74,10 @@ class StallClock:
         self.seconds = 0.0
         self._timeout = timeout or float('inf')
         self._longest: dict[str, float] = {}
-        self._phase, self._ticked_at = '', time.monotonic()
+        self._phase, self._watch = '', Stopwatch()
 
     def tick(self, phase: str, moved: bool) -> None:
-        now = time.monotonic()
-        self.seconds += min(now - self._ticked_at, MAX_TICK_SECONDS)
-        self._ticked_at = now
+        self.seconds += self._watch.lap()
         if moved:
             self._longest[self._phase] = max(self.seconds, self._longest.get(self._phase, 0))
             self.seconds, self._phase = 0.0, phase

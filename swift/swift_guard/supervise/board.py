@@ -10,12 +10,13 @@ FIRST_STEP = 'in its first step'
 TRAINING = 'training'
 EVALUATING = 'evaluating'
 SAVING = 'saving'
+IN_A_CALLBACK = 'in a callback'
 FINISHING = 'finishing'
 
 START_UP = (STARTING, PREPARING, LOADING)
 STEADY = (TRAINING, EVALUATING)  # each micro-batch is a beat, so nothing else need count as progress
 
-_TEXTS = {'phase': 32, 'output_dir': 4096, 'error': 1 << 15, 'last_seen': 1 << 15, 'collective': 256, 'batch': 1 << 15}
+_TEXTS = {'phase': 32, 'output_dir': 4096, 'error': 1 << 15, 'last_seen': 1 << 16, 'collective': 256, 'batch': 1 << 15}
 
 
 class Board(ctypes.Structure):
@@ -28,13 +29,17 @@ class Board(ctypes.Structure):
         ('followed', ctypes.c_bool),
         ('exit_code', ctypes.c_int32),
         ('left', ctypes.c_bool),
+        ('exiting', ctypes.c_bool),
         ('can_stop', ctypes.c_bool),
+        ('terminated', ctypes.c_bool),
+        ('own_handler', ctypes.c_bool),
         ('passed', ctypes.c_int64),
         ('waiting_at', ctypes.c_int64),
         # Written by the watchdog.
         ('hold', ctypes.c_bool),
         ('stop_at', ctypes.c_int64),
         ('collective_wanted', ctypes.c_bool),
+        ('released', ctypes.c_bool),
         *((name, ctypes.c_char * size) for name, size in _TEXTS.items()),
     ]
 

@@ -1,10 +1,10 @@
 """After an alarm: every watchdog gives its account, the one that raised it judges them, and all hear the report."""
 
 import json
-import time
 from collections.abc import Callable
 from typing import Any
 
+from swift_guard.cluster.clock import wait_until
 from swift_guard.cluster.link import Link, LinkDown
 from swift_guard.supervise import report, verdict
 from swift_guard.supervise.witness import FINISHED, Account
@@ -18,10 +18,7 @@ class Inquiry:
         self._pause, self._patience = pause, patience
 
     def _until(self, done: Callable[[], bool], seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not (result := done()) and time.monotonic() < deadline:
-            time.sleep(self._pause)
-        return result
+        return wait_until(done, seconds, self._pause)
 
     def _count(self, name: str, amount: int = 0) -> int:
         return self._link.call(lambda store: store.add(f'{self._key}/{name}', amount))

@@ -4,29 +4,38 @@ import contextlib
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import psutil
+
 from swift_guard import settings
+from swift_guard.cluster.clock import Deadline
 from swift_guard.log import logger
 from swift_guard.patching.temporary import swapped
 from swift_guard.supervise import mailbox
-from swift_guard.supervise.reaper import nothing_left_behind
+from swift_guard.supervise.peers import HEAR_SECONDS, Peers
+from swift_guard.supervise.reaper import run_and_clear_up
 
 _TORCHRUN = ['-m', 'torch.distributed.run']
+_POLL_SECONDS = 0.5
 _SECONDS_TO_REPORT = 15  # after the grace period, for the watchdogs to say who was late
 
 
 def run(command: list[str]) -> int:
     """The exit code, as a shell would give it."""
-    with nothing_left_behind():
-        agent = _Agent()
+    agent = _Agent()
+
+    def job() -> int:
         code = agent.run(command[3:]) if command[1:3] == _TORCHRUN else _run_alone(command)
         if mailbox.read(mailbox.STOPPED) is not None:
             return 128 + signal.SIGTERM
         if code and (of_the_cause := mailbox.read(mailbox.EXIT_CODE)):
             return int(of_the_cause)
         return 128 - code if code < 0 else code
+
+    return run_and_clear_up(job, script=next(word for word in command if word.endswith('.py')))
 
 
 @contextlib.contextmanager
@@ -35,7 +44,6 @@ def _handling(handlers: dict[int, Callable[..., Any]]) -> Iterator[None]:
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
         for number, handler in previous.items():
             signal.signal(number, handler)
 
@@ -53,6 +61,7 @@ class _Agent:
 
     def __init__(self) -> None:
         self._terminated = False
+        self._over = threading.Event()
         # Holds on to torchrun's store, which the watchdogs use until the reaper has finished.
         self._failure: BaseException | None = None
 
@@ -66,8 +75,8 @@ class _Agent:
 
         def on_signal(number: int, frame: Any) -> None:
             if number == signal.SIGTERM:
-                self._ask_the_ranks_to_stop()
-            else:
+                self._terminated = True
+            elif not self._over.is_set():
                 end_now(signal.SIGKILL if number == signal.SIGALRM else number, frame)
 
         def restart_unless_stopping(agent: Any, workers: Any) -> None:
@@ -76,30 +85,59 @@ class _Agent:
             mailbox.discard(mailbox.EXIT_CODE)
             restart(agent, workers)
 
+        options = torchrun.parse_args(arguments)
         ending = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
         replaced_by_torchrun: dict[int, Any] = {number: signal.getsignal(number) for number in ending}
         with (
             _handling({**replaced_by_torchrun, signal.SIGALRM: on_signal}),
             swapped(api, _terminate_process_handler=on_signal),
             swapped(SimpleElasticAgent, _restart_workers=restart_unless_stopping),
+            self._passing_sigterm_on(Peers(options)),
         ):
             try:
-                torchrun.run(torchrun.parse_args(arguments))
+                torchrun.run(options)
             except api.SignalException as error:
+                self._failure = error
                 return -(signal.SIGTERM if self._terminated else error.sigval)
             except ChildFailedError as error:
                 self._failure = error
                 return -signal.SIGTERM if self._terminated else error.get_first_failure()[1].exitcode
         return 0
 
-    def _ask_the_ranks_to_stop(self) -> None:
-        import psutil
+    @contextlib.contextmanager
+    def _passing_sigterm_on(self, peers: Peers) -> Iterator[None]:
+        threads = [
+            threading.Thread(target=work, daemon=True) for work in (self._stop_the_ranks, lambda: self._talk_to(peers))
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            self._over.set()
+            for thread in threads:
+                thread.join(2 * HEAR_SECONDS if self._terminated else 0.2)
 
-        if not self._terminated:
-            self._terminated = True
-            grace = settings.GRACE.get()
-            logger.warning(f'SIGTERM: the ranks have {grace:g} s to finish their step and save (SWIFT_GUARD_GRACE).')
-            signal.setitimer(signal.ITIMER_REAL, grace + _SECONDS_TO_REPORT)
-        for child in psutil.Process().children():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(child.pid, signal.SIGTERM)
+    def _talk_to(self, peers: Peers) -> None:
+        while not self._terminated and not self._over.wait(_POLL_SECONDS):
+            if peers.any_is_stopping():
+                self._terminated = True
+        if self._terminated:
+            peers.tell()
+
+    def _stop_the_ranks(self) -> None:
+        while not self._terminated:
+            if self._over.wait(0.05):
+                return
+        grace = settings.GRACE.get()
+        logger.warning(f'SIGTERM: the ranks have {grace:g} s to finish their step and save (SWIFT_GUARD_GRACE).')
+        deadline = Deadline(grace + _SECONDS_TO_REPORT)
+        told: set[psutil.Process] = set()
+        while not deadline.passed():
+            for child in set(psutil.Process().children()) - told:  # ranks may only now be starting
+                told.add(child)
+                with contextlib.suppress(psutil.Error):
+                    child.terminate()
+            if self._over.wait(_POLL_SECONDS):
+                return
+        os.kill(os.getpid(), signal.SIGALRM)

@@ -1,4 +1,7 @@
-"""A folder through which a node's ranks and their launcher leave each other notes."""
+"""A folder through which a node's ranks and their launcher leave each other notes.
+
+A note is a symbolic link, as that needs no room on a full disk.
+"""
 
 import contextlib
 import os
@@ -15,7 +18,7 @@ def leave(note: str, text: str = '') -> bool:
     """False if there is no launcher of ours to read it."""
     with contextlib.suppress(KeyError, OSError):
         draft = Path(os.environ[VARIABLE], f'.{os.getpid()}')
-        draft.write_text(text)
+        draft.symlink_to(f'={text}')
         draft.replace(draft.with_name(note))
         return True
     return False
@@ -23,7 +26,7 @@ def leave(note: str, text: str = '') -> bool:
 
 def read(note: str) -> str | None:
     with contextlib.suppress(KeyError, OSError):
-        return Path(os.environ[VARIABLE], note).read_text()
+        return os.readlink(Path(os.environ[VARIABLE], note))[1:]
     return None
 
 

@@ -1,28 +1,42 @@
-"""A thread in each rank that sees what the watchdog cannot see from outside."""
+"""A thread in each rank that sees what the watchdog cannot see from outside. It holds the GIL, so looking is safe."""
 
 import contextlib
+import gc
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType
 
 from swift_guard.supervise import flight_recorder, stacks
 from swift_guard.supervise.board import Board
 
 SECONDS = 0.5
+MAX_FRAMES = 100
 _COMPILERS = re.compile(
     r'/(torch/_dynamo/(convert_frame|output_graph)|torch/_inductor/(compile_fx|async_compile|codecache)'
-    r'|torch/utils/cpp_extension|triton/(compiler|runtime/autotuner)|tilelang/(engine|autotuner))'
+    r'|torch/utils/cpp_extension|triton/(compiler|runtime/autotuner)|tilelang/(engine|autotuner)|cutlass/)'
 )
 
 
-def _stack_of(thread: int) -> stacks.Stack:
+def _stack_from(frame: FrameType | None) -> stacks.Stack:
     stack: stacks.Stack = []
-    frame = sys._current_frames().get(thread)
-    while frame and len(stack) < 100:
+    while frame and len(stack) < MAX_FRAMES:
         stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return stack
+
+
+def _stacks() -> dict[int, stacks.Stack]:
+    """With collection off: https://github.com/python/cpython/issues/106883 is a deadlock in this call."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        own = threading.get_ident()
+        return {thread: _stack_from(frame) for thread, frame in sys._current_frames().items() if thread != own}
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _progress_bars() -> list[float]:
@@ -31,24 +45,29 @@ def _progress_bars() -> list[float]:
     return sorted(bar.n for bar in list(getattr(tqdm, '_instances', ())))
 
 
-def _beat(board: Board, main_thread: int, done: threading.Event) -> None:
+def _beat(board: Board, main_thread: int, done: threading.Event, check: Callable[[], None]) -> None:
     bars: list[float] = []
     while not done.wait(SECONDS):
         with contextlib.suppress(Exception):  # other threads change what this one reads
-            stack = _stack_of(main_thread)
-            board.write('last_seen', stacks.as_text(stack))
-            board.compiling = any(_COMPILERS.search(file) for file, _, _ in stack)
-            if board.collective_wanted:
-                board.write('collective', flight_recorder.pending_collective())
-                board.collective_wanted = False
+            check()
+            asked, threads = board.collective_wanted, _stacks()
+            board.write('last_seen', stacks.as_text(stacks.working(threads.get(main_thread, []), threads.values())))
+            files = {file for stack in threads.values() for file, _, _ in stack}
+            board.compiling = any(map(_COMPILERS.search, files))
+            if asked:
+                try:
+                    board.write('collective', flight_recorder.pending_collective())
+                finally:
+                    board.collective_wanted = False
             if bars != (bars := _progress_bars()):
                 board.beats += 1
 
 
 @contextlib.contextmanager
-def running(board: Board) -> Iterator[None]:
+def running(board: Board, check: Callable[[], None] = lambda: None) -> Iterator[None]:
     done = threading.Event()
-    threading.Thread(target=_beat, args=(board, threading.get_ident(), done), name='swift-guard', daemon=True).start()
+    arguments = (board, threading.get_ident(), done, check)
+    threading.Thread(target=_beat, args=arguments, name='swift-guard', daemon=True).start()
     try:
         yield
     finally:

@@ -1,19 +1,20 @@
-"""A process that outlives the launcher just long enough to end everything the launcher started."""
+"""A process that outlives the launcher just long enough to end what the job has left behind."""
 
 import contextlib
 import os
 import shutil
 import signal
 import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import psutil
 
-from swift_guard.cluster.children import Helper, detach
-from swift_guard.supervise import mailbox
+from swift_guard.cluster.children import Helper, detach, say
+from swift_guard.cluster.clock import wait_until
+from swift_guard.supervise import leftovers, mailbox
 
 LAST_WORDS_SECONDS = 20  # for the watchdogs to report
+_WELL, _BADLY = b'0', b'1'
 
 
 def _survivors(folder: str) -> list[psutil.Process]:
@@ -35,35 +36,51 @@ def _signal(processes: list[psutil.Process], number: int) -> None:
                 process.send_signal(number)
 
 
-def _reap(folder: str, launcher: int, pipe: int) -> None:
+def _is_a_rank(process: psutil.Process, script: str) -> bool:
+    """Or one of its forks."""
+    with contextlib.suppress(psutil.Error):
+        return script in process.cmdline() and not leftovers.is_ours(process)
+    return False
+
+
+def _reap(folder: str, script: str, pipe: int) -> None:
     detach(keep=[pipe])
-    if not os.read(pipe, 1):
+    outcome = os.read(pipe, 1)
+    if not outcome:
         mailbox.leave(mailbox.LAUNCHER_KILLED)
-        everyone = _survivors(folder)
-        ranks = []
-        for process in everyone:
-            with contextlib.suppress(psutil.Error):
-                ranks += [process] if process.ppid() == launcher or process.parent() not in everyone else []
+        ranks = [process for process in _survivors(folder) if _is_a_rank(process, script)]
+        if ranks:
+            say('ERROR', f'The launcher was killed. Ending {leftovers.names(ranks)}.')
         _signal(ranks, signal.SIGKILL)
-    _signal(_survivors(folder), signal.SIGTERM)  # which watchdogs ignore
-    deadline = time.monotonic() + LAST_WORDS_SECONDS
-    while _survivors(folder) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    _signal(_survivors(folder), signal.SIGKILL)
+
+    def to_end() -> list[psutil.Process]:
+        survivors = _survivors(folder)
+        return [
+            each for each in survivors if leftovers.is_ours(each) or not leftovers.may_live_on(each, outcome == _WELL)
+        ]
+
+    wait_until(lambda: not _survivors(folder), 0.5, 0.1)  # most end by themselves with their rank
+    leftovers.announce_the_end_of(ending := to_end())
+    _signal(ending, signal.SIGTERM)  # which watchdogs ignore
+    wait_until(lambda: not to_end(), LAST_WORDS_SECONDS, 0.2)
+    _signal(to_end(), signal.SIGKILL)
+    if kept := leftovers.names([each for each in _survivors(folder) if each not in ending]):
+        say('INFO', f'Left running: {kept}.')
     shutil.rmtree(folder, ignore_errors=True)
 
 
-@contextlib.contextmanager
-def nothing_left_behind() -> Iterator[None]:
-    """Processes started in the block end with it, or with this process, however it dies. Opens the mailbox."""
-    launcher, folder = os.getpid(), tempfile.mkdtemp(prefix='swift-guard-')
+def run_and_clear_up(job: Callable[[], int], script: str) -> int:
+    """`job` returns its exit code. Its ranks end with this process, however it dies. Opens the mailbox."""
+    folder, outcome = tempfile.mkdtemp(prefix='swift-guard-'), _BADLY
     os.environ[mailbox.VARIABLE] = folder
     reader, writer = os.pipe()
-    reaper = Helper(lambda: _reap(folder, launcher, reader))
+    reaper = Helper(lambda: _reap(folder, script, reader), 'clean-up process')
     try:
-        yield
+        code = job()
+        outcome = _BADLY if code else _WELL
+        return code
     finally:
-        os.write(writer, b'.')
+        os.write(writer, outcome)
         reaper.wait(2 * LAST_WORDS_SECONDS)
         os.close(reader)
         os.close(writer)

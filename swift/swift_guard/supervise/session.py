@@ -1,7 +1,6 @@
 """The rank's side of supervision. Outside `watched`, there is no board and nothing is recorded."""
 
 import contextlib
-import faulthandler
 import itertools
 import os
 import re
@@ -13,8 +12,10 @@ from typing import Any
 
 from swift_guard.cluster import attempt
 from swift_guard.cluster.children import Helper, detach
+from swift_guard.cluster.clock import wait_until
+from swift_guard.cluster.identity import rank_name
 from swift_guard.cluster.link import Link
-from swift_guard.supervise import pulse
+from swift_guard.supervise import pulse, signals
 from swift_guard.supervise.board import STARTING, Board
 from swift_guard.supervise.stacks import Dumps
 
@@ -25,60 +26,79 @@ _OWN_FAULT = re.compile(r'out of memory|unhandled cuda error|invalid (usage|argu
 board: Board | None = None
 terminated = False
 _dumps: Dumps | None = None
+_watchdog: Helper | None = None
+_catch: signals.Catch | None = None
 _sessions = itertools.count()
 
 
-def _carry_on(*_: object) -> None:
-    """The watchdog has seen the signal too, and will arrange the stop."""
+def _carry_on() -> None:
+    """The watchdog arranges the stop."""
     global terminated
+    if board and _watchdog and not _watchdog.running():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
     terminated = True
+    if board:
+        board.terminated = True
 
 
-def _leave_forked_child_alone() -> None:
+def _look_around() -> None:
+    if board and _watchdog and _watchdog.running():
+        board.own_handler = bool(_catch and not _catch.in_force())
+
+
+def _stop_watching() -> None:
     global board
-    if board and _dumps:
-        board = None
-        _dumps.uninstall(to_stderr=False)
-        if signal.getsignal(signal.SIGTERM) is _carry_on:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-os.register_at_fork(after_in_child=_leave_forked_child_alone)
+    board = None
+    if _dumps:
+        _dumps.uninstall()
 
 
 def _watch(shared: Board, dumps: Dumps, witness: Any, link: Link) -> None:
     from swift_guard.supervise.watchdog import Watchdog
 
-    log = os.dup(2)
-    detach(keep=[log, *(file.fileno() for file in dumps.files)])
-    try:
-        Watchdog(shared, witness, link, log).run()
-    except Exception:
-        os.write(log, f'[WARNING:swift-guard] This rank is no longer watched.\n{traceback.format_exc()}'.encode())
+    detach(keep=[file.fileno() for file in dumps.files])
+    Watchdog(shared, witness, link).run()
 
 
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
-    global board, _dumps
+    global board, _dumps, _watchdog
     if board or 'RANK' not in os.environ or threading.current_thread() is not threading.main_thread():
         yield
         return
     from swift_guard.supervise.witness import Witness  # only now: it needs psutil
 
-    shared, dumps = Board.shared(), Dumps()
+    if _watchdog:  # of an earlier run, waiting for this process to exit
+        _watchdog.stop()
+    shared, dumps, pid = Board.shared(), Dumps(), os.getpid()
     shared.write('phase', STARTING)
     witness, link = Witness(shared, dumps), Link(f'swift_guard/{attempt.name()}/watchdog/{next(_sessions)}/')
-    watchdog = Helper(lambda: _watch(shared, dumps, witness, link))
+    _watchdog = watchdog = Helper(lambda: _watch(shared, dumps, witness, link), f'watchdog of {rank_name()}')
     board, _dumps = shared, dumps
+    dumps.install()
+    signals.undo_in_children(_stop_watching)
+
+    def note_the_exit() -> None:
+        if os.getpid() == pid:
+            shared.exiting = True
+
+    threading._register_atexit(note_the_exit)  # type: ignore[attr-defined]  # atexit comes after the wait for threads
     try:
-        with dumps.installed(), pulse.running(shared), noting_errors():
+        with pulse.running(shared, _look_around), noting_errors():
             yield
     finally:
-        board, shared.left = None, True
-        watchdog.wait(REPORT_SECONDS if shared.raised else 2)
-        watchdog.stop()
-        for file in dumps.files:
-            file.close()
+        if os.getpid() == pid:  # a forked child that calls sys.exit unwinds through here too
+            board, shared.left = None, True
+            wait_until(lambda: shared.released or not watchdog.running(), REPORT_SECONDS if shared.raised else 2, 0.02)
+            signals.forget(_stop_watching)
+            _stop_watching()
+
+
+def leave_on_purpose() -> None:
+    """The exit that follows is no failure."""
+    if board:
+        board.stop_at = board.stop_at or 1
 
 
 def _only_followed(error: BaseException | None) -> bool:
@@ -127,21 +147,23 @@ def enter(name: str) -> str:
 
 @contextlib.contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
+    global _catch
     if not board or not _dumps or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
         yield  # a program with its own handler keeps it
         return
+    from swift_guard.supervise import workers
 
-    def handle(handler: Any, dumps: Dumps = _dumps) -> None:
-        faulthandler.unregister(signal.SIGTERM)
-        signal.signal(signal.SIGTERM, handler)
-        dumps.note_sigterm()
-
-    shared = board
-    handle(_carry_on)
+    shared, dumps = board, _dumps
+    dumps.leave_sigterm_alone()
+    _catch = catch = signals.Catch(_carry_on, dumps.signalled.fileno())
     shared.can_stop = True
     try:
-        yield
+        with workers.needed():
+            yield
     finally:
-        if not shared.stop_at:  # otherwise the rank is on its way out, and a repeated signal must not cut that short
-            shared.can_stop = False
-            handle(signal.SIG_DFL)
+        if board and shared.stop_at:  # the rank is on its way out, and a repeated signal must not cut that short
+            catch.close_pipe()
+        elif board:
+            shared.can_stop, _catch = False, None
+            catch.end()
+            dumps.note_a_fatal_sigterm()

@@ -1,14 +1,14 @@
-"""Python stacks as faulthandler writes them, which it can do while another thread holds the GIL."""
+"""Python stacks, in the text that faulthandler writes."""
 
-import contextlib
 import faulthandler
+import fcntl
 import os
 import re
 import signal
 import sysconfig
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import IO
 
 Frame = tuple[str, int, str]  # file, line, function
@@ -37,36 +37,71 @@ def place(stack: Stack) -> str:
     return 'an unknown place'
 
 
+def working(main: Stack, others: Iterable[Stack]) -> Stack:
+    """On an accelerator the backward pass runs in a thread of its own."""
+    return next((stack for stack in others if stack and stack[-1][0].endswith('torch/autograd/function.py')), []) + main
+
+
+def _file_in_memory() -> IO[bytes]:
+    if not hasattr(os, 'memfd_create'):  # macOS
+        return tempfile.TemporaryFile('a+b')
+    descriptor = os.memfd_create('swift-guard')
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+    return open(descriptor, 'a+b', buffering=0)
+
+
+def _pipe() -> list[IO[bytes]]:
+    ends = os.pipe()
+    for end in ends:
+        os.set_blocking(end, False)
+    return [open(end, mode, buffering=0) for end, mode in zip(ends, ('rb', 'wb'), strict=True)]
+
+
+def _unregister(number: int) -> None:
+    """faulthandler would put back the handler that it found, over one that the job has set since."""
+    handler = signal.getsignal(number)
+    faulthandler.unregister(number)
+    if handler not in (None, signal.SIG_DFL):
+        signal.signal(number, handler)
+
+
 class Dumps:
-    """Files that a rank's signal handlers write and its watchdog reads."""
+    """What a rank's signal handlers write and its watchdog reads. None of it needs a disk.
+
+    faulthandler needs no GIL, and can crash a process whose threads are running. Only a rank that is ending meets it.
+    """
 
     def __init__(self) -> None:
-        self.fatal, self.requested, self.terminated = (tempfile.TemporaryFile('a+b') for _ in range(3))  # noqa: SIM115
-        self.files = (self.fatal, self.requested, self.terminated)
-        self._main_thread = threading.get_ident()
+        self.fatal, self.requested = _file_in_memory(), _file_in_memory()
+        self._signals, self.signalled = _pipe()
+        self.files = (self.fatal, self.requested, self._signals, self.signalled)
+        self._main_thread, self._was_enabled = threading.get_ident(), faulthandler.is_enabled()
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        was_enabled = faulthandler.is_enabled()
+    def install(self) -> None:
         faulthandler.enable(self.fatal)
         faulthandler.register(DUMP, self.requested)
-        self.note_sigterm()
-        try:
-            yield
-        finally:
-            self.uninstall(was_enabled)
+        self.note_a_fatal_sigterm()
 
-    def note_sigterm(self) -> None:
-        """A handler in Python would not run while the rank waits in a collective."""
-        faulthandler.register(signal.SIGTERM, self.terminated, all_threads=False, chain=True)
+    def note_a_fatal_sigterm(self) -> None:
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            faulthandler.register(signal.SIGTERM, self.signalled, all_threads=False, chain=True)
 
-    def uninstall(self, to_stderr: bool) -> None:
-        faulthandler.unregister(signal.SIGTERM)
-        faulthandler.unregister(DUMP)
-        signal.signal(DUMP, signal.SIG_IGN)  # a late request must not kill the rank
+    def leave_sigterm_alone(self) -> None:
+        _unregister(signal.SIGTERM)
+
+    def uninstall(self) -> None:
+        self.leave_sigterm_alone()
+        _unregister(DUMP)
         faulthandler.disable()
-        if to_stderr:
+        if self._was_enabled:
             faulthandler.enable(2)
+        for file in self.files:
+            file.close()
+
+    def sigterm_came(self) -> bool:
+        """Since the last call. Python writes a signal's number there, and faulthandler a stack."""
+        written = self._signals.read(1 << 16) or b''
+        return signal.SIGTERM in written or b'Stack' in written
 
     @staticmethod
     def read(file: IO[bytes]) -> str:
@@ -79,6 +114,4 @@ class Dumps:
         ):
             return crashed[0]
         main = next((stack for _, ident, stack in threads if ident == self._main_thread), [])
-        # On an accelerator the backward pass runs in a thread of its own.
-        backward = (s for _, _, s in threads if s and s[-1][0].endswith('torch/autograd/function.py'))
-        return next(backward, []) + main
+        return working(main, (stack for _, _, stack in threads))

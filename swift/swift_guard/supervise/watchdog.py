@@ -4,13 +4,16 @@ On a healthy job it asks the store two things a tick: how far the job has got, a
 """
 
 import contextlib
-import os
+import math
 import shlex
+import signal
 import time
 from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster import identity
+from swift_guard.cluster.children import say
+from swift_guard.cluster.clock import Deadline, wait_until
 from swift_guard.cluster.link import Link, LinkDown
 from swift_guard.cluster.sentinel import KILL_AFTER_SECONDS
 from swift_guard.cluster.store import Store
@@ -23,6 +26,7 @@ from swift_guard.supervise.witness import Account, Witness
 
 STOP = 'stop'
 MAX_ANSWER_SECONDS = 10
+EXIT_AFTER_A_FAILURE_SECONDS = 20
 CAUSE_SPEAKS_FIRST_SECONDS = 3  # a rank that only followed waits this long before it raises the alarm
 IDLE_SECONDS = 10  # a thread without Python that aborts a rank after so long a standstill is taken for NCCL's
 LOST_STORE = 'Lost the rendezvous store on node 0. That node or its launcher is down, or the network to it is.'
@@ -38,8 +42,8 @@ def check_in(store: Store, moved: bool, alarm_key: str) -> tuple[int, Any]:
 
 
 class Watchdog:
-    def __init__(self, board: Board, witness: Witness, link: Link, log: int) -> None:
-        self._board, self._witness, self._link, self._log = board, witness, link, log
+    def __init__(self, board: Board, witness: Witness, link: Link) -> None:
+        self._board, self._witness, self._link = board, witness, link
         self._rank, self._world_size = identity.rank(), identity.world_size()
         self._speaks_for_the_node = local_rank() == 0
         self._timeout = hang_timeout(witness.device)
@@ -47,9 +51,14 @@ class Watchdog:
         self._clock = StallClock(self._timeout)
         self._progress = self._alarms = 0
         self._warned = False
-        self._stop_by: float | None = None
+        self._stop_by: Deadline | None = None
 
     def run(self) -> None:
+        self._watch_the_job()
+        self._board.released = True
+        self._watch_the_exit()
+
+    def _watch_the_job(self) -> None:
         while True:
             self._sleep(tick_seconds(self._world_size))
             if self._board.left and not self._board.raised:
@@ -63,10 +72,8 @@ class Watchdog:
                 return self._end_the_rank()
 
     def _sleep(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
         time.sleep(0.04)
-        while time.monotonic() < deadline and not (self._board.left or self._witness.failed()):
-            time.sleep(0.04)
+        wait_until(lambda: self._board.left or self._witness.failed(), seconds - 0.04, 0.04)
 
     def _sign_off(self) -> None:
         with contextlib.suppress(LinkDown):
@@ -78,9 +85,9 @@ class Watchdog:
             if self._board.followed and time.time() - self._witness.failed_at < CAUSE_SPEAKS_FIRST_SECONDS:
                 return None
             kind, seconds = verdict.FAILURE, self._clock.seconds
-        elif self._stop_by is None and self._board.can_stop and self._witness.got_sigterm():
+        elif self._stop_by is None and self._board.can_stop and self._witness.told_to_stop():
             kind, seconds = STOP, 0.0
-        elif self._stop_by is not None and time.monotonic() > self._stop_by:
+        elif self._stop_by is not None and self._stop_by.passed():
             kind, seconds = verdict.OVERDUE, settings.GRACE.get()
         elif self._clock.expired:
             kind, seconds = verdict.HANG, self._clock.seconds
@@ -111,11 +118,11 @@ class Watchdog:
         self._alarms += 1
         return self._begin_to_stop() if alarm['kind'] == STOP else self._inquire(key, alarm)
 
-    def _account(self) -> Account:
-        return self._witness.account(idle=self._clock.seconds > IDLE_SECONDS)
+    def _account(self, *, ending: bool) -> Account:
+        return self._witness.account(idle=self._clock.seconds > IDLE_SECONDS, ending=ending)
 
     def _begin_to_stop(self) -> int:
-        self._stop_by, step = time.monotonic() + settings.GRACE.get(), stopping.hold(self._board)
+        self._stop_by, step = Deadline(settings.GRACE.get()), stopping.hold(self._board)
         self._link.call(lambda store: stopping.propose(store, self._rank, self._world_size, step))
         return 0
 
@@ -125,7 +132,7 @@ class Watchdog:
             patience = min(patience, MAX_ANSWER_SECONDS)
         inquiry = Inquiry(self._link, key, self._world_size, tick_seconds(self._world_size) / 4, patience)
         self._warned, judges = True, alarm['rank'] == self._rank
-        inquiry.testify(self._account())
+        inquiry.testify(self._account(ending=alarm['kind'] != verdict.STALL))
         if judges:
             inquiry.judge(alarm)
         summary = inquiry.summary()
@@ -144,12 +151,12 @@ class Watchdog:
         self._note_progress(False)
         concern = self._concern()
         if concern and concern['kind'] == STOP:
-            self._stop_by = time.monotonic() + settings.GRACE.get()
+            self._stop_by = Deadline(settings.GRACE.get())
             return 0
         cut_off = self._timeout and self._clock.unusual and self._board.read('phase') not in (*START_UP, FINISHING)
         if not cut_off and (not concern or concern['kind'] == verdict.STALL):
             return 0
-        account = self._account()
+        account = self._account(ending=True)
         own_fault = self._witness.failed() and not verdict.follows(account, cut_off=True)
         judged = verdict.judge(verdict.HANG, self._clock.seconds, [account], [])
         if not own_fault:
@@ -167,15 +174,28 @@ class Watchdog:
                 report.save(whole, output_dir)
                 text += f'\nFor every rank: swift-guard why {shlex.quote(output_dir)}'
         if aloud:
-            level = 'WARNING' if whole['kind'] == verdict.STALL else 'ERROR'
-            with contextlib.suppress(OSError):
-                os.write(self._log, f'\n[{level}:swift-guard] {text}\n'.encode())
+            say('WARNING' if whole['kind'] == verdict.STALL else 'ERROR', text, own_line=True)
 
     def _end_the_rank(self) -> None:
         """A rank that has raised gets to print its traceback. In start-up, a meeting may be about to make it raise."""
         starting = self._board.read('phase') in START_UP and not self._clock.expired
-        deadline = time.monotonic() + (KILL_AFTER_SECONDS + 5 if starting or self._board.raised else 2)
-        while self._witness.alive() and not self._board.left:
-            if time.monotonic() > deadline:
-                return self._witness.kill()
-            time.sleep(0.05)
+        seconds = KILL_AFTER_SECONDS + 5 if starting or self._board.raised else 2
+        if not wait_until(lambda: self._board.left or not self._witness.alive(), seconds):
+            self._witness.kill()
+
+    def _watch_the_exit(self) -> None:
+        """Python waits for threads and children that nothing will end. A program that goes on after training may."""
+        limit = EXIT_AFTER_A_FAILURE_SECONDS if self._board.raised else self._timeout
+        self._board.write('phase', FINISHING)
+        if not self._board.raised:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # for a program that ends its children and waits for them
+        wait_until(lambda: self._board.exiting or not self._witness.alive(), math.inf, 0.1)
+        clock = StallClock(limit)
+        while self._witness.alive() and not clock.expired:
+            time.sleep(0.1)
+            clock.tick(FINISHING, self._activity.moved())
+        if clock.expired:
+            say('ERROR', f'For {limit:g} s, an idle thread or child has kept {identity.rank_name()} from exiting.')
+            if not self._board.raised:
+                mailbox.leave(mailbox.EXIT_CODE, str(verdict.HUNG_EXIT_CODE))
+            self._witness.kill()

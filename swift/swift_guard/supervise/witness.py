@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 
 from swift_guard.cluster import identity
+from swift_guard.cluster.clock import Deadline, wait_until
 from swift_guard.device.accelerator import device_type
-from swift_guard.supervise import mailbox, pulse, stacks
+from swift_guard.supervise import leftovers, mailbox, pulse, stacks
 from swift_guard.supervise.board import Board
 
 RUNNING, SUSPENDED, RAISED, DEAD, FINISHED = 'running', 'suspended', 'raised', 'dead', 'finished'
@@ -64,6 +65,8 @@ class Witness:
         self._kills_before = _out_of_memory_kills()
         self.failed_at = 0.0
         self._wait_status: int | None = None
+        self._got_sigterm = False
+        self._unhandled: tuple[int, Deadline] | None = None
 
     def alive(self) -> bool:
         return os.getppid() == self.pid
@@ -77,7 +80,17 @@ class Witness:
         return bool(self.failed_at)
 
     def got_sigterm(self) -> bool:
-        return os.fstat(self._dumps.terminated.fileno()).st_size > 0
+        self._got_sigterm |= self._dumps.sigterm_came()
+        return self._got_sigterm
+
+    def told_to_stop(self) -> bool:
+        """The rank's handler says so. If the rank stays in native code, that the signal came has to do."""
+        board = self._board
+        if self._dumps.sigterm_came():
+            self._got_sigterm, self._unhandled = True, (board.beats, Deadline(3 * pulse.SECONDS))
+        if self._unhandled and self._unhandled[0] != board.beats:  # it went on, so a handler of the job's own ran
+            self._unhandled = None
+        return board.terminated or bool(self._unhandled and self._unhandled[1].passed() and not board.own_handler)
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -86,19 +99,24 @@ class Witness:
 
     def kill(self) -> None:
         with contextlib.suppress(psutil.Error):
-            children = psutil.Process(self.pid).children(recursive=True) if self.alive() else []
+            if not self.alive():
+                return
+            rank = psutil.Process(self.pid)
+            children = [each for each in rank.children(recursive=True) if not leftovers.may_live_on(each, False)]
+            leftovers.announce_the_end_of([rank, *children])
             self.signal(signal.SIGKILL)
             for child in children:
-                if child.pid != os.getpid():
-                    child.kill()
+                with contextlib.suppress(psutil.Error):
+                    if child.pid != os.getpid():
+                        child.kill()
 
-    def account(self, idle: bool) -> Account:
-        """`idle`: the job has stood still for longer than a collective takes."""
+    def account(self, *, idle: bool, ending: bool) -> Account:
+        """`idle`: the job has stood still for longer than a collective takes. `ending`: it will not go on."""
         board = self._board
         account = Account(identity.rank(), identity.node_name(), RUNNING, board.read('phase'), board.step)
         account.stack, account.device = stacks.frames(board.read('last_seen')), self.device
         if not self.failed():
-            self._question(account)
+            self._question(account, ending)
         if self.failed():
             account.time = self.failed_at
             if board.raised:
@@ -109,21 +127,23 @@ class Witness:
         account.batch = board.read('batch')
         return account
 
-    def _question(self, account: Account) -> None:
+    def _question(self, account: Account, ending: bool) -> None:
         with contextlib.suppress(psutil.Error):
             if psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                 account.state = SUSPENDED
                 return
-        self._board.write('collective', '')
-        self._board.collective_wanted = True
-        self._dumps.requested.truncate(0)
-        self.signal(stacks.DUMP)
-        deadline = time.monotonic() + 3 * pulse.SECONDS  # its thread cannot answer while the GIL is held
-        time.sleep(0.2)
-        while self._board.collective_wanted and time.monotonic() < deadline and not self.failed():
-            time.sleep(0.05)
-        account.stack = self._dumps.working_stack(self._dumps.read(self._dumps.requested)) or account.stack
-        account.collective = self._board.read('collective')
+        board = self._board
+        board.write('collective', '')
+        board.collective_wanted = True
+        answered = wait_until(
+            lambda: not board.collective_wanted or self.failed(), 3 * pulse.SECONDS, pulse.SECONDS / 10
+        )
+        account.stack, account.collective = stacks.frames(board.read('last_seen')), board.read('collective')
+        if not answered and ending:  # the GIL is held, so the last stack is an old one
+            self._dumps.requested.truncate(0)
+            self.signal(stacks.DUMP)
+            time.sleep(0.2)
+            account.stack = self._dumps.working_stack(self._dumps.read(self._dumps.requested)) or account.stack
 
     def _examine(self, account: Account, idle: bool) -> None:
         account.state, dump = DEAD, self._dumps.read(self._dumps.fatal)

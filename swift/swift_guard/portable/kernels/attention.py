@@ -107,7 +107,13 @@ class DotProductAttention(torch.nn.Module):
     def _has_varlen_kernel(self, query: Tensor, value: Tensor, dropping: bool) -> bool:
         """torch's own flash attention takes all sequences in one call, and leaves their bounds on the device."""
         size, plain = query.shape[-1], not dropping and self.cp_group is None and max(self.window_size or [0]) <= 0
-        fits = query.is_cuda and query.element_size() == 2 and size == value.shape[-1] and size % 8 == 0 and size <= 256
+        fits = (
+            query.device.type == 'cuda'
+            and query.element_size() == 2
+            and size == value.shape[-1]
+            and size % 8 == 0
+            and size <= 256
+        )
         return plain and fits and torch.cuda.get_device_capability()[0] in (8, 9)
 
     def _whole_sequences(self, x: Tensor, layout: str) -> Tensor:

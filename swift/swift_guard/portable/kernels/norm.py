@@ -27,7 +27,7 @@ class _RootMeanSquare(torch.autograd.Function):
 
 def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centered_gamma: bool) -> Tensor:
     """LayerNorm if there is a bias, else RMSNorm. Computed in fp32 and rounded once."""
-    if bias is None and x.is_cuda and x.dtype == weight.dtype and not zero_centered_gamma:
+    if bias is None and x.device.type == 'cuda' and x.dtype == weight.dtype and not zero_centered_gamma:
         return F.rms_norm(x, weight.shape, weight, eps)  # widens by itself
     gain = weight.float() + 1 if zero_centered_gamma else weight.float()
     if bias is not None:

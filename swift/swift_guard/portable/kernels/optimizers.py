@@ -23,7 +23,7 @@ def _sum_of_squares(tensor: Tensor) -> Tensor:
 
 
 def multi_tensor_l2norm(tensors: Sequence[Sequence[Tensor]], per_tensor: bool) -> tuple[Tensor, Tensor]:
-    if tensors[0][0].is_cuda:
+    if tensors[0][0].device.type == 'cuda':
         squares = torch.stack(torch._foreach_norm(list(tensors[0]), dtype=torch.float32)).square()
     else:
         squares = torch.stack([_sum_of_squares(tensor) for tensor in tensors[0]])

@@ -5,6 +5,7 @@ from torch_npu.contrib import transfer_to_npu  # noqa: F401
 
 _type = torch.Tensor.type
 torch.Tensor.type = lambda self, *args: _type(self, *args) if args else _type(self).replace('npu', 'cuda')
+torch.cuda.get_device_capability = lambda device=None: (8, 0)
 torch.compile = lambda function=None, **options: function or (lambda function: function)
 
 

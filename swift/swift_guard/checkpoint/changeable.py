@@ -1,0 +1,51 @@
+"""What may differ between two starts of one job. Every other flag and setting must stay as it was."""
+
+import fnmatch
+
+from swift_guard import settings
+
+FLAGS = {
+    'Layout': (
+        '*_parallel_size', 'sequence_parallel', 'micro_batch_size', 'padding_free', 'mlp_padding_free',
+        'decoder_*_pipeline_num_layers', 'account_for_*_in_pipeline_split', 'pipeline_model_parallel_layout',
+        'microbatch_group_size_per_vp_stage', 'use_distributed_optimizer', 'use_megatron_fsdp',
+        'data_parallel_sharding_strategy', 'cp_*', 'local_rank',
+    ),
+    'Speed and memory': (
+        '*recompute*', '*_fusion', '*_fusion_impl', '*overlap*', 'align_*', 'batch_p2p_comm', 'nccl_comm_warmup',
+        'attention_backend', '*attn_impl', 'experts_impl', 'vit_gradient_checkpointing*', '*offload*', 'manual_gc*',
+        'use_precision_aware_optimizer', 'optimizer_cuda_graph', 'use_cpu_initialization', 'use_fused_mhc',
+        'moe_grouped_gemm', 'moe_token_dispatcher_type', 'moe_enable_deepep', 'dataloader_*', '*_num_proc',
+        'load_from_cache_file', 'download_mode', 'vllm_*', 'sleep_level', 'move_model_batches',
+        'enable_npu_model_patch',
+    ),
+    'Saving and loading': (
+        'output_dir', 'add_version', 'save_*', 'no_save_*', 'no_load_*', 'async_save', 'use_persistent_ckpt_worker',
+        'dist_ckpt_*', 'distrib_optim_*', 'strict_fsdp_dtensor_load', 'merge_lora', 'max_shard_size',
+        'create_checkpoint_symlink', 'finetune',
+    ),
+    'Evaluation and logging': (
+        'eval_*', '*val_dataset*', 'num_generations_eval', 'metric_for_best_model', 'greater_is_better',
+        'logging_steps', 'log_*', 'report_to', 'tensorboard_*', 'wandb_*', 'swanlab_*', 'enable_channel_loss',
+        'callbacks',
+    ),
+    'Surroundings': (
+        'use_hf', 'hub_token', 'check_model', 'ddp_*', 'ignore_args_error', 'strict', 'local_repo_path', 'ray_exp_name',
+        'device_groups', 'external_plugins', 'custom_register_path', 'teacher_model_server', '*ref_model',
+        '*ref_adapter*',
+    ),
+}  # fmt: skip
+_FIXED = ('sync_ref_model',)
+SETTINGS = (
+    settings.DISABLE, settings.DEVICE, settings.KERNELS, settings.PROBE_TIMEOUT, settings.HEARTBEAT_TIMEOUT,
+    settings.FILE_WAIT, settings.HANG_TIMEOUT, settings.GRACE, settings.LEFTOVERS, settings.RESUME, settings.MODE,
+    settings.PLAN_DEVICE, settings.LEAN_HEAD, settings.PRECOMPUTE_REFERENCE,
+)  # fmt: skip
+
+
+def flag(name: str) -> bool:
+    return name not in _FIXED and any(fnmatch.fnmatchcase(name, each) for group in FLAGS.values() for each in group)
+
+
+def setting(name: str) -> bool:
+    return any(name == each.name for each in SETTINGS)

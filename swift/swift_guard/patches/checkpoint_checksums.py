@@ -1,0 +1,45 @@
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from swift_guard import settings
+from swift_guard.checkpoint import checksums, completion, resume
+from swift_guard.errors import SwiftGuardError
+from swift_guard.patching import Patch
+from swift_guard.supervise import session
+
+PATCH = Patch(
+    'checkpoint-checksums',
+    fault='A checkpoint that was damaged on its disk is resumed in silence, or crashes every restart. This fix needs '
+    '`whole-checkpoints`.',
+    retire_when='Megatron checks what it loads.',
+)
+resume.checks.append(
+    lambda folder: checksums.damage(folder, completion.saved_form(folder)) if PATCH.enabled() else None
+)
+
+
+@PATCH.wraps('swift.utils.io_utils:update_last_checkpoint_symlink')
+def compute_afterwards(original: Callable[..., Any], checkpoint_dir: str) -> Any:
+    link = original(checkpoint_dir)
+    if completion.marker(Path(checkpoint_dir)):
+        checksums.start(Path(checkpoint_dir))
+    return link
+
+
+@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.finalize_training')
+def finish_the_last(original: Callable[..., None], self: Any) -> None:
+    original(self)
+    checksums.wait(settings.GRACE.get() / 10 if session.terminated else math.inf)
+
+
+@PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
+def check_a_resume_by_hand(original: Callable[..., None], self: Any) -> None:
+    for flag, folder, form in () if self.finetune else resume.named_weights(self):
+        if damage := checksums.damage(folder, form):
+            raise SwiftGuardError(
+                f'Cannot resume from --{flag} {folder}: {damage}. Name the checkpoint before it, or let '
+                f'SWIFT_GUARD_RESUME=auto find one. If you changed it on purpose, delete its {completion.FILE_NAME}.'
+            )
+    original(self)

@@ -1,0 +1,41 @@
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from swift_guard import settings
+from swift_guard.checkpoint import owner, resume
+from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.patching import Patch
+
+PATCH = Patch(
+    'run-owner',
+    fault="Two copies of a job in one folder overwrite and delete each other's checkpoints.",
+    retire_when='ms-swift locks its output folder.',
+)
+
+
+@PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_megatron_args')
+def refuse_before_writing(original: Callable[..., None], self: Any) -> None:
+    from swift.utils import to_abspath
+
+    if is_rank_zero() and (not self.add_version or settings.RESUME.get() == 'auto'):
+        output_dir = Path(to_abspath(self.output_dir or f'megatron_output/{self.model_suffix}'))
+        for folder in resume.run_folders(output_dir, self.add_version):
+            owner.require_free(folder)
+    original(self)
+
+
+@PATCH.wraps('swift.pipelines.base:SwiftPipeline.main')
+def own_the_folder(original: Callable[..., Any], self: Any) -> Any:
+    if not hasattr(self, 'prepare_trainer') or not is_rank_zero():  # the first is a Megatron training
+        return original(self)
+    folder = Path(self.args.output_dir)
+    owner.claim(folder)
+    try:
+        if settings.RESUME.get() == 'auto' and self.args.add_version:  # copies that start together each get a folder
+            runs = resume.run_folders(folder.parent, versioned=True)
+            for started_before in runs[runs.index(folder) + 1 :][:1] if folder in runs else ():
+                owner.require_free(started_before)
+        return original(self)
+    finally:
+        owner.release(folder)
