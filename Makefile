@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 NODE_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -58,6 +58,9 @@ bench-supervision: install
 	$(BIN)/python -m scripts.bench_supervision
 	$(BIN)/python -m scripts.bench_store
 
+bench-checksums: install
+	$(BIN)/python -m scripts.bench_checksums
+
 test-16-ranks: install
 	$(BIN)/python -m pytest -m long -k 2_nodes_of_8_ranks
 
@@ -70,6 +73,17 @@ test-examples: install
 # MINDSPEED is a checkout of the branch for the installed megatron-core.
 test-mindspeed: install
 	MINDSPEED='$(MINDSPEED)' $(BIN)/python -m pytest -m long tests/examples/test_on_mindspeed.py
+
+test-harm: install
+	$(BIN)/python -m pytest -m 'long or not long' -n 2 tests/harm
+
+# PYTHONS lists the interpreters to try. The default is the environment's own.
+test-stalls: install
+	$(BIN)/python -m pytest -m long tests/supervise/test_stall_warnings.py
+
+# Needs root and Slurm (Debian: slurmctld, slurmd and iproute2).
+test-slurm: install
+	$(BIN)/python -m pytest -m long tests/examples/test_on_slurm.py
 
 # Needs root and libfuse (Debian: fuse3).
 test-fuse: install

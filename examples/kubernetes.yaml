@@ -19,6 +19,15 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 20 # counts pods, so each failure of the job uses two
+  podFailurePolicy:
+    rules:
+      - action: Ignore # an eviction or a pre-emption
+        onPodConditions:
+          - {type: DisruptionTarget, status: 'True'}
+      - action: Ignore # the other pods, which have saved and stopped with it
+        onExitCodes: {containerName: train, operator: In, values: [143]}
+      - action: FailJob # a mistake in the command line
+        onExitCodes: {containerName: train, operator: In, values: [2]}
   podReplacementPolicy: Failed # not while the old pod is still saving
   template:
     spec:

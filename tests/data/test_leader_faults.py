@@ -144,3 +144,29 @@ def test_slow_work_outlasts_every_timeout_and_shows_its_progress(chat, tmp_path)
     job = prepare(chat, tmp_path, be_slow, nodes=2, env={'SWIFT_GUARD_HEARTBEAT_TIMEOUT': 3}).succeeded()
     assert 'Waiting for rank 0 on node 0' in job.log(1)
     assert 'Tokenising 0/40' in job.log(1)
+
+
+def pause_the_whole_job(folder):
+    """From the leader's first row, as `scontrol suspend` does."""
+    import subprocess
+
+    import psutil
+
+    sign_in(folder)
+
+    def pause():
+        if not (folder.parent / 'paused').exists():
+            (folder.parent / 'paused').touch()
+            time.sleep(2)  # every sentinel has started
+            ranks = [psutil.Process(pid) for pid in signed_in(folder)]
+            pids = ' '.join(str(each.pid) for rank in ranks for each in (rank, *rank.children()))
+            subprocess.run(['sh', '-c', f'kill -STOP {pids}; sleep 7; kill -CONT {pids}'], start_new_session=True)
+            time.sleep(2)
+
+    before_each_row(pause)
+
+
+def test_a_pause_in_the_preparation_is_no_death(chat, tmp_path):
+    pause = partial(pause_the_whole_job, tmp_path / 'ranks')
+    prepare(chat, tmp_path, pause, nodes=2, env={'SWIFT_GUARD_HEARTBEAT_TIMEOUT': 5}).succeeded()
+    assert (tmp_path / 'paused').exists()

@@ -24,4 +24,7 @@ def load(path):
     from fla.modules.l2norm import l2norm
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
+    for name, module in sys.modules.items():
+        if name.startswith('fla.ops.'):
+            module.range = interpreted_triton.counting
     return {'l2norm': l2norm, 'causal_conv1d': causal_conv1d, 'chunk_gated_delta_rule': chunk_gated_delta_rule}

@@ -15,3 +15,13 @@ def install():
         create(self, function, names, configs[:1], *args, **kwargs)
 
     Autotuner.__init__ = with_one_configuration
+
+
+class _Index(int):
+    def to(self, dtype):
+        return self
+
+
+def counting(*limits):
+    """For a kernel's `range`: compiled, its index is a tensor, and interpreted a bare int."""
+    return [_Index(index) for index in range(*limits)]

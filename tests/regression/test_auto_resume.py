@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.harness import faults
+from tests.harness import datasets, faults
 from tests.harness.training import RESUMABLE, logged_steps, train, without
 
 AUTO = {'SWIFT_GUARD_RESUME': 'auto'}
@@ -74,3 +74,35 @@ def test_a_different_job_is_refused(job, tiny, tmp_path):
     for error in other.job.errors:
         assert all(text in error for text in ('--model was', '--lr was 0.001 and is 0.5', 'rows.jsonl has changed'))
     assert saved.read_bytes() == before
+
+
+def test_every_flag_setting_and_folder_counts_unless_it_is_listed(job, tmp_path):
+    rows = datasets.write_jsonl(tmp_path / 'folder/train.jsonl', datasets.chat_rows(8))
+    flags = {**job, 'dataset': rows.parent, 'train_iters': 1}
+    train(flags, tmp_path / 'out', env=AUTO).job.succeeded()
+    allowed = {'logging_steps': 7, 'micro_batch_size': 1, 'recompute_granularity': 'none', 'adam_beta1': 0.9}
+    train({**flags, **allowed}, tmp_path / 'out', env=AUTO | {'SWIFT_GUARD_GRACE': 5}).job.succeeded()
+
+    rows.write_text(rows.read_text().replace('cat', 'cow'))
+    changes = {
+        'lr_decay_iters': 9,
+        'adam_beta2': 0.5,
+        'calculate_per_token_loss': False,
+        'freeze_parameters_ratio': 0.5,
+    }
+    (error,) = train({**flags, **changes}, tmp_path / 'out', env=AUTO | {'SWIFT_GUARD_LORA_FLAGS': 'apply'}).job.errors
+    for text in (*(f'--{name} was' for name in changes), 'LORA_FLAGS was warn and is apply', 'folder has changed'):
+        assert text in error
+
+
+def test_rows_that_are_too_long_are_replaced_alike_after_a_resume(job, tmp_path):
+    flags = {**job, 'lazy_tokenize': True, 'max_length': 70}
+    train(flags, tmp_path / 'unbroken', env=AUTO).job.succeeded()
+    train(flags, tmp_path / 'broken', faults.in_step(3, faults.explode), env=AUTO)
+    train(flags, tmp_path / 'broken', env=AUTO).job.succeeded()
+    assert history(tmp_path / 'broken') == history(tmp_path / 'unbroken')
+
+
+def test_the_setting_on_one_node_only_is_an_error(job, tmp_path):
+    error = train(job, tmp_path, nodes=2, node_env={1: AUTO}).job.errors[1]
+    assert 'SWIFT_GUARD_RESUME is auto here, and off on node 0' in error

@@ -125,3 +125,11 @@ def test_a_cache_that_cannot_be_written_is_named(chat, tmp_path, options, cause)
     assert 'MODELSCOPE_CACHE' not in prepare(flags, tmp_path, setup, env=OFF).errors[0]
     for error in prepare(flags, tmp_path, setup, ranks=2).errors:
         assert f'Cannot write to the dataset cache {cache}: {cause}. Mend that, or set MODELSCOPE_CACHE' in error
+
+
+@needs_mounts
+def test_a_read_only_cache_that_is_not_needed(chat, tmp_path):
+    flags = {**chat, 'dataset': datasets.write_jsonl(tmp_path / 'folder/train.jsonl', datasets.chat_rows(8)).parent}
+    setup = partial(mount_privately, tmp_path / 'modelscope', '-t', 'tmpfs', '-o', 'ro', 'tmpfs')
+    stock = prepare(flags, tmp_path, setup, env=without('all')).succeeded().results[0]
+    assert prepare(flags, tmp_path, setup, ranks=2).succeeded().results == [stock] * 2

@@ -241,3 +241,13 @@ def join_with_parquet(folder):
 
 def test_our_rows_join_those_that_upstream_reads(tmp_path):
     assert in_process(join_with_parquet, tmp_path) == [row['messages'] for row in (*ROWS, ROWS[0])]
+
+
+@pytest.mark.parametrize('as_a_folder', [False, True])
+def test_a_damaged_parquet_file_is_named(chat, tmp_path, as_a_folder):
+    from tests.harness.preparing import prepare
+
+    (file := tmp_path / 'data/train.parquet').parent.mkdir()
+    file.write_bytes(b'PAR1 and then nothing')
+    (error,) = prepare({**chat, 'dataset': [chat['dataset'], file.parent if as_a_folder else file]}, tmp_path).errors
+    assert f'{file} is damaged: ' in error

@@ -24,10 +24,10 @@ time.sleep(600)
 def start(tmp_path):
     """Upstream's launcher and torchrun, with ranks that need no imports."""
 
-    def start(source, env=None):
+    def start(source, env=None, **layout):
         (tmp_path / 'rank.py').write_text(source)
         env = {**CPU_ENV, 'JOB': tmp_path, **(env or {})}
-        return Nodes([sys.executable, '-c', LAUNCHER, 'sft'], ranks=2, env=env, cwd=tmp_path)
+        return Nodes([sys.executable, '-c', LAUNCHER, 'sft'], **{'ranks': 2, **layout}, env=env, cwd=tmp_path)
 
     yield start
     for process in processes_with('JOB', tmp_path):
@@ -64,3 +64,28 @@ def test_sigterm_to_one_nodes_launcher_saves_and_stops_both(resumable, tmp_path)
     assert all(f'Stopped by SIGTERM after step {step}, and saved' in nodes.log(node) for node in range(2))
     assert [path.name for path in tmp_path.glob('checkpoint-*')] == [f'checkpoint-{step}']
     assert not processes_with('JOB', tmp_path)
+
+
+UPLOADING_RANK = """
+import os, subprocess, sys
+subprocess.Popen(['sleep', '600'], start_new_session=True, stderr=subprocess.DEVNULL)
+subprocess.Popen(['sleep', '601'], start_new_session=True, env={**os.environ, 'SWIFT_GUARD_LEFTOVERS': 'keep'})
+sys.exit(int(os.environ['CODE']))
+"""
+
+
+@pytest.mark.parametrize('code, left', [(0, ['600', '601']), (1, ['601'])], ids=['success', 'failure'])
+def test_an_upload_can_outlive_the_job_and_what_is_ended_is_named(start, tmp_path, code, left):
+    nodes = start(UPLOADING_RANK, {'CODE': code}, ranks=1).wait()
+    assert nodes.exit_codes == [code]
+    assert sorted(process.cmdline()[1] for process in processes_with('JOB', tmp_path)) == left
+    assert ('Ending sleep 600 (process' in nodes.output) == bool(code)
+    assert 'sleep 601 (process' in nodes.output.partition('Left running: ')[2]
+
+
+@pytest.mark.parametrize('node', [pytest.param(0, marks=pytest.mark.long), 1])
+def test_sigterm_in_start_up_restarts_no_node(start, tmp_path, node):
+    nodes = start(WAITING_RANK, {'PET_MAX_RESTARTS': 3}, ranks=1, nodes=2)
+    wait_until(lambda: len(list(tmp_path.glob('ready*'))) == 2)
+    nodes.launchers[node].terminate()
+    assert nodes.wait(60).exit_codes == [143, 143]

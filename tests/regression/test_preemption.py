@@ -6,8 +6,10 @@ import time
 import pytest
 
 from swift_guard.supervise import report
+from tests.harm import habits
 from tests.harness import faults
-from tests.harness.training import logged_steps, resume_flags, train, without
+from tests.harness.mounts import needs_mounts
+from tests.harness.training import PRECOMPUTED, logged_steps, resume_flags, train, without
 
 LONG = {'train_iters': 400, 'save_steps': 1000}
 
@@ -55,3 +57,40 @@ def test_the_grace_period_is_kept(resumable, tmp_path):
     verdict = report.newest(tmp_path)['verdict']
     assert verdict.startswith('No checkpoint within the grace period of 2 s')
     assert 'is in spin()' in verdict
+
+
+@pytest.mark.parametrize('packing', [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_streams_workers_outlast_the_signal(resumable, tmp_path, packing):
+    workers = {'streaming': True, 'dataloader_num_workers': 1, 'dataloader_multiprocessing_context': 'fork'}
+    flags = {**resumable, **LONG, **workers, 'packing': packing, 'micro_batch_size': 1}
+    (error,) = train(flags, tmp_path, faults.in_step(3, terminate_with_workers)).job.errors
+    assert 'SystemExit: 143' in error
+    assert (tmp_path / 'last-checkpoint').exists()
+
+
+@needs_mounts
+def test_the_signal_needs_no_room_on_a_disk(resumable, tmp_path):
+    setups = habits.fill_the_temporary_folder, faults.in_step(3, faults.be_terminated)
+    (error,) = train({**resumable, **LONG}, tmp_path / 'out', *setups, env={'OUTPUT_DIR': tmp_path / 'out'}).job.errors
+    assert 'SystemExit: 143' in error
+
+
+def terminate_in_the_references_second_step():
+    from swift_guard.loss import precompute
+
+    ask, calls = precompute._ask_the_reference, []
+
+    def ask_and_count(*args):
+        calls.append(1)
+        if len(calls) == 2 and os.environ['RANK'] == '1':
+            faults.be_terminated()
+        return ask(*args)
+
+    precompute._ask_the_reference = ask_and_count
+
+
+def test_a_reference_that_is_being_precomputed_is_kept(dpo, tmp_path):
+    stopped = train(dpo, tmp_path, terminate_in_the_references_second_step, nodes=2, env=PRECOMPUTED)
+    assert all('SystemExit: 143' in error for error in stopped.job.errors)
+    assert report.newest(tmp_path) is None
+    assert '12 pairs computed, 8 reused' in train(dpo, tmp_path, nodes=2, env=PRECOMPUTED).job.succeeded().output

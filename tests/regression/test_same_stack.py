@@ -33,3 +33,12 @@ def test_a_node_with_every_fix_off_is_noticed(sft, tmp_path):
     job = train(sft, tmp_path, nodes=2, node_env={1: without('all')}).job
     assert 'The nodes run different patches' in job.errors[0]
     assert job.exit_codes == [1, 1]
+
+
+def test_settings_are_compared_and_recorded(sft, tmp_path):
+    run = partial(train, {**sft, 'train_iters': 1}, tmp_path, nodes=2)
+    for error in run(node_env={1: {'SWIFT_GUARD_LORA_FLAGS': 'apply'}}).job.errors:
+        assert 'SWIFT_GUARD_LORA_FLAGS: warn for node 0' in error
+    harmless = run(node_env={0: {'SWIFT_GUARD_GRACE': 5}})
+    assert 'SWIFT_GUARD_GRACE: 5.0 for node 0' in harmless.job.succeeded().output
+    assert harmless.record['settings']['SWIFT_GUARD_GRACE'] == 5

@@ -112,3 +112,23 @@ def test_no_usable_row_says_why(chat, tmp_path, changes, reason):
     error = prepare({**chat, **changes}, tmp_path).errors[0]
     assert 'has no usable row' in error
     assert f'40 in {chat["dataset"]}: {reason}' in error
+
+
+WRAPPER = """
+import functools
+from swift.template import Template
+encode = Template.encode
+Template.encode = functools.wraps(encode)(lambda *args, **kwargs: encode(*args, **kwargs))
+"""
+
+
+def kind_of_dataset(flags):
+    dataset = new_pipeline(flags)._prepare_dataset()[0]
+    return type(dataset).__name__
+
+
+@pytest.mark.parametrize('setting, kind', [('known', 'LazyLLMDataset'), ('always', 'StoredTokens')])
+def test_a_plugins_encode_is_trusted_only_on_request(chat, tmp_path, setting, kind):
+    (tmp_path / 'plugin.py').write_text(WRAPPER)
+    flags = {**OFFLINE, **chat, 'output_dir': tmp_path / 'out', 'external_plugins': tmp_path / 'plugin.py'}
+    assert in_process(kind_of_dataset, flags, env={**caches(tmp_path), 'SWIFT_GUARD_STORE_TOKENS': setting}) == kind

@@ -117,3 +117,48 @@ def test_slow_work_is_not_ended(sft, tmp_path):
     run = train(sft, tmp_path, *setups, nodes=2, env=QUICK)
     assert len(run.losses) == 5
     assert time.monotonic() - started > 20, 'the slow work did not run'
+
+
+def compile_in_another_thread():
+    import threading
+
+    thread = threading.Thread(target=compile_slowly)
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.long
+def test_compiling_in_the_backward_thread_is_progress(sft, tmp_path):
+    run = train(sft, tmp_path, faults.in_step(2, compile_in_another_thread), set_timeout_after_start_up, env=QUICK)
+    assert len(run.losses) == 5
+
+
+def raise_beside_a_thread():
+    import threading
+
+    threading.Thread(target=time.sleep, args=(1000,)).start()
+    faults.explode()
+
+
+def hurry_the_exit():
+    from swift_guard.supervise import watchdog
+
+    watchdog.EXIT_AFTER_A_FAILURE_SECONDS = 2
+
+
+def test_a_failed_rank_that_cannot_exit_is_ended(sft, tmp_path):
+    job = train(sft, tmp_path, faults.in_step(2, raise_beside_a_thread), hurry_the_exit, timeout=60).job
+    assert job.exit_codes == [-9]
+    assert re.search(r'(?s)a made-up fault.*has kept rank 0 .* from exiting.*Ending ', job.output)
+
+
+def kill_the_watchdog():
+    import psutil
+
+    min(psutil.Process().children(), key=psutil.Process.create_time).kill()
+    time.sleep(1.5)
+
+
+def test_a_watchdog_that_dies_says_so(sft, tmp_path):
+    output = train(sft, tmp_path, faults.in_step(2, kill_the_watchdog)).job.succeeded().output
+    assert re.search(r'Our watchdog of rank 0 .* was killed by signal 9', output)

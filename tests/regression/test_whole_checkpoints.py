@@ -66,3 +66,9 @@ def test_an_async_save_is_complete_only_when_it_has_ended(resumable, tmp_path):
     assert run.job.succeeded().results[0] == ['its save did not finish'] * 2
     assert [completion.flaw_as_a_whole(run.checkpoint(step)) for step in (3, 5)] == [None, None]
     assert train(resume_flags(resumable, run.checkpoint(3)), tmp_path / 'on', nodes=2).losses == run.losses[3:]
+
+
+def test_rotation_leaves_a_save_in_progress(resumable, tmp_path):
+    run = train({**resumable, 'async_save': True, 'save_steps': 1, 'save_total_limit': 2}, tmp_path)
+    assert completion.flaw_as_a_whole(run.checkpoint(5)) is None
+    assert saved_steps(tmp_path) == [4, 5]
