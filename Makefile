@@ -53,6 +53,7 @@ test-preflight: install
 
 bench-data: install
 	$(BIN)/python -m scripts.bench_data
+	$(BIN)/python -m scripts.bench_reading
 
 bench-supervision: install
 	$(BIN)/python -m scripts.bench_supervision

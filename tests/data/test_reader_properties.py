@@ -1,5 +1,6 @@
 """However a table is saved, it is read exactly or refused. Seeded."""
 
+import copy
 import csv
 import gzip
 import io
@@ -40,6 +41,7 @@ SENTENCES = {
     'cp1252': 'Les élèves goûtent la crème brûlée',
 }
 UNICODE = ['utf-8', 'utf-8-sig', 'utf-16', 'utf-16-le', 'utf-16-be', 'utf-32']
+SPEAKER_KEYS = st.sampled_from([('role', 'content'), ('from', 'value'), ('Role', 'content')])
 SEEDED = settings(
     max_examples=300, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -110,6 +112,38 @@ def check_legacy(folder):
         assert rows == chats(pairs) if encoding == 'gb18030' else 'save the file as UTF-8' in rows
 
     check()
+
+
+def plain_rows_equal_standardised_ones():
+    from swift_guard.data.reading.columns import Columns
+    from swift_guard.data.reading.plain import PlainRows
+    from swift_guard.data.reading.rows import Standardiser
+
+    texts = st.sampled_from(['a', 'b', 'c', '', '[]', 7, None])
+    roles = st.sampled_from(['user', 'assistant', 'human', 'gpt', 'system', 'User', 'tool', 'nobody'])
+    turn = st.builds(lambda keys, *values: dict(zip(keys, values, strict=True)), SPEAKER_KEYS, roles, texts)
+    values = st.one_of(texts, texts, st.lists(turn, max_size=2))
+    extras = 'id', 'system', 'Solution', 'solution', 'history', 'images', 'tools', 'chosen', 'text', 'user', 'note'
+    layouts = ['messages'], ['conversations'], ['query', 'response'], ['problem', 'solution'], ['text'], ['Answer']
+    layouts += ['instruction', 'input', 'output'], ['instruction', 'output'], ['user', 'assistant']
+    keys = st.builds(list.__add__, st.sampled_from(layouts), st.lists(st.sampled_from(extras), max_size=2))
+    rows = keys.flatmap(lambda names: st.fixed_dictionaries(dict.fromkeys(names, values)))
+    readers = [Columns(mapping) for mapping in ({}, {'note': 'system'}, {'id': 'input'}, {'text': 'channel'})]
+    taken = []
+
+    @settings(SEEDED, max_examples=3000)
+    @given(rows, st.sampled_from(readers))
+    def check(fields, columns):
+        if (row := PlainRows(columns)(copy.deepcopy(fields))) is not None:
+            assert (row, '') == Standardiser(columns)(fields)
+            taken.append(row)
+
+    check()
+    return len(taken)
+
+
+def test_the_short_way_changes_no_row():
+    assert in_process(plain_rows_equal_standardised_ones) > 200
 
 
 def test_unicode_files_are_read_exactly(tmp_path):

@@ -63,9 +63,9 @@ def records(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Itera
     headers = {separator: _header(head, separator, is_known) for separator in candidates}
     separator = max(headers, key=lambda each: headers[each][0])
     rows = itertools.islice(_rows(path, itertools.chain(head, lines), separator), headers[separator][1], None)
-    line, header = next(rows, (1, []))
+    line, header, _ = next(rows, Record(1, []))
     names = _names(path, line, header, is_known)
-    for line, cells in rows:
+    for line, cells, _ in rows:
         if any(cell.strip() for cell in cells[len(names) :]):
             problem = (
                 f'The row has {len(cells)} cells and the header {len(names)}. Quote cells that hold {separator!r}.'

@@ -13,6 +13,7 @@ from swift_guard.data.reading.text import Malformed, Record
 MAX_DEPTH = 64
 _BLOCK_CHARACTERS = 1 << 20
 _BLANK = re.compile(r'[ \t\r\n\ufeff]*')  # files that were joined have marks in the middle
+_SURROGATE = re.compile(r'\\u[dD][89a-fA-F]')
 
 
 class Number(float):
@@ -103,11 +104,26 @@ class _Scanner:
                 raise self.fail(f'It is nested over {MAX_DEPTH} deep') from None
             except ValueError as error:
                 raise self.fail(str(error)) from None
-        if _too_deep(value):
+        return self._record(value, end)
+
+    def _record(self, value: Any, end: int) -> Record:
+        written = self._text[self._at : end]
+        if written.count('{') + written.count('[') > MAX_DEPTH and _too_deep(value):
             raise self.fail(f'It is nested over {MAX_DEPTH} deep')
-        record = Record(self.line, value)
-        self._advance(end)
+        record = Record(self.line, value, '\\u' in written and bool(_SURROGATE.search(written)))
+        self.line += written.count('\n')
+        self._at = end
         return record
+
+    def following_lines(self) -> Iterator[Record]:
+        """The usual file at little cost. It stops short of anything else, and leaves that to `row`."""
+        while self._text.startswith('\n{', self._at):
+            self._at, self.line = self._at + 1, self.line + 1
+            try:
+                value, end = _decode(self._text, self._at)
+            except (ValueError, RecursionError):
+                return
+            yield self._record(value, end)
 
     def array(self) -> Iterator[Record]:
         while not self.take(']'):
@@ -125,7 +141,7 @@ def _unwrapped(path: Path, only: Record, is_known: Callable[[str], bool]) -> lis
         return [only]
     if len(tables) > 1:
         raise Malformed(path, only.line, f'It holds rows under each of {", ".join(tables)}. Give each its own file.')
-    return [Record(only.line, row) for rows in tables.values() for row in rows]
+    return [only._replace(fields=row) for rows in tables.values() for row in rows]
 
 
 def records(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Iterator[Record]:
@@ -138,4 +154,5 @@ def records(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Itera
             else:
                 record = scanner.row()
                 yield from _unwrapped(path, record, is_known) if first and not scanner.peek() else [record]
+                yield from scanner.following_lines()
             first = False

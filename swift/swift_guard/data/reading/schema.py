@@ -12,6 +12,13 @@ _BOOLEANS = {'true': True, 'false': False}
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(',', ':')).encode
 
 
+def _dumps_message(item: Any) -> str:
+    """As `_dumps`, which is slow to start on anything but a string."""
+    if type(item) is dict and tuple(item) == ('role', 'content'):
+        return f'{{"role":{_dumps(item["role"])},"content":{_dumps(item["content"])}}}'
+    return _dumps(item)
+
+
 def _standard_features() -> dict[str, Any]:
     """As upstream's preprocessors write them, so that these rows can be joined to a hub dataset's."""
     from datasets import Json, List, Value
@@ -87,7 +94,7 @@ class Schema:
                 texts = [None if value is None else _dumps(value) for value in values]
                 arrays.append(pa.array(texts, pa.string()).cast(field.type))
             elif field.type == pa.list_(pa.json_()):
-                lists = [None if value is None else [_dumps(item) for item in value] for value in values]
+                lists = [None if value is None else list(map(_dumps_message, value)) for value in values]
                 arrays.append(pa.array(lists, pa.list_(pa.string())).cast(field.type))
             else:
                 arrays.append(pa.array(values, field.type))

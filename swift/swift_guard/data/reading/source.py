@@ -10,6 +10,7 @@ from typing import Any
 from swift_guard.data.findings import Finding, Findings, Unusable
 from swift_guard.data.reading import csv_records, json_records, text
 from swift_guard.data.reading.columns import Columns
+from swift_guard.data.reading.plain import PlainRows
 from swift_guard.data.reading.rows import Ambiguous, Standardiser
 from swift_guard.data.reading.text import Malformed, Record
 
@@ -79,12 +80,14 @@ class Source:
     def rows(self, findings: Findings) -> Iterator[dict[str, Any]]:
         columns = Columns(self.given_columns)
         ignored: set[str] = set()
-        standardise = Standardiser(columns)
-        for number, (line, fields) in enumerate(self._records(columns, findings), 1):
+        plain, standardise = PlainRows(columns), Standardiser(columns)
+        for number, (line, fields, spells_surrogates) in enumerate(self._records(columns, findings), 1):
             try:
-                if self.kind == JSON and _has_half_a_character(fields):
+                if spells_surrogates and _has_half_a_character(fields):
                     raise Unusable('It holds half of a character (a lone \\ud800 to \\udfff)')
-                row, doubt = standardise(fields) if self.standard else (fields, '')
+                row, doubt = plain(fields) if self.standard else fields, ''
+                if row is None:
+                    row, doubt = standardise(fields)
             except Ambiguous as error:
                 raise Malformed(self.path, line, str(error)) from None
             except Exception as error:
@@ -92,14 +95,16 @@ class Source:
                 continue
             if doubt:
                 findings.doubt(Finding(str(self.path), line, number, doubt))
-            if self.keep is not None:
+            if self.keep is not None and not self.keep.issuperset(row):
                 paired = (
                     ('prompt', 'chosen', 'rejected') if row.keys() & {'rejected_response', 'rejected_messages'} else ()
                 )
                 unused = (key for key in row.keys() - self.keep if row[key] not in (None, '') and key not in paired)
                 ignored.update(unused if len(ignored) < 50 else ())
                 row = {key: value for key, value in row.items() if key in self.keep}
-            yield {**row, PLACE: line << ROW_BITS | number} if self.standard else row
+            if self.standard:
+                row[PLACE] = line << ROW_BITS | number
+            yield row
         if ignored:
             findings.note(
                 f'{self.path}: these columns are not trained on: {", ".join(sorted(ignored))}. See --columns.'

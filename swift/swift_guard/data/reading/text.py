@@ -30,6 +30,7 @@ _MARKS = {
 class Record(NamedTuple):
     line: int
     fields: Any
+    spells_surrogates: bool = False
 
 
 class Malformed(SwiftGuardError):
