@@ -1,14 +1,19 @@
-"""An --external_plugins file. FAULT=kind,step,rank makes that rank misbehave, unless the file FAULT_DONE exists."""
+"""An --external_plugins file. FAULT=kind,step,rank makes that rank misbehave, unless the file FAULT_DONE exists.
+
+For each file `hold-STEP` in the folder HOLDS, rank 0 renames it to `held` in that step, and waits until it is gone.
+"""
 
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2]))
 
 from swift_guard.preflight.rehearsal.ranks import skip_charts
 from tests.harness import faults
+from tests.harness.waiting import wait_until
 
 
 def fill_the_disk():
@@ -43,7 +48,14 @@ def once(action):
     return act
 
 
+def hold(request):
+    held = request.rename(request.with_name('held'))
+    wait_until(lambda: not held.exists())
+
+
 skip_charts()
+for request in Path(os.environ['HOLDS']).glob('hold-*') if 'HOLDS' in os.environ else ():
+    faults.in_step(int(request.name.removeprefix('hold-')), partial(hold, request))()
 if fault := os.environ.get('FAULT'):
     kind, step, rank = fault.split(',')
     if kind in IN_A_STEP:

@@ -22,7 +22,7 @@ def test_a_large_job_is_shrunken_trained_resumed_and_compared(data, tmp_path):
 
 
 def test_it_finds_a_layout_that_trains_wrongly(sft, tiny):
-    flags = {**sft, **tiny('qwen3_5'), TP: 2, 'sequence_parallel': True}
+    flags = {**sft, **tiny('qwen3_5'), TP: 2, 'sequence_parallel': True, 'tuner_type': 'lora', 'merge_lora': False}
     code, output = swift_guard('rehearse', *command(flags, ranks=2), env=without('gated-delta-gradients'))
     assert (code, 'FAULT    layout: loss and gradient norm should agree' in output) == (1, True), output
 

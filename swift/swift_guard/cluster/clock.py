@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 MAX_GAP_SECONDS = 5.0
+USUAL_GAP_SECONDS = 1.0  # no loop that watches a deadline sleeps longer
 
 
 class Stopwatch:
@@ -19,7 +20,7 @@ class Stopwatch:
 
 class Deadline:
     def __init__(self, seconds: float) -> None:
-        self._left, self._watch = seconds, Stopwatch(min(MAX_GAP_SECONDS, seconds / 4))
+        self._left, self._watch = seconds, Stopwatch(min(MAX_GAP_SECONDS, max(USUAL_GAP_SECONDS, seconds / 4)))
 
     def passed(self) -> bool:
         self._left -= self._watch.lap()
