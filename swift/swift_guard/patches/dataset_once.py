@@ -1,12 +1,13 @@
+import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from swift_guard.cluster import progress
 from swift_guard.cluster.children import children_die_with_parent
 from swift_guard.cluster.meeting import Meeting, meet, world_size
 from swift_guard.data.preparation import following, prepare_once
-from swift_guard.data.sources import Sources
+from swift_guard.data.sources import Sources, is_writable
 from swift_guard.device.accelerator import local_rank
 from swift_guard.patching import Patch
 from swift_guard.patching.temporary import Overlay, swapped
@@ -41,11 +42,14 @@ def _prepare(original: Callable[..., Any], pipeline: Any) -> tuple[list[Any], bo
     """Upstream's preparation up to its last stage, which holds collectives. Also, whether that stage is due."""
     import filelock
     from swift.dataset.preprocessor import core
-    from swift.utils import disable_safe_ddp_context_use_barrier
+    from swift.utils import disable_safe_ddp_context_use_barrier, torch_utils
 
     reached = []
     with ExitStack() as stack:
         stack.enter_context(disable_safe_ddp_context_use_barrier())
+        if not is_writable(torch_utils.get_cache_dir()):  # upstream locks there in place of its barriers
+            no_folder = Overlay(os, makedirs=lambda *_, **__: None)
+            stack.enter_context(swapped(torch_utils, FileLock=nullcontext, os=no_folder))
         stack.enter_context(
             swapped(
                 pipeline, _post_process_datasets=lambda datasets: datasets, _show_dataset=lambda *_: reached.append(1)
