@@ -73,7 +73,7 @@ def given(args: Any) -> dict[str, Any]:
     for field in dataclasses.fields(args):
         default = field.default_factory() if callable(field.default_factory) else field.default
         value = getattr(args, field.name, default)
-        if field.name not in ORIGIN and not changeable.flag(field.name) and value != default:
+        if value != default and field.name not in ORIGIN and not changeable.flag(field.name):
             found[field.name] = check_json_format(value)
     return found
 
