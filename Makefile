@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 NODE_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -74,6 +74,9 @@ test-examples: install
 # MINDSPEED is a checkout of the branch for the installed megatron-core.
 test-mindspeed: install
 	MINDSPEED='$(MINDSPEED)' $(BIN)/python -m pytest -m long tests/examples/test_on_mindspeed.py
+
+test-install: install
+	$(BIN)/python -m pytest -m 'long or not long' -n 2 tests/install
 
 test-harm: install
 	$(BIN)/python -m pytest -m 'long or not long' -n 2 tests/harm

@@ -63,7 +63,9 @@ def install(folder, *requirement):
     return python, site
 
 
-@pytest.mark.parametrize('source', ['wheel', 'git', 'editable'])
+@pytest.mark.parametrize(
+    'source', ['wheel', *(pytest.param(name, marks=pytest.mark.long) for name in ('git', 'editable'))]
+)
 def test_an_install_trains_with_every_rank_patched(sft, repository, wheel, tmp_path, source):
     requirement = {'wheel': [wheel], 'git': [f'git+file://{repository}'], 'editable': ['-e', repository]}[source]
     python, site = install(tmp_path / 'venv', *requirement)

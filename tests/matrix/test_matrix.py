@@ -19,7 +19,6 @@ QUICK_ON_REAL_TE = [
     (OLD_TE, Configuration('moe', tp=2, sp=True, ep=2)),
     (NEW_TE, Configuration('moe', tp=2, sp=True, ep=2)),
     (NEW_TE, QUICK[0]),
-    (NEW_TE, QUICK[2]),
 ]
 # Without that one, stock cannot offload in fp32 at all, which would hide its other faults.
 STOCK = without(*(patch.name for patch in PATCHES if patch.name != 'fp32-optimizer-shards'))

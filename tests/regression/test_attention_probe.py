@@ -11,7 +11,7 @@ from tests.harness.real_te import NEW_TE, OLD_TE
 from tests.harness.reference import reference_history
 from tests.harness.training import train, without
 
-both_engines = pytest.mark.parametrize('te', [OLD_TE, NEW_TE])
+both_engines = pytest.mark.parametrize('te', [OLD_TE, pytest.param(NEW_TE, marks=pytest.mark.long)])
 
 
 @pytest.fixture
@@ -50,9 +50,9 @@ def test_stock_trains_on_wrong_numbers(cluster, sft):
     'te, fault, reason',
     [
         (OLD_TE, 'raise', 'raised ValueError: basic_string::_M_create'),
-        (OLD_TE, 'segfault', 'crashed with SIGSEGV'),
-        (OLD_TE, 'hang', 'hung for 15 s'),
-        (OLD_TE, 'wrong-forward', 'returned wrong numbers: its output'),
+        pytest.param(OLD_TE, 'segfault', 'crashed with SIGSEGV', marks=pytest.mark.long),
+        pytest.param(OLD_TE, 'hang', 'hung for 15 s', marks=pytest.mark.long),
+        pytest.param(OLD_TE, 'wrong-forward', 'returned wrong numbers: its output', marks=pytest.mark.long),
         (NEW_TE, 'wrong-backward', 'returned wrong numbers: its key gradient'),
     ],
 )
@@ -85,6 +85,7 @@ def break_the_second_device():
         os.environ['FAKE_FAULTS'] = 'flash_3:wrong-forward'
 
 
+@pytest.mark.long
 def test_a_fault_on_a_nodes_second_device_is_found(cluster, right_loss):
     run = cluster('', break_the_second_device, nodes=1, ranks=2)
     assert run.losses == right_loss
@@ -106,6 +107,7 @@ def test_cudnn_is_the_last_resort(cluster, right_loss, te):
     assert cluster.trained_with(0) == {'fused'}
 
 
+@pytest.mark.long
 def test_a_padded_job_is_probed_as_it_runs(cluster, right_loss):
     run = cluster('flash_3:wrong-backward', nodes=1, padding_free=False)
     assert run.losses == right_loss

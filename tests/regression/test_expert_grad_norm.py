@@ -10,7 +10,11 @@ EP2 = Configuration('moe', tp=2, sp=True, ep=2)
 
 @pytest.mark.parametrize(
     'layout, kernels',
-    [(EP2, NEW_TE), (EP2._replace(ep=1, etp=2), NEW_TE), (EP2._replace(tuner='lora', optimizer='plain'), PORTABLE)],
+    [
+        (EP2, NEW_TE),
+        pytest.param(EP2._replace(ep=1, etp=2), NEW_TE, marks=pytest.mark.long),
+        (EP2._replace(tuner='lora', optimizer='plain'), PORTABLE),
+    ],
     ids=str,
 )
 def test_the_norm_counts_every_ranks_experts(bench, layout, kernels):

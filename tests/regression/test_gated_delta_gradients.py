@@ -11,7 +11,7 @@ from tests.matrix.configurations import Configuration
     'layout, wrong',
     [
         (Configuration('hybrid-dense', tp=2, sp=True), 'input_layernorm'),
-        (Configuration('hybrid-dense', tuner='lora', tp=2, sp=True), 'linear_attn'),
+        pytest.param(Configuration('hybrid-dense', tuner='lora', tp=2, sp=True), 'linear_attn', marks=pytest.mark.long),
         (Configuration('hybrid-dense', tp=2), 'linear_attn.norm'),
     ],
     ids=str,

@@ -82,6 +82,7 @@ def watch_the_references_dtypes():
 
 def test_fsdps_master_weights_do_not_widen_the_reference(dpo, backend, tmp_path):
     flags = {**dpo, **BF16, **FSDP, 'train_iters': 1}
+    flags['gradient_accumulation_fusion'] = False  # which megatron-core 0.16 cannot do under FSDP in bf16
     run = backend(NEW_TE).train(flags, tmp_path, watch_the_references_dtypes, ranks=2)
     assert run.job.succeeded().results == [{'torch.bfloat16'}] * 2
     assert run.losses == pytest.approx([math.log(2)], abs=1e-6)

@@ -68,7 +68,22 @@ def test_an_async_save_is_complete_only_when_it_has_ended(resumable, tmp_path):
     assert train(resume_flags(resumable, run.checkpoint(3)), tmp_path / 'on', nodes=2).losses == run.losses[3:]
 
 
+def rotate_after_each_save():
+    """Upstream refuses a limit beside async saves, unless a plugin sets it later."""
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    save = BaseMegatronTrainer.save_checkpoint
+
+    def save_and_rotate(trainer):
+        save(trainer)
+        trainer.args.save_total_limit = 2
+        trainer._rotate_checkpoints(trainer.args.output_dir)
+
+    BaseMegatronTrainer.save_checkpoint = save_and_rotate
+    return watch_markers()
+
+
 def test_rotation_leaves_a_save_in_progress(resumable, tmp_path):
-    run = train({**resumable, 'async_save': True, 'save_steps': 1, 'save_total_limit': 2}, tmp_path)
-    assert completion.flaw_as_a_whole(run.checkpoint(5)) is None
-    assert saved_steps(tmp_path) == [4, 5]
+    run = train({**resumable, 'async_save': True, 'save_steps': 3}, tmp_path, rotate_after_each_save)
+    assert run.job.succeeded().results[0][0] == 'its save did not finish'
+    assert [completion.flaw_as_a_whole(run.checkpoint(step)) for step in (3, 5)] == [None, None]

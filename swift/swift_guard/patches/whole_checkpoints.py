@@ -74,14 +74,6 @@ def clear_debris_first(original: Callable[..., None], self: Any, train_dataset: 
     original(self, train_dataset, val_dataset)
 
 
-@PATCH.wraps(f'{_TRAINER}.finalize_training')
-def rotate_once_more(original: Callable[..., None], self: Any) -> None:
-    """An async save did not count when it began."""
-    original(self)
-    if self.args.async_save and is_rank_zero():
-        self._rotate_checkpoints(self.args.output_dir)
-
-
 @PATCH.wraps(f'{_TRAINER}._load_checkpoint')
 def remember_the_best(original: Callable[..., None], self: Any) -> None:
     original(self)

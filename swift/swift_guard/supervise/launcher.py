@@ -16,7 +16,7 @@ from swift_guard.log import logger
 from swift_guard.patching.temporary import swapped
 from swift_guard.supervise import mailbox
 from swift_guard.supervise.peers import HEAR_SECONDS, Peers
-from swift_guard.supervise.reaper import run_and_clear_up
+from swift_guard.supervise.reaper import replacing_the_ranks, run_and_clear_up
 
 _TORCHRUN = ['-m', 'torch.distributed.run']
 _POLL_SECONDS = 0.5
@@ -83,7 +83,8 @@ class _Agent:
             if self._terminated or mailbox.read(mailbox.STOPPED) is not None:
                 end_now(signal.SIGTERM, None)
             mailbox.discard(mailbox.EXIT_CODE)
-            restart(agent, workers)
+            with replacing_the_ranks():
+                restart(agent, workers)
 
         options = torchrun.parse_args(arguments)
         ending = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)

@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -41,6 +41,16 @@ def _is_a_rank(process: psutil.Process, script: str) -> bool:
     with contextlib.suppress(psutil.Error):
         return script in process.cmdline() and not leftovers.is_ours(process)
     return False
+
+
+@contextlib.contextmanager
+def replacing_the_ranks() -> Iterator[None]:
+    """Ends what a failed attempt has left, which may hold a device's memory. The block starts the next attempt."""
+    earlier = _survivors(os.environ[mailbox.VARIABLE])
+    yield
+    ending = [each for each in earlier if not (leftovers.is_ours(each) or leftovers.may_live_on(each, False))]
+    leftovers.announce_the_end_of(ending)
+    _signal([each for each in ending if each.is_running()], signal.SIGKILL)
 
 
 def _reap(folder: str, script: str, pipe: int) -> None:

@@ -41,6 +41,11 @@ REMEDIES = (
         'FlashAttention-3 was loaded twice. Leave the `flash-attn-*` patches on, and run `swift-guard doctor`.',
     ),
     Remedy(
+        'Expected out tensor to have dtype',
+        r'Expected out tensor to have dtype c10::(BFloat16|Half), but got float',
+        'With `--use_megatron_fsdp` on megatron-core 0.16, pass `--gradient_accumulation_fusion false`.',
+    ),
+    Remedy(
         'found at least two devices',
         r'at least two devices|Could not compute stream ID',
         'A tensor is on the wrong device. In your own plugins, place tensors with `swift_guard.get_device()`.',
