@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness import datasets
 from tests.harness.examples import COMPARABLE, assert_equals_one_rank, flags_of
 from tests.harness.fake_npu import ascend_path
 from tests.harness.training import BF16, resume_flags, train
@@ -15,17 +16,24 @@ FAMILIES = {'dense': {}, 'moe': {'expert_model_parallel_size': 2}}
 
 
 @pytest.fixture(scope='module')
-def on_mindspeed():
+def on_mindspeed(tmp_path_factory):
     checkout = Path(os.environ.get('MINDSPEED', '')).resolve()
     assert (checkout / 'mindspeed/megatron_adaptor.py').is_file(), 'Set MINDSPEED to a checkout of MindSpeed.'
-    return {'import_path': ascend_path(checkout), 'ranks': 4, 'timeout': 1200}
+    # What `pip install -e` records. mcore-bridge chooses its LoRA layers by it.
+    record = tmp_path_factory.mktemp('installed') / 'mindspeed-0.16.0.dist-info'
+    record.mkdir()
+    (record / 'METADATA').write_text('Metadata-Version: 2.1\nName: mindspeed\nVersion: 0.16.0\n')
+    return {'import_path': (*ascend_path(checkout), record.parent), 'ranks': 4, 'timeout': 1200}
 
 
 @pytest.fixture
-def example(tiny, data):
+def example(tiny, tmp_path):
+    """Two steps of 4 pairs, and one pair to evaluate: the simulated device takes a millisecond for each operation."""
+    rows = datasets.write_jsonl(tmp_path / 'rows.jsonl', datasets.preference_rows(9))
+
     def flags(family):
         model = tiny('qwen3_moe' if family == 'moe' else 'qwen3')
-        return {**flags_of('qwen3_8b_dpo_8_npus.sh', model, data['preferences']), **FAMILIES[family]}
+        return {**flags_of('qwen3_8b_dpo_8_npus.sh', model, rows), **FAMILIES[family], 'global_batch_size': 4}
 
     return flags
 
@@ -44,16 +52,17 @@ def test_the_example_trains(example, on_mindspeed, tmp_path, family, tuner):
 @pytest.mark.parametrize('tuner', ['full', 'lora'])
 @pytest.mark.parametrize('family', FAMILIES)
 def test_in_fp32_it_equals_one_rank(example, on_mindspeed, bench, tmp_path, family, tuner):
-    flags = {**example(family), **COMPARABLE, 'tuner_type': tuner}
+    flags = {**example(family), **COMPARABLE, 'tuner_type': tuner, 'split_dataset_ratio': 0}
     if tuner == 'lora':  # a new adapter is drawn differently in each layout
         flags.update(adapters=bench.job_flags(family, 'dpo', 'lora')['adapters'], lora_dropout=0, merge_lora=False)
-    ranks = 8 if (family, tuner) == ('dense', 'full') else 4  # that is the example as it stands
+    ranks = 8 if (family, tuner) == ('dense', 'full') else 4  # the example's own
     run = train(flags, tmp_path / 'npus', **{**on_mindspeed, 'ranks': ranks})
     assert_equals_one_rank(run, flags, tmp_path / 'one')
 
 
 def test_a_resume_is_exact(example, on_mindspeed, tmp_path):
-    flags = {**example('dense'), **BF16, 'lr': 1e-3, 'num_train_epochs': 2, 'save_steps': 1, 'save_total_limit': None}
+    flags = {**example('dense'), **BF16, 'lr': 1e-3, 'split_dataset_ratio': 0, 'global_batch_size': 3}
+    flags.update(save_steps=1, save_total_limit=None)
     unbroken = train(flags, tmp_path / 'unbroken', **on_mindspeed)
     resumed = train(resume_flags(flags, unbroken.checkpoint(1)), tmp_path / 'resumed', **on_mindspeed)
     assert resumed.losses == unbroken.losses[1:]

@@ -21,7 +21,7 @@ from tests.harness.training import RESUMABLE, logged_steps, train
 from tests.harness.waiting import wait_until
 
 pytestmark = pytest.mark.long
-STEPS, SAVE_STEPS, HANG_SECONDS = 1000, 10, 30
+STEPS, HEALTHY_STEPS, SAVE_STEPS, HANG_SECONDS = 600, 1000, 10, 30
 FROM_WITHIN = {
     'kill': {137},
     'kill-in-save': {137},
@@ -33,16 +33,16 @@ FROM_WITHIN = {
 }
 TO_EVERY_PROCESS = {'SIGTERM': {143}, 'SIGKILL': {-9}, 'SIGINT': {130}, 'SIGHUP': {129}}
 EXIT_CODES = {**FROM_WITHIN, **TO_EVERY_PROCESS, None: {0}}
-SURVIVABLE = {'pause': 14, 'second copy': 12, 'corrupt checkpoint': 12}
+SURVIVABLE = {'pause': 15, 'second copy': 14, 'corrupt checkpoint': 15}
 
 
 def seeded_launches(rng):
     """What ends each launch, in which step and on which rank, and what else befalls it."""
-    kinds = [*FROM_WITHIN, *TO_EVERY_PROCESS] * 2
+    kinds = [*FROM_WITHIN, *TO_EVERY_PROCESS, 'kill', 'kill-in-save', 'sigterm', 'SIGTERM', 'SIGKILL']
     rng.shuffle(kinds)
     others = {name: rng.sample(range(len(kinds)), count) for name, count in SURVIVABLE.items()}
     for index, kind in enumerate(kinds):
-        step = 44 * index + rng.randint(32, 42)
+        step = 37 * index + rng.randint(32, 40)
         step = step // SAVE_STEPS * SAVE_STEPS if kind in ('kill-in-save', 'full-disk') else step
         yield kind, step, rng.randrange(2), [name for name in SURVIVABLE if index in others[name]]
     yield None, STEPS, 0, []
@@ -98,7 +98,7 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
 
     out, expected_start, drawn = disk / 'out', [], Counter()
     for kind, step, rank, others in list(seeded_launches(rng)):
-        for befalls, before in ((kind in TO_EVERY_PROCESS, 0), ('pause' in others, 12), ('second copy' in others, 16)):
+        for befalls, before in ((kind in TO_EVERY_PROCESS, 0), ('pause' in others, 6), ('second copy' in others, 8)):
             if befalls:
                 (holds / f'hold-{step - before}').touch()
         fault = f'{kind},{step},{rank}' if kind in FROM_WITHIN else ''
@@ -145,7 +145,7 @@ def measure_memory():
     step, readings = BaseMegatronTrainer.train_step, []
 
     def step_and_measure(trainer, batches):
-        if trainer.state.iteration in (200, STEPS - 1):
+        if trainer.state.iteration in (200, HEALTHY_STEPS - 1):
             watchdog = min(psutil.Process().children(), key=psutil.Process.create_time)
             readings.append([each.memory_info().rss for each in (psutil.Process(), watchdog)])
         return step(trainer, batches)
@@ -155,7 +155,7 @@ def measure_memory():
 
 
 def test_a_healthy_job_raises_no_alarm_and_does_not_grow(sft, tmp_path):
-    flags = {**sft, **RESUMABLE, 'train_iters': STEPS, 'save_steps': 100, 'split_dataset_ratio': 0.2}
+    flags = {**sft, **RESUMABLE, 'train_iters': HEALTHY_STEPS, 'save_steps': 100, 'split_dataset_ratio': 0.2}
     flags.update(tensor_model_parallel_size=2, pipeline_model_parallel_size=2, logging_steps=50)
     run = start(flags, tmp_path, measure_memory, ranks=4, nodes=2, env={'SWIFT_GUARD_HANG_TIMEOUT': 60})
     run.job.wait(timeout=3600).succeeded()
@@ -163,6 +163,6 @@ def test_a_healthy_job_raises_no_alarm_and_does_not_grow(sft, tmp_path):
     assert 'No progress' not in run.job.output
     growth = [[(new - old) / 2**20 for old, new in zip(*readings, strict=True)] for readings in run.job.results]
     ranks, watchdogs = zip(*growth, strict=True)
-    print(f'Growth from step 200 to {STEPS}, at most: {max(ranks):.1f} MiB a rank, {max(watchdogs):.1f} MiB a watchdog')
+    print(f'Growth from step 200 on, at most: {max(ranks):.1f} MiB a rank, {max(watchdogs):.1f} MiB a watchdog')
     assert max(ranks) < 10
     assert max(watchdogs) < 1

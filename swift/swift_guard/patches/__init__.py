@@ -19,6 +19,7 @@ _NAMES = (
     'loss-type',
     'ignored-flags',
     'lora-flags',
+    'lora-replicas',
     'best-checkpoint',
     'mindspeed-repatch',
     'flash-attn-single-load',

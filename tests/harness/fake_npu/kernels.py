@@ -1,5 +1,6 @@
 """CANN's fused operators, in plain torch, as torch_npu documents them."""
 
+import functools
 from itertools import pairwise
 
 import torch
@@ -7,6 +8,19 @@ import torch
 _CAUSAL_MODES = (2, 3, 4)  # these take a fixed triangle for their mask, whatever the lengths
 
 
+def _on_the_host(kernel):
+    """Each operation on the simulated device is slow, and a fused kernel is one."""
+
+    @functools.wraps(kernel)
+    def run(*args, **options):
+        (device,) = {each.device for each in args if isinstance(each, torch.Tensor)}
+        outputs = kernel(*(each.cpu() if isinstance(each, torch.Tensor) else each for each in args), **options)
+        return tuple(each.to(device) for each in outputs)
+
+    return run
+
+
+@_on_the_host
 def npu_rms_norm(x, weight, epsilon=1e-6):
     scale = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + epsilon)
     return (x * scale * weight).to(x.dtype), scale
@@ -34,6 +48,7 @@ def _attend(query, key, value, hidden, scale):
     return (scores.softmax(-1) @ value).to(query.dtype)
 
 
+@_on_the_host
 def npu_fusion_attention(query, key, value, heads, layout, *, atten_mask, scale, keep_prob, sparse_mode, **others):
     assert keep_prob == 1 and others['pse'] is None, 'dropout and position biases are not simulated'
     causal = sparse_mode in _CAUSAL_MODES
@@ -41,7 +56,7 @@ def npu_fusion_attention(query, key, value, heads, layout, *, atten_mask, scale,
     if layout == 'SBH':
         size = query.shape[-1] // heads
         inputs = (x.unflatten(-1, (-1, size)).permute(1, 2, 0, 3) for x in (query, key, value))
-        return (_attend(*inputs, None if causal else atten_mask.bool(), scale).permute(2, 0, 1, 3).flatten(2),)
+        return (_attend(*inputs, None if causal else atten_mask.cpu().bool(), scale).permute(2, 0, 1, 3).flatten(2),)
     cuts = [slice(start, end) for start, end in pairwise([0, *others['actual_seq_qlen']]) if end > start]
     pieces = [_attend(*(x[cut].transpose(0, 1) for x in (query, key, value)), None, scale) for cut in cuts]
     return (torch.cat(pieces, dim=1).transpose(0, 1).contiguous(),)

@@ -10,7 +10,6 @@ from contextlib import nullcontext
 from types import ModuleType
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from swift_guard.portable.cpu_torch import Event, Stream
 
@@ -19,6 +18,9 @@ _DLPACK_EXTENSION_DEVICE = 12
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _thread = threading.local()
 _libraries = []
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ('PyCapsule_GetPointer', ctypes.pythonapi)
+)
 
 
 def bound_device():
@@ -42,8 +44,7 @@ def host_view(tensor):
 def _relabel(tensor, index):
     """The same memory, as an NPU tensor: DLPack's device field follows its data pointer."""
     capsule = torch.utils.dlpack.to_dlpack(tensor)
-    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = get_pointer(('PyCapsule_GetPointer', ctypes.pythonapi))(capsule, b'dltensor')
+    address = _capsule_pointer(capsule, b'dltensor')
     (ctypes.c_int32 * 2).from_address(address + 8)[:] = _DLPACK_EXTENSION_DEVICE, index
     return torch.utils.dlpack.from_dlpack(capsule)
 
@@ -53,8 +54,17 @@ def _require_bound():
         raise RuntimeError('Could not compute stream ID on device -1')
 
 
+def _mapped(function, value):
+    """torch's tree_map takes longer than most operations."""
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)([_mapped(function, each) for each in value])
+    return function(value)
+
+
 def _device_of(operator, args, kwargs):
-    tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+    values = []
+    _mapped(values.append, (*args, *kwargs.values()))
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
     devices = list(dict.fromkeys(str(tensor.device) for tensor in tensors if _is_npu(tensor) or tensor.ndim))
     if len(devices) > 1 and not operator.__name__.startswith(('_copy_from', 'index.', '_index_put')):
         raise RuntimeError(
@@ -90,7 +100,8 @@ def _run_on_cpu(operator, *args, **kwargs):
             torch.ops.aten.set_.source_Tensor(original, resized)
         return original
 
-    return tree_map(to_npu, operator(*tree_map(to_host, args), **tree_map(to_host, kwargs)))
+    options = {name: _mapped(to_host, value) for name, value in kwargs.items()}
+    return _mapped(to_npu, operator(*_mapped(to_host, args), **options))
 
 
 def _metadata_only(operator):
