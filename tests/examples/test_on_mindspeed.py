@@ -13,6 +13,8 @@ from tests.harness.training import BF16, resume_flags, train
 
 pytestmark = pytest.mark.long
 FAMILIES = {'dense': {}, 'moe': {'expert_model_parallel_size': 2}}
+# All that all-linear finds among MindSpeed's layers.
+LORA_TARGETS = {'dense': ['linear_qkv', 'linear_fc1'], 'moe': ['linear_qkv', 'linear_fc1', 'linear_fc2']}
 
 
 @pytest.fixture(scope='module')
@@ -57,7 +59,8 @@ def test_in_fp32_it_equals_one_rank(example, on_mindspeed, bench, tmp_path, fami
         flags.update(adapters=bench.job_flags(family, 'dpo', 'lora')['adapters'], lora_dropout=0, merge_lora=False)
     ranks = 8 if (family, tuner) == ('dense', 'full') else 4  # the example's own
     run = train(flags, tmp_path / 'npus', **{**on_mindspeed, 'ranks': ranks})
-    assert_equals_one_rank(run, flags, tmp_path / 'one')
+    assert ('all-linear gives no LoRA to' in run.job.output) == (tuner == 'lora')
+    assert_equals_one_rank(run, flags, tmp_path / 'one', target_modules=LORA_TARGETS[family])
 
 
 def test_a_resume_is_exact(example, on_mindspeed, tmp_path):

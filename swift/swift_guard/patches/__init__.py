@@ -20,6 +20,7 @@ _NAMES = (
     'ignored-flags',
     'lora-flags',
     'lora-replicas',
+    'lora-targets',
     'best-checkpoint',
     'mindspeed-repatch',
     'flash-attn-single-load',
