@@ -55,11 +55,10 @@ def versions() -> dict[str, str | None]:
     return {**own, **{name: installed_version(name) for name in DISTRIBUTIONS}}
 
 
-def write_json(path: Path, content: dict[str, Any], *, durable: bool = False, draft_in: Path | None = None) -> None:
+def write_json(path: Path, content: dict[str, Any], *, durable: bool = False) -> None:
     """Whole or not at all, whenever the process dies. If `durable`, whenever the machine does."""
-    folder = draft_in or path.parent
-    folder.mkdir(parents=True, exist_ok=True)
-    unfinished = folder / f'.{path.name}.{uuid.uuid4().hex}'
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f'.{path.name}.{uuid.uuid4().hex}')
     try:
         unfinished.write_text(json.dumps(content, indent=2) + '\n', encoding='utf-8')
         if durable:

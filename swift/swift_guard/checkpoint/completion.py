@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ MAX_BYTES = 16 << 20
 TRACKER = 'latest_checkpointed_iteration.txt'
 # The two forms in which upstream saves weights, by the files that hold them.
 MCORE, SAFETENSORS = 'iter_*/*', '*.safetensors'
+
+left_alone = threading.RLock()  # while it is held, no other thread amends a checkpoint
 
 
 def step_of(folder: Path) -> int | None:
@@ -36,8 +39,16 @@ def finish(folder: Path, **facts: Any) -> None:
 
 def amend(folder: Path, **facts: Any) -> None:
     """No draft appears in the checkpoint, which a callback may be copying, and a deleted one stays deleted."""
-    if (saved := marker(folder)) and saved.get('complete'):
-        record.write_json(folder / FILE_NAME, {**saved, **facts}, durable=True, draft_in=folder.parent)
+    if not (saved := marker(folder)) or not saved.get('complete'):
+        return
+    draft = folder.with_name(f'.{folder.name}.{FILE_NAME}')
+    try:
+        record.write_json(draft, {**saved, **facts}, durable=True)
+        with left_alone:
+            if marker(folder) == saved:
+                draft.replace(folder / FILE_NAME)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def is_debris(folder: Path) -> bool:

@@ -28,6 +28,13 @@ def compute_afterwards(original: Callable[..., Any], checkpoint_dir: str) -> Any
     return link
 
 
+@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.call_event')
+def keep_out_of_a_callbacks_way(original: Callable[..., None], self: Any, event: str, **kwargs: Any) -> None:
+    """It may be deleting the checkpoint, and would fail on a file that comes back."""
+    with completion.left_alone:
+        original(self, event, **kwargs)
+
+
 @PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.finalize_training')
 def finish_the_last(original: Callable[..., None], self: Any) -> None:
     original(self)
