@@ -6,14 +6,16 @@ For each file `hold-STEP` in the folder HOLDS, rank 0 renames it to `held` in th
 import os
 import signal
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2]))
 
+from tqdm import tqdm
+
 from swift_guard.preflight.rehearsal.ranks import skip_charts
 from tests.harness import faults
-from tests.harness.waiting import wait_until
 
 
 def fill_the_disk():
@@ -50,7 +52,10 @@ def once(action):
 
 def hold(request):
     held = request.rename(request.with_name('held'))
-    wait_until(lambda: not held.exists())
+    with tqdm(desc='Held') as bar:  # which counts as progress
+        while held.exists():
+            time.sleep(0.1)
+            bar.update()
 
 
 skip_charts()

@@ -21,7 +21,7 @@ from tests.harness.training import RESUMABLE, logged_steps, train
 from tests.harness.waiting import wait_until
 
 pytestmark = pytest.mark.long
-STEPS, HEALTHY_STEPS, SAVE_STEPS, HANG_SECONDS = 600, 1000, 10, 30
+STEPS, HEALTHY_STEPS, SAVE_STEPS, HANG_SECONDS = 240, 1000, 4, 30
 FROM_WITHIN = {
     'kill': {137},
     'kill-in-save': {137},
@@ -31,7 +31,8 @@ FROM_WITHIN = {
     'full-disk': {1},
     'kill-launcher': {-9, 1, 137},
 }
-TO_EVERY_PROCESS = {'SIGTERM': {143}, 'SIGKILL': {-9}, 'SIGINT': {130}, 'SIGHUP': {129}}
+# A node that sees the store go before it sees its own signal exits with 1.
+TO_EVERY_PROCESS = {'SIGTERM': {143}, 'SIGKILL': {-9}, 'SIGINT': {130, 1}, 'SIGHUP': {129, 1}}
 EXIT_CODES = {**FROM_WITHIN, **TO_EVERY_PROCESS, None: {0}}
 SURVIVABLE = {'pause': 15, 'second copy': 14, 'corrupt checkpoint': 15}
 
@@ -42,7 +43,7 @@ def seeded_launches(rng):
     rng.shuffle(kinds)
     others = {name: rng.sample(range(len(kinds)), count) for name, count in SURVIVABLE.items()}
     for index, kind in enumerate(kinds):
-        step = 37 * index + rng.randint(32, 40)
+        step = 14 * index + rng.randint(12, 15)
         step = step // SAVE_STEPS * SAVE_STEPS if kind in ('kill-in-save', 'full-disk') else step
         yield kind, step, rng.randrange(2), [name for name in SURVIVABLE if index in others[name]]
     yield None, STEPS, 0, []
@@ -90,15 +91,16 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
     mount_privately(disk, '-t', 'tmpfs', '-o', 'size=96m', 'tmpfs')
     holds.mkdir()
     flags = {**sft, **RESUMABLE, 'train_iters': STEPS, 'save_steps': SAVE_STEPS, 'save_total_limit': 2}
+    flags.update(micro_batch_size=1, global_batch_size=2)
     flags.update(train_dataloader_shuffle=True, lr_decay_style='cosine', add_version=True)
     flags['megatron_extra_kwargs'] = '{"hidden_dropout": 0.1}'  # so that the random state matters
     flags['external_plugins'] = ROOT / 'tests/harness/fault_plugin.py'
     env = {'SWIFT_GUARD_RESUME': 'auto', 'SWIFT_GUARD_HANG_TIMEOUT': HANG_SECONDS, 'BALLAST': disk / 'ballast'}
-    launch({**flags, 'output_dir': tmp_path / 'unbroken'}, env, nodes=2).wait(1800).succeeded()
+    train(flags, tmp_path / 'unbroken', nodes=2, timeout=1800).job.succeeded()
 
-    out, expected_start, drawn = disk / 'out', [], Counter()
+    out, expected_start, drawn, wrong_exits = disk / 'out', [], Counter(), []
     for kind, step, rank, others in list(seeded_launches(rng)):
-        for befalls, before in ((kind in TO_EVERY_PROCESS, 0), ('pause' in others, 6), ('second copy' in others, 8)):
+        for befalls, before in ((kind in TO_EVERY_PROCESS, 0), ('pause' in others, 3), ('second copy' in others, 4)):
             if befalls:
                 (holds / f'hold-{step - before}').touch()
         fault = f'{kind},{step},{rank}' if kind in FROM_WITHIN else ''
@@ -115,8 +117,9 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
                 signal_every_process(out, signal.Signals[kind])
         nodes.wait()
         print(f'{", ".join([*others, str(kind)])} in step {step}: exit codes {nodes.exit_codes}', flush=True)
-        assert set(nodes.exit_codes) <= EXIT_CODES[kind], nodes.output[-8000:]
-        assert re.findall(r'Resuming from .*checkpoint-(\d+)\.', nodes.output) == expected_start
+        if not set(nodes.exit_codes) <= EXIT_CODES[kind]:
+            wrong_exits.append((kind, nodes.exit_codes, nodes.output[-4000:]))
+        assert re.findall(r'Resuming from .*checkpoint-(\d+)\.', nodes.output) == expected_start, nodes.output[-8000:]
         wait_until(lambda: not processes_with('JOB', out), 30)
         (disk / 'ballast').unlink(missing_ok=True)
         stopped = re.findall(r'Stopped by SIGTERM after step (\d+)', nodes.log(0))
@@ -136,6 +139,7 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
     weights = [Path(run, f'checkpoint-{STEPS}/model.safetensors').read_bytes() for run in (broken, unbroken)]
     assert weights[0] == weights[1]
     assert [completion.flaw_as_a_whole(path) for path in sound_checkpoints(out)] == [None, None]
+    assert not wrong_exits
 
 
 def measure_memory():

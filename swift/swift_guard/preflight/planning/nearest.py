@@ -18,6 +18,7 @@ _ALSO_CALLED = {
     'num_layers_in_first_pipeline_stage': [FIRST],
     'num_layers_in_last_pipeline_stage': [LAST],
     'num_layers_should_be': [FIRST],
+    'divisible_by_config_pipeline_model_parallel_size': [FIRST],
     'vp_size': [VPP],
     'tensor_parallel': [TP],
     'expert_parallel': [EP],
