@@ -8,14 +8,20 @@ from tests.harness.real_te import NEW_TE, OLD_TE
 from tests.harness.training import BF16
 
 pytestmark = pytest.mark.long
-# Script -> its nodes, the ranks of each, its rows, and what a tiny model and Triton's slow interpreter change.
+# Script -> its nodes, the ranks of each, its rows, and what a tiny model changes. In Triton's interpreter the
+# fused permutation takes a second for each token, so only the contract tests run it.
 JOBS = {
     'qwen3_5_moe_2_nodes.sh': (2, 8, 4, {'global_batch_size': 4}),
     'qwen3_5_moe_4_nodes.sh': (
         4,
         2,
         8,
-        {'global_batch_size': 8, 'micro_batch_size': 2, 'decoder_first_pipeline_num_layers': 3},
+        {
+            'global_batch_size': 8,
+            'micro_batch_size': 2,
+            'decoder_first_pipeline_num_layers': 3,
+            'moe_permute_fusion': False,
+        },
     ),
 }
 

@@ -1,10 +1,10 @@
 import pytest
 
-from swift_guard.preflight.job import EP, PP, TP
+from swift_guard.preflight.job import CP, EP, PP, TP
 from tests.harness import datasets, real_sizes
 from tests.harness.checking import command, report, swift_guard
 from tests.harness.ranks import in_process
-from tests.harness.training import OFFLINE, without
+from tests.harness.training import OFFLINE, has_fault, without
 
 
 def statuses(found):
@@ -22,8 +22,11 @@ def test_a_large_job_is_shrunken_trained_resumed_and_compared(data, tmp_path):
 
 
 def test_it_finds_a_layout_that_trains_wrongly(sft, tiny):
-    flags = {**sft, **tiny('qwen3_5'), TP: 2, 'sequence_parallel': True, 'tuner_type': 'lora', 'merge_lora': False}
-    code, output = swift_guard('rehearse', *command(flags, ranks=2), env=without('gated-delta-gradients'))
+    if has_fault('expert-gradients'):
+        patch, flags = 'expert-gradients', {**sft, **tiny('qwen3_moe'), TP: 2, 'sequence_parallel': True}
+    else:
+        patch, flags = 'mtp-context-parallel', {**sft, **tiny('qwen3_5'), CP: 2, 'mtp_num_layers': 1}
+    code, output = swift_guard('rehearse', *command(flags, ranks=2), env=without(patch))
     assert (code, 'FAULT    layout: loss and gradient norm should agree' in output) == (1, True), output
 
 

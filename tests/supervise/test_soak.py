@@ -107,7 +107,8 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
         nodes = launch({**flags, 'output_dir': out}, {**env, 'FAULT': fault, 'HOLDS': holds}, nodes=2)
         if 'second copy' in others:
             with holding(holds):
-                assert 'Another job is running' in train(flags, out, env=env, ranks=2).job.errors[0]
+                second = train(flags, out, env=env, import_path=[disk])  # forked where the disk is mounted
+                assert 'Another job is running' in second.job.errors[0]
         if 'pause' in others:
             with holding(holds):
                 pass

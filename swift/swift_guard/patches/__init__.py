@@ -47,6 +47,7 @@ _NAMES = (
     'lean-head',
     'precompute-reference',
     'fp32-optimizer-shards',
+    'offload-fp32-gradients',
     'offload-checkpoint',
     'resume-adam-step',
     'resume-precision-aware',

@@ -1,0 +1,19 @@
+from safetensors.numpy import load_file
+
+from tests.harness.real_te import NEW_TE
+from tests.harness.reference import assert_matches, reference_history
+from tests.harness.training import OFFLOAD, PRECISION_AWARE, without
+
+
+def untrained(flags, run):
+    before, after = (load_file(folder / 'model.safetensors') for folder in (flags['model'], run.checkpoint(3)))
+    return [name for name in before if (before[name] == after[name]).all()]
+
+
+def test_weights_that_stay_on_the_device_are_trained(sft, backend, tmp_path):
+    plain = {**sft, 'train_iters': 3}
+    flags, train = {**plain, **OFFLOAD, **PRECISION_AWARE}, backend(NEW_TE).train
+    assert untrained(flags, train(flags, tmp_path / 'stock', env=without('offload-fp32-gradients')))
+    run = train(flags, tmp_path / 'patched')
+    assert not untrained(flags, run)
+    assert_matches(run, reference_history(plain))
