@@ -80,6 +80,8 @@ def _run_on_cpu(operator, *args, **kwargs):
     if operator is torch.ops.aten._copy_from.default:
         host_view(args[1]).copy_(host_view(args[0]))
         return args[1]
+    if operator is torch.ops.aten.remainder.Tensor_out:  # a number arrives unwrapped, and this one takes none
+        args = (args[0], args[1] if isinstance(args[1], torch.Tensor) else torch.tensor(args[1], device='cpu'))
     originals = {}
 
     def to_host(value):
