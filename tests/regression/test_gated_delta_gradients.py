@@ -23,8 +23,15 @@ def test_each_gradient_is_summed_once(bench, layout, wrong):
     assert not bench.faults(layout)
 
 
+def never_save():
+    """Upstream cannot, for this model under FSDP."""
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    BaseMegatronTrainer.save_checkpoint = lambda trainer: None
+
+
 @pytest.mark.skipif(not Versions('megatron-core', '0.19', '1').match(), reason="FSDP cannot shard Qwen3.5's layers")
 def test_under_fsdp(bench, backend, tmp_path):
     layout = Configuration('hybrid-dense', tp=2)
-    flags = {**bench.flags(layout), **FSDP, 'save_safetensors': False}
-    assert_matches(backend(NEW_TE).train(flags, tmp_path, ranks=2), reference_history(bench.job_flags(*layout[:3])))
+    run = backend(NEW_TE).train({**bench.flags(layout), **FSDP}, tmp_path, never_save, ranks=2)
+    assert_matches(run, reference_history(bench.job_flags(*layout[:3])))
