@@ -120,6 +120,7 @@ def test_under_torchrun_every_node_exits_within_a_minute_of_a_kill(sft, tmp_path
 def be_slow():
     import torch.distributed as dist
     from swift.dataset import DatasetLoader
+    from tqdm import tqdm
 
     from swift_guard.cluster import progress
 
@@ -130,7 +131,10 @@ def be_slow():
 
     def load_holding_the_gil(*args, **kwargs):
         if dist.get_rank() == 0:
-            ctypes.PyDLL(None).sleep(6)
+            half_built = tqdm.__new__(tqdm)  # as another thread may find any bar
+            time.sleep(0.5)
+            half_built.__init__(disable=True)
+            ctypes.PyDLL(None).sleep(5)
         return load(*args, **kwargs)
 
     DatasetLoader.load = load_holding_the_gil

@@ -237,13 +237,6 @@ def change_folder():
     os.chdir('/')
 
 
-def upload_slowly():
-    for _ in range(28):
-        with open('/dev/zero', 'rb') as file:
-            file.read(1 << 20)
-        time.sleep(0.5)
-
-
 def copy_and_delete_checkpoints():
     import shutil
     from pathlib import Path

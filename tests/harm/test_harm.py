@@ -7,6 +7,7 @@ import pytest
 
 from tests.harm import habits
 from tests.harm.habits import each_batch, each_save, each_step
+from tests.harness import faults
 from tests.harness.mounts import needs_mounts
 from tests.harness.training import train, without
 from tests.regression.test_watchdog import set_timeout_after_start_up
@@ -50,7 +51,7 @@ JOBS = [
     job('own-faulthandler', each_step(habits.use_faulthandler)),
     job('manual-collection', each_step(habits.collect_by_hand)),
     job('changes-folder', each_step(habits.change_folder), SAVING),
-    job('slow-upload-on-save', each_save(habits.upload_slowly), {'save_steps': 2}, env=IMPATIENT),
+    job('slow-upload-on-save', each_save(partial(faults.read_slowly, 14)), {'save_steps': 2}, env=IMPATIENT),
     job('moves-each-checkpoint-away', each_save(habits.copy_and_delete_checkpoints), SAVING),
     job('paused', each_step(habits.be_paused), env=IMPATIENT),
     job('full-temporary-folder', habits.fill_the_temporary_folder, marks=[needs_mounts]),

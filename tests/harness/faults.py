@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import time
 from functools import partial
 
 from tests.harness.ranks import Job
@@ -37,6 +38,13 @@ def hold_the_gil():
 def spin():
     while True:
         pass
+
+
+def read_slowly(seconds):
+    for _ in range(2 * seconds):
+        with open('/dev/zero', 'rb') as file:
+            file.read(1 << 20)
+        time.sleep(0.5)
 
 
 def _install(action, rank, step):

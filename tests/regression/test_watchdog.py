@@ -1,5 +1,6 @@
 import re
 import time
+from functools import partial
 
 import pytest
 
@@ -92,13 +93,6 @@ def test_the_first_failure_is_told_from_its_followers(sft, tmp_path, why, action
     assert '\nRank 0: ' in said
 
 
-def read_slowly():
-    for _ in range(20):
-        with open('/dev/zero', 'rb') as file:
-            file.read(1 << 20)
-        time.sleep(0.5)
-
-
 def compile_slowly():
     import torch
 
@@ -112,7 +106,8 @@ def compile_slowly():
 
 
 def test_slow_work_is_not_ended(sft, tmp_path):
-    setups = faults.in_step(2, compile_slowly, rank=1), faults.in_save(5, read_slowly), set_timeout_after_start_up
+    slow_save = faults.in_save(5, partial(faults.read_slowly, 10))
+    setups = faults.in_step(2, compile_slowly, rank=1), slow_save, set_timeout_after_start_up
     started = time.monotonic()
     run = train(sft, tmp_path, *setups, nodes=2, env=QUICK)
     assert len(run.losses) == 5

@@ -1,8 +1,10 @@
 """Checksums of a checkpoint's weight files: computed beside the training, and checked by all ranks before a resume."""
 
 import contextlib
+import math
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from swift_guard.checkpoint import completion
@@ -15,6 +17,7 @@ READERS = 4
 _BLOCK_BYTES = 8 << 20
 
 _tasks: dict[Path, '_Task'] = {}
+_saving = threading.Event()
 
 
 def _checksum(path: Path, cancelled: threading.Event | None = None) -> str:
@@ -40,6 +43,7 @@ class _Task(threading.Thread):
         self._sums: dict[str, str] = {}
 
     def run(self) -> None:
+        wait_until(lambda: not _saving.is_set() or self.cancelled.is_set(), math.inf)
         sizes = list((completion.marker(self._folder) or {}).get('sizes', {}).items())
         readers = [threading.Thread(target=self._read, args=(sizes[i::READERS],), daemon=True) for i in range(READERS)]
         for reader in readers:
@@ -66,6 +70,16 @@ def start(folder: Path) -> None:
         del _tasks[done]
     _tasks[folder] = _Task(folder)
     _tasks[folder].start()
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[None]:
+    """What is started in the block begins after it."""
+    _saving.set()
+    try:
+        yield
+    finally:
+        _saving.clear()
 
 
 def cancel(folder: Path) -> None:

@@ -12,11 +12,12 @@ from swift_guard.log import logger
 SHOW_EVERY_SECONDS = 10
 
 
-def _open_bars() -> list[str]:
+def open_bars() -> list[str]:
+    """tqdm lists a bar before it has filled it in, and never fills in one that is disabled."""
     from tqdm import tqdm
 
-    bars = list(getattr(tqdm, '_instances', ()))
-    return [f'{bar.desc.rstrip(": ")} {bar.n}' + (f'/{bar.total}' if bar.total else '') for bar in bars]
+    bars = [bar for bar in list(getattr(tqdm, '_instances', ())) if {'desc', 'n', 'total'} <= vars(bar).keys()]
+    return sorted(f'{str(bar.desc).rstrip(": ")} {bar.n}' + (f'/{bar.total}' if bar.total else '') for bar in bars)
 
 
 @contextlib.contextmanager
@@ -27,7 +28,7 @@ def publishing(store: Store, activity: str) -> Iterator[None]:
     def publish() -> None:
         while not done.wait(SHOW_EVERY_SECONDS / 5):
             with contextlib.suppress(RuntimeError):  # a lost store is the sentinel's to report
-                state = ', '.join([f'{time.monotonic() - start:.0f} s', *_open_bars()])
+                state = ', '.join([f'{time.monotonic() - start:.0f} s', *open_bars()])
                 store.set(key, f'Waiting for {identity.rank_name()}, which is {activity}: {state}')
 
     threading.Thread(target=publish, daemon=True).start()

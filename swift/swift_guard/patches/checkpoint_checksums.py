@@ -28,6 +28,13 @@ def compute_afterwards(original: Callable[..., Any], checkpoint_dir: str) -> Any
     return link
 
 
+@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.save_checkpoint')
+def leave_the_disk_to_the_save(original: Callable[..., None], self: Any) -> None:
+    """Upstream deletes old checkpoints after it has moved its link."""
+    with checksums.held_back():
+        original(self)
+
+
 @PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.call_event')
 def keep_out_of_a_callbacks_way(original: Callable[..., None], self: Any, event: str, **kwargs: Any) -> None:
     """It may be deleting the checkpoint, and would fail on a file that comes back."""

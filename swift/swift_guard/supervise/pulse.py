@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from swift_guard.cluster.progress import open_bars
 from swift_guard.supervise import flight_recorder, stacks
 from swift_guard.supervise.board import Board
 
@@ -39,14 +40,8 @@ def _stacks() -> dict[int, stacks.Stack]:
             gc.enable()
 
 
-def _progress_bars() -> list[float]:
-    from tqdm import tqdm
-
-    return sorted(bar.n for bar in list(getattr(tqdm, '_instances', ())))
-
-
 def _beat(board: Board, main_thread: int, done: threading.Event, check: Callable[[], None]) -> None:
-    bars: list[float] = []
+    bars: list[str] = []
     while not done.wait(SECONDS):
         with contextlib.suppress(Exception):  # other threads change what this one reads
             check()
@@ -59,7 +54,7 @@ def _beat(board: Board, main_thread: int, done: threading.Event, check: Callable
                     board.write('collective', flight_recorder.pending_collective())
                 finally:
                     board.collective_wanted = False
-            if bars != (bars := _progress_bars()):
+            if bars != (bars := open_bars()):
                 board.beats += 1
 
 

@@ -14,6 +14,7 @@ from swift_guard.cluster.clock import wait_until
 from swift_guard.supervise import leftovers, mailbox
 
 LAST_WORDS_SECONDS = 20  # for the watchdogs to report
+RESTART_GRACE_SECONDS = 5
 _WELL, _BADLY = b'0', b'1'
 
 
@@ -50,7 +51,8 @@ def replacing_the_ranks() -> Iterator[None]:
     yield
     ending = [each for each in earlier if not (leftovers.is_ours(each) or leftovers.may_live_on(each, False))]
     leftovers.announce_the_end_of(ending)
-    _signal([each for each in ending if each.is_running()], signal.SIGKILL)
+    _signal([each for each in ending if each.is_running()], signal.SIGTERM)
+    _signal(psutil.wait_procs(ending, timeout=RESTART_GRACE_SECONDS)[1], signal.SIGKILL)
 
 
 def _reap(folder: str, script: str, pipe: int) -> None:
