@@ -14,9 +14,9 @@ from torch.distributed import TCPStore
 
 from swift_guard.cluster.link import Link
 from swift_guard.supervise import verdict
-from swift_guard.supervise.inquiry import Inquiry
+from swift_guard.supervise.diagnosis import Diagnosis
+from swift_guard.supervise.inspector import RUNNING, RankStatus
 from swift_guard.supervise.watchdog import check_in, tick_seconds
-from swift_guard.supervise.witness import RUNNING, Account
 
 RANKS, SECONDS = 1024, 20
 TICK = tick_seconds(RANKS)
@@ -40,13 +40,13 @@ def tick_for_a_while(link: Link) -> list[float]:
 
 
 def answer_an_alarm(rank: int, link: Link) -> str:
-    inquiry = Inquiry(link, 'alarm', RANKS, TICK / 4, patience=30)
+    diagnosis = Diagnosis(link, 'alarm', RANKS, TICK / 4, patience=30)
     collective = '' if rank == 5 else 'all_reduce'
-    inquiry.testify(Account(rank, f'node {rank // 8}', RUNNING, 'training', 9, collective=collective, stack=STACK))
+    diagnosis.submit(RankStatus(rank, f'node {rank // 8}', RUNNING, 'training', 9, collective=collective, stack=STACK))
     if rank == 0:
-        inquiry.judge({'kind': verdict.HANG, 'seconds': 3600, 'rank': 0})
-    inquiry.summary()
-    return '' if rank % 8 else inquiry.report()['verdict']
+        diagnosis.judge({'kind': verdict.HANG, 'seconds': 3600, 'rank': 0})
+    diagnosis.summary()
+    return '' if rank % 8 else diagnosis.report()['verdict']
 
 
 def main() -> None:

@@ -108,5 +108,5 @@ def compare(folder: Path) -> None:
         seconds[name] = (found := result_of(job)).seconds
         share = needed / found.seconds / peak
         print(f'  {name:28}{tokens / found.seconds:8,.0f} tokens/s  {share:4.0%} of peak  {found.peak / MIB:6,.0f} MiB')
-    best, rival = (min(t for name, t in seconds.items() if ('megatron' in name) == own) for own in (True, False))
-    print(f'  {rival / best:.2f} times as many tokens a second as the fastest other trainer')
+    best, other = (min(t for name, t in seconds.items() if ('megatron' in name) == own) for own in (True, False))
+    print(f'  {other / best:.2f} times as many tokens a second as the fastest other trainer')

@@ -2,11 +2,12 @@
 
 import sys
 
-from swift_guard import mode, record, settings
+from swift_guard import record, settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
 from swift_guard.patches import PATCHES, check_disabled_names
+from swift_guard.patches.launcher import mode
 from swift_guard.patching import Hooks
 from swift_guard.patching.importer import SwiftGuardFinder, installed_finder
 from swift_guard.patching.versions import (

@@ -11,7 +11,7 @@ from typing import Any
 
 import swift_guard
 from swift_guard import settings
-from swift_guard.cluster import roll_call
+from swift_guard.cluster import node_facts
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
 from swift_guard.patching import Hooks, Patch
@@ -112,5 +112,5 @@ def _announce(original: Callable[..., Any], self: Any) -> Any:
     if isinstance(self, SwiftSft):
         write(self.args.output_dir)
         # Even with every fix off, so that the other nodes can tell.
-        roll_call.answer({'versions': versions(), 'patches': active_patches(), 'settings': settings.values()})
+        node_facts.answer({'versions': versions(), 'patches': active_patches(), 'settings': settings.values()})
     return original(self)

@@ -161,7 +161,7 @@ def pause_the_whole_job(folder):
     def pause():
         if not (folder.parent / 'paused').exists():
             (folder.parent / 'paused').touch()
-            time.sleep(2)  # every sentinel has started
+            time.sleep(2)  # every heartbeat process has started
             ranks = [psutil.Process(pid) for pid in signed_in(folder)]
             pids = ' '.join(str(each.pid) for rank in ranks for each in (rank, *rank.children()))
             subprocess.run(['sh', '-c', f'kill -STOP {pids}; sleep 7; kill -CONT {pids}'], start_new_session=True)

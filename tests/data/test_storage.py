@@ -13,7 +13,7 @@ from tests.harness.preparing import before_each_row, caches, prepare, sign_in, s
 from tests.harness.ranks import in_process
 from tests.harness.training import without
 from tests.harness.waiting import wait_until
-from tests.regression.test_dataset_once import export_cached
+from tests.regression.data.test_dataset_once import export_cached
 
 
 def meet_the_other_leader(folder):

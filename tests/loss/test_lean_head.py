@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from swift_guard.loss import lean_head
+from swift_guard.lean_head import cross_entropy
 
 
 @pytest.fixture(params=['cpu', pytest.param('cuda', marks=pytest.mark.accelerator)])
@@ -21,7 +21,7 @@ def inputs(request, monkeypatch):
 def test_it_equals_cross_entropy(inputs, at_most):
     hidden, weight, labels = inputs
     labels[1] = (hidden[1] @ weight.T).argmax()
-    actual, correct = lean_head.token_losses(hidden, weight, labels, at_most, None)
+    actual, correct = cross_entropy.token_losses(hidden, weight, labels, at_most, None)
     expected, scales = F.cross_entropy(hidden @ weight.T, labels, reduction='none'), torch.rand(40)
     assert_close(actual, expected, atol=1e-4, rtol=1e-5)
     assert_close(*(torch.autograd.grad(x, (hidden, weight), scales) for x in (actual, expected)), atol=1e-4, rtol=1e-4)
@@ -30,7 +30,7 @@ def test_it_equals_cross_entropy(inputs, at_most):
 
 def test_no_supervised_token_gives_zero_gradients(inputs):
     hidden, weight, labels = inputs
-    losses, _ = lean_head.token_losses(hidden, weight, labels.fill_(-100), 0, None)
+    losses, _ = cross_entropy.token_losses(hidden, weight, labels.fill_(-100), 0, None)
     assert not any(each.any() for each in (losses, *torch.autograd.grad(losses.sum(), (hidden, weight))))
 
 
@@ -38,7 +38,7 @@ def test_it_reads_no_value_from_the_device():
     """A meta tensor has none to read."""
     with torch.device('meta'):
         hidden, weight = torch.empty(40, 16, requires_grad=True), torch.empty(1000, 16, requires_grad=True)
-        losses, _ = lean_head.token_losses(hidden, weight, torch.empty(40, dtype=torch.long), 20, None)
+        losses, _ = cross_entropy.token_losses(hidden, weight, torch.empty(40, dtype=torch.long), 20, None)
     assert torch.autograd.grad(losses.sum(), weight)[0].shape == weight.shape
 
 
@@ -49,7 +49,7 @@ def test_it_never_waits_for_the_gpu():
         labels = torch.randint(100_000, (4096,))
     torch.cuda.set_sync_debug_mode('error')
     try:
-        lean_head.token_losses(hidden, weight, labels, 4096, None)[0].sum().backward()
+        cross_entropy.token_losses(hidden, weight, labels, 4096, None)[0].sum().backward()
         with pytest.raises(RuntimeError, match='synchroniz'):
             labels[0].item()
     finally:

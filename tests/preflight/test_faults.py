@@ -1,4 +1,4 @@
-"""`plan` names the cause of a broken command, and values that mend it."""
+"""`plan` names the cause of a broken command, and values that fix it."""
 
 import pytest
 

@@ -77,8 +77,8 @@ def test_a_job_that_does_not_fit_gets_layouts_that_do(large):
     assert (found['ok'], len(found['alternatives'])) == (False, 3)
     assert found['stages'][0]['bytes']['weights'] == 2 * 8_190_735_360  # the model's published size
     other = next(each for each in found['alternatives'] if not each['variables'])
-    mended = report('plan', {**large, **other['flags']}, '--device', 'H100', ranks=8)
-    assert (mended['ok'], max(stage['peak'] for stage in mended['stages'])) == (True, other['peak'])
+    fixed = report('plan', {**large, **other['flags']}, '--device', 'H100', ranks=8)
+    assert (fixed['ok'], max(stage['peak'] for stage in fixed['stages'])) == (True, other['peak'])
 
 
 def test_the_options_are_suggested_and_accounted_for(large):

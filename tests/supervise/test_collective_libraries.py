@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from swift_guard.supervise import activity, flight_recorder, report, verdict
-from swift_guard.supervise.witness import DEAD, RAISED
+from swift_guard.supervise.inspector import DEAD, RAISED
 from tests.harness import faults
 from tests.harness.fake_npu import on_npu
 from tests.harness.training import train
-from tests.supervise.test_reports import account
+from tests.supervise.test_reports import status
 
 AT_A_SYNC = [('/model.py', 3, 'item')]
 ABORTED = {'state': DEAD, 'signal': 'SIGABRT', 'exit_code': 134, 'stack': AT_A_SYNC}
@@ -46,25 +46,25 @@ def test_hccls_trace_is_read(monkeypatch):
 
 
 def test_a_lost_node_is_named_before_the_ranks_that_nccl_aborted():
-    judged = verdict.judge(verdict.FAILURE, 0, [account(rank, **ABORTED) for rank in range(8)], [*range(8, 16)])
+    judged = verdict.judge(verdict.FAILURE, 0, [status(rank, **ABORTED) for rank in range(8)], [*range(8, 16)])
     assert judged['verdict'].startswith('No answer from ranks 8-15')
 
 
 def test_an_abort_in_a_moving_job_is_its_cause():
-    judged = verdict.judge(verdict.FAILURE, 1, [account(0, stack=AT_A_SYNC), account(1, **ABORTED)], [])
+    judged = verdict.judge(verdict.FAILURE, 1, [status(0, stack=AT_A_SYNC), status(1, **ABORTED)], [])
     assert (judged['cause']['rank'], judged['exit_code']) == (1, 134)
 
 
 def test_ranks_that_nccl_aborted_at_its_timeout_point_at_the_one_still_running():
-    accounts = [account(rank, **ABORTED, aborted_while_idle=True) for rank in range(3)]
-    judged = verdict.judge(verdict.FAILURE, 600, [*accounts, account(3, stack=AT_A_SYNC)], [])
+    statuses = [status(rank, **ABORTED, aborted_while_idle=True) for rank in range(3)]
+    judged = verdict.judge(verdict.FAILURE, 600, [*statuses, status(3, stack=AT_A_SYNC)], [])
     assert (judged['kind'], judged['cause']['rank'], judged['exit_code']) == ('hang', 3, 124)
     assert judged['verdict'].endswith('is in item() (model.py:3); the other 3 gave up waiting.')
 
 
 def test_with_every_rank_in_the_collective_the_network_is_suspected():
-    timed_out = account(0, RAISED, followed=True, error='RuntimeError: error code is 507048', device='npu')
-    judged = report.stamped(verdict.judge(verdict.FAILURE, 1800, [timed_out, account(1)], []), 0, conclusive=True)
+    timed_out = status(0, RAISED, followed=True, error='RuntimeError: error code is 507048', device='npu')
+    judged = report.stamped(verdict.judge(verdict.FAILURE, 1800, [timed_out, status(1)], []), 0, conclusive=True)
     assert judged['exit_code'] == 1
     assert 'suspect the network. Repeat with `ASCEND_GLOBAL_LOG_LEVEL=2`' in report.render(judged)
 

@@ -1,6 +1,6 @@
 import time
 
-from swift_guard.cluster import clock
+from swift_guard.cluster import waiting
 from swift_guard.cluster.children import Helper
 
 
@@ -14,7 +14,7 @@ def test_a_helper_that_raises_says_so(capfd):
 def test_a_deadline_allows_for_a_suspension(monkeypatch):
     now = [0]
     monkeypatch.setattr(time, 'monotonic', lambda: now[0])
-    deadline = clock.Deadline(30)
+    deadline = waiting.Deadline(30)
 
     def after(seconds):
         now[0] += seconds

@@ -3,34 +3,34 @@ import json
 import pytest
 
 from swift_guard.cli.main import main
-from swift_guard.supervise import activity, board, report, verdict
-from swift_guard.supervise.witness import DEAD, RAISED, RUNNING, Account
+from swift_guard.supervise import activity, report, shared_state, verdict
+from swift_guard.supervise.inspector import DEAD, RAISED, RUNNING, RankStatus
 
 IN_ALL_REDUCE = [('/site-packages/torch/distributed/distributed_c10d.py', 9, 'all_reduce')]
 
 
-def account(rank, state=RUNNING, phase=board.TRAINING, **fields):
-    return Account(rank, f'node {rank // 8} (h)', state, phase, 7, **{'stack': IN_ALL_REDUCE, **fields})
+def status(rank, state=RUNNING, phase=shared_state.TRAINING, **fields):
+    return RankStatus(rank, f'node {rank // 8} (h)', state, phase, 7, **{'stack': IN_ALL_REDUCE, **fields})
 
 
 def test_the_flight_recorder_tells_who_waits_where_the_stack_cannot():
     at_a_sync = [('/model.py', 3, 'item')]
-    accounts = [account(rank, stack=at_a_sync, collective='' if rank == 5 else 'all_gather') for rank in range(16)]
-    assert verdict.judge(verdict.HANG, 60, accounts, [])['verdict'] == (
+    statuses = [status(rank, stack=at_a_sync, collective='' if rank == 5 else 'all_gather') for rank in range(16)]
+    assert verdict.judge(verdict.HANG, 60, statuses, [])['verdict'] == (
         'No progress for 60 s, while training, at step 7: rank 5 on node 0 (h) is in item() (model.py:3); '
         'the other 15 wait in all_gather.'
     )
 
 
 def test_a_follower_is_not_blamed_for_failing_sooner():
-    accounts = [account(0, RAISED, followed=True, time=1), account(1, DEAD, signal='SIGSEGV', exit_code=139, time=2)]
-    judged = verdict.judge(verdict.FAILURE, 0, accounts, [])
+    statuses = [status(0, RAISED, followed=True, time=1), status(1, DEAD, signal='SIGSEGV', exit_code=139, time=2)]
+    judged = verdict.judge(verdict.FAILURE, 0, statuses, [])
     assert (judged['cause']['rank'], judged['exit_code']) == (1, 139)
 
 
-@pytest.mark.parametrize('phase, kind', [(board.TRAINING, verdict.FAILURE), (board.STARTING, verdict.STALL)])
+@pytest.mark.parametrize('phase, kind', [(shared_state.TRAINING, verdict.FAILURE), (shared_state.STARTING, verdict.STALL)])
 def test_silent_ranks_end_a_stalled_job_unless_they_may_still_be_starting(phase, kind):
-    judged = verdict.judge(verdict.STALL, 60, [account(rank, phase=phase) for rank in range(8)], [8, 9, 10, 12])
+    judged = verdict.judge(verdict.STALL, 60, [status(rank, phase=phase) for rank in range(8)], [8, 9, 10, 12])
     assert judged['kind'] == kind
     assert 'No answer from ranks 8-10, 12' in judged['verdict']
 
@@ -43,12 +43,12 @@ def test_a_stall_is_measured_against_the_phases_usual_time(monkeypatch):
     def stand_still(seconds, tick=1):
         for _ in range(seconds // tick):
             now[0] += tick
-            clock.tick(board.TRAINING, moved=False)
+            clock.tick(shared_state.TRAINING, moved=False)
         return clock.unusual, clock.expired
 
-    clock.tick(board.TRAINING, moved=True)
+    clock.tick(shared_state.TRAINING, moved=True)
     stand_still(20)
-    clock.tick(board.TRAINING, moved=True)
+    clock.tick(shared_state.TRAINING, moved=True)
     assert stand_still(199) == (False, False)
     assert stand_still(2) == (True, False)
     assert stand_still(10_000, tick=10_000) == (True, False), 'a suspended node is not a hung job'
@@ -56,7 +56,7 @@ def test_a_stall_is_measured_against_the_phases_usual_time(monkeypatch):
 
 
 def test_why_finds_the_newest_conclusive_report_and_prints_no_control_characters(tmp_path, capsys):
-    failed = account(3, RAISED, error='OutOfMemoryError: CUDA out of memory \x1b[2J\nTraceback')
+    failed = status(3, RAISED, error='OutOfMemoryError: CUDA out of memory \x1b[2J\nTraceback')
     first = report.stamped(verdict.judge(verdict.FAILURE, 0, [failed], []), 3, conclusive=True)
     report.save(first, tmp_path / 'v1-20260101-000000')
     report.save({**first, 'name': '9.json', 'conclusive': False, 'verdict': 'cut off'}, tmp_path / 'v1-20260101-000000')

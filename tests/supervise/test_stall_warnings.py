@@ -8,10 +8,13 @@ import pytest
 
 from tests.harness import ROOT
 
-# Needs only psutil, so that other interpreters can run it. The pulse is quickened, and nothing else is changed.
+# Needs only psutil, so that other interpreters can run it. The stack_sampler is quickened, and nothing else is changed.
 ASK_AGAIN_AND_AGAIN = """
 import gc, os, sys, threading, time
-from swift_guard.supervise import board, pulse, stacks, witness
+from swift_guard.supervise import stacks
+from swift_guard.supervise import shared_state
+from swift_guard.supervise import stack_sampler
+from swift_guard.supervise import inspector
 
 def descend(depth):
     garbage = [threading.local()]
@@ -22,20 +25,20 @@ def backward():
     while not shared.left:
         descend(30)
 
-pulse.SECONDS = 0.002
+stack_sampler.SECONDS = 0.002
 sys.setswitchinterval(0.0005)
 gc.set_threshold(1)
-shared, dumps = board.Board.shared(), stacks.Dumps()
-asker = witness.Witness(shared, dumps)
+shared, dumps = shared_state.SharedState.shared(), stacks.Dumps()
+asker = inspector.RankInspector(shared, dumps)
 if not (child := os.fork()):
     while not shared.read('last_seen'):
         time.sleep(0.01)
-    seen = sum(bool(asker.account(idle=True, ending=False).stack) for _ in range(int(sys.argv[1])))
+    seen = sum(bool(asker.status(idle=True, ending=False).stack) for _ in range(int(sys.argv[1])))
     os.write(1, f'{seen} {len(dumps.read(dumps.requested))}'.encode())
     shared.left = True
     os._exit(0)
 dumps.install()
-with pulse.running(shared):
+with stack_sampler.running(shared):
     thread = threading.Thread(target=backward)
     thread.start()
     thread.join()

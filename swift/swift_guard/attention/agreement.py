@@ -8,7 +8,7 @@ from swift_guard.attention import backends
 from swift_guard.attention.geometry import Geometry
 from swift_guard.attention.probe import Probe, Result, on_one_node
 from swift_guard.cluster import identity
-from swift_guard.cluster.meeting import Meeting, meet
+from swift_guard.cluster.barrier import Meeting, meet
 from swift_guard.device.accelerator import get_device
 from swift_guard.errors import SwiftGuardError
 
@@ -53,7 +53,7 @@ class Selection:
                 return Choice(self.requested, False, results)
             if pinned:
                 headline = f'--attention_backend {self.requested} failed its probe, and a pinned version is never '
-                headline += 'replaced. Mend it, or pass --attention_backend flash to allow a fall-back.'
+                headline += 'replaced. Fix it, or pass --attention_backend flash to allow a fall-back.'
             else:
                 headline = 'No attention backend works on every node.'
             raise SwiftGuardError(f'{headline}\n{describe(results)}')
@@ -87,7 +87,7 @@ def _by_node(results: list[Result]) -> list[Result]:
 
 
 def describe(results: list[Result]) -> str:
-    """What happened where, a line each, and how to mend each backend that did not pass."""
+    """What happened where, a line each, and how to fix each backend that did not pass."""
     nodes = defaultdict(list)
     for result in results:
         nodes[f'{result["backend"]} {result["detail"]}'].append(result['node'])
@@ -95,7 +95,7 @@ def describe(results: list[Result]) -> str:
     return '\n'.join(
         [
             *(f'  On {", ".join(names)}: {outcome}.' for outcome, names in nodes.items()),
-            *(f'  To mend {backend}, {backends.remedy(backend)}.' for backend in broken),
+            *(f'  To fix {backend}, {backends.remedy(backend)}.' for backend in broken),
             f'  This node has {backends.stack()}. `swift-guard doctor` checks a node without starting a job.',
         ]
     )

@@ -16,7 +16,7 @@ from swift_guard import settings
 from swift_guard.attention import backends
 from swift_guard.attention.geometry import Geometry
 from swift_guard.cluster import identity
-from swift_guard.cluster.clock import wait_until
+from swift_guard.cluster.waiting import wait_until
 
 IMPORT_SECONDS = 600  # on top of the kernel's time limit: imports from a network file system can be slow
 ORPHAN_SECONDS = 86_400  # the child's own limit, should its rank die. Its timer runs on while the job is suspended
@@ -50,7 +50,7 @@ class Probe:
         path = os.pathsep.join([*filter(None, sys.path), str(Path(swift_guard.__file__).parents[1])])
         with self._log.open('w') as log:
             self._process = subprocess.Popen(
-                [sys.executable, '-m', 'swift_guard.attention.probe_child', json.dumps(request)],
+                [sys.executable, '-m', 'swift_guard.patches.attention.probe_child', json.dumps(request)],
                 env={**os.environ, **backends.environment(backend), 'PYTHONPATH': path},
                 cwd=self._folder.name,
                 stdin=subprocess.DEVNULL,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from swift_guard.checkpoint import completion
 from swift_guard.cluster import identity
-from swift_guard.cluster.clock import wait_until
+from swift_guard.cluster.waiting import wait_until
 from swift_guard.log import logger
 
 KEY, DAMAGED = 'xxh3_128', 'damaged'

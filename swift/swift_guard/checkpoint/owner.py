@@ -16,8 +16,8 @@ from typing import Any
 
 from swift_guard import settings
 from swift_guard.checkpoint.completion import read_json
-from swift_guard.cluster.clock import wait_until
 from swift_guard.cluster.identity import process_space
+from swift_guard.cluster.waiting import wait_until
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger, printable
 

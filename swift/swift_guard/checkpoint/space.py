@@ -21,7 +21,7 @@ def require_writable(folder: str) -> None:
     except OSError as error:
         raise SwiftGuardError(
             f'Cannot write to --output_dir {folder} on {identity.node_name()}: {error.strerror}. '
-            'Mend that, or choose another folder.'
+            'Fix that, or choose another folder.'
         ) from None
 
 

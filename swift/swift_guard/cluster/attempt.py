@@ -7,8 +7,8 @@ from functools import cache
 
 from swift_guard import settings
 from swift_guard.cluster import identity, link
-from swift_guard.cluster.clock import Deadline
 from swift_guard.cluster.store import Store
+from swift_guard.cluster.waiting import Deadline
 from swift_guard.errors import SwiftGuardError
 
 

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from swift_guard.cluster.clock import wait_until
+from swift_guard.cluster.waiting import wait_until
 
 PROCESS_NAME = 'swift-guard'
 

@@ -8,8 +8,8 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from swift_guard.cluster import identity
-from swift_guard.cluster.clock import Deadline
 from swift_guard.cluster.store import Store
+from swift_guard.cluster.waiting import Deadline
 
 T = TypeVar('T')
 SECONDS = 10

@@ -27,7 +27,7 @@ def publishing(store: Store, activity: str) -> Iterator[None]:
 
     def publish() -> None:
         while not done.wait(SHOW_EVERY_SECONDS / 5):
-            with contextlib.suppress(RuntimeError):  # a lost store is the sentinel's to report
+            with contextlib.suppress(RuntimeError):  # a lost store is the heartbeat's to report
                 state = ', '.join([f'{time.monotonic() - start:.0f} s', *open_bars()])
                 store.set(key, f'Waiting for {identity.rank_name()}, which is {activity}: {state}')
 

@@ -1,1 +1,1 @@
-"""Preparing datasets once and handing them over: see docs/datasets.md."""
+"""Datasets, and the cache that their stages share."""

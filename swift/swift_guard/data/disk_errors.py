@@ -37,6 +37,6 @@ def explained(caches: dict[str, str]) -> Iterator[None]:
                 if suspects:
                     raise SwiftGuardError(
                         f'Cannot write to the dataset cache {" or ".join(suspects)}: {_CAUSES[cause.errno]}. '
-                        f'Mend that, or set {" and ".join(suspects.values())} to a writable folder with free space.'
+                        f'Fix that, or set {" and ".join(suspects.values())} to a writable folder with free space.'
                     ) from error
         raise

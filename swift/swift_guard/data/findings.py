@@ -62,7 +62,7 @@ def summary(findings: list[Finding]) -> str:
 
 
 def _refusal(finding: Finding) -> SwiftGuardError:
-    return SwiftGuardError(f'{finding} Mend or remove that row, or leave --strict true out to skip such rows.')
+    return SwiftGuardError(f'{finding} Fix or remove that row, or leave --strict true out to skip such rows.')
 
 
 @dataclass

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from swift_guard import settings
-from swift_guard.cluster.clock import wait_until
+from swift_guard.cluster.waiting import wait_until
 from swift_guard.data.writer import Writer
 
 _BUILDER_LOCK = '_builder.lock'

@@ -84,15 +84,15 @@ class Writer:
 
     @contextlib.contextmanager
     def claim(self, lock_file: str) -> Iterator[None]:
-        """Announce yourself, then look for rivals: of two who overlap, at least one sees the other."""
+        """Announce yourself, then look for others: of two who overlap, at least one sees the other."""
         subject = hashlib.sha256(os.path.relpath(lock_file, self.cache).encode()).hexdigest()[:32]
         own = self._folder / f'{self.token}.{subject}.{os.getpid()}-{threading.get_ident()}'
         next_notice = time.monotonic() + 2
         try:
             while True:
                 own.touch()
-                rivals = [name for name in os.listdir(self._folder) if f'.{subject}.' in name and name != own.name]
-                if not rivals:
+                conflicts = [name for name in os.listdir(self._folder) if f'.{subject}.' in name and name != own.name]
+                if not conflicts:
                     break
                 own.unlink()
                 self._sweep()

@@ -10,7 +10,7 @@ from typing import Any
 
 from swift_guard.data import findings
 from swift_guard.errors import SwiftGuardError
-from swift_guard.supervise import usage
+from swift_guard.launcher import usage
 
 BINS, SAMPLE_TOKENS = 10, 2000
 

@@ -13,7 +13,7 @@ from swift_guard.attention.geometry import Geometry
 from swift_guard.attention.probe import IMPORT_SECONDS, Probe, Result, on_one_node
 from swift_guard.device.accelerator import device_module, device_type
 from swift_guard.patches import check_disabled_names
-from swift_guard.patches.backend_check import NO_ACCELERATOR
+from swift_guard.patches.device.backend_check import NO_ACCELERATOR
 from swift_guard.patching.installation import installation_problems
 from swift_guard.preflight import ascend
 from swift_guard.preflight.checks import Check
@@ -93,7 +93,7 @@ def _probe(installed: list[str]) -> Iterator[Check]:
     results = [_on_every_device(backend) for backend in installed]
     for backend, result in zip(installed, results, strict=True):
         if result['status'] == 'failed':
-            yield Check(backend, 'fault', f'It {result["detail"]}. To mend it, {backends.remedy(backend)}.')
+            yield Check(backend, 'fault', f'It {result["detail"]}. To fix it, {backends.remedy(backend)}.')
         elif result['status'] == 'passed':
             yield Check(backend, 'ok', 'packed attention matches fp32, forward and backward')
         else:

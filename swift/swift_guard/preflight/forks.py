@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_guard.cluster.children import children_die_with_parent
-from swift_guard.cluster.clock import Deadline
+from swift_guard.cluster.waiting import Deadline
 from swift_guard.errors import SwiftGuardError
 
 _UPSTREAM = ('/megatron/', '/mcore_bridge/', '/swift/')

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from swift_guard.errors import SwiftGuardError
+from swift_guard.launcher import usage
 from swift_guard.patching.temporary import swapped
 from swift_guard.settings import did_you_mean
-from swift_guard.supervise import usage
 
 MAX_RANKS, MAX_CONFIG_BYTES = 4096, 1 << 20
 TP, PP, CP = 'tensor_model_parallel_size', 'pipeline_model_parallel_size', 'context_parallel_size'

@@ -8,8 +8,8 @@ import time
 import psutil
 
 from swift_guard import settings
-from swift_guard.cluster.clock import Stopwatch
-from swift_guard.supervise.board import STEADY, Board
+from swift_guard.cluster.waiting import Stopwatch
+from swift_guard.supervise.shared_state import STEADY, SharedState
 
 MOVING_BYTES_A_SECOND = 100_000  # more than logs and heartbeats
 COMPILING_CORES = 0.1  # a compiler that only waits for its lock uses less
@@ -34,24 +34,24 @@ def hang_timeout(device: str) -> float:
 class Activity:
     """Busy is not moving: a rank that waits in NCCL spins at full speed."""
 
-    def __init__(self, pid: int, board: Board, interval: float) -> None:
-        self._process, self._board, self._interval = psutil.Process(pid), board, interval
+    def __init__(self, pid: int, shared: SharedState, interval: float) -> None:
+        self._process, self._shared, self._interval = psutil.Process(pid), shared, interval
         self._beats, self._sampled_at = 0, time.monotonic()
         self._sample: tuple[int, int, float] | None = None
 
     def moved(self) -> bool:
         now = time.monotonic()
-        if self._beats != (beats := self._board.beats):
+        if self._beats != (beats := self._shared.beats):
             self._beats, self._sample, self._sampled_at = beats, None, now
             return True
-        elapsed, steady = now - self._sampled_at, self._board.read('phase') in STEADY
-        if elapsed < self._interval or (steady and not self._board.compiling):
+        elapsed, steady = now - self._sampled_at, self._shared.read('phase') in STEADY
+        if elapsed < self._interval or (steady and not self._shared.compiling):
             return False
         before, self._sample, self._sampled_at = self._sample, self._measure(), now
         if before is None:
             return False
         transferred, grown, computed = (new - old for new, old in zip(self._sample, before, strict=True))
-        compiled = self._board.compiling and computed > COMPILING_CORES * elapsed
+        compiled = self._shared.compiling and computed > COMPILING_CORES * elapsed
         return compiled or max(transferred, grown) > MOVING_BYTES_A_SECOND * elapsed
 
     def _measure(self) -> tuple[int, int, float]:

@@ -1,10 +1,10 @@
-"""Keep on the board which samples a rank is training on."""
+"""Keep in the shared state which samples a rank is training on."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from swift_guard.supervise import session
+from swift_guard.supervise import rank_monitor
 
 MAX_MICRO_BATCHES, MAX_ROWS, MAX_ANSWERS, ANSWER_TOKENS = 8, 16, 4, 32
 
@@ -38,9 +38,9 @@ def show(*descriptions: str) -> None:
     """In place of all that was shown."""
     _this_step.clear()
     _this_step.extend(descriptions)
-    if session.board:
-        session.board.write('batch', '\n'.join(descriptions))
-        session.board.beats += 1
+    if rank_monitor.shared:
+        rank_monitor.shared.write('batch', '\n'.join(descriptions))
+        rank_monitor.shared.beats += 1
 
 
 def _rows(drawn: deque[list[int]]) -> str:

@@ -8,31 +8,31 @@ import signal
 import time
 from typing import NoReturn
 
+from swift_guard.cluster import mailbox
 from swift_guard.cluster.store import Store
 from swift_guard.device.accelerator import local_rank
 from swift_guard.log import logger
-from swift_guard.supervise import mailbox
-from swift_guard.supervise.board import Board
+from swift_guard.supervise.shared_state import SharedState
 
 _VISIBLE_AFTER_SECONDS = 0.05
 
 
-def due(board: Board, step: int) -> bool:
+def due(shared: SharedState, step: int) -> bool:
     """In the rank, after each step."""
-    board.passed = step  # before `hold` is read: either this rank sees the hold, or its watchdog sees this step
-    if not board.hold:
+    shared.passed = step  # before `hold` is read: either this rank sees the hold, or its watchdog sees this step
+    if not shared.hold:
         return False
-    board.waiting_at = step
-    while not board.stop_at:
+    shared.waiting_at = step
+    while not shared.stop_at:
         time.sleep(0.01)
-    return step >= board.stop_at
+    return step >= shared.stop_at
 
 
-def hold(board: Board) -> int:
+def hold(shared: SharedState) -> int:
     """The first step that the rank is sure not to go past."""
-    board.hold = True
+    shared.hold = True
     time.sleep(_VISIBLE_AFTER_SECONDS)
-    return board.waiting_at or board.passed + 1
+    return shared.waiting_at or shared.passed + 1
 
 
 def propose(store: Store, rank: int, world_size: int, step: int) -> None:

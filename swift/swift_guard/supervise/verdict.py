@@ -1,4 +1,4 @@
-"""From every rank's account to one report: who failed or is stuck, and who only followed."""
+"""From every rank's status to one report: who failed or is stuck, and who only followed."""
 
 import re
 import signal
@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from swift_guard.supervise import stacks
-from swift_guard.supervise.board import START_UP
-from swift_guard.supervise.witness import DEAD, FINISHED, RAISED, RUNNING, SUSPENDED, Account
+from swift_guard.supervise.inspector import DEAD, FINISHED, RAISED, RUNNING, SUSPENDED, RankStatus
+from swift_guard.supervise.shared_state import START_UP
 
 FAILURE, STALL, HANG, OVERDUE = 'failure', 'stall', 'hang', 'overdue'
 HUNG_EXIT_CODE = 124  # as timeout(1) gives
@@ -31,77 +31,77 @@ def spans(ranks: Iterable[int]) -> str:
     return ', '.join(str(first) if first == last else f'{first}-{last}' for first, last in runs)
 
 
-def when(account: Account) -> str:
-    return f'while {account.phase}' + (f', at step {account.step}' if account.step else '')
+def when(status: RankStatus) -> str:
+    return f'while {status.phase}' + (f', at step {status.step}' if status.step else '')
 
 
-def _name(account: Account) -> str:
-    return f'rank {account.rank} on {account.node}'
+def _name(status: RankStatus) -> str:
+    return f'rank {status.rank} on {status.node}'
 
 
-def _awaited(account: Account) -> str:
+def _awaited(status: RankStatus) -> str:
     """The collective or meeting that the rank waits in, if any."""
-    if account.state == SUSPENDED:
+    if status.state == SUSPENDED:
         return ''
-    in_the_stack = next((function for file, _, function in account.stack[:1] if _WAITS.search(file)), '')
-    return account.collective or in_the_stack
+    in_the_stack = next((function for file, _, function in status.stack[:1] if _WAITS.search(file)), '')
+    return status.collective or in_the_stack
 
 
-def _waits(account: Account) -> bool:
-    return account.state == _GAVE_UP or bool(_awaited(account))
+def _waits(status: RankStatus) -> bool:
+    return status.state == _GAVE_UP or bool(_awaited(status))
 
 
-def follows(account: Account, *, cut_off: bool) -> bool:
+def follows(status: RankStatus, *, cut_off: bool) -> bool:
     """Whether the rank failed only for want of another. NCCL does not raise then: its watchdog aborts the rank."""
-    aborted = account.signal == 'SIGABRT'
-    return account.followed or (aborted and (cut_off or account.aborted_while_idle or bool(_awaited(account))))
+    aborted = status.signal == 'SIGABRT'
+    return status.followed or (aborted and (cut_off or status.aborted_while_idle or bool(_awaited(status))))
 
 
-def _as_a_hang(accounts: list[Account]) -> list[Account]:
-    """If ranks gave up on one that never came, the accounts as they stood then. All that failed are followers."""
+def _as_a_hang(statuses: list[RankStatus]) -> list[RankStatus]:
+    """If ranks gave up on one that never came, the statuses as they stood then. All that failed are followers."""
     then = []
-    for account in accounts:
-        if account.signal == 'SIGTERM':  # by torchrun, afterwards
-            account = replace(account, state=RUNNING)
-        elif account.state in (RAISED, DEAD):
-            if _NOT_A_TIMEOUT.match(account.error):
+    for status in statuses:
+        if status.signal == 'SIGTERM':  # by torchrun, afterwards
+            status = replace(status, state=RUNNING)
+        elif status.state in (RAISED, DEAD):
+            if _NOT_A_TIMEOUT.match(status.error):
                 return []
-            account = replace(account, state=_GAVE_UP)
-        then.append(account)
-    anyone_late = any(account.state in (RUNNING, SUSPENDED) and not _waits(account) for account in then)
-    return then if anyone_late and any(account.state == _GAVE_UP for account in then) else []
+            status = replace(status, state=_GAVE_UP)
+        then.append(status)
+    anyone_late = any(status.state in (RUNNING, SUSPENDED) and not _waits(status) for status in then)
+    return then if anyone_late and any(status.state == _GAVE_UP for status in then) else []
 
 
-def _doing(account: Account, several: bool = False) -> str:
+def _doing(status: RankStatus, several: bool = False) -> str:
     verb = 'are' if several else 'is'
-    if account.state in (RAISED, DEAD):
-        return 'failed after it' if account.followed else 'failed'
-    if account.state == FINISHED:
+    if status.state in (RAISED, DEAD):
+        return 'failed after it' if status.followed else 'failed'
+    if status.state == FINISHED:
         return 'finished'
-    if account.state == _GAVE_UP:
+    if status.state == _GAVE_UP:
         return 'gave up waiting'
-    if account.state == SUSPENDED:
-        return f'{verb} suspended (SIGSTOP or a debugger), last seen in {stacks.place(account.stack)}'
-    if awaited := _awaited(account):
+    if status.state == SUSPENDED:
+        return f'{verb} suspended (SIGSTOP or a debugger), last seen in {stacks.place(status.stack)}'
+    if awaited := _awaited(status):
         return f'{"wait" if several else "waits"} in {awaited}'
-    return f'{verb} in {stacks.place(account.stack)}'
+    return f'{verb} in {stacks.place(status.stack)}'
 
 
-def _how_it_failed(account: Account) -> str:
-    if account.state == RAISED:
-        return f'raised {account.error.partition(chr(10))[0]}'
-    if not account.signal:
-        return f'exited abruptly with code {account.exit_code}, last seen in {stacks.place(account.stack)}'
-    reason = f' because {account.killed_by}' if account.killed_by else ''
-    exact = account.signal not in ('SIGKILL', 'SIGTERM')
-    return f'was killed by {account.signal}{reason}, {"in" if exact else "last seen in"} {stacks.place(account.stack)}'
+def _how_it_failed(status: RankStatus) -> str:
+    if status.state == RAISED:
+        return f'raised {status.error.partition(chr(10))[0]}'
+    if not status.signal:
+        return f'exited abruptly with code {status.exit_code}, last seen in {stacks.place(status.stack)}'
+    reason = f' because {status.killed_by}' if status.killed_by else ''
+    exact = status.signal not in ('SIGKILL', 'SIGTERM')
+    return f'was killed by {status.signal}{reason}, {"in" if exact else "last seen in"} {stacks.place(status.stack)}'
 
 
-def _stuck(accounts: list[Account]) -> tuple[Account, str]:
+def _stuck(statuses: list[RankStatus]) -> tuple[RankStatus, str]:
     """Those who wait for others come last, and the fewer that do a thing, the more suspect they are."""
-    groups: dict[str, list[Account]] = defaultdict(list)
-    for account in accounts:
-        groups[_doing(account)].append(account)
+    groups: dict[str, list[RankStatus]] = defaultdict(list)
+    for status in statuses:
+        groups[_doing(status)].append(status)
     ordered = sorted(groups.values(), key=lambda g: (g[0].state == FINISHED, _waits(g[0]), len(g), g[0].step))
     clauses: list[str] = []
     for group in ordered[:MAX_GROUPS_IN_A_VERDICT]:
@@ -110,34 +110,34 @@ def _stuck(accounts: list[Account]) -> tuple[Account, str]:
         elif len(ordered) <= 2 and group is ordered[-1]:
             who = f'the other {len(group)}' if clauses else f'all {len(group)} ranks'
         else:
-            who = f'ranks {spans(account.rank for account in group)}'
+            who = f'ranks {spans(status.rank for status in group)}'
         clauses.append(f'{who} {_doing(group[0], len(group) > 1)}')
     return ordered[0][0], '; '.join(clauses)
 
 
-def _groups(accounts: list[Account]) -> list[dict[str, Any]]:
+def _groups(statuses: list[RankStatus]) -> list[dict[str, Any]]:
     groups: dict[tuple[str, str, str], list[int]] = defaultdict(list)
-    for account in accounts:
-        groups[_doing(account), when(account), account.error or stacks.as_text(account.stack)].append(account.rank)
+    for status in statuses:
+        groups[_doing(status), when(status), status.error or stacks.as_text(status.stack)].append(status.rank)
     fewest_first = sorted(groups.items(), key=lambda group: len(group[1]))[:MAX_GROUPS]
     return [{'ranks': spans(ranks), 'doing': key[0], 'when': key[1], 'stack': key[2]} for key, ranks in fewest_first]
 
 
-def judge(kind: str, seconds: float, accounts: list[Account], silent: list[int]) -> dict[str, Any]:
-    """`seconds` is how long the job has stood still, or had to stop. `silent` ranks gave no account."""
-    accounts = [replace(account, followed=follows(account, cut_off=bool(silent))) for account in accounts]
-    failed = sorted((a for a in accounts if a.state in (RAISED, DEAD)), key=lambda a: (a.followed, a.time))
-    if failed and failed[0].followed and not silent and (before_the_timeout := _as_a_hang(accounts)):
-        kind, accounts, failed = HANG, before_the_timeout, []
-    cause: Account | None
+def judge(kind: str, seconds: float, statuses: list[RankStatus], silent: list[int]) -> dict[str, Any]:
+    """`seconds` is how long the job has stood still, or had to stop. `silent` ranks gave no status."""
+    statuses = [replace(status, followed=follows(status, cut_off=bool(silent))) for status in statuses]
+    failed = sorted((a for a in statuses if a.state in (RAISED, DEAD)), key=lambda a: (a.followed, a.time))
+    if failed and failed[0].followed and not silent and (before_the_timeout := _as_a_hang(statuses)):
+        kind, statuses, failed = HANG, before_the_timeout, []
+    cause: RankStatus | None
     gone = f'No answer from {"rank" if len(silent) == 1 else "ranks"} {spans(silent)}: their node is down or cut off.'
     if failed and not (failed[0].followed and silent):
         kind, cause = FAILURE, failed[0]
         verdict, exit_code = f'{_name(cause)} failed first, {when(cause)}: it {_how_it_failed(cause)}', cause.exit_code
-    elif silent and (kind != STALL or any(account.phase not in START_UP for account in accounts)):
+    elif silent and (kind != STALL or any(status.phase not in START_UP for status in statuses)):
         kind, cause, verdict, exit_code = FAILURE, None, gone, 1
     else:
-        cause, whereabouts = _stuck(accounts)
+        cause, whereabouts = _stuck(statuses)
         lead, exit_code = f'No progress for {seconds:.0f} s', HUNG_EXIT_CODE
         if kind == OVERDUE:
             lead, exit_code = f'No checkpoint within the grace period of {seconds:.0f} s', 128 + signal.SIGTERM
@@ -147,7 +147,7 @@ def judge(kind: str, seconds: float, accounts: list[Account], silent: list[int])
         'verdict': verdict,
         'exit_code': exit_code,
         'cause': cause and {**vars(cause), 'stack': stacks.as_text(cause.stack)},
-        'others': _groups([account for account in accounts if account is not cause]),
+        'others': _groups([status for status in statuses if status is not cause]),
         'silent': spans(silent),
-        'device': next((account.device for account in accounts if account.device), ''),
+        'device': next((status.device for status in statuses if status.device), ''),
     }

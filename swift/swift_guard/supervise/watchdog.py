@@ -11,18 +11,18 @@ import time
 from typing import Any
 
 from swift_guard import settings
-from swift_guard.cluster import identity
+from swift_guard.cluster import identity, mailbox
 from swift_guard.cluster.children import say
-from swift_guard.cluster.clock import Deadline, wait_until
+from swift_guard.cluster.heartbeat import KILL_AFTER_SECONDS
 from swift_guard.cluster.link import Link, LinkDown
-from swift_guard.cluster.sentinel import KILL_AFTER_SECONDS
 from swift_guard.cluster.store import Store
+from swift_guard.cluster.waiting import Deadline, wait_until
 from swift_guard.device.accelerator import local_rank
-from swift_guard.supervise import mailbox, report, stopping, verdict
+from swift_guard.supervise import report, stopping, verdict
 from swift_guard.supervise.activity import Activity, StallClock, hang_timeout
-from swift_guard.supervise.board import FINISHING, START_UP, Board
-from swift_guard.supervise.inquiry import Inquiry
-from swift_guard.supervise.witness import Account, Witness
+from swift_guard.supervise.diagnosis import Diagnosis
+from swift_guard.supervise.inspector import RankInspector, RankStatus
+from swift_guard.supervise.shared_state import FINISHING, START_UP, SharedState
 
 STOP = 'stop'
 MAX_ANSWER_SECONDS = 10
@@ -42,12 +42,12 @@ def check_in(store: Store, moved: bool, alarm_key: str) -> tuple[int, Any]:
 
 
 class Watchdog:
-    def __init__(self, board: Board, witness: Witness, link: Link) -> None:
-        self._board, self._witness, self._link = board, witness, link
+    def __init__(self, shared: SharedState, inspector: RankInspector, link: Link) -> None:
+        self._shared, self._inspector, self._link = shared, inspector, link
         self._rank, self._world_size = identity.rank(), identity.world_size()
         self._speaks_for_the_node = local_rank() == 0
-        self._timeout = hang_timeout(witness.device)
-        self._activity = Activity(witness.pid, board, min(5.0, (self._timeout or 40) / 16))
+        self._timeout = hang_timeout(inspector.device)
+        self._activity = Activity(inspector.pid, shared, min(5.0, (self._timeout or 40) / 16))
         self._clock = StallClock(self._timeout)
         self._progress = self._alarms = 0
         self._warned = False
@@ -55,13 +55,13 @@ class Watchdog:
 
     def run(self) -> None:
         self._watch_the_job()
-        self._board.released = True
+        self._shared.released = True
         self._watch_the_exit()
 
     def _watch_the_job(self) -> None:
         while True:
             self._sleep(tick_seconds(self._world_size))
-            if self._board.left and not self._board.raised:
+            if self._shared.left and not self._shared.raised:
                 return self._sign_off()
             try:
                 exit_code = self._tick()
@@ -73,7 +73,7 @@ class Watchdog:
 
     def _sleep(self, seconds: float) -> None:
         time.sleep(0.04)
-        wait_until(lambda: self._board.left or self._witness.failed(), seconds - 0.04, 0.04)
+        wait_until(lambda: self._shared.left or self._inspector.failed(), seconds - 0.04, 0.04)
 
     def _sign_off(self) -> None:
         with contextlib.suppress(LinkDown):
@@ -81,11 +81,11 @@ class Watchdog:
             self._link.call(lambda store: store.add('finished', 1))
 
     def _concern(self) -> dict[str, Any] | None:
-        if self._witness.failed():
-            if self._board.followed and time.time() - self._witness.failed_at < CAUSE_SPEAKS_FIRST_SECONDS:
+        if self._inspector.failed():
+            if self._shared.followed and time.time() - self._inspector.failed_at < CAUSE_SPEAKS_FIRST_SECONDS:
                 return None
             kind, seconds = verdict.FAILURE, self._clock.seconds
-        elif self._stop_by is None and self._board.can_stop and self._witness.told_to_stop():
+        elif self._stop_by is None and self._shared.can_stop and self._inspector.told_to_stop():
             kind, seconds = STOP, 0.0
         elif self._stop_by is not None and self._stop_by.passed():
             kind, seconds = verdict.OVERDUE, settings.GRACE.get()
@@ -98,7 +98,7 @@ class Watchdog:
         return {'kind': kind, 'seconds': seconds, 'rank': self._rank}
 
     def _note_progress(self, moved: bool) -> None:
-        self._clock.tick(self._board.read('phase'), moved)
+        self._clock.tick(self._shared.read('phase'), moved)
         self._warned &= not moved
 
     def _tick(self) -> int:
@@ -109,8 +109,8 @@ class Watchdog:
         progress, alarm = self._link.call(lambda store: check_in(store, moved, key))
         self._note_progress(progress != self._progress)
         self._progress = progress
-        if self._board.hold and not self._board.stop_at:
-            self._board.stop_at = self._link.call(stopping.decision)
+        if self._shared.hold and not self._shared.stop_at:
+            self._shared.stop_at = self._link.call(stopping.decision)
         if not alarm and (concern := self._concern()):
             alarm = self._link.call(lambda store: store.set_once(key, concern))
         if not alarm:
@@ -118,11 +118,11 @@ class Watchdog:
         self._alarms += 1
         return self._begin_to_stop() if alarm['kind'] == STOP else self._inquire(key, alarm)
 
-    def _account(self, *, ending: bool) -> Account:
-        return self._witness.account(idle=self._clock.seconds > IDLE_SECONDS, ending=ending)
+    def _status(self, *, ending: bool) -> RankStatus:
+        return self._inspector.status(idle=self._clock.seconds > IDLE_SECONDS, ending=ending)
 
     def _begin_to_stop(self) -> int:
-        self._stop_by, step = Deadline(settings.GRACE.get()), stopping.hold(self._board)
+        self._stop_by, step = Deadline(settings.GRACE.get()), stopping.hold(self._shared)
         self._link.call(lambda store: stopping.propose(store, self._rank, self._world_size, step))
         return 0
 
@@ -130,20 +130,20 @@ class Watchdog:
         patience = max(5.0, settings.HEARTBEAT_TIMEOUT.get())  # after a stall, silence alone ends the job
         if alarm['kind'] != verdict.STALL:
             patience = min(patience, MAX_ANSWER_SECONDS)
-        inquiry = Inquiry(self._link, key, self._world_size, tick_seconds(self._world_size) / 4, patience)
+        diagnosis = Diagnosis(self._link, key, self._world_size, tick_seconds(self._world_size) / 4, patience)
         self._warned, judges = True, alarm['rank'] == self._rank
-        inquiry.testify(self._account(ending=alarm['kind'] != verdict.STALL))
+        diagnosis.submit(self._status(ending=alarm['kind'] != verdict.STALL))
         if judges:
-            inquiry.judge(alarm)
-        summary = inquiry.summary()
+            diagnosis.judge(alarm)
+        summary = diagnosis.summary()
         if judges or self._speaks_for_the_node:  # every node keeps it: they may not share the folder
-            self._publish(inquiry.report(), aloud=self._speaks_for_the_node)
+            self._publish(diagnosis.report(), aloud=self._speaks_for_the_node)
         if summary['kind'] == verdict.STALL:
             return 0
         if summary['kind'] == verdict.OVERDUE:
             mailbox.leave(mailbox.STOPPED)
         with contextlib.suppress(LinkDown):
-            inquiry.close(summary['hearers'])
+            diagnosis.close(summary['hearers'])
         return summary['exit_code']
 
     def _tick_alone(self) -> int:
@@ -153,12 +153,12 @@ class Watchdog:
         if concern and concern['kind'] == STOP:
             self._stop_by = Deadline(settings.GRACE.get())
             return 0
-        cut_off = self._timeout and self._clock.unusual and self._board.read('phase') not in (*START_UP, FINISHING)
+        cut_off = self._timeout and self._clock.unusual and self._shared.read('phase') not in (*START_UP, FINISHING)
         if not cut_off and (not concern or concern['kind'] == verdict.STALL):
             return 0
-        account = self._account(ending=True)
-        own_fault = self._witness.failed() and not verdict.follows(account, cut_off=True)
-        judged = verdict.judge(verdict.HANG, self._clock.seconds, [account], [])
+        status = self._status(ending=True)
+        own_fault = self._inspector.failed() and not verdict.follows(status, cut_off=True)
+        judged = verdict.judge(verdict.HANG, self._clock.seconds, [status], [])
         if not own_fault:
             judged.update(kind=verdict.FAILURE, verdict=LOST_STORE, exit_code=1)
         if own_fault or self._speaks_for_the_node:
@@ -170,7 +170,7 @@ class Watchdog:
         if whole['kind'] == verdict.STALL and self._timeout:
             text += f'\nThe job will be ended after {self._timeout:g} s without progress.'
         with contextlib.suppress(OSError):  # the disk may be what failed
-            if output_dir := self._board.read('output_dir'):
+            if output_dir := self._shared.read('output_dir'):
                 report.save(whole, output_dir)
                 text += f'\nFor every rank: swift-guard why {shlex.quote(output_dir)}'
         if aloud:
@@ -178,24 +178,24 @@ class Watchdog:
 
     def _end_the_rank(self) -> None:
         """A rank that has raised gets to print its traceback. In start-up, a meeting may be about to make it raise."""
-        starting = self._board.read('phase') in START_UP and not self._clock.expired
-        seconds = KILL_AFTER_SECONDS + 5 if starting or self._board.raised else 2
-        if not wait_until(lambda: self._board.left or not self._witness.alive(), seconds):
-            self._witness.kill()
+        starting = self._shared.read('phase') in START_UP and not self._clock.expired
+        seconds = KILL_AFTER_SECONDS + 5 if starting or self._shared.raised else 2
+        if not wait_until(lambda: self._shared.left or not self._inspector.alive(), seconds):
+            self._inspector.kill()
 
     def _watch_the_exit(self) -> None:
         """Python waits for threads and children that nothing will end. A program that goes on after training may."""
-        limit = EXIT_AFTER_A_FAILURE_SECONDS if self._board.raised else self._timeout
-        self._board.write('phase', FINISHING)
-        if not self._board.raised:
+        limit = EXIT_AFTER_A_FAILURE_SECONDS if self._shared.raised else self._timeout
+        self._shared.write('phase', FINISHING)
+        if not self._shared.raised:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)  # for a program that ends its children and waits for them
-        wait_until(lambda: self._board.exiting or not self._witness.alive(), math.inf, 0.1)
+        wait_until(lambda: self._shared.exiting or not self._inspector.alive(), math.inf, 0.1)
         clock = StallClock(limit)
-        while self._witness.alive() and not clock.expired:
+        while self._inspector.alive() and not clock.expired:
             time.sleep(0.1)
             clock.tick(FINISHING, self._activity.moved())
         if clock.expired:
             say('ERROR', f'For {limit:g} s, an idle thread or child has kept {identity.rank_name()} from exiting.')
-            if not self._board.raised:
+            if not self._shared.raised:
                 mailbox.leave(mailbox.EXIT_CODE, str(verdict.HUNG_EXIT_CODE))
-            self._witness.kill()
+            self._inspector.kill()

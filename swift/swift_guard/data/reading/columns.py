@@ -17,7 +17,7 @@ def folded(key: str) -> str:
 class Plan(NamedTuple):
     layout: str
     renames: dict[str, str]
-    rivals: dict[str, list[str]]  # a meaning -> the keys that all claim it
+    conflicts: dict[str, list[str]]  # a meaning -> the keys that all claim it
 
 
 class Columns:
@@ -57,7 +57,7 @@ class Columns:
         for key, name in names.items():
             if name in meanings:
                 claims[meanings[name]].append(key)
-        rivals = {}
+        conflicts = {}
         for meaning, claimants in claims.items():
             own = 'output' if (layout, meaning) == (ALPACA, 'response') and 'output' in names.values() else meaning
             best = [key for key in claimants if names[key] == own]
@@ -65,5 +65,5 @@ class Columns:
             if len(best) == 1:
                 renames[best[0]] = meaning
             else:
-                rivals[meaning] = best
-        return Plan(layout, renames, rivals)
+                conflicts[meaning] = best
+        return Plan(layout, renames, conflicts)

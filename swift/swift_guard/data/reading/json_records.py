@@ -85,7 +85,7 @@ class _Scanner:
         return found
 
     def fail(self, problem: str) -> Malformed:
-        return Malformed(self._path, self.line, f'{problem}. Mend or remove that row.')
+        return Malformed(self._path, self.line, f'{problem}. Fix or remove that row.')
 
     def row(self) -> Record:
         if (first := self.peek()) != '{':

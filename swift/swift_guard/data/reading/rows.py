@@ -59,7 +59,7 @@ class Standardiser:
         """Exported tables have every format's columns in every row, so empty ones count only if nothing else does."""
         plan = self._columns.plan(tuple(key for key, value in fields.items() if value is not None))
         renames, doubt = dict(plan.renames), ''
-        for meaning, keys in plan.rivals.items():
+        for meaning, keys in plan.conflicts.items():
             names = ' and '.join(map(repr, keys))
             filled = [key for key in keys if fields[key] != ''] or keys
             if all(fields[key] == fields[filled[0]] for key in filled) and meaning != 'response':

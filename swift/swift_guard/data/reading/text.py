@@ -121,7 +121,7 @@ def encoding_of(path: Path, limit: float = float('inf')) -> str:
     if not marked and _first_bad_line(path, 'gb18030', limit) is None and _reads_as_chinese(path, limit):
         return 'gb18030'
     expected = marked.removesuffix('-sig').upper() if marked else 'UTF-8, and not clearly Chinese in GB18030'
-    raise Malformed(path, line, f'The text is not {expected}. Mend that line, or save the file as UTF-8.')
+    raise Malformed(path, line, f'The text is not {expected}. Fix that line, or save the file as UTF-8.')
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from swift_guard.cluster import meeting
+from swift_guard.cluster import barrier
 from swift_guard.patching.temporary import swapped
 from swift_guard.preflight import forks
 from swift_guard.preflight.job import PP, Job
@@ -25,7 +25,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _join_imagined_peers(job: Job, rank: int) -> None:
+def _join_a_fake_process_group(job: Job, rank: int) -> None:
     import torch.distributed as dist
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -45,7 +45,7 @@ def _join_imagined_peers(job: Job, rank: int) -> None:
         broadcast=_nothing,
         barrier=_nothing,
     )
-    meeting.world_size = lambda: 1
+    barrier.world_size = lambda: 1
 
 
 def _leave_out_the_weights() -> None:
@@ -126,7 +126,7 @@ def _start_a_step(trainer: Any) -> None:
 def _build(job: Job, stage: int) -> inventory.Stage:
     from swift_guard.portable import cpu_torch
 
-    _join_imagined_peers(job, stage * job.world_size // max(1, job[PP]))
+    _join_a_fake_process_group(job, stage * job.world_size // max(1, job[PP]))
     _leave_out_the_weights()
     switch_off('placement-audit')
     args = native_args = _arguments(job)

@@ -40,18 +40,18 @@ def _without_missing_weights(job: Job, warnings: list[str]) -> Job:
 
 
 def check(given: Job, sandbox: Sandbox) -> Checked:
-    """Upstream stops at its first refusal, so each later one is found by mending those before it."""
+    """Upstream stops at its first refusal, so each later one is found by fixing those before it."""
     warnings = list(traps.of_the_command(given, sandbox.environment))
-    job = mended = sandbox.open_model(_without_missing_weights(given, warnings))
+    job = fixed = sandbox.open_model(_without_missing_weights(given, warnings))
     if left_out := for_the_portable_backend(job)[1]:
         warnings.append(f'The model was built without what needs native kernels: {left_out}.')
     faults: list[Fault] = []
-    while isinstance(outcome := dry_run.stages_of([mended], sandbox)[0], Failure):
-        remedies, legal = nearest.remedies(mended, outcome, sandbox)
+    while isinstance(outcome := dry_run.stages_of([fixed], sandbox)[0], Failure):
+        remedies, legal = nearest.remedies(fixed, outcome, sandbox)
         faults.append(Fault(outcome.message, remedies))
         if legal or not remedies or len(faults) == MAX_FAULTS:
             break
-        mended = mended.changed(**remedies[0])
+        fixed = fixed.changed(**remedies[0])
     return Checked(job, [] if faults or isinstance(outcome, Failure) else outcome, faults, warnings)
 
 

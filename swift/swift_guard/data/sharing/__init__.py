@@ -1,0 +1,1 @@
+"""Preparing datasets on one rank and handing them over: see docs/datasets.md."""

@@ -1,0 +1,1 @@
+"""Tokenising each row once."""

@@ -1,0 +1,107 @@
+"""Run `template.encode` on a batch of rows, and pack what can stand in for a later call."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from swift_guard.data.findings import Unusable
+from swift_guard.patches.data import encoding_shortcuts
+
+TOKENS = '_swift_guard_tokens'
+MEDIA = ('images', 'videos', 'audios', 'objects')
+_REPEATED_ROWS = 4
+
+
+class Encoded(NamedTuple):
+    lengths: list[int] | None = None
+    packed: bytes | None = None
+    error: Exception | None = None
+
+
+class Unsupervised(Unusable):
+    pass
+
+
+def cleaned(row: dict[str, Any]) -> dict[str, Any]:
+    """Without our columns, and the empty ones that only other rows use, which upstream would take for an answer."""
+    ours = [key for key in row if key.startswith('_swift_guard')]
+    empty = [key for key, value in row.items() if value is None and key.startswith('rejected_')]
+    return {key: value for key, value in row.items() if key not in ours and key not in empty}
+
+
+def pack(encoded: Any) -> bytes | None:
+    """None unless unpacking gives the same back. Not pickle: a cache may be shared."""
+    import msgspec
+
+    try:
+        packed = msgspec.msgpack.encode(encoded)
+    except (TypeError, OverflowError):
+        return None
+    return packed if msgspec.msgpack.decode(packed) == encoded else None
+
+
+def has_media(row: dict[str, Any]) -> bool:
+    in_blocks = any(isinstance(message.get('content'), list) for message in row.get('messages') or ())
+    return in_blocks or any(value for key, value in row.items() if key.endswith(MEDIA))
+
+
+def _random_state() -> tuple[Any, ...]:
+    import numpy as np
+    import torch
+
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), keys.tobytes(), rest, torch.get_rng_state().numpy().tobytes()
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    import numpy as np
+    import torch
+
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _require_an_answer(template: Any, encoded: dict[str, Any]) -> None:
+    names = ('labels', 'chosen_labels', *['rejected_labels'] * (template.mode == 'rlhf'))
+    for name in names if template.task_type == 'causal_lm' else ():
+        labels = encoded.get(name)
+        if isinstance(labels, list) and labels.count(-100) == len(labels):
+            raise Unsupervised('It has no supervised token')
+
+
+def _encode(template: Any, row: dict[str, Any], skip_media: bool) -> Encoded:
+    media = has_media(row)
+    if media and skip_media:
+        return Encoded()
+    try:
+        if template.mode == 'rlhf' and not any(key.startswith('rejected_') for key in row):
+            raise Unusable('It has no rejected answer')
+        encoded = template.encode(row, return_length=True)
+        _require_an_answer(template, encoded)
+        lengths = encoded['lengths']
+    except Exception as error:
+        return Encoded(error=error)
+    # With unused columns kept, the result holds the row as it is at the time of the call.
+    return Encoded(lengths, pack(encoded) if template.remove_unused_columns and not media else None)
+
+
+def still_encodes_to(template: Any, row: dict[str, Any], packed: bytes) -> bool:
+    return _encode(template, row, skip_media=False).packed == packed
+
+
+def encode_batch(template: Any, rows: list[dict[str, Any]], skip_media: bool) -> list[Encoded]:
+    """Nothing is packed if the template drew a random number, or if upstream's own path gives other tokens."""
+    before = _random_state()
+    with encoding_shortcuts.taken(template):
+        results = [_encode(template, row, skip_media) for row in rows]
+    stored = [(row, result.packed) for row, result in zip(rows, results, strict=True) if result.packed]
+    if _random_state() == before and all(still_encodes_to(template, *each) for each in stored[:_REPEATED_ROWS]):
+        return results
+    return [result._replace(packed=None) for result in results]

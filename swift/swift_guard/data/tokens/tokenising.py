@@ -1,0 +1,124 @@
+"""Tokenise a dataset once: the rows that can train, with their lengths and, where that is safe, their tokens."""
+
+import multiprocessing
+from collections.abc import Generator, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from swift_guard.cluster.children import children_die_with_parent
+from swift_guard.data import cache
+from swift_guard.data.findings import Finding, Findings
+from swift_guard.data.reading.source import PLACE, ROW_BITS
+from swift_guard.data.tokens import encoder, token_key
+from swift_guard.data.tokens.encoder import TOKENS
+from swift_guard.log import logger
+
+BATCH_ROWS = 500
+CHECKED_ROWS = 16
+
+
+@dataclass
+class _Work:
+    dataset: Any
+    template: Any
+    lazy: bool
+    batch_rows: int
+
+    def batch(self, start: int) -> tuple[Any, list[Finding]]:
+        import pyarrow as pa
+        from datasets import Features, List, Value
+
+        table = self.dataset.with_format('arrow')[start : start + self.batch_rows]
+        features = self.dataset.features  # a copy at each use
+        rows = [features.decode_example(row) for row in table.to_pylist()]
+        results = encoder.encode_batch(self.template, list(map(encoder.cleaned, rows)), skip_media=self.lazy)
+        findings, kept = [], []
+        for index, (row, result) in enumerate(zip(rows, results, strict=True)):
+            if result.error:
+                line, number = divmod(row[PLACE], 1 << ROW_BITS) if row.get(PLACE) else (None, start + index + 1)
+                findings.append(Finding.of(result.error, row.get('dataset') or 'the dataset', line, number))
+            # Lazily, upstream puts a random row in the place of one that fails, and the run's length depends on that.
+            if not result.error or (self.lazy and not isinstance(result.error, encoder.Unsupervised)):
+                kept.append(index)
+        old = {name: feature for name, feature in features.items() if name not in (PLACE, 'lengths')}
+        schema = Features({**old, 'lengths': List(Value('int64')), TOKENS: Value('large_binary')}).arrow_schema
+        table = table.select(list(old)).take(pa.array(kept, pa.int64()))
+        new = [
+            pa.array([results[index][slot] for index in kept], schema.field(len(old) + slot).type) for slot in (0, 1)
+        ]
+        return pa.Table.from_arrays([*table.columns, *new], schema=schema), findings
+
+
+_work: _Work | None = None  # forked workers inherit it, so the template need not be picklable
+
+
+def _batch(start: int) -> tuple[Any, list[Finding]]:
+    assert _work
+    return _work.batch(start)
+
+
+@contextmanager
+def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
+    with children_die_with_parent(), ProcessPoolExecutor(count, multiprocessing.get_context('fork')) as pool:
+        try:
+            yield pool
+        except BaseException:
+            for process in list(pool._processes.values()):  # the pool itself would wait for them
+                process.kill()
+            raise
+
+
+def _tables(work: _Work, processes: int, findings: Findings) -> Generator[Any, None, None]:
+    from tqdm import tqdm
+
+    global _work
+    _work, starts = work, range(0, len(work.dataset), work.batch_rows)
+    with ExitStack() as stack:
+        batches: Iterator[tuple[Any, list[Finding]]] = map(_batch, starts)
+        if min(processes, len(starts)) > 1:
+            batches = stack.enter_context(_workers(min(processes, len(starts)))).map(_batch, starts)
+        bar = stack.enter_context(tqdm(total=len(work.dataset), desc='Tokenising', unit=' rows'))
+        for table, found in batches:
+            for finding in found:
+                findings.drop(finding)
+            bar.update(min(work.batch_rows, bar.total - bar.n))
+            yield table
+    _work = None
+
+
+def is_plain(dataset: Any) -> bool:
+    """A custom loader may give a stream, or rows that are transformed as they are read."""
+    from datasets import Dataset
+
+    return isinstance(dataset, Dataset) and dataset.format['type'] is None
+
+
+def without_places(dataset: Any) -> Any:
+    return dataset.remove_columns(PLACE) if PLACE in (getattr(dataset, 'column_names', None) or ()) else dataset
+
+
+def _is_current(tokenised: Any, template: Any) -> bool:
+    """The key cannot know of a date in a prompt, a variable or a module that a plugin imports."""
+    rows = (tokenised[index] for index in range(0, len(tokenised), max(1, len(tokenised) // CHECKED_ROWS)))
+    return all(encoder.still_encodes_to(template, encoder.cleaned(row), row[TOKENS]) for row in rows if row[TOKENS])
+
+
+def tokenised(dataset: Any, template: Any, args: Any, *, reuse: bool) -> tuple[Any, Findings]:
+    """The caller announces the findings."""
+    lazy = bool(args.lazy_tokenize)
+    inputs = token_key.of_rows(dataset), token_key.of_template(template, args.external_plugins), lazy
+    entry = cache.Entry(cache.TOKENS, f'{dataset[0].get("dataset")} ({template.template_meta.template_type})', *inputs)
+    # Media files can change behind their names.
+    reuse &= lazy or args.load_from_cache_file or not any(name.endswith(encoder.MEDIA) for name in dataset.column_names)
+    with encoder.random_state_kept():
+        if reuse and (findings := entry.findings()) and _is_current(stored := entry.open(), template):
+            logger.info(f'Reusing the tokens of {len(stored)} rows from {entry.folder}.')
+            return stored, findings
+        findings = Findings(strict=args.strict)
+        processes = args.dataset_num_proc or 1
+        work = _Work(dataset, template, lazy, min(BATCH_ROWS, -(-len(dataset) // processes)))
+        with entry.writing(findings), closing(_tables(work, processes, findings)) as tables:
+            entry.write(tables)
+    return entry.open(), findings

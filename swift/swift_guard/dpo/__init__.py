@@ -1,0 +1,1 @@
+"""The reference model and the losses of DPO and KTO."""

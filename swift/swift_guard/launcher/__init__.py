@@ -1,0 +1,1 @@
+"""The `megatron` command: checking its usage, running its ranks and clearing up after them."""

@@ -1,0 +1,1 @@
+"""The loss without all the logits: see docs/performance.md."""

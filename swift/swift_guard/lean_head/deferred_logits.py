@@ -1,0 +1,103 @@
+"""Fit the lean head between Megatron's output layer and its loss."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from swift_guard.lean_head.cross_entropy import IGNORED, token_losses
+from swift_guard.patching.temporary import swapped
+
+
+@dataclass(frozen=True)
+class Supervised:
+    """Counted on the host, for this rank's part of a micro-batch."""
+
+    tokens: int
+    sequences: int
+
+    @classmethod
+    def count(cls, args: Any, data: dict[str, Any]) -> 'Supervised':
+        from mcore_bridge.utils import split_cp_inputs
+        from swift.megatron.utils import get_packed_seq_params
+
+        labels, bounds = data['labels'].roll(-1, -1), None
+        if args.padding_free:
+            positions = data['position_ids'] if data.get('text_position_ids') is None else data['text_position_ids']
+            bounds = get_packed_seq_params(args, positions).cu_seqlens_q
+        if args.context_parallel_size > 1:
+            labels = split_cp_inputs(labels, bounds, -1, args.cp_partition_mode)
+        return cls(int((labels != IGNORED).sum()), len(labels) if bounds is None else len(bounds) - 1)
+
+    def after_shifts(self, shifts: int) -> int:
+        """MTP shifts the labels, which brings one in at the end of a sequence, or of each of a shard's two chunks."""
+        return self.tokens + 2 * shifts * self.sequences
+
+
+@dataclass
+class _Deferred:
+    """Stands in for the logits."""
+
+    hidden: Any
+    weight: Any
+    correct: Any = None
+
+
+def obstacle(model: Any) -> str | None:
+    from mcore_bridge.model import GPTModel
+    from megatron.core.tensor_parallel import ColumnParallelLinear
+
+    if model.config.task_type != 'causal_lm':
+        return f'--task_type {model.config.task_type} has no vocabulary head'
+    if type(model.output_layer) is not ColumnParallelLinear or model.output_layer.bias is not None:
+        return 'the output layer has an adapter, a bias or a class of its own'
+    own = ('_forward_output_layer', 'compute_language_model_loss')
+    if any(getattr(type(model), name) is not getattr(GPTModel, name) for name in own):
+        return 'this model changes its logits after the output layer'
+    if model.config.defer_embedding_wgrad_compute:
+        return "the output layer's weight gradient is deferred"
+    return None
+
+
+def _losses(model: Any, labels: Any, deferred: _Deferred, at_most: int) -> Any:
+    from megatron.core import tensor_parallel
+
+    hidden, group = deferred.hidden, model.output_layer.tp_group
+    if model.output_layer.sequence_parallel:
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
+    else:
+        hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=group)
+    # Hidden states are [tokens, batch, width], and labels [batch, tokens].
+    sharing = group if group.size() > 1 else None
+    results = token_losses(hidden.flatten(0, 1), deferred.weight, labels.T.flatten(), at_most, sharing)
+    losses, deferred.correct = (each.view(-1, len(labels)).T for each in results)
+    return losses.clone(memory_format=torch.contiguous_format)
+
+
+def _count_accepted(deferred: _Deferred, labels: Any, mask: Any, **_: Any) -> tuple[Any, Any]:
+    return (deferred.correct & mask.bool()).sum().float(), mask.bool().sum().float()
+
+
+@contextlib.contextmanager
+def deferring(model: Any, own_labels: Any, supervised: Supervised) -> Iterator[None]:
+    """The output layer is still called, as its hooks wait for its weight to be gathered."""
+    from megatron.core.transformer import multi_token_prediction as mtp
+
+    layer = model.output_layer
+
+    def defer(hidden: Any, weight: Any = None, runtime_gather_output: Any = None) -> tuple[_Deferred, None]:
+        return _Deferred(hidden, layer.weight if weight is None else weight), None
+
+    def loss(labels: Any, deferred: _Deferred) -> Any:
+        shifts = 0 if labels is own_labels else model.config.mtp_unroll_steps
+        return _losses(model, labels, deferred, supervised.after_shifts(shifts))
+
+    logs_acceptance = hasattr(mtp, '_compute_mtp_acceptance_counts')
+    with (
+        swapped(layer, forward=defer),
+        swapped(model, compute_language_model_loss=loss),
+        swapped(mtp, **({'_compute_mtp_acceptance_counts': _count_accepted} if logs_acceptance else {})),
+    ):
+        yield

@@ -1,1 +1,0 @@
-"""The reference model of DPO and KTO."""

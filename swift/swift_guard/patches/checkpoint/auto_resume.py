@@ -1,0 +1,143 @@
+import copy
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from swift_guard import settings
+from swift_guard.checkpoint import checksums, completion, job, resume
+from swift_guard.cluster import barrier, identity
+from swift_guard.cluster.store import Store
+from swift_guard.errors import SwiftGuardError
+from swift_guard.log import logger
+from swift_guard.patching import Patch
+
+PATCH = Patch(
+    'auto-resume',
+    fault='Starting the same command again begins at step 0. This fix acts only with `SWIFT_GUARD_RESUME=auto`.',
+    report='https://github.com/modelscope/ms-swift/issues/9438',
+    retire_when='ms-swift can continue from its own newest checkpoint.',
+)
+_TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
+
+_resumed: Path | None = None
+_automatic = False
+_given: dict[str, Any] = {}
+
+
+@cache
+def _settings_store() -> Store:
+    return Store.of_job('resume-setting')
+
+
+@PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments.__post_init__')
+def note_the_command(original: Callable[..., None], self: Any) -> None:
+    """Before upstream fills in and derives values, some of them from the checkpoint."""
+    global _given
+    _given = job.given(self)
+    original(self)
+
+
+@PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_megatron_args')
+def continue_the_run(original: Callable[..., None], self: Any) -> None:
+    global _resumed, _automatic
+    from swift.utils import init_process_group
+
+    origin = {name: copy.copy(getattr(self, name)) for name in job.ORIGIN}
+    job.current = job.describe(origin, vars(self), _given) if identity.is_rank_zero() else None
+    _resumed, _automatic = None, settings.RESUME.get() == 'auto'
+    init_process_group(backend=self.ddp_backend, timeout=self.ddp_timeout)  # upstream's own next step
+    if not _automatic:
+        if barrier.world_size() > 1:
+            _settings_store().set('off', identity.node_name())
+        return original(self)
+    if _resumed := _find(self):
+        # In the run's own folder, so that rotation, the best checkpoint and the logs go on too.
+        vars(self).update(resume.loading_flags(_resumed), output_dir=str(_resumed.parent), add_version=False)
+    original(self)
+    with barrier.meet('same-job') as ranks:
+        if identity.is_rank_zero():
+            _announce(self, _resumed)
+        ranks.barrier()
+
+
+def _find(args: Any) -> Path | None:
+    from swift.utils import to_abspath
+
+    if args.tuner_type == 'lora_llm':
+        raise SwiftGuardError('--tuner_type lora_llm saves only merged weights. Unset SWIFT_GUARD_RESUME.')
+    output_dir = Path(to_abspath(args.output_dir or f'megatron_output/{args.model_suffix}'))
+    damaged: dict[Path, str] = {}
+
+    def newest(_: list[Any]) -> str:
+        return str(resume.newest_whole(output_dir, args.add_version, but=damaged) or '')
+
+    with barrier.meet('resume') as ranks:
+        while name := ranks.decide(None, newest, waiting=_require_the_setting_everywhere):
+            if flaw := completion.flaw_as_a_whole(found := Path(name)):
+                raise SwiftGuardError(f'Cannot resume from {found}: {flaw}. Every node must see the same --output_dir.')
+            own = next(filter(None, (check(found) for check in resume.checks)), None)
+            if not (problem := ranks.decide(own, lambda each: next(filter(None, each), ''))):
+                return found
+            damaged[found] = problem
+            if identity.is_rank_zero():
+                logger.warning(f'Ignoring {found}: {problem}.')
+                completion.amend(found, **{checksums.DAMAGED: problem})
+        for folder, problem in damaged.items():
+            raise SwiftGuardError(
+                f'Cannot resume from {folder}: {problem}, and no sound checkpoint is before it. Restore that file, or '
+                f'move the run away to start at step 0. '
+                f'If you changed it on purpose, delete its {completion.FILE_NAME}.'
+            )
+    return None
+
+
+def _require_the_setting_everywhere() -> None:
+    if node := _settings_store().get('off'):
+        raise SwiftGuardError(f'{settings.RESUME.name} is auto here, and off on {node}. Set it alike on every node.')
+
+
+def _announce(args: Any, checkpoint: Path | None) -> None:
+    from swift.utils import check_json_format
+
+    if checkpoint:
+        job.require_same(checkpoint, check_json_format(vars(args)))
+    logger.info(f'Resuming from {checkpoint}.' if checkpoint else 'No checkpoint to resume from: starting at step 0.')
+    if lost := resume.what_is_lost(args):
+        logger.warning(f'A resume keeps the weights, step, data position and learning rate, but loses {lost}.')
+
+
+@PATCH.wraps(f'{_TRAINER}._load_checkpoint')
+def restore_step_and_schedule(original: Callable[..., None], self: Any) -> None:
+    """Upstream restores the schedule only with the optimizer, and lets LoRA's --mcore_model reset the step."""
+    original(self)
+    if _resumed:
+        self.state.iteration = completion.step_of(_resumed)
+        if not self.opt_param_scheduler.num_steps:
+            self.opt_param_scheduler.step(increment=self.state.iteration * self.args.global_batch_size)
+
+
+@PATCH.wraps(f'{_TRAINER}._prepare_data_iterator')
+def skip_what_was_streamed(original: Callable[..., Any], self: Any, *others: Any, **kwargs: Any) -> Any:
+    batches, validation = original(self, *others, **kwargs)
+    if _resumed and self.args.streaming:
+        if self.args.rlhf_type in ('grpo', 'gkd'):
+            logger.warning('The stream starts again from its beginning.')
+        else:
+            for _ in range(self.state.iteration * self.args.num_microbatches):
+                next(batches)
+    return batches, validation
+
+
+@PATCH.wraps('swift.dataset.utils:LazyLLMDataset.__init__')
+def note_that_it_may_be_resumed(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    self.swift_guard_resumable = _automatic  # on the dataset, which a spawned worker gets a copy of
+
+
+@PATCH.wraps('swift.dataset.utils:LazyLLMDataset.__getitem__')
+def replace_a_bad_row_alike_each_time(original: Callable[..., Any], self: Any, idx: Any) -> Any:
+    """Upstream takes the next of a shuffled list, and no checkpoint holds its place in that list."""
+    if getattr(self, 'swift_guard_resumable', False) and not isinstance(idx, str):
+        self._idx = int(idx) % len(self)
+    return original(self, idx)

@@ -1,0 +1,57 @@
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from swift_guard.data import disk_errors, locks
+from swift_guard.data.sharing.preparation import following
+from swift_guard.data.sources import Sources
+from swift_guard.data.writer import Writer, responsible_for
+from swift_guard.patching import Patch
+from swift_guard.patching.temporary import Overlay, swapped
+
+PATCH = Patch(
+    'dataset-cache',
+    fault='The dataset cache needs a flock that works across nodes, keeps the debris of killed runs for ever, '
+    'and reports a full or read-only disk obscurely.',
+    report='https://github.com/modelscope/ms-swift/issues/8269',
+    retire_when='`datasets` builds its cache without locks and cleans up after a kill.',
+)
+
+
+@PATCH.wraps('swift.pipelines.train.sft:SwiftSft._prepare_dataset')
+def write_safely(original: Callable[..., Any], self: Any) -> Any:
+    if following.get():
+        return original(self)
+    caches = Sources.of(self.args).caches
+    with disk_errors.explained(caches), ExitStack() as stack:
+        for cache in caches:
+            stack.enter_context(Writer(cache))
+        stack.enter_context(_claiming_locks())
+        stack.enter_context(_marking_temporary_files())
+        return original(self)
+
+
+def _claiming_locks() -> AbstractContextManager[None]:
+    from filelock import FileLock
+
+    held: dict[int, list[ExitStack]] = {}
+
+    def enter(lock: Any) -> Any:
+        stack, writer = ExitStack(), responsible_for(lock.lock_file)
+        stack.enter_context(locks.holding(lock, writer) if writer else lock.acquire())
+        held.setdefault(id(lock), []).append(stack)
+        return lock
+
+    return swapped(FileLock, __enter__=enter, __exit__=lambda lock, *_: held[id(lock)].pop().close())
+
+
+def _marking_temporary_files() -> AbstractContextManager[None]:
+    from datasets import arrow_dataset
+
+    def marked_file(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get('dir') and (writer := responsible_for(kwargs['dir'])):
+            kwargs['prefix'] = writer.temporary_prefix(kwargs['dir'])
+        return tempfile.NamedTemporaryFile(*args, **kwargs)
+
+    return swapped(arrow_dataset, tempfile=Overlay(tempfile, NamedTemporaryFile=marked_file))

@@ -1,0 +1,91 @@
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from swift_guard import settings
+from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.data import findings, options
+from swift_guard.data.tokens.known_code import foreign_file
+from swift_guard.log import warn_once
+from swift_guard.patching import Patch
+from swift_guard.patching.temporary import swapped
+
+PATCH = Patch(
+    'tokenise-once',
+    fault='Every row is tokenised for its length and again at each fetch. Rows that fail are dropped with no line '
+    'number, and rows with nothing to learn are trained on.',
+    retire_when='ms-swift keeps the tokens, and lists what it drops.',
+)
+_PIPELINE = 'swift.pipelines.train.sft:SwiftSft'
+
+
+@PATCH.wraps('swift.arguments.base_args.base_args:BaseArguments._init_lazy_tokenize')
+def note_the_default(original: Callable[..., None], self: Any) -> None:
+    if self.lazy_tokenize is None:
+        options.note_default(self, 'lazy_tokenize')
+    original(self)
+
+
+def _applies(pipeline: Any) -> bool:
+    args = pipeline.args
+    asked_for_lazy = args.lazy_tokenize and not options.is_default(args, 'lazy_tokenize')
+    # An exported dataset may be loaded with another template.
+    others = args.streaming or args.truncation_strategy == 'split' or getattr(args, 'to_cached_dataset', False)
+    if asked_for_lazy or others or getattr(args, 'rlhf_type', None) in ('grpo', 'gkd'):
+        return False
+    if settings.STORE_TOKENS.get() == 'always' or not (file := foreign_file(pipeline.template, args.external_plugins)):
+        return True
+    if is_rank_zero():
+        warn_once(
+            f'Rows are tokenised at each fetch, as in stock ms-swift, because the template runs code from {file}. '
+            f'If a row always gives the same tokens, {settings.STORE_TOKENS.name}=always is faster.'
+        )
+    return False
+
+
+@PATCH.wraps(f'{_PIPELINE}._prepare_dataset')
+def keep_the_tokens(original: Callable[..., Any], self: Any) -> Any:
+    if not _applies(self):
+        return original(self)
+    token = options.places_wanted.set(True)
+    try:
+        with findings.listed_in(self.args.output_dir), swapped(self, _encode_dataset=partial(_encode, self)):
+            return original(self)
+    finally:
+        options.places_wanted.reset(token)
+
+
+def _encode(pipeline: Any, train: Any, validation: Any, pre_process: bool = True) -> list[Any]:
+    from swift_guard.data.tokens import tokenising
+
+    args, template = pipeline.args, pipeline.template
+    if not pre_process or not all(each is None or tokenising.is_plain(each) for each in (train, validation)):
+        return type(pipeline)._encode_dataset(pipeline, *map(tokenising.without_places, (train, validation)), pre_process)
+    pipeline._save_val_dataset(tokenising.without_places(validation))
+    reuse = args.load_from_cache_file or options.is_default(args, 'load_from_cache_file')
+
+    def encode(dataset: Any, needed: bool) -> Any:
+        if dataset is None or not len(dataset):
+            return None
+        result, found = tokenising.tokenised(dataset, template, args, reuse=reuse)
+        if needed and (not len(result) or len(found.dropped) == len(dataset)):
+            raise found.nothing_left('The training data')
+        found.announce(args.strict)
+        return result if len(result) else None
+
+    with swapped(template, model=None):
+        generates = getattr(args, 'predict_with_generate', False)
+        train = encode(train, needed=not args.cached_dataset)
+        return [train, tokenising.without_places(validation) if generates else encode(validation, needed=False)]
+
+
+@PATCH.wraps(f'{_PIPELINE}._post_process_datasets')
+def fetch_the_stored_tokens(original: Callable[..., Any], self: Any, datasets: list[Any]) -> Any:
+    if not _applies(self):
+        return original(self, datasets)
+    from swift.pipelines.train import sft
+
+    from swift_guard.data.tokens.stored_tokens import StoredTokens
+
+    with swapped(sft, LazyLLMDataset=partial(StoredTokens, template=self.template)):
+        return original(self, datasets)

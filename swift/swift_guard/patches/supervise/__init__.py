@@ -1,0 +1,1 @@
+"""Hangs, crashes and pre-emption"""
