@@ -4,9 +4,12 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 NODE_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+PREVIOUS := $(VENV)-previous
+QUICK := device/test_device_placement.py data/test_dataset_once.py attention/test_flash_attn_single_load.py \
+	attention/test_varlen_check.py
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-quick test-previous test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -26,6 +29,19 @@ demo-dpo: install
 
 test: install
 	$(BIN)/python -m pytest -n 2
+
+# The three core fixes and the patch engine.
+test-quick: install
+	$(BIN)/python -m pytest -n 2 tests/patching/test_hooks.py tests/patching/test_declarations.py \
+		$(addprefix tests/regression/,$(QUICK))
+
+# A thin environment over the usual one, with that release and the transformers that it asks for.
+test-previous: install
+	$(BIN)/python -m venv --without-pip $(PREVIOUS)
+	echo $(abspath $(VENV))/lib/python*/site-packages > $$(echo $(PREVIOUS)/lib/python*/site-packages)/usual.pth
+	ln -sfn $(abspath $(VENV))/fixtures $(PREVIOUS)/fixtures
+	$(PREVIOUS)/bin/python -m pip install --quiet ms-swift==4.5.3 -e .
+	PATH=$(abspath $(PREVIOUS))/bin:$$PATH $(PREVIOUS)/bin/python -m pytest -n 2 tests/regression
 
 test-py312:
 	$(MAKE) test PYTHON=$(PYTHON312) VENV=.venv-py312
@@ -101,6 +117,8 @@ lint: install
 
 docs: install
 	$(BIN)/python scripts/generate_docs.py
+	$(BIN)/python -m scripts.record_tested --fresh
+	PYTHONPATH='$(VENV)/fixtures/ms-swift==4.5.3' $(BIN)/python -m scripts.record_tested
 
 # Uses the machine's own stack when there is no .venv: a GPU node has the kernels that matter.
 gpu-check:

@@ -1,35 +1,21 @@
 """Say in Markdown which patches no longer fit the installed upstream, and which may have lost their fault.
 
-For a throw-away environment: it relabels the installed ms-swift as the supported release, so that the patches apply.
+For a throw-away checkout: it records the installed ms-swift as tested, so that every patch applies.
 """
 
-import os
 import re
 import subprocess
 import sys
 import tempfile
-from importlib import import_module, metadata
-from pathlib import Path
 from xml.etree import ElementTree
 
-from swift_guard.patches import PATCHES
-from swift_guard.patching.versions import MS_SWIFT
+from scripts.record_tested import record
+from swift_guard import activation
+from swift_guard.patching import fit
+from swift_guard.patching.versions import installed_version
+from swift_guard.preflight import changes
 
 _SHOWS_THE_FAULT = re.compile(r'stock|\bOFF\b|without\(')
-
-
-def drifted() -> dict[str, str]:
-    """Patch -> why. Upstream must have been imported with the patches off, or it would stop at the first."""
-    import_module('swift.megatron')
-    found = {}
-    for patch in PATCHES:
-        for wrap in patch.wrapped if patch.versions.match() or patch.versions is MS_SWIFT else ():
-            try:
-                if not wrap.module.startswith(('transformer_engine', 'mindspeed')):
-                    wrap.apply(import_module(wrap.module))
-            except Exception as error:
-                found[patch.name] = str(error).partition('. Install')[0]
-    return found
 
 
 def failing_regression_tests() -> dict[str, str]:
@@ -49,27 +35,15 @@ def failing_regression_tests() -> dict[str, str]:
     return found
 
 
-def relabel(distribution: metadata.Distribution) -> None:
-    (file,) = (Path(str(file.locate())) for file in distribution.files or () if file.name == 'METADATA')
-    text = file.read_text(encoding='utf-8').replace(
-        f'\nVersion: {distribution.version}', f'\nVersion: {MS_SWIFT.first}'
-    )
-    file.write_text(text, encoding='utf-8')
-    # We read the first such line, and Python keeps the last.
-    source = Path(str(distribution.locate_file('swift/version.py')))
-    source.write_text(f"__version__ = '{MS_SWIFT.first}'\n" + source.read_text(encoding='utf-8'), encoding='utf-8')
-
-
 def main() -> None:
-    installed = metadata.distribution(MS_SWIFT.distribution)
-    print(f'## Patches against ms-swift {installed.version}\n', flush=True)
-    os.environ.update(SWIFT_GUARD_DEVICE='cpu', SWIFT_GUARD_DISABLE='all')
-    if found := drifted():
+    print(f'## Patches against ms-swift {installed_version("ms-swift")}\n', flush=True)
+    if found := activation.misfits() + fit.misfits([changes.PREPARING, changes.CHECKING]):
         print('These have drifted. Which can retire is tested once they fit again.\n')
     else:
-        relabel(installed)
-        found = failing_regression_tests()
-    print('\n'.join(f'- `{name}`: {why}' for name, why in found.items()) or 'Every patch fits and is still needed.')
+        print(activation.caution() or '', end='\n\n', flush=True)
+        record()
+        found = [f'`{name}`: {why}' for name, why in failing_regression_tests().items()]
+    print('\n'.join(f'- {line}' for line in found) or 'Every patch fits and is still needed.')
     sys.exit(bool(found))
 
 

@@ -1,11 +1,14 @@
 """Write the pages of docs/ that come from the declarations. With --check, only compare."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from swift_guard import settings
 from swift_guard.checkpoint import changeable
-from swift_guard.patches import PATCHES
+from swift_guard.patches import AREAS
+from swift_guard.patching import Patch
+from swift_guard.patching.declarations import spelled_out
 from swift_guard.supervise.remedies import ON_AN_NPU, REMEDIES
 
 DOCS = Path(__file__).parents[1] / 'docs'
@@ -19,12 +22,32 @@ def patches_page() -> str:
         '`swift-guard patches` shows which of these apply on your machine. `SWIFT_GUARD_DISABLE=name,name` switches',
         'some off, and `SWIFT_GUARD_DISABLE=all` gives stock behaviour.',
     ]
-    for patch in PATCHES:
-        lines += ['', f'## {patch.name}', '', patch.fault, '', f'- Applies to: `{patch.versions}`']
-        lines += [f'- Report: <{patch.report}>'] if patch.report else []
-        lines += [f'- Can retire when: {patch.retire_when}', '- Changes:']
-        lines += [f'  - `{target}`' for target in patch.targets()]
+    for area, patches in AREAS.items():
+        lines += ['', f'## {import_module(f"swift_guard.patches.{area}").__doc__}']
+        lines += [line for patch in patches for line in entry(area, patch)]
     return '\n'.join(lines)
+
+
+def entry(area: str, patch: Patch) -> list[str]:
+    file = patch.name.replace('-', '_')
+    links = f'[Source](../swift/swift_guard/patches/{area}/{file}.py), '
+    links += f'[test](../tests/regression/{area}/test_{file}.py)'
+    names = {
+        'Changes': [*patch.targets(), *spelled_out(patch.swaps)],
+        'Acts where this is as tested': spelled_out(patch.fault_in),
+    }
+    facts = [
+        f'{links}, [report]({patch.report})' if patch.report else links,
+        f'Applies to: `{patch.versions}`',
+        *([f'Turned on by: `{patch.setting[0].name}={patch.setting[1]}`'] if patch.setting else []),
+        *(f'Needs `{other.name}`: {reason}.' for other, reason in patch.requires.items()),
+        *(f'Runs outside `{other}`: {reason}.' for other, reason in patch.outside.items()),
+        f'Can retire when: {patch.retire_when}',
+    ]
+    for title, found in names.items():
+        required = [f'`{name}`' for name in dict.fromkeys(found) if not name.endswith('?')]
+        facts += [f'{title}: {", ".join(required)}'] if required else []
+    return ['', f'### {patch.name}', '', patch.fault, '', *(f'- {fact}' for fact in facts)]
 
 
 def settings_page() -> str:
@@ -56,8 +79,8 @@ def troubleshooting_page() -> str:
         '|---|---|',
         *(f'| `{cuda}` | `{npu}` |' for cuda, npu in ON_AN_NPU.items()),
     ]
-    for remedy in REMEDIES:
-        lines += ['', f'## {remedy.message}', '', remedy.advice]
+    for message, (_, advice) in REMEDIES.items():
+        lines += ['', f'## {message}', '', advice]
     return '\n'.join(lines)
 
 

@@ -1,10 +1,9 @@
 import pytest
 
 from swift_guard import SwiftGuardError, settings
-from swift_guard.patches import PATCHES
 from tests.harness import pretend_clone
 from tests.harness.nodes import run_python
-from tests.harness.training import train, without
+from tests.harness.training import patches_on, train, without
 
 
 def test_other_programs_import_nothing_of_ours():
@@ -16,22 +15,13 @@ def test_other_programs_import_nothing_of_ours():
     assert result.stdout.split() == ['[]', '1']
 
 
-@pytest.mark.parametrize('distribution, module', [('ms-swift', 'swift'), ('megatron-core', 'swift.megatron')])
-def test_an_unsupported_upstream_version_is_refused(tmp_path, distribution, module):
-    result = run_python(f'import {module}', env=pretend_clone(tmp_path, distribution, '9.0.0'))
-    assert f'{distribution} 9.0.0 is installed, but swift-guard supports {distribution}>=' in result.stderr
-
-
-def test_switching_everything_off_lets_an_unsupported_version_run(tmp_path):
-    env = {**pretend_clone(tmp_path, 'ms-swift', '9.0.0'), **without('all')}
-    assert run_python('import swift', env=env).returncode == 0
+def test_an_unsupported_megatron_is_refused(tmp_path):
+    result = run_python('import swift.megatron', env=pretend_clone(tmp_path, 'megatron-core', '9.0.0'))
+    assert 'megatron-core 9.0.0 is installed, but swift-guard supports megatron-core>=' in result.stderr
 
 
 def test_a_mistyped_patch_name_fails_on_every_import():
-    result = run_python(
-        'try: import swift\nexcept Exception: pass\nimport swift',
-        env=without('backend-chek'),
-    )
+    result = run_python('try: import swift\nexcept Exception: pass\nimport swift', env=without('backend-chek'))
     assert "'backend-chek', which is not a patch. Did you mean backend-check?" in result.stderr
 
 
@@ -43,7 +33,7 @@ def test_activate_stands_in_for_the_pth_file():
         WITHOUT_PTH + 'import swift_guard; print(swift_guard.active_patches() == [])\n'
         'swift_guard.activate(); swift_guard.activate(); print(*swift_guard.active_patches())'
     )
-    assert result.stdout.split() == ['True', *(patch.name for patch in PATCHES if patch.enabled())]
+    assert result.stdout.split() == ['True', *patches_on()]
 
 
 def test_activating_too_late_is_an_error():
@@ -64,6 +54,6 @@ def test_a_run_logs_one_line_and_writes_its_record(sft, tmp_path):
     assert 'SWIFT_GUARD_KERNEL is not a swift-guard setting' in run.job.output
     record = run.record
     assert (record['format_version'], record['device'], record['kernels']) == (1, 'cpu', 'torch')
-    assert record['versions']['ms-swift'] == '4.6.0'
+    assert record['versions']['ms-swift'] in ('4.5.3', '4.6.0')
     assert record['disabled'] == ['backend-check']
-    assert record['patches'] == [patch.name for patch in PATCHES if patch.enabled() and patch.name != 'backend-check']
+    assert record['patches'] == [name for name in patches_on() if name != 'backend-check']

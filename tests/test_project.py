@@ -3,15 +3,17 @@ import sys
 
 import pytest
 
-from swift_guard.patches import PATCHES
+from swift_guard.patches import AREAS
 from tests.harness import ROOT
-from tests.harness.ranks import in_process
+from tests.harness.checkouts import checkout
+from tests.harness.nodes import run_python
 
 
-@pytest.mark.parametrize('patch', PATCHES, ids=lambda patch: patch.name)
-def test_each_patch_has_a_regression_test_that_switches_it_off(patch):
-    source = (ROOT / f'tests/regression/test_{patch.name.replace("-", "_")}.py').read_text()
-    assert f"without('{patch.name}'" in source
+@pytest.mark.parametrize('area', AREAS)
+def test_each_patch_has_a_regression_test_that_switches_it_off(area):
+    for patch in AREAS[area]:
+        source = (ROOT / f'tests/regression/{area}/test_{patch.name.replace("-", "_")}.py').read_text()
+        assert f"without('{patch.name}'" in source
 
 
 def test_generated_docs_are_current():
@@ -19,17 +21,14 @@ def test_generated_docs_are_current():
     assert result.returncode == 0, result.stderr.decode()
 
 
-def drift_before_and_after_a_change():
-    from swift.megatron.trainers.base import BaseMegatronTrainer
-
-    from scripts.drift import drifted
-
-    before = drifted()
-    BaseMegatronTrainer._sorted_checkpoints = lambda self, folder: []
-    return before, drifted()
-
-
-def test_the_drift_report_names_a_patch_whose_target_has_changed():
-    before, after = in_process(drift_before_and_after_a_change)
-    assert before == {}
-    assert list(after) == ['whole-checkpoints']
+def test_the_drift_report_names_a_patch_whose_target_has_changed(tmp_path):
+    env = checkout(
+        tmp_path,
+        '4.7.0',
+        {'megatron/trainers/base.py': (r'_sorted_checkpoints\(self, \w+', r'_sorted_checkpoints(self, folder')},
+    )
+    report = run_python('from scripts.drift import main; main()', env=env, cwd=ROOT)
+    assert report.returncode == 1
+    (line,) = (line for line in report.stdout.splitlines() if line.startswith('- '))
+    assert 'Patch whole-checkpoints does not fit' in line
+    assert 'its parameters are (self, folder), not (self, output_dir)' in line

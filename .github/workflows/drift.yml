@@ -19,4 +19,4 @@ jobs:
           python-version: '3.12'
       - run: make install
       - run: .venv/bin/pip install --upgrade ms-swift
-      - run: .venv/bin/python scripts/drift.py >> "$GITHUB_STEP_SUMMARY"
+      - run: .venv/bin/python -m scripts.drift >> "$GITHUB_STEP_SUMMARY"

@@ -25,3 +25,14 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run
+
+  previous:
+    name: ms-swift 4.5.3
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: '3.11'
+      - run: make test-previous

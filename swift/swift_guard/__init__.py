@@ -15,7 +15,7 @@ def activate() -> None:
 
 def active_patches() -> list[str]:
     """The names of the fixes that are on in this process."""
-    return import_module('swift_guard.activation').active_patches()
+    return import_module('swift_guard.record').active_patches()
 
 
 def get_device() -> str:

@@ -5,15 +5,15 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from swift_guard.errors import SwiftGuardError
+from swift_guard.upstream import Json, T
 
 PREFIX = 'SWIFT_GUARD_'
 MAX_VALUE_LENGTH = 4096
 DEVICE_GIB = {'H200': 140, 'H100': 79, 'A100': 79, 'A800': 79, 'H20': 95, '910B': 61}  # what a program can have
 
-T = TypeVar('T')
 ALL: list['Setting[Any]'] = []
 
 
@@ -37,7 +37,7 @@ class Setting(Generic[T]):
             raise SwiftGuardError(f'{self.name} is longer than {MAX_VALUE_LENGTH} characters. Shorten or unset it.')
         try:
             return self.parse(text)
-        except ValueError:
+        except (ValueError, LookupError):
             raise SwiftGuardError(f'{self.name}={text!r} is not valid. Set it to {self.accepts}.') from None
 
 
@@ -71,7 +71,7 @@ def _seconds(name: str, default: int, meaning: str, *, or_never: bool = False) -
             raise ValueError(text)
         return float(text)
 
-    accepts = 'a number of seconds above 0, up to 1000000' + ', or `0` for never' * or_never
+    accepts = 'a number of seconds above 0, up to 1000000' + (', or `0` for never' if or_never else '')
     return Setting(name, str(default), accepts, parse, meaning)
 
 
@@ -113,9 +113,7 @@ HEARTBEAT_TIMEOUT = _seconds(
     'A node that is silent for this long, in start-up or after a stall, counts as dead. Slow work is not silence.',
 )
 FILE_WAIT = _seconds(
-    'SWIFT_GUARD_FILE_WAIT',
-    120,
-    'How long a rank waits for a dataset file that another node has written to show up.',
+    'SWIFT_GUARD_FILE_WAIT', 120, 'How long a rank waits for a dataset file that another node has written to show up.'
 )
 HANG_TIMEOUT = _seconds(
     'SWIFT_GUARD_HANG_TIMEOUT',
@@ -124,11 +122,7 @@ HANG_TIMEOUT = _seconds(
     '`HCCL_EXEC_TIMEOUT`, which is 1836 unless set.',
     or_never=True,
 )
-GRACE = _seconds(
-    'SWIFT_GUARD_GRACE',
-    600,
-    'After SIGTERM, how long the ranks have to finish their step and save.',
-)
+GRACE = _seconds('SWIFT_GUARD_GRACE', 600, 'After SIGTERM, how long the ranks have to finish their step and save.')
 LEFTOVERS = _choice(
     'SWIFT_GUARD_LEFTOVERS',
     ('auto', 'keep', 'end'),
@@ -138,6 +132,13 @@ STORE_TOKENS = _choice(
     'SWIFT_GUARD_STORE_TOKENS',
     ('known', 'always'),
     "`always` stores tokens for a plugin's template too. Set it only if a row always encodes to the same tokens.",
+)
+ENCODING = Setting(
+    'SWIFT_GUARD_ENCODING',
+    '',
+    "one of Python's names for an encoding, such as `big5` or `cp1252`",
+    lambda text: text and 'a'.encode(text).decode(text) and text.lower(),
+    'The encoding of dataset files that are not UTF-8, UTF-16 or UTF-32. Unset, only GB18030 is guessed.',
 )
 RESUME = _choice(
     'SWIFT_GUARD_RESUME',
@@ -157,8 +158,7 @@ PLAN_DEVICE = Setting(
     'What `plan` compares with. Unset, it is a 910B if `ASCEND_RT_VISIBLE_DEVICES` is set, and else an H200.',
 )
 LEAN_HEAD = _switch(
-    'SWIFT_GUARD_LEAN_HEAD',
-    'Runs the output layer and the loss on supervised tokens only, and never holds all logits.',
+    'SWIFT_GUARD_LEAN_HEAD', 'Runs the output layer and the loss on supervised tokens only, and never holds all logits.'
 )
 PRECOMPUTE_REFERENCE = _switch(
     'SWIFT_GUARD_PRECOMPUTE_REFERENCE',
@@ -166,7 +166,7 @@ PRECOMPUTE_REFERENCE = _switch(
 )
 
 
-def values() -> dict[str, Any]:
+def values() -> Json:
     """As JSON. The patches that are off are told apart."""
     return {setting.name: setting.get() for setting in ALL if setting is not DISABLE}
 
@@ -187,8 +187,5 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def unknown_variables() -> list[str]:
     """One sentence for each SWIFT_GUARD_* variable that is set but means nothing."""
     known = [setting.name for setting in ALL]
-    return [
-        f'{name} is not a swift-guard setting and has no effect.{did_you_mean(name, known)}'
-        for name in os.environ
-        if name.startswith(PREFIX) and name not in known
-    ]
+    unknown = (name for name in os.environ if name.startswith(PREFIX) and name not in known)
+    return [f'{name} is not a swift-guard setting and has no effect.{did_you_mean(name, known)}' for name in unknown]

@@ -16,6 +16,16 @@ def test_each_patch_is_listed_with_its_status(capsys, monkeypatch):
     assert 'backend-check: off' in capsys.readouterr().out
 
 
+def test_a_patch_that_would_do_nothing_is_not_called_on(capsys, monkeypatch):
+    monkeypatch.setenv('SWIFT_GUARD_DISABLE', 'watchdog')
+    monkeypatch.setenv('SWIFT_GUARD_RESUME', 'auto')
+    assert main(['patches', '--json']) == 0
+    rows = {row['name']: f'{row["status"]}: {row["reason"]}' for row in json.loads(capsys.readouterr().out)['patches']}
+    assert rows['lean-head'] == 'off: SWIFT_GUARD_LEAN_HEAD=1 turns it on.'
+    assert rows['preemption'].startswith('off: It needs watchdog')
+    assert rows['auto-resume'].startswith('on: It fits ms-swift')
+
+
 def test_listing_fails_where_the_pth_file_did_not_run():
     code = 'from swift_guard.cli.main import main; raise SystemExit(main(["patches"]))'
     result = run_python(code, flags=['-S'], env={'PYTHONPATH': ROOT / 'swift'})

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import time
 from datetime import timedelta
@@ -11,15 +12,7 @@ import psutil
 import pytest
 
 from tests.harness.nodes import Nodes
-from tests.harness.preparing import (
-    OWN_READING,
-    before_each_row,
-    caches,
-    prepare,
-    sign_in,
-    signed_in,
-    start_preparing,
-)
+from tests.harness.preparing import OWN_READING, before_each_row, caches, prepare, sign_in, signed_in, start_preparing
 from tests.harness.ranks import CPU_ENV
 from tests.harness.training import argv, without
 from tests.harness.waiting import wait_until
@@ -30,6 +23,7 @@ def test_every_rank_stops_with_the_leaders_error(chat, tmp_path):
     flags = {**chat, 'dataset': tmp_path / 'broken.jsonl'}
     stock = prepare(flags, tmp_path, nodes=2, env=without('dataset-once', *OWN_READING))
     assert 'JSON' in stock.errors[0]
+    assert re.search('Connection (closed|reset) by peer', stock.errors[1])
     assert 'JSON' not in stock.errors[1]
 
     job = prepare(flags, tmp_path, nodes=2, ranks=2)
@@ -89,7 +83,7 @@ def test_a_node_that_falls_silent_ends_the_others(chat, tmp_path, victim, messag
         survivor.join(60)
     finally:
         job.wait(0)
-    assert job.exit_codes[1 - victim]
+    assert job.exit_codes[1 - victim] in (1, -9)  # its own exit, or its heartbeat process's signal; None is a hang
     assert message in job.log(1 - victim)
 
 
@@ -143,7 +137,7 @@ def be_slow():
 
 def test_slow_work_outlasts_every_timeout_and_shows_its_progress(chat, tmp_path):
     stock = prepare(chat, tmp_path / 'stock', be_slow, nodes=2, env=without('dataset-once'))
-    assert 'Timed out' in stock.errors[1]
+    assert re.search(r'in safe_ddp_context.*dist.barrier\(.*Timed out waiting 3000ms', stock.errors[1], re.DOTALL)
 
     job = prepare(chat, tmp_path, be_slow, nodes=2, env={'SWIFT_GUARD_HEARTBEAT_TIMEOUT': 3}).succeeded()
     assert 'Waiting for rank 0 on node 0' in job.log(1)

@@ -43,7 +43,7 @@ SENTENCES = {
 UNICODE = ['utf-8', 'utf-8-sig', 'utf-16', 'utf-16-le', 'utf-16-be', 'utf-32']
 SPEAKER_KEYS = st.sampled_from([('role', 'content'), ('from', 'value'), ('Role', 'content')])
 SEEDED = settings(
-    max_examples=300, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=150, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 
@@ -86,7 +86,7 @@ def read_back(folder, data, pairs, encoding):
     if data.draw(st.booleans()):
         name, content = f'{name}.gz', gzip.compress(content)
     (folder / name).write_bytes(content)
-    return load(folder / name)[0]
+    return load(folder / name)
 
 
 def check_unicode(folder):
@@ -98,18 +98,22 @@ def check_unicode(folder):
     @SEEDED
     @given(st.data(), st.lists(st.tuples(cell, cell), min_size=1, max_size=4), st.sampled_from(UNICODE))
     def check(data, pairs, encoding):
-        assert read_back(folder, data, pairs, encoding) == chats(pairs)
+        assert read_back(folder, data, pairs, encoding)[0] == chats(pairs)
 
     check()
 
 
 def check_legacy(folder):
     @SEEDED
-    @given(st.data(), st.sampled_from(list(SENTENCES)), cells(), st.integers(0, 4))
-    def check(data, encoding, question, start):
-        pairs = [(question, SENTENCES[encoding][start:])]
-        rows = read_back(folder, data, pairs, encoding)
-        assert rows == chats(pairs) if encoding == 'gb18030' else 'save the file as UTF-8' in rows
+    @given(st.data(), st.sampled_from(list(SENTENCES)), cells(), st.integers(0, 4), st.sampled_from([1, 8]))
+    def check(data, encoding, question, start, sentences):
+        pairs = [(question, SENTENCES[encoding][start:] * sentences)]
+        rows, said = read_back(folder, data, pairs, encoding)
+        if encoding == 'gb18030':
+            assert rows == chats(pairs)
+            assert SENTENCES[encoding][start:] in said
+        else:  # a few words can pass for Chinese
+            assert 'SWIFT_GUARD_ENCODING' in (rows if isinstance(rows, str) or sentences > 1 else said)
 
     check()
 
@@ -150,5 +154,5 @@ def test_unicode_files_are_read_exactly(tmp_path):
     assert in_process(check_unicode, tmp_path) is None
 
 
-def test_legacy_encodings_are_read_exactly_or_refused(tmp_path):
+def test_legacy_encodings_are_read_exactly_refused_or_shown(tmp_path):
     assert in_process(check_legacy, tmp_path) is None

@@ -46,6 +46,7 @@ def test_the_notice_saves_and_requeues_and_scancel_is_final(cluster, submit):
     cluster.run('scancel', '--signal=TERM', number)  # to the steps only, as --signal sends it
     wait_until(lambda: cluster.job(number)['JobState'] == 'PENDING')
     assert log().count('Stopped by SIGTERM after step') == 2
+    time.sleep(5)  # Slurm refuses a start in the second in which it revoked the job's credential
     cluster.run('scontrol', 'update', f'JobId={number}', 'StartTime=now')
     wait_until(lambda: "'iteration'" in log().partition('Resuming from')[2], 400)
 

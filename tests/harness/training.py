@@ -103,6 +103,10 @@ def has_fault(patch):
     return next(each for each in PATCHES if each.name == patch).versions.match()
 
 
+def patches_on():
+    return sorted(patch.name for patch in PATCHES if patch.enabled() and patch.turned_on())
+
+
 def without(*patches):
     """The environment that switches these patches off."""
     return {'SWIFT_GUARD_DISABLE': ','.join(patches)}

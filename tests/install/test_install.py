@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from swift_guard.patches import PATCHES
-from tests.harness import ROOT
+from tests.harness import ROOT, pretend_installed
 from tests.harness.nodes import BIN, Nodes, run_python
 from tests.harness.reference import reference_history
-from tests.harness.training import argv, logged_steps
+from tests.harness.training import argv, logged_steps, patches_on
 
 REPORTING_PLUGIN = """
 import json, os, swift_guard
@@ -79,14 +78,33 @@ def test_an_install_trains_with_every_rank_patched(sft, repository, wheel, tmp_p
     for rank in (0, 1):
         report = json.loads((tmp_path / f'rank{rank}.json').read_text())
         assert Path(report['file']).is_relative_to(repository if source == 'editable' else site)
-        assert report['patches'] == [patch.name for patch in PATCHES if patch.enabled()]
+        assert report['patches'] == patches_on()
         assert report['wrapped']
+
+
+@pytest.mark.parametrize('version', ['4.5.3', '4.7.0.dev0'])
+def test_pip_leaves_an_installed_ms_swift_alone(wheel, tmp_path, version):
+    words = [
+        'install',
+        '--dry-run',
+        '--no-index',
+        '--quiet',
+        '--report',
+        '-',
+        str(wheel),
+        '--disable-pip-version-check',
+    ]
+    result = run_python(
+        f'import pip; raise SystemExit(pip.main({words}))', env=pretend_installed(tmp_path, 'ms-swift', version)
+    )
+    assert result.returncode == 0, result.stderr
+    assert {each['metadata']['name'] for each in json.loads(result.stdout)['install']} <= {'swift-guard', 'swift_guard'}
 
 
 def test_a_broken_install_stops_ms_swift_and_no_other_program(wheel, tmp_path):
     python, site = install(tmp_path / 'venv', wheel)
     assert not (site / 'transformer_engine').exists()
-    (site / 'swift_guard/patches/backend_check.py').unlink()
+    (site / 'swift_guard/patches/device/backend_check.py').unlink()
     unrelated = run_python('import json', python=python, cwd=tmp_path)
     assert (unrelated.returncode, unrelated.stderr) == (0, '')
     guarded = run_python('try: import swift\nexcept ImportError: pass', python=python, cwd=tmp_path)

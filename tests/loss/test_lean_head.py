@@ -11,7 +11,7 @@ def inputs(request, monkeypatch):
     """Four blocks, of which the last is short."""
     torch.manual_seed(0)
     for name in ('CPU_BLOCK', 'ACCELERATOR_BLOCK'):
-        monkeypatch.setattr(lean_head, name, 1)
+        monkeypatch.setattr(cross_entropy, name, 1)
     with torch.device(request.param):
         labels = torch.randint(1000, (40,)).masked_fill(torch.arange(40) % 2 == 0, -100)
         yield torch.randn(40, 16, requires_grad=True), (3 * torch.randn(1000, 16)).requires_grad_(), labels

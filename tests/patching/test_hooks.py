@@ -7,7 +7,7 @@ from textwrap import dedent
 import pytest
 
 from swift_guard import SwiftGuardError
-from swift_guard.patching import Patch, Versions
+from swift_guard.patching import Patch, Versions, fit
 from swift_guard.patching.importer import SwiftGuardFinder
 from swift_guard.patching.versions import release
 
@@ -69,13 +69,13 @@ def test_a_patch_can_be_switched_off_after_import(load, patch, monkeypatch):
     patch.wraps('vendor.core:double')(plus_one)
     vendor = load(patch)
     monkeypatch.setenv('SWIFT_GUARD_DISABLE', 'other, example')
-    assert (vendor.double(5), patch.status()) == (10, 'off')
+    assert (vendor.double(5), fit.status(patch)[0]) == (10, 'off')
 
 
 def test_a_patch_for_other_versions_does_nothing(load, patch):
     patch.versions = Versions('pytest', '0.1', '0.2')
     patch.wraps('vendor.core:double')(plus_one)
-    assert (load(patch).double(5), patch.status()) == (10, 'not applicable')
+    assert (load(patch).double(5), fit.status(patch)[0]) == (10, 'not applicable')
 
 
 @pytest.mark.parametrize(

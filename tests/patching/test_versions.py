@@ -13,7 +13,10 @@ STATUSES = """
 import json
 from swift_guard.patches import PATCHES
 from swift_guard.patching.versions import installed_version
-print(json.dumps({'release': installed_version('megatron-core'), **{each.name: each.status() for each in PATCHES}}))
+from swift_guard.patching import fit
+fit.misfit = lambda patch: None  # these clones hold nothing but their release
+found = {each.name: fit.status(each)[0] for each in PATCHES if each.versions.distribution == 'megatron-core'}
+print(json.dumps({'release': installed_version('megatron-core'), **found}))
 """
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import ROOT, real_sizes
 from tests.harness.nodes import Nodes, run_python
-from tests.harness.ranks import in_process
+from tests.harness.ranks import in_process, run_ranks
 from tests.harness.training import argv
 
 EXAMPLES = {
@@ -41,6 +41,17 @@ def test_nothing_else_in_a_script_runs():
     assert 'is skipped' in Nodes(['megatron', 'export'], env={'SWIFT_GUARD_MODE': 'plan'}).wait().succeeded().output
     refused = run_python('import swift.megatron', env={'SWIFT_GUARD_MODE': 'rehearse'})
     assert 'SWIFT_GUARD_MODE=rehearse works through the `megatron` command' in refused.stderr
+
+
+def train_without_megatron():
+    from swift.trainers import Seq2SeqTrainer
+
+    Seq2SeqTrainer.train(None)
+
+
+def test_the_other_trainers_are_refused_too():
+    (error,) = run_ranks(train_without_megatron, env={'SWIFT_GUARD_MODE': 'plan'}).errors
+    assert 'SWIFT_GUARD_MODE=plan works through the `megatron` command' in error
 
 
 @pytest.mark.long

@@ -28,7 +28,9 @@ def test_a_follower_is_not_blamed_for_failing_sooner():
     assert (judged['cause']['rank'], judged['exit_code']) == (1, 139)
 
 
-@pytest.mark.parametrize('phase, kind', [(shared_state.TRAINING, verdict.FAILURE), (shared_state.STARTING, verdict.STALL)])
+@pytest.mark.parametrize(
+    'phase, kind', [(shared_state.TRAINING, verdict.FAILURE), (shared_state.STARTING, verdict.STALL)]
+)
 def test_silent_ranks_end_a_stalled_job_unless_they_may_still_be_starting(phase, kind):
     judged = verdict.judge(verdict.STALL, 60, [status(rank, phase=phase) for rank in range(8)], [8, 9, 10, 12])
     assert judged['kind'] == kind

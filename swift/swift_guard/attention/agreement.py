@@ -92,10 +92,7 @@ def describe(results: list[Result]) -> str:
     for result in results:
         nodes[f'{result["backend"]} {result["detail"]}'].append(result['node'])
     broken = dict.fromkeys(result['backend'] for result in results if result['status'] in ('failed', 'unavailable'))
-    return '\n'.join(
-        [
-            *(f'  On {", ".join(names)}: {outcome}.' for outcome, names in nodes.items()),
-            *(f'  To fix {backend}, {backends.remedy(backend)}.' for backend in broken),
-            f'  This node has {backends.stack()}. `swift-guard doctor` checks a node without starting a job.',
-        ]
-    )
+    lines = [f'  On {", ".join(names)}: {outcome}.' for outcome, names in nodes.items()]
+    lines += [f'  To fix {backend}, {backends.remedy(backend)}.' for backend in broken]
+    lines.append(f'  This node has {backends.stack()}. `swift-guard doctor` checks a node without starting a job.')
+    return '\n'.join(lines)

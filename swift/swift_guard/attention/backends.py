@@ -1,7 +1,6 @@
 """Transformer Engine's attention backends: naming them, and making TE use one."""
 
 import sys
-from importlib import import_module
 from typing import Any
 
 from swift_guard.patching.versions import installed_version
@@ -42,16 +41,7 @@ def environment(backend: str) -> dict[str, str]:
     return {variable: str(int(family(backend) in (name, 'auto'))) for name, variable in SWITCHES.items()}
 
 
-def restrict_flash_version(backend: str) -> None:
-    if backend in FLASH_FLAGS:
-        utils = import_module(UTILS).FlashAttentionUtils
-        for other, flag in FLASH_FLAGS.items():
-            if other != backend:
-                setattr(utils, flag, False)
-    import_module(DISPATCHER)._attention_backends['backend_selection_requires_update'] = True
-
-
-def name_of(use_flash: Any, flash_version: Any, use_fused: Any, use_unfused: Any) -> str | None:
+def name_of(use_flash: bool, flash_version: Any, use_fused: bool, use_unfused: bool) -> str | None:
     if use_flash:
         return f'flash_{flash_version.major}'
     return 'fused' if use_fused else 'unfused' if use_unfused else None

@@ -5,6 +5,7 @@ import traceback
 from types import FrameType
 
 from swift_guard.attention import backends
+from swift_guard.upstream import torch
 
 # flash-attn's rotary, norm and loss kernels are not among them.
 _KERNEL_MODULES = re.compile(
@@ -16,8 +17,6 @@ _PLUMBING = ('torch.', 'flash_attn', 'swift_guard.')
 
 def explain(error: BaseException) -> str | None:
     """None for any other exception. It reads shapes only, as the device may no longer answer."""
-    import torch
-
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     kernel = [frame for frame in frames if _KERNEL_MODULES.match(_module(frame))]
     if not kernel or isinstance(error, torch.OutOfMemoryError):
@@ -56,7 +55,5 @@ def _culprit_and_remedy(callers: list[FrameType], kernel: list[FrameType]) -> tu
     if caller.startswith(('transformers.', 'transformers_modules.')):
         remedy = 'Restart with --vit_attn_impl sdpa, or rebuild flash-attn for this torch.'
         return "The vision or audio tower's flash-attention kernel", remedy
-    return (
-        f'The flash-attention kernel that {caller} called',
-        'Check those inputs, or rebuild flash-attn for this torch.',
-    )
+    remedy = 'Check those inputs, or rebuild flash-attn for this torch.'
+    return f'The flash-attention kernel that {caller} called', remedy

@@ -1,7 +1,8 @@
 """The attention problem that one rank of a job solves."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from swift_guard.upstream import Config
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Geometry:
     window: int = -1  # earlier tokens that a query sees; -1 is all of them
 
     @classmethod
-    def of(cls, config: Any, packed: bool) -> 'Geometry':
+    def of(cls, config: Config, packed: bool) -> 'Geometry':
         """From Megatron's model config."""
         tp = config.tensor_model_parallel_size
         heads = config.num_attention_heads // tp
@@ -26,12 +27,6 @@ class Geometry:
             kv_heads, sizes = heads, (key_size, key_size if packed else config.v_head_dim)
         else:
             kv_heads, sizes = max(1, config.num_query_groups // tp), (config.kv_channels, config.kv_channels)
-        return cls(
-            heads,
-            kv_heads,
-            *sizes,
-            dtype=str(config.params_dtype).removeprefix('torch.'),
-            packed=packed,
-            dropout=config.attention_dropout,
-            window=config.window_size[0] if config.window_size else -1,
-        )
+        dtype = str(config.params_dtype).removeprefix('torch.')
+        window = config.window_size[0] if config.window_size else -1
+        return cls(heads, kv_heads, *sizes, dtype, packed, config.attention_dropout, window)

@@ -9,7 +9,6 @@ from types import FunctionType
 from typing import Any
 
 from swift_guard.attention.fa3_layout import PACKAGED, TOP_LEVEL
-from swift_guard.errors import SwiftGuardError
 
 CONSUMERS = (
     'transformer_engine.pytorch.attention.dot_product_attention.backends',
@@ -37,13 +36,9 @@ class StaleOperator:
 def _namespaces() -> list[dict[str, Any]]:
     consumers = [vars(sys.modules[name]) for name in CONSUMERS if sys.modules.get(name)]
     # A bound function keeps its own copy of the module alive, whatever sys.modules now holds.
-    behind_functions = [
-        value.__globals__
-        for namespace in consumers
-        for value in namespace.values()
-        if isinstance(value, FunctionType) and value.__globals__.get('__name__', '').startswith('flash_attn')
-    ]
-    return list({id(namespace): namespace for namespace in consumers + behind_functions}.values())
+    functions = (value for namespace in consumers for value in namespace.values() if isinstance(value, FunctionType))
+    behind = [each.__globals__ for each in functions if each.__globals__.get('__name__', '').startswith('flash_attn')]
+    return list({id(namespace): namespace for namespace in consumers + behind}.values())
 
 
 def find_stale() -> list[StaleOperator]:
@@ -55,15 +50,3 @@ def find_stale() -> list[StaleOperator]:
         for name, value in namespace.items()
         if isinstance(value, CustomOpDef) and OPDEFS.get(value._qualname) is not value
     ]
-
-
-def repair() -> list[str]:
-    """Bind each stale name to the live operator. Returns the names."""
-    stale = find_stale()
-    for operator in stale:
-        if operator.live is None or operator.live._schema != operator.namespace[operator.name]._schema:
-            raise SwiftGuardError(
-                f'{operator} is a freed operator, replaced by another version of flash attention. {REMEDY}'
-            )
-        operator.namespace[operator.name] = operator.live
-    return [str(operator) for operator in stale]

@@ -17,6 +17,7 @@ from swift_guard.attention import backends
 from swift_guard.attention.geometry import Geometry
 from swift_guard.cluster import identity
 from swift_guard.cluster.waiting import wait_until
+from swift_guard.upstream import Json
 
 IMPORT_SECONDS = 600  # on top of the kernel's time limit: imports from a network file system can be slow
 ORPHAN_SECONDS = 86_400  # the child's own limit, should its rank die. Its timer runs on while the job is suspended
@@ -39,13 +40,8 @@ class Probe:
         self._folder = tempfile.TemporaryDirectory(prefix='swift-guard-probe-')
         self._report, self._log = Path(self._folder.name, 'report'), Path(self._folder.name, 'log')
         self._report.touch()
-        request = {
-            'backend': backend,
-            'geometry': asdict(geometry),
-            'device': device,
-            'timeout': self._timeout + ORPHAN_SECONDS,
-            'report': str(self._report),
-        }
+        request: Json = {'backend': backend, 'geometry': asdict(geometry), 'device': device}
+        request.update(timeout=self._timeout + ORPHAN_SECONDS, report=str(self._report))
         # This rank's import path, so that the child tests the same libraries.
         path = os.pathsep.join([*filter(None, sys.path), str(Path(swift_guard.__file__).parents[1])])
         with self._log.open('w') as log:
@@ -62,7 +58,7 @@ class Probe:
         try:
             wait_until(lambda: self._report.stat().st_size or self._process.poll() is not None, IMPORT_SECONDS)
             wait_until(lambda: self._process.poll() is not None, self._timeout)
-            facts: dict[str, Any] = {}
+            facts: Json = {}
             for line in self._report.read_text().splitlines():
                 facts.update(json.loads(line))
             status, detail = self._interpret(facts, self._log.read_text(errors='replace'))
@@ -77,7 +73,7 @@ class Probe:
             self._process.wait(5)
         self._folder.cleanup()
 
-    def _interpret(self, facts: dict[str, Any], log: str) -> tuple[Any, str]:
+    def _interpret(self, facts: Json, log: str) -> tuple[Any, str]:
         code = self._process.poll()
         last_line = (log.strip().splitlines() or ['no output'])[-1][:500]
         if 'started' not in facts:

@@ -1,14 +1,13 @@
 """The rules for packed-sequence metadata that the kernels assume and do not check. Host tensors only."""
 
 from itertools import pairwise
-from typing import Any
+
+from swift_guard.upstream import Tensor
 
 
-def broken_position_rule(position_ids: Any, tokens: int) -> str | None:
-    if tuple(position_ids.shape) != (1, tokens) or tokens == 0:
-        return (
-            f'position ids must be one row with an id for each of its {tokens} tokens, not {list(position_ids.shape)}'
-        )
+def broken_position_rule(position_ids: Tensor, tokens: int) -> str | None:
+    if (shape := list(position_ids.shape)) != [1, tokens] or tokens == 0:
+        return f'position ids must be one row with an id for each of its {tokens} tokens, not {shape}'
     if first := int(position_ids[0, 0]):
         return f'the first position id must be 0, not {first}'
     return None

@@ -45,7 +45,3 @@ SETTINGS = (
 
 def flag(name: str) -> bool:
     return name not in _FIXED and any(fnmatch.fnmatchcase(name, each) for group in FLAGS.values() for each in group)
-
-
-def setting(name: str) -> bool:
-    return any(name == each.name for each in SETTINGS)

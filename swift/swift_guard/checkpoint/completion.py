@@ -1,18 +1,16 @@
 """Whether a checkpoint is whole. Ours say so in a file written first and last; stock's are judged by their files."""
 
-import json
 import os
 import re
 import threading
 from pathlib import Path
-from typing import Any
 
-from swift_guard import record
 from swift_guard.errors import SwiftGuardError
+from swift_guard.files import read_json, write_json
+from swift_guard.upstream import Json
 
 FILE_NAME = 'swift_guard_checkpoint.json'
 FORMAT_VERSION = 1
-MAX_BYTES = 16 << 20
 TRACKER = 'latest_checkpointed_iteration.txt'
 # The two forms in which upstream saves weights, by the files that hold them.
 MCORE, SAFETENSORS = 'iter_*/*', '*.safetensors'
@@ -26,24 +24,23 @@ def step_of(folder: Path) -> int | None:
 
 
 def begin(folder: Path) -> None:
-    record.write_json(folder / FILE_NAME, {'format_version': FORMAT_VERSION, 'complete': False})
+    write_json(folder / FILE_NAME, {'format_version': FORMAT_VERSION, 'complete': False})
 
 
-def finish(folder: Path, **facts: Any) -> None:
+def finish(folder: Path, **facts: object) -> None:
     files = (path for form in (MCORE, SAFETENSORS) for path in sorted(folder.glob(form)) if path.is_file())
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
-    record.write_json(
-        folder / FILE_NAME, {'format_version': FORMAT_VERSION, 'complete': True, 'sizes': sizes, **facts}, durable=True
-    )
+    mark = {'format_version': FORMAT_VERSION, 'complete': True, 'sizes': sizes, **facts}
+    write_json(folder / FILE_NAME, mark, durable=True)
 
 
-def amend(folder: Path, **facts: Any) -> None:
+def amend(folder: Path, **facts: object) -> None:
     """No draft appears in the checkpoint, which a callback may be copying, and a deleted one stays deleted."""
     if not (saved := marker(folder)) or not saved.get('complete'):
         return
     draft = folder.with_name(f'.{folder.name}.{FILE_NAME}')
     try:
-        record.write_json(draft, {**saved, **facts}, durable=True)
+        write_json(draft, {**saved, **facts}, durable=True)
         with left_alone:
             if marker(folder) == saved:
                 draft.replace(folder / FILE_NAME)
@@ -56,18 +53,7 @@ def is_debris(folder: Path) -> bool:
     return (marker(folder) or {}).get('complete') is False
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
-    """None if there is no such file, and empty if it is damaged."""
-    if not path.is_file():
-        return None
-    try:
-        content = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_BYTES else {}
-    except (ValueError, RecursionError):
-        return {}
-    return content if isinstance(content, dict) else {}
-
-
-def marker(folder: Path) -> dict[str, Any] | None:
+def marker(folder: Path) -> Json | None:
     content = read_json(folder / FILE_NAME)
     if content and content.get('format_version') != FORMAT_VERSION:
         raise SwiftGuardError(f'{folder} was saved by a newer swift-guard. Upgrade it.')

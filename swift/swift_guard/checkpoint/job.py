@@ -4,15 +4,14 @@ import dataclasses
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from swift_guard import settings
+from swift_guard import SwiftGuardError, settings
 from swift_guard.checkpoint import changeable, completion
-from swift_guard.errors import SwiftGuardError
-
-Flags = Mapping[str, Any]
+from swift_guard.files import read_json, sample
+from swift_guard.upstream import Flags, Json, swift
 
 ORIGIN = ('model', 'mcore_model', 'adapters', 'mcore_adapter')
 _DATA = ('dataset', 'cached_dataset')
@@ -33,17 +32,13 @@ _DATA_FILE = re.compile(
 )
 MAX_ENTRIES, MAX_FILES_READ = 100_000, 64
 
-current: dict[str, Any] | None = None  # rank 0's `describe`, saved with each checkpoint
+current: Json | None = None  # rank 0's `describe`, saved with each checkpoint
 
 
 def _digest(path: Path) -> str:
     size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open('rb') as file:
-        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-            file.seek(start)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
+    starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
+    return hashlib.sha256(str(size).encode() + sample(path, starts, _SAMPLE_BYTES)).hexdigest()[:16]
 
 
 def _data_files(folder: Path, output_dir: Path) -> Iterator[Path]:
@@ -51,9 +46,7 @@ def _data_files(folder: Path, output_dir: Path) -> Iterator[Path]:
     entries = 0
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if name[0] != '.' and Path(parent, name).resolve() != output_dir)
-        yield from (
-            path for name in sorted(files) if _DATA_FILE.fullmatch(name) and (path := Path(parent, name)).is_file()
-        )
+        yield from (filter(Path.is_file, (Path(parent, name) for name in sorted(files) if _DATA_FILE.fullmatch(name))))
         if (entries := entries + len(files) + len(folders)) > MAX_ENTRIES:
             return
 
@@ -65,31 +58,29 @@ def _folder_digest(folder: Path, output_dir: Path) -> str:
     return hashlib.sha256(ascii((listing, contents)).encode()).hexdigest()[:16]
 
 
-def given(args: Any) -> dict[str, Any]:
+def given(args: Any) -> Json:
     """The flags that must not change, where the command sets them to other than their default."""
-    from swift.utils import check_json_format
-
     found = {}
     for field in dataclasses.fields(args):
         default = field.default_factory() if callable(field.default_factory) else field.default
         value = getattr(args, field.name, default)
         if value != default and field.name not in ORIGIN and not changeable.flag(field.name):
-            found[field.name] = check_json_format(value)
+            found[field.name] = swift.utils.check_json_format(value)
     return found
 
 
-def describe(origin: Flags, flags: Flags, command: Flags | None = None) -> dict[str, Any]:
+def describe(origin: Flags, flags: Flags, command: Flags | None = None) -> Json:
     """Beyond args.json, in which a resume replaces the origin with the checkpoint."""
     names = [str(name).partition('#')[0] for flag in _DATA for name in flags[flag]]
     names += [folder for name in names if not os.path.exists(name) and (folder := name.rpartition(':')[0])]  # a subset
     output_dir = Path(flags.get('output_dir') or 'megatron_output').resolve()
     files = {name: _digest(Path(name)) for name in names if os.path.isfile(name)}
     files.update({name: _folder_digest(Path(name), output_dir) for name in names if os.path.isdir(name)})
-    fixed = {name: value for name, value in settings.values().items() if not changeable.setting(name)}
+    fixed = {each.name: each.get() for each in settings.ALL if each not in changeable.SETTINGS}
     return {'origin': dict(origin), 'files': files, 'flags': command, 'settings': fixed}
 
 
-def _comparable(value: Any) -> Any:
+def _comparable(value: object) -> object:
     if isinstance(value, (list, tuple)):
         return [_comparable(each) for each in value] or None
     if isinstance(value, str) and os.path.exists(value):
@@ -116,7 +107,7 @@ def _differences(saved_flags: Flags, saved: Flags | None, flags: Flags, now: Fla
 
 
 def require_same(checkpoint: Path, flags: Flags) -> None:
-    saved_flags, marker = completion.read_json(checkpoint / 'args.json') or {}, completion.marker(checkpoint) or {}
+    saved_flags, marker = read_json(checkpoint / 'args.json') or {}, completion.marker(checkpoint) or {}
     if current and (found := _differences(saved_flags, marker.get('job'), flags, current)):
         raise SwiftGuardError(
             f'{checkpoint} is from a different job: {"; ".join(found)}. Give this one its own --output_dir. To carry '

@@ -1,34 +1,20 @@
 """Whether a checkpoint's optimizer state fits the job that wants to resume from it."""
 
-from collections.abc import Mapping
-from typing import Any
-
-Flags = Mapping[str, Any]
+from swift_guard.upstream import Flags
 
 _RESHARDABLE = ('fully_reshardable', 'fully_sharded_model_space', 'fsdp_dtensor')
 _OPTIMIZER_FLAGS = ('optimizer', 'use_distributed_optimizer')
 # By default the state is saved as each rank's flat buffers, and these flags decide what lies where in them.
 _BUFFER_FLAGS = (
-    'tensor_model_parallel_size',
-    'pipeline_model_parallel_size',
-    'virtual_pipeline_model_parallel_size',
-    'decoder_first_pipeline_num_layers',
-    'decoder_last_pipeline_num_layers',
-    'pipeline_model_parallel_layout',
-    'account_for_embedding_in_pipeline_split',
-    'account_for_loss_in_pipeline_split',
-    'expert_model_parallel_size',
+    'tensor_model_parallel_size', 'pipeline_model_parallel_size', 'virtual_pipeline_model_parallel_size',
+    'decoder_first_pipeline_num_layers', 'decoder_last_pipeline_num_layers', 'pipeline_model_parallel_layout',
+    'account_for_embedding_in_pipeline_split', 'account_for_loss_in_pipeline_split', 'expert_model_parallel_size',
     'expert_tensor_parallel_size',
-)
+)  # fmt: skip
 # These decide how the master weights are stored.
 _MASTER_FLAGS = (
-    'use_precision_aware_optimizer',
-    'optimizer_cpu_offload',
-    'main_params_dtype',
-    'bf16',
-    'fp16',
-    'fp8_recipe',
-)
+    'use_precision_aware_optimizer', 'optimizer_cpu_offload', 'main_params_dtype', 'bf16', 'fp16', 'fp8_recipe',
+)  # fmt: skip
 _WITHOUT_STATE = 'pass --no_load_optim true to keep the weights, step and data position and restart the optimizer'
 
 
@@ -69,6 +55,6 @@ def _changes(saved: Flags, now: Flags, names: tuple[str, ...]) -> str:
     return ', '.join(f'--{name} {_text(saved[name])} (now {_text(now.get(name))})' for name in changed)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     """A checkpoint holds a dtype's bare name."""
     return str(value).removeprefix('torch.')

@@ -5,21 +5,19 @@ going, for other machines to watch.
 """
 
 import contextlib
-import fcntl
 import itertools
 import json
 import os
 import socket
 import threading
 from pathlib import Path
-from typing import Any
 
-from swift_guard import settings
-from swift_guard.checkpoint.completion import read_json
+from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster.identity import process_space
 from swift_guard.cluster.waiting import wait_until
-from swift_guard.errors import SwiftGuardError
+from swift_guard.files import read_json, try_lock
 from swift_guard.log import logger, printable
+from swift_guard.upstream import Json
 
 FILE_NAME = '.swift_guard_owner.json'
 FORMAT_VERSION = 1
@@ -27,30 +25,19 @@ BEAT_SECONDS = 2.0
 SILENT_BEATS = 4
 
 _held: dict[Path, tuple[int, threading.Event]] = {}
-_dead: dict[Path, dict[str, Any]] = {}  # owners that have been waited for
-
-
-def _try_lock(descriptor: int) -> bool | None:
-    """None if the file system has no locks."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        return None
-    return True
+_dead: dict[Path, Json] = {}  # owners that have been waited for
 
 
 def _is_locked(path: Path) -> bool | None:
     try:
         with path.open('r+b') as file:
-            free = _try_lock(file.fileno())
+            free = try_lock(file.fileno())
     except OSError:
         return None
     return None if free is None else not free
 
 
-def _read(path: Path) -> dict[str, Any] | None:
+def _read(path: Path) -> Json | None:
     with contextlib.suppress(OSError):
         return read_json(path)
     return None
@@ -95,7 +82,7 @@ def claim(folder: Path) -> None:
         descriptor = os.open(folder / FILE_NAME, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         return logger.warning(f'A second job in {folder} would not be noticed: {error}.')
-    if _try_lock(descriptor) is False:
+    if try_lock(descriptor) is False:
         os.close(descriptor)
         raise _refusal(folder)
     _held[folder] = descriptor, threading.Event()
@@ -104,14 +91,9 @@ def claim(folder: Path) -> None:
 
 
 def _sign(descriptor: int, beat: int) -> None:
-    owner = {
-        'format_version': FORMAT_VERSION,
-        'host': socket.gethostname(),
-        'pid': os.getpid(),
-        'space': process_space(),
-    }
+    owner = {'host': socket.gethostname(), 'pid': os.getpid(), 'space': process_space(), 'beat': beat}
     with contextlib.suppress(OSError):
-        os.pwrite(descriptor, json.dumps({**owner, 'beat': beat}).encode().ljust(512), 0)
+        os.pwrite(descriptor, json.dumps({'format_version': FORMAT_VERSION, **owner}).encode().ljust(512), 0)
         os.fsync(descriptor)
 
 

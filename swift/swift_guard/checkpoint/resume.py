@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
 
 from swift_guard.checkpoint import completion
+from swift_guard.files import read_json
 from swift_guard.log import logger
+from swift_guard.upstream import Arguments, Json
 
 _FORMS = {
     **dict.fromkeys(('mcore_model', 'mcore_adapter', 'mcore_ref_model', 'mcore_ref_adapter'), completion.MCORE),
@@ -17,7 +19,7 @@ _FORMS = {
 checks: list[Callable[[Path], str | None]] = []
 
 
-def named_weights(args: Any) -> Iterator[tuple[str, Path, str]]:
+def named_weights(args: Arguments) -> Iterator[tuple[str, Path, str]]:
     """The flag, folder and form of all weights that the job will load."""
     for flag, form in _FORMS.items():
         value = None if flag == 'model' and args.mcore_model else getattr(args, flag, None)  # only its config is read
@@ -46,9 +48,9 @@ def newest_whole(output_dir: Path, versioned: bool, but: Container[Path] = ()) -
     return None
 
 
-def loading_flags(checkpoint: Path) -> dict[str, Any]:
-    saved = completion.read_json(checkpoint / 'args.json') or {}
-    flags: dict[str, Any] = {'finetune': False}
+def loading_flags(checkpoint: Path) -> Json:
+    saved = read_json(checkpoint / 'args.json') or {}
+    flags: Json = {'finetune': False}
     full = saved.get('tuner_type') == 'full'
     if completion.saved_form(checkpoint) == completion.MCORE:
         flags['mcore_model' if full else 'mcore_adapter'] = str(checkpoint)
@@ -61,8 +63,8 @@ def loading_flags(checkpoint: Path) -> dict[str, Any]:
     return flags
 
 
-def what_is_lost(args: Any) -> str | None:
+def what_is_lost(args: Arguments | SimpleNamespace) -> str | None:
     only_safetensors = args.save_safetensors and args.no_save_optim
-    lost = ["the optimizer's state (--no_save_optim true)"] * args.no_save_optim
-    lost += ['the random state, which dropout uses'] * (args.no_save_rng or only_safetensors)
+    lost = ["the optimizer's state (--no_save_optim true)"] if args.no_save_optim else []
+    lost += ['the random state, which dropout uses'] if args.no_save_rng or only_safetensors else []
     return ' and '.join(lost) or None

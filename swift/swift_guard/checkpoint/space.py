@@ -4,12 +4,12 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from swift_guard.cluster import identity
-from swift_guard.device.fsdp import as_built
+from swift_guard.device.audit import as_built
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
+from swift_guard.upstream import Arguments, Model, mpu
 
 
 def require_writable(folder: str) -> None:
@@ -25,10 +25,8 @@ def require_writable(folder: str) -> None:
         ) from None
 
 
-def share_of_a_checkpoint(args: Any, models: list[Any]) -> float:
+def share_of_a_checkpoint(args: Arguments, models: list[Model]) -> float:
     """This rank's bytes, on the low side. Each parameter is divided among the ranks that hold a copy."""
-    from megatron.core import mpu
-
     state = sum(dtype.itemsize for dtype in (args.main_params_dtype, args.exp_avg_dtype, args.exp_avg_sq_dtype))
     total = 0.0
     for parameter in (as_built(parameter) for model in models for parameter in model.parameters()):

@@ -1,22 +1,21 @@
 """Read and tokenise a job's datasets ahead of it, with no accelerator. Takes the job's own flags."""
 
-import json
 import sys
-from typing import Any
 
+from swift_guard.cli.output import print_json
 from swift_guard.log import printable
+from swift_guard.upstream import Json
 
-FORMAT_VERSION = 1
 _BAR_WIDTH = 40
 
 
-def _highlighted(pieces: list[dict[str, Any]]) -> str:
+def _highlighted(pieces: list[Json]) -> str:
     on, off = ('\033[1;32m', '\033[0m') if sys.stdout.isatty() else ('⟦', '⟧')
     texts = ((printable(piece['text']), piece['supervised']) for piece in pieces)
     return ''.join(f'{on}{text}{off}' if supervised else text for text, supervised in texts)
 
 
-def _show(overview: dict[str, Any]) -> None:
+def _show(overview: Json) -> None:
     print(f'\nKept: {overview["train_rows"]:,} training and {overview["validation_rows"]:,} validation rows')
     print(f'Dropped: {sum(overview["dropped"].values()):,}')
     for reason, count in overview['dropped'].items():
@@ -35,7 +34,7 @@ def run(as_json: bool, words: list[str]) -> int:
 
     overview = data.prepare(words)
     if as_json:
-        print(json.dumps({'format_version': FORMAT_VERSION, **overview}, indent=2))
+        print_json(overview)
     else:
         _show(overview)
     return 0

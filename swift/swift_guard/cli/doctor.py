@@ -1,12 +1,10 @@
 """Print this machine's stack and check it. Exits non-zero on a fault."""
 
-import json
 from dataclasses import asdict
 
 from swift_guard import record
+from swift_guard.cli.output import print_json
 from swift_guard.preflight import doctor
-
-FORMAT_VERSION = 1
 
 
 def run(as_json: bool) -> int:
@@ -23,5 +21,5 @@ def run(as_json: bool) -> int:
     healthy = all(check.status != 'fault' for check in checks)
     if as_json:
         report = {'device': device, 'versions': versions, 'checks': [asdict(check) for check in checks], 'ok': healthy}
-        print(json.dumps({'format_version': FORMAT_VERSION, **report}, indent=2))
+        print_json(report)
     return 0 if healthy else 1

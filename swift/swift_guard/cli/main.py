@@ -3,14 +3,13 @@ import sys
 from pathlib import Path
 
 import swift_guard
+from swift_guard import SwiftGuardError, settings
 from swift_guard.cli import cache, data, doctor, patches, plan, rehearse, why
-from swift_guard.errors import SwiftGuardError
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog='swift-guard',
-        description='ms-swift with its Megatron faults fixed. Train with `megatron ...` as before.',
+        prog='swift-guard', description='ms-swift with its Megatron faults fixed. Train with `megatron ...` as before.'
     )
     parser.add_argument('--version', action='version', version=f'swift-guard {swift_guard.__version__}')
     commands = parser.add_subparsers(title='commands')
@@ -23,11 +22,13 @@ def main(argv: list[str] | None = None) -> int:
         if module is cache:
             command.add_argument('--clear', action='store_true', help='delete every entry')
         if module is plan:
-            command.add_argument('--device', help='H200, H100, A100, A800, H20, 910B or a size such as 48GiB')
+            command.add_argument('--device', help=settings.PLAN_DEVICE.accepts.replace('`', ''))
         if module is rehearse:
             command.add_argument('--max-ranks', type=int, help='by default as many as memory allows, up to 32')
         if module in (plan, rehearse):
             command.usage = '%(prog)s [options] [NAME=VALUE ...] megatron COMMAND [CONFIG.yaml] [--flag value ...]'
+        if module is data:
+            command.usage = '%(prog)s [options] [CONFIG.yaml] --model MODEL --dataset FILE [--flag value ...]'
         command.set_defaults(run=module.run)
     known, others = parser.parse_known_args(argv)
     takes_a_job = vars(known).get('run') in (data.run, plan.run, rehearse.run)

@@ -1,42 +1,34 @@
 """List each patch and whether it applies here."""
 
-import json
 import textwrap
 
-from swift_guard.errors import SwiftGuardError
-from swift_guard.patches import PATCHES, check_disabled_names
-from swift_guard.patching.installation import installation_problems
-
-FORMAT_VERSION = 1
+from swift_guard import SwiftGuardError, activation
+from swift_guard.cli.output import print_json
+from swift_guard.patches import AREAS
+from swift_guard.patching import Patch, fit
+from swift_guard.patching.declarations import spelled_out
+from swift_guard.upstream import Json
 
 
 def run(as_json: bool) -> int:
-    print(_json() if as_json else _table())
-    check_disabled_names()
-    if problems := installation_problems():
+    problems = activation.installation_problems()
+    rows = [_describe(area, patch) for area, patches in AREAS.items() for patch in patches]
+    if as_json:
+        print_json({'patches': rows})
+    for row in () if as_json else rows:
+        print(f'{row["name"]}: {row["status"]} (for {row["versions"]}). {row["reason"]}')
+        print(textwrap.fill(row['fault'], 100, initial_indent='    ', subsequent_indent='    '))
+    if problems:
         raise SwiftGuardError('\n'.join(problems))
     return 0
 
 
-def _json() -> str:
-    rows = [
-        {
-            'name': patch.name,
-            'status': patch.status(),
-            'fault': patch.fault,
-            'versions': str(patch.versions),
-            'targets': patch.targets(),
-            'report': patch.report,
-            'retire_when': patch.retire_when,
-        }
-        for patch in PATCHES
-    ]
-    return json.dumps({'format_version': FORMAT_VERSION, 'patches': rows}, indent=2)
-
-
-def _table() -> str:
-    lines = []
-    for patch in PATCHES:
-        lines.append(f'{patch.name}: {patch.status()} (for {patch.versions})')
-        lines += textwrap.wrap(patch.fault, 100, initial_indent='    ', subsequent_indent='    ')
-    return '\n'.join(lines)
+def _describe(area: str, patch: Patch) -> Json:
+    return {
+        **{key: getattr(patch, key) for key in ('name', 'fault', 'report', 'retire_when')},
+        **dict(zip(('status', 'reason'), fit.status(patch), strict=True), area=area),
+        'versions': str(patch.versions),
+        'targets': patch.targets(),
+        'swaps': spelled_out(patch.swaps),
+        'needs': spelled_out(patch.needs),
+    }

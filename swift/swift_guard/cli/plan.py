@@ -1,33 +1,20 @@
 """Check a job's flags and layout, and estimate its memory. Takes the job's own command."""
 
 import itertools
-import json
-from typing import Any
 
-from swift_guard import settings
-from swift_guard.cli.findings import refused, say, show_findings
-from swift_guard.errors import SwiftGuardError
+from swift_guard import SwiftGuardError, settings
+from swift_guard.cli.output import check_and_show, say, show_findings
+from swift_guard.log import spans
+from swift_guard.preflight.job import as_flags
+from swift_guard.upstream import Json
 
-FORMAT_VERSION = 1
 _BAR_WIDTH = 60
-_MARKS = {
-    'weights': 'W',
-    'gradients': 'G',
-    'optimizer': 'O',
-    'activations': 'A',
-    'logits': 'L',
-    'reference': 'R',
-    'runtime': '+',
-}
+_PARTS = ('weights', 'gradients', 'optimizer', 'activations', 'logits', 'reference')
+_MARKS = {**{part: part[0].upper() for part in _PARTS}, 'runtime': '+'}
 
 
 def _gib(size: float) -> str:
     return f'{size / 2**30:,.1f}'
-
-
-def _ranges(numbers: list[int]) -> str:
-    runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    return ', '.join(f'{run[0]}-{run[-1]}' if len(run) > 1 else str(run[0]) for run in runs) or 'none'
 
 
 def _bar(parts: dict[str, int], capacity: int, scale: int) -> str:
@@ -39,9 +26,7 @@ def _bar(parts: dict[str, int], capacity: int, scale: int) -> str:
     return f'{bar[:limit].ljust(limit, ".")}|{bar[limit:]}'.ljust(_BAR_WIDTH + 1)
 
 
-def _show_memory(report: dict[str, Any]) -> None:
-    from swift_guard.preflight.job import as_flags
-
+def _show_memory(report: Json) -> None:
     device, peak = report['device'], max(stage['peak'] for stage in report['stages'])
     print(
         f'{report["nodes"]} x {report["ranks_per_node"]} ranks: {report["layout"]}. A step is '
@@ -49,7 +34,7 @@ def _show_memory(report: dict[str, Any]) -> None:
     )
     for index, stage in enumerate(report['stages']):
         parts = stage['bytes']
-        print(f'\nStage {index}: layers', ', '.join([_ranges(stage['layers']), *stage['also']]))
+        print(f'\nStage {index}: layers', ', '.join([spans(stage['layers']) or 'none', *stage['also']]))
         print(f'  {_bar(parts, device["bytes"], max(peak, device["bytes"]))} {_gib(stage["peak"])} GiB')
         print('  ' + '  '.join(f'{mark} {name} {_gib(parts[name])}' for name, mark in _MARKS.items() if parts[name]))
     print(f'\nHost memory: {_gib(report["host_bytes_a_node"])} GiB a node.', end=' ')
@@ -71,7 +56,7 @@ def _show_memory(report: dict[str, Any]) -> None:
         say('  try', 'more nodes, a lower --max_length or --tuner_type lora: no nearby layout fits.')
 
 
-def _plan(words: list[str], device: str | None) -> dict[str, Any]:
+def _plan(words: list[str], device: str | None) -> Json:
     from swift_guard.preflight import sandbox
     from swift_guard.preflight.planning import plan
 
@@ -84,14 +69,4 @@ def _plan(words: list[str], device: str | None) -> dict[str, Any]:
 
 
 def run(as_json: bool, device: str | None, words: list[str]) -> int:
-    try:
-        report = _plan(words, device)
-    except SwiftGuardError as error:
-        report = refused(error)
-    if as_json:
-        print(json.dumps({'format_version': FORMAT_VERSION, **report}, indent=2))
-    elif 'stages' in report:
-        _show_memory(report)
-    else:
-        show_findings(report)
-    return 0 if report['ok'] else 1
+    return check_and_show(lambda: _plan(words, device), _show_memory, as_json)

@@ -1,16 +1,13 @@
 """Run a job on CPU ranks with a shrunken model: train, evaluate, save and resume. Takes the job's own command."""
 
-import json
 import os
-from typing import Any
 
-from swift_guard.cli.findings import refused, say, show_findings
+from swift_guard.cli.output import check_and_show, say, show_findings
 from swift_guard.errors import SwiftGuardError
+from swift_guard.upstream import Json
 
-FORMAT_VERSION = 1
 
-
-def _show(report: dict[str, Any]) -> None:
+def _show(report: Json) -> None:
     print(f'{report["ranks"]} CPU ranks: {report["layout"]}\n')
     say('changed', '; '.join(report['changed']))
     show_findings(report)
@@ -23,7 +20,7 @@ def _show(report: dict[str, Any]) -> None:
         say('FAULT', f"The job failed its rehearsal. The ranks' output is in {report['log']}")
 
 
-def _rehearse(words: list[str], max_ranks: int | None) -> dict[str, Any]:
+def _rehearse(words: list[str], max_ranks: int | None) -> Json:
     from swift_guard.preflight import sandbox
     from swift_guard.preflight.rehearsal import rehearse
 
@@ -34,14 +31,4 @@ def _rehearse(words: list[str], max_ranks: int | None) -> dict[str, Any]:
 
 
 def run(as_json: bool, max_ranks: int | None, words: list[str]) -> int:
-    try:
-        report = _rehearse(words, max_ranks)
-    except SwiftGuardError as error:
-        report = refused(error)
-    if as_json:
-        print(json.dumps({'format_version': FORMAT_VERSION, **report}, indent=2))
-    elif 'checks' in report:
-        _show(report)
-    else:
-        show_findings(report)
-    return 0 if report['ok'] else 1
+    return check_and_show(lambda: _rehearse(words, max_ranks), _show, as_json)

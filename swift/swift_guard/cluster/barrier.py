@@ -7,17 +7,17 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
-from swift_guard.cluster import identity
+from swift_guard.cluster import attempt, identity
 from swift_guard.cluster.heartbeat import ALARM, FAILURE, LOST_STORE, MAX_MESSAGE_BYTES, Heartbeat
 from swift_guard.cluster.store import Store
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.device.accelerator import local_rank
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
+from swift_guard.upstream import ProcessGroup, T, dist
 
-T = TypeVar('T')
 FAREWELL_SECONDS = 10
 
 
@@ -30,7 +30,7 @@ class Meeting:
         self.store, self.rank, self.world_size = store, rank, world_size
         self._rounds = itertools.count()
 
-    def decide(self, value: Any, judge: Callable[[list[Any]], T], waiting: Callable[[], None] | None = None) -> T:
+    def decide(self, value: object, judge: Callable[[list[Any]], T], waiting: Callable[[], None] | None = None) -> T:
         """Every rank gives a JSON value. Rank 0 judges them, in rank order, and every rank gets its decision."""
         key = f'round{next(self._rounds)}'
         self.store.set(f'{key}/{self.rank}', value)
@@ -97,21 +97,25 @@ def _interruptible(heartbeat: Heartbeat) -> Iterator[None]:
             signal.signal(ALARM, previous or signal.SIG_DFL)
 
 
-def world_size() -> int:
-    import torch.distributed as dist
+def has_peers() -> bool:
+    """Not before the process group exists, and not in the fake one of `plan`."""
+    return dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != 'fake'
 
-    return dist.get_world_size() if dist.is_initialized() else 1
+
+def gathered(own: T, group: ProcessGroup | None = None) -> list[T]:
+    """A collective, for ranks that are known to be in step."""
+    everyone = [own] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, own, group)
+    return everyone
 
 
 @contextlib.contextmanager
 def meet(name: str) -> Iterator[Meeting]:
     """Every rank must enter the same meetings in the same order."""
-    import torch.distributed as dist
-
-    if world_size() == 1:
+    if not has_peers():
         yield Meeting(Store(dist.HashStore(), ''), 0, 1)
         return
-    meeting = Meeting(Store.of_job(name), dist.get_rank(), dist.get_world_size())
+    meeting = Meeting(attempt.store(name), dist.get_rank(), dist.get_world_size())
     heartbeat = Heartbeat(meeting.store, meeting.rank, meeting.world_size)
     try:
         with _interruptible(heartbeat):

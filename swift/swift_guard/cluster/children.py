@@ -59,10 +59,8 @@ class Helper:
                 pid, status = self._pid, 0
             self._over |= pid != 0
             if os.WIFSIGNALED(status):
-                say(
-                    'WARNING',
-                    f'Our {self._name} was killed by signal {os.WTERMSIG(status)}. The job goes on without it.',
-                )
+                cause = f'was killed by signal {os.WTERMSIG(status)}'
+                say('WARNING', f'Our {self._name} {cause}. The job goes on without it.')
         return not self._over
 
 

@@ -37,7 +37,5 @@ def names(processes: list[psutil.Process]) -> str:
 
 def announce_the_end_of(processes: list[psutil.Process]) -> None:
     if named := names(processes):
-        say(
-            'WARNING',
-            f'Ending {named}. To let a process outlive the job, start it with {settings.LEFTOVERS.name}=keep.',
-        )
+        way_out = f'To let a process outlive the job, start it with {settings.LEFTOVERS.name}=keep.'
+        say('WARNING', f'Ending {named}. {way_out}')

@@ -7,6 +7,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from swift_guard.files import drafting
+
 # Every process of the job inherits it, which is also how they are found afterwards.
 VARIABLE = '_SWIFT_GUARD_LAUNCH'
 EXIT_CODE = 'exit-code'
@@ -17,9 +19,8 @@ LAUNCHER_KILLED = 'launcher-killed'
 def leave(note: str, text: str = '') -> bool:
     """False if there is no launcher of ours to read it."""
     with contextlib.suppress(KeyError, OSError):
-        draft = Path(os.environ[VARIABLE], f'.{os.getpid()}')
-        draft.symlink_to(f'={text}')
-        draft.replace(draft.with_name(note))
+        with drafting(Path(os.environ[VARIABLE], note)) as draft:
+            draft.symlink_to(f'={text}')
         return True
     return False
 

@@ -2,33 +2,33 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from swift_guard import settings
-from swift_guard.cluster import identity
-from swift_guard.cluster.barrier import FAREWELL_SECONDS, world_size
+from swift_guard.cluster import attempt, identity
+from swift_guard.cluster.barrier import FAREWELL_SECONDS, has_peers
 from swift_guard.cluster.store import Store
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.log import logger
+from swift_guard.upstream import Json
 
 _store: Store | None = None
 
 
-def answer(facts: dict[str, Any]) -> None:
+def answer(facts: Json) -> None:
     global _store
-    _store = Store.of_job('roll-call') if world_size() > 1 else None
+    _store = attempt.store('roll-call') if has_peers() else None
     if _store:
         _store.set(str(identity.rank()), {'node': identity.node_name(), **facts})
         _store.add('answers', 1)
 
 
 @contextlib.contextmanager
-def answers() -> Iterator[list[dict[str, Any]]]:
+def answers() -> Iterator[list[Json]]:
     """Every rank's answer. One rank of each node reads them."""
     if _store is None:
         yield []
         return
-    keys = [str(rank) for rank in range(world_size())]
+    keys = [str(rank) for rank in range(identity.world_size())]
     store = _store
 
     def complete() -> bool:

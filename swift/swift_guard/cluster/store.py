@@ -1,13 +1,12 @@
 """JSON values and bytes in torch's rendezvous store."""
 
 import json
-from collections import Counter
 from datetime import timedelta
 from typing import Any
 
-CHUNK_BYTES = 4 << 20  # the store refuses values over 8 MiB
+from swift_guard.upstream import dist
 
-_uses: Counter[str] = Counter()
+CHUNK_BYTES = 4 << 20  # the store refuses values over 8 MiB
 
 
 class Store:
@@ -15,32 +14,17 @@ class Store:
         self._raw = raw
         self._prefix = prefix
 
-    @classmethod
-    def of_job(cls, name: str) -> 'Store':
-        """Keys of its own for each call. Every rank must make the same calls for a name."""
-        import torch.distributed as dist
-
-        from swift_guard.cluster import attempt
-
-        raw = dist.distributed_c10d._get_default_store()
-        while isinstance(raw, dist.PrefixStore):
-            raw = raw.underlying_store
-        _uses[name] += 1
-        return cls(raw, f'swift_guard/{attempt.name()}/{name}/{_uses[name]}/')
-
     def reconnected(self, timeout: float) -> 'Store':
         """For a forked child, which must not share its parent's socket."""
-        import torch.distributed as dist
-
         raw = self._raw
         if isinstance(raw, dist.TCPStore):
             raw = dist.TCPStore(raw.host, raw.port, is_master=False, timeout=timedelta(seconds=timeout))
         return Store(raw, self._prefix)
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: object) -> None:
         self._raw.set(self._prefix + key, json.dumps(value))
 
-    def set_once(self, key: str, value: Any) -> Any:
+    def set_once(self, key: str, value: object) -> Any:
         """The first value that any rank gave for this key."""
         return json.loads(self._raw.compare_set(self._prefix + key, '', json.dumps(value)))
 

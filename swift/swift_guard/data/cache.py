@@ -1,19 +1,19 @@
 """Parsed and tokenised rows, kept under a digest of everything that went into them. Entries never change."""
 
 import contextlib
-import json
+import math
 import os
 import uuid
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from swift_guard import record
 from swift_guard.data import writer
 from swift_guard.data.findings import Findings
 from swift_guard.data.sources import is_writable
+from swift_guard.files import drafting, read_json, write_json
 from swift_guard.patching.versions import installed_version
+from swift_guard.upstream import Dataset, Json, Table, datasets, pa
 
 FORMAT_VERSION = 1
 ROWS, TOKENS = 'rows', 'tokens'
@@ -27,22 +27,19 @@ class _Unset(int):
 UNSET = _Unset(0)
 
 
-def may_reuse(load_from_cache_file: Any) -> bool:
+def may_reuse(load_from_cache_file: object) -> bool:
     return isinstance(load_from_cache_file, _Unset) or bool(load_from_cache_file)
 
 
 def folder() -> Path:
     """A job on dataset folders or on Hugging Face's hub may have only that library's cache."""
-    import datasets.config
     from modelscope.hub.utils.utils import get_cache_dir
 
-    root = (
-        Path(get_cache_dir(), 'datasets') if is_writable(get_cache_dir()) else Path(datasets.config.HF_DATASETS_CACHE)
-    )
-    return (root / 'swift_guard' / f'v{FORMAT_VERSION}').absolute()
+    root = Path(get_cache_dir(), 'datasets') if is_writable(get_cache_dir()) else datasets.config.HF_DATASETS_CACHE
+    return Path(root, 'swift_guard', f'v{FORMAT_VERSION}').absolute()
 
 
-def digest(blocks: Iterable[Any]) -> str:
+def digest(blocks: Iterable[bytes]) -> str:
     import xxhash
 
     result = xxhash.xxh3_128()
@@ -57,7 +54,7 @@ def file_digest(path: Path) -> str:
 
 
 @cache
-def _software() -> list[Any]:
+def _software() -> list[str | None]:
     own_source = digest(path.read_bytes() for path in sorted(Path(__file__).parent.rglob('*.py')))
     return [own_source, *map(installed_version, _LIBRARIES)]
 
@@ -65,7 +62,7 @@ def _software() -> list[Any]:
 class Entry:
     """An Arrow file, and a description that is written after it."""
 
-    def __init__(self, kind: str, source: str, *inputs: Any) -> None:
+    def __init__(self, kind: str, source: str, *inputs: object) -> None:
         self._kind, self._source, self.folder = kind, source, folder()
         self._key = digest([ascii((_software(), kind, source, inputs)).encode()])
         self._arrow, self._description = (self.folder / f'{self._key}.{suffix}' for suffix in ('arrow', 'json'))
@@ -74,7 +71,7 @@ class Entry:
     def findings(self) -> Findings | None:
         """None unless the entry is there and whole."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            saved = json.loads(self._description.read_bytes())
+            saved = read_json(self._description, math.inf) or {}
             if saved['bytes'] == self._arrow.stat().st_size:
                 return Findings.from_json(saved)
         return None
@@ -84,20 +81,16 @@ class Entry:
         """Call `write` in the block. No lock is needed: two jobs would publish the same bytes."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self._draft = self.folder / f'{writer.temporary_prefix(str(self.folder))}{uuid.uuid4().hex}'
-        try:
+        with drafting(self._arrow, self._draft):
             yield
             size = self._draft.stat().st_size
             # Another job may have the old file mapped, and on NFS it would lose it.
-            if not (self._arrow.is_file() and file_digest(self._arrow) == file_digest(self._draft)):
-                self._draft.replace(self._arrow)
-        finally:
-            self._draft.unlink(missing_ok=True)
+            if self._arrow.is_file() and file_digest(self._arrow) == file_digest(self._draft):
+                self._draft.unlink()
         about = {'format_version': FORMAT_VERSION, 'kind': self._kind, 'source': self._source, 'rows': self._rows}
-        record.write_json(self._description, {**about, 'bytes': size, **findings.as_json()})
+        write_json(self._description, {**about, 'bytes': size, **findings.as_json()})
 
-    def write(self, tables: Iterator[Any]) -> None:
-        import pyarrow as pa
-
+    def write(self, tables: Iterator[Table]) -> None:
         with self._draft.open('wb') as file:
             first = next(tables)
             with pa.ipc.new_stream(file, first.schema) as stream:
@@ -107,7 +100,7 @@ class Entry:
             file.flush()
             os.fsync(file.fileno())
 
-    def open(self) -> Any:
+    def open(self) -> Dataset:
         from datasets import Dataset
         from datasets.table import MemoryMappedTable
 
@@ -116,14 +109,13 @@ class Entry:
         return Dataset(MemoryMappedTable.from_file(str(self._arrow)), fingerprint=self._key)
 
 
-def entries() -> list[dict[str, Any]]:
+def entries() -> list[Json]:
     found = []
     for path in folder().glob('*.json'):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            saved = json.loads(path.read_bytes())
-            found.append(
-                {**{key: saved[key] for key in ('kind', 'source', 'rows', 'bytes')}, 'used': path.stat().st_mtime}
-            )
+            saved = read_json(path, math.inf) or {}
+            about = {key: saved[key] for key in ('kind', 'source', 'rows', 'bytes')}
+            found.append({**about, 'used': path.stat().st_mtime})
     return sorted(found, key=lambda entry: entry['used'])
 
 

@@ -10,8 +10,7 @@ _CAUSES = {
     errno.ENOSPC: 'its disk is full',
     errno.EDQUOT: 'your disk quota is used up',
     errno.EROFS: 'it is read-only',
-    errno.EACCES: 'this user may not write there',
-    errno.EPERM: 'this user may not write there',
+    **dict.fromkeys((errno.EACCES, errno.EPERM), 'this user may not write there'),
 }
 
 

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
+from swift_guard.upstream import Json
 
 FILE_NAME = 'swift_guard_dropped_rows.jsonl'
 FORMAT_VERSION = 1
@@ -55,7 +56,7 @@ def summary(findings: list[Finding]) -> str:
         groups[finding.file, finding.reason].append(finding)
     lines = []
     for (file, reason), group in sorted(groups.items(), key=lambda item: -len(item[1]))[:_NAMED_REASONS]:
-        places = ', '.join(finding.place for finding in group[:_NAMED_ROWS]) + ', ...' * (len(group) > _NAMED_ROWS)
+        places = ', '.join(finding.place for finding in group[:_NAMED_ROWS]) + (', ...' if group[_NAMED_ROWS:] else '')
         example = f' The first: {group[0].detail!r}' if group[0].detail else ''
         lines.append(f'  {len(group)} in {file}: {reason} ({places}).{example}')
     return '\n'.join(lines)
@@ -85,13 +86,13 @@ class Findings:
             self.doubtful.append(finding)
 
     def note(self, text: str) -> None:
-        self.notes.append(text)
+        (logger.warning if self.aloud else self.notes.append)(text)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> Json:
         return {'dropped': self.dropped, 'doubtful': self.doubtful, 'notes': self.notes}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> 'Findings':
+    def from_json(cls, saved: Json) -> 'Findings':
         dropped, doubtful = ([Finding(*each) for each in saved[name]] for name in ('dropped', 'doubtful'))
         return cls(dropped, doubtful, saved['notes'])
 
@@ -138,8 +139,6 @@ def _write(path: Path, dropped: list[Finding]) -> None:
     if dropped:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open('w', encoding='utf-8', errors='backslashreplace') as file:
-            for finding in sorted(dropped, key=lambda each: (each.file, each.row)):
-                print(
-                    json.dumps({'format_version': FORMAT_VERSION, **finding._asdict()}, ensure_ascii=False), file=file
-                )
+            for row in sorted(dropped, key=lambda each: (each.file, each.row)):
+                print(json.dumps({'format_version': FORMAT_VERSION, **row._asdict()}, ensure_ascii=False), file=file)
         logger.warning(f'The {len(dropped)} dropped rows are listed in {path}.')

@@ -1,32 +1,27 @@
 """Take the `datasets` library's locks safely on any file system."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.data.writer import Writer
+from swift_guard.files import try_lock
+from swift_guard.upstream import BaseFileLock
 
 _BUILDER_LOCK = '_builder.lock'
 
 
 def _flock_works(writer: Writer) -> bool:
-    try:
-        with writer.path.open('a') as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        pass
-    except OSError:
-        return False
-    return True
+    with contextlib.suppress(OSError), writer.path.open('a') as file:
+        return try_lock(file.fileno()) is not None
+    return False
 
 
-def _acquire(lock: Any) -> None:
+def _acquire(lock: BaseFileLock) -> None:
     for retries_left in range(10, -1, -1):
         try:
             lock.acquire()
@@ -46,7 +41,7 @@ def _ready_builder_folder(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def holding(lock: Any, writer: Writer) -> Iterator[None]:
+def holding(lock: BaseFileLock, writer: Writer) -> Iterator[None]:
     """Our claim keeps out other swift-guard jobs. The lock itself, where it works, keeps out everyone else."""
     with writer.claim(lock.lock_file), contextlib.ExitStack() as held:
         if _flock_works(writer):

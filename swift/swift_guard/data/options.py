@@ -2,7 +2,8 @@
 
 import weakref
 from contextvars import ContextVar
-from typing import Any
+
+from swift_guard.upstream import Arguments
 
 # True while rows should carry their line, for the tokenising stage to name.
 places_wanted: ContextVar[bool] = ContextVar('places_wanted', default=False)
@@ -10,10 +11,10 @@ places_wanted: ContextVar[bool] = ContextVar('places_wanted', default=False)
 _defaulted: set[tuple[int, str]] = set()
 
 
-def note_default(args: Any, flag: str) -> None:
+def note_default(args: Arguments, flag: str) -> None:
     _defaulted.add((id(args), flag))
     weakref.finalize(args, _defaulted.discard, (id(args), flag))
 
 
-def is_default(args: Any, flag: str) -> bool:
+def is_default(args: Arguments, flag: str) -> bool:
     return (id(args), flag) in _defaulted

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from swift_guard.upstream import Arguments, datasets, swift
+
 
 def is_writable(folder: str) -> bool:
     """It need not exist yet."""
@@ -25,12 +27,10 @@ class Sources:
     caches: dict[str, str]  # folder -> the variable that moves it
 
     @classmethod
-    def of(cls, args: Any) -> 'Sources':
-        import datasets.config
+    def of(cls, args: Arguments) -> 'Sources':
         from modelscope.hub.utils.utils import get_cache_dir
-        from swift.dataset.dataset_syntax import DatasetSyntax
 
-        raw = [DatasetSyntax.parse(name) for name in (*args.dataset, *args.val_dataset)]
+        raw = [swift.dataset.dataset_syntax.DatasetSyntax.parse(name) for name in (*args.dataset, *args.val_dataset)]
         in_hugging_faces = [_uses_hugging_face_cache(syntax, args.use_hf) for syntax in raw]
         caches = {}
         if raw and (is_writable(get_cache_dir()) or not all(in_hugging_faces)):

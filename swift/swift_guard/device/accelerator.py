@@ -3,18 +3,16 @@
 import os
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from types import ModuleType
 
-from swift_guard import settings
-from swift_guard.errors import SwiftGuardError
+from swift_guard import SwiftGuardError, settings
+from swift_guard.upstream import torch
 
 _VISIBILITY = {'cuda': 'CUDA_VISIBLE_DEVICES', 'npu': 'ASCEND_RT_VISIBLE_DEVICES', 'musa': 'MUSA_VISIBLE_DEVICES'}
 
 
 @cache
 def _detect() -> str:
-    import torch
-
     # CUDA comes last: the NPU and MUSA adaptors make torch.cuda.is_available() true.
     for name in ('npu', 'musa'):
         if not hasattr(torch, name) and find_spec(f'torch_{name}'):
@@ -29,10 +27,8 @@ def device_type() -> str:
     return 'cpu' if settings.on_cpu() else _detect()
 
 
-def device_module() -> Any:
+def device_module() -> ModuleType:
     """`torch.npu`, say. On a CPU it is `torch.cuda`, which the CPU adaptor answers."""
-    import torch
-
     return getattr(torch, device_type().replace('cpu', 'cuda'))
 
 

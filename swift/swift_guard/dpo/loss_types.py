@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from swift_guard.upstream import PackedSeqParams, T, mpu
+
 DISCOPOP_TAU = 0.05  # the default of `swift rlhf`; Megatron's arguments have no such flag
 
 
-def answer_lengths(labels: Tensor, packed_seq_params: Any) -> Tensor:
+def answer_lengths(labels: Tensor, packed_seq_params: PackedSeqParams) -> Tensor:
     """The supervised tokens of each sequence, counted on the device."""
-    from megatron.core import mpu
-
     group, supervised = mpu.get_context_parallel_group(), labels != -100
     if packed_seq_params is None:
         lengths = supervised.sum(-1).float()
@@ -35,8 +35,6 @@ class RewardMean:
         self._updates = 0
 
     def update(self, reward: Tensor) -> None:
-        from megatron.core import mpu
-
         if not torch.is_grad_enabled():  # an evaluation must not change the training
             return
         group, total = mpu.get_data_parallel_group(), reward.clone()
@@ -45,7 +43,7 @@ class RewardMean:
         self.mean = self.mean + (total / group.size() - self.mean) / self._updates
 
 
-def compute(dpo_loss: Callable[..., Any], trainer: Any, logps: list[Tensor], lengths: Tensor | None) -> Any:
+def compute(dpo_loss: Callable[..., T], trainer: Any, logps: list[Tensor], lengths: Tensor | None) -> T:
     """`logps` are the policy's chosen and rejected, then the reference's. `trainer` is upstream's dummy one."""
     outputs = {}
     if lengths is not None:

@@ -3,41 +3,33 @@
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from swift_guard import get_device, settings
+from swift_guard import get_device
+from swift_guard.cluster.barrier import gathered
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.dpo import stored_reference
 from swift_guard.dpo.stored_reference import KEYS, Table
-from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
-from swift_guard.patching.temporary import swapped
+from swift_guard.upstream import Arguments, Batch, Dataset, Model, Trainer, mcore, mpu
 
 STEPS_BETWEEN_WRITES = 500
 
 
-def _gathered(own: Any, group: Any = None) -> list[Any]:
-    everyone: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, own, group)
-    return everyone
-
-
-def _with_the_other_rows(first: list[list[int]], rows: int, args: Any) -> list[list[int]]:
+def _with_the_other_rows(first: list[list[int]], rows: int, args: Arguments) -> list[list[int]]:
     """Adds this rank's share of the rows that no rank has in `first`."""
-    from megatron.core import mpu
-
     group, size = mpu.get_data_parallel_group(), args.micro_batch_size
-    seen = {row for batches in _gathered(first, group) for batch in batches for row in batch}
+    seen = {row for batches in gathered(first, group) for batch in batches for row in batch}
     others = [row for row in range(rows) if row not in seen]
     others += [0] * (-len(others) % (size * group.size()))
     own = others[group.rank() :: group.size()]
     return [*first, *(own[start : start + size] for start in range(0, len(own), size))]
 
 
-def _training_rows(trainer: Any, dataset: Any) -> list[list[int]]:
+def _training_rows(trainer: Trainer, dataset: Dataset) -> list[list[int]]:
     """The coming epoch in its own micro-batches, so that the first step finds policy and reference exactly equal."""
     args = trainer.args
     needed = (args.train_iters - trainer.state.iteration) * args.num_microbatches
@@ -46,31 +38,26 @@ def _training_rows(trainer: Any, dataset: Any) -> list[list[int]]:
     return epoch if len(epoch) == needed and not args.lazy_tokenize else _with_the_other_rows(epoch, len(dataset), args)
 
 
-def _steps(trainer: Any, dataset: Any, rows: list[list[int]]) -> Iterator[list[dict[str, Any]]]:
+def _steps(trainer: Trainer, dataset: Dataset, rows: list[list[int]]) -> Iterator[list[Batch]]:
     count = trainer.args.num_microbatches
     batches = iter(trainer._create_dataloader(dataset, rows + rows[:1] * (-len(rows) % count)))
     while step := list(itertools.islice(batches, count)):
         yield step
 
 
-def _take_batch(trainer: Any, batches: Any, model: Any) -> tuple[Any, dict[str, Any], list[str]]:
-    from megatron.core.utils import get_attr_wrapped_model
-
-    policy = get_attr_wrapped_model(model, 'get_input_tensor', return_model_obj=True)
-    inputs = {
-        name: value for name, value in trainer.get_batch(batches, policy.vp_stage).items() if name != 'loss_scale'
-    }
+def take_batch(trainer: Trainer, batches: object, model: Model) -> tuple[Model, Batch, list[str]]:
+    policy = mcore.utils.get_attr_wrapped_model(model, 'get_input_tensor', return_model_obj=True)
+    inputs = {key: value for key, value in trainer.get_batch(batches, policy.vp_stage).items() if key != 'loss_scale'}
     return policy, inputs, inputs.pop(KEYS)
 
 
-def _ask_the_reference(trainer: Any, step: list[dict[str, Any]]) -> Table:
+def _ask_the_reference(trainer: Trainer, step: list[Batch]) -> Table:
     """Empty except on the last stage."""
-    from megatron.core.pipeline_parallel import get_forward_backward_func
 
-    def forward(batches: Any, model: Any) -> tuple[Any, Any]:
-        policy, inputs, keys = _take_batch(trainer, batches, model)
+    def forward(batches: object, model: Model) -> tuple[Tensor, object]:
+        policy, inputs, keys = take_batch(trainer, batches, model)
 
-        def by_pair(losses: Any) -> tuple[Any, Any]:
+        def by_pair(losses: Tensor) -> tuple[Tensor, object]:
             logps = trainer.get_logps(losses, inputs['labels'], inputs.get('packed_seq_params'))
             return losses.new_zeros(()), zip(keys, map(tuple, logps.view(2, -1).T.tolist()), strict=True)
 
@@ -82,13 +69,13 @@ def _ask_the_reference(trainer: Any, step: list[dict[str, Any]]) -> Table:
     args, chunks = trainer.args, [map(dict, step) for _ in trainer.wrapped_models]  # preparing a batch changes it
     sizes = {'num_microbatches': len(step), 'seq_length': args.seq_length, 'micro_batch_size': args.micro_batch_size}
     with torch.no_grad():
-        answers = get_forward_backward_func()(
+        answers = mcore.pipeline_parallel.get_forward_backward_func()(
             forward_step_func=forward, data_iterator=chunks, model=trainer.wrapped_models, forward_only=True, **sizes
         )
     return dict(itertools.chain.from_iterable(answers))
 
 
-def _stored(args: Any, name: str) -> Table:
+def _stored(args: Arguments, name: str) -> Table:
     """From this run's folder, and from that of the checkpoint it resumes. Only rank 0 needs to see them."""
     checkpoints = [] if args.finetune else [args.mcore_model, args.mcore_adapter, args.model, *args.adapters]
     folders = {Path(args.output_dir), *(Path(each).parent for each in checkpoints if each)}
@@ -104,22 +91,19 @@ def _anyone(wants: bool) -> bool:
     return bool(votes)
 
 
-def fill_table(
-    trainer: Any, train_dataset: Any, val_dataset: Any, must_stop: Callable[[], bool] = lambda: False
-) -> Table | None:
+def fill_table(trainer: Trainer, train: Dataset, validation: Dataset, must_stop: Callable[[], bool]) -> Table | None:
     """None if `must_stop` was true on any rank. What was computed by then is stored."""
-    from megatron.core import mpu
     from tqdm import tqdm
 
     args, name = trainer.args, stored_reference.file_name(stored_reference.reference_digest(trainer))
     table = _stored(args, name)
     fresh: Table = {}
     reused, speaks = len(table), mpu.get_tensor_model_parallel_rank() == mpu.get_context_parallel_rank() == 0
-    work = [(train_dataset, _training_rows(trainer, train_dataset))]
-    work += [(val_dataset, _with_the_other_rows([], len(val_dataset), args))] if args.eval_iters else []
+    work = [(train, _training_rows(trainer, train))]
+    work += [(validation, _with_the_other_rows([], len(validation), args))] if args.eval_iters else []
 
     def share_and_write() -> None:
-        for theirs in _gathered(fresh if speaks else {}):
+        for theirs in gathered(fresh if speaks else {}):
             table.update({key: logps for key, logps in theirs.items() if key not in table})
         fresh.clear()
         if is_rank_zero():
@@ -139,22 +123,3 @@ def fill_table(
     if is_rank_zero():
         logger.info(f'Reference log-probabilities: {len(table) - reused:,} pairs computed, {reused:,} reused.')
     return table
-
-
-def forward_step(trainer: Any, table: Table, batches: Any, model: Any) -> tuple[Any, Any]:
-    _, inputs, keys = _take_batch(trainer, batches, model)
-    if any(key not in table for key in keys):
-        raise SwiftGuardError(
-            'A pair has other tokens than when the reference saw it, so its template or preprocessing is random. '
-            f'Unset {settings.PRECOMPUTE_REFERENCE.name}.'
-        )
-
-    def loss(losses: Any) -> Any:
-        stored = torch.tensor([table[key] for key in keys]).to(losses.device, non_blocking=True)
-        dpo_loss = trainer.dummy_dpo_trainer.dpo_loss
-        # Upstream expects the reference's output in front of the policy's. What stands there is never used.
-        both = torch.cat([losses.detach(), losses])
-        with swapped(trainer.dummy_dpo_trainer, dpo_loss=lambda good, bad, *_: dpo_loss(good, bad, *stored.T)):
-            return trainer.loss_func(both, labels=inputs['labels'], packed_seq_params=inputs.get('packed_seq_params'))
-
-    return model(**inputs), loss

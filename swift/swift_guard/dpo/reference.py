@@ -1,29 +1,24 @@
 """Which model a DPO or KTO run is measured against: the one that training started from, unless another is named."""
 
 import hashlib
-import json
 import os
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-from swift_guard import record
 from swift_guard.errors import SwiftGuardError
+from swift_guard.files import read_json, sample, write_json
+from swift_guard.upstream import Arguments, Flags, Json
 
 METHODS = ('dpo', 'kto')
 FILE_NAME = 'swift_guard_reference.json'
 FORMAT_VERSION = 1
 MAX_RESUMES = 1000
-MAX_JSON_BYTES = 16 << 20
 
 # Each flag that loads the policy, and the flag that loads the same weights as the reference. The first one set wins.
 _FULL = {'mcore_model': 'mcore_ref_model', 'model': 'ref_model'}
 _LORA = {'mcore_adapter': 'mcore_ref_adapter', 'adapters': 'ref_adapters'}
 _NAME_IT = 'Name it with --ref_model or --mcore_ref_model, or for LoRA with --ref_adapters or --mcore_ref_adapter.'
-_SAMPLED_FILES, _SAMPLE_BYTES = 8, 1 << 16
-
-Flags = Mapping[str, Any]
+_SAMPLED_FILES = 8
 
 
 @dataclass(frozen=True)
@@ -43,31 +38,21 @@ class Reference:
         return f'{kind} {self.path}' + (f' (weights {self.fingerprint})' if self.fingerprint else '')
 
     def save(self, checkpoint: str) -> None:
-        record.write_json(Path(checkpoint, FILE_NAME), {'format_version': FORMAT_VERSION, **asdict(self)})
+        write_json(Path(checkpoint, FILE_NAME), {'format_version': FORMAT_VERSION, **asdict(self)})
 
 
 def _fingerprint(folder: Path) -> str:
     """Samples of the weight files: enough to notice that a folder was overwritten, without reading it all."""
     patterns = ('*.safetensors', 'iter_*/*.distcp')
-    digest = hashlib.sha256()
-    for path in sorted(path for pattern in patterns for path in folder.glob(pattern))[:_SAMPLED_FILES]:
-        with path.open('rb') as file:
-            for quarter in range(4):
-                file.seek(path.stat().st_size * quarter // 4)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
+    files = sorted(path for pattern in patterns for path in folder.glob(pattern))[:_SAMPLED_FILES]
+    samples = (sample(path, (path.stat().st_size * quarter // 4 for quarter in range(4))) for path in files)
+    return hashlib.sha256(b''.join(samples)).hexdigest()[:16]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        content = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_JSON_BYTES else None
-    except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict):
+def _undamaged(path: Path) -> Json:
+    if (content := read_json(path)) == {}:
         raise SwiftGuardError(f'{path} is damaged, so the reference model is unknown. {_NAME_IT}')
-    return content
+    return content or {}
 
 
 def _value(flags: Flags, name: str) -> str:
@@ -106,7 +91,7 @@ def resolve(flags: Flags) -> Reference:
         if reference := named(flags):
             return _usable(reference)
         start = _usable(loaded_policy(flags))
-        earlier = {} if flags['finetune'] else _read_json(Path(start.path, 'args.json'))
+        earlier = {} if flags['finetune'] else _undamaged(Path(start.path, 'args.json'))
         if earlier.get('rlhf_type') not in METHODS:
             return start
         if start.flag is None or (earlier['tuner_type'] != 'full') != lora:
@@ -114,7 +99,7 @@ def resolve(flags: Flags) -> Reference:
                 f'{start.path} holds merged weights, or another --tuner_type, so it cannot be resumed against its '
                 'reference model. Resume from the adapter checkpoint, or pass --finetune true to start anew from it.'
             )
-        if saved := _read_json(Path(start.path, FILE_NAME)):
+        if saved := _undamaged(Path(start.path, FILE_NAME)):
             return _restored(saved, start.path)
         # A relative --model was relative to that run's folder.
         flags = {**earlier, 'model': earlier['model_dir']} if os.path.isdir(earlier['model_dir']) else earlier
@@ -127,7 +112,7 @@ def _usable(reference: Reference) -> Reference:
     return reference
 
 
-def _restored(saved: dict[str, Any], checkpoint: str) -> Reference:
+def _restored(saved: Json, checkpoint: str) -> Reference:
     if saved.get('format_version') != FORMAT_VERSION:
         raise SwiftGuardError(f'{checkpoint}/{FILE_NAME} is from a newer swift-guard. Upgrade it. Or: {_NAME_IT}')
     reference = _usable(Reference.at(saved['flag'], saved['path']))
@@ -136,7 +121,7 @@ def _restored(saved: dict[str, Any], checkpoint: str) -> Reference:
     return reference
 
 
-def cannot_be_precomputed(args: Any) -> str | None:
+def cannot_be_precomputed(args: Arguments) -> str | None:
     if args.rlhf_type != 'dpo':
         return 'it is implemented for DPO only'
     if args.tuner_type == 'lora_llm':

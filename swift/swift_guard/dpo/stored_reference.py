@@ -1,18 +1,19 @@
 """The reference's log-probabilities, found by what they were computed from: the weights and each pair's tokens."""
 
 import json
-import uuid
 import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
+from swift_guard.cluster.barrier import gathered
+from swift_guard.files import drafting
 from swift_guard.log import logger
+from swift_guard.upstream import Batch, Row, Trainer
 
 FORMAT_VERSION = 1
 KEYS = 'swift_guard_pairs'
@@ -22,10 +23,10 @@ _ARITHMETIC_FLAGS = ('torch_dtype', 'rope_scaling', 'fp8_format', 'fp4_format', 
 _NOT_ARITHMETIC = ('_name_or_path', 'transformers_version')
 
 
-def _feed(digest: Any, value: Any) -> None:
+def _feed(digest: xxhash.xxh3_128, value: object) -> None:
     if isinstance(value, torch.Tensor):
         digest.update(f'{value.dtype}{tuple(value.shape)}'.encode())
-        digest.update(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        digest.update(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     elif isinstance(value, np.ndarray):
         _feed(digest, torch.tensor(value))
     elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
@@ -35,7 +36,7 @@ def _feed(digest: Any, value: Any) -> None:
         digest.update(repr(value).encode())
 
 
-def _digest(named: Iterable[tuple[str, Any]]) -> str:
+def _digest(named: Iterable[tuple[str, object]]) -> str:
     digest = xxhash.xxh3_128()
     for name, value in named:
         digest.update(name.encode())
@@ -43,7 +44,7 @@ def _digest(named: Iterable[tuple[str, Any]]) -> str:
     return digest.hexdigest()
 
 
-def _pair_key(pair: dict[str, Any]) -> str:
+def _pair_key(pair: Batch) -> str:
     return _digest((name, pair[name]) for name in sorted(pair) if name.startswith(('chosen_', 'rejected_')))
 
 
@@ -51,25 +52,23 @@ def _pair_key(pair: dict[str, Any]) -> str:
 class KeyedCollator:
     """Adds each pair's key to its batch, in the loader's workers."""
 
-    collate: Callable[..., dict[str, Any]]
+    collate: Callable[..., Batch]
 
-    def __call__(self, rows: list[Any]) -> dict[str, Any]:
+    def __call__(self, rows: list[Row | list[Row]]) -> Batch:
         pairs = [pair for row in rows for pair in (row if isinstance(row, list) else [row])]
         keys = [_pair_key(pair) for pair in pairs]  # first: collating changes the rows
         return {**self.collate(rows), KEYS: keys}
 
 
-def reference_digest(trainer: Any) -> str:
+def reference_digest(trainer: Trainer) -> str:
     """Of the tensors that the ranks really hold. So another layout counts as another reference."""
     models = trainer.ref_models or trainer.unwrapped_models
     tensors = (item for model in models for item in (*model.named_parameters(), *model.named_buffers()))
     # With LoRA the reference is the policy without what is being trained.
     own = _digest((name, tensor) for name, tensor in tensors if not tensor.requires_grad or '.ref_adapter.' in name)
-    everyone: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(everyone, own)
     config = {key: value for key, value in trainer.template.config.to_dict().items() if key not in _NOT_ARITHMETIC}
     flags = {name: getattr(trainer.args, name) for name in (*_ARITHMETIC_FLAGS, 'megatron_extra_kwargs')}
-    return _digest([('weights', sorted(set(everyone))), ('rest', json.dumps([config, flags], default=str))])
+    return _digest([('weights', sorted(set(gathered(own)))), ('rest', json.dumps([config, flags], default=str))])
 
 
 def file_name(reference: str) -> str:
@@ -91,7 +90,6 @@ def read(path: Path) -> Table:
 
 
 def write(path: Path, table: Table) -> None:
-    unfinished = path.with_name(f'.{uuid.uuid4().hex}.npz')
     keys, logps = np.array(list(table), dtype='S32'), np.array(list(table.values()), dtype=np.float32)
-    np.savez(unfinished, format_version=FORMAT_VERSION, keys=keys, logps=logps)
-    unfinished.replace(path)
+    with drafting(path) as draft:
+        np.savez(draft, format_version=FORMAT_VERSION, keys=keys, logps=logps)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import psutil
@@ -16,16 +17,17 @@ from swift_guard.cluster.waiting import Deadline
 from swift_guard.launcher.peers import HEAR_SECONDS, Peers
 from swift_guard.launcher.reaper import replacing_the_ranks, run_and_clear_up
 from swift_guard.log import logger
-from swift_guard.patching.temporary import swapped
 
+# Within it, torchrun calls the first in place of its signal handler, and restarts the ranks within the second.
+Steering = Callable[[Callable[..., None], Callable[[], AbstractContextManager[None]]], AbstractContextManager[None]]
 _TORCHRUN = ['-m', 'torch.distributed.run']
 _POLL_SECONDS = 0.5
 _SECONDS_TO_REPORT = 15  # after the grace period, for the watchdogs to say who was late
 
 
-def run(command: list[str]) -> int:
+def run(command: list[str], steering: Steering) -> int:
     """The exit code, as a shell would give it."""
-    agent = _Agent()
+    agent = _Agent(steering)
 
     def job() -> int:
         code = agent.run(command[3:]) if command[1:3] == _TORCHRUN else _run_alone(command)
@@ -39,7 +41,7 @@ def run(command: list[str]) -> int:
 
 
 @contextlib.contextmanager
-def _handling(handlers: dict[int, Callable[..., Any]]) -> Iterator[None]:
+def _handling(handlers: dict[int, Callable[..., object]]) -> Iterator[None]:
     previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield
@@ -50,7 +52,7 @@ def _handling(handlers: dict[int, Callable[..., Any]]) -> Iterator[None]:
 
 def _run_alone(command: list[str]) -> int:
     child = subprocess.Popen(command)
-    handlers: dict[int, Callable[..., Any]] = {signal.SIGINT: lambda *_: None}  # the terminal sends it to both
+    handlers: dict[int, Callable[..., object]] = {signal.SIGINT: lambda *_: None}  # the terminal sends it to both
     handlers.update(dict.fromkeys((signal.SIGTERM, signal.SIGHUP), lambda number, _: child.send_signal(number)))
     with _handling(handlers):
         return child.wait()
@@ -59,19 +61,18 @@ def _run_alone(command: list[str]) -> int:
 class _Agent:
     """torchrun in this process. Left alone, it would give the ranks 30 s after SIGTERM, and then restart them."""
 
-    def __init__(self) -> None:
-        self._terminated = False
+    def __init__(self, steering: Steering) -> None:
+        self._steering, self._terminated = steering, False
         self._over = threading.Event()
         # Holds on to torchrun's store, which the watchdogs use until the reaper has finished.
         self._failure: BaseException | None = None
 
     def run(self, arguments: list[str]) -> int:
         from torch.distributed import run as torchrun
-        from torch.distributed.elastic.agent.server import SimpleElasticAgent
         from torch.distributed.elastic.multiprocessing import api
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-        end_now, restart = api._terminate_process_handler, SimpleElasticAgent._restart_workers
+        end_now = api._terminate_process_handler
 
         def on_signal(number: int, frame: Any) -> None:
             if number == signal.SIGTERM:
@@ -79,20 +80,18 @@ class _Agent:
             elif not self._over.is_set():
                 end_now(signal.SIGKILL if number == signal.SIGALRM else number, frame)
 
-        def restart_unless_stopping(agent: Any, workers: Any) -> None:
+        def restart_unless_stopping() -> AbstractContextManager[None]:
             if self._terminated or mailbox.read(mailbox.STOPPED) is not None:
                 end_now(signal.SIGTERM, None)
             mailbox.discard(mailbox.EXIT_CODE)
-            with replacing_the_ranks():
-                restart(agent, workers)
+            return replacing_the_ranks()
 
         options = torchrun.parse_args(arguments)
         ending = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
         replaced_by_torchrun: dict[int, Any] = {number: signal.getsignal(number) for number in ending}
         with (
             _handling({**replaced_by_torchrun, signal.SIGALRM: on_signal}),
-            swapped(api, _terminate_process_handler=on_signal),
-            swapped(SimpleElasticAgent, _restart_workers=restart_unless_stopping),
+            self._steering(on_signal, restart_unless_stopping),
             self._passing_sigterm_on(Peers(options)),
         ):
             try:
@@ -107,9 +106,8 @@ class _Agent:
 
     @contextlib.contextmanager
     def _passing_sigterm_on(self, peers: Peers) -> Iterator[None]:
-        threads = [
-            threading.Thread(target=work, daemon=True) for work in (self._stop_the_ranks, lambda: self._talk_to(peers))
-        ]
+        works = (self._stop_the_ranks, lambda: self._talk_to(peers))
+        threads = [threading.Thread(target=work, daemon=True) for work in works]
         for thread in threads:
             thread.start()
         try:

@@ -1,8 +1,7 @@
 """The launchers of a job tell each other of SIGTERM. Otherwise the other nodes would restart, and wait for this one."""
 
 import contextlib
-from functools import partial
-from typing import Any
+from argparse import Namespace
 
 from swift_guard.cluster import link
 from swift_guard.cluster.waiting import wait_until
@@ -13,21 +12,16 @@ HEAR_SECONDS = 3
 class Peers:
     """`options` are torchrun's. Its other rendezvous backends notice by themselves that a node has left."""
 
-    def __init__(self, options: Any) -> None:
+    def __init__(self, options: Namespace) -> None:
         static = options.rdzv_backend == 'static' and not options.standalone and options.nnodes.isdigit()
         self.count = int(options.nnodes) - 1 if static else 0
-        host, _, port = (options.rdzv_endpoint or f'{options.master_addr}:{options.master_port or 29500}').rpartition(
-            ':'
-        )
-        self._link = (
-            link.Link('swift_guard/launchers/', partial(link.connect_to, host.strip('[]'), int(port)))
-            if self.count
-            else None
-        )
+        endpoint = options.rdzv_endpoint or f'{options.master_addr}:{options.master_port or 29500}'
+        host, _, port = endpoint.rpartition(':')
+        self._link = link.Link('swift_guard/launchers/', lambda: link.connect_to(host.strip('[]'), int(port)))
 
     def _stopping(self, joining: int) -> int:
         with contextlib.suppress(link.LinkDown):
-            if self._link:
+            if self.count:
                 return self._link.call(lambda store: store.add('stopping', joining))
         return 0
 

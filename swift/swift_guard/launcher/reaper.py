@@ -66,10 +66,8 @@ def _reap(folder: str, script: str, pipe: int) -> None:
         _signal(ranks, signal.SIGKILL)
 
     def to_end() -> list[psutil.Process]:
-        survivors = _survivors(folder)
-        return [
-            each for each in survivors if leftovers.is_ours(each) or not leftovers.may_live_on(each, outcome == _WELL)
-        ]
+        left, well = _survivors(folder), outcome == _WELL
+        return [each for each in left if leftovers.is_ours(each) or not leftovers.may_live_on(each, well)]
 
     wait_until(lambda: not _survivors(folder), 0.5, 0.1)  # most end by themselves with their rank
     leftovers.announce_the_end_of(ending := to_end())

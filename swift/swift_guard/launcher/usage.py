@@ -5,9 +5,9 @@ The flags are read from upstream's source, as importing its argument classes tak
 
 import ast
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 
 from swift_guard.errors import SwiftGuardError
+from swift_guard.patching import source
 from swift_guard.settings import did_you_mean
 
 MAX_FLAG_LENGTH = 200
@@ -17,7 +17,6 @@ _COMMANDS = {
     'rlhf': ('MegatronRLHFArguments', 'DPO, KTO, GRPO and other preference training'),
     'export': ('MegatronExportArguments', 'convert or merge a checkpoint'),
 }
-_SOURCES = ('megatron/arguments/*.py', 'arguments/base_args/*.py', 'ray_utils/arguments.py')
 
 TEXT = '\n'.join(
     [
@@ -31,17 +30,21 @@ TEXT = '\n'.join(
 )
 
 
-def _fields(name: str, classes: dict[str, ast.ClassDef]) -> Iterator[ast.AnnAssign]:
-    for base in reversed(classes[name].bases):
-        yield from _fields(ast.unparse(base), classes)
-    yield from (statement for statement in classes[name].body if isinstance(statement, ast.AnnAssign))
+def _fields(target: str) -> Iterator[ast.AnnAssign]:
+    if not isinstance(found := source.find(target), ast.ClassDef):
+        raise LookupError(target)
+    for base in reversed(found.bases):
+        yield from _fields(f'{vars(found)["module"]}:{ast.unparse(base)}')
+    yield from (each for each in found.body if isinstance(each, ast.AnnAssign))
 
 
-def known_flags(command: str, package: Path) -> set[str]:
-    """Without their dashes, and with underscores. `package` is upstream's folder."""
-    modules = (ast.parse(path.read_bytes()) for pattern in _SOURCES for path in package.glob(pattern))
-    classes = {node.name: node for module in modules for node in module.body if isinstance(node, ast.ClassDef)}
-    defaults = {ast.unparse(field.target): field.value for field in _fields(_COMMANDS[command][0], classes)}
+def known_flags(command: str) -> set[str]:
+    """Without their dashes, and with underscores. Empty if the source does not tell them all."""
+    try:
+        fields = list(_fields(f'swift.megatron.arguments:{_COMMANDS[command][0]}'))
+    except LookupError:
+        return set()
+    defaults = {ast.unparse(field.target): field.value for field in fields}
     negations = {f'no_{name}' for name, value in defaults.items() if getattr(value, 'value', None) is True}
     return {*defaults, *negations}
 
@@ -67,7 +70,7 @@ def flag_name(word: str) -> str | None:
 def mistakes(words: Iterable[str], known: set[str]) -> list[str]:
     """One sentence for each flag that neither is a known one nor abbreviates one."""
     names = [name[:MAX_FLAG_LENGTH] for name in filter(None, map(flag_name, words))]
-    if 'ignore_args_error' in names:
+    if 'ignore_args_error' in names or not known:
         return []
     unknown = [name for name in names if name not in known and not any(flag.startswith(name) for flag in known)]
     # vLLM's flags resemble the trainer's, and few jobs mean them.

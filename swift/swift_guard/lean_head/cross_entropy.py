@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swift_guard.upstream import ProcessGroup
+
 IGNORED = -100
 # Logits in a block: enough to keep an accelerator busy, and few enough for a CPU's cache.
 ACCELERATOR_BLOCK, CPU_BLOCK, NARROWEST = 1 << 27, 1 << 21, 256
@@ -28,7 +30,9 @@ def _blocks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[s
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, group: Any) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, group: ProcessGroup | None
+    ) -> tuple[Tensor, Tensor]:
         targets = targets[:, None] - (group.rank() * len(weight) if group else 0)
         largest = hidden.new_full(targets.shape, -torch.inf, dtype=torch.float32)
         total, picked = torch.zeros_like(largest), torch.zeros_like(largest)
@@ -47,7 +51,7 @@ class _CrossEntropy(torch.autograd.Function):
         return (total.log() + (largest - picked))[:, 0], correct
 
     @staticmethod
-    def backward(ctx: Any, loss_grad: Tensor, _: Any) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, loss_grad: Tensor, _: object) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, targets, normaliser = ctx.saved_tensors
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
@@ -60,7 +64,9 @@ class _CrossEntropy(torch.autograd.Function):
         return hidden_grad.to(hidden.dtype), weight_grad, None, None
 
 
-def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor, at_most: int, group: Any) -> tuple[Tensor, Tensor]:
+def token_losses(
+    hidden: Tensor, weight: Tensor, labels: Tensor, at_most: int, group: ProcessGroup | None
+) -> tuple[Tensor, Tensor]:
     """[tokens, width] and [tokens] in. Each token's loss, 0 if it is not supervised, and whether it was predicted.
 
     `at_most` bounds the supervised tokens, so that their number need not be read from the device. `group` shares the

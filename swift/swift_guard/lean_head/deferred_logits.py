@@ -1,14 +1,13 @@
 """Fit the lean head between Megatron's output layer and its loss."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from swift_guard.lean_head.cross_entropy import IGNORED, token_losses
-from swift_guard.patching.temporary import swapped
+from swift_guard.upstream import Arguments, Batch, Model, mcore, mcore_bridge, swift
 
 
 @dataclass(frozen=True)
@@ -19,16 +18,13 @@ class Supervised:
     sequences: int
 
     @classmethod
-    def count(cls, args: Any, data: dict[str, Any]) -> 'Supervised':
-        from mcore_bridge.utils import split_cp_inputs
-        from swift.megatron.utils import get_packed_seq_params
-
+    def count(cls, args: Arguments, data: Batch) -> 'Supervised':
         labels, bounds = data['labels'].roll(-1, -1), None
         if args.padding_free:
             positions = data['position_ids'] if data.get('text_position_ids') is None else data['text_position_ids']
-            bounds = get_packed_seq_params(args, positions).cu_seqlens_q
+            bounds = swift.megatron.utils.get_packed_seq_params(args, positions).cu_seqlens_q
         if args.context_parallel_size > 1:
-            labels = split_cp_inputs(labels, bounds, -1, args.cp_partition_mode)
+            labels = mcore_bridge.utils.split_cp_inputs(labels, bounds, -1, args.cp_partition_mode)
         return cls(int((labels != IGNORED).sum()), len(labels) if bounds is None else len(bounds) - 1)
 
     def after_shifts(self, shifts: int) -> int:
@@ -37,15 +33,15 @@ class Supervised:
 
 
 @dataclass
-class _Deferred:
+class Deferred:
     """Stands in for the logits."""
 
-    hidden: Any
-    weight: Any
+    hidden: Tensor
+    weight: Tensor
     correct: Any = None
 
 
-def obstacle(model: Any) -> str | None:
+def obstacle(model: Model) -> str | None:
     from mcore_bridge.model import GPTModel
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
@@ -61,43 +57,18 @@ def obstacle(model: Any) -> str | None:
     return None
 
 
-def _losses(model: Any, labels: Any, deferred: _Deferred, at_most: int) -> Any:
-    from megatron.core import tensor_parallel
-
+def losses(model: Model, labels: Tensor, deferred: Deferred, at_most: int) -> Tensor:
     hidden, group = deferred.hidden, model.output_layer.tp_group
     if model.output_layer.sequence_parallel:
-        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
+        hidden = mcore.tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
     else:
-        hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=group)
+        hidden = mcore.tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=group)
     # Hidden states are [tokens, batch, width], and labels [batch, tokens].
     sharing = group if group.size() > 1 else None
     results = token_losses(hidden.flatten(0, 1), deferred.weight, labels.T.flatten(), at_most, sharing)
-    losses, deferred.correct = (each.view(-1, len(labels)).T for each in results)
-    return losses.clone(memory_format=torch.contiguous_format)
+    values, deferred.correct = (each.view(-1, len(labels)).T for each in results)
+    return values.clone(memory_format=torch.contiguous_format)
 
 
-def _count_accepted(deferred: _Deferred, labels: Any, mask: Any, **_: Any) -> tuple[Any, Any]:
+def count_accepted(deferred: Deferred, labels: Tensor, mask: Tensor, **_: object) -> tuple[Tensor, Tensor]:
     return (deferred.correct & mask.bool()).sum().float(), mask.bool().sum().float()
-
-
-@contextlib.contextmanager
-def deferring(model: Any, own_labels: Any, supervised: Supervised) -> Iterator[None]:
-    """The output layer is still called, as its hooks wait for its weight to be gathered."""
-    from megatron.core.transformer import multi_token_prediction as mtp
-
-    layer = model.output_layer
-
-    def defer(hidden: Any, weight: Any = None, runtime_gather_output: Any = None) -> tuple[_Deferred, None]:
-        return _Deferred(hidden, layer.weight if weight is None else weight), None
-
-    def loss(labels: Any, deferred: _Deferred) -> Any:
-        shifts = 0 if labels is own_labels else model.config.mtp_unroll_steps
-        return _losses(model, labels, deferred, supervised.after_shifts(shifts))
-
-    logs_acceptance = hasattr(mtp, '_compute_mtp_acceptance_counts')
-    with (
-        swapped(layer, forward=defer),
-        swapped(model, compute_language_model_loss=loss),
-        swapped(mtp, **({'_compute_mtp_acceptance_counts': _count_accepted} if logs_acceptance else {})),
-    ):
-        yield

@@ -2,35 +2,34 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
+
+from swift_guard.upstream import Model, Parameter, Tensor
 
 _REPLICATED = 'swift_guard_replicated_expert'
 
 
-def routed(model: Any) -> list[Any]:
+def routed(model: Model) -> list[Parameter]:
     """The parameters of the routed experts, and not of the shared one."""
     return [parameter for name, parameter in model.named_parameters() if '.experts.' in name]
 
 
-def is_reduced_as_dense(parameter: Any) -> bool:
+def is_reduced_as_dense(parameter: Parameter) -> bool:
     """Over the dense layers' data-parallel group."""
     return getattr(parameter, 'allreduce', True)
 
 
-def treated_as_dense(model: Any) -> list[Any]:
+def treated_as_dense(model: Model) -> list[Parameter]:
     return [parameter for parameter in routed(model) if is_reduced_as_dense(parameter)]
 
 
-def mark_replicated(parameter: Any) -> None:
+def mark_replicated(parameter: Parameter) -> None:
     vars(parameter).update({_REPLICATED: True, 'tensor_model_parallel': False, 'sequence_parallel': False})
 
 
-def replicated_gradients(chunk: Any) -> Iterator[Any]:
+def replicated_gradients(chunk: Model) -> Iterator[Tensor]:
     """Views of the gradient buffer, one for each run of neighbours: few collectives, and no copy."""
     for buffer in vars(chunk).get('buffers', ()):  # only DDP's: elsewhere the name is torch's method
-        spans = sorted(
-            (span[:2], hasattr(parameter, _REPLICATED)) for parameter, span in buffer.param_index_map.items()
-        )
+        spans = sorted((span[:2], hasattr(weight, _REPLICATED)) for weight, span in buffer.param_index_map.items())
         for replicated, run in groupby(spans, key=lambda entry: entry[1]):
             if replicated:
                 bounds = [bound for span, _ in run for bound in span]

@@ -1,27 +1,26 @@
 """What MTP needs from the other context-parallel shards. None of it waits for the device."""
 
 from collections.abc import Callable
-from typing import Any
+
+from swift_guard.upstream import Model, PackedSeqParams, ProcessGroup, T, Tensor, torch
 
 _IGNORED = -100
 
 
-def keeping(function: Callable[..., Any], results: list[Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def keeping(function: Callable[..., T], results: list[T]) -> Callable[..., T]:
+    def call(*args: object, **kwargs: object) -> T:
         results.append(function(*args, **kwargs))
         return results[-1]
 
     return call
 
 
-def counted(labels: Any, mask: Any) -> Any:
+def counted(labels: Tensor, mask: Tensor | None) -> Tensor:
     return labels != _IGNORED if mask is None else (labels != _IGNORED) & mask.bool()
 
 
-def token_weight(model: Any, supervised: Any, predicted: Any) -> Any:
+def token_weight(model: Model, supervised: Tensor, predicted: Tensor) -> Tensor:
     """Stays on the device. The masks say which tokens the main head and this MTP head train on."""
-    import torch
-
     counts = torch.stack([supervised.sum(), predicted.sum()]).float()
     torch.distributed.all_reduce(counts, group=model.cp_group)
     config = model.config
@@ -30,12 +29,11 @@ def token_weight(model: Any, supervised: Any, predicted: Any) -> Any:
     return divisor / counts[1].clamp(min=1) * config.mtp_loss_scaling_factor / config.mtp_unroll_steps
 
 
-def shift_left(shard: Any, packed_seq_params: Any, group: Any) -> Any:
+def shift_left(shard: Tensor, packed_seq_params: PackedSeqParams, group: ProcessGroup) -> Tensor:
     """Each position takes the next one's value, along the first dimension. Gradients flow back between the shards.
 
     A shard holds two chunks of each sequence: the n-th from its start and the n-th from its end.
     """
-    import torch
     from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 
     if packed_seq_params is None:

@@ -1,4 +1,4 @@
-"""The only code that changes upstream's behaviour, one file a fix. These files import torch only when called."""
+"""The only code that changes upstream on the training path, one file a fix. These import torch only when called."""
 
 from importlib import import_module
 
@@ -6,76 +6,39 @@ from swift_guard import settings
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch
 
-# Where two patches wrap one function, the later is the outer.
-_NAMES = (
-    'backend-check',
-    'device-binding',
-    'device-placement',
-    'placement-audit',
-    'reference-placement',
-    'reference-model',
-    'reference-check',
-    'reference-eval-mode',
-    'loss-type',
-    'ignored-flags',
-    'lora-flags',
-    'lora-replicas',
-    'lora-targets',
-    'best-checkpoint',
-    'mindspeed-repatch',
-    'flash-attn-single-load',
-    'flash-attn-live-operators',
-    'flash-version-flag',
-    'attention-probe',
-    'attention-errors',
-    'varlen-check',
-    'fused-padding',
-    'fla-modules',
-    'same-stack',
-    'dataset-reader',
-    'dataset-reuse',
-    'tokenise-once',
-    'dataset-cache',
-    'dataset-once',
-    'sharded-grad-norm',
-    'replicated-grad-norm',
-    'expert-grad-norm',
-    'expert-gradients',
-    'gated-delta-gradients',
-    'fsdp-lone-shard',
-    'mtp-context-parallel',
-    'lean-head',
-    'precompute-reference',
-    'fp32-optimizer-shards',
-    'offload-fp32-gradients',
-    'offload-checkpoint',
-    'resume-adam-step',
-    'resume-precision-aware',
-    'resume-remainders',
-    'resume-rng',
-    'resume-layout',
-    'resume-virtual-stages',
-    'export-mtp',
-    'output-dir-check',
-    'checkpoint-checksums',
-    'whole-checkpoints',
-    'checkpoint-links',
-    'auto-resume',
-    'restart-keys',
-    'nan-origin',
-    'watchdog',
-    'preemption',
-    'run-owner',
-    'launcher-signals',
-    'launcher-usage',
-)
+# Listed, and not searched for, so that a missing file is an error.
+_NAMES = {
+    'device': 'device-placement device-binding reference-placement placement-audit backend-check mindspeed-repatch',
+    'data': 'dataset-once dataset-cache dataset-reader dataset-reuse tokenise-once',
+    'attention': 'flash-attn-single-load flash-attn-live-operators attention-probe attention-errors varlen-check '
+    'flash-version-flag fused-padding fla-modules',
+    'gradients': 'sharded-grad-norm replicated-grad-norm expert-grad-norm expert-gradients gated-delta-gradients '
+    'fsdp-lone-shard mtp-context-parallel fp32-optimizer-shards fp32-model-access offload-fp32-gradients',
+    'dpo': 'reference-model reference-check reference-eval-mode loss-type ignored-flags',
+    'lora': 'lora-flags lora-replicas lora-targets',
+    'checkpoint': 'whole-checkpoints checkpoint-checksums checkpoint-links best-checkpoint auto-resume run-owner '
+    'output-dir-check offload-checkpoint resume-adam-step resume-precision-aware resume-remainders resume-rng '
+    'resume-layout resume-virtual-stages export-mtp',
+    'supervise': 'watchdog preemption nan-origin restart-keys same-stack',
+    'launcher': 'launcher-signals launcher-usage',
+    'speed': 'lean-head precompute-reference',
+}
 
-PATCHES: list[Patch] = [import_module(f'{__name__}.{name.replace("-", "_")}').PATCH for name in _NAMES]
+
+def _load(area: str, name: str) -> Patch:
+    patch = import_module(f'{__name__}.{area}.{name.replace("-", "_")}').PATCH
+    patch.name = name
+    return patch
+
+
+AREAS = {area: [_load(area, name) for name in names.split()] for area, names in _NAMES.items()}
+PATCHES = [patch for patches in AREAS.values() for patch in patches]
 
 
 def check_disabled_names() -> None:
-    for name in sorted(settings.DISABLE.get() - {'all', *_NAMES}):
+    names = [patch.name for patch in PATCHES]
+    for name in sorted(settings.DISABLE.get() - {'all', *names}):
         raise SwiftGuardError(
-            f'SWIFT_GUARD_DISABLE names {name!r}, which is not a patch.{settings.did_you_mean(name, _NAMES)} '
+            f'SWIFT_GUARD_DISABLE names {name!r}, which is not a patch.{settings.did_you_mean(name, names)} '
             '`swift-guard patches` lists them.'
         )

@@ -1,23 +1,35 @@
 """What a patch says about itself, and the hooks through which it acts."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import graphlib
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass, field
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
 
 from swift_guard import settings
-from swift_guard.patching.versions import MS_SWIFT, UNKNOWN, Versions, installed_version
+from swift_guard.patching import source
+from swift_guard.patching.versions import MS_SWIFT, TESTED, Versions, installed_version
 from swift_guard.patching.wrapping import Wrap
 
-F = TypeVar('F', bound=Callable[..., Any])
+F = TypeVar('F', bound=Callable[..., object])
+# `module` or `module:Class` -> names in it, with spaces between them. One that ends in `?` may be missing.
+Names = dict[str, str]
+
+
+def spelled_out(names: Names) -> list[str]:
+    return [f'{holder}{"." if ":" in holder else ":"}{name}' for holder, text in names.items() for name in text.split()]
 
 
 @dataclass(eq=False)
 class Hooks:
     """A named set of changes to upstream. A module name may end in `.*` to cover every submodule."""
 
-    name: str
+    name: str = ''  # a patch gets its own from the list in `patches`
+    _: KW_ONLY
+    swaps: Names = field(default_factory=dict)
+    needs: Names = field(default_factory=dict)
+    outside: dict[str, str] = field(default_factory=dict)  # hooks whose wrappers these must enclose -> why
     wrapped: list[Wrap] = field(default_factory=list, init=False)
     before: list[tuple[str, Callable[[], None]]] = field(default_factory=list, init=False)
     after: list[tuple[str, Callable[[ModuleType], None]]] = field(default_factory=list, init=False)
@@ -28,11 +40,17 @@ class Hooks:
 
     def remedy(self) -> str:
         """What a user can do when upstream no longer fits these hooks."""
-        return 'Install the upstream versions that swift-guard requires.'
+        return 'Install a tested release, or set SWIFT_GUARD_DISABLE=all to run without the fixes.'
 
     def targets(self) -> list[str]:
         modules = [module for module, _ in (*self.providers, *self.before, *self.after)]
         return list(dict.fromkeys([*modules, *(wrap.target for wrap in self.wrapped)]))
+
+    def required_names(self) -> list[str]:
+        """Hooks on other packages' modules may wait for one that only some releases have."""
+        hooked = (target for target in self.targets() if ':' in target or target.startswith('swift.'))
+        names = (*hooked, *spelled_out(self.swaps), *spelled_out(self.needs))
+        return [name for name in dict.fromkeys(names) if not name.endswith('?')]
 
     def wraps(self, *targets: str) -> Callable[[F], F]:
         """Route calls of `module:Class.function` through `wrapper(original, ...)`.
@@ -67,6 +85,13 @@ def _appending(hooks: list[Any], modules: tuple[str, ...]) -> Callable[[F], F]:
     return declare
 
 
+def innermost_first(hook_sets: Iterable[Hooks]) -> list[Hooks]:
+    """By `outside`, and then by name: a place in a list decides nothing."""
+    by_name = {hooks.name: hooks for hooks in hook_sets}
+    order = graphlib.TopologicalSorter({name: sorted(by_name[name].outside) for name in sorted(by_name)})
+    return [by_name[name] for name in order.static_order()]
+
+
 @dataclass(eq=False, kw_only=True)
 class Patch(Hooks):
     """Hooks that fix one fault, and that a user can switch off by name."""
@@ -75,19 +100,29 @@ class Patch(Hooks):
     retire_when: str
     report: str | None = None
     versions: Versions = MS_SWIFT
+    fault_in: Names = field(default_factory=dict)  # of a patch that changes numbers: ms-swift's faulty functions
+    requires: dict['Patch', str] = field(default_factory=dict)  # -> why
+    setting: tuple[settings.Setting[Any], str] | None = None  # with the value that turns it on
+
+    def required_names(self) -> list[str]:
+        return list(dict.fromkeys([*super().required_names(), *spelled_out(self.fault_in)]))
 
     def switched_off(self) -> bool:
         return not settings.DISABLE.get().isdisjoint({self.name, 'all'})
 
+    def wanted(self) -> bool:
+        return not self.switched_off() and self.versions.match() and all(other.enabled() for other in self.requires)
+
+    def fault_is_known(self) -> bool:
+        tested = installed_version(MS_SWIFT.distribution) in TESTED
+        return tested or all(map(source.is_as_tested, spelled_out(self.fault_in)))
+
     def enabled(self) -> bool:
-        return not self.switched_off() and self.versions.match()
+        """Whether its hooks run. They ask `turned_on` themselves."""
+        return self.wanted() and self.fault_is_known()
+
+    def turned_on(self) -> bool:
+        return not self.setting or self.setting[0].get() == self.setting[0].parse(self.setting[1])
 
     def remedy(self) -> str:
-        return f'Install {self.versions} unmodified, or set SWIFT_GUARD_DISABLE={self.name} to run without this fix.'
-
-    def status(self) -> str:
-        if self.switched_off():
-            return 'off'
-        if installed_version(self.versions.distribution) == UNKNOWN:
-            return 'version unknown'
-        return 'on' if self.versions.match() else 'not applicable'
+        return f'Install a tested release, or set SWIFT_GUARD_DISABLE={self.name} to run without this fix.'

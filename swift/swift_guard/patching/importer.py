@@ -28,7 +28,7 @@ class SwiftGuardFinder:
     def watches(self, name: str) -> bool:
         return name in self._modules or name.startswith(self._prefixes)
 
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if not self.watches(name):
             return None
         for provide in self._hooks('providers', name):
@@ -80,7 +80,7 @@ class _HookedLoader:
         self._spec = spec
         self._loader: Any = spec.loader
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:

@@ -1,5 +1,6 @@
 """Changes that last for one block only."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,7 @@ _ABSENT = object()
 
 
 @contextmanager
-def swapped(holder: Any, **replacements: Any) -> Iterator[None]:
+def swapped(holder: object, **replacements: object) -> Iterator[None]:
     """Set attributes of a module, class or instance, and restore them afterwards."""
     for name in replacements:
         getattr(holder, name)  # never create a missing target
@@ -25,11 +26,25 @@ def swapped(holder: Any, **replacements: Any) -> Iterator[None]:
                 setattr(holder, name, value)
 
 
-class Overlay:
-    """Stands in for a module within one other module, with a few names replaced."""
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
-    def __init__(self, base: Any, **replacements: Any) -> None:
+
+class Overlay:
+    """Stands in for a module or an object in one place, with a few names replaced."""
+
+    def __init__(self, base: Any, **replacements: object) -> None:
         vars(self).update(replacements, _base=base)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._base, name)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self._base(*args, **kwargs)

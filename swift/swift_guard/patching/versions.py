@@ -73,17 +73,20 @@ class Versions:
 
     distribution: str
     first: str
-    below: str
+    below: str = ''
 
     def __str__(self) -> str:
-        return f'{self.distribution}>={self.first},<{self.below}'
+        return f'{self.distribution}>={self.first}' + (f',<{self.below}' if self.below else '')
 
     def match(self) -> bool:
         version = installed_version(self.distribution)
-        return version is not None and release(self.first) <= release(version) < release(self.below)
+        too_new = version and self.below and release(version) >= release(self.below)
+        return version is not None and release(self.first) <= release(version) and not too_new
 
 
-MS_SWIFT = Versions('ms-swift', '4.6.0', '4.6.1')
+TESTED = ('4.5.3', '4.6.0')
+TESTED_RANGE = Versions('ms-swift', TESTED[0], '4.7')
+MS_SWIFT = Versions('ms-swift', TESTED[0])  # a later one is admitted on evidence
 MCORE_BRIDGE = Versions('mcore-bridge', '1.6.5', '1.7')
 MEGATRON_CORE = Versions('megatron-core', '0.16', '0.20')
 

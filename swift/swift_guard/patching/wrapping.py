@@ -17,7 +17,6 @@ class Owner(Protocol):
     name: str
 
     def enabled(self) -> bool: ...
-
     def remedy(self) -> str: ...
 
 
@@ -25,7 +24,7 @@ class Owner(Protocol):
 class Wrap:
     owner: Owner
     target: str
-    wrapper: Callable[..., Any]
+    wrapper: Callable[..., object]
 
     @property
     def module(self) -> str:
@@ -55,10 +54,13 @@ class Wrap:
         applied = getattr(original, '_swift_guard_wraps', ())
         if self in applied:
             return
-        self._check_parameters(original)
+        if not callable(original):
+            raise self._drifted('it is not a function')
+        if mismatch := self.mismatch(list(inspect.signature(original).parameters)):
+            raise self._drifted(mismatch)
 
         @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
+        def patched(*args: object, **kwargs: object) -> object:
             if self.owner.enabled():
                 return self.wrapper(original, *args, **kwargs)
             return original(*args, **kwargs)
@@ -66,15 +68,12 @@ class Wrap:
         patched.__dict__['_swift_guard_wraps'] = (*applied, self)
         setattr(holder, attribute, descriptor(patched) if descriptor else patched)
 
-    def _check_parameters(self, original: Any) -> None:
-        if not callable(original):
-            raise self._drifted('it is not a function')
+    def mismatch(self, actual: list[str]) -> str | None:
         declared = list(inspect.signature(self.wrapper).parameters.values())[1:]
         expected = [parameter.name for parameter in declared if parameter.kind not in _VARIADIC]
-        actual = list(inspect.signature(original).parameters)
         open_ended = len(expected) < len(declared)
-        if expected != (actual[: len(expected)] if open_ended else actual):
-            raise self._drifted(f'its parameters are ({", ".join(actual)}), not ({", ".join(expected)})')
+        fits = expected == (actual[: len(expected)] if open_ended else actual)
+        return None if fits else f'its parameters are ({", ".join(actual)}), not ({", ".join(expected)})'
 
     def _drifted(self, reason: str) -> SwiftGuardError:
         return SwiftGuardError(f'Patch {self.owner.name} cannot change {self.target}: {reason}. {self.owner.remedy()}')

@@ -3,11 +3,11 @@
 import functools
 import logging
 import os
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from swift_guard.patching import Hooks
+from swift_guard.upstream import Arguments, Config, Optimizer, Original, T, Tensor, Trainer, torch
 
 HOOKS = Hooks('cpu-adaptor')
 
@@ -19,8 +19,6 @@ def hide_accelerators() -> None:
 
 @HOOKS.before_import('swift')
 def hide_apple_gpu() -> None:
-    import torch
-
     torch.backends.mps.is_available = functools.cache(lambda: False)  # Dynamo expects a cached function
 
 
@@ -38,21 +36,20 @@ def run_fusions_eagerly(module: ModuleType) -> None:
 
 
 @HOOKS.wraps('swift.utils.torch_utils:init_process_group')
-def use_gloo(original: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+def use_gloo(original: Original[None], backend: str | None = None, *args: object, **kwargs: object) -> None:
     original('gloo', *args, **kwargs)
 
 
 @HOOKS.wraps('swift.megatron.utils.megatron_lm_utils:warmup_jit_function')
-def skip_warmup(original: Callable[..., None], config: Any, args: Any) -> None:
+def skip_warmup(original: Original[None], config: Config, args: Arguments) -> None:
     """Nothing is compiled, and the warm-up would run at the full --max_length."""
 
 
 @HOOKS.wraps('mcore_bridge.utils.megatron_utils:set_random_seed')
 def seed_the_tracker(
-    original: Callable[..., None], seed_: int, data_parallel_random_init: bool = False, *args: Any, **kwargs: Any
+    original: Original[None], seed_: int, data_parallel_random_init: bool = False, *args: object, **kwargs: object
 ) -> None:
     """Upstream skips Megatron's RNG tracker when it counts no GPU."""
-    import torch
     from megatron.core import tensor_parallel
 
     original(seed_, data_parallel_random_init, *args, **kwargs)
@@ -60,9 +57,7 @@ def seed_the_tracker(
 
 
 @HOOKS.wraps('megatron.core.tensor_parallel.random:_set_cuda_rng_state')
-def set_cpu_rng_state(original: Callable[..., None], new_state: Any, *args: Any, **kwargs: Any) -> None:
-    import torch
-
+def set_cpu_rng_state(original: Original[None], new_state: Tensor, *args: object, **kwargs: object) -> None:
     torch.set_rng_state(new_state)
 
 
@@ -72,9 +67,7 @@ def accept_one_generator(module: ModuleType) -> None:
 
 
 @HOOKS.wraps('megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu')
-def split_sizes_as_numpy(
-    original: Callable[..., Any], tensor: Any, as_numpy: bool = False, *args: Any, **kwargs: Any
-) -> Any:
+def sizes_as_numpy(original: Original[T], tensor: Tensor, as_numpy: bool = False, *args: object, **kwargs: object) -> T:
     """Upstream converts only CUDA tensors, and all_to_all_single rejects split sizes that are tensors."""
     result = original(tensor, as_numpy, *args, **kwargs)
     return result.numpy() if as_numpy and hasattr(result, 'numpy') else result
@@ -83,7 +76,7 @@ def split_sizes_as_numpy(
 @HOOKS.wraps(
     'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer._get_sub_optimizer_param_groups'
 )
-def split_for_offload(original: Callable[..., Any], self: Any, offload_fraction: float) -> Any:
+def split_for_offload(original: Original[T], self: Optimizer, offload_fraction: float) -> T:
     from swift_guard.portable.cpu_offload import posing_as_cuda
 
     with posing_as_cuda(param for group in self.param_groups for param in group['params']):
@@ -92,7 +85,7 @@ def split_for_offload(original: Callable[..., Any], self: Any, offload_fraction:
 
 @HOOKS.wraps('megatron.core.dist_checkpointing.exchange_utils:_get_empty_tensor_for_exchange')
 def receive_in_place(
-    original: Callable[..., Any], shard_id: Any, needed_shards: Any, unneeded_shards: Any, loaded_tensors: Any
+    original: Original[Any], shard_id: object, needed_shards: Any, unneeded_shards: object, loaded_tensors: Any
 ) -> Any:
     """Upstream receives only CUDA shards in place, and ms-swift loads a LoRA run's base weights in no other way."""
     tensor, device = original(shard_id, needed_shards, unneeded_shards, loaded_tensors)
@@ -102,25 +95,21 @@ def receive_in_place(
 
 
 @HOOKS.wraps('swift.megatron.trainers.kto_trainer:DummyKTOTrainer.gather_for_metrics')
-def gather_a_scalar(original: Callable[..., Any], self: Any, input_data: Any, *args: Any, **kwargs: Any) -> Any:
+def gather_a_scalar(original: Original[T], self: object, input_data: Tensor, *args: object, **kwargs: object) -> T:
     """gloo, unlike NCCL, minds the shape."""
     return original(self, input_data.flatten(), *args, **kwargs)
 
 
 @HOOKS.wraps('megatron.core.dist_checkpointing.strategies.async_utils:PersistentAsyncCaller.async_loop')
-def start_save_worker(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def start_save_worker(original: Original[None], *args: object, **kwargs: object) -> None:
     """The worker, a process of its own, takes its rank modulo the GPU count."""
-    import torch
-
     torch.cuda.device_count = lambda: 1
     original(*args, **kwargs)
 
 
 @HOOKS.wraps('swift.megatron.trainers.base:BaseMegatronTrainer._create_dataloader')
-def keep_the_loader_off_the_device_generator(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def give_the_loader_its_own_generator(original: Original[Any], self: Trainer, *args: object, **kwargs: object) -> Any:
     """It seeds its workers from the host's generator, which here is the one that dropout draws from."""
-    import torch
-
     loader = original(self, *args, **kwargs)
     loader.generator = torch.Generator().manual_seed(self.args.seed)
     return loader

@@ -9,13 +9,14 @@ import resource
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.utils._device
 
-from swift_guard.device.redirect import FACTORIES, names_default_accelerator
-from swift_guard.patching.temporary import swapped
+from swift_guard.device.redirect import FACTORIES, names_default_accelerator, on_own_device
+from swift_guard.patching import swapped
+from swift_guard.upstream import Original
 
 CPU = torch.device('cpu')
 
@@ -23,7 +24,7 @@ CPU = torch.device('cpu')
 class Event:
     """Work on a CPU is done when its call returns, so there is never anything to wait for."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
     def query(self) -> bool:
@@ -51,35 +52,34 @@ class _TypeName(str):
         return not self == other
 
 
-def _means_cuda(device: Any) -> bool:
-    return names_default_accelerator(device) or (
-        isinstance(device, (str, torch.device)) and str(device).startswith('cuda:')
-    )
+def _on_cpu(device: object) -> object:
+    numbered = isinstance(device, (str, torch.device)) and str(device).startswith('cuda:')
+    return CPU if numbered or names_default_accelerator(device) else device
 
 
-def _factory_on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+def _factory_on_cpu(factory: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(factory)
-    def on_cpu(*args: Any, **kwargs: Any) -> Any:
-        if _means_cuda(kwargs.get('device')):
-            kwargs['device'] = CPU
+    def on_cpu(*args: object, **kwargs: object) -> object:
+        if 'device' in kwargs:
+            kwargs['device'] = _on_cpu(kwargs['device'])
         kwargs.pop('pin_memory', None)
         return factory(*args, **kwargs)
 
     return _scriptable_as(factory, on_cpu)
 
 
-def _scriptable_as(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+def _scriptable_as(original: Original[object], replacement: Callable[..., object]) -> Callable[..., object]:
     """TorchScript knows operators by identity."""
     if operator := torch.jit._builtins._find_builtin(original):
         torch.jit._builtins._register_builtin(replacement, operator)
     return replacement
 
 
-def _in_fp32(product: Callable[..., Any]) -> Callable[..., Any]:
+def _in_fp32(product: Callable[..., torch.Tensor]) -> Callable[..., object]:
     """Sums in fp32 and rounds once, as an accelerator does."""
 
     @functools.wraps(product)
-    def widened(*operands: Any, **options: Any) -> Any:
+    def widened(*operands: torch.Tensor, **options: object) -> object:
         if options or len(operands) < 2 or not operands[0].dtype == operands[1].dtype == torch.bfloat16:
             return product(*operands, **options)
         return product(*(None if each is None else each.float() for each in operands)).bfloat16()
@@ -87,24 +87,16 @@ def _in_fp32(product: Callable[..., Any]) -> Callable[..., Any]:
     return _scriptable_as(product, widened)
 
 
-def _move_to_cpu(move: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(move)
-    def to(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if args and _means_cuda(args[0]):
-            args = (CPU, *args[1:])
-        elif _means_cuda(kwargs.get('device')):
-            kwargs['device'] = CPU
-        return move(self, *args, **kwargs)
-
-    return to
+def _move_to_cpu(move: Callable[..., object]) -> Callable[..., object]:
+    return functools.wraps(move)(on_own_device(move, position=1, own=_on_cpu))
 
 
-def _type(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _type(self: torch.Tensor, *args: Any, **kwargs: Any) -> object:
     result = torch._C.TensorBase.type(self, *args, **kwargs)
     return _TypeName(result.replace('torch.meta.', 'torch.')) if isinstance(result, str) else result
 
 
-def _allowing_uneven_parts(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+def _allowing_uneven_parts(all_gather: Callable[..., object]) -> Callable[..., object]:
     """NCCL does, and gloo does not."""
 
     @functools.wraps(all_gather)
@@ -119,21 +111,21 @@ def _allowing_uneven_parts(all_gather: Callable[..., Any]) -> Callable[..., Any]
     return gather
 
 
-def _outside_autograd(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
+def _outside_autograd(all_reduce: Callable[..., object]) -> Callable[..., object]:
     """gloo averages in a thread of its own, which edits the tensor's graph while torch reads it: a rare segfault."""
 
     @functools.wraps(all_reduce)
-    def reduce(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def reduce(tensor: torch.Tensor, *args: object, **kwargs: object) -> object:
         return all_reduce(tensor.detach() if tensor.requires_grad else tensor, *args, **kwargs)
 
     return reduce
 
 
-def _peak_memory(device: Any = None) -> int:
+def _peak_memory(device: object = None) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == 'darwin' else 1024)
 
 
-def _returning(make: Callable[[], Any]) -> Callable[..., Any]:
+def _returning(make: Callable[[], object]) -> Callable[..., object]:
     # A new function for each name: Dynamo rejects one object under two.
     return lambda *args, **kwargs: make()
 
@@ -150,14 +142,12 @@ def install() -> None:
         for holder, name in ((torch, 'matmul'), (torch.Tensor, 'matmul'), (torch.nn.functional, 'linear')):
             setattr(holder, name, _in_fp32(getattr(holder, name)))
 
-    torch.nn.Module.to = _move_to_cpu(torch.nn.Module.to)
-    torch.Tensor.to = _move_to_cpu(torch.Tensor.to)
-    torch.Tensor.type = _type
-    torch.Tensor.cuda = lambda self, *args, **kwargs: self.cpu()
-    torch.Tensor.pin_memory = lambda self, *args, **kwargs: self
-    torch.Tensor.record_stream = lambda self, stream: None
-    torch.distributed.all_gather = _allowing_uneven_parts(torch.distributed.all_gather)
-    torch.distributed.all_reduce = _outside_autograd(torch.distributed.all_reduce)
+    tensor, module, dist = cast(Any, (torch.Tensor, torch.nn.Module, torch.distributed))
+    tensor.to, module.to, tensor.type = _move_to_cpu(tensor.to), _move_to_cpu(module.to), _type
+    tensor.cuda = lambda self, *args, **kwargs: self.cpu()
+    tensor.pin_memory = lambda self, *args, **kwargs: self
+    tensor.record_stream = lambda self, stream: None
+    dist.all_gather, dist.all_reduce = _allowing_uneven_parts(dist.all_gather), _outside_autograd(dist.all_reduce)
 
     stream = Stream()
     vars(torch.cuda).update(
@@ -174,12 +164,12 @@ def install() -> None:
         setattr(torch.cuda, name, _returning(lambda: None))
     for name in ('range_push', 'range_pop'):
         setattr(torch.cuda.nvtx, name, _returning(lambda: None))
-    for module in (torch.cuda, torch.cuda.random):
+    for module in cast(Any, (torch.cuda, torch.cuda.random)):
         module.get_rng_state = _returning(torch.get_rng_state)
         module.set_rng_state = lambda new_state, device=None: torch.set_rng_state(new_state)
 
 
-def on_meta() -> AbstractContextManager[Any]:
+def on_meta() -> AbstractContextManager[object]:
     """Within the block, what is meant for the accelerator gets no memory at all."""
     move = torch.Tensor.to
 

@@ -1,14 +1,13 @@
 """Put the portable kernels where upstream looks for Transformer Engine, fla and Triton."""
 
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
 
 from swift_guard.patching import Hooks
 from swift_guard.patching.importer import synthetic_spec
 from swift_guard.portable import support
+from swift_guard.upstream import Arguments, Model, Original
 
 HOOKS = Hooks('portable-kernels')
 
@@ -29,12 +28,8 @@ def bind_linear_attention(module: ModuleType) -> None:
     # No package named fla is served: transformers would use it too, and silently compute a wrong loss.
     from swift_guard.portable.kernels import gated_delta
 
-    vars(module).update(
-        HAVE_FLA=True,
-        l2norm=gated_delta.l2norm,
-        causal_conv1d=gated_delta.causal_conv1d,
-        chunk_gated_delta_rule=gated_delta.chunk_gated_delta_rule,
-    )
+    kernels = ('l2norm', 'causal_conv1d', 'chunk_gated_delta_rule')
+    vars(module).update({name: getattr(gated_delta, name) for name in kernels}, HAVE_FLA=True)
 
 
 @HOOKS.provides(
@@ -47,7 +42,7 @@ def triton_kernels(name: str) -> ModuleSpec | None:
     if find_spec('triton'):
         return None
 
-    def refusing(attribute: str) -> Any:
+    def refusing(attribute: str) -> object:
         if attribute.startswith('__'):
             raise AttributeError(attribute)
         return support.unsupported(f'The Triton kernel {attribute}')
@@ -56,7 +51,7 @@ def triton_kernels(name: str) -> ModuleSpec | None:
 
 
 @HOOKS.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
-def check_flags(original: Callable[..., None], self: Any) -> None:
+def check_flags(original: Original[None], self: Arguments) -> None:
     support.refuse_unsupported_flags(self)
     # Only apex and Transformer Engine can add a weight gradient straight into Megatron's buffer.
     self.gradient_accumulation_fusion = False
@@ -64,6 +59,6 @@ def check_flags(original: Callable[..., None], self: Any) -> None:
 
 
 @HOOKS.wraps('mcore_bridge.model.mm_gpts.utils:HuggingFaceVit.prepare_attn_impl')
-def default_to_sdpa(original: Callable[..., None], self: Any) -> None:
+def default_to_sdpa(original: Original[None], self: Model) -> None:
     self.config.vit_attn_impl = self.config.vit_attn_impl or 'sdpa'
     original(self)

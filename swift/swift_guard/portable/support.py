@@ -1,24 +1,15 @@
 """What the portable backend cannot do, and how it says so."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from swift_guard import settings
-from swift_guard.errors import SwiftGuardError
+from swift_guard import SwiftGuardError, settings
+from swift_guard.upstream import Arguments
 
-_NEEDS_NATIVE_KERNELS: dict[str, Callable[[Any], bool]] = {
-    'fp8_format': bool,
-    'fp8_param_gather': bool,
-    'fp4_format': bool,
-    'fp4_param_gather': bool,
-    'tp_comm_overlap': bool,
-    'te_rng_tracker': bool,
-    'apply_rope_fusion': bool,
-    'apply_dsa_kernel_fusion': bool,
-    'use_fused_mhc': bool,
-    'moe_enable_deepep': bool,
-    'optimizer_cuda_graph': bool,
-    'use_megatron_fsdp': bool,
+_NEEDS_NATIVE_KERNELS: dict[str, Callable[[object], bool]] = {
+    **dict.fromkeys(('fp8_format', 'fp8_param_gather', 'fp4_format', 'fp4_param_gather', 'tp_comm_overlap'), bool),
+    **dict.fromkeys(('te_rng_tracker', 'apply_rope_fusion', 'apply_dsa_kernel_fusion', 'use_fused_mhc'), bool),
+    **dict.fromkeys(('moe_enable_deepep', 'optimizer_cuda_graph', 'use_megatron_fsdp'), bool),
     'cp_partition_mode': lambda mode: mode == 'contiguous',
     'moe_token_dispatcher_type': lambda kind: kind == 'flex',
     'cross_entropy_fusion_impl': lambda kind: kind == 'te',
@@ -42,16 +33,16 @@ def unsupported(feature: str) -> type:
     """A name that upstream can import and subclass, but not call."""
 
     class Unsupported:
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
+        def __init__(self, *args: object, **kwargs: object) -> None:
             refuse(feature)
 
     return Unsupported
 
 
-def unsupported_flags(flags: dict[str, Any]) -> dict[str, Any]:
+def unsupported_flags(flags: dict[str, object]) -> dict[str, object]:
     return {name: flags[name] for name, needs in _NEEDS_NATIVE_KERNELS.items() if name in flags and needs(flags[name])}
 
 
-def refuse_unsupported_flags(args: Any) -> None:
+def refuse_unsupported_flags(args: Arguments) -> None:
     if flags := unsupported_flags(vars(args)):
         refuse(', '.join(f'--{name} {str(value).lower()}' for name, value in flags.items()))

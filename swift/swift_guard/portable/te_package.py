@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 from swift_guard.patching.importer import synthetic_spec
 from swift_guard.portable.kernels import attention, linear, norm, optimizers, permutation
@@ -16,7 +15,7 @@ VERSION = '2.6.0'
 
 
 @contextmanager
-def _fp8_context(enabled: bool = True, **options: Any) -> Iterator[None]:
+def _fp8_context(enabled: bool = True, **options: object) -> Iterator[None]:
     if enabled:
         refuse('FP8')
     yield
@@ -34,16 +33,16 @@ class _FP8GlobalStateManager:
         return False
 
 
-def _refusing(*names: str) -> dict[str, Any]:
+def _refusing(*names: str) -> dict[str, object]:
     return {name: unsupported(f"Transformer Engine's {name}") for name in names}
 
 
-def _from(module: ModuleType, *names: str) -> dict[str, Any]:
+def _from(module: ModuleType, *names: str) -> dict[str, object]:
     return {name: getattr(module, name) for name in names}
 
 
 _FP8 = {'fp8_autocast': _fp8_context, 'fp8_model_init': _fp8_context}
-_MODULES: dict[str, dict[str, Any]] = {
+_MODULES: dict[str, dict[str, object]] = {
     '': {'__version__': VERSION},
     '.common': {},
     '.common.recipe': _refusing('DelayedScaling'),
@@ -67,14 +66,7 @@ _MODULES: dict[str, dict[str, Any]] = {
         optimizers, 'FusedAdam', 'FusedSGD', 'multi_tensor_applier', 'multi_tensor_l2norm', 'multi_tensor_scale'
     ),
     '.pytorch.optimizers.fused_adam': _from(optimizers, 'FusedAdam'),
-    '.pytorch.permutation': _from(
-        permutation,
-        'moe_permute',
-        'moe_permute_with_probs',
-        'moe_unpermute',
-        'moe_sort_chunks_by_index',
-        'moe_sort_chunks_by_index_with_probs',
-    ),
+    '.pytorch.permutation': _from(permutation, *(name for name in vars(permutation) if name.startswith('moe_'))),
     '.pytorch.tensor': _refusing('QuantizedTensor'),
     '.pytorch.utils': _from(attention, 'SplitAlongDim'),
 }

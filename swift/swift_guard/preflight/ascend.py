@@ -28,16 +28,12 @@ def check_stack() -> Iterator[Check]:
     torch, torch_npu, megatron = map(installed_version, ('torch', 'torch-npu', 'megatron-core'))
     checks = []
     if torch and torch_npu and release(torch)[:2] != release(torch_npu)[:2]:
-        checks.append(
-            Check('torch_npu', 'fault', f'torch-npu {torch_npu} needs the same release of torch, not {torch}.')
-        )
+        checks.append(Check('torch_npu', 'fault', f'torch-npu {torch_npu} needs that release of torch, not {torch}.'))
     if not os.environ.get('ASCEND_HOME_PATH'):
         checks.append(Check('cann', 'warning', "ASCEND_HOME_PATH is not set. Source the CANN toolkit's set_env.sh."))
     if not find_real_spec('mindspeed'):
         checks.append(Check('mindspeed', 'fault', f'It is not installed. Install its branch for Megatron {megatron}.'))
     if any(installed_version(f'transformer-engine-{part}') for part in ('torch', 'cu12', 'cu13')):
-        detail = (
-            "A CUDA build is installed, which breaks MindSpeed's import. Uninstall every transformer_engine package."
-        )
+        detail = "A CUDA build is installed, which breaks MindSpeed's import. Uninstall all transformer_engine parts."
         checks.append(Check('transformer_engine', 'fault', detail))
     yield from checks or [Check('ascend', 'ok', 'torch_npu fits torch, and nothing conflicts with MindSpeed')]

@@ -5,35 +5,33 @@ import dataclasses
 import itertools
 import sys
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from swift_guard.data import findings
 from swift_guard.errors import SwiftGuardError
 from swift_guard.launcher import usage
+from swift_guard.preflight import changes
+from swift_guard.upstream import Arguments, Dataset, Json, Model, Pipeline, Tokenizer, np, swift, torch
 
 BINS, SAMPLE_TOKENS = 10, 2000
 
 
-def arguments_class() -> Any:
-    from swift.arguments import BaseArguments
-
+def arguments_class() -> type:
     fields: list[Any] = [
         ('rlhf_type', str, None),
         ('output_dir', str, None),
         ('group_by_length', bool, False),
         ('load_args', bool, False),  # as in `megatron sft`
     ]
-    return dataclasses.make_dataclass('Arguments', fields, bases=(BaseArguments,))
+    return dataclasses.make_dataclass('Arguments', fields, bases=(swift.arguments.BaseArguments,))
 
 
-def _parse(words: list[str]) -> Any:
+def _parse(words: list[str]) -> Arguments:
     """Flags that only the trainer knows are checked and then left out."""
     from swift.cli import main as launcher
-    from swift.utils import parse_args
 
     words = usage.expanded(words, launcher.parse_yaml_args)
-    known = usage.known_flags('rlhf', Path(launcher.__file__).parents[1])
+    known = usage.known_flags('rlhf')
     if mistakes := usage.mistakes(words, known):
         raise SwiftGuardError(' '.join(mistakes))
     arguments = arguments_class()
@@ -46,17 +44,15 @@ def _parse(words: list[str]) -> Any:
         kept += [] if skipping else [word]
     if not {'model', 'dataset'} <= given:
         raise SwiftGuardError('Name the model and the data: swift-guard data --model MODEL --dataset FILE ...')
-    preference_defaults = ['--loss_scale', 'last_round'] * ('rlhf_type' in given)
-    args = parse_args(arguments, [*preference_defaults, *kept])[0]
+    preference_defaults = ['--loss_scale', 'last_round'] if 'rlhf_type' in given else []
+    args = swift.utils.parse_args(arguments, [*preference_defaults, *kept])[0]
     if args.rlhf_type not in (None, 'dpo') or args.streaming:
         raise SwiftGuardError('Only SFT, pre-training and DPO data that is not streamed can be prepared ahead.')
     return args
 
 
-def load_processor(args: Any) -> tuple[Any, Any]:
+def load_processor(args: Arguments) -> tuple[Model, Tokenizer]:
     """And a model without weights, if the template needs one."""
-    import torch
-
     template_class = args.template_meta.template_cls
     needs_a_model = args.model_meta.is_multimodal and template_class and template_class.use_model
     with torch.device('meta'):
@@ -64,10 +60,8 @@ def load_processor(args: Any) -> tuple[Any, Any]:
         return args.get_model_processor(**options, download_model=False)
 
 
-def _pipeline(args: Any) -> Any:
-    from swift.pipelines import SwiftSft
-
-    pipeline = SwiftSft.__new__(SwiftSft)  # its own constructor loads the weights
+def _pipeline(args: Arguments) -> Pipeline:
+    pipeline = swift.pipelines.SwiftSft.__new__(swift.pipelines.SwiftSft)  # its own constructor loads the weights
     pipeline.args, pipeline.train_msg = args, {}
     pipeline.model, pipeline.processor = load_processor(args)
     pipeline._prepare_template()
@@ -76,9 +70,7 @@ def _pipeline(args: Any) -> Any:
     return pipeline
 
 
-def _histogram(dataset: Any) -> list[dict[str, int]]:
-    import numpy as np
-
+def _histogram(dataset: Dataset) -> list[dict[str, int]]:
     known = dataset.data.column('lengths').to_pylist() if 'lengths' in dataset.column_names else []
     if not (lengths := [max(each) if isinstance(each, list) else each for each in known if each]):
         return []
@@ -87,7 +79,7 @@ def _histogram(dataset: Any) -> list[dict[str, int]]:
     return [{'from': low, 'to': high - 1, 'rows': rows} for (low, high), rows in bins]
 
 
-def _sample(encoded: dict[str, Any], tokenizer: Any) -> dict[str, list[dict[str, Any]]]:
+def _sample(encoded: Json, tokenizer: Tokenizer) -> dict[str, list[Json]]:
     sample = {}
     for name, prefix in (('a sample', ''), ('a chosen answer', 'chosen_'), ('its rejected answer', 'rejected_')):
         if tokens := encoded.get(f'{prefix}input_ids'):
@@ -100,7 +92,8 @@ def _sample(encoded: dict[str, Any], tokenizer: Any) -> dict[str, list[dict[str,
     return sample
 
 
-def prepare(words: list[str]) -> dict[str, Any]:
+def prepare(words: list[str]) -> Json:
+    changes.require_fit(changes.PREPARING)
     with contextlib.redirect_stdout(sys.stderr):
         args = _parse(words)
         pipeline = _pipeline(args)

@@ -7,15 +7,15 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from swift_guard import settings
+from swift_guard import activation, settings
 from swift_guard.attention import backends, fa3_layout, operators
 from swift_guard.attention.geometry import Geometry
 from swift_guard.attention.probe import IMPORT_SECONDS, Probe, Result, on_one_node
 from swift_guard.device.accelerator import device_module, device_type
 from swift_guard.patches import check_disabled_names
 from swift_guard.patches.device.backend_check import NO_ACCELERATOR
-from swift_guard.patching.installation import installation_problems
-from swift_guard.preflight import ascend
+from swift_guard.patching import fit
+from swift_guard.preflight import ascend, changes
 from swift_guard.preflight.checks import Check
 
 UNUSABLE = 'unusable'
@@ -33,8 +33,10 @@ def describe_device() -> str:
 
 def run_checks(device: str) -> Iterator[Check]:
     check_disabled_names()
-    problems = installation_problems()
+    problems = activation.installation_problems()
     yield Check('installation', 'fault' if problems else 'ok', ' '.join(problems) or 'jobs start patched')
+    for warning in () if problems else filter(None, (activation.caution(), fit.misfit(changes.CHECKING))):
+        yield Check('ms-swift', 'warning', warning)
     for warning in settings.unknown_variables():
         yield Check('settings', 'warning', warning)
     yield from ascend.check_megatron_copies()
@@ -46,7 +48,8 @@ def run_checks(device: str) -> Iterator[Check]:
         yield Check('device', 'fault', NO_ACCELERATOR)
         return
     yield from _check_fa3_copies()
-    yield from _check_stack()
+    if not activation.misfits():
+        yield from _check_stack()
 
 
 def _check_fa3_copies() -> Iterator[Check]:

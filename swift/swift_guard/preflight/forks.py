@@ -4,7 +4,6 @@ import contextlib
 import dis
 import linecache
 import multiprocessing
-import multiprocessing.connection
 import os
 import re
 import signal
@@ -13,8 +12,10 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from swift_guard.cluster.children import children_die_with_parent
 from swift_guard.cluster.waiting import Deadline
@@ -34,11 +35,8 @@ class Failure:
     def of(cls, error: BaseException) -> 'Failure':
         trace = traceback.extract_tb(error.__traceback__)
         frames = [frame for frame in trace if _is_upstream(frame.filename)]
-        lines = [
-            linecache.getline(frame.filename, (frame.lineno or 0) + offset)
-            for frame in frames[-2:]
-            for offset in range(-2, 2)
-        ]
+        around = ((frame.filename, (frame.lineno or 0) + offset) for frame in frames[-2:] for offset in range(-2, 2))
+        lines = [linecache.getline(*place) for place in around]
         text = ' '.join(re.sub(r'when instantiating \w+', '', str(error)).split())[:600]
         if not text and frames:
             text = f'Upstream requires: {_statement(frames[-1]).removeprefix("assert ")}'
@@ -47,8 +45,8 @@ class Failure:
         return cls(text, ''.join(lines), tuple(frame.lineno or 0 for frame in trace))
 
 
-def _statement(frame: Any) -> str:
-    numbers = range(frame.lineno, (getattr(frame, 'end_lineno', None) or frame.lineno) + 1)
+def _statement(frame: traceback.FrameSummary) -> str:
+    numbers = range(first := frame.lineno or 0, (getattr(frame, 'end_lineno', None) or first) + 1)
     return ' '.join(linecache.getline(frame.filename, number).strip() for number in numbers)[:200]
 
 
@@ -67,7 +65,7 @@ def is_a_refusal(error: BaseException) -> bool:
     return _is_upstream(code.co_filename) and dis.opname[code.co_code[last.tb_lasti]] == 'RAISE_VARARGS'
 
 
-def _child(work: Callable[[], Any], pipe: Any, log: Path) -> None:
+def _child(work: Callable[[], object], pipe: Connection, log: Path) -> None:
     os.setsid()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -87,15 +85,15 @@ def _child(work: Callable[[], Any], pipe: Any, log: Path) -> None:
     os._exit(0)
 
 
-def _end(process: Any) -> None:
+def _end(process: BaseProcess) -> None:
     """With its helpers, which share its process group."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
+        os.killpg(cast(int, process.pid), signal.SIGKILL)
     process.kill()
     process.join()
 
 
-def _outcome(pipe: Any, process: Any) -> Any:
+def _outcome(pipe: Connection, process: BaseProcess) -> object:
     if pipe.poll():
         with contextlib.suppress(EOFError):
             return pipe.recv()
@@ -103,23 +101,24 @@ def _outcome(pipe: Any, process: Any) -> Any:
     return Failure(f'The process died with exit code {process.exitcode}. -9 usually means that memory ran out.')
 
 
-def run(works: Sequence[Callable[[], Any]], log: Path, *, as_ranks: bool = False, seconds: float = 900) -> list[Any]:
+def run(works: Sequence[Callable[[], object]], log: Path, *, as_ranks: bool = False, seconds: float = 900) -> list[Any]:
     """Each function's result or Failure. Ranks all run at once, and only the first failure among them is returned."""
     context, deadline = multiprocessing.get_context('fork'), Deadline(seconds)
     waiting, started, outcomes = list(enumerate(works)), [], {}
-    running: dict[Any, tuple[int, Any]] = {}
+    running: dict[Connection, tuple[int, BaseProcess]] = {}
     at_once = len(works) if as_ranks else min(8, os.cpu_count() or 1)
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
                 index, work = waiting.pop(0)
                 pipe, theirs = context.Pipe(duplex=False)
-                started.append(process := context.Process(target=_child, args=(work, theirs, log)))
+                process: BaseProcess = context.Process(target=_child, args=(work, theirs, log))
+                started.append(process)
                 with children_die_with_parent():
                     process.start()
                 theirs.close()
                 running[pipe] = index, process
-            ready: list[Any] = multiprocessing.connection.wait(list(running), timeout=1)
+            ready: list[Any] = wait(list(running), timeout=1)
             for pipe in ready or [pipe for pipe, (_, process) in running.items() if not process.is_alive()]:
                 index, process = running.pop(pipe)
                 outcomes[index] = outcome = _outcome(pipe, process)
@@ -134,5 +133,5 @@ def run(works: Sequence[Callable[[], Any]], log: Path, *, as_ranks: bool = False
     return [outcomes[index] for index in range(len(works))]
 
 
-def first_failure(outcomes: Sequence[Any]) -> Failure | None:
+def first_failure(outcomes: Sequence[object]) -> Failure | None:
     return next((outcome for outcome in outcomes if isinstance(outcome, Failure)), None)

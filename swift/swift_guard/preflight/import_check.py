@@ -4,12 +4,12 @@ import json
 import sys
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import swift_guard
 from swift_guard.attention import backends, operators
 from swift_guard.patches import PATCHES
 from swift_guard.preflight import linear_attention
+from swift_guard.upstream import Json
 
 
 def main(report: str) -> None:
@@ -18,7 +18,7 @@ def main(report: str) -> None:
     import_module('mcore_bridge')
     for module in dict.fromkeys(wrap.module for patch in PATCHES if patch.enabled() for wrap in patch.wrapped):
         import_module(module)
-    facts: dict[str, Any] = {'stale': [str(each) for each in operators.find_stale()], 'backends': [], 'fla': None}
+    facts: Json = {'stale': [str(each) for each in operators.find_stale()], 'backends': [], 'fla': None}
     if backends.native_te_loaded():
         utils = sys.modules[backends.UTILS].FlashAttentionUtils
         flash = [name for name, flag in backends.FLASH_FLAGS.items() if getattr(utils, flag, False)]

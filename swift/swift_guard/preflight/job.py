@@ -11,8 +11,10 @@ from typing import Any, NoReturn
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.launcher import usage
-from swift_guard.patching.temporary import swapped
+from swift_guard.patching import swapped
+from swift_guard.preflight import changes
 from swift_guard.settings import did_you_mean
+from swift_guard.upstream import Json, swift
 
 MAX_RANKS, MAX_CONFIG_BYTES = 4096, 1 << 20
 TP, PP, CP = 'tensor_model_parallel_size', 'pipeline_model_parallel_size', 'context_parallel_size'
@@ -25,7 +27,7 @@ _PIPELINES = {'sft': ('sft', 'MegatronSft'), 'pt': ('pretrain', 'MegatronPretrai
 @dataclass(frozen=True)
 class Job:
     command: str
-    flags: dict[str, Any]  # only those that were given
+    flags: Json  # only those that were given
     nodes: int = 1
     ranks_per_node: int = 1
 
@@ -44,7 +46,7 @@ class Job:
         field = self.pipeline.args_class.__dataclass_fields__[name]
         return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
-    def changed(self, **changes: Any) -> 'Job':
+    def changed(self, **changes: object) -> 'Job':
         """A flag changed to None is left out."""
         flags = {name: value for name, value in {**self.flags, **changes}.items() if value is not None}
         return dataclasses.replace(self, flags=flags)
@@ -57,13 +59,19 @@ class Job:
     def micro_batches(self) -> int:
         return self['global_batch_size'] // (self['micro_batch_size'] * self.data_parallel_size)
 
+    def rank_variables(self, rank: int) -> dict[str, str]:
+        node, local_rank = divmod(rank, self.ranks_per_node)
+        values = {'RANK': rank, 'LOCAL_RANK': local_rank, 'NODE_RANK': node, 'NNODES': self.nodes}
+        values.update(WORLD_SIZE=self.world_size, LOCAL_WORLD_SIZE=self.ranks_per_node)
+        return {name: str(value) for name, value in values.items()}
+
     def layout(self) -> str:
         sizes = [f'{short} {self[name]}' for short, name in SIZES.items() if (self[name] or 1) > 1]
         return ', '.join([*sizes, f'DP {self.data_parallel_size}'])
 
 
-def as_flags(flags: dict[str, Any]) -> str:
-    def spelled(value: Any) -> str:
+def as_flags(flags: Json) -> str:
+    def spelled(value: object) -> str:
         if isinstance(value, list):
             return ' '.join(map(spelled, value))
         return str(value).lower() if isinstance(value, bool) else str(value)
@@ -85,20 +93,19 @@ def _count(variable: str) -> int:
     return int(match[1])
 
 
-def _given_flags(command: str, words: list[str]) -> dict[str, Any]:
-    from swift.utils import parse_args
+def _given_flags(command: str, words: list[str]) -> Json:
     from transformers import HfArgumentParser
 
-    def parse(parser: Any, words: list[str], **_: Any) -> Any:
+    def parse(parser: argparse.ArgumentParser, words: list[str], **_: object) -> object:
         for action in parser._actions:
             action.default = argparse.SUPPRESS
         return parser.parse_known_args(words)
 
-    def refuse(parser: Any, message: str) -> NoReturn:
+    def refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
         raise SwiftGuardError(f'{message[:1].upper()}{message[1:600]}.')
 
     with swapped(HfArgumentParser, parse_args_into_dataclasses=parse, error=refuse):
-        given, rest = parse_args(_pipeline(command).args_class, words)
+        given, rest = swift.utils.parse_args(_pipeline(command).args_class, words)
     if rest and not getattr(given, 'ignore_args_error', False):
         raise SwiftGuardError(f'{rest[0][:200]!r} belongs to no flag. Check the quotes and backslashes before it.')
     return vars(given)
@@ -121,11 +128,10 @@ def read(words: list[str], on_variables_set: Callable[[], None]) -> Job:
             f'`megatron {command[:40]}` is not a training command.{did_you_mean(command[:40], _PIPELINES)} '
             'Use sft, pt or rlhf.'
         )
-    import swift
-
+    changes.require_fit(changes.CHECKING)
     words = _with_config_file(words[2:])
     on_variables_set()
-    if mistakes := usage.mistakes(words, usage.known_flags(command, Path(swift.__file__).parent)):
+    if mistakes := usage.mistakes(words, usage.known_flags(command)):
         raise SwiftGuardError(' '.join(mistakes))
     nodes, ranks = _count('NNODES'), _count('NPROC_PER_NODE')
     if nodes * ranks > MAX_RANKS:

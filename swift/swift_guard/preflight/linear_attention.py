@@ -4,6 +4,7 @@ from importlib import import_module
 
 from swift_guard.patching.versions import Versions, installed_version
 from swift_guard.preflight.checks import Check
+from swift_guard.upstream import torch
 
 _IMPORTED_BY_MEGATRON = ('fla.modules.l2norm', 'fla.modules.convolution', 'fla.ops.gated_delta_rule')
 _WRONG_ON_HOPPER = Versions('triton', '3.4', '3.7.1')
@@ -12,8 +13,6 @@ _HOPPER = 9
 
 def check() -> Check:
     """Imports fla. Nothing here is a fault, as other models do without it."""
-    import torch
-
     needed = 'Qwen3.5 and other models with linear attention'
     if not (version := installed_version('fla-core')):
         return Check('fla', 'warning', f'It is not installed, and {needed} need it. Run `pip install fla-core`.')

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from swift_guard import settings
-from swift_guard.errors import SwiftGuardError
+from swift_guard import SwiftGuardError, settings
 from swift_guard.preflight.forks import Failure
 from swift_guard.preflight.job import Job, as_flags, read
+from swift_guard.upstream import Arguments, Tokenizer, swift
 
 _CLUSTER = ('MASTER_ADDR', 'MASTER_PORT', 'RANK', 'LOCAL_RANK', 'WORLD_SIZE', 'LOCAL_WORLD_SIZE', 'NODE_RANK')
 _OWN = {
@@ -50,7 +50,7 @@ class Sandbox:
     folder: Path
     environment: dict[str, str]  # the job's own
     model: Any = None  # upstream's arguments that describe it, and its data
-    processor: Any = None
+    processor: Tokenizer = None
 
     @property
     def log(self) -> Path:
@@ -76,11 +76,10 @@ class Sandbox:
 
     def open_model(self, job: Job) -> Job:
         """Reads the plugins, the config and the tokenizer once, for every fork. The job returned names the results."""
-        from swift.arguments import BaseArguments
 
         from swift_guard.preflight.data import arguments_class, load_processor
 
-        names = {field.name for field in dataclasses.fields(BaseArguments)} - {'adapters'}
+        names = {field.name for field in dataclasses.fields(swift.arguments.BaseArguments)} - {'adapters'}
         flags = {name: value for name, value in job.flags.items() if name in names}
         if not job['model']:
             raise SwiftGuardError('Pass --model too: a folder or hub id with the config and the tokenizer.')
@@ -110,7 +109,7 @@ class Sandbox:
         )
 
 
-def _cluster_dtype(job: Job, args: Any) -> str:
+def _cluster_dtype(job: Job, args: Arguments) -> str:
     """Upstream falls back to fp32 where it sees no accelerator."""
     if job['fp16'] or job['bf16']:
         return 'float16' if job['fp16'] else 'bfloat16'

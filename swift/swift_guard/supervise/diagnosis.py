@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
 
 from swift_guard.cluster.link import Link, LinkDown
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.supervise import report, verdict
 from swift_guard.supervise.inspector import FINISHED, RankStatus
+from swift_guard.upstream import Json
 
 _READ_AT_ONCE = 64  # statuses: a reply of the store's is limited in size
 
@@ -27,7 +27,7 @@ class Diagnosis:
         self._link.call(lambda store: store.set(f'{self._key}/{status.rank}', vars(status)))
         self._count('statuses', 1)
 
-    def judge(self, alarm: dict[str, Any]) -> None:
+    def judge(self, alarm: Json) -> None:
         finished = self._link.call(lambda store: store.add('finished', 0))
         everyone = self._until(lambda: self._count('statuses') + finished >= self._world_size, self._patience)
         ranks, statuses, silent = list(range(self._world_size)), [], []
@@ -54,7 +54,7 @@ class Diagnosis:
         keys = [f'{self._key}/{rank}' for rank in ranks]
         return [RankStatus(**fields) for fields in self._link.call(lambda store: store.get_many(keys))]
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Json:
         if not self._until(lambda: self._has(f'{self._key}/summary'), 2 * self._patience):
             raise LinkDown
         return self._link.call(lambda store: store.get(f'{self._key}/summary'))

@@ -2,7 +2,8 @@
 
 import json
 import sys
-from typing import Any
+
+from swift_guard.upstream import Json
 
 _DUMPS = (
     ('torch_npu._C._distributed_c10d', '_dump_hccl_trace_json'),
@@ -21,12 +22,12 @@ def pending_collective() -> str:
     return ''
 
 
-def oldest_pending(entries: list[dict[str, Any]]) -> str:
+def oldest_pending(entries: list[Json]) -> str:
     """The members of a batch stay `scheduled` for ever, and one entry after them has the state of them all.
 
     https://github.com/pytorch/pytorch/issues/137969
     """
-    pending: list[tuple[Any, str]] = []
+    pending: list[tuple[object, str]] = []
     for entry in entries:
         group = entry.get('process_group')
         name = entry['profiling_name'].partition(':')[2].partition(' ')[0].strip('_')  # as in `nccl:send 0->1`

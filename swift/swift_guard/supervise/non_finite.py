@@ -5,30 +5,27 @@ from typing import Any, NamedTuple
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.supervise import samples
+from swift_guard.upstream import Model, Tensor, mcore, mpu, torch
 
 
 class _Pass(NamedTuple):
     """A forward pass, with the sums of what it received and what it gave."""
 
     batch: str
-    received: Any
-    gave: Any
+    received: Tensor | None
+    gave: Tensor | None
 
 
-def _total(tensor: Any) -> Any:
-    import torch
-
-    return tensor.detach().sum(dtype=torch.float32) if torch.is_tensor(tensor) else None
+def _total(tensor: object) -> Tensor | None:
+    return tensor.detach().sum(dtype=torch.float32) if isinstance(tensor, torch.Tensor) else None
 
 
-def _is_bad(total: Any) -> bool:
+def _is_bad(total: Tensor | None) -> bool:
     return total is not None and not total.isfinite().item()
 
 
-def _stage_input(model: Any) -> Any:
-    from megatron.core.utils import unwrap_model
-
-    network = unwrap_model(model)
+def _stage_input(model: Model) -> Tensor | None:
+    network = mcore.utils.unwrap_model(model)
     decoder = getattr(getattr(network, 'language_model', network), 'decoder', None)
     return getattr(decoder, 'input_tensor', None)
 
@@ -37,19 +34,16 @@ class Trail:
     def __init__(self) -> None:
         self._passes: list[_Pass] = []
 
-    def around(self, forward_step: Callable[..., Any]) -> Callable[..., Any]:
-        from megatron.core import mpu
-        from megatron.core.utils import get_attr_wrapped_model
-
-        def forward(data_iterator: Any, model: Any, *others: Any, **options: Any) -> Any:
+    def around(self, forward_step: Callable[..., Any]) -> Callable[..., object]:
+        def forward(data_iterator: object, model: Model, *others: object, **options: object) -> object:
             received = _total(_stage_input(model))
             output, loss_func = forward_step(data_iterator, model, *others, **options)
-            batch, chunk = samples.newest(), get_attr_wrapped_model(model, 'vp_stage')
+            batch, chunk = samples.newest(), mcore.utils.get_attr_wrapped_model(model, 'vp_stage')
             if not mpu.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk):
                 self._passes.append(_Pass(batch, received, _total(output)))
                 return output, loss_func
 
-            def loss(*args: Any, **kwargs: Any) -> Any:  # not the output, which may be every logit
+            def loss(*args: object, **kwargs: object) -> object:  # not the output, which may be every logit
                 result = loss_func(*args, **kwargs)
                 self._passes.append(_Pass(batch, received, _total(result[0] if isinstance(result, tuple) else None)))
                 return result

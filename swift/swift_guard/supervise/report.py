@@ -1,22 +1,20 @@
 """Failure reports: kept in the run's folder, and shown in the log and by `swift-guard why`."""
 
-import json
 import time
 from pathlib import Path
-from typing import Any
 
-from swift_guard import record
 from swift_guard.errors import SwiftGuardError
+from swift_guard.files import MAX_JSON_BYTES, read_json, write_json
 from swift_guard.log import printable
 from swift_guard.supervise.remedies import advice_for
+from swift_guard.upstream import Json
 
 FOLDER = 'swift_guard_failures'
 FORMAT_VERSION = 1
-MAX_BYTES = 16 << 20
 SAME_FAILURE_SECONDS = 120
 _BRIEF_LINES = 12
 
-Report = dict[str, Any]
+Report = Json
 
 
 def stamped(verdict: Report, rank: int, *, conclusive: bool) -> Report:
@@ -26,18 +24,18 @@ def stamped(verdict: Report, rank: int, *, conclusive: bool) -> Report:
 
 
 def save(report: Report, output_dir: str) -> None:
-    record.write_json(Path(output_dir, FOLDER, report['name']), report)
+    write_json(Path(output_dir, FOLDER, report['name']), report)
 
 
 def _read(path: Path) -> Report:
     try:
-        report = json.loads(path.read_bytes()) if path.stat().st_size <= MAX_BYTES else {}
+        report = read_json(path) or {}
         if report['format_version'] > FORMAT_VERSION:
             raise SwiftGuardError(f'{path} was written by a newer swift-guard. Upgrade it.')
         render(report)
         return {**report, 'time': float(report['time']), 'conclusive': report['conclusive'], 'path': str(path)}
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise SwiftGuardError(f'{path} is damaged or over {MAX_BYTES >> 20} MiB. Move it away.') from None
+        raise SwiftGuardError(f'{path} is damaged or over {MAX_JSON_BYTES >> 20} MiB. Move it away.') from None
 
 
 def newest(output_dir: Path) -> Report | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from swift_guard.supervise import rank_monitor
+from swift_guard.upstream import T, Tokenizer, np
 
 MAX_MICRO_BATCHES, MAX_ROWS, MAX_ANSWERS, ANSWER_TOKENS = 8, 16, 4, 32
 
@@ -18,7 +19,7 @@ class RememberingSampler:
         self._sampler = sampler
         self.drawn: deque[list[int]] = deque()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(object.__getattribute__(self, '_sampler'), name)
 
     def __len__(self) -> int:
@@ -47,10 +48,8 @@ def _rows(drawn: deque[list[int]]) -> str:
     return f'rows {drawn.popleft()[:MAX_ROWS]} of the prepared dataset' if drawn else 'streamed rows'
 
 
-def _answers(batch: Any, tokenizer: Any) -> str:
+def _answers(batch: object, tokenizer: Tokenizer) -> str:
     """Row numbers change with shuffling and packing. Text can be searched for."""
-    import numpy as np
-
     labels: Any = batch.get('labels') if isinstance(batch, dict) else None
     if getattr(labels, 'ndim', 0) != 2 or labels.is_floating_point() or not labels.is_cpu:
         return ''
@@ -64,7 +63,7 @@ def _answers(batch: Any, tokenizer: Any) -> str:
     return f', {tokens.size} tokens; answers begin {", ".join(map(repr, texts))}'
 
 
-def shown(batches: Iterable[Any], loader: Any, tokenizer: Any) -> Iterator[Any]:
+def shown(batches: Iterable[T], loader: object, tokenizer: Tokenizer) -> Iterator[T]:
     drawn: deque[list[int]] = getattr(getattr(loader, 'batch_sampler', None), 'drawn', deque())
     try:
         for batch in batches:

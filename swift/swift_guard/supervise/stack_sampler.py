@@ -1,7 +1,6 @@
 """A thread in each rank that sees what the watchdog cannot see from outside. It holds the GIL, so looking is safe."""
 
 import contextlib
-import gc
 import re
 import sys
 import threading
@@ -9,6 +8,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from swift_guard.cluster.progress import open_bars
+from swift_guard.patching.temporary import gc_paused
 from swift_guard.supervise import flight_recorder, stacks
 from swift_guard.supervise.shared_state import SharedState
 
@@ -30,14 +30,9 @@ def _stack_from(frame: FrameType | None) -> stacks.Stack:
 
 def _stacks() -> dict[int, stacks.Stack]:
     """With collection off: https://github.com/python/cpython/issues/106883 is a deadlock in this call."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with gc_paused():
         own = threading.get_ident()
         return {thread: _stack_from(frame) for thread, frame in sys._current_frames().items() if thread != own}
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _beat(shared: SharedState, main_thread: int, done: threading.Event, check: Callable[[], None]) -> None:

@@ -109,9 +109,8 @@ class Dumps:
 
     def working_stack(self, dump: str) -> Stack:
         threads = [(kind, int(ident, 16), frames(body)) for kind, ident, body in _THREAD.findall(dump)]
-        if 'Fatal Python error' in dump and (
-            crashed := [s for kind, _, s in threads if kind == 'Current thread' and s]
-        ):
+        crashed = [s for kind, _, s in threads if kind == 'Current thread' and s]
+        if 'Fatal Python error' in dump and crashed:
             return crashed[0]
         main = next((stack for _, ident, stack in threads if ident == self._main_thread), [])
         return working(main, (stack for _, _, stack in threads))

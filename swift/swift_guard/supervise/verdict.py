@@ -3,32 +3,21 @@
 import re
 import signal
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
+from swift_guard.log import spans
 from swift_guard.supervise import stacks
 from swift_guard.supervise.inspector import DEAD, FINISHED, RAISED, RUNNING, SUSPENDED, RankStatus
 from swift_guard.supervise.shared_state import START_UP
+from swift_guard.upstream import Json
 
 FAILURE, STALL, HANG, OVERDUE = 'failure', 'stall', 'hang', 'overdue'
 HUNG_EXIT_CODE = 124  # as timeout(1) gives
 MAX_GROUPS, MAX_GROUPS_IN_A_VERDICT = 64, 4
-_WAITS = re.compile(r'/(torch/distributed/distributed_c10d|pipeline_parallel/p2p_communication|cluster/meeting)\.py$')
+_WAITS = re.compile(r'/(torch/distributed/distributed_c10d|pipeline_parallel/p2p_communication|cluster/barrier)\.py$')
 _GAVE_UP = 'gave up'
 # A peer that has hung up is not one that never came, and our own meetings name their culprit.
 _NOT_A_TIMEOUT = re.compile(r'SwiftGuardError|[^\n]*(Connection (closed|reset)|remote process exited)')
-
-
-def spans(ranks: Iterable[int]) -> str:
-    """`0-3, 7`"""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    return ', '.join(str(first) if first == last else f'{first}-{last}' for first, last in runs)
 
 
 def when(status: RankStatus) -> str:
@@ -115,7 +104,7 @@ def _stuck(statuses: list[RankStatus]) -> tuple[RankStatus, str]:
     return ordered[0][0], '; '.join(clauses)
 
 
-def _groups(statuses: list[RankStatus]) -> list[dict[str, Any]]:
+def _groups(statuses: list[RankStatus]) -> list[Json]:
     groups: dict[tuple[str, str, str], list[int]] = defaultdict(list)
     for status in statuses:
         groups[_doing(status), when(status), status.error or stacks.as_text(status.stack)].append(status.rank)
@@ -123,7 +112,7 @@ def _groups(statuses: list[RankStatus]) -> list[dict[str, Any]]:
     return [{'ranks': spans(ranks), 'doing': key[0], 'when': key[1], 'stack': key[2]} for key, ranks in fewest_first]
 
 
-def judge(kind: str, seconds: float, statuses: list[RankStatus], silent: list[int]) -> dict[str, Any]:
+def judge(kind: str, seconds: float, statuses: list[RankStatus], silent: list[int]) -> Json:
     """`seconds` is how long the job has stood still, or had to stop. `silent` ranks gave no status."""
     statuses = [replace(status, followed=follows(status, cut_off=bool(silent))) for status in statuses]
     failed = sorted((a for a in statuses if a.state in (RAISED, DEAD)), key=lambda a: (a.followed, a.time))

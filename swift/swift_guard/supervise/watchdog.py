@@ -8,7 +8,6 @@ import math
 import shlex
 import signal
 import time
-from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster import identity, mailbox
@@ -23,6 +22,7 @@ from swift_guard.supervise.activity import Activity, StallClock, hang_timeout
 from swift_guard.supervise.diagnosis import Diagnosis
 from swift_guard.supervise.inspector import RankInspector, RankStatus
 from swift_guard.supervise.shared_state import FINISHING, START_UP, SharedState
+from swift_guard.upstream import Json
 
 STOP = 'stop'
 MAX_ANSWER_SECONDS = 10
@@ -37,7 +37,7 @@ def tick_seconds(world_size: int) -> float:
     return min(2.0, max(0.25, world_size / 1000))
 
 
-def check_in(store: Store, moved: bool, alarm_key: str) -> tuple[int, Any]:
+def check_in(store: Store, moved: bool, alarm_key: str) -> tuple[int, Json | None]:
     return store.add('progress', int(moved)), store.get(alarm_key)
 
 
@@ -80,7 +80,7 @@ class Watchdog:
             self._link.call(lambda store: store.set(f'finished/{self._rank}', True))
             self._link.call(lambda store: store.add('finished', 1))
 
-    def _concern(self) -> dict[str, Any] | None:
+    def _concern(self) -> Json | None:
         if self._inspector.failed():
             if self._shared.followed and time.time() - self._inspector.failed_at < CAUSE_SPEAKS_FIRST_SECONDS:
                 return None
@@ -126,7 +126,7 @@ class Watchdog:
         self._link.call(lambda store: stopping.propose(store, self._rank, self._world_size, step))
         return 0
 
-    def _inquire(self, key: str, alarm: dict[str, Any]) -> int:
+    def _inquire(self, key: str, alarm: Json) -> int:
         patience = max(5.0, settings.HEARTBEAT_TIMEOUT.get())  # after a stall, silence alone ends the job
         if alarm['kind'] != verdict.STALL:
             patience = min(patience, MAX_ANSWER_SECONDS)

@@ -40,13 +40,13 @@ def _set(value: bool) -> None:
 class IgnoreOutsideSigterm:
     """A DataLoader's `worker_init_fn`, or another worker's target. A handler, unlike a mask, does not survive exec."""
 
-    def __init__(self, then: Callable[..., Any] | None) -> None:
+    def __init__(self, then: Callable[..., object] | None) -> None:
         global _shared
         if _shared is None:
             _shared = multiprocessing.sharedctypes.RawValue(ctypes.c_bool, _needed)
         self._then, self._rank, self._needed = then, os.getpid(), _shared
 
-    def __call__(self, *args: Any) -> None:
+    def __call__(self, *args: object) -> None:
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         for end in (reader, writer):

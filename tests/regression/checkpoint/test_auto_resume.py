@@ -39,10 +39,7 @@ def test_the_same_command_continues_from_the_newest_whole_checkpoint(job, tmp_pa
 
 @pytest.mark.parametrize(
     'changes',
-    [
-        {'rlhf_type': 'dpo', 'tuner_type': 'lora', 'merge_lora': False},
-        {'streaming': True},
-    ],
+    [{'rlhf_type': 'dpo', 'tuner_type': 'lora', 'merge_lora': False}, {'streaming': True}],
     ids=['lora-dpo', 'streaming'],
 )
 def test_stocks_run_is_continued(job, dpo, tmp_path, changes):

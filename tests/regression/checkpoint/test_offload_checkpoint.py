@@ -5,13 +5,30 @@ from tests.harness.training import BF16, OFFLOAD, resume_flags, train, without
 OFF = without('offload-checkpoint')
 
 
+def mark_the_weights_before_loading():
+    """They would hold whatever was in memory. Reports how many hold the mark again after training."""
+    from swift.megatron.trainers import base
+
+    wrap, weights = base.wrap_model, []
+
+    def mark_and_wrap(args, models, *others, **options):
+        weights.extend(models[0].parameters())
+        for weight in weights:
+            weight.data.fill_(-0.5)
+        return wrap(args, models, *others, **options)
+
+    base.wrap_model = mark_and_wrap
+    return lambda: sum(bool(((weight + 0.5).abs() < 0.1).all()) for weight in weights)
+
+
 def test_loaded_weights_survive_the_first_step(resumable, tmp_path):
     flags = {**resumable, **BF16, 'train_iters': 2}
     flags['mcore_model'] = train(flags, tmp_path / 'first').checkpoint(2)
     expected = pytest.approx(train(flags, tmp_path / 'on-device').losses, rel=1e-2)
-    stock = train({**flags, **OFFLOAD}, tmp_path / 'stock', env=OFF)
-    assert any(stock.job.exit_codes) or stock.losses != expected  # what it writes back was never initialised
-    assert train({**flags, **OFFLOAD}, tmp_path / 'patched').losses == expected
+    stock = train({**flags, **OFFLOAD}, tmp_path / 'stock', mark_the_weights_before_loading, env=OFF)
+    assert stock.job.succeeded().results[0] > 0
+    patched = train({**flags, **OFFLOAD}, tmp_path / 'patched', mark_the_weights_before_loading)
+    assert (patched.losses, patched.job.results[0]) == (expected, 0)
 
 
 def test_resume(resumable, tmp_path):
@@ -19,5 +36,5 @@ def test_resume(resumable, tmp_path):
     unbroken = train(flags, tmp_path / 'unbroken')
     resume = resume_flags(flags, unbroken.checkpoint(2))
     stock = train(resume, tmp_path / 'stock', env=OFF)
-    assert any(stock.job.exit_codes) or stock.losses != unbroken.losses[2:]
+    assert 'XX' in stock.job.errors[0]
     assert train(resume, tmp_path / 'patched').losses == unbroken.losses[2:]

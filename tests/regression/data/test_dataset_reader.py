@@ -197,10 +197,32 @@ def test_bad_files_are_refused_with_their_cause(tmp_path):
         'empty.jsonl': ('\n', 'no usable row: it is empty'),
         'latin.csv': ('query,response\na,b\nÉté,crèmes\n'.encode('cp1252'), 'line 3: The text is not UTF-8'),
         'cut.jsonl.gz': (gzip.compress(LINES.encode())[:-20], 'damaged or cut short'),
+        'cut.jsonl.xz': (lzma.compress(LINES.encode())[:40] + bytes(99), 'damaged or cut short'),
+        'cut.jsonl.zst': (b'(\xb5/\xfd' + bytes(range(99)), 'damaged or cut short'),
+        'bits.jsonl.gz': (gzip.compress(LINES.encode())[:12] + bytes(range(99, 0, -1)), 'damaged or cut short'),
         'two.zip': (zipped(LINES, LINES), 'holds 2 files'),
     }
     for name, (error, _) in load_files({name: case[0] for name, case in cases.items()}, tmp_path).items():
         assert cases[name][1] in error
+
+
+def test_a_setting_names_the_encoding_of_what_is_not_unicode(tmp_path):
+    pair = ('Été', 'crèmes')
+    files = {f'{name}.csv': 'query,response\nÉté,crèmes\n'.encode(name) for name in ('cp1252', 'utf-8', 'utf-16')}
+    loaded = load_files(files, tmp_path, env={'SWIFT_GUARD_ENCODING': 'cp1252'})
+    assert list(loaded.values()) == [(chats([pair]), '')] * 3
+
+
+def test_the_content_decides_how_a_file_is_opened(tmp_path):
+    late = [('a', 'b')] * 40_000 + [('问题', '这是答案')]
+    chinese = [('问', '今天天气怎么样，这是一只猫。' * 200)]
+    files = {'plain.jsonl.gz': LINES, 'packed.jsonl': gzip.compress(LINES.encode()), 'other.jsonl.xz': zipped(LINES)}
+    files['late.jsonl'] = jsonl([{'query': q, 'response': a} for q, a in late]).encode('gb18030')
+    files['unmarked.jsonl'] = jsonl(chats(chinese)).encode('utf-16-le')
+    assert [rows[-1] for rows, _ in load_files(files, tmp_path).values()] == [
+        *ROWS[-1:] * 3,
+        *chats([late[-1], *chinese]),
+    ]
 
 
 def test_a_stream_is_read_the_same_way(tmp_path):

@@ -59,4 +59,5 @@ def test_a_changed_input_is_never_a_hit(launch, tmp_path):
     assert not launch(max_length=255)[1]
     assert not launch(loss_scale='all')[1]
     assert launch()[1]
-    assert launch({'PROMPT': 'Only the plugin knows of this'}) != (changed, True)
+    prompted, reused = launch({'PROMPT': 'Only the plugin knows of this'})
+    assert (prompted != changed, reused) == (True, False)

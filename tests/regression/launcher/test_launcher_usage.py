@@ -2,7 +2,6 @@ import contextlib
 import io
 import os
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -20,7 +19,7 @@ def megatron(*words):
     from swift_guard.launcher import command
 
     os.environ['NPROC_PER_NODE'], sys.argv[1:], printed = '2', words, io.StringIO()
-    command.run = lambda command: print('STARTED', 'torchrun' if '-m' in command else 'alone') or 0
+    command.run = lambda words, _: print('STARTED', 'torchrun' if '-m' in words else 'alone') or 0
     try:
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             cli_main()
@@ -73,11 +72,11 @@ def flags_by_source_and_by_parser():
     import swift.megatron
     from swift.utils import utils
 
-    package, result = Path(utils.__file__).parents[1], {}
+    result = {}
     for command, (class_name, _) in usage._COMMANDS.items():
         with utils._patch_get_type_hints():
             options = utils.HfArgumentParser([getattr(swift.megatron, class_name)])._option_string_actions
-        result[command] = usage.known_flags(command, package), {usage.flag_name(each) for each in options}
+        result[command] = usage.known_flags(command), {usage.flag_name(each) for each in options}
     return result
 
 

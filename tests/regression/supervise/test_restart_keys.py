@@ -27,7 +27,10 @@ def test_restarted_ranks_find_each_other(env, succeeds):
     env = {**env, 'MASTER_PORT': store.port, 'TORCHELASTIC_USE_AGENT_STORE': True, 'TORCHELASTIC_MAX_RESTARTS': 2}
     run_ranks(join_and_sum, None, nodes=2, env=env).succeeded()
     restarts = (Job(join_and_sum, late_rank, nodes=2, env=env).wait(60 if succeeds else 8) for late_rank in '01')
-    assert all(job.results == [2, 2] for job in restarts) == succeeds
+    if succeeds:
+        assert [job.results for job in restarts] == [[2, 2]] * 2
+    else:  # of two ranks only one dials the other
+        assert any(print(job.output) for job in restarts)
 
 
 def test_torchrun_restarts_a_crashed_job_and_it_carries_on(resumable, sft, tmp_path):

@@ -48,10 +48,7 @@ def test_stock_hangs_in_silence(sft, tmp_path):
 
 @pytest.mark.parametrize(
     'action, seen',
-    [
-        (faults.hold_the_gil, r'is in hold_the_gil\(\) \(faults.py:\d+\)'),
-        (faults.be_suspended, 'is suspended .*'),
-    ],
+    [(faults.hold_the_gil, r'is in hold_the_gil\(\) \(faults.py:\d+\)'), (faults.be_suspended, 'is suspended .*')],
     ids=['gil', 'sigstop'],
 )
 def test_a_hang_is_named_and_ended(sft, tmp_path, why, action, seen):

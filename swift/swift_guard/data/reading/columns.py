@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from swift_guard.upstream import Row, swift
 
 MESSAGES, ALPACA, RESPONSE = 'messages', 'alpaca', 'response'
 _SPEAKERS = {'user': 'query', 'human': 'query', 'assistant': 'response', 'gpt': 'response', 'bot': 'response'}
@@ -22,13 +24,11 @@ class Plan(NamedTuple):
 
 class Columns:
     def __init__(self, given: dict[str, str]) -> None:
-        from swift.dataset import AlpacaPreprocessor, MessagesPreprocessor, ResponsePreprocessor
-
         self._given = {folded(old): new for old, new in given.items()}
-        self.preprocessors: dict[str, Any] = {
-            MESSAGES: MessagesPreprocessor(),
-            ALPACA: AlpacaPreprocessor(),
-            RESPONSE: ResponsePreprocessor(),
+        self.preprocessors: Row = {
+            MESSAGES: swift.dataset.MessagesPreprocessor(),
+            ALPACA: swift.dataset.AlpacaPreprocessor(),
+            RESPONSE: swift.dataset.ResponsePreprocessor(),
         }
         aliases = (name for preprocessor in self.preprocessors.values() for name in preprocessor.columns)
         self._known = {*aliases, *_SPEAKERS, *_OURS, *self._given, 'label', 'tools'}

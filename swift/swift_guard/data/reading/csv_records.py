@@ -47,11 +47,8 @@ def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Record]:
     except csv.Error as error:
         if 'field limit' in str(error):
             raise text.too_large(path, line) from None
-        raise Malformed(
-            path,
-            line,
-            f'Invalid quoting ({error}). A cell that begins with a quote must end with one, and double those inside.',
-        ) from None
+        rule = 'A cell that begins with a quote must end with one, and double those inside.'
+        raise Malformed(path, line, f'Invalid quoting ({error}). {rule}') from None
 
 
 def records(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Iterator[Record]:
@@ -67,10 +64,8 @@ def records(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Itera
     names = _names(path, line, header, is_known)
     for line, cells, _ in rows:
         if any(cell.strip() for cell in cells[len(names) :]):
-            problem = (
-                f'The row has {len(cells)} cells and the header {len(names)}. Quote cells that hold {separator!r}.'
-            )
-            raise Malformed(path, line, problem)
+            counts = f'The row has {len(cells)} cells and the header {len(names)}.'
+            raise Malformed(path, line, f'{counts} Quote cells that hold {separator!r}.')
         is_header_again = [cells[0].lstrip('\ufeff'), *cells[1:]] == header if len(cells) > 1 else False
         if any(cell.strip() for cell in cells) and not is_header_again:
             yield Record(line, dict(itertools.zip_longest(names, cells[: len(names)])))

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import printable
+from swift_guard.upstream import pa
 
 
 def _read_through(file: Path) -> None:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
     if file.suffix.lower() == '.parquet':
@@ -24,8 +24,6 @@ def _read_through(file: Path) -> None:
 @contextlib.contextmanager
 def named(path: Path) -> Iterator[None]:
     """`path` is a file or a folder, which is searched only after an error."""
-    import pyarrow as pa
-
     try:
         yield
     except Exception as error:

@@ -4,19 +4,20 @@ import itertools
 import pickle
 import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 from swift_guard.data import cache
 from swift_guard.data.findings import Findings
 from swift_guard.data.reading.schema import Rows, Schema
 from swift_guard.data.reading.source import PLACE, TABLE, Source
 from swift_guard.data.reading.text import Malformed
+from swift_guard.settings import ENCODING
+from swift_guard.upstream import Dataset, Row, Table, datasets, pa
 
 BATCH_ROWS, BATCH_BYTES = 1000, 16 << 20
 STREAM_SNIFF_BYTES = 64 << 20
 
 
-def _batches(rows: Iterator[dict[str, Any]]) -> Iterator[tuple[Rows, list[bytes]]]:
+def _batches(rows: Iterator[Row]) -> Iterator[tuple[Rows, list[bytes]]]:
     """With each row pickled, which also measures it."""
     batch, pickled, size = [], [], 0
     for row in rows:
@@ -52,12 +53,12 @@ def _write(source: Source, entry: cache.Entry, findings: Findings) -> None:
         entry.write(schema.table([pickle.loads(row) for row in pickle.load(spool)], features) for _ in range(batches))
 
 
-def mapped(source: Source, *, reuse: bool, strict: bool, with_places: bool) -> Any:
+def mapped(source: Source, *, reuse: bool, strict: bool, with_places: bool) -> Dataset:
     def state() -> tuple[int, int]:
         return source.path.stat().st_size, source.path.stat().st_mtime_ns
 
     before = state()
-    options = (source.kind, source.standard, source.given_columns, source.keep and sorted(source.keep))
+    options = (source.kind, source.standard, source.given_columns, source.keep and sorted(source.keep), ENCODING.get())
     entry = cache.Entry(cache.ROWS, str(source.path.absolute()), cache.file_digest(source.path), options)
     if not (reuse and (findings := entry.findings())):
         findings = Findings(strict=strict)
@@ -82,31 +83,25 @@ class _Stream:
         self._schema.observe(first)
         self.features = self._schema.features()
 
-    def _rows(self, findings: Findings) -> Iterator[dict[str, Any]]:
+    def _rows(self, findings: Findings) -> Iterator[Row]:
         return ({key: value for key, value in row.items() if key != PLACE} for row in self._source.rows(findings))
 
-    def __call__(self) -> Iterator[tuple[Any, Any]]:
-        import pyarrow as pa
-        from datasets.builder import Key
-
+    def __call__(self) -> Iterator[tuple[object, Table]]:
         findings = Findings(strict=self._strict, aloud=True)
         for index, (batch, _) in enumerate(_batches(self._rows(findings))):
             try:
-                if late := {key for row in batch for key, value in row.items() if value is not None} - set(
-                    self.features
-                ):
+                filled = {key for row in batch for key, value in row.items() if value is not None}
+                if late := filled - set(self.features):
                     raise ValueError(f'{", ".join(sorted(late))} is new')
-                yield Key(0, index), self._schema.table(batch, self.features)
+                yield datasets.builder.Key(0, index), self._schema.table(batch, self.features)
             except (pa.ArrowException, ValueError, KeyError) as error:
                 problem = f'Its columns change after the first {BATCH_ROWS} rows ({error}). Leave --streaming out.'
                 raise Malformed(self._source.path, None, problem) from None
         findings.announce(self._strict)
 
 
-def streamed(source: Source, *, strict: bool) -> Any:
-    from datasets import DatasetInfo, IterableDataset
-    from datasets.iterable_dataset import ArrowExamplesIterable
-
+def streamed(source: Source, *, strict: bool) -> Dataset:
     source.sniff_bytes = STREAM_SNIFF_BYTES
     stream = _Stream(source, strict)
-    return IterableDataset(ArrowExamplesIterable(stream, {}), info=DatasetInfo(features=stream.features))
+    rows = datasets.iterable_dataset.ArrowExamplesIterable(stream, {})
+    return datasets.IterableDataset(rows, info=datasets.DatasetInfo(features=stream.features))

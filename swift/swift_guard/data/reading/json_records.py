@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from swift_guard.data.reading import text
 from swift_guard.data.reading.text import Malformed, Record
+from swift_guard.upstream import Row
 
 MAX_DEPTH = 64
 _BLOCK_CHARACTERS = 1 << 20
@@ -26,7 +27,7 @@ class Number(float):
         number.written = written
         return number
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return float, (float(self),)
 
 
@@ -34,7 +35,7 @@ class _RepeatedKey(ValueError):
     pass
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, object]]) -> Row:
     result = dict(pairs)
     if len(result) < len(pairs):
         raise _RepeatedKey(f'The key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} occurs twice')
@@ -106,7 +107,7 @@ class _Scanner:
                 raise self.fail(str(error)) from None
         return self._record(value, end)
 
-    def _record(self, value: Any, end: int) -> Record:
+    def _record(self, value: object, end: int) -> Record:
         written = self._text[self._at : end]
         if written.count('{') + written.count('[') > MAX_DEPTH and _too_deep(value):
             raise self.fail(f'It is nested over {MAX_DEPTH} deep')
@@ -129,9 +130,8 @@ class _Scanner:
         while not self.take(']'):
             yield self.row()
             if not self.take(',') and self.peek() != ']':
-                raise self.fail(
-                    'Invalid JSON: "," or "]" should follow the row' + ', but the file ends' * (not self.peek())
-                )
+                but = '' if self.peek() else ', but the file ends'
+                raise self.fail(f'Invalid JSON: "," or "]" should follow the row{but}')
 
 
 def _unwrapped(path: Path, only: Record, is_known: Callable[[str], bool]) -> list[Record]:

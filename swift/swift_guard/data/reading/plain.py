@@ -1,9 +1,11 @@
 """A short way for the usual row, which needs no tidying and can fail no check. `Standardiser` gives the same result."""
 
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from swift_guard.data.reading.columns import MESSAGES, Columns
+from swift_guard.upstream import Row, swift
 
 _TEXTS = frozenset({'query', 'response', 'system', 'instruction', 'input'})
 _MESSAGE_KEYS = (('role', 'content'), ('from', 'value'))
@@ -13,10 +15,10 @@ _ROLES = frozenset({'system', 'user', 'human', 'assistant', 'gpt'})
 class _Shape(NamedTuple):
     names: tuple[str, ...]  # of the row's keys, in upstream's terms
     texts: tuple[str, ...]
-    preprocess: Any
+    preprocess: Callable[[Row], Row]
 
 
-def _are_plain(messages: Any) -> bool:
+def _are_plain(messages: object) -> bool:
     if type(messages) is not list:
         return False
     for message in messages:
@@ -30,9 +32,7 @@ def _are_plain(messages: Any) -> bool:
 
 class PlainRows:
     def __init__(self, columns: Columns) -> None:
-        from swift.dataset import RowPreprocessor
-
-        self._columns, self._special = columns, frozenset(RowPreprocessor.standard_keys)
+        self._columns, self._special = columns, frozenset(swift.dataset.RowPreprocessor.standard_keys)
         self._shape = lru_cache(maxsize=1024)(self._find_shape)
 
     def _find_shape(self, keys: tuple[str, ...]) -> _Shape | None:
@@ -45,7 +45,7 @@ class PlainRows:
             return None
         return _Shape(names, tuple(meanings & _TEXTS), self._columns.preprocessors[plan.layout].preprocess)
 
-    def __call__(self, fields: dict[str, Any]) -> dict[str, Any] | None:
+    def __call__(self, fields: Row) -> Row | None:
         """None if the row is not plain."""
         if not (shape := self._shape(tuple(fields))):
             return None

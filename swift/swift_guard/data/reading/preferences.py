@@ -1,14 +1,14 @@
 """Rows with `chosen` and `rejected`, which stock discards, as upstream's messages and rejected answer."""
 
 from collections.abc import Callable
-from typing import Any
 
 from swift_guard.data.findings import Unusable
+from swift_guard.upstream import Row
 
-Messages = list[dict[str, Any]]
+Messages = list[Row]
 
 
-def _turns(answer: Any, standardise: Callable[[Any], Messages]) -> Messages:
+def _turns(answer: object, standardise: Callable[[object], Messages]) -> Messages:
     if isinstance(answer, (dict, list)):
         return standardise(answer if isinstance(answer, list) else [answer])
     return standardise([{'role': 'assistant', 'content': answer}])
@@ -26,7 +26,7 @@ def _whole(context: Messages, turns: Messages) -> Messages:
     return [message for message in context if not asks_itself or message['role'] == 'system'] + turns
 
 
-def pair(context: Messages, chosen: Any, rejected: Any, standardise: Callable[[Any], Messages]) -> dict[str, Any]:
+def pair(context: Messages, chosen: object, rejected: object, standardise: Callable[[object], Messages]) -> Row:
     """`context` is the rest of the row. If that has an answer already, the row is also good for SFT, and keeps it."""
     answered = bool(context) and context[-1]['role'] == 'assistant'
     question = context[: _last_question(context) + 1] if answered else context

@@ -2,29 +2,30 @@
 
 import json
 import math
-from typing import Any
 
 from swift_guard.data.findings import Unusable
 from swift_guard.data.reading import preferences
 from swift_guard.data.reading.columns import MESSAGES, Columns, Plan, folded
+from swift_guard.upstream import Row
 
 _TEXT = ('query', 'response', 'system', 'instruction', 'input', 'rejected_response', 'chosen', 'rejected')
 _MESSAGE_KEYS = ('role', 'from', 'content', 'value', 'loss', 'loss_scale')
-_CHECKS = ('_check_objects', '_check_rejected_response', '_check_messages', '_cast_mm_data', '_normalize_tools')
+REJECTED = {'rejected_response', 'rejected_messages'}
+CHECKS = ('_check_objects', '_check_rejected_response', '_check_messages', '_cast_mm_data')
 
 
 class Ambiguous(Exception):
     """Not a fault of one row, so reading stops."""
 
 
-def as_written(value: Any) -> Any:
+def as_written(value: object) -> object:
     """Where text belongs. Lists and objects are left alone."""
     if isinstance(value, float):
         return getattr(value, 'written', repr(value)) if math.isfinite(value) else None  # pandas' empty cell
     return json.dumps(value) if isinstance(value, int) else value
 
 
-def _tidy_message(message: dict[str, Any]) -> dict[str, Any]:
+def _tidy_message(message: Row) -> Row:
     tidy = {
         key if key in _MESSAGE_KEYS or folded(key) not in _MESSAGE_KEYS else folded(key): v
         for key, v in message.items()
@@ -42,20 +43,22 @@ class Standardiser:
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
         self._messages = columns.preprocessors[MESSAGES]
-        self._checks = [getattr(self._messages, name) for name in _CHECKS]
+        self._checks = [getattr(self._messages, name) for name in CHECKS]
+        if hasattr(self._messages, '_normalize_tools'):  # from ms-swift 4.6.0 on
+            self._checks.append(self._messages._normalize_tools)
 
-    def _tidy(self, messages: Any) -> list[dict[str, Any]]:
+    def _tidy(self, messages: object) -> list[Row]:
         messages = self._messages.repair_messages(messages)
         if not messages or not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
             raise Unusable('Its conversation is not a list of messages')
         return [_tidy_message(message) for message in messages]
 
-    def _standard_messages(self, messages: Any) -> list[dict[str, Any]]:
+    def _standard_messages(self, messages: object) -> list[Row]:
         row = self._messages.preprocess({'messages': self._tidy(messages)})
         self._messages._check_messages(row)
         return row['messages']
 
-    def _renamed(self, fields: dict[str, Any]) -> tuple[dict[str, Any], Plan, str]:
+    def _renamed(self, fields: Row) -> tuple[Row, Plan, str]:
         """Exported tables have every format's columns in every row, so empty ones count only if nothing else does."""
         plan = self._columns.plan(tuple(key for key, value in fields.items() if value is not None))
         renames, doubt = dict(plan.renames), ''
@@ -85,15 +88,16 @@ class Standardiser:
                     row.setdefault(key, None)
         return row, plan, doubt
 
-    def __call__(self, fields: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    def __call__(self, fields: Row) -> tuple[Row, str]:
         """The row, and why it may have no answer. Raises if it is of no use to any command."""
         row, plan, doubt = self._renamed(fields)
         if plan.layout != MESSAGES and isinstance(row.get('query'), list):  # a conversational prompt
             system = [{'role': 'system', 'content': row.pop('system')}] if 'system' in row else []
             answer = row.pop('response', None)
-            answer = answer if isinstance(answer, list) else [{'role': 'assistant', 'content': answer}] * bool(answer)
+            if not isinstance(answer, list):
+                answer = [{'role': 'assistant', 'content': answer}] if answer else []
             row[MESSAGES], plan = system + row.pop('query') + answer, plan._replace(layout=MESSAGES)
-        is_pair = 'chosen' in row and 'rejected' in row and not {'rejected_response', 'rejected_messages'} & row.keys()
+        is_pair = 'chosen' in row and 'rejected' in row and not REJECTED & row.keys()
         if plan.layout == MESSAGES:
             row = {key: value for key, value in row.items() if value is not None or key not in ('query', 'response')}
             row.update({key: self._tidy(row[key]) for key in (MESSAGES, 'rejected_messages') if key in row})
@@ -107,9 +111,7 @@ class Standardiser:
         if is_pair:
             row.update(self._pair(row))
         if not row[MESSAGES]:
-            raise Unusable(
-                f'None of its columns ({", ".join(list(fields)[:20])}) holds a conversation, question or text'
-            )
+            raise Unusable(f'None of its columns ({", ".join(list(fields)[:20])}) holds messages, a question or text')
         if row.get('rejected_response', '') is None:
             raise Unusable('It has no rejected answer')
         if any(message.get('content') is None for message in row[MESSAGES]):
@@ -118,7 +120,7 @@ class Standardiser:
             check(row)
         return row, doubt
 
-    def _pair(self, row: dict[str, Any]) -> dict[str, Any]:
+    def _pair(self, row: Row) -> Row:
         answered = any(message['role'] == 'assistant' for message in row[MESSAGES][-1:])
         if missing := [name for name in ('chosen', 'rejected') if row[name] in (None, '', [])]:
             if answered:

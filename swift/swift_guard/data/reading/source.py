@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from swift_guard.data.findings import Finding, Findings, Unusable
 from swift_guard.data.reading import csv_records, json_records, text
 from swift_guard.data.reading.columns import Columns
 from swift_guard.data.reading.plain import PlainRows
-from swift_guard.data.reading.rows import Ambiguous, Standardiser
+from swift_guard.data.reading.rows import REJECTED, Ambiguous, Standardiser
 from swift_guard.data.reading.text import Malformed, Record
+from swift_guard.upstream import Row
 
 PLACE = '_swift_guard_place'  # the row's line and number in one integer
 ROW_BITS = 32
@@ -39,18 +39,12 @@ def _is_json_object(line: str) -> bool:
         return False
 
 
-def _has_half_a_character(row: dict[str, Any]) -> bool:
+def _has_half_a_character(row: Row) -> bool:
     """JSON can spell half of a surrogate pair, which neither Arrow nor a tokenizer takes."""
-    pending: list[Any] = [row]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, (dict, list)):
-            pending += [*value, *value.values()] if isinstance(value, dict) else value
-        elif isinstance(value, str) and not value.isascii():
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                return True
+    try:
+        json.dumps(row, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        return True
     return False
 
 
@@ -64,20 +58,23 @@ class Source:
     sniff_bytes: float = float('inf')
 
     @cached_property
-    def _encoding(self) -> str:
+    def _encoding(self) -> tuple[str, str | None]:
         return text.encoding_of(self.path, self.sniff_bytes)
 
     def _records(self, columns: Columns, findings: Findings) -> Iterator[Record]:
+        encoding, doubt = self._encoding
+        if doubt:
+            findings.note(doubt)
         if self.kind != TEXT:
             reader = json_records if self.kind == JSON else csv_records
-            yield from reader.records(self.path, self._encoding, columns.is_known)
+            yield from reader.records(self.path, encoding, columns.is_known)
             return
-        for number, line in enumerate(text.lines(self.path, self._encoding), 1):
+        for number, line in enumerate(text.lines(self.path, encoding), 1):
             if number == 1 and _is_json_object(line):
                 findings.note(f'{self.path} is read as plain text, but looks like JSON. If it is, rename it to .jsonl.')
             yield Record(number, {'text': line.rstrip('\r\n')})
 
-    def rows(self, findings: Findings) -> Iterator[dict[str, Any]]:
+    def rows(self, findings: Findings) -> Iterator[Row]:
         columns = Columns(self.given_columns)
         ignored: set[str] = set()
         plain, standardise = PlainRows(columns), Standardiser(columns)
@@ -96,16 +93,12 @@ class Source:
             if doubt:
                 findings.doubt(Finding(str(self.path), line, number, doubt))
             if self.keep is not None and not self.keep.issuperset(row):
-                paired = (
-                    ('prompt', 'chosen', 'rejected') if row.keys() & {'rejected_response', 'rejected_messages'} else ()
-                )
+                paired = ('prompt', 'chosen', 'rejected') if row.keys() & REJECTED else ()
                 unused = (key for key in row.keys() - self.keep if row[key] not in (None, '') and key not in paired)
                 ignored.update(unused if len(ignored) < 50 else ())
                 row = {key: value for key, value in row.items() if key in self.keep}
             if self.standard:
                 row[PLACE] = line << ROW_BITS | number
             yield row
-        if ignored:
-            findings.note(
-                f'{self.path}: these columns are not trained on: {", ".join(sorted(ignored))}. See --columns.'
-            )
+        if names := ', '.join(sorted(ignored)):
+            findings.note(f'{self.path}: these columns are not trained on: {names}. See --columns.')

@@ -1,30 +1,23 @@
 """A file's text, whatever it is compressed with and encoded in."""
 
-import bz2
-import codecs
-import gzip
 import io
-import lzma
+import os
+import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from swift_guard.errors import SwiftGuardError
+from swift_guard import SwiftGuardError, settings
 
 MAX_ROW_CHARACTERS = 64 << 20
-_BLOCK_BYTES = 1 << 20
+_BLOCK, _SAMPLE_BYTES = 1 << 20, 200_000
 _COMPRESSED = ('.gz', '.gzip', '.bz2', '.xz', '.zst', '.zstd', '.zip')
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: 'utf-32',
-    codecs.BOM_UTF32_BE: 'utf-32',
-    codecs.BOM_UTF16_LE: 'utf-16',
-    codecs.BOM_UTF16_BE: 'utf-16',
-    codecs.BOM_UTF8: 'utf-8-sig',
-}
+_DAMAGE = re.compile(r'(EOF|OS|LZMA|Zstd|Isal)Error|Bad(Gz|Z)ipFile|error')  # each decompressor has its own
+_UNICODE = ('utf-8', 'utf-8-sig', 'utf-16', 'utf-16-le', 'utf-16-be', 'utf-32', 'utf-32-le', 'utf-32-be')
+_LIKE_GB18030, _ENOUGH_TO_TELL = ('big5', 'euc-jp', 'euc-kr'), 64  # bytes: a shorter Chinese text can pass for these
+_NAME_IT = f'save the file as UTF-8 or name its encoding in {settings.ENCODING.name}.'
 
 
 class Record(NamedTuple):
@@ -58,70 +51,50 @@ def _only_member(path: Path) -> IO[bytes]:
         return archive.open(names[0])
 
 
-def _zstd(path: Path) -> Any:
-    import pyarrow as pa
-
-    return io.BufferedReader(pa.CompressedInputStream(str(path), 'zstd'))
-
-
 @contextmanager
 def binary(path: Path) -> Iterator[IO[bytes]]:
-    with path.open('rb') as file:
-        magic = file.read(10)
-    openers: dict[bytes, Any] = {b'\x1f\x8b': gzip.open, b'\xfd7zXZ': lzma.open, b'(\xb5/\xfd': _zstd}
-    openers.update({b'PK\x03\x04': _only_member, b'BZh' + magic[3:4] + b'1AY&SY': bz2.open})
-    opener = next((opener for start, opener in openers.items() if magic.startswith(start)), None)
-    try:
-        with opener(path) if opener else path.open('rb') as stream:
-            yield stream
-    except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, OSError) as error:
-        if not opener or getattr(error, 'errno', None):
-            raise
-        raise Malformed(path, None, f'The compressed data is damaged or cut short ({error}). Copy it again.') from None
+    from xopen import xopen
+
+    # By its descriptor, so that the content decides the format, and not the name.
+    with open(os.open(path, os.O_RDONLY), 'rb') as file:
+        try:
+            with _only_member(path) if file.peek(4).startswith(b'PK\3\4') else xopen(file, 'rb', threads=0) as stream:
+                yield stream
+        except Exception as error:
+            if getattr(error, 'errno', None) or not _DAMAGE.fullmatch(type(error).__name__):
+                raise
+            raise Malformed(path, None, f'The archive is damaged or cut short ({error}). Copy it again.') from None
 
 
-def _first_bad_line(path: Path, encoding: str, limit: float) -> int | None:
-    decoder, line, done = codecs.getincrementaldecoder(encoding)(), 1, 0
+def _telling_lines(path: Path, limit: float) -> bytes:
+    """Plain ASCII says nothing about an encoding, and much of it drowns what does."""
+    found = b''
     with binary(path) as stream:
-        while done < limit:
-            block = stream.read(_BLOCK_BYTES)
-            try:
-                line += decoder.decode(block, final=not block).count('\n')
-            except UnicodeDecodeError as error:
-                return line + error.object[: error.start].count(b'\n')
-            if not block:
-                break
-            done += len(block)
-    return None
+        while len(found) < _SAMPLE_BYTES and limit > 0 and (block := stream.read(_BLOCK) + stream.readline(_BLOCK)):
+            limit -= len(block)
+            if not block.isascii() or 0 in block:
+                found += b''.join(line for line in block.splitlines(True) if not line.isascii() or 0 in line)
+    return found
 
 
-def _reads_as_chinese(path: Path, limit: float) -> bool:
-    """Western, Russian, Japanese, Korean and Big5 text often decodes as GB18030 too, but not to everyday characters."""
-    sample, done = bytearray(), 0
-    with binary(path) as stream, io.TextIOWrapper(stream, 'gb18030', errors='ignore') as text:
-        while len(sample) < 4000 and done < limit and (block := text.read(1 << 14)):
-            done += len(block)
-            if not block.isascii():
-                sample += b''.join(c.encode('gb2312', errors='ignore') or b'??' for c in block if not c.isascii())
-    rows = sample[::2]
-    everyday = sum(0xB0 <= row <= 0xD7 or row in (0xA1, 0xA3) for row in rows)
-    beyond_hangul = any(0xC8 < row <= 0xD7 for row in rows)
-    return everyday >= 0.8 * len(rows) and beyond_hangul
+def encoding_of(path: Path, limit: float = float('inf')) -> tuple[str, str | None]:
+    """Judged by the first `limit` bytes. With a warning, if it is a guess."""
+    import chardet
 
-
-def encoding_of(path: Path, limit: float = float('inf')) -> str:
-    """Judged by the first `limit` bytes."""
-    with binary(path) as stream:
-        head = stream.read(4096)
-    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    if not marked and head[:2].count(0) == 1:
-        marked = 'utf-16-le' if head[0] else 'utf-16-be'
-    if (line := _first_bad_line(path, marked or 'utf-8', limit)) is None:
-        return marked or 'utf-8'
-    if not marked and _first_bad_line(path, 'gb18030', limit) is None and _reads_as_chinese(path, limit):
-        return 'gb18030'
-    expected = marked.removesuffix('-sig').upper() if marked else 'UTF-8, and not clearly Chinese in GB18030'
-    raise Malformed(path, line, f'The text is not {expected}. Fix that line, or save the file as UTF-8.')
+    sample = _telling_lines(path, limit)
+    if sample[:2].count(0) == 1 and any(sample[2:4]):  # chardet takes this for binary if most of it is Chinese
+        return 'utf-16-le' if sample[0] else 'utf-16-be', None
+    others = _LIKE_GB18030 if sum(byte > 127 for byte in sample[:_SAMPLE_BYTES]) > _ENOUGH_TO_TELL else ()
+    candidates = (*_UNICODE, 'gb18030', *others)
+    guess = chardet.detect(sample, include_encodings=candidates, no_match_encoding=None, compat_names=False)['encoding']
+    if guess in _UNICODE or not guess or settings.ENCODING.is_set():
+        return guess if guess in _UNICODE else settings.ENCODING.get() or 'utf-8', None
+    line = next(iter(sample.splitlines())).decode(guess, errors='replace')
+    start = max(0, next((at for at, char in enumerate(line) if not char.isascii()), 0) - 20)
+    doubt = f'A line then reads {line[start : start + 100]!r}. If that is wrong, {_NAME_IT}'
+    if guess != 'gb18030':
+        raise Malformed(path, None, f'It looks like {guess}, which is read only on request. {doubt}')
+    return guess, f'{path} is not UTF-8, and is read as GB18030. {doubt}'
 
 
 @contextmanager
@@ -130,9 +103,10 @@ def opened(path: Path, encoding: str) -> Iterator[IO[str]]:
     try:
         with binary(path) as stream, io.TextIOWrapper(stream, encoding, newline='') as text:
             yield text
-    except UnicodeDecodeError:
-        line = _first_bad_line(path, encoding, float('inf'))
-        raise Malformed(path, line, f'The text is not {encoding} like the start. Save the file as UTF-8.') from None
+    except UnicodeError:
+        with binary(path) as stream, io.TextIOWrapper(stream, encoding, errors='replace') as text:
+            line = next((number for number, line in enumerate(text, 1) if '\ufffd' in line), None)
+        raise Malformed(path, line, f'The text is not {encoding.upper()}. Fix that line, or {_NAME_IT}') from None
 
 
 def lines(path: Path, encoding: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
-from typing import Any
+from pathlib import Path
 
 from swift_guard.cluster import identity
 from swift_guard.cluster.barrier import Meeting
@@ -12,13 +12,15 @@ from swift_guard.data.sources import Sources
 from swift_guard.data.tokens.encoder import TOKENS
 from swift_guard.device.accelerator import local_rank
 from swift_guard.errors import SwiftGuardError
+from swift_guard.files import sample
+from swift_guard.upstream import Dataset
 
 # These hold paths, which may rightly differ from node to node.
 _PATH_COLUMNS = {'dataset', 'images', 'videos', 'audios', 'rejected_images', 'teacher_images'}
 _SAMPLE_BYTES = 1 << 20
 
 
-def _describe_rows(datasets: list[Any]) -> str:
+def _describe_rows(datasets: list[Dataset]) -> str:
     digest, counts = hashlib.sha256(), []
     for dataset in datasets:
         counts.append(0 if dataset is None else len(dataset))
@@ -33,10 +35,7 @@ def _describe_files(sources: Sources) -> str:
     """A stream cannot be read twice, so its local files are compared by their sizes and both ends."""
     digest = hashlib.sha256()
     for name, size in sources.file_sizes.items():
-        with open(name, 'rb') as file:
-            digest.update(file.read(_SAMPLE_BYTES))
-            file.seek(max(0, size - _SAMPLE_BYTES))
-            digest.update(file.read())
+        digest.update(sample(Path(name), (0, max(0, size - _SAMPLE_BYTES)), _SAMPLE_BYTES))
     return f'{sum(sources.file_sizes.values())} bytes in local files, digest {digest.hexdigest()[:16]}'
 
 
@@ -56,7 +55,7 @@ def require_same_stream(meeting: Meeting, sources: Sources) -> None:
     meeting.decide([identity.node_name(), _describe_files(sources)] if local_rank() == 0 else None, _judge)
 
 
-def require_same_rows(meeting: Meeting, datasets: list[Any], leader: int) -> None:
+def require_same_rows(meeting: Meeting, datasets: list[Dataset], leader: int) -> None:
     """Rows are read only if the nodes may differ: they have several leaders, or their own copies of its files."""
     origin = None
     if local_rank() == 0:

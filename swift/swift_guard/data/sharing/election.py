@@ -3,7 +3,6 @@
 import contextlib
 import os
 from dataclasses import asdict
-from typing import Any
 
 from swift_guard.cluster import identity
 from swift_guard.cluster.barrier import Meeting
@@ -11,6 +10,7 @@ from swift_guard.cluster.waiting import wait_until
 from swift_guard.data.sources import Sources
 from swift_guard.data.writer import Writer
 from swift_guard.device.accelerator import local_rank
+from swift_guard.upstream import Json
 
 # Short, as every node with a cache of its own waits this out. A node that gives up too soon merely prepares as well.
 MARKER_WAIT_SECONDS = 3
@@ -27,12 +27,12 @@ def elect(meeting: Meeting, sources: Sources) -> list[int]:
         return meeting.decide([identity.node(), leads], _assign)
 
 
-def _assign(votes: list[list[Any]]) -> list[int]:
+def _assign(votes: list[tuple[int, bool]]) -> list[int]:
     leaders = {node: rank for rank, (node, leads) in reversed(list(enumerate(votes))) if leads}
     return [leaders.get(node, 0) for node, _ in votes]
 
 
-def _can_follow(own: Sources, offer: dict[str, Any]) -> bool:
+def _can_follow(own: Sources, offer: Json) -> bool:
     same_sources = own.names == offer['names'] and own.file_sizes.items() <= offer['file_sizes'].items()
     if not same_sources or not offer['caches'].keys() <= own.caches.keys():
         return False

@@ -5,24 +5,23 @@ import os
 import pickle
 import time
 import zlib
-from typing import Any
 
-from swift_guard import settings
+from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster.waiting import Deadline
-from swift_guard.errors import SwiftGuardError
+from swift_guard.upstream import Dataset
 
 
-def files_of(datasets: list[Any]) -> list[str]:
+def files_of(datasets: list[Dataset]) -> list[str]:
     return [entry['filename'] for dataset in datasets for entry in getattr(dataset, 'cache_files', ())]
 
 
-def pack(datasets: list[Any], extra: Any) -> bytes:
+def pack(datasets: list[Dataset], extra: bool) -> bytes:
     import dill  # a custom loader's dataset may hold a lambda
 
     return zlib.compress(pickle.dumps((files_of(datasets), dill.dumps((datasets, extra)))), 1)
 
 
-def unpack(payload: bytes, leader: int) -> tuple[list[Any], Any]:
+def unpack(payload: bytes, leader: int) -> tuple[list[Dataset], bool]:
     """Maps the leader's files read-only, allowing for a file system on which they show up late."""
     import dill
     from pyarrow import ArrowInvalid

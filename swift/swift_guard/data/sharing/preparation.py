@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
 
 from swift_guard.cluster import progress
 from swift_guard.cluster.barrier import Meeting
@@ -10,14 +9,15 @@ from swift_guard.data import disk_errors
 from swift_guard.data.sharing import comparison, election, handover
 from swift_guard.data.sources import Sources
 from swift_guard.device.accelerator import local_rank
+from swift_guard.upstream import Dataset
 
 # True while a follower builds its own view of a stream, for which it needs no lock and writes nothing.
 following: ContextVar[bool] = ContextVar('following', default=False)
 
-Prepare = Callable[[], tuple[list[Any], Any]]
+Prepare = Callable[[], tuple[list[Dataset], bool]]
 
 
-def prepare_once(meeting: Meeting, sources: Sources, streaming: bool, prepare: Prepare) -> tuple[list[Any], Any]:
+def prepare_once(meeting: Meeting, sources: Sources, streaming: bool, prepare: Prepare) -> tuple[list[Dataset], bool]:
     """`prepare` returns [train, validation] and a note, which every rank then gets."""
     with disk_errors.explained(sources.caches):
         leaders = election.elect(meeting, sources)
@@ -43,7 +43,7 @@ def prepare_once(meeting: Meeting, sources: Sources, streaming: bool, prepare: P
     return datasets, note
 
 
-def _follow_stream(prepare: Prepare) -> tuple[list[Any], Any]:
+def _follow_stream(prepare: Prepare) -> tuple[list[Dataset], bool]:
     token = following.set(True)
     try:
         return prepare()

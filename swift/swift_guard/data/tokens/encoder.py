@@ -1,16 +1,18 @@
 """Run `template.encode` on a batch of rows, and pack what can stand in for a later call."""
 
+import pickle
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 from swift_guard.data.findings import Unusable
-from swift_guard.patches.data import encoding_shortcuts
+from swift_guard.upstream import Row, Template, np, torch
 
 TOKENS = '_swift_guard_tokens'
 MEDIA = ('images', 'videos', 'audios', 'objects')
 _REPEATED_ROWS = 4
+Shortcuts = Callable[[Template], AbstractContextManager[None]]  # faster ways to the same tokens
 
 
 class Encoded(NamedTuple):
@@ -23,14 +25,14 @@ class Unsupervised(Unusable):
     pass
 
 
-def cleaned(row: dict[str, Any]) -> dict[str, Any]:
+def cleaned(row: Row) -> Row:
     """Without our columns, and the empty ones that only other rows use, which upstream would take for an answer."""
     ours = [key for key in row if key.startswith('_swift_guard')]
     empty = [key for key, value in row.items() if value is None and key.startswith('rejected_')]
     return {key: value for key, value in row.items() if key not in ours and key not in empty}
 
 
-def pack(encoded: Any) -> bytes | None:
+def pack(encoded: object) -> bytes | None:
     """None unless unpacking gives the same back. Not pickle: a cache may be shared."""
     import msgspec
 
@@ -41,24 +43,17 @@ def pack(encoded: Any) -> bytes | None:
     return packed if msgspec.msgpack.decode(packed) == encoded else None
 
 
-def has_media(row: dict[str, Any]) -> bool:
+def has_media(row: Row) -> bool:
     in_blocks = any(isinstance(message.get('content'), list) for message in row.get('messages') or ())
     return in_blocks or any(value for key, value in row.items() if key.endswith(MEDIA))
 
 
-def _random_state() -> tuple[Any, ...]:
-    import numpy as np
-    import torch
-
-    _, keys, *rest = np.random.get_state()
-    return random.getstate(), keys.tobytes(), rest, torch.get_rng_state().numpy().tobytes()
+def _random_state() -> tuple[object, ...]:
+    return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
 
 
 @contextmanager
 def random_state_kept() -> Iterator[None]:
-    import numpy as np
-    import torch
-
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
@@ -68,15 +63,15 @@ def random_state_kept() -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
-def _require_an_answer(template: Any, encoded: dict[str, Any]) -> None:
-    names = ('labels', 'chosen_labels', *['rejected_labels'] * (template.mode == 'rlhf'))
+def _require_an_answer(template: Template, encoded: Row) -> None:
+    names = ('labels', 'chosen_labels', *(['rejected_labels'] if template.mode == 'rlhf' else []))
     for name in names if template.task_type == 'causal_lm' else ():
         labels = encoded.get(name)
         if isinstance(labels, list) and labels.count(-100) == len(labels):
             raise Unsupervised('It has no supervised token')
 
 
-def _encode(template: Any, row: dict[str, Any], skip_media: bool) -> Encoded:
+def _encode(template: Template, row: Row, skip_media: bool) -> Encoded:
     media = has_media(row)
     if media and skip_media:
         return Encoded()
@@ -92,14 +87,14 @@ def _encode(template: Any, row: dict[str, Any], skip_media: bool) -> Encoded:
     return Encoded(lengths, pack(encoded) if template.remove_unused_columns and not media else None)
 
 
-def still_encodes_to(template: Any, row: dict[str, Any], packed: bytes) -> bool:
+def still_encodes_to(template: Template, row: Row, packed: bytes) -> bool:
     return _encode(template, row, skip_media=False).packed == packed
 
 
-def encode_batch(template: Any, rows: list[dict[str, Any]], skip_media: bool) -> list[Encoded]:
+def encode_batch(template: Template, rows: list[Row], skip_media: bool, shortcuts: Shortcuts) -> list[Encoded]:
     """Nothing is packed if the template drew a random number, or if upstream's own path gives other tokens."""
     before = _random_state()
-    with encoding_shortcuts.taken(template):
+    with shortcuts(template):
         results = [_encode(template, row, skip_media) for row in rows]
     stored = [(row, result.packed) for row, result in zip(rows, results, strict=True) if result.packed]
     if _random_state() == before and all(still_encodes_to(template, *each) for each in stored[:_REPEATED_ROWS]):

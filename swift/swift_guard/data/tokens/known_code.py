@@ -6,14 +6,14 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from types import FunctionType, MethodType
-from typing import Any
 
 from swift_guard.patching.locating import package_folder
+from swift_guard.upstream import Template
 
 _PACKAGES = ('swift', 'swift_guard', 'mcore_bridge', 'transformers', 'huggingface_hub', 'tokenizers', 'torch', 'trl')
 
 
-def _files(value: Any) -> Iterator[str]:
+def _files(value: object) -> Iterator[str]:
     """Where a function and all that it wraps were written. A wrapper can copy a name, and not its code."""
     if isinstance(value, FunctionType):
         yield value.__code__.co_filename
@@ -29,16 +29,14 @@ def _files(value: Any) -> Iterator[str]:
         yield from _files(call) if isinstance(call, FunctionType) else ()
 
 
-def _files_of_methods(holder: Any) -> set[str]:
+def _files_of_methods(holder: object) -> set[str]:
     kinds = [vars(kind) for kind in type(holder).__mro__]
-    overrides = [
-        value for name, value in getattr(holder, '__dict__', {}).items() if any(name in kind for kind in kinds)
-    ]
-    values = (*overrides, *(value for kind in kinds for value in kind.values()))
+    own = [value for name, value in getattr(holder, '__dict__', {}).items() if any(name in kind for kind in kinds)]
+    values = (*own, *(value for kind in kinds for value in kind.values()))
     return {file for value in values for file in _files(value)} - {'<string>'}  # which dataclasses generate
 
 
-def _is_a_librarys(file: str) -> bool:
+def _is_shipped(file: str) -> bool:
     file = os.path.realpath(file) if os.path.isabs(file) else file
     if file.startswith(tuple(f'{folder.resolve()}{os.sep}' for name in _PACKAGES if (folder := package_folder(name)))):
         return True
@@ -46,10 +44,10 @@ def _is_a_librarys(file: str) -> bool:
     return standard or file.startswith('<frozen ')
 
 
-def foreign_file(template: Any, plugins: list[str]) -> str | None:
+def foreign_file(template: Template, plugins: list[str]) -> str | None:
     """A file of other code that encoding runs, if there is one."""
     parts = [template, template.loss_scale, *([template.agent_template] if template._agent_template else [])]
-    if foreign := sorted(file for part in parts for file in _files_of_methods(part) if not _is_a_librarys(file)):
+    if foreign := sorted(file for part in parts for file in _files_of_methods(part) if not _is_shipped(file)):
         return foreign[0]
     # Tokenizers and helpers come from many libraries, so among them only the user's own code is looked for.
     modules = {
@@ -58,7 +56,5 @@ def foreign_file(template: Any, plugins: list[str]) -> str | None:
     helpers = {file for module in modules for value in list(vars(module).values()) for file in _files(value)}
     helpers |= _files_of_methods(template.tokenizer) | _files_of_methods(template.template_meta)
     script = getattr(sys.modules['__main__'], '__file__', None)
-    own = {
-        os.path.realpath(os.path.expanduser(file)) for file in (*plugins, script) if file and not _is_a_librarys(file)
-    }
+    own = {os.path.realpath(os.path.expanduser(file)) for file in (*plugins, script) if file and not _is_shipped(file)}
     return next((file for file in sorted(helpers) if os.path.realpath(file) in own), None)

@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from swift_guard.cluster.children import children_die_with_parent
 from swift_guard.data import cache
@@ -14,6 +13,7 @@ from swift_guard.data.reading.source import PLACE, ROW_BITS
 from swift_guard.data.tokens import encoder, token_key
 from swift_guard.data.tokens.encoder import TOKENS
 from swift_guard.log import logger
+from swift_guard.upstream import Arguments, Dataset, Table, Template, datasets, pa
 
 BATCH_ROWS = 500
 CHECKED_ROWS = 16
@@ -21,19 +21,19 @@ CHECKED_ROWS = 16
 
 @dataclass
 class _Work:
-    dataset: Any
-    template: Any
+    dataset: Dataset
+    template: Template
     lazy: bool
     batch_rows: int
+    shortcuts: encoder.Shortcuts
 
-    def batch(self, start: int) -> tuple[Any, list[Finding]]:
-        import pyarrow as pa
+    def batch(self, start: int) -> tuple[Table, list[Finding]]:
         from datasets import Features, List, Value
 
         table = self.dataset.with_format('arrow')[start : start + self.batch_rows]
         features = self.dataset.features  # a copy at each use
         rows = [features.decode_example(row) for row in table.to_pylist()]
-        results = encoder.encode_batch(self.template, list(map(encoder.cleaned, rows)), skip_media=self.lazy)
+        results = encoder.encode_batch(self.template, list(map(encoder.cleaned, rows)), self.lazy, self.shortcuts)
         findings, kept = [], []
         for index, (row, result) in enumerate(zip(rows, results, strict=True)):
             if result.error:
@@ -45,16 +45,14 @@ class _Work:
         old = {name: feature for name, feature in features.items() if name not in (PLACE, 'lengths')}
         schema = Features({**old, 'lengths': List(Value('int64')), TOKENS: Value('large_binary')}).arrow_schema
         table = table.select(list(old)).take(pa.array(kept, pa.int64()))
-        new = [
-            pa.array([results[index][slot] for index in kept], schema.field(len(old) + slot).type) for slot in (0, 1)
-        ]
+        new = [pa.array([results[row][slot] for row in kept], schema.field(len(old) + slot).type) for slot in (0, 1)]
         return pa.Table.from_arrays([*table.columns, *new], schema=schema), findings
 
 
 _work: _Work | None = None  # forked workers inherit it, so the template need not be picklable
 
 
-def _batch(start: int) -> tuple[Any, list[Finding]]:
+def _batch(start: int) -> tuple[Table, list[Finding]]:
     assert _work
     return _work.batch(start)
 
@@ -70,13 +68,13 @@ def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
             raise
 
 
-def _tables(work: _Work, processes: int, findings: Findings) -> Generator[Any, None, None]:
+def _tables(work: _Work, processes: int, findings: Findings) -> Generator[Table, None, None]:
     from tqdm import tqdm
 
     global _work
     _work, starts = work, range(0, len(work.dataset), work.batch_rows)
     with ExitStack() as stack:
-        batches: Iterator[tuple[Any, list[Finding]]] = map(_batch, starts)
+        batches: Iterator[tuple[Table, list[Finding]]] = map(_batch, starts)
         if min(processes, len(starts)) > 1:
             batches = stack.enter_context(_workers(min(processes, len(starts)))).map(_batch, starts)
         bar = stack.enter_context(tqdm(total=len(work.dataset), desc='Tokenising', unit=' rows'))
@@ -88,24 +86,24 @@ def _tables(work: _Work, processes: int, findings: Findings) -> Generator[Any, N
     _work = None
 
 
-def is_plain(dataset: Any) -> bool:
+def is_plain(dataset: Dataset) -> bool:
     """A custom loader may give a stream, or rows that are transformed as they are read."""
-    from datasets import Dataset
-
-    return isinstance(dataset, Dataset) and dataset.format['type'] is None
+    return isinstance(dataset, datasets.Dataset) and dataset.format['type'] is None
 
 
-def without_places(dataset: Any) -> Any:
+def without_places(dataset: Dataset) -> Dataset:
     return dataset.remove_columns(PLACE) if PLACE in (getattr(dataset, 'column_names', None) or ()) else dataset
 
 
-def _is_current(tokenised: Any, template: Any) -> bool:
+def _is_current(tokenised: Dataset, template: Template) -> bool:
     """The key cannot know of a date in a prompt, a variable or a module that a plugin imports."""
     rows = (tokenised[index] for index in range(0, len(tokenised), max(1, len(tokenised) // CHECKED_ROWS)))
     return all(encoder.still_encodes_to(template, encoder.cleaned(row), row[TOKENS]) for row in rows if row[TOKENS])
 
 
-def tokenised(dataset: Any, template: Any, args: Any, *, reuse: bool) -> tuple[Any, Findings]:
+def tokenised(
+    dataset: Dataset, template: Template, args: Arguments, shortcuts: encoder.Shortcuts, *, reuse: bool
+) -> tuple[Dataset, Findings]:
     """The caller announces the findings."""
     lazy = bool(args.lazy_tokenize)
     inputs = token_key.of_rows(dataset), token_key.of_template(template, args.external_plugins), lazy
@@ -118,7 +116,7 @@ def tokenised(dataset: Any, template: Any, args: Any, *, reuse: bool) -> tuple[A
             return stored, findings
         findings = Findings(strict=args.strict)
         processes = args.dataset_num_proc or 1
-        work = _Work(dataset, template, lazy, min(BATCH_ROWS, -(-len(dataset) // processes)))
+        work = _Work(dataset, template, lazy, min(BATCH_ROWS, -(-len(dataset) // processes)), shortcuts)
         with entry.writing(findings), closing(_tables(work, processes, findings)) as tables:
             entry.write(tables)
     return entry.open(), findings

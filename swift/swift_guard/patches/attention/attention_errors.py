@@ -1,13 +1,10 @@
-from collections.abc import Callable
-from typing import Any
-
 from swift_guard.attention.failures import explain
 from swift_guard.cluster.identity import rank_name
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch
+from swift_guard.upstream import TRAINER, Original, T, Trainer
 
 PATCH = Patch(
-    'attention-errors',
     fault='A native failure inside an attention kernel names neither the backend, its inputs nor a remedy.',
     report='https://github.com/modelscope/ms-swift/issues/9123',
     retire_when='Transformer Engine adds this context itself.',
@@ -15,8 +12,8 @@ PATCH = Patch(
 
 
 # Around the whole step, because the backward kernel is called by autograd and not by any attention layer.
-@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.run_train_step')
-def explain_kernel_failure(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+@PATCH.wraps(f'{TRAINER}.run_train_step')
+def explain_kernel_failure(original: Original[T], self: Trainer, *args: object, **kwargs: object) -> T:
     step = self.state.iteration + 1
     try:
         return original(self, *args, **kwargs)

@@ -1,8 +1,7 @@
 import copy
 import os
-from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from importlib import import_module
 
 from swift_guard import record
 from swift_guard.attention import backends
@@ -12,13 +11,15 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.device.accelerator import device_type
 from swift_guard.log import logger
 from swift_guard.patching import Patch
+from swift_guard.upstream import TRAINER, Arguments, Config, Original, Pipeline, T, Trainer, swift
 
 PATCH = Patch(
-    'attention-probe',
     fault='An attention kernel that crashes, hangs or returns wrong numbers on one node is found only in training, '
     'or never.',
     report='https://github.com/modelscope/ms-swift/issues/9123',
     retire_when='Transformer Engine tests a backend before it selects it.',
+    swaps={backends.UTILS: 'FlashAttentionUtils? get_attention_backend?', backends.DISPATCHER: '_attention_backends?'},
+    needs={'swift.megatron.model.utils': 'get_mcore_model_config'},
 )
 
 _requested = ''
@@ -26,7 +27,7 @@ _started: Selection | None = None
 
 
 @PATCH.wraps('swift.megatron.arguments.megatron_args:MegatronArguments._init_attention_backend')
-def remember_request(original: Callable[..., None], self: Any) -> None:
+def remember_request(original: Original[None], self: Arguments) -> None:
     """Upstream is about to turn `flash_3` into `flash`."""
     global _requested
     _requested = self.attention_backend
@@ -34,7 +35,7 @@ def remember_request(original: Callable[..., None], self: Any) -> None:
 
 
 @PATCH.wraps('swift.megatron.pipelines.train.sft:MegatronSft.run')
-def probe_beside_dataset_preparation(original: Callable[..., Any], self: Any) -> Any:
+def probe_beside_dataset_preparation(original: Original[T], self: Pipeline) -> T:
     global _started
     _started = _start(self.args, self.template.config)
     try:
@@ -45,8 +46,8 @@ def probe_beside_dataset_preparation(original: Callable[..., Any], self: Any) ->
         _started = None
 
 
-@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.prepare_model')
-def choose_before_loading(original: Callable[..., None], self: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.prepare_model')
+def choose_before_loading(original: Original[None], self: Trainer) -> None:
     global _started
     selection, _started = _started or _start(self.args, self.template.config), None
     if selection:
@@ -57,26 +58,31 @@ def choose_before_loading(original: Callable[..., None], self: Any) -> None:
     original(self)
 
 
-def _start(args: Any, hf_config: Any) -> Selection | None:
-    from swift.megatron.model.utils import get_mcore_model_config
-
+def _start(args: Arguments, hf_config: Config) -> Selection | None:
     guarded = backends.family(_requested) in ('flash', 'fused', 'auto') and args.bridge_backend == 'mcore-bridge'
     if not guarded or not backends.native_te_loaded() or device_type() in ('npu', 'musa'):
         return None
-    config = get_mcore_model_config(copy.copy(args), copy.deepcopy(hf_config))
+    config = swift.megatron.model.utils.get_mcore_model_config(copy.copy(args), copy.deepcopy(hf_config))
     if config.softmax_type != 'vanilla' or config.experimental_attention_variant not in (None, 'gated_delta_net'):
         return None  # sinks and sparse attention are not the kernels that the probe runs
     return Selection(_requested, Geometry.of(config, packed=args.padding_free))
 
 
-def _switch(args: Any, backend: str) -> None:
+def _switch(args: Arguments, backend: str) -> None:
     args.attention_backend = type(args.attention_backend)[backends.family(backend)]
     for variable in backends.SWITCHES.values():
         os.environ.pop(variable, None)
-    backends.restrict_flash_version(backend)
+    restrict_flash_version(backend)
 
 
-def _report(args: Any, selection: Selection, choice: Choice) -> None:
+def restrict_flash_version(backend: str) -> None:
+    for other, flag in backends.FLASH_FLAGS.items():
+        if backend in backends.FLASH_FLAGS and other != backend:
+            setattr(import_module(backends.UTILS).FlashAttentionUtils, flag, False)
+    import_module(backends.DISPATCHER)._attention_backends['backend_selection_requires_update'] = True
+
+
+def _report(args: Arguments, selection: Selection, choice: Choice) -> None:
     details = {'requested': selection.requested, 'geometry': asdict(selection.geometry), **asdict(choice)}
     record.write(args.output_dir, attention=details)
     if not is_rank_zero():

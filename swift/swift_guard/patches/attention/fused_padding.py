@@ -1,20 +1,19 @@
 import copy
-from collections.abc import Callable
-from typing import Any
 
 from swift_guard import settings
 from swift_guard.patching import Patch
+from swift_guard.upstream import Arguments, Original, T
 
 PATCH = Patch(
-    'fused-padding',
     fault='The padding to a multiple of 64 that ms-swift intends for cuDNN attention never applies, '
     'as it compares an enum with a string.',
     retire_when='`get_padding_to` compares like with like.',
+    fault_in={'swift.megatron.utils.utils': 'get_padding_to'},
 )
 
 
 @PATCH.wraps('swift.megatron.utils.utils:get_padding_to')
-def pass_backend_by_name(original: Callable[..., Any], args: Any) -> Any:
+def pass_backend_by_name(original: Original[T], args: Arguments) -> T:
     if getattr(args.attention_backend, 'name', None) != 'fused':
         return original(args)
     # Pad tokens are routed too, so they would change a healthy MoE job's auxiliary loss and token dropping.

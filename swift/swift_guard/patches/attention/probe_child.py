@@ -15,6 +15,8 @@ from typing import Any
 import swift_guard
 from swift_guard.attention import backends
 from swift_guard.attention.geometry import Geometry
+from swift_guard.patches.attention.attention_probe import restrict_flash_version
+from swift_guard.upstream import Json, Tensor, torch
 
 # Ragged, with single tokens, and on both sides of the kernels' tile sizes.
 LENGTHS = (1, 7, 130, 1, 64, 309)
@@ -22,9 +24,7 @@ LENGTHS = (1, 7, 130, 1, 64, 309)
 TOLERANCE = 0.05
 
 
-def _reference(query: Any, key: Any, value: Any, lengths: tuple[int, ...], window: int) -> Any:
-    import torch
-
+def _reference(query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], window: int) -> Tensor:
     sequence = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     distance = torch.arange(len(sequence))[:, None] - torch.arange(len(sequence))
     visible = (sequence[:, None] == sequence) & (distance >= 0)
@@ -35,8 +35,7 @@ def _reference(query: Any, key: Any, value: Any, lengths: tuple[int, ...], windo
     return torch.einsum('hqk,khd->qhd', scores.masked_fill(~visible, -torch.inf).softmax(-1), value).flatten(1)
 
 
-def _through_te(geometry: Geometry, query: Any, key: Any, value: Any) -> Any:
-    import torch
+def _through_te(geometry: Geometry, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     from transformer_engine.pytorch import DotProductAttention
 
     layer = DotProductAttention(
@@ -54,19 +53,14 @@ def _through_te(geometry: Geometry, query: Any, key: Any, value: Any) -> Any:
 
 
 def find_wrong_numbers(geometry: Geometry, device: str) -> str | None:
-    import torch
-
     torch.manual_seed(0)
     dtype, tokens = getattr(torch, geometry.dtype), sum(LENGTHS)
-    shapes = (
-        (tokens, geometry.heads, geometry.key_size),
-        (tokens, geometry.kv_heads, geometry.key_size),
-        (tokens, geometry.kv_heads, geometry.value_size),
-    )
-    inputs = [torch.randn(shape).to(dtype) for shape in shapes]
+    heads = (geometry.heads, geometry.kv_heads, geometry.kv_heads)
+    sizes = (geometry.key_size, geometry.key_size, geometry.value_size)
+    inputs = [torch.randn(tokens, *shape).to(dtype) for shape in zip(heads, sizes, strict=True)]
     output_gradient = torch.randn(tokens, geometry.heads * geometry.value_size).to(dtype)
 
-    def differentiate(attend: Callable[..., Any], *placement: Any) -> list[Any]:
+    def differentiate(attend: Callable[..., Tensor], *placement: Any) -> list[Tensor]:
         leaves = [x.to(*placement).detach().requires_grad_() for x in inputs]
         output = attend(*leaves)
         gradients = torch.autograd.grad(output, leaves, output_gradient.to(*placement))
@@ -91,7 +85,7 @@ def _report_selection(report: Callable[..., None]) -> None:
     utils: Any = import_module(backends.UTILS)
     select = utils.get_attention_backend
 
-    def select_and_report(*args: Any, **kwargs: Any) -> Any:
+    def select_and_report(*args: object, **kwargs: object) -> object:
         selection = select(*args, **kwargs)
         report(selected=backends.name_of(selection[0], selection[1], selection[2], selection[4]))
         return selection
@@ -99,20 +93,19 @@ def _report_selection(report: Callable[..., None]) -> None:
     utils.get_attention_backend = select_and_report
 
 
-def main(request: dict[str, Any]) -> None:
-    def report(**facts: Any) -> None:
+def main(request: Json) -> None:
+    def report(**facts: object) -> None:
         with open(request['report'], 'a') as file:
             file.write(json.dumps(facts) + '\n')
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     swift_guard.activate()
-    import torch
 
     if request['device'] != 'cpu':
         torch.cuda.set_device(request['device'])
     torch.ones(1, device=request['device']).item()
     _report_selection(report)
-    backends.restrict_flash_version(request['backend'])
+    restrict_flash_version(request['backend'])
 
     report(started=True)
     # It needs no GIL, and ends this process even if the rank is busy or dead.

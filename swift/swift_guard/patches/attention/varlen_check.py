@@ -1,31 +1,30 @@
-from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
 
 from swift_guard.attention.varlen import broken_boundary_rule, broken_position_rule
 from swift_guard.cluster.identity import rank_name
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch
+from swift_guard.upstream import TRAINER, Arguments, Batch, Original, PackedSeqParams, T, Tensor, Trainer, swift
 
 PATCH = Patch(
-    'varlen-check',
     fault='Nothing checks the boundaries of packed sequences, and finding them on the device costs three syncs '
     'a micro-batch.',
     retire_when='ms-swift builds and checks them on the host.',
+    needs={'swift.megatron.utils': 'get_packed_seq_params'},
 )
 
 _step: ContextVar[int | None] = ContextVar('step', default=None)
-_built_on_host: ContextVar[Any] = ContextVar('built_on_host', default=None)
+_built_on_host: ContextVar[PackedSeqParams] = ContextVar('built_on_host', default=None)
 
 
-@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer._prepare_batch')
-def note_step(original: Callable[..., Any], self: Any, data: Any, vp_stage: int | None = None) -> Any:
+@PATCH.wraps(f'{TRAINER}._prepare_batch')
+def note_step(original: Original[T], self: Trainer, data: Batch, vp_stage: int | None = None) -> T:
     _step.set(self.state.iteration + 1)
     return original(self, data, vp_stage)
 
 
 @PATCH.wraps('swift.megatron.trainers.utils:prepare_batch')
-def check_on_host(original: Callable[..., Any], args: Any, data: Any, vp_stage: int | None = None) -> Any:
+def check_on_host(original: Original[T], args: Arguments, data: Batch, vp_stage: int | None = None) -> T:
     positions = data.get('position_ids') if data.get('text_position_ids') is None else data['text_position_ids']
     # Rollout batches arrive on the device, where reading them would add a sync.
     if not args.padding_free or positions is None or positions.device.type != 'cpu':
@@ -45,7 +44,7 @@ def check_on_host(original: Callable[..., Any], args: Any, data: Any, vp_stage: 
 
 
 @PATCH.wraps('swift.megatron.utils.utils:get_packed_seq_params')
-def reuse_host_result(original: Callable[..., Any], args: Any, position_ids: Any) -> Any:
+def reuse_host_result(original: Original[T], args: Arguments, position_ids: Tensor) -> T:
     packed = _built_on_host.get()
     if packed is None:
         return original(args, position_ids)
@@ -55,25 +54,17 @@ def reuse_host_result(original: Callable[..., Any], args: Any, position_ids: Any
     return packed
 
 
-def _checked_params(args: Any, data: Any, positions: Any) -> Any:
-    from swift.megatron.utils import get_packed_seq_params
-
+def _checked_params(args: Arguments, data: Batch, positions: Tensor) -> PackedSeqParams:
     tokens = (positions if data.get('input_ids') is None else data['input_ids']).shape[-1]
     _refuse(broken_position_rule(positions, tokens), data)
-    packed = get_packed_seq_params(args, positions)
+    packed = swift.megatron.utils.get_packed_seq_params(args, positions)
     zigzag = args.context_parallel_size > 1 and args.cp_partition_mode == 'zigzag'
-    rule = broken_boundary_rule(
-        packed.cu_seqlens_q.tolist(),
-        packed.max_seqlen_q,
-        tokens,
-        samples=len(data.get('seq_lens') or ()),
-        length_multiple=2 * args.context_parallel_size if zigzag else 1,
-    )
-    _refuse(rule, data)
+    samples, multiple = len(data.get('seq_lens') or ()), 2 * args.context_parallel_size if zigzag else 1
+    _refuse(broken_boundary_rule(packed.cu_seqlens_q.tolist(), packed.max_seqlen_q, tokens, samples, multiple), data)
     return packed
 
 
-def _refuse(rule: str | None, data: Any) -> None:
+def _refuse(rule: str | None, data: Batch) -> None:
     if rule:
         step = f' in step {_step.get()}' if _step.get() else ''
         start = None if data.get('input_ids') is None else data['input_ids'].flatten()[:24].tolist()

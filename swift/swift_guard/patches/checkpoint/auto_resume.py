@@ -1,37 +1,37 @@
 import copy
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from swift_guard import settings
+from swift_guard import SwiftGuardError, settings
 from swift_guard.checkpoint import checksums, completion, job, resume
-from swift_guard.cluster import barrier, identity
+from swift_guard.cluster import attempt, barrier, identity
 from swift_guard.cluster.store import Store
-from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
 from swift_guard.patching import Patch
+from swift_guard.upstream import TRAINER, Arguments, Dataset, Json, Original, T, Trainer, swift
 
 PATCH = Patch(
-    'auto-resume',
-    fault='Starting the same command again begins at step 0. This fix acts only with `SWIFT_GUARD_RESUME=auto`.',
+    fault='Starting the same command again begins at step 0.',
     report='https://github.com/modelscope/ms-swift/issues/9438',
     retire_when='ms-swift can continue from its own newest checkpoint.',
+    setting=(settings.RESUME, 'auto'),
+    swaps={'swift.dataset.utils:LazyLLMDataset': '_idx'},
+    needs={'swift.utils': 'init_process_group to_abspath check_json_format'},
 )
-_TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
 
 _resumed: Path | None = None
 _automatic = False
-_given: dict[str, Any] = {}
+_given: Json = {}
 
 
 @cache
 def _settings_store() -> Store:
-    return Store.of_job('resume-setting')
+    return attempt.store('resume-setting')
 
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments.__post_init__')
-def note_the_command(original: Callable[..., None], self: Any) -> None:
+def note_the_command(original: Original[None], self: Arguments) -> None:
     """Before upstream fills in and derives values, some of them from the checkpoint."""
     global _given
     _given = job.given(self)
@@ -39,16 +39,14 @@ def note_the_command(original: Callable[..., None], self: Any) -> None:
 
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_megatron_args')
-def continue_the_run(original: Callable[..., None], self: Any) -> None:
+def continue_the_run(original: Original[None], self: Arguments) -> None:
     global _resumed, _automatic
-    from swift.utils import init_process_group
-
     origin = {name: copy.copy(getattr(self, name)) for name in job.ORIGIN}
     job.current = job.describe(origin, vars(self), _given) if identity.is_rank_zero() else None
-    _resumed, _automatic = None, settings.RESUME.get() == 'auto'
-    init_process_group(backend=self.ddp_backend, timeout=self.ddp_timeout)  # upstream's own next step
+    _resumed, _automatic = None, PATCH.turned_on()
+    swift.utils.init_process_group(backend=self.ddp_backend, timeout=self.ddp_timeout)  # upstream's own next step
     if not _automatic:
-        if barrier.world_size() > 1:
+        if barrier.has_peers():
             _settings_store().set('off', identity.node_name())
         return original(self)
     if _resumed := _find(self):
@@ -61,15 +59,13 @@ def continue_the_run(original: Callable[..., None], self: Any) -> None:
         ranks.barrier()
 
 
-def _find(args: Any) -> Path | None:
-    from swift.utils import to_abspath
-
+def _find(args: Arguments) -> Path | None:
     if args.tuner_type == 'lora_llm':
         raise SwiftGuardError('--tuner_type lora_llm saves only merged weights. Unset SWIFT_GUARD_RESUME.')
-    output_dir = Path(to_abspath(args.output_dir or f'megatron_output/{args.model_suffix}'))
+    output_dir = Path(swift.utils.to_abspath(args.output_dir or f'megatron_output/{args.model_suffix}'))
     damaged: dict[Path, str] = {}
 
-    def newest(_: list[Any]) -> str:
+    def newest(_: list[object]) -> str:
         return str(resume.newest_whole(output_dir, args.add_version, but=damaged) or '')
 
     with barrier.meet('resume') as ranks:
@@ -97,28 +93,26 @@ def _require_the_setting_everywhere() -> None:
         raise SwiftGuardError(f'{settings.RESUME.name} is auto here, and off on {node}. Set it alike on every node.')
 
 
-def _announce(args: Any, checkpoint: Path | None) -> None:
-    from swift.utils import check_json_format
-
+def _announce(args: Arguments, checkpoint: Path | None) -> None:
     if checkpoint:
-        job.require_same(checkpoint, check_json_format(vars(args)))
+        job.require_same(checkpoint, swift.utils.check_json_format(vars(args)))
     logger.info(f'Resuming from {checkpoint}.' if checkpoint else 'No checkpoint to resume from: starting at step 0.')
     if lost := resume.what_is_lost(args):
         logger.warning(f'A resume keeps the weights, step, data position and learning rate, but loses {lost}.')
 
 
-@PATCH.wraps(f'{_TRAINER}._load_checkpoint')
-def restore_step_and_schedule(original: Callable[..., None], self: Any) -> None:
+@PATCH.wraps(f'{TRAINER}._load_checkpoint')
+def restore_step_and_schedule(original: Original[None], self: Trainer) -> None:
     """Upstream restores the schedule only with the optimizer, and lets LoRA's --mcore_model reset the step."""
     original(self)
     if _resumed:
-        self.state.iteration = completion.step_of(_resumed)
+        self.state.iteration = completion.step_of(_resumed) or 0
         if not self.opt_param_scheduler.num_steps:
             self.opt_param_scheduler.step(increment=self.state.iteration * self.args.global_batch_size)
 
 
-@PATCH.wraps(f'{_TRAINER}._prepare_data_iterator')
-def skip_what_was_streamed(original: Callable[..., Any], self: Any, *others: Any, **kwargs: Any) -> Any:
+@PATCH.wraps(f'{TRAINER}._prepare_data_iterator')
+def skip_what_was_streamed(original: Original[Any], self: Trainer, *others: object, **kwargs: object) -> Any:
     batches, validation = original(self, *others, **kwargs)
     if _resumed and self.args.streaming:
         if self.args.rlhf_type in ('grpo', 'gkd'):
@@ -130,13 +124,13 @@ def skip_what_was_streamed(original: Callable[..., Any], self: Any, *others: Any
 
 
 @PATCH.wraps('swift.dataset.utils:LazyLLMDataset.__init__')
-def note_that_it_may_be_resumed(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def note_that_it_may_be_resumed(original: Original[None], self: Dataset, *args: object, **kwargs: object) -> None:
     original(self, *args, **kwargs)
     self.swift_guard_resumable = _automatic  # on the dataset, which a spawned worker gets a copy of
 
 
 @PATCH.wraps('swift.dataset.utils:LazyLLMDataset.__getitem__')
-def replace_a_bad_row_alike_each_time(original: Callable[..., Any], self: Any, idx: Any) -> Any:
+def replace_a_bad_row_alike_each_time(original: Original[T], self: Dataset, idx: int | str) -> T:
     """Upstream takes the next of a shuffled list, and no checkpoint holds its place in that list."""
     if getattr(self, 'swift_guard_resumable', False) and not isinstance(idx, str):
         self._idx = int(idx) % len(self)

@@ -1,16 +1,14 @@
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import Overlay, swapped
+from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.upstream import PIPELINE, Original, Pipeline, Trainer, swift
 
 PATCH = Patch(
-    'checkpoint-links',
     fault='With `--create_checkpoint_symlink true`, a run ends in an error if the links `last` and `best` exist, or if '
     'it has no checkpoint for one of them.',
     retire_when='ms-swift replaces these links, and skips one that it has no target for.',
+    swaps={'swift.pipelines.train.sft': 'os'},
 )
 
 
@@ -24,9 +22,7 @@ def _link(target: str | None, name: str) -> None:
         link.symlink_to(target)
 
 
-@PATCH.wraps('swift.pipelines.train.sft:SwiftSft._handle_trainer_state')
-def replace_the_links(original: Callable[..., None], self: Any, trainer: Any, is_write_rank: bool) -> None:
-    from swift.pipelines.train import sft
-
-    with swapped(sft, os=Overlay(os, symlink=_link)):
+@PATCH.wraps(f'{PIPELINE}._handle_trainer_state')
+def replace_the_links(original: Original[None], self: Pipeline, trainer: Trainer, is_write_rank: bool) -> None:
+    with swapped(swift.pipelines.train.sft, os=Overlay(os, symlink=_link)):
         original(self, trainer, is_write_rank)

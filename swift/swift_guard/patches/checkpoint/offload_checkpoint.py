@@ -1,35 +1,35 @@
-from collections.abc import Callable
-from typing import Any
-
 from swift_guard.checkpoint import offload
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import swapped
-from swift_guard.patching.versions import MEGATRON_CORE
+from swift_guard.patching import MEGATRON_CORE, Patch, swapped
+from swift_guard.upstream import TRAINER, Optimizer, Original, Tensor, Tensors, Trainer, mcore, torch
 
 PATCH = Patch(
-    'offload-checkpoint',
     fault='With `--optimizer_cpu_offload`, the first step overwrites weights loaded from `--mcore_model` or '
     '`--mcore_adapter` with older copies, and a resume crashes, unless the optimizer is precision-aware.',
     report='https://github.com/NVIDIA/Megatron-LM/pull/5071',
     retire_when="megatron-core refreshes the offloading optimizer's copies whenever weights are loaded.",
     versions=MEGATRON_CORE,
+    swaps={
+        'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': 'optimizer',
+        'megatron.core.optimizer.cpu_offloading:HybridDeviceOptimizer': 'state?',
+    },
+    needs={
+        'megatron.core.optimizer': 'Adam',
+        'megatron.core.optimizer.cpu_offloading:HybridDeviceOptimizer': '_move_new_state_to_right_device',
+    },
 )
 
 
-@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer._load_checkpoint')
-def refresh_after_loading(original: Callable[..., None], self: Any) -> None:
-    import torch
-    from megatron.core import optimizer
-
+@PATCH.wraps(f'{TRAINER}._load_checkpoint')
+def refresh_after_loading(original: Original[None], self: Trainer) -> None:
     # Saved parameter groups name these classes, and are read back with weights_only.
-    torch.serialization.add_safe_globals([torch.optim.AdamW, optimizer.Adam])
+    torch.serialization.add_safe_globals([torch.optim.AdamW, mcore.optimizer.Adam])
     original(self)
     for part in offload.offloading_parts(self.optimizer):
         offload.refresh_copies(part)
 
 
 @PATCH.wraps('megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._copy_model_params_to_main_params')
-def refresh_master_weights(original: Callable[..., None], self: Any, state_dict: Any = None) -> None:
+def refresh_master_weights(original: Original[None], self: Optimizer, state_dict: object = None) -> None:
     """Upstream stops early for an offloading optimizer, as if it never had separate master weights."""
     original(self, state_dict)
     if offload.is_offloading(self.optimizer):
@@ -40,16 +40,15 @@ def refresh_master_weights(original: Callable[..., None], self: Any, state_dict:
 @PATCH.wraps(
     'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer._update_fp32_params_by_new_state'
 )
-def skip_fp32_weights(original: Callable[..., None], self: Any) -> None:
+def skip_fp32_weights(original: Original[None], self: Optimizer) -> None:
     """Upstream looks up a wider copy of every weight, and fp32 ones have none."""
-    with swapped(
-        self, state={weight: state for weight, state in self.state.items() if weight in self.param_to_fp32_param}
-    ):
+    with_a_copy = {weight: state for weight, state in self.state.items() if weight in self.param_to_fp32_param}
+    with swapped(self, state=with_a_copy):
         original(self)
 
 
 @PATCH.wraps('megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._set_main_param_and_optimizer_states')
-def supply_the_master(original: Callable[..., None], self: Any, model_param: Any, tensors: Any) -> None:
+def supply_the_master(original: Original[None], self: Optimizer, model_param: Tensor, tensors: Tensors) -> None:
     """The fully reshardable format stores it once, and upstream asks for it under two names."""
     if offload.is_offloading(self.optimizer):
         tensors = {'master_param': tensors['param'], **tensors}

@@ -1,17 +1,15 @@
 import math
 import uuid
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from swift_guard.checkpoint import space
 from swift_guard.cluster import barrier, identity
 from swift_guard.device.accelerator import local_rank
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch
+from swift_guard.upstream import TRAINER, Arguments, Dataset, Original, Trainer
 
 PATCH = Patch(
-    'output-dir-check',
     fault='An output folder that is too small is found out at the first save, hours into the job, and one that a node '
     'cannot write to ends in a bare traceback.',
     retire_when='ms-swift checks the folder before it trains.',
@@ -19,13 +17,13 @@ PATCH = Patch(
 
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_output_dir')
-def check_access(original: Callable[..., None], self: Any) -> None:
+def check_access(original: Original[None], self: Arguments) -> None:
     space.require_writable(self.output_dir or 'megatron_output')
     original(self)
 
 
-@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.train')
-def check_space(original: Callable[..., None], self: Any, train_dataset: Any, val_dataset: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.train')
+def check_space(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
     args, share = self.args, space.share_of_a_checkpoint(self.args, self.unwrapped_models)
     to_write = math.ceil(max(0, args.train_iters - self.state.iteration) / (args.save_steps or math.inf)) or 1
     if args.save_total_limit:  # one more is written before the oldest goes
@@ -56,5 +54,5 @@ def _shortage(ranks: barrier.Meeting, folder: str, share: float, to_write: int) 
     return None
 
 
-def _sum_by_disk(shares: list[list[Any]]) -> dict[str, float]:
+def _sum_by_disk(shares: list[tuple[int, float]]) -> dict[str, float]:
     return {str(disk): sum(share for its, share in shares if its == disk) for disk in {disk for disk, _ in shares}}

@@ -1,32 +1,33 @@
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from swift_guard import settings
 from swift_guard.checkpoint import owner, resume
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.patching import Patch
+from swift_guard.upstream import Arguments, Original, Pipeline, T, swift
 
 PATCH = Patch(
-    'run-owner',
     fault="Two copies of a job in one folder overwrite and delete each other's checkpoints.",
     retire_when='ms-swift locks its output folder.',
+    needs={'swift.utils': 'to_abspath'},
+    outside={
+        'auto-resume': 'a second copy is refused before it touches a checkpoint',
+        'watchdog': "a refused copy writes no report into the owner's folder",
+    },
 )
 
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_megatron_args')
-def refuse_before_writing(original: Callable[..., None], self: Any) -> None:
-    from swift.utils import to_abspath
-
+def refuse_before_writing(original: Original[None], self: Arguments) -> None:
     if is_rank_zero() and (not self.add_version or settings.RESUME.get() == 'auto'):
-        output_dir = Path(to_abspath(self.output_dir or f'megatron_output/{self.model_suffix}'))
+        output_dir = Path(swift.utils.to_abspath(self.output_dir or f'megatron_output/{self.model_suffix}'))
         for folder in resume.run_folders(output_dir, self.add_version):
             owner.require_free(folder)
     original(self)
 
 
 @PATCH.wraps('swift.pipelines.base:SwiftPipeline.main')
-def own_the_folder(original: Callable[..., Any], self: Any) -> Any:
+def own_the_folder(original: Original[T], self: Pipeline) -> T:
     if not hasattr(self, 'prepare_trainer') or not is_rank_zero():  # the first is a Megatron training
         return original(self)
     folder = Path(self.args.output_dir)

@@ -2,29 +2,33 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from swift_guard.checkpoint import checksums, completion, job, owner, resume
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import swapped
+from swift_guard.patching import Patch, swapped
+from swift_guard.upstream import TRAINER, Arguments, Dataset, Json, Original, Trainer
 
 PATCH = Patch(
-    'whole-checkpoints',
     fault='A checkpoint whose save was cut off looks finished. It can be loaded, and rotation deletes whole ones, '
     'or after a resume the best one, in its favour.',
     report='https://github.com/modelscope/ms-swift/issues/9188',
     retire_when='ms-swift marks a checkpoint as complete, and heeds the mark.',
+    swaps={'swift.megatron.trainers.base': 'update_last_checkpoint_symlink'},
+    outside={
+        'reference-model': 'a folder is marked as unfinished before anything is written to it',
+        'output-dir-check': 'debris goes before the free space is counted',
+        'checkpoint-checksums': 'an unfinished checkpoint is called that, and not damaged',
+        'auto-resume': 'it restores the step by which the mark is found',
+    },
 )
-_TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
 
 _begun: set[Path] = set()  # by this process, and perhaps still being written
 
 
-@PATCH.wraps(f'{_TRAINER}.save_checkpoint')
-def mark_first_and_last(original: Callable[..., None], self: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.save_checkpoint')
+def mark_first_and_last(original: Original[None], self: Trainer) -> None:
     """Upstream moves its link once every rank has written everything, in an async save too."""
     from swift.megatron.trainers import base
 
@@ -39,13 +43,13 @@ def mark_first_and_last(original: Callable[..., None], self: Any) -> None:
         original(self)
 
 
-def _finish(link: Callable[[str], Any], facts: dict[str, Any], folder: str) -> Any:
+def _finish(link: Callable[[str], object], facts: Json, folder: str) -> object:
     completion.finish(Path(folder), **facts)
     return link(folder)
 
 
-@PATCH.wraps(f'{_TRAINER}._sorted_checkpoints')
-def rotate_whole_ones(original: Callable[..., list[str]], self: Any, output_dir: str) -> list[str]:
+@PATCH.wraps(f'{TRAINER}._sorted_checkpoints')
+def rotate_whole_ones(original: Original[list[str]], self: Trainer, output_dir: str) -> list[str]:
     """Upstream deletes from the front of this list."""
     whole = [folder for folder in original(self, output_dir) if _counts(Path(folder))]
     whole.sort(key=lambda folder: folder in (self.state.last_model_checkpoint, self.state.best_model_checkpoint))
@@ -61,8 +65,8 @@ def _counts(folder: Path) -> bool:
     return not completion.flaw_as_a_whole(folder)
 
 
-@PATCH.wraps(f'{_TRAINER}.train')
-def clear_debris_first(original: Callable[..., None], self: Any, train_dataset: Any, val_dataset: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.train')
+def clear_debris_first(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
     """Before the free space is counted."""
     output_dir = Path(self.args.output_dir)
     if is_rank_zero() and not owner.someone_else_owns(output_dir):
@@ -74,8 +78,8 @@ def clear_debris_first(original: Callable[..., None], self: Any, train_dataset: 
     original(self, train_dataset, val_dataset)
 
 
-@PATCH.wraps(f'{_TRAINER}._load_checkpoint')
-def remember_the_best(original: Callable[..., None], self: Any) -> None:
+@PATCH.wraps(f'{TRAINER}._load_checkpoint')
+def remember_the_best(original: Original[None], self: Trainer) -> None:
     original(self)
     resumed = Path(self.args.output_dir, f'checkpoint-{self.state.iteration}')
     if self.state.iteration and (best := (completion.marker(resumed) or {}).get('best')):
@@ -83,7 +87,7 @@ def remember_the_best(original: Callable[..., None], self: Any) -> None:
 
 
 @PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
-def refuse_unfinished(original: Callable[..., None], self: Any) -> None:
+def refuse_unfinished(original: Original[None], self: Arguments) -> None:
     for flag, folder, form in resume.named_weights(self):
         if flaw := completion.flaw(folder, form):
             raise SwiftGuardError(

@@ -1,5 +1,4 @@
 import tempfile
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -7,20 +6,21 @@ from swift_guard.data import disk_errors, locks
 from swift_guard.data.sharing.preparation import following
 from swift_guard.data.sources import Sources
 from swift_guard.data.writer import Writer, responsible_for
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import Overlay, swapped
+from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.upstream import PIPELINE, BaseFileLock, Original, Pipeline, T, datasets
 
 PATCH = Patch(
-    'dataset-cache',
     fault='The dataset cache needs a flock that works across nodes, keeps the debris of killed runs for ever, '
     'and reports a full or read-only disk obscurely.',
     report='https://github.com/modelscope/ms-swift/issues/8269',
     retire_when='`datasets` builds its cache without locks and cleans up after a kill.',
+    swaps={'filelock:BaseFileLock': '__enter__ __exit__', 'datasets.arrow_dataset': 'tempfile'},
+    needs={'filelock': 'FileLock', 'swift.dataset.dataset_syntax:DatasetSyntax': 'parse'},
 )
 
 
-@PATCH.wraps('swift.pipelines.train.sft:SwiftSft._prepare_dataset')
-def write_safely(original: Callable[..., Any], self: Any) -> Any:
+@PATCH.wraps(f'{PIPELINE}._prepare_dataset')
+def write_safely(original: Original[T], self: Pipeline) -> T:
     if following.get():
         return original(self)
     caches = Sources.of(self.args).caches
@@ -37,7 +37,7 @@ def _claiming_locks() -> AbstractContextManager[None]:
 
     held: dict[int, list[ExitStack]] = {}
 
-    def enter(lock: Any) -> Any:
+    def enter(lock: BaseFileLock) -> BaseFileLock:
         stack, writer = ExitStack(), responsible_for(lock.lock_file)
         stack.enter_context(locks.holding(lock, writer) if writer else lock.acquire())
         held.setdefault(id(lock), []).append(stack)
@@ -47,11 +47,9 @@ def _claiming_locks() -> AbstractContextManager[None]:
 
 
 def _marking_temporary_files() -> AbstractContextManager[None]:
-    from datasets import arrow_dataset
-
-    def marked_file(*args: Any, **kwargs: Any) -> Any:
+    def marked_file(*args: Any, **kwargs: Any) -> object:
         if kwargs.get('dir') and (writer := responsible_for(kwargs['dir'])):
             kwargs['prefix'] = writer.temporary_prefix(kwargs['dir'])
         return tempfile.NamedTemporaryFile(*args, **kwargs)
 
-    return swapped(arrow_dataset, tempfile=Overlay(tempfile, NamedTemporaryFile=marked_file))
+    return swapped(datasets.arrow_dataset, tempfile=Overlay(tempfile, NamedTemporaryFile=marked_file))

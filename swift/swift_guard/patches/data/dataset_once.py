@@ -1,32 +1,39 @@
 import os
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from typing import Any
 
 from swift_guard.cluster import progress
-from swift_guard.cluster.barrier import Meeting, meet, world_size
+from swift_guard.cluster.barrier import Meeting, has_peers, meet
 from swift_guard.cluster.children import children_die_with_parent
 from swift_guard.data.sharing.preparation import following, prepare_once
 from swift_guard.data.sources import Sources, is_writable
 from swift_guard.device.accelerator import local_rank
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import Overlay, swapped
+from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.upstream import PIPELINE, Dataset, Original, Pipeline, T, dist, swift
 
 PATCH = Patch(
-    'dataset-once',
     fault="Every rank takes the dataset cache's locks, which fails with `FileExistsError` on some shared file systems. "
     'When the preparing rank dies the others wait for days, and nodes with different data train on.',
     report='https://github.com/modelscope/ms-swift/issues/8234',
     retire_when='ms-swift prepares datasets on one rank and hands them over.',
+    swaps={
+        PIPELINE: '_post_process_datasets _show_dataset',
+        'swift.dataset.packing': 'dist',
+        'swift.dataset.preprocessor.core': 'is_master',
+        'swift.utils.torch_utils': 'FileLock os',
+        'filelock:BaseFileLock': '__enter__ __exit__',
+    },
+    needs={
+        'swift.ray_utils:RayHelper': 'ray_inited',
+        'swift.utils': 'disable_safe_ddp_context_use_barrier',
+        'swift.utils.torch_utils': 'get_cache_dir',
+    },
+    outside=dict.fromkeys(('dataset-cache', 'dataset-reader', 'tokenise-once'), 'only a leader reads and writes'),
 )
 
 
-@PATCH.wraps('swift.pipelines.train.sft:SwiftSft._prepare_dataset')
-def prepare_on_leaders(original: Callable[..., Any], self: Any) -> Any:
-    import torch.distributed as dist
-    from swift.ray_utils import RayHelper
-
-    if world_size() == 1 or RayHelper.ray_inited():
+@PATCH.wraps(f'{PIPELINE}._prepare_dataset')
+def prepare_on_leaders(original: Original[list[Dataset]], self: Pipeline) -> list[Dataset]:
+    if not has_peers() or swift.ray_utils.RayHelper.ray_inited():
         return original(self)
     with meet('datasets') as meeting, children_die_with_parent():
         sources = Sources.of(self.args)
@@ -38,38 +45,33 @@ def prepare_on_leaders(original: Callable[..., Any], self: Any) -> Any:
     return datasets
 
 
-def _prepare(original: Callable[..., Any], pipeline: Any) -> tuple[list[Any], bool]:
+def _prepare(original: Original[list[Dataset]], pipeline: Pipeline) -> tuple[list[Dataset], bool]:
     """Upstream's preparation up to its last stage, which holds collectives. Also, whether that stage is due."""
     import filelock
-    from swift.dataset.preprocessor import core
-    from swift.utils import disable_safe_ddp_context_use_barrier, torch_utils
 
     reached = []
     with ExitStack() as stack:
-        stack.enter_context(disable_safe_ddp_context_use_barrier())
-        if not is_writable(torch_utils.get_cache_dir()):  # upstream locks there in place of its barriers
+        stack.enter_context(swift.utils.disable_safe_ddp_context_use_barrier())
+        if not is_writable(swift.utils.torch_utils.get_cache_dir()):  # upstream locks there in place of its barriers
             no_folder = Overlay(os, makedirs=lambda *_, **__: None)
-            stack.enter_context(swapped(torch_utils, FileLock=nullcontext, os=no_folder))
-        stack.enter_context(
-            swapped(
-                pipeline, _post_process_datasets=lambda datasets: datasets, _show_dataset=lambda *_: reached.append(1)
-            )
-        )
+            stack.enter_context(swapped(swift.utils.torch_utils, FileLock=nullcontext, os=no_folder))
+        stack.enter_context(swapped(pipeline, _post_process_datasets=lambda datasets: datasets))
+        stack.enter_context(swapped(pipeline, _show_dataset=lambda *_: reached.append(1)))
         if following.get():
             stack.enter_context(swapped(filelock.FileLock, __enter__=lambda lock: lock, __exit__=lambda *_: None))
         else:
             # Otherwise only rank 0 would honour --load_from_cache_file false.
-            stack.enter_context(swapped(core, is_master=lambda: True))
+            stack.enter_context(swapped(swift.dataset.preprocessor.core, is_master=lambda: True))
         return original(pipeline), bool(reached)
 
 
-def _finish(pipeline: Any, datasets: list[Any], meeting: Meeting) -> list[Any]:
+def _finish(pipeline: Pipeline, datasets: list[Dataset], meeting: Meeting) -> list[Dataset]:
     from swift.dataset import packing
 
     dist = packing.dist
     display = progress.Display(meeting.store, [0]) if local_rank() == 0 else None
 
-    def broadcast_when_packed(*args: Any, **kwargs: Any) -> None:
+    def broadcast_when_packed(*args: object, **kwargs: object) -> None:
         meeting.barrier(display)
         dist.broadcast_object_list(*args, **kwargs)
 
@@ -83,7 +85,7 @@ def _finish(pipeline: Any, datasets: list[Any], meeting: Meeting) -> list[Any]:
 
 
 @PATCH.wraps('swift.dataset.loader:DatasetLoader._load_repo_dataset')
-def allow_a_lost_rename(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def allow_a_lost_rename(original: Original[T], *args: object, **kwargs: object) -> T:
     """Upstream renames a folder's dataset_infos.json, and the leader of another node may get there first."""
     try:
         return original(*args, **kwargs)

@@ -1,24 +1,36 @@
 import glob
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from swift_guard.data import cache, findings, options
 from swift_guard.data.reading import damaged
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import swapped
+from swift_guard.data.reading.rows import CHECKS
+from swift_guard.patching import Patch, swapped
+from swift_guard.upstream import PIPELINE, Dataset, Original, Pipeline, T
 
+_LOADER = 'swift.dataset.loader:DatasetLoader'
 PATCH = Patch(
-    'dataset-reader',
     fault='Local dataset files are misread in silence (mojibake, "007" as 7.0, an answer column ignored for a stray '
     'space), or refused with an error that names neither the cause nor the line.',
     retire_when='ms-swift reads local files as they are written.',
+    fault_in={_LOADER: '_load_dataset_path'},
+    swaps={'swift.dataset.loader': 'hf_load_dataset'},
+    needs={
+        _LOADER: 'streaming strict columns load_from_cache_file remove_unused_columns disable_auto_column_mapping',
+        'swift.dataset': 'AutoPreprocessor AlpacaPreprocessor ResponsePreprocessor',
+        'swift.dataset:MessagesPreprocessor': 'repair_messages',
+        'swift.dataset:RowPreprocessor': f'standard_keys columns {" ".join(CHECKS)} _normalize_tools?',
+        'datasets': 'Json List',
+        'datasets.builder': 'Key',
+        'datasets.iterable_dataset': 'ArrowExamplesIterable',
+        'datasets.table': 'MemoryMappedTable',
+    },
 )
 
 
-@PATCH.wraps('swift.dataset.loader:DatasetLoader._load_dataset_path')
-def read_the_file(original: Callable[..., Any], self: Any, dataset_path: str, dataset_meta: Any) -> Any:
+@PATCH.wraps(f'{_LOADER}._load_dataset_path')
+def read_the_file(original: Original[T], self: Any, dataset_path: str, dataset_meta: Any) -> T:
     from swift.dataset import AutoPreprocessor, RowPreprocessor, loader
 
     from swift_guard.data.reading import dataset as reading
@@ -26,13 +38,13 @@ def read_the_file(original: Callable[..., Any], self: Any, dataset_path: str, da
 
     path, preprocess, load = Path(dataset_path), dataset_meta.preprocess_func, loader.hf_load_dataset
 
-    def read(source: Source) -> Any:
+    def read(source: Source) -> Dataset:
         if self.streaming:
             return reading.streamed(source, strict=self.strict)
         reuse = cache.may_reuse(self.load_from_cache_file)
         return reading.mapped(source, reuse=reuse, strict=self.strict, with_places=options.places_wanted.get())
 
-    def load_by_its_name(file_type: str, data_files: str, **kwargs: Any) -> Any:
+    def load_by_its_name(file_type: str, data_files: str, **kwargs: object) -> Dataset:
         return load(file_type.lower(), data_files=glob.escape(data_files), **kwargs)
 
     if not path.is_file():
@@ -48,15 +60,13 @@ def read_the_file(original: Callable[..., Any], self: Any, dataset_path: str, da
         return original(self, dataset_path, dataset_meta)
 
 
-@PATCH.wraps('swift.dataset.loader:DatasetLoader._load_repo_dataset')
-def name_a_folders_damaged_file(
-    original: Callable[..., Any], self: Any, dataset_id: str, *args: Any, **kwargs: Any
-) -> Any:
+@PATCH.wraps(f'{_LOADER}._load_repo_dataset')
+def name_a_damaged_file(original: Original[T], self: Any, dataset_id: str, *args: object, **kwargs: object) -> T:
     with damaged.named(Path(dataset_id)):
         return original(self, dataset_id, *args, **kwargs)
 
 
-@PATCH.wraps('swift.pipelines.train.sft:SwiftSft._prepare_dataset')
-def list_dropped_rows(original: Callable[..., Any], self: Any) -> Any:
+@PATCH.wraps(f'{PIPELINE}._prepare_dataset')
+def list_dropped_rows(original: Original[T], self: Pipeline) -> T:
     with findings.listed_in(self.args.output_dir):
         return original(self)

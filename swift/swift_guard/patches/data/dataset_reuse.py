@@ -1,18 +1,17 @@
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from swift_guard.data import cache, options
 from swift_guard.patching import Hooks, Patch
 from swift_guard.patching.wrapping import Wrap
+from swift_guard.upstream import Arguments, Json, Original
 
-PATCH = Patch(
-    'dataset-reuse',
-    fault='Each launch reads and tokenises the same data again, unless it is told to trust a cache that can be stale.',
-    retire_when='ms-swift keys its cache by content, and uses it by default.',
-)
 _MODULE = 'swift.arguments.base_args.data_args'
 _FLAG = 'load_from_cache_file'
+PATCH = Patch(
+    fault='Each launch reads and tokenises the same data again, unless it is told to trust a cache that can be stale.',
+    retire_when='ms-swift keys its cache by content, and uses it by default.',
+    swaps={f'{_MODULE}:DataArguments': f'{_FLAG} __post_init__'},
+)
 
 
 @PATCH.after_import(_MODULE)
@@ -23,7 +22,7 @@ def tell_the_default_from_false(module: ModuleType) -> None:
     Wrap(Hooks(PATCH.name), f'{_MODULE}:DataArguments.__post_init__', _note_the_default).apply(module)
 
 
-def _note_the_default(original: Callable[..., None], self: Any) -> None:
+def _note_the_default(original: Original[None], self: Arguments) -> None:
     if self.load_from_cache_file is cache.UNSET:
         self.load_from_cache_file = False
         if PATCH.enabled():
@@ -32,6 +31,6 @@ def _note_the_default(original: Callable[..., None], self: Any) -> None:
 
 
 @PATCH.wraps(f'{_MODULE}:DataArguments.get_dataset_kwargs')
-def pass_the_default_on(original: Callable[..., dict[str, Any]], self: Any) -> dict[str, Any]:
+def pass_the_default_on(original: Original[Json], self: Arguments) -> Json:
     kwargs = original(self)
     return {**kwargs, _FLAG: cache.UNSET} if options.is_default(self, _FLAG) and not kwargs[_FLAG] else kwargs

@@ -6,28 +6,27 @@ from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
 
-from swift_guard.patching.temporary import swapped
+from swift_guard.patching import swapped
+from swift_guard.upstream import Template, Tokenizer, swift
 
 _SHORT_TEXT = 128  # the pieces that a template repeats in every row
 _IMMUTABLE = (str, int, float, bool, type(None))
 
 
-def _plain_backend(template: Any) -> Any:
+def _plain_backend(template: Template) -> Tokenizer:
     """The Rust tokenizer, if nothing between it and the template changes the text or the tokens."""
-    from swift.template import Template
     from transformers import PreTrainedTokenizerFast as Base
 
     tokenizer, methods = template.tokenizer, ('__call__', '_encode_plus', '_batch_encode_plus', '_call_one')
-    plain = isinstance(tokenizer, Base) and all(
-        getattr(type(tokenizer), m, None) is getattr(Base, m, None) for m in methods
-    )
-    if not plain or type(template)._tokenize is not Template._tokenize or '_tokenize' in vars(template):
+    inherited = all(getattr(type(tokenizer), name, None) is getattr(Base, name, None) for name in methods)
+    plain = isinstance(tokenizer, Base) and inherited
+    if not plain or type(template)._tokenize is not swift.template.Template._tokenize or '_tokenize' in vars(template):
         return None
     template._tokenize('a')  # sets the backend's options as each of upstream's calls does
     return tokenizer.backend_tokenizer if hasattr(tokenizer.backend_tokenizer, 'encode_batch_fast') else None
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: Any) -> object:
     """Upstream deep-copies each row four times, and rows are plain data."""
     kind = type(value)
     if kind is dict:
@@ -37,11 +36,11 @@ def _copy(value: Any) -> Any:
     return value if kind in _IMMUTABLE else copy.deepcopy(value)
 
 
-def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
+def _remembering(function: Callable[..., list[int]]) -> Callable[..., object]:
     """For short texts."""
     remembered = lru_cache(maxsize=1024)(function)
 
-    def call(*args: Any, **options: Any) -> Any:
+    def call(*args: object, **options: object) -> object:
         if (
             len(args) == 1
             and type(args[0]) is str
@@ -54,10 +53,10 @@ def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _directly(backend: Any, usual: Callable[..., Any]) -> Callable[..., Any]:
+def _directly(backend: Tokenizer, usual: Callable[..., list[int]]) -> Callable[..., list[int]]:
     """transformers' wrapper, and the offsets that it asks for, cost as much as the tokens themselves."""
 
-    def tokenize(context: Any, **options: Any) -> Any:
+    def tokenize(context: object, **options: object) -> list[int]:
         if options or not isinstance(context, str):
             return usual(context, **options)
         return backend.encode_batch_fast([context], add_special_tokens=False)[0].ids
@@ -65,10 +64,10 @@ def _directly(backend: Any, usual: Callable[..., Any]) -> Callable[..., Any]:
     return tokenize
 
 
-def _splitting_only_if_needed(split: Callable[..., Any]) -> Callable[..., Any]:
+def _splitting_only_if_needed(split: Callable[..., object]) -> Callable[..., object]:
     """Upstream builds and runs a regular expression for media tags on every piece of every row."""
 
-    def parts(text: Any, delimiters: list[str], **options: Any) -> Any:
+    def parts(text: object, delimiters: list[str], **options: object) -> object:
         if options or not text or type(text) is not str or any(delimiter in text for delimiter in delimiters):
             return split(text, delimiters, **options)
         return [{'key': '', 'content': text}]
@@ -77,7 +76,7 @@ def _splitting_only_if_needed(split: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def taken(template: Any) -> Iterator[None]:
+def taken(template: Template) -> Iterator[None]:
     from swift.template import base, template_inputs
 
     with ExitStack() as stack:

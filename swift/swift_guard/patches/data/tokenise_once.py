@@ -1,32 +1,44 @@
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.data import findings, options
 from swift_guard.data.tokens.known_code import foreign_file
 from swift_guard.log import warn_once
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import swapped
+from swift_guard.patches.data import encoding_shortcuts
+from swift_guard.patching import Patch, swapped
+from swift_guard.upstream import PIPELINE, Arguments, Dataset, Original, Pipeline, T, swift
 
 PATCH = Patch(
-    'tokenise-once',
     fault='Every row is tokenised for its length and again at each fetch. Rows that fail are dropped with no line '
     'number, and rows with nothing to learn are trained on.',
     retire_when='ms-swift keeps the tokens, and lists what it drops.',
+    fault_in={PIPELINE: '_encode_dataset'},
+    swaps={
+        PIPELINE: '_encode_dataset',
+        'swift.pipelines.train.sft': 'LazyLLMDataset',
+        'swift.template:Template': 'model _tokenize',
+        'swift.template.base': 'deepcopy split_str_parts_by',
+        'swift.template.template_inputs': 'deepcopy',
+        'transformers:PreTrainedTokenizerBase': 'encode?',
+    },
+    needs={
+        PIPELINE: '_save_val_dataset',
+        'swift.dataset': 'LazyLLMDataset',
+        'swift.template:Template': '_agent_template',
+        'datasets:Dataset': '_indices',
+    },
 )
-_PIPELINE = 'swift.pipelines.train.sft:SwiftSft'
 
 
 @PATCH.wraps('swift.arguments.base_args.base_args:BaseArguments._init_lazy_tokenize')
-def note_the_default(original: Callable[..., None], self: Any) -> None:
+def note_the_default(original: Original[None], self: Arguments) -> None:
     if self.lazy_tokenize is None:
         options.note_default(self, 'lazy_tokenize')
     original(self)
 
 
-def _applies(pipeline: Any) -> bool:
+def _applies(pipeline: Pipeline) -> bool:
     args = pipeline.args
     asked_for_lazy = args.lazy_tokenize and not options.is_default(args, 'lazy_tokenize')
     # An exported dataset may be loaded with another template.
@@ -43,31 +55,33 @@ def _applies(pipeline: Any) -> bool:
     return False
 
 
-@PATCH.wraps(f'{_PIPELINE}._prepare_dataset')
-def keep_the_tokens(original: Callable[..., Any], self: Any) -> Any:
+@PATCH.wraps(f'{PIPELINE}._prepare_dataset')
+def keep_the_tokens(original: Original[T], self: Pipeline) -> T:
     if not _applies(self):
         return original(self)
-    token = options.places_wanted.set(True)
+    token, encode = options.places_wanted.set(True), partial(_encode, self, self._encode_dataset)
     try:
-        with findings.listed_in(self.args.output_dir), swapped(self, _encode_dataset=partial(_encode, self)):
+        with findings.listed_in(self.args.output_dir), swapped(self, _encode_dataset=encode):
             return original(self)
     finally:
         options.places_wanted.reset(token)
 
 
-def _encode(pipeline: Any, train: Any, validation: Any, pre_process: bool = True) -> list[Any]:
+def _encode(
+    pipeline: Pipeline, usual: Original[list[Dataset]], train: Dataset, validation: Dataset, pre_process: bool = True
+) -> list[Dataset]:
     from swift_guard.data.tokens import tokenising
 
     args, template = pipeline.args, pipeline.template
     if not pre_process or not all(each is None or tokenising.is_plain(each) for each in (train, validation)):
-        return type(pipeline)._encode_dataset(pipeline, *map(tokenising.without_places, (train, validation)), pre_process)
+        return usual(*map(tokenising.without_places, (train, validation)), pre_process)
     pipeline._save_val_dataset(tokenising.without_places(validation))
     reuse = args.load_from_cache_file or options.is_default(args, 'load_from_cache_file')
 
-    def encode(dataset: Any, needed: bool) -> Any:
+    def encode(dataset: Dataset, needed: bool) -> Dataset:
         if dataset is None or not len(dataset):
             return None
-        result, found = tokenising.tokenised(dataset, template, args, reuse=reuse)
+        result, found = tokenising.tokenised(dataset, template, args, encoding_shortcuts.taken, reuse=reuse)
         if needed and (not len(result) or len(found.dropped) == len(dataset)):
             raise found.nothing_left('The training data')
         found.announce(args.strict)
@@ -79,13 +93,12 @@ def _encode(pipeline: Any, train: Any, validation: Any, pre_process: bool = True
         return [train, tokenising.without_places(validation) if generates else encode(validation, needed=False)]
 
 
-@PATCH.wraps(f'{_PIPELINE}._post_process_datasets')
-def fetch_the_stored_tokens(original: Callable[..., Any], self: Any, datasets: list[Any]) -> Any:
+@PATCH.wraps(f'{PIPELINE}._post_process_datasets')
+def fetch_the_stored_tokens(original: Original[T], self: Pipeline, datasets: list[Dataset]) -> T:
     if not _applies(self):
         return original(self, datasets)
-    from swift.pipelines.train import sft
 
     from swift_guard.data.tokens.stored_tokens import StoredTokens
 
-    with swapped(sft, LazyLLMDataset=partial(StoredTokens, template=self.template)):
+    with swapped(swift.pipelines.train.sft, LazyLLMDataset=partial(StoredTokens, template=self.template)):
         return original(self, datasets)

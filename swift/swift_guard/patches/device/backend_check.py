@@ -1,14 +1,11 @@
-from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any
 
-from swift_guard import settings
+from swift_guard import SwiftGuardError, settings
 from swift_guard.device.accelerator import device_type
-from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch
+from swift_guard.upstream import Arguments, Original
 
 PATCH = Patch(
-    'backend-check',
     fault='Without an accelerator or Transformer Engine, Megatron dies deep in an import and names no remedy.',
     retire_when='ms-swift runs Megatron without Transformer Engine.',
 )
@@ -33,7 +30,7 @@ def require_kernels() -> None:
 
 
 @PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
-def require_accelerator(original: Callable[..., None], self: Any) -> None:
+def require_accelerator(original: Original[None], self: Arguments) -> None:
     # Ray's driver skips Megatron's start-up and needs no accelerator.
     if device_type() == 'cpu' and not settings.on_cpu() and not self.skip_megatron_init:
         raise SwiftGuardError(NO_ACCELERATOR)

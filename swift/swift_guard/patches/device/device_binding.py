@@ -1,19 +1,17 @@
 import os
 import sys
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from swift_guard.device.accelerator import bind_thread
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import Overlay, swapped
+from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.upstream import Arguments, Original, mcore
 
 PATCH = Patch(
-    'device-binding',
     fault='A rank binds its device only after imports and plugins, and its checkpoint readers never do: '
     '"Could not compute stream ID on device -1", or stray memory on device 0.',
     report='https://github.com/Ascend/pytorch/issues/20',
     retire_when='ms-swift binds first, and in every thread and child process.',
+    swaps={'swift.megatron.init': 'concurrent', 'megatron.core.dist_checkpointing.strategies.async_utils': 'torch'},
 )
 
 
@@ -27,7 +25,7 @@ PATCH.before_import('swift.megatron')(_bind_rank)
 
 
 @PATCH.wraps('swift.arguments.base_args.base_args:BaseArguments._import_external_plugins')
-def bind_before_plugins(original: Callable[..., None], self: Any) -> None:
+def bind_before_plugins(original: Original[None], self: Arguments) -> None:
     _bind_rank()
     original(self)
 
@@ -36,19 +34,17 @@ def bind_before_plugins(original: Callable[..., None], self: Any) -> None:
 def bind_checkpoint_readers(module: ModuleType) -> None:
     futures = module.concurrent.futures
 
-    def pool(*args: Any, **kwargs: Any) -> Any:
+    def pool(*args: object, **kwargs: object) -> object:
         return futures.ThreadPoolExecutor(*args, initializer=bind_thread if PATCH.enabled() else None, **kwargs)
 
     vars(module)['concurrent'] = Overlay(module.concurrent, futures=Overlay(futures, ThreadPoolExecutor=pool))
 
 
 @PATCH.wraps('megatron.core.dist_checkpointing.strategies.async_utils:PersistentAsyncCaller.async_loop')
-def bind_save_worker(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def bind_save_worker(original: Original[None], *args: object, **kwargs: object) -> None:
     """Upstream's fresh process takes CUDA device `rank % count`: another rank's if a node is not fully used."""
-    from megatron.core.dist_checkpointing.strategies import async_utils
-
     bind_thread()
-    torch = async_utils.torch
+    torch = mcore.dist_checkpointing.strategies.async_utils.torch
     already_bound = Overlay(torch.cuda, device_count=lambda: 1, set_device=lambda device: None)
-    with swapped(async_utils, torch=Overlay(torch, cuda=already_bound)):
+    with swapped(mcore.dist_checkpointing.strategies.async_utils, torch=Overlay(torch, cuda=already_bound)):
         original(*args, **kwargs)

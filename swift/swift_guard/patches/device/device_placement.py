@@ -1,19 +1,9 @@
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from swift_guard.device.accelerator import get_device
 from swift_guard.device.redirect import TorchOnOwnDevice, on_own_device
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import swapped
-
-PATCH = Patch(
-    'device-placement',
-    fault="The Megatron trainers place tensors with `'cuda'` or a bare index, which on an NPU works only as far as "
-    '`transfer_to_npu` rewrites it.',
-    report='https://github.com/modelscope/ms-swift/issues/8459',
-    retire_when='ms-swift places everything through `get_device()`.',
-)
+from swift_guard.patching import Patch, swapped
+from swift_guard.upstream import Model, Original, T
 
 _MODULES = {
     'callbacks': 'print',
@@ -27,6 +17,17 @@ MOVERS = [
     'swift.megatron.trainers.rollout_mixin:MegatronRolloutMixin._load_teacher_model',
     'swift.megatron.utils.convert_utils:test_convert_precision',
 ]
+PATCH = Patch(
+    fault="The Megatron trainers place tensors with `'cuda'` or a bare index, which on an NPU works only as far as "
+    '`transfer_to_npu` rewrites it.',
+    report='https://github.com/modelscope/ms-swift/issues/8459',
+    retire_when='ms-swift places everything through `get_device()`.',
+    swaps={
+        **dict.fromkeys(MODULES, 'torch? get_current_device?'),
+        'swift.megatron.utils.router_replay_utils': 'device_name',
+        **dict.fromkeys(('torch:Tensor', 'torch.nn:Module'), 'cuda? to?'),
+    },
+)
 
 
 @PATCH.after_import(*MODULES)
@@ -44,11 +45,11 @@ def replace_remembered_index(module: ModuleType) -> None:
 
 
 @PATCH.wraps(*MOVERS)
-def move_to_own_device(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def move_to_own_device(original: Original[T], *args: object, **kwargs: object) -> T:
     from torch import Tensor
     from torch.nn import Module
 
-    def cuda(movable: Any, device: Any = None, **options: Any) -> Any:
+    def cuda(movable: Model, device: object = None, **options: object) -> Model:
         return movable.to(get_device(), **options)
 
     with (

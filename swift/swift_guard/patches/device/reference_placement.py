@@ -1,28 +1,27 @@
-from collections.abc import Callable
-from typing import Any
-
 from swift_guard.device.accelerator import get_device
 from swift_guard.device.audit import match_policy
 from swift_guard.patching import Patch
+from swift_guard.upstream import Original, Trainer
 
 PATCH = Patch(
-    'reference-placement',
     fault='Reference and teacher models stay on the CPU under `--use_cpu_initialization true`, and the reference '
     'keeps fp32 tensors that the policy has in half precision.',
     report='https://github.com/modelscope/ms-swift/issues/8459',
     retire_when='ms-swift moves and casts the reference as it does the policy.',
+    fault_in={'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer': 'prepare_model'},
+    needs={'swift.megatron.trainers.rollout_mixin:MegatronRolloutMixin': 'teacher_models offload_teacher_model'},
 )
 
 
 @PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer.prepare_model')
-def place_like_the_policy(original: Callable[..., None], self: Any) -> None:
+def place_like_the_policy(original: Original[None], self: Trainer) -> None:
     original(self)
     for reference, policy in zip(self.ref_models, self.unwrapped_models, strict=False):
         match_policy(reference, policy)
 
 
 @PATCH.wraps('swift.megatron.trainers.rollout_mixin:MegatronRolloutMixin._load_teacher_model')
-def place_the_teacher(original: Callable[..., None], self: Any) -> None:
+def place_the_teacher(original: Original[None], self: Trainer) -> None:
     original(self)
     if self.teacher_models and not self.offload_teacher_model:
         for teacher in self.teacher_models:

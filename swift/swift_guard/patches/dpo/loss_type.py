@@ -1,37 +1,26 @@
 import inspect
-from collections.abc import Callable
 from typing import Any
 
-from swift_guard import settings
+from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster.identity import is_rank_zero
-from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
 from swift_guard.patching import Patch
+from swift_guard.upstream import Arguments, Original, PackedSeqParams, T, Tensor, Trainer
 
+_DPO = 'swift.megatron.trainers.dpo_trainer'
 PATCH = Patch(
-    'loss-type',
     fault='DPO trains with the sigmoid loss whatever `--loss_type` says, and takes a mistyped `--f_divergence_type` '
     'for the default. KTO dies in its first step on a type that it does not know.',
     report='https://github.com/modelscope/ms-swift/pull/10167',
     retire_when="ms-swift's Megatron DPO passes the type on, with what each type needs.",
+    fault_in={f'{_DPO}:MegatronDPOTrainer': 'loss_func', 'swift.rlhf_trainers.dpo_trainer:DPOTrainer': 'dpo_loss'},
+    needs={_DPO: 'DummyDPOTrainer', 'swift.megatron.trainers.kto_trainer': 'MegatronKTOTrainer DummyKTOTrainer'},
 )
 
 DPO_LOSSES = (
-    'sigmoid',
-    'robust',
-    'exo_pair',
-    'hinge',
-    'ipo',
-    'bco_pair',
-    'sppo_hard',
-    'nca_pair',
-    'aot',
-    'aot_unpaired',
-    'apo_zero',
-    'apo_down',
-    'discopop',
-    'sft',
-)
+    'sigmoid', 'robust', 'exo_pair', 'hinge', 'ipo', 'bco_pair', 'sppo_hard', 'nca_pair', 'aot', 'aot_unpaired',
+    'apo_zero', 'apo_down', 'discopop', 'sft',
+)  # fmt: skip
 _KNOWN: dict[str, dict[str, tuple[str, ...]]] = {
     'dpo': {'loss_type': DPO_LOSSES, 'f_divergence_type': ('reverse_kl', 'js_divergence', 'alpha_divergence')},
     'kto': {'loss_type': ('kto', 'apo_zero_unpaired')},
@@ -40,12 +29,12 @@ _NEED_LENGTHS = ('ipo', 'sft')
 
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments.__post_init__')
-def check_names(original: Callable[..., None], self: Any) -> None:
+def check_names(original: Original[None], self: Arguments) -> None:
     original(self)
-    for flag, known in _KNOWN.get(self.rlhf_type, {}).items():
-        if (value := getattr(self, flag)) not in known and not _plugin_has_a_loss(self.rlhf_type):
+    for flag, known in _KNOWN.get(method := self.rlhf_type or '', {}).items():
+        if (value := getattr(self, flag)) not in known and not _plugin_has_a_loss(method):
             raise SwiftGuardError(
-                f'{self.rlhf_type.upper()} has no --{flag} {value!r}.{settings.did_you_mean(value, known)} '
+                f'{method.upper()} has no --{flag} {value!r}.{settings.did_you_mean(value, known)} '
                 f'Use one of: {", ".join(known)}.'
             )
     if self.rlhf_type == 'dpo' and is_rank_zero():
@@ -62,7 +51,7 @@ def _plugin_has_a_loss(method: str) -> bool:
     return any(not inspect.unwrap(function).__module__.startswith(('swift.', 'trl.')) for function in functions)
 
 
-def _warn_of_limits(args: Any) -> None:
+def _warn_of_limits(args: Arguments) -> None:
     if args.loss_type in ('aot', 'aot_unpaired') and args.micro_batch_size == 1 and not args.packing:
         logger.warning(
             f'--loss_type {args.loss_type} sorts the pairs of a micro-batch, so with one pair it is the sigmoid loss. '
@@ -72,10 +61,10 @@ def _warn_of_limits(args: Any) -> None:
         logger.warning("Checkpoints do not hold --loss_type bco_pair's mean reward, so it starts again from here.")
 
 
-@PATCH.wraps('swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer.loss_func')
+@PATCH.wraps(f'{_DPO}:MegatronDPOTrainer.loss_func')
 def count_tokens(
-    original: Callable[..., Any], self: Any, output_tensor: Any, *, labels: Any, packed_seq_params: Any
-) -> Any:
+    original: Original[T], self: Trainer, output_tensor: Tensor, *, labels: Tensor, packed_seq_params: PackedSeqParams
+) -> T:
     from swift_guard.dpo.loss_types import answer_lengths
 
     needed = self.args.loss_type in _NEED_LENGTHS
@@ -84,7 +73,7 @@ def count_tokens(
 
 
 @PATCH.wraps('swift.rlhf_trainers.dpo_trainer:DPOTrainer.dpo_loss')
-def pass_the_type_on(original: Callable[..., Any], self: Any, *logps: Any, **named: Any) -> Any:
+def pass_the_type_on(original: Original[T], self: Any, *logps: Tensor, **named: object) -> T:
     """`swift rlhf` and plugins that name a type themselves are left alone."""
     untyped = len(logps) == 4 and not named and hasattr(self, 'swift_guard_lengths')
     if not untyped or self.loss_type not in DPO_LOSSES:

@@ -1,25 +1,25 @@
-from collections.abc import Callable
 from typing import Any
 
+from swift_guard.cluster.identity import rank, world_size
 from swift_guard.dpo import reference
 from swift_guard.dpo.first_step import disagreement
 from swift_guard.log import logger
 from swift_guard.patching import Patch
+from swift_guard.upstream import TRAINER, Arguments, Config, Original, Trainer
 
 PATCH = Patch(
-    'reference-check',
     fault='A DPO or KTO run whose reference differs from its policy by mistake trains on without a word.',
     retire_when='ms-swift checks its first loss.',
 )
 
 
-@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.train_step')
-def check_first_step(original: Callable[..., Any], self: Any, train_data_iterator: Any) -> Any:
+@PATCH.wraps(f'{TRAINER}.train_step')
+def check_first_step(original: Original[Any], self: Trainer, train_data_iterator: object) -> Any:
     result = original(self, train_data_iterator)
     args, metrics = self.args, result[0]
     first = self.state.iteration == 0 and args.rlhf_type in reference.METHODS
     # The step has just read its gradient norm, so the device is idle.
-    if first and args.rank == args.world_size - 1 and _should_be_equal(args, self.config):
+    if first and rank() == world_size() - 1 and _should_be_equal(args, self.config):
         plain = args.loss_type == 'sigmoid' and args.f_divergence_type == 'reverse_kl' and not args.rpo_alpha
         if problem := disagreement(metrics, plain_dpo_loss=plain):
             logger.warning(
@@ -30,15 +30,10 @@ def check_first_step(original: Callable[..., Any], self: Any, train_data_iterato
     return result
 
 
-def _should_be_equal(args: Any, config: Any) -> bool:
+def _should_be_equal(args: Arguments, config: Config) -> bool:
     start = reference.loaded_policy(vars(args))
     trained_adapter = args.tuner_type != 'full' and start.flag
     # Dropout is random, and only the policy gets rows for new tokens.
-    differs_by_design = (
-        args.reference_free
-        or args.new_special_tokens
-        or config.attention_dropout
-        or config.hidden_dropout
-        or (trained_adapter and args.lora_dropout)
-    )
+    dropout = config.attention_dropout or config.hidden_dropout or (trained_adapter and args.lora_dropout)
+    differs_by_design = args.reference_free or args.new_special_tokens or dropout
     return not differs_by_design and reference.named(vars(args)) in (None, start)

@@ -1,21 +1,21 @@
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import swapped
+from swift_guard.patching import Patch, swapped
+from swift_guard.upstream import Model, Original, Trainer, torch
 
 PATCH = Patch(
-    'reference-eval-mode',
     fault='With LoRA the reference runs in training mode: its MTP loss is added to the logged one, and a reference '
     "adapter's output gets dropout.",
     retire_when='ms-swift runs a LoRA reference in evaluation mode, as it does a full one.',
+    fault_in={'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer': 'null_ref_context'},
+    swaps={'torch.nn.modules.module:Module': 'training'},
 )
 
 
 @PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer.null_ref_context')
 @contextmanager
-def without_training_effects(original: Callable[..., Any], self: Any) -> Iterator[Any]:
+def in_evaluation_mode(original: Original[AbstractContextManager[list[Model]]], self: Trainer) -> Iterator[list[Model]]:
     with original(self) as models, ExitStack() as stack:
         if self.args.tuner_type != 'full':
             if not hasattr(self, 'swift_guard_mode_dependent'):
@@ -25,9 +25,7 @@ def without_training_effects(original: Callable[..., Any], self: Any) -> Iterato
         yield models
 
 
-def _mode_dependent(models: Any) -> list[Any]:
+def _mode_dependent(models: list[Model]) -> list[Model]:
     """Not every module: attention would switch to an inference kernel, which rounds differently."""
-    import torch
-
     modules = (module for model in models for module in model.modules())
     return [each for each in modules if isinstance(each, torch.nn.Dropout) or getattr(each, 'mtp_process', False)]

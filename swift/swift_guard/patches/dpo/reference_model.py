@@ -1,25 +1,24 @@
 import copy
 import os
-from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
 
 from swift_guard import record
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.dpo import reference
 from swift_guard.log import logger
 from swift_guard.patching import Patch
+from swift_guard.upstream import TRAINER, Arguments, Original, T, Trainer
 
 PATCH = Patch(
-    'reference-model',
     fault='DPO and KTO silently use the wrong reference: the model before SFT with `--mcore_model` or `--adapters`, '
     'and the checkpoint itself after a resume.',
     retire_when='ms-swift takes the model that training started from, and remembers it.',
+    fault_in={'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer': 'prepare_model _load_checkpoint'},
 )
 
 
 @PATCH.wraps('swift.megatron.arguments.rlhf_args:MegatronRLHFArguments.__post_init__')
-def name_the_reference(original: Callable[..., None], self: Any) -> None:
+def name_the_reference(original: Original[None], self: Arguments) -> None:
     """With upstream's own flags, so that args.json says the same to stock ms-swift."""
     original(self)
     if self.rlhf_type not in reference.METHODS:
@@ -30,7 +29,7 @@ def name_the_reference(original: Callable[..., None], self: Any) -> None:
 
 
 @PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer.prepare_model')
-def log_the_reference(original: Callable[..., None], self: Any) -> None:
+def log_the_reference(original: Original[None], self: Trainer) -> None:
     original(self)
     if self.args.rlhf_type in reference.METHODS:
         self.swift_guard_reference = chosen = reference.resolve(vars(self.args))
@@ -40,7 +39,7 @@ def log_the_reference(original: Callable[..., None], self: Any) -> None:
 
 
 @PATCH.wraps('swift.megatron.utils.megatron_lm_utils:load_mcore_checkpoint')
-def load_only_weights(original: Callable[..., Any], args: Any, *others: Any, **kwargs: Any) -> Any:
+def load_only_weights(original: Original[T], args: Arguments, *others: object, **kwargs: object) -> T:
     """In a resumed run, upstream would take the reference's data position and RNG state, and insist on its layout."""
     if kwargs.get('load_arg') in ('mcore_ref_model', 'mcore_ref_adapter'):
         args = copy.copy(args)
@@ -48,8 +47,8 @@ def load_only_weights(original: Callable[..., Any], args: Any, *others: Any, **k
     return original(args, *others, **kwargs)
 
 
-@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.save_checkpoint')
-def save_the_identity(original: Callable[..., None], self: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.save_checkpoint')
+def save_the_identity(original: Original[None], self: Trainer) -> None:
     # First, so that no finished checkpoint lacks it.
     if is_rank_zero() and hasattr(self, 'swift_guard_reference'):
         self.swift_guard_reference.save(os.path.join(self.args.output_dir, f'checkpoint-{self.state.iteration}'))

@@ -1,12 +1,8 @@
-from collections.abc import Callable
-from typing import Any
-
 from swift_guard.parallel import experts
-from swift_guard.patching import Patch
-from swift_guard.patching.versions import MEGATRON_CORE
+from swift_guard.patching import MEGATRON_CORE, Patch
+from swift_guard.upstream import Arguments, Model, Original, T
 
 PATCH = Patch(
-    'expert-grad-norm',
     fault="Under tensor parallelism the gradient norm counts only the first rank's experts, so clipping is too weak. "
     'Transformer Engine from 2.13 on and MindSpeed do not mark their weights as split, and none marks the biases.',
     retire_when='megatron-core 0.19 is the oldest supported.',
@@ -15,7 +11,7 @@ PATCH = Patch(
 
 
 @PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
-def mark_split_experts(original: Callable[..., Any], args: Any, models: Any, *others: Any, **kwargs: Any) -> Any:
+def mark_experts(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
     """Megatron takes a parameter without the mark for a copy of the first rank's."""
     sliced = models[0].config.expert_tensor_parallel_size > 1
     for parameter in (parameter for model in models for parameter in experts.routed(model)):

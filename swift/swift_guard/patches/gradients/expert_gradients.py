@@ -1,20 +1,18 @@
-from collections.abc import Callable
-from typing import Any
-
 from swift_guard.parallel import experts
 from swift_guard.patching import Patch, Versions
+from swift_guard.upstream import Arguments, Config, Model, Original, ProcessGroup, T, dist, mpu
 
 PATCH = Patch(
-    'expert-gradients',
     fault="Without expert parallelism, and with an expert tensor-parallel size unlike the model's (as by default under "
     "TP), the experts' gradients are summed over the wrong ranks. Each copy of an expert learns from part of the data.",
     retire_when='megatron-core 0.19 is the oldest supported.',
     versions=Versions('megatron-core', '0.16', '0.19'),
+    outside={'expert-grad-norm': 'it reads the marks that are set here'},
 )
 
 
 @PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
-def mark_experts(original: Callable[..., Any], args: Any, models: Any, *others: Any, **kwargs: Any) -> Any:
+def mark_experts(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
     config = models[0].config
     if config.expert_tensor_parallel_size != config.tensor_model_parallel_size:
         # Moving them to the experts' own group is general, but changes the layout of saved optimizer state.
@@ -23,15 +21,12 @@ def mark_experts(original: Callable[..., Any], args: Any, models: Any, *others: 
             if keep_layout:
                 experts.mark_replicated(parameter)
             else:
-                parameter.allreduce = False
+                vars(parameter).update(allreduce=False)
     return original(args, models, *others, **kwargs)
 
 
 @PATCH.wraps('megatron.core.distributed.finalize_model_grads:_allreduce_non_tensor_model_parallel_grads')
-def sum_over_copies(original: Callable[..., None], model: Any, config: Any, tp_group: Any = None) -> None:
-    import torch.distributed as dist
-    from megatron.core import mpu
-
+def sum_copies(original: Original[None], model: Model, config: Config, tp_group: ProcessGroup | None = None) -> None:
     original(model, config, tp_group)
     if config.num_moe_experts and config.tensor_model_parallel_size > 1 and config.expert_model_parallel_size == 1:
         for gradients in (gradients for chunk in model for gradients in experts.replicated_gradients(chunk)):

@@ -1,10 +1,9 @@
-from collections.abc import Callable
 from typing import Any
 
 from swift_guard.patching import Patch, Versions
+from swift_guard.upstream import Config, Json, Original, Tensor
 
 PATCH = Patch(
-    'fp32-optimizer-shards',
     fault="In fp32 the distributed optimizer's shards are tracked by autograd, so offload and resume both crash.",
     retire_when='megatron-core detaches its fp32 shards, as it does its half-precision ones.',
     versions=Versions('megatron-core', '0.16', '0.20'),
@@ -13,7 +12,12 @@ PATCH = Patch(
 
 @PATCH.wraps('megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._build_model_and_main_param_groups')
 def detach_shards(
-    original: Callable[..., Any], cls: type, gbuf_ranges: Any, param_gbuf_map: Any, opt_group_ranges: Any, config: Any
+    original: Original[Any],
+    cls: type,
+    gbuf_ranges: object,
+    param_gbuf_map: object,
+    opt_group_ranges: list[Json],
+    config: Config,
 ) -> Any:
     groups = original(cls, gbuf_ranges, param_gbuf_map, opt_group_ranges, config)
     _, _, _, fp32_shards_by_group, _ = groups
@@ -24,7 +28,7 @@ def detach_shards(
     return groups
 
 
-def _detached(shard: Any) -> Any:
+def _detached(shard: Tensor) -> Tensor:
     result = shard.detach()
     vars(result).update(vars(shard))  # Megatron's tensor-parallel marks
     return result

@@ -1,20 +1,17 @@
-from collections.abc import Callable
-from typing import Any
-
-from swift_guard.patching import Patch
-from swift_guard.patching.versions import MCORE_BRIDGE
+from swift_guard.patching import MCORE_BRIDGE, Patch
+from swift_guard.upstream import Arguments, Model, Original, T
 
 PATCH = Patch(
-    'gated-delta-gradients',
     fault="Under tensor parallelism, Qwen3.5's linear attention gets wrong gradients: with sequence parallelism its "
     "input norm's and LoRA's are multiplied by the TP size, and without it the output norm's misses most heads.",
     retire_when='mcore-bridge marks these parameters by how it runs their layers.',
     versions=MCORE_BRIDGE,
+    needs={'mcore_bridge.model.modules.gated_delta_net': 'GatedDeltaNet'},
 )
 
 
 @PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
-def mark_as_run(original: Callable[..., Any], args: Any, models: Any, *others: Any, **kwargs: Any) -> Any:
+def mark_as_run(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
     from mcore_bridge.model.modules.gated_delta_net import GatedDeltaNet
 
     modules = (module for model in models for module in model.modules())
@@ -32,14 +29,14 @@ def mark_as_run(original: Callable[..., Any], args: Any, models: Any, *others: A
     return wrapped
 
 
-def _leave_projections_unsummed(layer: Any) -> None:
+def _leave_projections_unsummed(layer: Model) -> None:
     """The layer gathers the whole sequence first, so each rank already has these gradients in full."""
     for name, parameter in layer.named_parameters():
         if name.startswith(('in_proj', 'out_proj')):
             parameter.sequence_parallel = False
 
 
-def _scale_output_norm(layer: Any) -> None:
+def _scale_output_norm(layer: Model) -> None:
     """All heads share it. Without sequence parallelism Megatron offers only a mean over the ranks."""
     for parameter in layer.out_norm.parameters():
         if parameter.requires_grad:

@@ -1,11 +1,7 @@
-from collections.abc import Callable
-from typing import Any
-
-from swift_guard.patching import Patch
-from swift_guard.patching.versions import MEGATRON_CORE
+from swift_guard.patching import MEGATRON_CORE, Patch
+from swift_guard.upstream import Optimizer, Original
 
 PATCH = Patch(
-    'offload-fp32-gradients',
     fault='With `--use_precision_aware_optimizer` and an `--optimizer_offload_fraction` below 1, fp32 weights that '
     'stay on the device are never updated.',
     retire_when="Megatron's offloading optimizer passes their gradients on.",
@@ -14,7 +10,7 @@ PATCH = Patch(
 
 
 @PATCH.wraps('megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer._set_sub_optimizer_grads')
-def pass_them_on(original: Callable[..., None], self: Any) -> None:
+def pass_them_on(original: Original[None], self: Optimizer) -> None:
     """Upstream hands a gradient to each copy that it has made, and these weights need no copy."""
     original(self)
     for group in self.gpu_optimizer.param_groups if self.gpu_optimizer else ():

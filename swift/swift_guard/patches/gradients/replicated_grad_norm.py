@@ -1,19 +1,17 @@
-from collections.abc import Callable
-from typing import Any
-
 from swift_guard.patching import Patch, Versions
+from swift_guard.upstream import Arguments, Model, Original, T
 
 PATCH = Patch(
-    'replicated-grad-norm',
     fault="Under tensor parallelism the gradient norm counts replicated matrices, such as half of LoRA's, once for "
     'each rank, so clipping is too strong.',
     retire_when='megatron-core 0.17 is the oldest supported.',
     versions=Versions('megatron-core', '0.16', '0.17'),
+    needs={'megatron.core.extensions.transformer_engine': 'TELinear'},
 )
 
 
 @PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
-def unmark_replicated_weights(original: Callable[..., Any], args: Any, models: Any, *others: Any, **kwargs: Any) -> Any:
+def unmark_copies(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
     """Transformer Engine marks every linear layer's weight as sharded."""
     from megatron.core.extensions.transformer_engine import TELinear
 

@@ -1,19 +1,17 @@
-from collections.abc import Callable
-from typing import Any
-
 from swift_guard.patching import Patch, Versions
+from swift_guard.upstream import Arguments, Model, Original, T
 
 PATCH = Patch(
-    'sharded-grad-norm',
     fault="Under tensor parallelism the gradient norm counts only the first rank's part of the embedding and the "
     'output layer, so clipping is too weak.',
     retire_when='megatron-core 0.18 is the oldest supported.',
     versions=Versions('megatron-core', '0.16', '0.18'),
+    needs={'megatron.core.tensor_parallel': 'VocabParallelEmbedding ColumnParallelLinear RowParallelLinear'},
 )
 
 
 @PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
-def mark_sharded_weights(original: Callable[..., Any], args: Any, models: Any, *others: Any, **kwargs: Any) -> Any:
+def mark_shards(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
     """Megatron marks them as it initialises them, which ms-swift skips."""
     from megatron.core import tensor_parallel as layers
 

@@ -1,31 +1,47 @@
 import subprocess
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from subprocess import CompletedProcess
 
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import Overlay, swapped
+from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.upstream import Original, swift
 
 PATCH = Patch(
-    'launcher-signals',
     fault='A signal ends the `megatron` command and leaves torchrun and the ranks running, and every crash has exit '
     'code 1.',
     retire_when="ms-swift's launcher passes signals on and outlives its ranks.",
+    swaps={
+        'swift.cli.main': 'subprocess',
+        'torch.distributed.elastic.agent.server:SimpleElasticAgent': '_restart_workers',
+        'torch.distributed.elastic.multiprocessing.api': '_terminate_process_handler',
+    },
 )
 
 
 @PATCH.wraps('swift.cli.main:cli_main')
-def stay_in_charge(original: Callable[..., None], route_mapping: Any = None, is_megatron: bool = False) -> None:
+def stay_in_charge(original: Original[None], route_mapping: object = None, is_megatron: bool = False) -> None:
     if not is_megatron or threading.current_thread() is not threading.main_thread():
         return original(route_mapping, is_megatron)
-    from swift.cli import main as upstream
-
-    with swapped(upstream, subprocess=Overlay(subprocess, run=_run)):
+    with swapped(swift.cli.main, subprocess=Overlay(subprocess, run=_run)):
         original(route_mapping, is_megatron)
 
 
-def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
+@contextmanager
+def _steering(on_signal: object, restarting: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    from torch.distributed.elastic.agent.server import SimpleElasticAgent
+    from torch.distributed.elastic.multiprocessing import api
+
+    def restart(*args: object, original: Original[None] = SimpleElasticAgent._restart_workers) -> None:
+        with restarting():
+            original(*args)
+
+    with swapped(api, _terminate_process_handler=on_signal), swapped(SimpleElasticAgent, _restart_workers=restart):
+        yield
+
+
+def _run(words: list[str]) -> CompletedProcess[bytes]:
     from swift_guard.launcher import command
 
     # By now a YAML file's ENV block has been read.
-    return subprocess.CompletedProcess(command, command.run(command)) if PATCH.enabled() else subprocess.run(command)
+    return CompletedProcess(words, command.run(words, _steering)) if PATCH.enabled() else subprocess.run(words)

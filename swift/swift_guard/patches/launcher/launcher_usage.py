@@ -1,19 +1,17 @@
 import os
 import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn
 
-from swift_guard import settings
-from swift_guard.errors import SwiftGuardError
+from swift_guard import SwiftGuardError, settings
 from swift_guard.patching import Patch
+from swift_guard.upstream import Original, swift
 
 PATCH = Patch(
-    'launcher-usage',
     fault='`megatron`, `megatron --help` and a mistyped command end in a traceback, and a mistyped flag is found only '
     'after every rank has started.',
     report='https://github.com/modelscope/ms-swift/issues/5737',
     retire_when="ms-swift's launcher parses its command line.",
+    needs={'swift.cli.main': 'parse_yaml_args'},
 )
 _HELP = ('-h', '--help')
 
@@ -24,14 +22,13 @@ def _refuse(message: str) -> NoReturn:
 
 
 @PATCH.wraps('swift.cli.main:cli_main')
-def check_the_command_line(original: Callable[..., None], route_mapping: Any = None, is_megatron: bool = False) -> None:
+def check_the_command_line(original: Original[None], route_mapping: Any = None, is_megatron: bool = False) -> None:
     if is_megatron:
         _check(sys.argv[1:], route_mapping)
     original(route_mapping, is_megatron)
 
 
 def _check(words: list[str], commands: dict[str, str]) -> None:
-    from swift.cli import main as upstream
 
     from swift_guard.launcher import usage
 
@@ -51,8 +48,8 @@ def _check(words: list[str], commands: dict[str, str]) -> None:
     if '--use_ray' in flags:  # Ray jobs have a parser of their own
         return
     try:
-        flags = usage.expanded(flags, upstream.parse_yaml_args)
+        flags = usage.expanded(flags, swift.cli.main.parse_yaml_args)
     except SwiftGuardError as error:
         _refuse(f'megatron {command}: {error}')
-    if mistakes := usage.mistakes(flags, usage.known_flags(command, Path(upstream.__file__).parents[1])):
+    if mistakes := usage.mistakes(flags, usage.known_flags(command)):
         _refuse('\n'.join(f'megatron {command}: {mistake}' for mistake in mistakes))

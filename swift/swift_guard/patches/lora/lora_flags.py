@@ -1,13 +1,12 @@
-from collections.abc import Callable
 from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
 from swift_guard.patching import Patch, Versions
+from swift_guard.upstream import TRAINER, Model, Original, Trainer
 
 PATCH = Patch(
-    'lora-flags',
     fault="Megatron's LoRA layers ignore `--lora_dropout` and `--use_rslora`, yet the saved adapter claims both, so "
     'PEFT loads an rsLoRA adapter at another strength than it was trained with. This fix warns, and applies them '
     'with `SWIFT_GUARD_LORA_FLAGS=apply`.',
@@ -17,21 +16,18 @@ PATCH = Patch(
 
 
 @PATCH.wraps('mcore_bridge.tuners.lora:LoraParallelLinear.__init__')
-def read_the_config(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def read_the_config(original: Original[None], self: Model, *args: object, **kwargs: Any) -> None:
     if settings.LORA_FLAGS.get() == 'apply' and (config := kwargs.get('config')):
         kwargs.update(lora_dropout=config.lora_dropout, use_rslora=config.use_rslora)
     original(self, *args, **kwargs)
 
 
-@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.prepare_model')
-def say_what_is_ignored(original: Callable[..., None], self: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.prepare_model')
+def say_what_is_ignored(original: Original[None], self: Trainer) -> None:
     args = self.args
-    ignored = [f'--lora_dropout {args.lora_dropout}'] * bool(args.lora_dropout) + [
-        '--use_rslora true'
-    ] * args.use_rslora
+    ignored = [f'--lora_dropout {args.lora_dropout}'] if args.lora_dropout else []
+    ignored += ['--use_rslora true'] if args.use_rslora else []
     if args.tuner_type != 'full' and ignored and settings.LORA_FLAGS.get() == 'warn' and is_rank_zero():
-        harm = ' PEFT will load the adapter at another strength than it was trained with.' * args.use_rslora
-        logger.warning(
-            f'Upstream ignores {" and ".join(ignored)}.{harm} Set SWIFT_GUARD_LORA_FLAGS=apply to change that.'
-        )
+        harm = ' PEFT will load the adapter at another strength than it was trained with.' if args.use_rslora else ''
+        logger.warning(f'Upstream ignores {" and ".join(ignored)}.{harm} Set SWIFT_GUARD_LORA_FLAGS=apply to fix that.')
     original(self)

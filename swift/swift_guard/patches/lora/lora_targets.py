@@ -1,21 +1,21 @@
-from collections.abc import Callable
-from typing import Any
-
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import warn_once
 from swift_guard.patching import Patch
+from swift_guard.upstream import Model, Original
 
 PATCH = Patch(
-    'lora-targets',
     fault="On MindSpeed, `--target_modules all-linear` leaves out attention's output projection and the dense MLP's "
     'second matrix, and an adapter that has them is loaded without them. This fix warns.',
     retire_when="ms-swift knows MindSpeed's parallel linear layers.",
+    needs={'megatron.core.extensions.transformer_engine': 'TEColumnParallelLinear TELinear TERowParallelLinear'},
 )
 
 
 @PATCH.wraps('swift.megatron.utils.utils:find_all_linears')
-def say_what_is_left_out(original: Callable[..., list[str]], model: Any, *args: Any, **kwargs: Any) -> list[str]:
+def say_what_is_left_out(original: Original[list[str]], model: Model, *args: object, **kwargs: object) -> list[str]:
     """Upstream looks for subclasses of TELinear, which MindSpeed's are not."""
+    if not is_rank_zero():
+        return original(model, *args, **kwargs)
     from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, TELinear, TERowParallelLinear
 
     missed = {
@@ -23,7 +23,7 @@ def say_what_is_left_out(original: Callable[..., list[str]], model: Any, *args: 
         for name, module in model.named_modules()
         if isinstance(module, (TEColumnParallelLinear, TERowParallelLinear)) and not isinstance(module, TELinear)
     }
-    if missed and is_rank_zero():
+    if missed:
         warn_once(
             f'On this stack, all-linear gives no LoRA to {", ".join(sorted(missed))}. An adapter that was trained '
             'elsewhere loses those parts when it is loaded here: merge it into its model first.'

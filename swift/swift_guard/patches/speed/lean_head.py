@@ -1,22 +1,37 @@
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster import identity
 from swift_guard.log import warn_once
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, swapped
+from swift_guard.upstream import Arguments, Batch, Model, Original, T, Tensor
 
 PATCH = Patch(
-    'lean-head',
-    fault='Logits are computed for every token, supervised or not, and all are held in fp32. This fix acts only with '
-    '`SWIFT_GUARD_LEAN_HEAD=1`.',
+    fault='Logits are computed for every token, supervised or not, and all are held in fp32.',
     retire_when='Megatron fuses its output layer with its loss, on every device.',
+    setting=(settings.LEAN_HEAD, '1'),
+    fault_in={'swift.megatron.trainers.utils': 'prepare_batch'},
+    swaps={
+        'megatron.core.models.gpt:GPTModel': 'compute_language_model_loss',
+        'megatron.core.tensor_parallel:ColumnParallelLinear': 'forward',
+        'megatron.core.transformer.multi_token_prediction': '_compute_mtp_acceptance_counts?',
+    },
+    needs={
+        'mcore_bridge.model:GPTModel': '_forward_output_layer',
+        'mcore_bridge.utils': 'split_cp_inputs',
+        'swift.megatron.utils': 'get_packed_seq_params',
+    },
+    outside={
+        'mtp-context-parallel': 'it keeps the results of the loss that is put in here',
+        'varlen-check': 'tokens are counted before it hands its boundaries to upstream',
+    },
 )
 
 
 @PATCH.wraps('swift.megatron.trainers.utils:prepare_batch')
-def count_on_the_host(original: Callable[..., Any], args: Any, data: Any, vp_stage: int | None = None) -> Any:
-    labels = data.get('labels') if settings.LEAN_HEAD.get() and args.task_type == 'causal_lm' else None
+def count_on_the_host(original: Original[Batch], args: Arguments, data: Batch, vp_stage: int | None = None) -> Batch:
+    labels = data.get('labels') if PATCH.turned_on() and args.task_type == 'causal_lm' else None
     # Rollout batches arrive on the device, where counting would add a sync.
     if labels is None or labels.device.type != 'cpu':
         return original(args, data, vp_stage)
@@ -30,9 +45,11 @@ def count_on_the_host(original: Callable[..., Any], args: Any, data: Any, vp_sta
 
 
 @PATCH.wraps('mcore_bridge.model.gpt_model:GPTModel._postprocess')
-def skip_the_logits(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (settings.LEAN_HEAD.get() and self.post_process):
+def skip_the_logits(original: Original[T], self: Model, *args: object, **kwargs: object) -> T:
+    if not (PATCH.turned_on() and self.post_process):
         return original(self, *args, **kwargs)
+    from megatron.core.transformer import multi_token_prediction as mtp
+
     from swift_guard.lean_head import deferred_logits
 
     labels = kwargs.get('labels')
@@ -41,5 +58,18 @@ def skip_the_logits(original: Callable[..., Any], self: Any, *args: Any, **kwarg
         if identity.rank() == identity.world_size() - 1:  # it has a head in every layout
             warn_once(f'{settings.LEAN_HEAD.name} has no effect: {reason}.')
         return original(self, *args, **kwargs)
-    with deferred_logits.deferring(self, labels, supervised):
+
+    def defer(hidden: Tensor, weight: Tensor | None = None, runtime_gather_output: object = None) -> object:
+        """The output layer is still called, as its hooks wait for its weight to be gathered."""
+        return deferred_logits.Deferred(hidden, self.output_layer.weight if weight is None else weight), None
+
+    def loss(shifted: Tensor, deferred: deferred_logits.Deferred) -> Tensor:
+        shifts = 0 if shifted is labels else self.config.mtp_unroll_steps
+        return deferred_logits.losses(self, shifted, deferred, supervised.after_shifts(shifts))
+
+    with ExitStack() as stack:
+        stack.enter_context(swapped(self.output_layer, forward=defer))
+        stack.enter_context(swapped(self, compute_language_model_loss=loss))
+        if hasattr(mtp, '_compute_mtp_acceptance_counts'):
+            stack.enter_context(swapped(mtp, _compute_mtp_acceptance_counts=deferred_logits.count_accepted))
         return original(self, *args, **kwargs)

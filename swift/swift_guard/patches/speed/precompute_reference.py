@@ -1,24 +1,28 @@
-from collections.abc import Callable
-from typing import Any
-
-from swift_guard import settings
+from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.dpo.reference import cannot_be_precomputed
 from swift_guard.log import logger
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, swapped
 from swift_guard.supervise import rank_monitor, stopping
+from swift_guard.upstream import TRAINER, Batch, Dataset, Model, Original, T, Tensor, Trainer, torch
 
 PATCH = Patch(
-    'precompute-reference',
-    fault='DPO holds a second model and repeats its forward pass in every epoch. This fix acts only with '
-    '`SWIFT_GUARD_PRECOMPUTE_REFERENCE=1`.',
+    fault='DPO holds a second model and repeats its forward pass in every epoch.',
     retire_when="ms-swift's Megatron DPO can precompute its reference.",
+    setting=(settings.PRECOMPUTE_REFERENCE, '1'),
+    fault_in={'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer': 'forward_step loss_func'},
+    swaps={'swift.megatron.trainers.dpo_trainer:DummyDPOTrainer': 'dpo_loss'},
+    needs={
+        TRAINER: '_prepare_dataloader _create_dataloader',
+        'swift.utils': 'gc_collect',
+        'megatron.core.pipeline_parallel': 'get_forward_backward_func',
+    },
 )
 
 
 @PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer._get_data_collator')
-def name_each_pair(original: Callable[..., Any], self: Any) -> Any:
-    if not settings.PRECOMPUTE_REFERENCE.get():
+def name_each_pair(original: Original[Original[Batch]], self: Trainer) -> Original[Batch]:
+    if not PATCH.turned_on():
         return original(self)
     if reason := cannot_be_precomputed(self.args):
         if is_rank_zero():
@@ -30,27 +34,44 @@ def name_each_pair(original: Callable[..., Any], self: Any) -> Any:
     return KeyedCollator(original(self))
 
 
-@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.setup_training')
-def ask_the_reference_once(original: Callable[..., Any], self: Any, train_dataset: Any, val_dataset: Any) -> Any:
+@PATCH.wraps(f'{TRAINER}.setup_training')
+def ask_the_reference_once(original: Original[T], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> T:
     iterators = original(self, train_dataset, val_dataset)
     if hasattr(self, 'swift_guard_logps') and self.state.iteration < self.args.train_iters:
         from swift.utils import gc_collect
 
         from swift_guard.dpo import precompute
 
-        self.swift_guard_logps = precompute.fill_table(self, train_dataset, val_dataset, lambda: rank_monitor.terminated)
-        if self.swift_guard_logps is None:
+        table = precompute.fill_table(self, train_dataset, val_dataset, lambda: rank_monitor.terminated)
+        if table is None:
             rank_monitor.leave_on_purpose()
             stopping.exit_stopped("before training, and stored the reference's results so far")
+        self.swift_guard_logps = table
         self.ref_models.clear()
         gc_collect()
     return iterators
 
 
 @PATCH.wraps('swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer.forward_step')
-def run_the_policy_alone(original: Callable[..., Any], self: Any, data_iterator: Any, model: Any) -> Any:
+def run_the_policy_alone(original: Original[object], self: Trainer, data_iterator: object, model: Model) -> object:
     if not hasattr(self, 'swift_guard_logps'):
         return original(self, data_iterator, model)
+
     from swift_guard.dpo import precompute
 
-    return precompute.forward_step(self, self.swift_guard_logps, data_iterator, model)
+    table, (_, inputs, keys) = self.swift_guard_logps, precompute.take_batch(self, data_iterator, model)
+    if any(key not in table for key in keys):
+        raise SwiftGuardError(
+            'A pair has other tokens than when the reference saw it, so its template or preprocessing is random. '
+            f'Unset {settings.PRECOMPUTE_REFERENCE.name}.'
+        )
+
+    def loss(losses: Tensor) -> object:
+        stored = torch.tensor([table[key] for key in keys]).to(losses.device, non_blocking=True)
+        dpo_loss = self.dummy_dpo_trainer.dpo_loss
+        # Upstream expects the reference's output in front of the policy's. What stands there is never used.
+        both = torch.cat([losses.detach(), losses])
+        with swapped(self.dummy_dpo_trainer, dpo_loss=lambda good, bad, *_: dpo_loss(good, bad, *stored.T)):
+            return self.loss_func(both, labels=inputs['labels'], packed_seq_params=inputs.get('packed_seq_params'))
+
+    return model(**inputs), loss

@@ -1,20 +1,19 @@
 import re
-from collections.abc import Callable
-from typing import Any
 
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import swapped
+from swift_guard.patching import Patch, swapped
 from swift_guard.supervise.non_finite import Trail
+from swift_guard.upstream import TRAINER, Original, T, Trainer
 
 PATCH = Patch(
-    'nan-origin',
     fault='A NaN is reported alike by every pipeline stage that it reaches, and without the samples that caused it.',
     retire_when='megatron-core says where a NaN began.',
+    swaps={TRAINER: 'forward_step'},
+    needs={'megatron.core.utils': 'get_attr_wrapped_model unwrap_model'},
 )
 
 
-@PATCH.wraps('swift.megatron.trainers.base:BaseMegatronTrainer.train_step')
-def trace_a_nan(original: Callable[..., Any], self: Any, train_data_iterator: Any) -> Any:
+@PATCH.wraps(f'{TRAINER}.train_step')
+def trace_a_nan(original: Original[T], self: Trainer, train_data_iterator: object) -> T:
     trail = Trail()
     try:
         with swapped(self, forward_step=trail.around(self.forward_step)):

@@ -1,32 +1,37 @@
-from collections.abc import Callable
 from typing import Any, NoReturn
 
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import swapped
+from swift_guard.patches.supervise import watchdog
+from swift_guard.patching import Patch, swapped
 from swift_guard.supervise import rank_monitor, stopping
+from swift_guard.upstream import TRAINER, Arguments, Dataset, Original, T, Trainer, swift
 
 PATCH = Patch(
-    'preemption',
-    fault='SIGTERM kills the ranks on the spot, and every step since the last checkpoint is lost. This fix needs '
-    '`watchdog`.',
+    fault='SIGTERM kills the ranks on the spot, and every step since the last checkpoint is lost.',
     retire_when='ms-swift saves when it is told to stop.',
+    requires={watchdog.PATCH: 'the watchdogs agree on the step after which to stop'},
+    swaps={
+        TRAINER: '_pre_hook_enabled',
+        'swift.dataset.packing:IterablePackingDataset': '_processor',
+        'megatron.core.dist_checkpointing.strategies.filesystem_async': '_results_queue',
+    },
+    needs={'swift.megatron.trainers.base': 'disable_forward_pre_hook'},
+    outside={'watchdog': 'the step is over, and noted as that, before its save begins'},
 )
-_TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
 
 
-@PATCH.wraps(f'{_TRAINER}.train')
-def catch_sigterm(original: Callable[..., None], self: Any, train_dataset: Any, val_dataset: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.train')
+def catch_sigterm(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
     with rank_monitor.stopping_on_sigterm():
         original(self, train_dataset, val_dataset)
 
 
-@PATCH.wraps(f'{_TRAINER}._create_dataloader')
-def keep_the_workers(original: Callable[..., Any], self: Any, dataset: Any, batch_sampler: Any) -> Any:
+@PATCH.wraps(f'{TRAINER}._create_dataloader')
+def keep_the_workers(original: Original[T], self: Trainer, dataset: Dataset, batch_sampler: object) -> T:
     return _with_lasting_workers(original(self, dataset, batch_sampler))
 
 
 @PATCH.wraps('swift.megatron.trainers.utils:build_streaming_dataloader')
-def keep_the_streams_workers(original: Callable[..., Any], args: Any, dataset: Any, collate_fn: Any) -> Any:
+def keep_the_streams_workers(original: Original[Any], args: Arguments, dataset: Dataset, collate_fn: object) -> Any:
     dispatcher = original(args, dataset, collate_fn)
     _with_lasting_workers(dispatcher.base_dataloader)
     return dispatcher
@@ -41,7 +46,7 @@ def _with_lasting_workers(loader: Any) -> Any:
 
 
 @PATCH.wraps('swift.dataset.packing:IterablePackingDataset.__init__')
-def keep_the_packing_workers(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def keep_the_packing_workers(original: Original[None], self: Dataset, *args: object, **kwargs: object) -> None:
     if not rank_monitor.shared:
         return original(self, *args, **kwargs)
     from swift_guard.supervise.workers import IgnoreOutsideSigterm
@@ -50,8 +55,8 @@ def keep_the_packing_workers(original: Callable[..., None], self: Any, *args: An
         original(self, *args, **kwargs)
 
 
-@PATCH.wraps(f'{_TRAINER}.save_checkpoint')
-def replace_the_helper(original: Callable[..., None], self: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.save_checkpoint')
+def replace_the_helper(original: Original[None], self: Trainer) -> None:
     """Megatron keeps a process from one save to the next, which the same signal may have ended."""
     if rank_monitor.terminated:
         from megatron.core.dist_checkpointing.strategies import filesystem_async
@@ -60,22 +65,18 @@ def replace_the_helper(original: Callable[..., None], self: Any) -> None:
     original(self)
 
 
-@PATCH.wraps(f'{_TRAINER}.run_train_step')
-def stop_when_agreed(
-    original: Callable[..., bool], self: Any, train_data_iterator: Any, val_data_iterator: Any
-) -> bool:
-    more = original(self, train_data_iterator, val_data_iterator)
+@PATCH.wraps(f'{TRAINER}.run_train_step')
+def stop_if_due(original: Original[bool], self: Trainer, *iterators: object, **named: object) -> bool:
+    more = original(self, *iterators, **named)
     if more and rank_monitor.shared and stopping.due(rank_monitor.shared, self.state.iteration):
         _save_and_exit(self)
     return more
 
 
-def _save_and_exit(trainer: Any) -> NoReturn:
-    from swift.megatron.trainers.base import disable_forward_pre_hook
-
+def _save_and_exit(trainer: Trainer) -> NoReturn:
     step = trainer.state.iteration
     if trainer._pre_hook_enabled:  # with overlapped gathering, this completes the weights
-        disable_forward_pre_hook(trainer.wrapped_models)
+        swift.megatron.trainers.base.disable_forward_pre_hook(trainer.wrapped_models)
         trainer._pre_hook_enabled = False
     if not (trainer.state.last_model_checkpoint or '').endswith(f'checkpoint-{step}'):
         trainer.save_checkpoint()

@@ -1,21 +1,19 @@
 import sys
-from collections.abc import Callable
-from typing import Any
 
 from swift_guard.cluster import attempt
-from swift_guard.patching import Patch
-from swift_guard.patching.temporary import swapped
+from swift_guard.patching import Patch, swapped
+from swift_guard.upstream import Original
 
 PATCH = Patch(
-    'restart-keys',
     fault="After a restart by torchrun, ranks read their predecessors' addresses from its store and cannot connect.",
     report='https://github.com/pytorch/pytorch/issues/150916',
     retire_when='torch keeps the attempts apart in its store.',
+    swaps={'torch.distributed.rendezvous': '_create_c10d_store'},
 )
 
 
 @PATCH.wraps('swift.utils.torch_utils:init_process_group')
-def keys_of_this_attempt(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def keys_of_this_attempt(original: Original[None], *args: object, **kwargs: object) -> None:
     if not attempt.may_be_repeated():
         return original(*args, **kwargs)
     from torch.distributed import PrefixStore

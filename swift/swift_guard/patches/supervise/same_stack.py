@@ -1,39 +1,34 @@
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
-from swift_guard import settings
+from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster import identity, node_facts
 from swift_guard.device.accelerator import local_rank
-from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
 from swift_guard.patching import Patch
+from swift_guard.upstream import Json, Original, Pipeline, T
 
 PATCH = Patch(
-    'same-stack',
     fault='Nodes that run different library versions, patches or settings start anyway, and then hang or diverge.',
     retire_when='ms-swift compares its nodes.',
 )
 # These change what a rank computes, or which collectives it enters.
 _MUST_AGREE = (
-    settings.LORA_FLAGS,
-    settings.FUSED_PADDING,
-    settings.STORE_TOKENS,
-    settings.RESUME,
-    settings.LEAN_HEAD,
-    settings.PRECOMPUTE_REFERENCE,
+    *(settings.LORA_FLAGS, settings.FUSED_PADDING, settings.STORE_TOKENS, settings.RESUME),
+    *(settings.LEAN_HEAD, settings.PRECOMPUTE_REFERENCE),
 )
 
 
 @PATCH.wraps('swift.pipelines.base:SwiftPipeline.main')
-def compare_nodes(original: Callable[..., Any], self: Any) -> Any:
+def compare_nodes(original: Original[T], self: Pipeline) -> T:
     if local_rank() == 0:
         with node_facts.answers() as answers:
             _compare(answers)
     return original(self)
 
 
-def _compare(answers: list[dict[str, Any]]) -> None:
+def _compare(answers: list[Json]) -> None:
+    _compare_settings(answers)
     patches = sorted({name for answer in answers for name in answer['patches']})
     ours = _differences(answers, ['swift-guard'], lambda answer, name: answer['versions'][name])
     ours += _differences(answers, patches, lambda answer, name: 'on' if name in answer['patches'] else 'off')
@@ -46,10 +41,9 @@ def _compare(answers: list[dict[str, Any]]) -> None:
         )
     if others and identity.is_rank_zero():
         logger.warning(f'The nodes run different library versions.\n{others}')
-    _compare_settings(answers)
 
 
-def _compare_settings(answers: list[dict[str, Any]]) -> None:
+def _compare_settings(answers: list[Json]) -> None:
     def differences(names: list[str]) -> str:
         return _differences(answers, names, lambda answer, name: str(answer.get('settings', {}).get(name)))
 
@@ -59,14 +53,12 @@ def _compare_settings(answers: list[dict[str, Any]]) -> None:
         logger.warning(f'The nodes have different settings.\n{found}')
 
 
-def _differences(answers: list[dict[str, Any]], names: list[str], value_of: Callable[[Any, str], str]) -> str:
+def _differences(answers: list[Json], names: list[str], value_of: Callable[[Json, str], str]) -> str:
     lines = []
     for name in names:
         nodes: dict[str, dict[str, None]] = defaultdict(dict)
         for answer in answers:
             nodes[value_of(answer, name)][answer['node']] = None
         if len(nodes) > 1:
-            lines.append(
-                f'  {name}: ' + '; '.join(f'{value} for {", ".join(on)}' for value, on in nodes.items()) + '\n'
-            )
+            lines.append(f'  {name}: ' + '; '.join(f'{text} for {", ".join(on)}' for text, on in nodes.items()) + '\n')
     return ''.join(lines)

@@ -1,17 +1,20 @@
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 from swift_guard.patching import Patch
 from swift_guard.supervise import rank_monitor, samples, shared_state
+from swift_guard.upstream import TRAINER, Arguments, Batch, Dataset, Original, Pipeline, T, Template, Trainer
 
 PATCH = Patch(
-    'watchdog',
     fault='A hung job waits in silence for 208 days, and a crash leaves every rank with an error of its own or none, '
     'so nobody can tell which one failed.',
     report='https://github.com/modelscope/ms-swift/issues/8081',
     retire_when='ms-swift detects hangs and reports the first failure.',
+    needs={'swift.megatron.pipelines.train.sft:MegatronSft': 'prepare_trainer'},
+    outside=dict.fromkeys(
+        ('same-stack', 'output-dir-check', 'whole-checkpoints', 'checkpoint-checksums', 'attention-errors'),
+        'what these wait for or raise is watched too',
+    ),
 )
-_TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
 
 
 @PATCH.wraps(
@@ -19,14 +22,14 @@ _TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
     'swift.megatron.pipelines.train.rlhf:megatron_rlhf_main',
     'swift.megatron.pipelines.train.pretrain:megatron_pretrain_main',
 )
-def watch_from_the_start(original: Callable[..., Any], args: Any = None) -> Any:
+def watch_from_the_start(original: Original[T], args: object = None) -> T:
     """Parsing the flags already joins the process group, where jobs can hang too."""
     with rank_monitor.watched():
         return original(args)
 
 
 @PATCH.wraps('swift.pipelines.base:SwiftPipeline.main')
-def watch_the_run(original: Callable[..., Any], self: Any) -> Any:
+def watch_the_run(original: Original[T], self: Pipeline) -> T:
     if not hasattr(self, 'prepare_trainer'):  # not a Megatron training
         return original(self)
     with rank_monitor.watched():
@@ -36,21 +39,21 @@ def watch_the_run(original: Callable[..., Any], self: Any) -> Any:
         return original(self)
 
 
-@PATCH.wraps(f'{_TRAINER}.__init__')
-def loading(original: Callable[..., None], self: Any, args: Any, template: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.__init__')
+def loading(original: Original[None], self: Trainer, args: Arguments, template: Template) -> None:
     rank_monitor.enter(shared_state.LOADING)
     original(self, args, template)
 
 
-@PATCH.wraps(f'{_TRAINER}.train')
-def training(original: Callable[..., None], self: Any, train_dataset: Any, val_dataset: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.train')
+def training(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
     rank_monitor.enter(shared_state.FIRST_STEP)
     with rank_monitor.noting_errors():
         original(self, train_dataset, val_dataset)
 
 
-@PATCH.wraps(f'{_TRAINER}.run_train_step')
-def stepping(original: Callable[..., bool], self: Any, train_data_iterator: Any, val_data_iterator: Any) -> bool:
+@PATCH.wraps(f'{TRAINER}.run_train_step')
+def stepping(original: Original[bool], self: Trainer, train_data_iterator: object, val_data_iterator: object) -> bool:
     if rank_monitor.shared:
         rank_monitor.shared.step = self.state.iteration + 1
     samples.show()
@@ -59,21 +62,21 @@ def stepping(original: Callable[..., bool], self: Any, train_data_iterator: Any,
     return more
 
 
-@PATCH.wraps(f'{_TRAINER}.evaluate')
-def evaluating(original: Callable[..., Any], self: Any, val_data_iterator: Any) -> Any:
+@PATCH.wraps(f'{TRAINER}.evaluate')
+def evaluating(original: Original[T], self: Trainer, val_data_iterator: object) -> T:
     with rank_monitor.phase(shared_state.EVALUATING):
         return original(self, val_data_iterator)
 
 
-@PATCH.wraps(f'{_TRAINER}.save_checkpoint')
-def saving(original: Callable[..., None], self: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.save_checkpoint')
+def saving(original: Original[None], self: Trainer) -> None:
     samples.show()
     with rank_monitor.phase(shared_state.SAVING):
         original(self)
 
 
-@PATCH.wraps(f'{_TRAINER}.call_event')
-def calling_back(original: Callable[..., None], self: Any, event: str, **kwargs: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.call_event')
+def calling_back(original: Original[None], self: Trainer, event: str, **kwargs: object) -> None:
     """An upload, say, moves bytes and no micro-batches."""
     if not rank_monitor.shared or rank_monitor.shared.read('phase') not in shared_state.STEADY:
         return original(self, event, **kwargs)
@@ -81,18 +84,20 @@ def calling_back(original: Callable[..., None], self: Any, event: str, **kwargs:
         original(self, event, **kwargs)
 
 
-@PATCH.wraps(f'{_TRAINER}.finalize_training')
-def finishing(original: Callable[..., None], self: Any) -> None:
+@PATCH.wraps(f'{TRAINER}.finalize_training')
+def finishing(original: Original[None], self: Trainer) -> None:
     rank_monitor.enter(shared_state.FINISHING)
     original(self)
 
 
-@PATCH.wraps(f'{_TRAINER}._create_dataloader')
-def remember_rows(original: Callable[..., Any], self: Any, dataset: Any, batch_sampler: Any) -> Any:
+@PATCH.wraps(f'{TRAINER}._create_dataloader')
+def remember_rows(original: Original[T], self: Trainer, dataset: Dataset, batch_sampler: object) -> T:
     return original(self, dataset, samples.RememberingSampler(batch_sampler) if rank_monitor.shared else batch_sampler)
 
 
-@PATCH.wraps(f'{_TRAINER}.cyclic_iter')
-def show_each_batch(original: Callable[..., Any], self: Any, iterable: Any, use_origin_cyclic: bool = False) -> Any:
+@PATCH.wraps(f'{TRAINER}.cyclic_iter')
+def show_each_batch(
+    original: Original[Iterator[Batch]], self: Trainer, iterable: object, use_origin_cyclic: bool = False
+) -> Iterator[Batch]:
     batches = original(self, iterable, use_origin_cyclic)
     return samples.shown(batches, iterable, self.template.tokenizer) if rank_monitor.shared else batches

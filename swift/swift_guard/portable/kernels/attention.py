@@ -11,11 +11,12 @@ from torch import Tensor
 
 from swift_guard.portable.kernels import context_parallel
 from swift_guard.portable.support import refuse
+from swift_guard.upstream import ProcessGroup
 
 
 class SplitAlongDim:
     @staticmethod
-    def apply(x: Tensor, dim: int, sizes: int | Sequence[int]) -> tuple[Tensor, ...]:
+    def apply(x: Tensor, dim: int, sizes: int | list[int]) -> tuple[Tensor, ...]:
         return torch.split(x, sizes, dim)
 
 
@@ -34,14 +35,14 @@ class DotProductAttention(torch.nn.Module):
         sequence_parallel: bool = False,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         tp_size: int = 1,
-        tp_group: Any = None,
+        tp_group: ProcessGroup | None = None,
         layer_number: int | None = None,
         attention_type: str = 'self',
-        cp_group: Any = None,
+        cp_group: ProcessGroup | None = None,
         cp_global_ranks: Sequence[int] | None = None,
-        cp_stream: Any = None,
+        cp_stream: object = None,
         cp_comm_type: str = 'p2p',
-        **native_options: Any,
+        **native_options: object,
     ) -> None:
         """Head counts and sizes are accepted for upstream's sake; `forward` reads them from its inputs."""
         super().__init__()
@@ -49,7 +50,7 @@ class DotProductAttention(torch.nn.Module):
             refuse(f'The attention option {next(iter(native_options))}')
         if cp_comm_type == 'a2a+p2p':
             refuse('Hierarchical context parallelism')
-        self.cp_group = cp_group
+        self.cp_group: Any = cp_group
         self.attention_dropout = attention_dropout
         self.attn_mask_type = attn_mask_type
         self.qkv_format = qkv_format
@@ -67,13 +68,13 @@ class DotProductAttention(torch.nn.Module):
         *,
         attn_mask_type: str | None = None,
         qkv_format: str | None = None,
-        cu_seqlens_q: Tensor | None = None,
-        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q: Any = None,
+        cu_seqlens_kv: Any = None,
         max_seqlen_q: int | None = None,
         max_seqlen_kv: int | None = None,
         core_attention_bias: Tensor | None = None,
         core_attention_bias_type: str = 'no_bias',
-        **native_options: Any,
+        **native_options: object,
     ) -> Tensor:
         # On an NPU upstream gives the same boundaries again as the padded ones.
         no_change = {'cu_seqlens_q_padded': cu_seqlens_q, 'cu_seqlens_kv_padded': cu_seqlens_kv}
@@ -91,9 +92,8 @@ class DotProductAttention(torch.nn.Module):
                 if max_seqlen_q and self._has_varlen_kernel(query, value, dropping):
                     lengths = (cu_seqlens_q, cu_seqlens_kv, int(max_seqlen_q), int(max_seqlen_kv or max_seqlen_q))
                     flash = torch.ops.aten._flash_attention_forward
-                    return flash(query, key, value, *lengths, 0.0, causal, False, scale=self.softmax_scale)[0].flatten(
-                        1
-                    )
+                    output = flash(query, key, value, *lengths, 0.0, causal, False, scale=self.softmax_scale)[0]
+                    return output.flatten(1)
                 return self._attend_packed(query, key, value, cu_seqlens_q, cu_seqlens_kv, causal)
             if self.cp_group is not None:
                 key, value = (self._whole_sequences(x, layout) for x in (key, value))
@@ -107,20 +107,13 @@ class DotProductAttention(torch.nn.Module):
     def _has_varlen_kernel(self, query: Tensor, value: Tensor, dropping: bool) -> bool:
         """torch's own flash attention takes all sequences in one call, and leaves their bounds on the device."""
         size, plain = query.shape[-1], not dropping and self.cp_group is None and max(self.window_size or [0]) <= 0
-        fits = (
-            query.device.type == 'cuda'
-            and query.element_size() == 2
-            and size == value.shape[-1]
-            and size % 8 == 0
-            and size <= 256
-        )
-        return plain and fits and torch.cuda.get_device_capability()[0] in (8, 9)
+        fits = query.element_size() == 2 and size == value.shape[-1] and size % 8 == 0 and size <= 256
+        return plain and fits and query.device.type == 'cuda' and torch.cuda.get_device_capability()[0] in (8, 9)
 
     def _whole_sequences(self, x: Tensor, layout: str) -> Tensor:
         tokens = layout.index('s')
-        return context_parallel.in_order(context_parallel.gather(x.movedim(tokens, 0), self.cp_group)).movedim(
-            0, tokens
-        )
+        gathered = context_parallel.gather(x.movedim(tokens, 0), self.cp_group)
+        return context_parallel.in_order(gathered).movedim(0, tokens)
 
     def _query_positions(self, query: Tensor) -> Tensor:
         if self.cp_group is None:
@@ -164,13 +157,10 @@ class DotProductAttention(torch.nn.Module):
         # With enable_gqa, devices other than the CPU can fall back to holding the whole score matrix.
         copies = 1 if query.is_cpu else query.shape[2] // key.shape[2]
         key, value = (x.repeat_interleave(copies, dim=2) if copies > 1 else x for x in (key, value))
+        dropout, grouped = self.attention_dropout if self.training else 0.0, query.shape[2] != key.shape[2]
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         output = F.scaled_dot_product_attention(
-            *(x.transpose(1, 2) for x in (query, key, value)),
-            attn_mask=mask,
-            dropout_p=self.attention_dropout if self.training else 0.0,
-            is_causal=causal and mask is None,
-            scale=self.softmax_scale,
-            enable_gqa=query.shape[2] != key.shape[2],
+            query, key, value, mask, dropout, causal and mask is None, scale=self.softmax_scale, enable_gqa=grouped
         )
         return output.transpose(1, 2).flatten(2)
 

@@ -3,10 +3,10 @@
 Megatron cuts a sequence into two chunks a rank, and gives rank r the r-th from the front and the r-th from the back.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from swift_guard.upstream import ProcessGroup
 
 
 def positions(local_length: int, rank: int, ranks: int, device: torch.device) -> Tensor:
@@ -15,7 +15,7 @@ def positions(local_length: int, rank: int, ranks: int, device: torch.device) ->
     return torch.cat([chunks[rank], chunks[-1 - rank]])
 
 
-def gather(tokens: Tensor, group: Any) -> Tensor:
+def gather(tokens: Tensor, group: ProcessGroup) -> Tensor:
     """[tokens, ...] in, [tokens, ranks, ...] out. Each rank gets the summed gradient of its own part."""
     # Not at the top: Megatron imports this package while it is itself being imported.
     from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region

@@ -71,10 +71,8 @@ def chunk_gated_delta_rule(
         q, k = l2norm(q), l2norm(k)
     lengths = _lengths(q, cu_seqlens)
     gaps = [-length % CHUNK for length in lengths]  # a token of zeros leaves the state as it is
-    chunked = (
-        _spread(x, lengths, gaps).float().unflatten(1, (-1, CHUNK)) for x in (q, k, v, g[..., None], beta[..., None])
-    )
-    q32, *others = (x.permute(1, 0, 3, 2, 4).contiguous() for x in chunked)
+    spread = (_spread(x, lengths, gaps).float() for x in (q, k, v, g[..., None], beta[..., None]))
+    q32, *others = (x.unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4).contiguous() for x in spread)
     output = _delta_rule(q32 * q.shape[-1] ** -0.5, *others, chunks=[-(-length // CHUNK) for length in lengths])
     return _close_up(output.permute(1, 0, 3, 2, 4).flatten(1, 2), lengths, gaps).to(v.dtype), None
 

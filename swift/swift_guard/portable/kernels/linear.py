@@ -17,6 +17,7 @@ from swift_guard.portable.kernels.experts import grouped_linear
 from swift_guard.portable.kernels.module import CheckpointCompatibleModule
 from swift_guard.portable.kernels.norm import norm_parameter, normalize
 from swift_guard.portable.support import refuse
+from swift_guard.upstream import Json, ProcessGroup
 
 
 def _mark_sharded(parameter: Parameter, dim: int) -> None:
@@ -25,6 +26,8 @@ def _mark_sharded(parameter: Parameter, dim: int) -> None:
 
 class _ShardedWeights(CheckpointCompatibleModule):
     marks_its_parameters = True
+    weight: Parameter
+    bias: Tensor
 
     def __init__(
         self,
@@ -36,15 +39,15 @@ class _ShardedWeights(CheckpointCompatibleModule):
         return_bias: bool = False,
         parallel_mode: str | None = None,
         sequence_parallel: bool = False,
-        tp_group: Any = None,
+        tp_group: ProcessGroup | None = None,
         tp_size: int = 1,
-        init_method: Callable[[Tensor], Any] | None = None,
+        init_method: Callable[[Tensor], object] | None = None,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         rng_tracker_name: str | None = None,
         params_dtype: torch.dtype | None = None,
-        device: Any = None,
+        device: torch.device | None = None,
         ub_name: str | None = None,
-        **native_options: Any,
+        **native_options: object,
     ) -> None:
         super().__init__()
         if requested := [name for name, value in native_options.items() if value]:
@@ -59,7 +62,7 @@ class _ShardedWeights(CheckpointCompatibleModule):
         self.return_bias = return_bias
         self.ub_name = ub_name
 
-        placement = {'dtype': params_dtype, 'device': device}
+        placement: Json = {'dtype': params_dtype, 'device': device}
         stream = (rng_tracker_name,) if rng_tracker_name else ()
         for suffix in suffixes:
             weight = Parameter(torch.empty(self.out_features, self.in_features, **placement))
@@ -82,7 +85,7 @@ class _ShardedWeights(CheckpointCompatibleModule):
         if self.marks_its_parameters and self.parallel_mode == 'column':
             _mark_sharded(bias, dim=0)
         elif self.marks_its_parameters and self.parallel_mode == 'row':
-            bias.sequence_parallel = self.sequence_parallel
+            vars(bias).update(sequence_parallel=self.sequence_parallel)
         return bias
 
     def _bias_to_add(self, suffix: str = '') -> Tensor | None:
@@ -112,7 +115,7 @@ class Linear(_ShardedWeights):
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
         super().__init__([''], in_features, out_features, **options)
 
-    def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Any:
+    def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> object:
         output = self._project(x)
         return (output, self.bias) if self.return_bias else output
 
@@ -146,7 +149,7 @@ class LayerNormLinear(_ShardedWeights):
             if name in self._parameters:
                 self._parameters[name] = self._parameters.pop(name)
 
-    def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Any:
+    def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> object:
         normalized = normalize(x, self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
         outputs = [self._project(normalized)]
         if self.return_bias:
@@ -171,11 +174,10 @@ class GroupedLinear(_ShardedWeights):
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
         """Megatron calls this on every load. Without FP8 there is no metadata."""
 
-    def forward(self, x: Tensor, m_splits: Sequence[int], is_first_microbatch: bool | None = None) -> Any:
+    def forward(self, x: Tensor, m_splits: Sequence[int], is_first_microbatch: bool | None = None) -> object:
         experts = [str(expert) for expert in range(self.num_gemms)]
-        output = grouped_linear(
-            x.reshape(-1, self.in_features), [getattr(self, f'weight{n}') for n in experts], m_splits
-        )
+        weights = [getattr(self, f'weight{expert}') for expert in experts]
+        output = grouped_linear(x.reshape(-1, self.in_features), weights, m_splits)
         if self.use_bias and not self.return_bias:
             runs = zip(output.split(list(m_splits)), map(self._bias_to_add, experts), strict=True)
             output = torch.cat([run + bias for run, bias in runs])

@@ -1,5 +1,3 @@
-from typing import Any
-
 import torch
 
 
@@ -9,5 +7,5 @@ class CheckpointCompatibleModule(torch.nn.Module):
     def get_extra_state(self) -> torch.Tensor:
         return torch.empty(0, dtype=torch.uint8)
 
-    def set_extra_state(self, state: Any) -> None:
+    def set_extra_state(self, state: object) -> None:
         """The entry holds only FP8 scales, which are of no use here."""

@@ -39,7 +39,7 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_c
 
 def norm_parameter(size: int, value: float, sequence_parallel: bool, **placement: Any) -> Parameter:
     parameter = Parameter(torch.full((size,), value, **placement))
-    parameter.sequence_parallel = sequence_parallel
+    vars(parameter).update(sequence_parallel=sequence_parallel)
     return parameter
 
 
@@ -53,7 +53,7 @@ class _Norm(CheckpointCompatibleModule):
         sequence_parallel: bool = False,
         zero_centered_gamma: bool = False,
         params_dtype: torch.dtype | None = None,
-        device: Any = None,
+        device: torch.device | None = None,
         hidden_size: int = 0,  # the older name
     ) -> None:
         super().__init__()

@@ -2,17 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from swift_guard.upstream import Json, T
+
 BATCH_ELEMENTS = 1 << 25
 FusedSGD = torch.optim.SGD
 
 
-def multi_tensor_applier(operation: Callable[..., Any], overflow: Tensor, tensors: Any, *args: Any) -> Any:
+def multi_tensor_applier(operation: Callable[..., T], overflow: Tensor, tensors: object, *args: object) -> T:
     return operation(tensors, *args)
 
 
@@ -35,7 +37,7 @@ def multi_tensor_scale(tensors: Sequence[Sequence[Tensor]], scale: float) -> Non
         torch.mul(source, scale, out=destination)
 
 
-def _adam(masters: list[Tensor], grads: list[Tensor], moments: list[list[Tensor]], group: Any, adam_w: bool) -> None:
+def _adam(masters: list[Tensor], grads: list[Tensor], moments: list[list[Tensor]], group: Json, adam_w: bool) -> None:
     """In place, on fp32 tensors, with torch's fused kernel where the device has one."""
     from torch.optim.adam import adam
 
@@ -45,10 +47,10 @@ def _adam(masters: list[Tensor], grads: list[Tensor], moments: list[list[Tensor]
     steps = torch.full((len(masters),), group['step'] - 1.0, device=device if fused else 'cpu').unbind()
     options = {name: group[name] for name in ('lr', 'weight_decay', 'eps')}
     options.update(beta1=beta1, beta2=beta2, decoupled_weight_decay=adam_w, amsgrad=False, maximize=False)
-    adam(masters, grads, *moments, [], list(steps), foreach=False, fused=fused, **options)
+    adam(masters, grads, moments[0], moments[1], [], list(steps), foreach=False, fused=fused, **options)
 
 
-def _join_master(rounded: Tensor, remainder: Tensor) -> Tensor:
+def _joined(rounded: Tensor, remainder: Tensor) -> Tensor:
     return ((rounded.view(torch.int16).int() << 16) + remainder.int()).view(torch.float32)
 
 
@@ -75,7 +77,7 @@ class FusedAdam(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: Iterable[Tensor],
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -149,7 +151,7 @@ class FusedAdam(torch.optim.Optimizer):
                     param.decoupled_grad = None
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
@@ -171,9 +173,7 @@ class FusedAdam(torch.optim.Optimizer):
             param if param.dtype == torch.float32 else state.get('master_param', param)
             for param, state in zip(params, states, strict=True)
         ]
-        masters = [
-            s.float() if s.is_floating_point() else _join_master(p, s) for p, s in zip(params, stored, strict=True)
-        ]
+        masters = [s.float() if s.is_floating_point() else _joined(p, s) for p, s in zip(params, stored, strict=True)]
         moments = {name: [state[name].float() for state in states] for name in ('exp_avg', 'exp_avg_sq')}
         grads = [self._grad(param).float().contiguous() for param in params]
         _adam(masters, grads, list(moments.values()), group, self.adam_w_mode)

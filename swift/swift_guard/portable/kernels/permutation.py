@@ -38,7 +38,5 @@ def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Ten
 def moe_sort_chunks_by_index_with_probs(
     inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return (
-        moe_sort_chunks_by_index(inp, split_sizes, sorted_index),
-        moe_sort_chunks_by_index(probs, split_sizes, sorted_index),
-    )
+    rows, weights = (moe_sort_chunks_by_index(each, split_sizes, sorted_index) for each in (inp, probs))
+    return rows, weights

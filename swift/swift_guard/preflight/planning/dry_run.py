@@ -5,14 +5,14 @@ import itertools
 import os
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
-from swift_guard.cluster import barrier
-from swift_guard.patching.temporary import swapped
+from swift_guard.patching import swapped
 from swift_guard.preflight import forks
 from swift_guard.preflight.job import PP, Job
 from swift_guard.preflight.planning import inventory
 from swift_guard.preflight.sandbox import Sandbox, for_the_portable_backend, switch_off
+from swift_guard.upstream import Arguments, Model, ProcessGroup, Trainer, torch
 
 _ROWS = range(10**7)  # stands in for a dataset, of which only the length is asked
 
@@ -21,7 +21,7 @@ class _Reached(Exception):
     """Nothing was refused on the way here."""
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
@@ -29,27 +29,18 @@ def _join_a_fake_process_group(job: Job, rank: int) -> None:
     import torch.distributed as dist
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    sizes = {'WORLD_SIZE': job.world_size, 'LOCAL_WORLD_SIZE': job.ranks_per_node}
-    places = {'RANK': rank, 'LOCAL_RANK': rank % job.ranks_per_node}
-    os.environ.update({name: str(value) for name, value in {**sizes, **places}.items()})
+    os.environ.update(job.rank_variables(rank))
     dist.init_process_group('fake', store=FakeStore(), rank=rank, world_size=job.world_size)
     new_group = dist.new_group
 
-    def gather_own(gathered: list[Any], own: Any, group: Any = None) -> None:
+    def gather_own(gathered: list[object], own: object, group: ProcessGroup | None = None) -> None:
         gathered[:] = [own] * len(gathered)
 
-    vars(dist).update(
-        new_group=lambda ranks=None, **_: new_group(ranks),
-        all_gather_object=gather_own,
-        all_reduce=_nothing,
-        broadcast=_nothing,
-        barrier=_nothing,
-    )
-    barrier.world_size = lambda: 1
+    vars(dist).update(new_group=lambda ranks=None, **_: new_group(ranks), all_gather_object=gather_own)
+    vars(dist).update(all_reduce=_nothing, broadcast=_nothing, barrier=_nothing)
 
 
 def _leave_out_the_weights() -> None:
-    import torch
     from mcore_bridge.bridge import GPTBridge
     from mcore_bridge.model.mm_gpts.utils import HuggingFaceVit
     from swift.megatron.trainers import base, rlhf_mixin
@@ -57,7 +48,7 @@ def _leave_out_the_weights() -> None:
 
     build_tower = HuggingFaceVit.__init__
 
-    def build_tower_on_meta(*args: Any, **kwargs: Any) -> None:
+    def build_tower_on_meta(*args: object, **kwargs: object) -> None:
         with torch.device('meta'):
             build_tower(*args, **kwargs)
 
@@ -69,7 +60,7 @@ def _leave_out_the_weights() -> None:
     utils.logger.info = _nothing
 
 
-def _arguments(job: Job) -> Any:
+def _arguments(job: Job) -> Arguments:
     """With the job's own flags, whichever kernels they need."""
     from swift_guard.portable import support
 
@@ -88,14 +79,12 @@ def _only_refusals() -> Iterator[None]:
             raise
 
 
-def _start_a_step(trainer: Any) -> None:
+def _start_a_step(trainer: Trainer) -> None:
     """Some rules are checked only by the schedule, the collator or a layer's forward pass."""
-    import torch
-
     args, batches = trainer.args, []
     turns = [{'role': 'user', 'content': 'a'}, {'role': 'assistant', 'content': 'b'}]
 
-    def stop_with_a_batch(data_iterator: Any, model: Any) -> None:
+    def stop_with_a_batch(data_iterator: object, model: Model) -> NoReturn:
         with _only_refusals():
             if args.task_type == 'causal_lm' and args.rlhf_type in (None, 'dpo'):
                 rejected = {'rejected_response': 'c'} if args.rlhf_type else {}

@@ -16,6 +16,7 @@ from swift_guard.preflight.job import CP, EP, ETP, FIRST, LAST, PP, TP, VPP, Job
 from swift_guard.preflight.planning import dry_run, memory
 from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.sandbox import Sandbox
+from swift_guard.upstream import Json
 
 MAX_LISTED, MAX_BUILT, MAX_CHANGES = 3, 9, 4
 _RECOMPUTE = {'recompute_granularity': 'full', 'recompute_method': 'uniform', 'recompute_num_layers': 1}
@@ -36,7 +37,7 @@ class Options:
 
 @dataclass
 class Alternative:
-    flags: dict[str, Any]
+    flags: Json
     variables: list[str]
     peak: int
 
@@ -55,10 +56,10 @@ def longest_that_fits(stages: list[Stage], options: Options, device: int) -> int
     return bisect.bisect_right(range(1, stages[0].args.seq_length + 1), device, key=peak_at)
 
 
-def _moves(job: Job, stages: list[Stage]) -> list[list[tuple[float, dict[str, Any]]]]:
+def _moves(job: Job, stages: list[Stage]) -> list[list[tuple[float, Json]]]:
     """For each thing that can change, its choices with their distance from the job."""
 
-    def larger(name: str, limit: int, **also: Any) -> list[tuple[float, dict[str, Any]]]:
+    def larger(name: str, limit: int, **also: object) -> list[tuple[float, Json]]:
         sizes = [size for size in range(job[name] + 1, limit + 1) if job.world_size % size == 0]
         return [(1 + math.log2(size / job[name]) / 2, {name: size, **also}) for size in sizes[:4]]
 
@@ -69,7 +70,7 @@ def _moves(job: Job, stages: list[Stage]) -> list[list[tuple[float, dict[str, An
         larger(PP, min(job.world_size, stages[0].config.num_layers), **even_stages),
         larger(CP, job.world_size),
         larger(EP, min(job.world_size, stages[0].config.num_moe_experts or 0)),
-        [(1.0, {'sequence_parallel': True})] * (job[TP] > 1),
+        [(1.0, {'sequence_parallel': True})] if job[TP] > 1 else [],
         [(1.25, _RECOMPUTE)],
         [(2.0, _OFFLOAD)],
     ]
@@ -99,14 +100,10 @@ def _guess(stages: list[Stage], job: Job, other: Job) -> list[Stage]:
     return [scaled(stage) for stage in stages]
 
 
-def _candidates(job: Job, stages: list[Stage]) -> Iterator[dict[str, Any]]:
+def _candidates(job: Job, stages: list[Stage]) -> Iterator[Json]:
     moves = [[(d, change) for d, change in choices if _differences(job, change)] for choices in _moves(job, stages)]
-    combined = (
-        combination
-        for count in range(MAX_CHANGES + 1)
-        for chosen in itertools.combinations(moves, count)
-        for combination in itertools.product(*chosen)
-    )
+    subsets = (chosen for count in range(MAX_CHANGES + 1) for chosen in itertools.combinations(moves, count))
+    combined = (combination for chosen in subsets for combination in itertools.product(*chosen))
     for combination in sorted(combined, key=lambda each: sum(distance for distance, _ in each)):
         changes = _differences(job, {name: value for _, change in combination for name, value in change.items()})
         other = job.changed(**changes)
@@ -115,7 +112,7 @@ def _candidates(job: Job, stages: list[Stage]) -> Iterator[dict[str, Any]]:
             yield changes
 
 
-def _differences(job: Job, changes: dict[str, Any]) -> dict[str, Any]:
+def _differences(job: Job, changes: Json) -> Json:
     return {name: value for name, value in changes.items() if job[name] != value}
 
 
@@ -123,7 +120,7 @@ def alternatives(job: Job, stages: list[Stage], own: Options, device: int, sandb
     """Each was built by upstream and counted. With our options they are listed only if they need them."""
     choices = list(dict.fromkeys([own, Options(True, own.precomputed), Options(True, job['rlhf_type'] == 'dpo')]))
     found: list[Alternative] = []
-    settled: list[dict[str, Any]] = []  # refused, or listed: more changes on top of these would add nothing
+    settled: list[Json] = []  # refused, or listed: more changes on top of these would add nothing
     built = 0
     for changes in _candidates(job, stages):
         other = job.changed(**changes)
@@ -136,11 +133,11 @@ def alternatives(job: Job, stages: list[Stage], own: Options, device: int, sandb
         real = dry_run.stages_of([other], sandbox)[0] if changes else stages
         built += 1
         if isinstance(real, Failure):
-            settled += [changes] * (len(changes.keys() - {'sequence_parallel'}) == 1)
+            settled += [changes] if len(changes.keys() - {'sequence_parallel'}) == 1 else []
         elif options := next((each for each in usable if peak_of(real, each) <= device), None):
             added = [variable for variable in options.variables() if variable not in own.variables()]
             found.append(Alternative(changes, added, peak_of(real, options)))
-            settled += [changes] * (not added)
+            settled += [] if added else [changes]
         if len(found) == MAX_LISTED or built == MAX_BUILT:
             break
     return found

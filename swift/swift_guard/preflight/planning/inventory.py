@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
 
 from swift_guard.checkpoint.space import share_of_a_checkpoint
+from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, torch
 
 _FP32 = 4
 
@@ -29,41 +29,38 @@ class Stage:
     host_optimizer: int
     reference: int
     checkpoint: float
-    config: Any  # the plain values of Megatron's config, and of the resolved flags
-    args: Any
+    config: SimpleNamespace  # the plain values of Megatron's config, and of the resolved flags
+    args: SimpleNamespace
 
 
-def _language_model(model: Any) -> Any:
+def _language_model(model: Model) -> Model:
     return getattr(model, 'language_model', model)
 
 
-def layers_of(model: Any) -> list[Any]:
+def layers_of(model: Model) -> list[Model]:
     layers = _language_model(model).decoder.layers
     return [layer for layer in layers if hasattr(layer, 'self_attention') and hasattr(layer, 'mlp')]
 
 
-def _describe(layer: Any) -> Layer:
+def _describe(layer: Model) -> Layer:
     linear = not hasattr(layer.self_attention, 'core_attention')
     return Layer(layer.layer_number, linear_attention=linear, experts=hasattr(layer.mlp, 'experts'))
 
 
-def _bytes(tensors: Iterable[Any]) -> int:
+def _bytes(tensors: Iterable[Tensor | None]) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
-def _elements(param_groups: list[dict[str, Any]]) -> int:
+def _elements(param_groups: list[Json]) -> int:
     return sum(param.numel() for group in param_groups for param in group['params'])
 
 
-def _optimizer_bytes(wrapper: Any, args: Any) -> tuple[int, int]:
+def _optimizer_bytes(wrapper: Optimizer, args: Arguments) -> tuple[int, int]:
     """On the device and on the host. The moments do not exist before the first step."""
-    import torch
-
     if (inner := wrapper.optimizer) is None:
         return 0, 0
-    copies = getattr(wrapper, 'shard_fp32_from_float16_groups', None) or getattr(
-        wrapper, 'fp32_from_float16_groups', ()
-    )
+    unsharded = getattr(wrapper, 'fp32_from_float16_groups', ())
+    copies = getattr(wrapper, 'shard_fp32_from_float16_groups', None) or unsharded
     masters = sum(map(_bytes, copies))
     moments = _FP32 if args.optimizer == 'sgd' else 2 * _FP32
     if hasattr(inner, 'cpu_param_groups'):
@@ -80,13 +77,13 @@ def _optimizer_bytes(wrapper: Any, args: Any) -> tuple[int, int]:
     return masters + _elements(inner.param_groups) * moments, 0
 
 
-def _plain(holder: Any) -> SimpleNamespace:
+def _plain(holder: Config) -> SimpleNamespace:
     kinds = (bool, int, float, str, type(None))
     values = {name: value for name, value in vars(holder).items() if isinstance(value, kinds)}
     return SimpleNamespace(**values, recompute=list(holder.recompute_modules or ()))
 
 
-def take(trainer: Any, args: Any) -> Stage:
+def take(trainer: Trainer, args: Arguments) -> Stage:
     """`args` has the flags that the portable backend had to leave out."""
     models, optimizer = trainer.unwrapped_models, trainer.optimizer
     parameters = [parameter for model in models for parameter in model.parameters()]

@@ -1,9 +1,10 @@
 """The peak memory of one rank. Activations are worked out from what each layer keeps for its backward pass."""
 
 import math
-from typing import Any
+from types import SimpleNamespace
 
 from swift_guard.preflight.planning.inventory import Layer, Stage
+from swift_guard.upstream import Config
 
 _FP32 = 4
 # The device context, library workspaces and the collectives' buffers, and what the caching allocator holds in reserve.
@@ -12,17 +13,17 @@ COMFORTABLE = 0.85  # of a device: real jobs, above all with experts, have neede
 PROCESS_BYTES = 4 << 30  # on the host: a rank's interpreter and libraries
 
 
-def tokens_in_a_micro_batch(args: Any) -> float:
+def tokens_in_a_micro_batch(args: SimpleNamespace) -> float:
     """On one rank, if every sample is as long as it may be. A pack counts both answers of a pair."""
     answers = 2 if args.rlhf_type in ('dpo', 'rm') and not args.packing else 1
     return args.micro_batch_size * answers * args.seq_length / args.context_parallel_size
 
 
-def _sequence_shards(args: Any) -> int:
+def _sequence_shards(args: SimpleNamespace) -> int:
     return args.tensor_model_parallel_size if args.sequence_parallel else 1
 
 
-def _attention_width(layer: Layer, config: Any) -> float:
+def _attention_width(layer: Layer, config: Config) -> float:
     """Elements kept for a token, before tensor parallelism divides them."""
     if layer.linear_attention:
         keys = (config.linear_num_key_heads or 0) * (config.linear_key_head_dim or 0)
@@ -37,7 +38,7 @@ def _attention_width(layer: Layer, config: Any) -> float:
     return projected + rotated + output + 3 * queries * config.attention_output_gate
 
 
-def _mlp_width(layer: Layer, config: Any, args: Any, recomputed: list[str]) -> float:
+def _mlp_width(layer: Layer, config: Config, args: SimpleNamespace, recomputed: list[str]) -> float:
     """Elements kept for a token on one rank. The experts are taken to be evenly loaded."""
     per_unit, tp = 3 if config.gated_linear_unit else 2, args.tensor_model_parallel_size
     if not layer.experts:
@@ -53,7 +54,7 @@ def _mlp_width(layer: Layer, config: Any, args: Any, recomputed: list[str]) -> f
     return routed + shared + 2 * _FP32 / config.element_size * config.num_moe_experts / _sequence_shards(args)
 
 
-def _kept_by(layer: Layer, config: Any, args: Any, recomputed: list[str]) -> float:
+def _kept_by(layer: Layer, config: Config, args: SimpleNamespace, recomputed: list[str]) -> float:
     """Elements a token. Each of the two norms keeps its input and its output."""
     norms = (2 if 'layernorm' in recomputed else 4) * config.hidden_size / _sequence_shards(args)
     attention = _attention_width(layer, config) / args.tensor_model_parallel_size
@@ -62,7 +63,7 @@ def _kept_by(layer: Layer, config: Any, args: Any, recomputed: list[str]) -> flo
     return norms + attention + _mlp_width(layer, config, args, recomputed)
 
 
-def _kept_by_a_chunk(layers: list[Layer], config: Any, args: Any) -> tuple[float, float]:
+def _kept_by_a_chunk(layers: list[Layer], config: Config, args: SimpleNamespace) -> tuple[float, float]:
     """Elements a token: until the backward pass, and for a moment within it."""
     whole = [_kept_by(layer, config, args, []) for layer in layers]
     one_input, together = config.hidden_size / _sequence_shards(args), args.recompute_num_layers or 1
@@ -73,11 +74,11 @@ def _kept_by_a_chunk(layers: list[Layer], config: Any, args: Any) -> tuple[float
     if args.recompute_granularity == 'full':
         return len(layers[:together]) * one_input + sum(whole[together:]), 2 * working
     recomputed = args.recompute if args.recompute_granularity == 'selective' else []
-    recomputed = [*recomputed, *['moe'] * args.moe_layer_recompute]
+    recomputed = [*recomputed, 'moe'] if args.moe_layer_recompute else recomputed
     return sum(_kept_by(layer, config, args, recomputed) for layer in layers), working
 
 
-def _chunks_in_flight(index: int, chunks: int, args: Any) -> int:
+def _chunks_in_flight(index: int, chunks: int, args: SimpleNamespace) -> int:
     """Forward passes whose backward pass is still to come, at the most."""
     stages, later = args.pipeline_model_parallel_size, args.pipeline_model_parallel_size - index - 1
     warm_up = later if chunks == 1 else 2 * later + (chunks - 1) * stages
@@ -112,9 +113,7 @@ def peak(stage: Stage, index: int, *, lean: bool, precomputed: bool) -> dict[str
     """Bytes, by what they are for."""
     activations, logits = activation_bytes(stage, index), logit_bytes(stage, lean)
     parts = {
-        'weights': stage.weights,
-        'gradients': stage.gradients,
-        'optimizer': stage.optimizer,
+        **{name: getattr(stage, name) for name in ('weights', 'gradients', 'optimizer')},
         'activations': activations,
         'logits': logits,
         'reference': 0 if precomputed and stage.args.rlhf_type == 'dpo' else stage.reference,

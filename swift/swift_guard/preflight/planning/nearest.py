@@ -9,8 +9,9 @@ from swift_guard.preflight.forks import Failure
 from swift_guard.preflight.job import CP, EP, ETP, FIRST, LAST, PP, SIZES, TP, VPP, Job
 from swift_guard.preflight.planning import dry_run
 from swift_guard.preflight.sandbox import Sandbox
+from swift_guard.upstream import Json
 
-Changes = list[dict[str, Any]]
+Changes = list[Json]
 MAX_REMEDIES, MAX_TRIES_EACH_WAY, MAX_ROUNDS = 4, 6, 12
 _LAYOUT = (*SIZES.values(), FIRST, LAST, 'pipeline_model_parallel_layout')
 # Upstream's words for a flag, where they are not its name.
@@ -43,14 +44,14 @@ def _named_in(text: str, job: Job) -> list[str]:
     return [*named, *(name for word, names in _ALSO_CALLED.items() if f'_{word}_' in words for name in names)]
 
 
-def _around(value: int, options: Iterable[int]) -> list[list[Any]]:
+def _around(value: int, options: Iterable[int]) -> list[list[object]]:
     ordered = sorted(options)
     return [[each for each in reversed(ordered) if each < value], [each for each in ordered if each > value]]
 
 
 def _proposals(name: str, job: Job, layers: int) -> list[list[Any]]:
     """Lists of values, each nearest first. None leaves the flag out."""
-    value, leave_out = job[name], [[None]] * (name in job.flags)
+    value, leave_out = job[name], [[None]] if name in job.flags else []
     if name in (TP, PP, CP, EP, ETP, 'micro_batch_size'):
         whole = job['global_batch_size'] if name == 'micro_batch_size' else job.world_size
         divisors = [each for each in range(1, min(whole, 4096) + 1) if whole % each == 0]
@@ -73,7 +74,7 @@ def _proposals(name: str, job: Job, layers: int) -> list[list[Any]]:
     return [[1]] if value is None and int in (kind, *typing.get_args(kind)) else []
 
 
-def _with_a_batch_that_divides(job: Job, change: dict[str, Any]) -> dict[str, Any]:
+def _with_a_batch_that_divides(job: Job, change: Json) -> Json:
     """Another layout has another number of replicas."""
     other, batch = job.changed(**change), job['global_batch_size']
     step = max(1, other['micro_batch_size']) * other.data_parallel_size
@@ -97,7 +98,7 @@ def _search(names: list[str], job: Job, failure: Failure, sandbox: Sandbox) -> t
             if not isinstance(outcome, Failure):
                 legal.append(change)
                 continue
-            further += [change] * (outcome.reached > failure.reached)
+            further += [change] if outcome.reached > failure.reached else []
             open_lists.append(entry)
         if not open_lists or len(legal) >= MAX_REMEDIES:
             break

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any
 
 from swift_guard import settings
 from swift_guard.preflight.forks import Failure
@@ -10,6 +9,7 @@ from swift_guard.preflight.job import Job, as_flags
 from swift_guard.preflight.planning import dry_run, fitting, memory, nearest, traps
 from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_the_portable_backend
+from swift_guard.upstream import Json
 
 MAX_FAULTS, SHORT_SAMPLE = 3, 1024
 _WORTH_SUGGESTING = 0.05  # of the peak
@@ -18,7 +18,7 @@ _WORTH_SUGGESTING = 0.05  # of the peak
 @dataclass
 class Fault:
     message: str
-    remedies: list[dict[str, Any]] = field(default_factory=list)
+    remedies: list[Json] = field(default_factory=list)
 
 
 @dataclass
@@ -55,7 +55,7 @@ def check(given: Job, sandbox: Sandbox) -> Checked:
     return Checked(job, [] if faults or isinstance(outcome, Failure) else outcome, faults, warnings)
 
 
-def _suggestions(stages: list[Stage], own: fitting.Options) -> list[dict[str, Any]]:
+def _suggestions(stages: list[Stage], own: fitting.Options) -> list[Json]:
     peak, suggestions = fitting.peak_of(stages, own), []
     for other in (fitting.Options(True, own.precomputed), fitting.Options(own.lean, True)):
         if (saved := peak - fitting.peak_of(stages, other)) > _WORTH_SUGGESTING * peak:
@@ -64,23 +64,18 @@ def _suggestions(stages: list[Stage], own: fitting.Options) -> list[dict[str, An
     return suggestions
 
 
-def _stage_report(stage: Stage, index: int, options: fitting.Options) -> dict[str, Any]:
+def _stage_report(stage: Stage, index: int, options: fitting.Options) -> Json:
     parts = memory.peak(stage, index, **vars(options))
     layers = [layer.number for chunk in stage.chunks for layer in chunk]
     sizes = {'bytes': parts, 'peak': sum(parts.values()), 'host_optimizer_bytes': stage.host_optimizer}
     return {'layers': layers, 'also': stage.parts, **sizes}
 
 
-def make(given: Job, device: str, sandbox: Sandbox) -> dict[str, Any]:
+def make(given: Job, device: str, sandbox: Sandbox) -> Json:
     checked = check(given, sandbox)
     job, stages = checked.job, checked.stages
-    report: dict[str, Any] = {
-        'ok': False,
-        'nodes': job.nodes,
-        'ranks_per_node': job.ranks_per_node,
-        'faults': [vars(fault) for fault in checked.faults],
-        'warnings': checked.warnings,
-    }
+    report: Json = {'ok': False, 'nodes': job.nodes, 'ranks_per_node': job.ranks_per_node}
+    report.update(faults=[vars(fault) for fault in checked.faults], warnings=checked.warnings)
     if checked.faults:
         return report
     on_ascend = bool(sandbox.environment.get('ASCEND_RT_VISIBLE_DEVICES'))

@@ -11,13 +11,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from swift_guard import settings
-from swift_guard.errors import SwiftGuardError
-from swift_guard.patching.temporary import Overlay
+from swift_guard import SwiftGuardError, settings
+from swift_guard.patching import Overlay
 from swift_guard.preflight import forks
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.rehearsal import shrink
 from swift_guard.preflight.sandbox import switch_off
+from swift_guard.upstream import Json, Pipeline, torch
 
 
 def fork_the_checkpoint_helper() -> None:
@@ -33,23 +33,10 @@ def skip_charts() -> None:
     sft.plot_images = lambda *args: None
 
 
-def _rank(job: Job, rank: int, port: int, work: Callable[[Any], Any]) -> Any:
-    import torch
-
+def _rank(job: Job, rank: int, port: int, work: Callable[[Pipeline], None]) -> None:
     torch.set_num_threads(1)  # idle OpenMP threads spin, and there are more ranks than cores
-    node, local_rank = divmod(rank, job.ranks_per_node)
-    variables = {
-        'MASTER_ADDR': '127.0.0.1',
-        'MASTER_PORT': port,
-        'RANK': rank,
-        'LOCAL_RANK': local_rank,
-        'WORLD_SIZE': job.world_size,
-        'LOCAL_WORLD_SIZE': job.ranks_per_node,
-        'NODE_RANK': node,
-        'NNODES': job.nodes,
-        settings.HEARTBEAT_TIMEOUT.name: 600,
-    }
-    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.environ.update(job.rank_variables(rank), MASTER_ADDR='127.0.0.1', MASTER_PORT=str(port))
+    os.environ[settings.HEARTBEAT_TIMEOUT.name] = '600'
     # The parent watches, and a watchdog for each rank would take a good part of a small machine.
     switch_off('watchdog', 'preemption')
     if sys.platform == 'linux':
@@ -61,7 +48,7 @@ def _rank(job: Job, rank: int, port: int, work: Callable[[Any], Any]) -> Any:
     work(job.pipeline(job.pipeline.args_class(**job.flags)))
 
 
-def run(job: Job, work: Callable[[Any], Any], log: Path) -> None:
+def run(job: Job, work: Callable[[Pipeline], None], log: Path) -> None:
     """`work` gets each rank's pipeline."""
     with socket.socket() as probe:
         probe.bind(('127.0.0.1', 0))
@@ -71,10 +58,10 @@ def run(job: Job, work: Callable[[Any], Any], log: Path) -> None:
         raise SwiftGuardError(f'Rank {failure.index} of {job.world_size} failed: {failure.message}')
 
 
-def train(job: Job, output_dir: Path, log: Path, *, saving: bool = True) -> list[dict[str, Any]]:
+def train(job: Job, output_dir: Path, log: Path, *, saving: bool = True) -> list[Json]:
     """What it logged."""
 
-    def main(pipeline: Any) -> None:
+    def main(pipeline: Pipeline) -> None:
         from swift.megatron.trainers.base import BaseMegatronTrainer
 
         if not saving:
@@ -85,9 +72,8 @@ def train(job: Job, output_dir: Path, log: Path, *, saving: bool = True) -> list
     return [json.loads(line) for line in (output_dir / 'logging.jsonl').read_text().splitlines()]
 
 
-def save_random_weights(pipeline: Any, folder: Path, *, adapter: bool) -> None:
+def save_random_weights(pipeline: Pipeline, folder: Path, *, adapter: bool) -> None:
     """Through the bridge, which knows every architecture's names, and its MTP layers."""
-    import torch
     from swift.megatron.model import get_mcore_model
     from swift.megatron.utils import prepare_mcore_model
 

@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from swift_guard import settings
+from swift_guard import SwiftGuardError, settings
 from swift_guard.checkpoint import completion, resume
-from swift_guard.errors import SwiftGuardError
 from swift_guard.preflight import forks
 from swift_guard.preflight.checks import Check
 from swift_guard.preflight.job import FIRST, LAST, SIZES, Job, as_flags
 from swift_guard.preflight.planning import dry_run, plan, traps
 from swift_guard.preflight.rehearsal import ranks, sample, scale, shrink
 from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_the_portable_backend
+from swift_guard.upstream import Json
 
 STEPS, SAVED_STEP, TOLERANCE, MAX_WEIGHT_BYTES = 4, 2, 1e-3, 200 << 20
 MERGED_TOLERANCE = 2e-2
@@ -50,25 +50,18 @@ _EXACT = {
     'lora_dropout': 0.0,
     'train_iters': 2,
 }
-_ONE_RANK = dict.fromkeys(
-    (
-        *SIZES.values(),
-        FIRST,
-        LAST,
-        'pipeline_model_parallel_layout',
-        'microbatch_group_size_per_vp_stage',
-        'account_for_embedding_in_pipeline_split',
-        'account_for_loss_in_pipeline_split',
-        'overlap_param_gather_with_optimizer_step',
-    )
-)
+_ONE_RANK = {
+    **dict.fromkeys((*SIZES.values(), FIRST, LAST, 'pipeline_model_parallel_layout')),
+    **dict.fromkeys(('account_for_embedding_in_pipeline_split', 'account_for_loss_in_pipeline_split')),
+    **dict.fromkeys(('microbatch_group_size_per_vp_stage', 'overlap_param_gather_with_optimizer_step')),
+}
 
 
 def _on_one_rank(job: Job) -> Job:
     return dataclasses.replace(job.changed(**_ONE_RANK), nodes=1, ranks_per_node=1)
 
 
-def _in_a_fork(work: Callable[[], Any], sandbox: Sandbox) -> Any:
+def _in_a_fork(work: Callable[[], object], sandbox: Sandbox) -> Any:
     if isinstance(outcome := forks.run([work], sandbox.log)[0], forks.Failure):
         raise SwiftGuardError(outcome.message)
     return outcome
@@ -90,7 +83,7 @@ def _shrunken(checked: plan.Checked, max_ranks: int, sandbox: Sandbox) -> tuple[
     caches = dict.fromkeys(('MODELSCOPE_CACHE', 'HF_DATASETS_CACHE'), str(sandbox.folder / 'cache'))
     os.environ.update({**_SMALL_MEDIA, **caches})
     job = sandbox.open_model(job.changed(dataset=data, val_dataset=data, model_kwargs=None))
-    return job, [*smaller, 'random weights', *fewer, *shorter, *[f'without {as_flags(replaced)}'] * bool(replaced)]
+    return job, [*smaller, 'random weights', *fewer, *shorter, *([f'without {as_flags(replaced)}'] if replaced else [])]
 
 
 def _write_weights(job: Job, sandbox: Sandbox) -> None:
@@ -104,15 +97,13 @@ def _write_weights(job: Job, sandbox: Sandbox) -> None:
         ranks.run(alone, partial(ranks.save_random_weights, folder=sandbox.folder / 'lora', adapter=True), sandbox.log)
 
 
-def _series(logged: list[dict[str, Any]], name: str) -> list[float]:
+def _series(logged: list[Json], name: str) -> list[float]:
     return [row[name] for row in logged if name in row]
 
 
-def _largest_difference(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> float:
+def _largest_difference(first: list[Json], second: list[Json]) -> float:
     """Relative, in loss or gradient norm, over the steps that both end with."""
-    pairs = [
-        zip(_series(first, name)[::-1], _series(second, name)[::-1], strict=False) for name in ('loss', 'grad_norm')
-    ]
+    pairs = [zip(_series(first, key)[::-1], _series(second, key)[::-1], strict=False) for key in ('loss', 'grad_norm')]
     return max(abs(a - b) / max(abs(b), 1e-12) if math.isfinite(a + b) else math.inf for p in pairs for a, b in p)
 
 
@@ -162,9 +153,9 @@ def _compare(job: Job, sandbox: Sandbox) -> Iterator[Check]:
     yield _agreement('layout', 'a single rank in fp32', _largest_difference(*runs))
 
 
-def perform(given: Job, max_ranks: int | None, sandbox: Sandbox, tell: Callable[[str], None]) -> dict[str, Any]:
+def perform(given: Job, max_ranks: int | None, sandbox: Sandbox, tell: Callable[[str], None]) -> Json:
     checked = plan.check(given, sandbox)
-    report: dict[str, Any] = {'faults': [vars(fault) for fault in checked.faults], 'warnings': checked.warnings}
+    report: Json = {'faults': [vars(fault) for fault in checked.faults], 'warnings': checked.warnings}
     if checked.faults:
         return {'ok': False, **report}
     job, changes = _shrunken(checked, max_ranks or scale.ranks_that_fit(), sandbox)

@@ -13,6 +13,7 @@ from swift_guard.errors import SwiftGuardError
 from swift_guard.preflight.forks import Failure
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.sandbox import Sandbox
+from swift_guard.upstream import Arguments, Row, datasets, swift
 
 ROWS = 64
 _MODES = {'dpo': 'rlhf', 'rm': 'rlhf', 'kto': 'kto'}
@@ -30,15 +31,13 @@ class Sample:
         return str(path)
 
 
-def _first_rows(job: Job, args: Any) -> Iterator[dict[str, Any]]:
-    from datasets import load_from_disk
-    from swift.dataset import load_dataset
-
+def _first_rows(job: Job, args: Arguments) -> Iterator[Row]:
     options = {**args.get_dataset_kwargs(), 'streaming': True, 'interleave_prob': None}
+    load = swift.dataset.load_dataset
     each = -(-ROWS // len([*job['dataset'], *job['cached_dataset']]))
     for flag in ('dataset', 'cached_dataset'):
         for name in (re.sub(r'#\d+$', '', name) for name in job[flag]):
-            rows = load_dataset(name, **options)[0] if flag == 'dataset' else load_from_disk(name)
+            rows = load(name, **options)[0] if flag == 'dataset' else datasets.load_from_disk(name)
             yield from itertools.islice(rows, each)
 
 

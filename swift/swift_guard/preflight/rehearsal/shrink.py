@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from swift_guard.files import read_json
 from swift_guard.preflight.job import ETP, FIRST, LAST, PP, TP, VPP, Job
+from swift_guard.upstream import Config, Json, Model, Tensor
 
 HIDDEN, VOCABULARY, MAX_COPIED_BYTES = 64, 512, 256 << 20
 _WEIGHTS = ('.safetensors', '.bin', '.pt', '.pth', '.gguf', '.index.json')
@@ -19,16 +21,16 @@ _HEAD_SIZES = {
 _TEXT_PARTS = ('text_config', 'llm_config', 'language_config', 'thinker_config')
 
 
-def _merged(defaults: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
+def _merged(defaults: Json, written: Json) -> Json:
     parts = [key for key in written if key.endswith('_config') and written[key] and defaults.get(key)]
     return {**defaults, **written, **{key: _merged(defaults[key], written[key]) for key in parts}}
 
 
-def _text_part(config: dict[str, Any]) -> dict[str, Any]:
+def _text_part(config: Json) -> Json:
     return next((_text_part(config[key]) for key in _TEXT_PARTS if config.get(key)), config)
 
 
-def _towers(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _towers(config: Json) -> Iterator[Json]:
     for key, value in config.items():
         if key in _TEXT_PARTS and value:
             yield from _towers(value)
@@ -45,7 +47,7 @@ def _depths(job: Job, layers: int) -> Iterator[tuple[int, dict[str, int]]]:
         yield sum(sizes.values()) + (job[PP] - len(uneven)) * each * chunks - counted, sizes
 
 
-def _shallow(text: dict[str, Any], job: Job) -> dict[str, int]:
+def _shallow(text: Json, job: Job) -> dict[str, int]:
     """Keeps every kind of layer, and the kind of the last, which MTP copies."""
     layers = text['num_hidden_layers']
     by_layer = {key: value for key, value in text.items() if isinstance(value, list) and len(value) == layers}
@@ -60,7 +62,7 @@ def _shallow(text: dict[str, Any], job: Job) -> dict[str, int]:
     return {}
 
 
-def _narrow_heads(text: dict[str, Any]) -> None:
+def _narrow_heads(text: Json) -> None:
     ropes = [text[key] for key in ('rope_parameters', 'rope_scaling') if text.get(key)]
     rotated = next(filter(None, (each.get('partial_rotary_factor') for each in (*ropes, text))), 1)
     size = text.get('head_dim') or text['hidden_size'] // text['num_attention_heads']
@@ -71,7 +73,7 @@ def _narrow_heads(text: dict[str, Any]) -> None:
             rope['mrope_section'] = [int(text['head_dim'] * rotated) // 2 - 2, 1, 1]
 
 
-def _narrow(text: dict[str, Any], job: Job) -> None:
+def _narrow(text: Json, job: Job) -> None:
     _narrow_heads(text)
     ffn = math.lcm(16, job[TP], job[ETP])
     sizes = {**_HEAD_SIZES, 'hidden_size': math.lcm(HIDDEN, job[TP]), 'vocab_size': VOCABULARY}
@@ -81,7 +83,7 @@ def _narrow(text: dict[str, Any], job: Job) -> None:
         text['qk_head_dim'] = text['qk_nope_head_dim'] + text['qk_rope_head_dim']
 
 
-def _shrink_tower(tower: dict[str, Any], hidden_before: int, hidden: int) -> None:
+def _shrink_tower(tower: Json, hidden_before: int, hidden: int) -> None:
     heads = next(filter(None, map(tower.get, ('num_heads', 'num_attention_heads', 'encoder_attention_heads'))), 1)
     width = next((key for key in ('embed_dim', 'd_model', 'hidden_size') if key in tower), None)
     for key, value in tower.items():
@@ -97,16 +99,14 @@ def _shrink_tower(tower: dict[str, Any], hidden_before: int, hidden: int) -> Non
             tower[key] = hidden
 
 
-def write_config(job: Job, loaded: Any, folder: Path) -> tuple[Job, list[str]]:
+def write_config(job: Job, loaded: Config, folder: Path) -> tuple[Job, list[str]]:
     """With the tokenizer's and the processor's files. `loaded` is the real config, with its defaults filled in."""
     source = Path(job['model'])
     folder.mkdir()
     for path in source.iterdir():
         if path.is_file() and not path.name.endswith(_WEIGHTS) and path.stat().st_size < MAX_COPIED_BYTES:
             shutil.copyfile(path, folder / path.name)
-    config = _merged(
-        json.loads(loaded.to_json_string(use_diff=False)), json.loads((source / 'config.json').read_text())
-    )
+    config = _merged(json.loads(loaded.to_json_string(use_diff=False)), read_json(source / 'config.json') or {})
     config.pop('quantization_config', None)
     text = _text_part(config)
     before = dict(text)
@@ -129,10 +129,10 @@ def fold_the_vocabulary() -> None:
 
     embed, predict = LanguageModelEmbedding.forward, GPTModel._postprocess
 
-    def folded_embed(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+    def folded_embed(self: Model, input_ids: Tensor, *args: object, **kwargs: object) -> Tensor:
         return embed(self, input_ids.fmod(self.config.padded_vocab_size), *args, **kwargs)
 
-    def folded_predict(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def folded_predict(self: Model, *args: object, **kwargs: Any) -> Tensor:
         if kwargs['labels'] is not None and self.config.task_type == 'causal_lm':
             kwargs['labels'].fmod_(self.config.padded_vocab_size)  # -100 stays
         return predict(self, *args, **kwargs)

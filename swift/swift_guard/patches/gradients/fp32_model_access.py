@@ -1,0 +1,31 @@
+from swift_guard.patching import Overlay, Patch, Versions
+from swift_guard.upstream import TRAINER, Model, Original, T, Trainer
+
+PATCH = Patch(
+    fault="In fp32 the trainers crash with \"has no attribute 'module'\", as they expect half precision's wrapper.",
+    retire_when='ms-swift 4.6.0 is the oldest supported.',
+    versions=Versions('ms-swift', '4.5.3', '4.6'),
+)
+_TRAINERS = {
+    '': '',
+    'dpo_': 'DPO',
+    'kto_': 'KTO',
+    'reward_': 'Reward',
+    'embedding_': 'Embedding',
+    'reranker_': 'Reranker',
+}
+
+
+def _as_if_wrapped(model: Model) -> object:
+    inner = model.module
+    return model if hasattr(inner, 'module') else Overlay(model, module=Overlay(inner, module=inner))
+
+
+@PATCH.wraps(*(f'swift.megatron.trainers.{a}trainer:Megatron{b}Trainer.forward_step' for a, b in _TRAINERS.items()))
+def pass_a_view(original: Original[T], self: Trainer, data_iterator: object, model: Model) -> T:
+    return original(self, data_iterator, _as_if_wrapped(model))
+
+
+@PATCH.wraps(f'{TRAINER}._get_param_groups')
+def pass_views(original: Original[T], self: Trainer, model_chunks: list[Model], *args: object, **kwargs: object) -> T:
+    return original(self, [_as_if_wrapped(chunk) for chunk in model_chunks], *args, **kwargs)

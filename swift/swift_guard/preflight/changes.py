@@ -1,0 +1,50 @@
+"""What `data`, `plan` and `rehearse` change and need in upstream. They do so in processes of their own."""
+
+from swift_guard.errors import SwiftGuardError
+from swift_guard.patching import Hooks, fit
+from swift_guard.upstream import PIPELINE, TRAINER
+
+PREPARING = Hooks(
+    'swift-guard data',
+    swaps={PIPELINE: '_save_val_dataset _show_dataset'},
+    needs={
+        PIPELINE: '_prepare_template _prepare_dataset',
+        'swift.arguments': 'BaseArguments',
+        'swift.cli.main': 'parse_yaml_args',
+        'swift.pipelines': 'SwiftSft',
+        'swift.utils': 'parse_args',
+    },
+)
+CHECKING = Hooks(
+    'swift-guard plan',
+    swaps={
+        TRAINER: '_initialize_embedding forward_step save_checkpoint',
+        'swift.arguments:BaseArguments': 'get_model_processor',
+        'swift.megatron.pipelines.train.sft': 'plot_images',
+        'swift.megatron.trainers.base': 'load_mcore_checkpoint',
+        'swift.megatron.trainers.rlhf_mixin': 'load_mcore_checkpoint safe_snapshot_download',
+        'swift.megatron.utils.utils:logger': 'info',
+        'swift.template:Template': 'max_length',
+        'mcore_bridge.bridge:GPTBridge': 'load_weights',
+        'mcore_bridge.model:GPTModel': '_postprocess',
+        'mcore_bridge.model.mm_gpts.utils:HuggingFaceVit': '__init__',
+        'megatron.core.dist_checkpointing.strategies.filesystem_async': 'mp',
+        'megatron.core.models.common.embeddings.language_model_embedding:LanguageModelEmbedding': 'forward',
+        'torch.distributed': 'new_group all_gather_object all_reduce broadcast barrier',
+        'transformers.hf_argparser:HfArgumentParser': 'parse_args_into_dataclasses error?',
+    },
+    needs={
+        **PREPARING.needs,
+        TRAINER: '_prepare_batch',
+        'swift.dataset': 'load_dataset',
+        'swift.megatron.model': 'get_mcore_model',
+        'swift.megatron.utils': 'prepare_mcore_model',
+        'swift.utils': 'parse_args HfConfigFactory.get_text_config',
+        'torch.testing._internal.distributed.fake_pg': 'FakeStore',
+    },
+)
+
+
+def require_fit(hooks: Hooks) -> None:
+    if misfit := fit.misfit(hooks):
+        raise SwiftGuardError(f'{misfit} Install a tested release to use this command. Training does not need it.')

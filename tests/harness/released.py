@@ -1,0 +1,37 @@
+"""One DPO job, stopped by a crash in step 4, as each of our releases stored it. scripts/record_release.py adds one."""
+
+import tarfile
+from pathlib import Path
+
+from tests.harness import ROOT
+from tests.harness.preparing import caches
+from tests.harness.training import EXACT, PRECOMPUTED, RESUMABLE
+
+ARCHIVES = ROOT / 'tests/compatibility/releases'
+WRITTEN_IN = Path('/tmp/swift-guard-release')
+
+
+def flags(folder):
+    job = {'rlhf_type': 'dpo', 'model': folder / 'model', 'model_type': 'qwen3', 'template': 'chatml', 'lr': 1e-4}
+    files = {'dataset': folder / 'pairs.jsonl', 'external_plugins': folder / 'plugin.py', 'output_dir': folder / 'out'}
+    return {**EXACT, **RESUMABLE, **job, **files, 'save_steps': 2, 'save_safetensors': False}
+
+
+def environment(folder):
+    return {
+        **caches(folder / 'cache'),
+        **PRECOMPUTED,
+        'SWIFT_GUARD_RESUME': 'auto',
+        'SWIFT_GUARD_STORE_TOKENS': 'always',
+    }
+
+
+def unpack(archive, folder):
+    """As if it had been written in `folder`. Only its JSON files name their place."""
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter='fully_trusted')
+    for path in folder.rglob('*.json'):
+        path.write_text(path.read_text().replace(str(WRITTEN_IN), str(folder)))
+    (link := folder / 'out/last-checkpoint').unlink()
+    link.symlink_to('checkpoint-2')
+    return folder
