@@ -44,7 +44,8 @@ def misfits(with_megatron: bool = True) -> list[str]:
     if 'all' in settings.DISABLE.get():
         return []
     libraries = (MS_SWIFT, MCORE_BRIDGE, MEGATRON_CORE) if with_megatron else (MS_SWIFT,)
-    return versions.unsupported(*libraries) or fit.misfits([INTERFACES, *_wanted()], with_megatron)
+    declared = [INTERFACES, *_ALWAYS, *_backend(), *(patch for patch in PATCHES if patch.wanted())]
+    return versions.unsupported(*libraries) or fit.misfits(declared, with_megatron)
 
 
 def caution() -> str | None:
@@ -53,6 +54,7 @@ def caution() -> str | None:
 
 def installation_problems() -> list[str]:
     """Why a job started with this interpreter would not run patched."""
+    check_disabled_names()
     problems = misfits()
     if installed_version(MS_SWIFT.distribution) is None:
         problems.append('ms-swift is not installed. Install swift-guard again, with its dependencies.')

@@ -49,16 +49,17 @@ def status(patch: Patch) -> tuple[str, str]:
     for other, reason in patch.requires.items():
         if not other.enabled():
             return 'off', f'It needs {other.name}: {reason}.'
-    if not patch.fault_is_known():
-        return 'not applicable', 'It changes numbers, and the code that had its fault differs from the tested releases.'
     if flaws := misfit(patch):
         return 'does not fit', flaws
+    if not patch.fault_is_known():
+        return 'not applicable', 'It changes numbers, and the code that had its fault differs from the tested releases.'
     if patch.setting and not patch.turned_on():
         return 'off', f'{patch.setting[0].name}={patch.setting[1]} turns it on.'
     note = ' Its upstream code differs from the tested releases.' if differs(patch) else ''
     return 'on', f'It fits {library} {version}.{note}'
 
 
+@gc_paused()
 def caution(patches: Iterable[Patch]) -> str | None:
     """For an ms-swift that fits, and is not one of the tested ones."""
     version = installed_version(MS_SWIFT.distribution) or ''

@@ -59,10 +59,10 @@ def _candidates(module: str, scope: ast.AST, path: list[str], hops: int) -> Iter
         elif isinstance(node, ast.ImportFrom):
             above = _module(module)[1].rsplit('.', node.level - 1)[0] if node.level else ''
             origin = '.'.join(filter(None, (above, node.module)))
-            ours = origin.partition('.')[0] == module.partition('.')[0]
+            within = origin.partition('.')[0] == module.partition('.')[0] and '._C' not in origin
             for alias in (each for each in node.names if (each.asname or each.name) in (name, '*')):
                 inner = [name if alias.name == '*' else alias.name, *rest]
-                yield _find(origin, inner, hops + 1) if ours or alias.name == '*' else None if rest else UNREADABLE
+                yield _find(origin, inner, hops + 1) if within or alias.name == '*' else None if rest else UNREADABLE
     if isinstance(scope, ast.ClassDef):
         yield UNREADABLE if name in _attributes_set_by(scope) else None
         yield from (_find(module, [*ast.unparse(base).split('.'), *path], hops + 1) for base in scope.bases)

@@ -12,7 +12,6 @@ from swift_guard.attention import backends, fa3_layout, operators
 from swift_guard.attention.geometry import Geometry
 from swift_guard.attention.probe import IMPORT_SECONDS, Probe, Result, on_one_node
 from swift_guard.device.accelerator import device_module, device_type
-from swift_guard.patches import check_disabled_names
 from swift_guard.patches.device.backend_check import NO_ACCELERATOR
 from swift_guard.patching import fit
 from swift_guard.preflight import ascend, changes
@@ -32,7 +31,6 @@ def describe_device() -> str:
 
 
 def run_checks(device: str) -> Iterator[Check]:
-    check_disabled_names()
     problems = activation.installation_problems()
     yield Check('installation', 'fault' if problems else 'ok', ' '.join(problems) or 'jobs start patched')
     for warning in () if problems else filter(None, (activation.caution(), fit.misfit(changes.CHECKING))):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.harness.training import BF16, OFFLOAD, resume_flags, train, without
@@ -36,5 +38,5 @@ def test_resume(resumable, tmp_path):
     unbroken = train(flags, tmp_path / 'unbroken')
     resume = resume_flags(flags, unbroken.checkpoint(2))
     stock = train(resume, tmp_path / 'stock', env=OFF)
-    assert 'XX' in stock.job.errors[0]
+    assert re.search(r'in _update_fp32_params_by_new_state.*KeyError: tensor', stock.job.errors[0], re.DOTALL)
     assert train(resume, tmp_path / 'patched').losses == unbroken.losses[2:]

@@ -7,7 +7,7 @@ def test_resume(resumable, tmp_path):
     resume = resume_flags(flags, unbroken.checkpoint(2))
     stock = train(resume, tmp_path / 'stock', ranks=2, env=without('resume-precision-aware'))
     if has_fault('resume-precision-aware'):
-        assert all('XX' in error for error in stock.job.errors), stock.job.errors[0]
+        assert "KeyError: 'padding'" in stock.job.errors[0]
     else:
         assert stock.losses == unbroken.losses[2:]
     assert train(resume, tmp_path / 'patched', ranks=2).losses == unbroken.losses[2:]

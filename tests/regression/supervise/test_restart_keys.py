@@ -1,4 +1,5 @@
 import os
+import re
 import time
 
 import pytest
@@ -14,7 +15,7 @@ def join_and_sum(late_rank):
     from swift.utils import init_process_group
 
     time.sleep(2 * (os.environ['RANK'] == late_rank))
-    init_process_group('gloo', timeout=10)
+    init_process_group('gloo', timeout=6)
     torch.distributed.all_reduce(total := torch.ones(1))
     return total.item()
 
@@ -26,11 +27,11 @@ def test_restarted_ranks_find_each_other(env, succeeds):
     store = TCPStore('127.0.0.1', free_port(), is_master=True)  # as torchrun's, it outlives the ranks
     env = {**env, 'MASTER_PORT': store.port, 'TORCHELASTIC_USE_AGENT_STORE': True, 'TORCHELASTIC_MAX_RESTARTS': 2}
     run_ranks(join_and_sum, None, nodes=2, env=env).succeeded()
-    restarts = (Job(join_and_sum, late_rank, nodes=2, env=env).wait(60 if succeeds else 8) for late_rank in '01')
+    restarts = (Job(join_and_sum, late_rank, nodes=2, env=env).wait(60, grace=1) for late_rank in '01')
     if succeeds:
         assert [job.results for job in restarts] == [[2, 2]] * 2
     else:  # of two ranks only one dials the other
-        assert any(print(job.output) for job in restarts)
+        assert any(re.search('connectFullMesh failed.*Connection refused', job.output) for job in restarts)
 
 
 def test_torchrun_restarts_a_crashed_job_and_it_carries_on(resumable, sft, tmp_path):

@@ -9,7 +9,7 @@ PATCH = Patch(
     "adapter's output gets dropout.",
     retire_when='ms-swift runs a LoRA reference in evaluation mode, as it does a full one.',
     fault_in={'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer': 'null_ref_context'},
-    swaps={'torch.nn.modules.module:Module': 'training'},
+    swaps={'torch.nn.modules.module:Module': 'training?'},
 )
 
 
