@@ -16,7 +16,7 @@ MAX_JSON_BYTES = 16 << 20
 @contextlib.contextmanager
 def drafting(path: Path, draft: Path | None = None) -> Iterator[Path]:
     """The draft, if it exists after the block, takes the file's place in one step."""
-    draft = draft or path.with_name(f'.{uuid.uuid4().hex}.{path.name}')
+    draft = draft or path.with_name(f'.{path.name}.{uuid.uuid4().hex}')
     try:
         yield draft
         if os.path.lexists(draft):

@@ -51,7 +51,7 @@ def test_a_broken_ascend_stack_is_explained(tmp_path):
     checks = {check['name']: check for check in json.loads(result.stdout)['checks']}
     assert result.returncode == 1
     faults = {name for name, check in checks.items() if check['status'] == 'fault'}
-    assert faults == {'torch_npu', 'mindspeed', 'transformer_engine', 'device'}
+    assert faults == {'torch_npu', 'mindspeed', 'transformer_engine', 'device', 'installation'}  # the clone is empty
     assert f'Jobs import release 0.16.0 in {tmp_path / "megatron/core"}' in checks['megatron copies']['detail']
     assert 'libhccl.so' in checks['device']['detail']
 

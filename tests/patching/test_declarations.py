@@ -142,7 +142,9 @@ def rename(monkeypatch):
     source.forget(answers=True)
     read, trees, places = source._module, {}, defaultdict(list)
     monkeypatch.setattr(source, '_module', lambda name: trees.setdefault(name, read(name)))
-    fit.misfits([*PATCHES, *OTHERS])
+    for name in (name for hooks in (*PATCHES, *OTHERS) for name in hooks.required_names()):
+        source.find(name)
+        source.find(f'{name}_nowhere')  # reads the base classes too
     for node in (node for tree, _ in trees.values() if tree for node in ast.walk(tree)):
         for field in ('name', 'asname', 'id', 'attr'):
             if isinstance(word := getattr(node, field, None), str):
@@ -172,7 +174,8 @@ def test_renaming_any_declared_name_is_noticed_and_names_the_patch(rename):
     missed = [
         name for name, hooks in tried if not re.search(f'{hooks.name}.* {name} does not', ''.join(rename(name, hooks)))
     ]
-    assert (missed, len(tried) > 300) == ([], True)
+    assert len(tried) > 300
+    assert not missed, missed
 
 
 def test_the_order_comes_from_the_declarations_alone():

@@ -144,7 +144,7 @@ def test_adam_keeps_an_fp32_master_of_a_bf16_parameter_across_a_reload(remainder
         expected.step()
         state = actual.state_dict()
     stored = actual.get_unscaled_state(param, 'master_param')
-    assert_close(optimizers._join_master(param, stored) if remainders else stored, master)
+    assert_close(optimizers._joined(param, stored) if remainders else stored, master)
     assert_close(param, master.bfloat16())
 
 

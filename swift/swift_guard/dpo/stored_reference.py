@@ -91,5 +91,5 @@ def read(path: Path) -> Table:
 
 def write(path: Path, table: Table) -> None:
     keys, logps = np.array(list(table), dtype='S32'), np.array(list(table.values()), dtype=np.float32)
-    with drafting(path) as draft:
-        np.savez(draft, format_version=FORMAT_VERSION, keys=keys, logps=logps)
+    with drafting(path) as draft, draft.open('wb') as file:
+        np.savez(file, format_version=FORMAT_VERSION, keys=keys, logps=logps)

@@ -64,7 +64,7 @@ def caution(patches: Iterable[Patch]) -> str | None:
     """For an ms-swift that fits, and is not one of the tested ones."""
     version = installed_version(MS_SWIFT.distribution) or ''
     changed = [patch for patch in patches if patch.wanted() and differs(patch)]
-    if not changed and TESTED_RANGE.match() and 'dev' not in version:
+    if not version or (not changed and TESTED_RANGE.match() and 'dev' not in version):
         return None
     names = ', '.join(patch.name for patch in changed) or 'none'
     text = (

@@ -54,7 +54,7 @@ def _candidates(module: str, scope: ast.AST, path: list[str], hops: int) -> Iter
             yield _first(_candidates(module, node, rest, hops)) if rest else node
         elif name in _assigned(node, 'id'):
             yield UNREADABLE
-        elif isinstance(node, ast.Import):
+        elif isinstance(node, ast.Import) and not rest:  # what another library's class has is never declared
             yield from (UNREADABLE for each in node.names if name == (each.asname or each.name.partition('.')[0]))
         elif isinstance(node, ast.ImportFrom):
             above = _module(module)[1].rsplit('.', node.level - 1)[0] if node.level else ''

@@ -72,8 +72,10 @@ def _telling_lines(path: Path, limit: float) -> bytes:
     with binary(path) as stream:
         while len(found) < _SAMPLE_BYTES and limit > 0 and (block := stream.read(_BLOCK) + stream.readline(_BLOCK)):
             limit -= len(block)
-            if not block.isascii() or 0 in block:
-                found += b''.join(line for line in block.splitlines(True) if not line.isascii() or 0 in line)
+            if 0 in block:  # UTF-16 or UTF-32, whose lines do not end with the byte
+                return found + block
+            if not block.isascii():
+                found += b''.join(line for line in block.splitlines(True) if not line.isascii())
     return found
 
 
