@@ -9,7 +9,7 @@ QUICK := device/test_device_placement.py data/test_dataset_once.py attention/tes
 	attention/test_varlen_check.py
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-quick test-previous test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-quick test-previous test-variants test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -43,11 +43,16 @@ test-previous: install
 	$(PREVIOUS)/bin/python -m pip install --quiet ms-swift==4.5.3 -e .
 	PATH=$(abspath $(PREVIOUS))/bin:$$PATH $(PREVIOUS)/bin/python -m pytest -n 2 tests/regression
 
+# The cases that `make test` samples: each loss type, resume, signal and broken kernel.
+test-variants: install
+	$(BIN)/python -m pytest -m long -n 2 tests/data/test_leader_faults.py \
+		$(addprefix tests/,regression checkpoint contracts compatibility cli portable)
+
 test-py312:
 	$(MAKE) test PYTHON=$(PYTHON312) VENV=.venv-py312
 
 matrix: install
-	$(BIN)/python -m pytest -m long -n 2 tests/matrix tests/checkpoint tests/contracts tests/regression
+	$(BIN)/python -m pytest -m long -n 2 tests/matrix
 	$(BIN)/python -m tests.matrix.table
 
 # The full disk needs root.

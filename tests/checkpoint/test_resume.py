@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness import long
 from tests.harness.backends import EVERY_BACKEND, PORTABLE
 from tests.harness.real_te import NEW_TE
 from tests.harness.training import BF16, OFFLOAD, PRECISION_AWARE, RESHARDABLE, resume_flags
@@ -18,10 +19,11 @@ JOBS = {
     'lora-with-dropout': {**BF16, **LORA},
     'lora-with-dropout-tp2-offload': {**BF16, **LORA, **TP2, **OFFLOAD},
 }
+QUICK = ('shuffled', 'moe-ep2', 'lora-with-dropout-tp2-offload')
 
 
 @pytest.mark.parametrize('kernels', EVERY_BACKEND)
-@pytest.mark.parametrize('job', JOBS)
+@pytest.mark.parametrize('job', [job if job in QUICK else long(job) for job in JOBS])
 def test_a_resumed_run_continues_the_unbroken_one(resumable, tiny, backend, tmp_path, job, kernels):
     flags, train = {**resumable, **(tiny('qwen3_moe') if 'moe' in job else {}), **JOBS[job]}, backend(kernels).train
     options = {'ranks': 2, 'env': {'SWIFT_GUARD_LORA_FLAGS': 'apply'}}
@@ -33,7 +35,7 @@ def test_a_resumed_run_continues_the_unbroken_one(resumable, tiny, backend, tmp_
 @pytest.mark.parametrize('kernels', EVERY_BACKEND)
 @pytest.mark.parametrize(
     'saved, resumed',
-    [({}, {}), (RESHARDABLE, TP2), (RESHARDABLE, {'pipeline_model_parallel_size': 2})],
+    [long({}, {}), (RESHARDABLE, TP2), long(RESHARDABLE, {'pipeline_model_parallel_size': 2})],
     ids=['dp2', 'tp2', 'pp2'],
 )
 def test_one_ranks_checkpoint_resumes_under_another_layout(resumable, backend, tmp_path, saved, resumed, kernels):

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.harness import fla_node, pretend_clone, pretend_installed
 from tests.harness.nodes import run_python
 from tests.harness.ranks import CPU_ENV, in_process, python_path
@@ -25,6 +27,7 @@ def test_no_accelerator_is_a_fault():
     assert 'SWIFT_GUARD_DEVICE=cpu' in result.stdout
 
 
+@pytest.mark.long
 def test_freed_operators_and_broken_kernels_are_faults(hopper):
     node = {'PYTHONPATH': python_path(hopper(OLD_TE)), 'FAKE_FAULTS': 'flash_2:segfault'}
     result = doctor('--json', env={**CPU_ENV, **node, **without('flash-attn-single-load')})

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.harness import pretend_clone, release_folder
+from tests.harness import long, pretend_clone, release_folder
 from tests.harness.checkouts import checkout
 from tests.harness.nodes import Nodes, run_python
 from tests.harness.ranks import CPU_ENV
@@ -79,10 +79,7 @@ def test_it_stops_a_program_too_and_the_way_out_works(renamed):
     assert patches({**renamed, **without('preemption', 'dataset-reader')})[0].returncode == 0
 
 
-@pytest.mark.parametrize(
-    'command',
-    ['swift infer', *(pytest.param(f'megatron {name}', marks=pytest.mark.long) for name in ('export', 'sft'))],
-)
+@pytest.mark.parametrize('command', ['swift infer', *(long(f'megatron {name}') for name in ('export', 'sft'))])
 def test_what_does_not_train_with_megatron_runs_as_stock(renamed, command):
     env = {**CPU_ENV, **renamed, 'NPROC_PER_NODE': 1}
     result = run_python(f'import subprocess; subprocess.run("{command} --help".split(), check=True)', env=env)

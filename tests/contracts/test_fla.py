@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import fla_node
+from tests.harness import fla_node, long
 from tests.harness.ranks import in_process
 from tests.harness.real_te import NEW_TE
 
@@ -43,7 +43,7 @@ def worst_errors(path):
     return errors
 
 
-@pytest.mark.parametrize('release', [pytest.param(fla_node.OLD_FLA, marks=pytest.mark.long), fla_node.NEW_FLA])
+@pytest.mark.parametrize('release', [long(fla_node.OLD_FLA), fla_node.NEW_FLA])
 def test_outputs_and_gradients_agree(release, hopper):
     errors = in_process(worst_errors, fla_node.folder(release), import_path=hopper(NEW_TE))  # Triton interprets there
     assert max(errors.values()) < 1e-4, errors

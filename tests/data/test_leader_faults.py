@@ -11,6 +11,7 @@ from functools import cache, partial
 import psutil
 import pytest
 
+from tests.harness import long
 from tests.harness.nodes import Nodes
 from tests.harness.preparing import OWN_READING, before_each_row, caches, prepare, sign_in, signed_in, start_preparing
 from tests.harness.ranks import CPU_ENV
@@ -70,7 +71,7 @@ def test_a_killed_leader_ends_every_rank_and_its_workers(chat, tmp_path, victim,
     assert all(message in error for rank, error in enumerate(job.errors) if rank != victim)
 
 
-@pytest.mark.parametrize('victim, message', [(0, 'Lost the connection'), (1, 'rank 1 on node 1')])
+@pytest.mark.parametrize('victim, message', [long(0, 'Lost the connection'), (1, 'rank 1 on node 1')])
 def test_a_node_that_falls_silent_ends_the_others(chat, tmp_path, victim, message):
     """Stopping a rank's whole process group leaves its sockets open, as a power cut would."""
     setup = partial(before_each_row, partial(stall, tmp_path / 'workers'))
@@ -95,6 +96,7 @@ before_each_row(partial(stall, Path(__file__).with_name('workers')))
 """
 
 
+@pytest.mark.long
 def test_under_torchrun_every_node_exits_within_a_minute_of_a_kill(sft, tmp_path, pytestconfig):
     (tmp_path / 'plugin.py').write_text(STALLING_PLUGIN)
     flags = {**sft, 'external_plugins': tmp_path / 'plugin.py', 'dataset_num_proc': 2, 'output_dir': tmp_path / 'out'}

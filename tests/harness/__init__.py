@@ -4,6 +4,13 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
+def long(*values, **options):
+    """One case of a parametrized test, left out of `make test`."""
+    import pytest  # ranks and benchmarks import this package too
+
+    return pytest.param(*values, marks=pytest.mark.long, **options)
+
+
 def release_folder(requirement):
     """Where `make install` put one line of requirements/fixtures.txt."""
     folder = Path(sys.prefix, 'fixtures', requirement)

@@ -2,15 +2,14 @@
 
 from typing import NamedTuple
 
-import pytest
-
+from tests.harness import long
 from tests.harness.real_te import NEW_TE, OLD_TE
 from tests.harness.training import train, without
 
 PORTABLE = 'portable'
 REAL_TE = (OLD_TE, NEW_TE)
-# `make test` has the time for one of them, and `make matrix` runs the others.
-EVERY_BACKEND = (NEW_TE, *(pytest.param(name, marks=pytest.mark.long) for name in (OLD_TE, PORTABLE)))
+# `make test` has the time for one of them, and `make test-variants` runs the others.
+EVERY_BACKEND = (NEW_TE, *(long(name) for name in (OLD_TE, PORTABLE)))
 
 
 class Backend(NamedTuple):

@@ -2,10 +2,13 @@
 
 import gc
 
-from swift.megatron import megatron_rlhf_main  # noqa: F401
-from swift.megatron.trainers import MegatronDPOTrainer  # noqa: F401
+gc.disable()  # imports leave next to no garbage, and collecting slows them
 
-from swift_guard.preflight.rehearsal.ranks import fork_the_checkpoint_helper
+from swift.megatron import megatron_rlhf_main  # noqa: E402, F401
+from swift.megatron.trainers import MegatronDPOTrainer  # noqa: E402, F401
+
+from swift_guard.preflight.rehearsal.ranks import fork_the_checkpoint_helper  # noqa: E402
 
 fork_the_checkpoint_helper()
 gc.freeze()  # upstream collects garbage often, and would walk these modules each time
+gc.enable()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, pretend_installed
+from tests.harness import ROOT, long, pretend_installed
 from tests.harness.nodes import BIN, Nodes, run_python
 from tests.harness.reference import reference_history
 from tests.harness.training import argv, logged_steps, patches_on
@@ -62,9 +62,7 @@ def install(folder, *requirement):
     return python, site
 
 
-@pytest.mark.parametrize(
-    'source', ['wheel', *(pytest.param(name, marks=pytest.mark.long) for name in ('git', 'editable'))]
-)
+@pytest.mark.parametrize('source', ['wheel', *(long(name) for name in ('git', 'editable'))])
 def test_an_install_trains_with_every_rank_patched(sft, repository, wheel, tmp_path, source):
     requirement = {'wheel': [wheel], 'git': [f'git+file://{repository}'], 'editable': ['-e', repository]}[source]
     python, site = install(tmp_path / 'venv', *requirement)

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.harness.nodes import run_python
 from tests.harness.ranks import CPU_ENV, in_process, run_ranks
 
@@ -27,6 +29,7 @@ def test_cuda_is_redirected_without_being_claimed():
     assert in_process(observe_torch) == {'available': (False, 0), 'devices': {'cpu'}, 'default': 'meta', 'fla': None}
 
 
+@pytest.mark.long
 def test_the_stack_imports_without_triton():
     result = run_python(
         'import sys; sys.modules["triton"] = None\n'

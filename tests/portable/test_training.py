@@ -67,6 +67,7 @@ def test_qwen3_5_with_images_matches_transformers(vision_sft, tmp_path, padding_
     assert_matches(train({**flags, 'padding_free': padding_free}, tmp_path), reference_history(flags))
 
 
+@pytest.mark.long
 def test_qwen3_5_trains_in_bf16_with_every_parallelism_and_fusion(vision_sft, tmp_path):
     flags = {
         **vision_sft,

@@ -31,6 +31,7 @@ def check_example(script, mode, data, folder, **env):
     return output
 
 
+@pytest.mark.long
 def test_a_script_is_planned_even_with_every_fix_off(data, tmp_path):
     output = check_example('qwen3_8b_dpo_8_npus.sh', 'plan', data, tmp_path, SWIFT_GUARD_DISABLE='all')
     assert 'It fits (910B)' in output

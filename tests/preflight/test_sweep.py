@@ -51,6 +51,7 @@ def agreed_verdict(seed, sft, tiny, folder):
     return runs
 
 
+@pytest.mark.long
 def test_some_layouts(sft, tiny, tmp_path):
     assert {agreed_verdict(seed, sft, tiny, tmp_path) for seed in range(QUICK)} == {True, False}
 

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from swift_guard.attention.geometry import Geometry
+from tests.harness import long
 from tests.harness.real_te import NEW_TE, OLD_TE
 from tests.harness.reference import reference_history
 from tests.harness.training import train, without
 
-both_engines = pytest.mark.parametrize('te', [OLD_TE, pytest.param(NEW_TE, marks=pytest.mark.long)])
+both_engines = pytest.mark.parametrize('te', [OLD_TE, long(NEW_TE)])
 
 
 @pytest.fixture
@@ -50,10 +51,10 @@ def test_stock_trains_on_wrong_numbers(cluster, sft):
     'te, fault, reason',
     [
         (OLD_TE, 'raise', 'raised ValueError: basic_string::_M_create'),
-        pytest.param(OLD_TE, 'segfault', 'crashed with SIGSEGV', marks=pytest.mark.long),
-        pytest.param(OLD_TE, 'hang', 'hung for 15 s', marks=pytest.mark.long),
-        pytest.param(OLD_TE, 'wrong-forward', 'returned wrong numbers: its output', marks=pytest.mark.long),
-        (NEW_TE, 'wrong-backward', 'returned wrong numbers: its key gradient'),
+        long(OLD_TE, 'segfault', 'crashed with SIGSEGV'),
+        long(OLD_TE, 'hang', 'hung for 15 s'),
+        long(OLD_TE, 'wrong-forward', 'returned wrong numbers: its output'),
+        long(NEW_TE, 'wrong-backward', 'returned wrong numbers: its key gradient'),
     ],
 )
 def test_both_nodes_fall_back_when_the_kernel_of_one_is_broken(cluster, right_loss, sft, te, fault, reason):
@@ -100,6 +101,7 @@ def test_latent_attention_is_probed_at_the_sizes_that_it_runs(packed, value_size
     assert (geometry.key_size, geometry.value_size) == (192, value_size)
 
 
+@pytest.mark.long
 @both_engines
 def test_cudnn_is_the_last_resort(cluster, right_loss, te):
     run = cluster('flash_3:raise,flash_2:raise', te=te, nodes=1, env={'NVTE_FLASH_ATTN': 1})
@@ -123,6 +125,7 @@ def test_a_pinned_version_is_never_replaced(cluster, te):
     assert cluster.trained_with(0) == set()
 
 
+@pytest.mark.long
 def test_with_no_backend_left_each_reason_is_given(cluster):
     (error,) = cluster('flash_3:raise,flash_2:wrong-forward', nodes=1, env={'NVTE_FUSED_ATTN': 0}).job.errors
     for text in ('No attention backend works', 'flash_3 raised', 'flash_2 returned wrong', 'by NVTE_FUSED_ATTN=0'):

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from swift_guard.checkpoint import checksums, completion
-from tests.harness import faults
+from tests.harness import faults, long
 from tests.harness.training import logged_steps, resume_flags, train, without
 
 AUTO = {'SWIFT_GUARD_RESUME': 'auto'}
@@ -36,7 +36,7 @@ def flip_a_bit(checkpoint):
     shard.write_bytes(content)
 
 
-@pytest.mark.parametrize('damage', [flip_a_bit, pytest.param(zero_a_shard, marks=pytest.mark.long)])
+@pytest.mark.parametrize('damage', [flip_a_bit, long(zero_a_shard)])
 def test_a_resume_falls_back_from_a_damaged_checkpoint(resumable, unbroken, stopped, damage):
     damage(stopped / 'checkpoint-4')
     stock = train(resumable, stopped, faults.in_step(5, faults.explode), nodes=2, env=AUTO | OFF)

@@ -19,6 +19,7 @@ def test_another_split_of_the_layers_is_refused(resumable, tmp_path):
     assert remedied.losses[0] == pytest.approx(unbroken.losses[2], rel=1e-5)
 
 
+@pytest.mark.long
 def test_a_checkpoint_without_optimizer_state(resumable, tmp_path):
     first = train({**resumable, 'no_save_optim': True}, tmp_path / 'first')
     resume = resume_flags(resumable, first.checkpoint(2))
@@ -40,6 +41,7 @@ def test_master_weights_in_another_form_are_refused(resumable, backend, tmp_path
         assert named in train({**resume, **change}, tmp_path / 'patched').job.errors[0]
 
 
+@pytest.mark.long
 def test_whole_master_weights_suit_another_optimizer(resumable, backend, tmp_path):
     flags, train = {**resumable, **BF16}, backend(NEW_TE).train
     unbroken = train(flags, tmp_path / 'unbroken')

@@ -7,7 +7,7 @@ import pytest
 
 from swift_guard import SwiftGuardError
 from swift_guard.checkpoint import owner
-from tests.harness import faults
+from tests.harness import faults, long
 from tests.harness.training import train, without
 from tests.harness.waiting import wait_until
 
@@ -19,7 +19,7 @@ def wait_for(path):
     wait_until(path.exists)
 
 
-@pytest.mark.parametrize('versioned', [pytest.param(False, marks=pytest.mark.long), True])
+@pytest.mark.parametrize('versioned', [long(False), True])
 def test_a_second_copy_is_refused(resumable, tmp_path, versioned):
     flags, out = {**resumable, 'add_version': versioned, 'save_safetensors': True}, tmp_path / 'out'
     first = faults.start(flags, out, faults.in_save(4, partial(wait_for, tmp_path / 'go')), env=AUTO)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import datasets, release_folder
+from tests.harness import datasets, long, release_folder
 from tests.harness.preparing import OWN_READING, caches, new_pipeline, prepare, sign_in, signed_in
 from tests.harness.ranks import in_process
 from tests.harness.training import OFFLINE, train, without
@@ -121,21 +121,8 @@ def job_flags(request, chat, data, tiny, tmp_path):
     }
 
 
-JOBS = [
-    'file',
-    'folder',
-    'hub',
-    'packing',
-    'grouped',
-    'lazy',
-    'cached',
-    'streaming',
-    'pt',
-    'dpo',
-    'kto',
-    'swift-sft',
-    'swift-rlhf',
-]
+JOBS = ['file', 'packing', 'streaming', 'dpo']
+JOBS += map(long, ['folder', 'hub', 'grouped', 'lazy', 'cached', 'pt', 'kto', 'swift-sft', 'swift-rlhf'])
 
 
 @pytest.mark.parametrize('job_flags', JOBS, indirect=True)

@@ -25,6 +25,7 @@ def test_the_error_says_what_to_set(machine, remedy):
     assert remedy in run_python(machine + IMPORT, env=NO_GPU).stderr.splitlines()[-1]
 
 
+@pytest.mark.long
 def test_portable_kernels_do_not_choose_the_cpu_silently(sft, tmp_path):
     run = train(sft, tmp_path, env={'SWIFT_GUARD_DEVICE': 'auto', 'SWIFT_GUARD_KERNELS': 'torch'})
     assert 'set SWIFT_GUARD_DEVICE=cpu' in run.job.errors[0]

@@ -49,6 +49,7 @@ def test_the_save_worker_takes_its_own_ranks_device():
     assert [in_process(run_save_worker, devices, **on_npu()) for devices in (0, 8)] == [3, 3]
 
 
+@pytest.mark.long
 def test_an_async_save_with_the_real_worker_process(sft, tmp_path):
     flags = {**sft, **RESUMABLE, 'train_iters': 1, 'async_save': True, 'use_persistent_ckpt_worker': True}
     assert list(train(flags, tmp_path).checkpoint(1).glob('iter_*/*.distcp'))

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from swift_guard.patches.dpo.loss_type import DPO_LOSSES
-from tests.harness import datasets
+from tests.harness import datasets, long
 from tests.harness.ranks import in_process
 from tests.harness.reference import assert_matches, reference_history
 from tests.harness.training import LEAN, PRECOMPUTED, argv, train, without
@@ -15,8 +15,8 @@ LAYOUTS = {
     'pp2': {'pipeline_model_parallel_size': 2},
     'cp2': {'context_parallel_size': 2},
 }
-# These use more than the four sums. `make matrix` runs every type in every layout.
-QUICK = {('ipo', 'cp2'), ('sft', 'cp2'), ('bco_pair', 'pp2'), ('aot', 'tp2')}
+# These use more than the four sums. `make test-variants` runs every type in every layout.
+QUICK = {('ipo', 'cp2'), ('sft', 'cp2'), ('bco_pair', 'pp2'), ('aot', 'tp2'), ('robust', 'one-rank')}
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_the_type_is_not_ignored(dpo, tmp_path):
 @pytest.mark.parametrize(
     'kind, layout',
     [
-        pytest.param(kind, layout, marks=() if layout == 'one-rank' or (kind, layout) in QUICK else pytest.mark.long)
+        pytest.param(kind, layout, marks=() if (kind, layout) in QUICK else pytest.mark.long)
         for kind in DPO_LOSSES
         for layout in LAYOUTS
     ],
@@ -73,9 +73,7 @@ def kto(job, tmp_path):
     return {**job, 'rlhf_type': 'kto', 'dataset': datasets.write_jsonl(tmp_path / 'kto.jsonl', rows * 3)}
 
 
-@pytest.mark.parametrize(
-    'layout', ['one-rank', *(pytest.param(each, marks=pytest.mark.long) for each in [*LAYOUTS][1:])]
-)
+@pytest.mark.parametrize('layout', ['one-rank', *(long(each) for each in [*LAYOUTS][1:])])
 @pytest.mark.parametrize('kind', ['kto', 'apo_zero_unpaired'])
 def test_each_kto_loss(kto, tmp_path, kind, layout):
     flags = {**kto, 'loss_type': kind}

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from swift_guard.dpo.reference import FILE_NAME
-from tests.harness import datasets
+from tests.harness import datasets, long
 from tests.harness.training import RESUMABLE, train, without
 
 OFF = without('reference-model')
@@ -54,7 +54,7 @@ def test_a_named_reference_is_kept(dpo, tuned, tmp_path):
     assert 'LOOKS WRONG' not in named.job.output
 
 
-@pytest.mark.parametrize('start, source', [('mcore_model', 'mcore_model'), ('adapters', 'mcore_adapter')])
+@pytest.mark.parametrize('start, source', [('mcore_model', 'mcore_model'), long('adapters', 'mcore_adapter')])
 def test_a_resumed_run_continues_the_unbroken_one(dpo, tuned, tmp_path, start, source):
     kind = 'full' if start == 'mcore_model' else 'lora'
     flags = {**dpo, **RESUMABLE, **(LORA if kind == 'lora' else {}), 'save_steps': 2, 'train_iters': 4}
@@ -85,6 +85,7 @@ def test_a_reference_that_has_changed_or_gone_stops_a_resume(dpo, tiny, tmp_path
     assert len(train({**resume, 'ref_model': dpo['model']}, tmp_path / 'out').losses) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize('tuner', [{}, LORA], ids=['full', 'lora'])
 def test_dpo_from_an_mcore_checkpoint_on_8_ranks(dpo, tuned, tmp_path, tuner):
     flags = {**dpo, **tuner, 'mcore_model': tuned['full'], 'train_iters': 3, 'lr': 1e-3}

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.harness import long
 from tests.harness.backends import PORTABLE
 from tests.harness.real_te import NEW_TE
 from tests.harness.training import has_fault, without
@@ -12,8 +13,8 @@ EP2 = Configuration('moe', tp=2, sp=True, ep=2)
     'layout, kernels',
     [
         (EP2, NEW_TE),
-        pytest.param(EP2._replace(ep=1, etp=2), NEW_TE, marks=pytest.mark.long),
-        (EP2._replace(tuner='lora', optimizer='plain'), PORTABLE),
+        long(EP2._replace(ep=1, etp=2), NEW_TE),
+        long(EP2._replace(tuner='lora', optimizer='plain'), PORTABLE),
     ],
     ids=str,
 )

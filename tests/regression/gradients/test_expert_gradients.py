@@ -13,6 +13,7 @@ def test_experts_learn_from_every_token(bench, layout):
     assert not bench.faults(layout)
 
 
+@pytest.mark.long
 def test_optimizer_state_moves_between_stock_and_patched(resumable, tiny, tmp_path):
     flags = {**resumable, **tiny('qwen3_moe'), **Configuration('moe', tp=2, sp=True).flags()}
     patched = train(flags, tmp_path / 'patched', ranks=2)

@@ -1,6 +1,7 @@
 import pytest
 
 from swift_guard.patching import Versions
+from tests.harness import long
 from tests.harness.real_te import NEW_TE
 from tests.harness.reference import assert_matches, reference_history
 from tests.harness.training import FSDP, without
@@ -11,7 +12,7 @@ from tests.matrix.configurations import Configuration
     'layout, wrong',
     [
         (Configuration('hybrid-dense', tp=2, sp=True), 'input_layernorm'),
-        pytest.param(Configuration('hybrid-dense', tuner='lora', tp=2, sp=True), 'linear_attn', marks=pytest.mark.long),
+        long(Configuration('hybrid-dense', tuner='lora', tp=2, sp=True), 'linear_attn'),
         (Configuration('hybrid-dense', tp=2), 'linear_attn.norm'),
     ],
     ids=str,

@@ -5,6 +5,7 @@ import sys
 import psutil
 import pytest
 
+from tests.harness import long
 from tests.harness.nodes import Nodes, launch, processes_with
 from tests.harness.ranks import CPU_ENV
 from tests.harness.training import logged_steps, without
@@ -37,7 +38,12 @@ def start(tmp_path):
 
 @pytest.mark.parametrize(
     'env, number, code',
-    [(OFF, signal.SIGTERM, -15), (None, signal.SIGTERM, 143), (None, signal.SIGINT, 130), (None, signal.SIGKILL, -9)],
+    [
+        (OFF, signal.SIGTERM, -15),
+        (None, signal.SIGTERM, 143),
+        long(None, signal.SIGINT, 130),
+        (None, signal.SIGKILL, -9),
+    ],
     ids=['stock', 'sigterm', 'sigint', 'sigkill'],
 )
 def test_no_process_outlives_the_launcher(start, tmp_path, env, number, code):
@@ -56,6 +62,7 @@ def test_the_exit_code_is_the_ranks(start, env, code):
     assert start('import ctypes; ctypes.string_at(0)', env).wait().exit_codes == [code]
 
 
+@pytest.mark.long
 def test_sigterm_to_one_nodes_launcher_saves_and_stops_both(resumable, tmp_path):
     flags = {**resumable, 'train_iters': 400, 'save_steps': 1000, 'output_dir': tmp_path}
     nodes = launch(flags, {'FAULT': 'sigterm,3,1', 'PET_MAX_RESTARTS': 1}, nodes=2).wait()
@@ -74,7 +81,7 @@ sys.exit(int(os.environ['CODE']))
 """
 
 
-@pytest.mark.parametrize('code, left', [(0, ['600', '601']), (1, ['601'])], ids=['success', 'failure'])
+@pytest.mark.parametrize('code, left', [long(0, ['600', '601']), (1, ['601'])], ids=['success', 'failure'])
 def test_an_upload_can_outlive_the_job_and_what_is_ended_is_named(start, tmp_path, code, left):
     nodes = start(UPLOADING_RANK, {'CODE': code}, ranks=1).wait()
     assert nodes.exit_codes == [code]
@@ -83,7 +90,7 @@ def test_an_upload_can_outlive_the_job_and_what_is_ended_is_named(start, tmp_pat
     assert 'sleep 601 (process' in nodes.output.partition('Left running: ')[2]
 
 
-@pytest.mark.parametrize('node', [pytest.param(0, marks=pytest.mark.long), 1])
+@pytest.mark.parametrize('node', [long(0), 1])
 def test_sigterm_in_start_up_restarts_no_node(start, tmp_path, node):
     nodes = start(WAITING_RANK, {'PET_MAX_RESTARTS': 3}, ranks=1, nodes=2)
     wait_until(lambda: len(list(tmp_path.glob('ready*'))) == 2)

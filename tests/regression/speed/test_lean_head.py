@@ -38,6 +38,7 @@ def test_the_logits_are_not_kept(sft, tmp_path):
     assert lean.job.results[0] < VOCABULARY == stock.job.results[0]
 
 
+@pytest.mark.long
 def test_tensor_parallel_mtp(bench):
     assert not bench.faults(Configuration('hybrid-mtp', tp=2, sp=True, ep=2), LEAN)
 

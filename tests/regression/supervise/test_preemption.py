@@ -7,7 +7,7 @@ import pytest
 
 from swift_guard.supervise import report
 from tests.harm import habits
-from tests.harness import faults
+from tests.harness import faults, long
 from tests.harness.mounts import needs_mounts
 from tests.harness.training import PRECOMPUTED, logged_steps, resume_flags, train, without
 
@@ -31,7 +31,7 @@ def test_stock_saves_nothing(resumable, tmp_path):
     'flags',
     [
         {'pipeline_model_parallel_size': 2, 'dataloader_num_workers': 1, 'dataloader_multiprocessing_context': 'fork'},
-        {'overlap_grad_reduce': True, 'overlap_param_gather': True},
+        long({'overlap_grad_reduce': True, 'overlap_param_gather': True}),
     ],
     ids=['pipeline-with-workers', 'overlapped'],
 )
@@ -59,7 +59,7 @@ def test_the_grace_period_is_kept(resumable, tmp_path):
     assert 'is in spin()' in verdict
 
 
-@pytest.mark.parametrize('packing', [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize('packing', [False, long(True)])
 def test_a_streams_workers_outlast_the_signal(resumable, tmp_path, packing):
     workers = {'streaming': True, 'dataloader_num_workers': 1, 'dataloader_multiprocessing_context': 'fork'}
     flags = {**resumable, **LONG, **workers, 'packing': packing, 'micro_batch_size': 1}

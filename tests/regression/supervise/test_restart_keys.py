@@ -34,6 +34,7 @@ def test_restarted_ranks_find_each_other(env, succeeds):
         assert any(re.search('connectFullMesh failed.*Connection refused', job.output) for job in restarts)
 
 
+@pytest.mark.long
 def test_torchrun_restarts_a_crashed_job_and_it_carries_on(resumable, sft, tmp_path):
     flags = {**resumable, 'lr': sft['lr'], 'output_dir': tmp_path / 'out'}
     env = {

@@ -2,6 +2,8 @@ import os
 import sys
 from functools import partial
 
+import pytest
+
 from swift_guard.patching.versions import installed_version
 from tests.harness import pretend_installed
 from tests.harness.training import train, without
@@ -29,6 +31,7 @@ def test_different_patch_sets_stop_the_job(sft, tmp_path):
         assert 'dataset-once: on for node 0' in error
 
 
+@pytest.mark.long
 def test_a_node_with_every_fix_off_is_noticed(sft, tmp_path):
     job = train(sft, tmp_path, nodes=2, node_env={1: without('all')}).job
     assert 'The nodes run different patches' in job.errors[0]

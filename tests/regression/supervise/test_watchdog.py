@@ -6,7 +6,7 @@ import pytest
 
 from swift_guard.cli.main import main
 from swift_guard.supervise import report
-from tests.harness import faults
+from tests.harness import faults, long
 from tests.harness.training import train, without
 from tests.harness.waiting import wait_until
 
@@ -48,7 +48,7 @@ def test_stock_hangs_in_silence(sft, tmp_path):
 
 @pytest.mark.parametrize(
     'action, seen',
-    [(faults.hold_the_gil, r'is in hold_the_gil\(\) \(faults.py:\d+\)'), (faults.be_suspended, 'is suspended .*')],
+    [(faults.hold_the_gil, r'is in hold_the_gil\(\) \(faults.py:\d+\)'), long(faults.be_suspended, 'is suspended .*')],
     ids=['gil', 'sigstop'],
 )
 def test_a_hang_is_named_and_ended(sft, tmp_path, why, action, seen):
@@ -61,6 +61,7 @@ def test_a_hang_is_named_and_ended(sft, tmp_path, why, action, seen):
     assert re.search(verdict, why(run))
 
 
+@pytest.mark.long
 def test_a_segfault_in_one_of_8_ranks(sft, tmp_path, why):
     flags = {**sft, 'micro_batch_size': 1, 'tensor_model_parallel_size': 2}
     run = train(flags, tmp_path, faults.in_step(2, faults.segfault, rank=5), ranks=4, nodes=2)
