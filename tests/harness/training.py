@@ -107,6 +107,12 @@ def patches_on():
     return sorted(patch.name for patch in PATCHES if patch.enabled() and patch.turned_on())
 
 
+def as_stock():
+    """Every patch off, but for the one without which ms-swift 4.5.3 cannot train in fp32."""
+    others = (patch.name for patch in PATCHES if patch.name != 'fp32-model-access')
+    return without(*others) if has_fault('fp32-model-access') else without('all')
+
+
 def without(*patches):
     """The environment that switches these patches off."""
     return {'SWIFT_GUARD_DISABLE': ','.join(patches)}

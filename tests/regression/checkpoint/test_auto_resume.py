@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tests.harness import datasets, faults
-from tests.harness.training import RESUMABLE, logged_steps, train, without
+from tests.harness.training import RESUMABLE, as_stock, logged_steps, train, without
 
 AUTO = {'SWIFT_GUARD_RESUME': 'auto'}
 
@@ -45,7 +45,7 @@ def test_the_same_command_continues_from_the_newest_whole_checkpoint(job, tmp_pa
 def test_stocks_run_is_continued(job, dpo, tmp_path, changes):
     flags = {**job, **changes, **({'dataset': dpo['dataset']} if 'rlhf_type' in changes else {})}
     train(flags, tmp_path / 'unbroken').job.succeeded()
-    train(flags, tmp_path / 'broken', faults.in_save(4, faults.be_killed), env=without('all'))
+    train(flags, tmp_path / 'broken', faults.in_save(4, faults.be_killed), env=as_stock())
     assert 'checkpoint-2.' in train(flags, tmp_path / 'broken', env=AUTO).job.succeeded().output
     assert history(tmp_path / 'broken') == history(tmp_path / 'unbroken')
 

@@ -8,7 +8,7 @@ import pytest
 from tests.harness import datasets, long, release_folder
 from tests.harness.preparing import OWN_READING, caches, new_pipeline, prepare, sign_in, signed_in
 from tests.harness.ranks import in_process
-from tests.harness.training import OFFLINE, train, without
+from tests.harness.training import OFFLINE, as_stock, train, without
 from tests.harness.waiting import wait_until
 
 STOCK = without('dataset-once', 'dataset-cache', *OWN_READING)
@@ -140,7 +140,7 @@ def test_followers_get_stocks_rows_with_no_lock_write_or_preprocessing(job_flags
 
 def test_the_losses_and_the_saved_split_equal_stocks(sft, tmp_path):
     flags = {**sft, 'dataset_shuffle': True, 'train_dataloader_shuffle': True, 'split_dataset_ratio': 0.2}
-    stock = train(flags, tmp_path / 'stock', nodes=2, env=without('all'))
+    stock = train(flags, tmp_path / 'stock', nodes=2, env=as_stock())
     patched = train(flags, tmp_path / 'patched', nodes=2)
     assert patched.losses == stock.losses
     assert len({(run.output_dir / 'val_dataset.jsonl').read_text() for run in (stock, patched)}) == 1

@@ -6,7 +6,7 @@ import pytest
 
 from swift_guard.dpo.reference import FILE_NAME
 from tests.harness import datasets, long
-from tests.harness.training import RESUMABLE, train, without
+from tests.harness.training import RESUMABLE, as_stock, train, without
 
 OFF = without('reference-model')
 LN_2 = pytest.approx(math.log(2), abs=1e-6)
@@ -66,7 +66,7 @@ def test_a_resumed_run_continues_the_unbroken_one(dpo, tuned, tmp_path, start, s
 
 def test_stocks_safetensors_checkpoint_is_not_its_own_reference(dpo, tmp_path):
     flags = {**dpo, 'save_steps': 2, 'train_iters': 3, 'lr': 1e-3}
-    unbroken = train(flags, tmp_path / 'unbroken', env=without('all'))
+    unbroken = train(flags, tmp_path / 'unbroken', env=as_stock())
     resume = {**flags, 'model': unbroken.checkpoint(2), 'finetune': False}
     assert train(resume, tmp_path / 'stock', env=OFF).losses[0] == LN_2
     resumed = train(resume, tmp_path / 'resumed')

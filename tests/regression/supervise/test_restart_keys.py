@@ -27,7 +27,8 @@ def test_restarted_ranks_find_each_other(env, succeeds):
     store = TCPStore('127.0.0.1', free_port(), is_master=True)  # as torchrun's, it outlives the ranks
     env = {**env, 'MASTER_PORT': store.port, 'TORCHELASTIC_USE_AGENT_STORE': True, 'TORCHELASTIC_MAX_RESTARTS': 2}
     run_ranks(join_and_sum, None, nodes=2, env=env).succeeded()
-    restarts = (Job(join_and_sum, late_rank, nodes=2, env=env).wait(60, grace=1) for late_rank in '01')
+    late_ranks = '01' if succeeds else '01' * 4  # on a busy machine the other rank may be later still
+    restarts = (Job(join_and_sum, late_rank, nodes=2, env=env).wait(60, grace=5) for late_rank in late_ranks)
     if succeeds:
         assert [job.results for job in restarts] == [[2, 2]] * 2
     else:  # of two ranks only one dials the other

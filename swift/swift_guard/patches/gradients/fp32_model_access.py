@@ -1,10 +1,11 @@
 from swift_guard.patching import Overlay, Patch, Versions
-from swift_guard.upstream import TRAINER, Model, Original, T, Trainer
+from swift_guard.upstream import TRAINER, Model, Original, T, Trainer, mcore
 
 PATCH = Patch(
-    fault="In fp32 the trainers crash with \"has no attribute 'module'\", as they expect half precision's wrapper.",
+    fault='In fp32, and with FSDP, the trainers crash with "has no attribute", as they expect exactly two wrappers.',
     retire_when='ms-swift 4.6.0 is the oldest supported.',
     versions=Versions('ms-swift', '4.5.3', '4.6'),
+    needs={'megatron.core.utils': 'unwrap_model'},
 )
 _TRAINERS = {
     '': '',
@@ -17,8 +18,7 @@ _TRAINERS = {
 
 
 def _as_if_wrapped(model: Model) -> object:
-    inner = model.module
-    return model if hasattr(inner, 'module') else Overlay(model, module=Overlay(inner, module=inner))
+    return Overlay(model, module=Overlay(model.module, module=mcore.utils.unwrap_model(model)))
 
 
 @PATCH.wraps(*(f'swift.megatron.trainers.{a}trainer:Megatron{b}Trainer.forward_step' for a, b in _TRAINERS.items()))
