@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -139,7 +140,7 @@ def plain_rows_equal_standardised_ones():
     @given(rows, st.sampled_from(readers))
     def check(fields, columns):
         if (row := PlainRows(columns)(copy.deepcopy(fields))) is not None:
-            assert (row, '') == Standardiser(columns)(fields)
+            assert (row, '') == Standardiser(columns, pytest.fail)(fields)
             taken.append(row)
 
     check()

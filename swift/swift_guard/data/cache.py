@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
+from swift_guard import settings
 from swift_guard.data import writer
 from swift_guard.data.findings import Findings
 from swift_guard.data.sources import is_writable
@@ -56,7 +57,8 @@ def file_digest(path: Path) -> str:
 @cache
 def _software() -> list[str | None]:
     own_source = digest(path.read_bytes() for path in sorted(Path(__file__).parent.rglob('*.py')))
-    return [own_source, *map(installed_version, _LIBRARIES)]
+    fields = 'plain messages' if 'message-fields' in settings.DISABLE.get() else None
+    return [own_source, fields, *map(installed_version, _LIBRARIES)]
 
 
 class Entry:

@@ -9,7 +9,7 @@ from swift_guard.patching import Patch
 # Listed, and not searched for, so that a missing file is an error.
 _NAMES = {
     'device': 'device-placement device-binding reference-placement placement-audit backend-check mindspeed-repatch',
-    'data': 'dataset-once dataset-cache dataset-reader dataset-reuse tokenise-once',
+    'data': 'dataset-once dataset-cache dataset-reader dataset-reuse tokenise-once message-fields',
     'attention': 'flash-attn-single-load flash-attn-live-operators attention-probe attention-errors varlen-check '
     'flash-version-flag fused-padding fla-modules',
     'gradients': 'sharded-grad-norm replicated-grad-norm expert-grad-norm expert-gradients gated-delta-gradients '

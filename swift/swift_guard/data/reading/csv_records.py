@@ -14,7 +14,7 @@ MAX_TITLE_LINES = 20
 
 def _header(lines: list[str], separator: str, is_known: Callable[[str], bool]) -> tuple[tuple[int, int], int]:
     """How well this separator's header fits, and how many rows come before it. A title has one cell at most."""
-    best, rows = ((0, 0), 0), csv.reader(lines, delimiter=separator)
+    best, rows = ((0, 0), 0), csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
         for index, cells in enumerate(rows):
             filled = [cell for cell in cells if cell.strip()]
@@ -37,9 +37,8 @@ def _names(path: Path, line: int, cells: list[str], is_known: Callable[[str], bo
     return names
 
 
-def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Record]:
-    csv.field_size_limit(text.MAX_ROW_CHARACTERS)
-    reader, line = csv.reader(lines, delimiter=separator, strict=True), 1
+def _rows(path: Path, lines: Iterable[str], separator: str, spaced: bool) -> Iterator[Record]:
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True), 1
     try:
         for cells in reader:
             yield Record(line, cells)
@@ -59,7 +58,11 @@ def records(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Itera
     candidates = '\t' + SEPARATORS if text.extension(path) in ('.tsv', '.tab') else SEPARATORS
     headers = {separator: _header(head, separator, is_known) for separator in candidates}
     separator = max(headers, key=lambda each: headers[each][0])
-    rows = itertools.islice(_rows(path, itertools.chain(head, lines), separator), headers[separator][1], None)
+    title = headers[separator][1]
+    csv.field_size_limit(text.MAX_ROW_CHARACTERS)
+    titles = next(itertools.islice(csv.reader(head, delimiter=separator), title, None), [])
+    spaced = len(titles) > 1 and all(cell.startswith(' ') for cell in titles[1:])  # then so are the rows' cells
+    rows = itertools.islice(_rows(path, itertools.chain(head, lines), separator, spaced), title, None)
     line, header, _ = next(rows, Record(1, []))
     names = _names(path, line, header, is_known)
     for line, cells, _ in rows:

@@ -31,6 +31,17 @@ class Number(float):
         return float, (float(self),)
 
 
+class _MinusZero(int):
+    written = '-0'  # the one integer that Python spells otherwise
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return int, ()
+
+
+def _integer(written: str) -> int:
+    return _MinusZero() if written == '-0' else int(written)
+
+
 class _RepeatedKey(ValueError):
     pass
 
@@ -42,7 +53,7 @@ def _object(pairs: list[tuple[str, object]]) -> Row:
     return result
 
 
-_decode = json.JSONDecoder(parse_float=Number, object_pairs_hook=_object, strict=False).raw_decode
+_decode = json.JSONDecoder(parse_float=Number, parse_int=_integer, object_pairs_hook=_object, strict=False).raw_decode
 
 
 def _too_deep(value: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
+from swift_guard.data.reading import layouts
 from swift_guard.data.reading.columns import MESSAGES, Columns
 from swift_guard.upstream import Row, swift
 
@@ -18,7 +19,7 @@ class _Shape(NamedTuple):
     preprocess: Callable[[Row], Row]
 
 
-def _are_plain(messages: object) -> bool:
+def are_plain(messages: object) -> bool:
     if type(messages) is not list:
         return False
     for message in messages:
@@ -27,12 +28,12 @@ def _are_plain(messages: object) -> bool:
         role, content = message.values()
         if type(role) is not str or role not in _ROLES or type(content) is not str:
             return False
-    return bool(messages)
+    return bool(messages) and not (len(messages) > 1 and 'system' in messages[1].values())
 
 
 class PlainRows:
     def __init__(self, columns: Columns) -> None:
-        self._columns, self._special = columns, frozenset(swift.dataset.RowPreprocessor.standard_keys)
+        self._columns, self._special = columns, layouts.KEYS.union(swift.dataset.RowPreprocessor.standard_keys)
         self._shape = lru_cache(maxsize=1024)(self._find_shape)
 
     def _find_shape(self, keys: tuple[str, ...]) -> _Shape | None:
@@ -53,4 +54,4 @@ class PlainRows:
         for name in shape.texts:
             if type(row[name]) is not str:
                 return None
-        return shape.preprocess(row) if MESSAGES not in row or _are_plain(row[MESSAGES]) else None
+        return shape.preprocess(row) if MESSAGES not in row or are_plain(row[MESSAGES]) else None

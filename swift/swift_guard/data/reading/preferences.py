@@ -8,8 +8,8 @@ from swift_guard.upstream import Row
 Messages = list[Row]
 
 
-def _turns(answer: object, standardise: Callable[[object], Messages]) -> Messages:
-    if isinstance(answer, (dict, list)):
+def turns(answer: object, standardise: Callable[[object], Messages]) -> Messages:
+    if isinstance(answer, list) or (isinstance(answer, dict) and not answer.keys().isdisjoint({'role', 'from'})):
         return standardise(answer if isinstance(answer, list) else [answer])
     return standardise([{'role': 'assistant', 'content': answer}])
 
@@ -18,19 +18,19 @@ def _last_question(messages: Messages) -> int:
     return max((index for index, message in enumerate(messages) if message['role'] == 'user'), default=-1)
 
 
-def _whole(context: Messages, turns: Messages) -> Messages:
+def _whole(context: Messages, said: Messages) -> Messages:
     """Turns that hold their own question need only the row's system prompt."""
-    if turns[0]['role'] == 'system':
-        return turns
-    asks_itself = turns[0]['role'] == 'user'
-    return [message for message in context if not asks_itself or message['role'] == 'system'] + turns
+    if said[0]['role'] == 'system':
+        return said
+    asks_itself = said[0]['role'] == 'user'
+    return [message for message in context if not asks_itself or message['role'] == 'system'] + said
 
 
 def pair(context: Messages, chosen: object, rejected: object, standardise: Callable[[object], Messages]) -> Row:
     """`context` is the rest of the row. If that has an answer already, the row is also good for SFT, and keeps it."""
     answered = bool(context) and context[-1]['role'] == 'assistant'
     question = context[: _last_question(context) + 1] if answered else context
-    good, bad = (_whole(question, _turns(answer, standardise)) for answer in (chosen, rejected))
+    good, bad = (_whole(question, turns(answer, standardise)) for answer in (chosen, rejected))
     if answered and (good != context or good == bad):
         return {'messages': context}
     if good == bad:
@@ -39,5 +39,5 @@ def pair(context: Messages, chosen: object, rejected: object, standardise: Calla
         raise Unusable('It has no prompt')
     if good[:asked] != bad[:asked] or _last_question(bad) >= asked:
         return {'messages': good, 'rejected_messages': bad}
-    plain = len(bad) == asked + 1 and bad[-1]['role'] == 'assistant' and isinstance(bad[-1]['content'], str)
+    plain = bad[asked:] == [{'role': 'assistant', 'content': str(bad[-1]['content'])}]
     return {'messages': good, 'rejected_response': bad[-1]['content'] if plain else bad[asked:]}

@@ -1,15 +1,15 @@
 """From a file's record to one of upstream's standard rows, by way of upstream's own preprocessors."""
 
+import copy
 import json
-import math
 
 from swift_guard.data.findings import Unusable
-from swift_guard.data.reading import preferences
-from swift_guard.data.reading.columns import MESSAGES, Columns, Plan, folded
+from swift_guard.data.reading import layouts, preferences, turns
+from swift_guard.data.reading.columns import MESSAGES, Columns, Plan
+from swift_guard.data.reading.turns import as_written
 from swift_guard.upstream import Row
 
 _TEXT = ('query', 'response', 'system', 'instruction', 'input', 'rejected_response', 'chosen', 'rejected')
-_MESSAGE_KEYS = ('role', 'from', 'content', 'value', 'loss', 'loss_scale')
 REJECTED = {'rejected_response', 'rejected_messages'}
 CHECKS = ('_check_objects', '_check_rejected_response', '_check_messages', '_cast_mm_data')
 
@@ -18,30 +18,15 @@ class Ambiguous(Exception):
     """Not a fault of one row, so reading stops."""
 
 
-def as_written(value: object) -> object:
-    """Where text belongs. Lists and objects are left alone."""
-    if isinstance(value, float):
-        return getattr(value, 'written', repr(value)) if math.isfinite(value) else None  # pandas' empty cell
-    return json.dumps(value) if isinstance(value, int) else value
-
-
-def _tidy_message(message: Row) -> Row:
-    tidy = {
-        key if key in _MESSAGE_KEYS or folded(key) not in _MESSAGE_KEYS else folded(key): v
-        for key, v in message.items()
-    }
-    for key in ('role', 'from'):
-        if isinstance(tidy.get(key), str):
-            tidy[key] = folded(tidy[key])
-    for key in ('content', 'value'):
-        if key in tidy:
-            tidy[key] = as_written(tidy[key])
-    return tidy
+def _is_a_turn(value: object) -> bool:
+    """Or a list of them."""
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and ('role' in first or first.keys() >= {'from', 'value'})
 
 
 class Standardiser:
-    def __init__(self, columns: Columns) -> None:
-        self._columns = columns
+    def __init__(self, columns: Columns, complain: turns.Complain) -> None:
+        self._columns, self._complain = columns, complain
         self._messages = columns.preprocessors[MESSAGES]
         self._checks = [getattr(self._messages, name) for name in CHECKS]
         if hasattr(self._messages, '_normalize_tools'):  # from ms-swift 4.6.0 on
@@ -51,7 +36,20 @@ class Standardiser:
         messages = self._messages.repair_messages(messages)
         if not messages or not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
             raise Unusable('Its conversation is not a list of messages')
-        return [_tidy_message(message) for message in messages]
+        tidy = [turn for message in messages for turn in turns.translated(message, self._complain)]
+        while len(tidy) > 1 and tidy[0].get('role') == tidy[1].get('role') == 'system':  # and a developer message
+            tidy[0]['content'] += '\n\n' + tidy.pop(1)['content']
+        return tidy
+
+    def _translated(self, fields: Row) -> Row:
+        plan = self._columns.plan(tuple(key for key, value in fields.items() if value is not None))
+        said = {*plan.renames.values(), *plan.conflicts}
+        messages = next((fields[key] for key, meaning in plan.renames.items() if meaning == MESSAGES), None)
+        answered = 'response' in said or (messages is not None and not self._ends_in_a_question(messages))
+        return layouts.translated(fields, not said.isdisjoint({'query', 'instruction', MESSAGES}), answered)
+
+    def _ends_in_a_question(self, messages: object) -> bool:
+        return self._tidy(copy.deepcopy(messages))[-1].get('role') == 'user'
 
     def _standard_messages(self, messages: object) -> list[Row]:
         row = self._messages.preprocess({'messages': self._tidy(messages)})
@@ -90,12 +88,14 @@ class Standardiser:
 
     def __call__(self, fields: Row) -> tuple[Row, str]:
         """The row, and why it may have no answer. Raises if it is of no use to any command."""
-        row, plan, doubt = self._renamed(fields)
+        row, plan, doubt = self._renamed(fields if layouts.KEYS.isdisjoint(fields) else self._translated(fields))
+        if plan.layout != MESSAGES and _is_a_turn(row.get('response')) and isinstance(row.get('query'), str):
+            row['query'] = [{'role': 'user', 'content': row['query']}]
         if plan.layout != MESSAGES and isinstance(row.get('query'), list):  # a conversational prompt
             system = [{'role': 'system', 'content': row.pop('system')}] if 'system' in row else []
             answer = row.pop('response', None)
             if not isinstance(answer, list):
-                answer = [{'role': 'assistant', 'content': answer}] if answer else []
+                answer = [answer if _is_a_turn(answer) else {'role': 'assistant', 'content': answer}] if answer else []
             row[MESSAGES], plan = system + row.pop('query') + answer, plan._replace(layout=MESSAGES)
         is_pair = 'chosen' in row and 'rejected' in row and not REJECTED & row.keys()
         if plan.layout == MESSAGES:
@@ -105,6 +105,10 @@ class Standardiser:
             raise Unusable('It has no question')
         elif row.get('response', '') is None and not is_pair:
             doubt = 'It has no answer'
+        if 'response' in row:
+            row['response'] = layouts.answer_as_text(row['response'])
+        if _is_a_turn(row.get('rejected_response')):
+            row['rejected_response'] = preferences.turns(row['rejected_response'], self._standard_messages)
         if isinstance(row.get('history'), list):
             row['history'] = [[as_written(part) for part in turn] for turn in row['history']]
         row = self._columns.preprocessors[plan.layout].preprocess(row)

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from swift_guard.data.findings import Finding, Findings, Unusable
-from swift_guard.data.reading import csv_records, json_records, text
+from swift_guard.data.reading import csv_records, json_records, layouts, text
 from swift_guard.data.reading.columns import Columns
 from swift_guard.data.reading.plain import PlainRows
 from swift_guard.data.reading.rows import REJECTED, Ambiguous, Standardiser
@@ -16,6 +16,7 @@ from swift_guard.upstream import Row
 
 PLACE = '_swift_guard_place'  # the row's line and number in one integer
 ROW_BITS = 32
+MAX_COMPLAINTS = 20
 JSON, TABLE, TEXT = 'json', 'table', 'text'
 _KINDS = {
     **dict.fromkeys(('.json', '.jsonl', '.ndjson', '.jsonlines', '.jl'), JSON),
@@ -67,7 +68,7 @@ class Source:
             findings.note(doubt)
         if self.kind != TEXT:
             reader = json_records if self.kind == JSON else csv_records
-            yield from reader.records(self.path, encoding, columns.is_known)
+            yield from reader.records(self.path, encoding, lambda key: columns.is_known(key) or key in layouts.KEYS)
             return
         for number, line in enumerate(text.lines(self.path, encoding), 1):
             if number == 1 and _is_json_object(line):
@@ -77,7 +78,14 @@ class Source:
     def rows(self, findings: Findings) -> Iterator[Row]:
         columns = Columns(self.given_columns)
         ignored: set[str] = set()
-        plain, standardise = PlainRows(columns), Standardiser(columns)
+        left_out: set[str] = set()
+
+        def complain(what: str) -> None:
+            if what not in left_out and len(left_out) < MAX_COMPLAINTS:
+                left_out.add(what)
+                findings.note(f'{self.path}, from line {line}: {what[:200]} is left out of training.')
+
+        plain, standardise = PlainRows(columns), Standardiser(columns, complain)
         for number, (line, fields, spells_surrogates) in enumerate(self._records(columns, findings), 1):
             try:
                 if spells_surrogates and _has_half_a_character(fields):

@@ -3,8 +3,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from swift_guard import __version__
 from swift_guard.data import cache, findings, options
-from swift_guard.data.reading import damaged
+from swift_guard.data.reading import damaged, elsewhere
 from swift_guard.data.reading.rows import CHECKS
 from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import PIPELINE, Dataset, Original, Pipeline, T
@@ -12,10 +13,13 @@ from swift_guard.upstream import PIPELINE, Dataset, Original, Pipeline, T
 _LOADER = 'swift.dataset.loader:DatasetLoader'
 PATCH = Patch(
     fault='Local dataset files are misread in silence (mojibake, "007" as 7.0, an answer column ignored for a stray '
-    'space), or refused with an error that names neither the cause nor the line.',
+    'space, an answer with `"weight": 0` trained), or refused with an error that names neither the cause nor the line.',
     retire_when='ms-swift reads local files as they are written.',
     fault_in={_LOADER: '_load_dataset_path'},
-    swaps={'swift.dataset.loader': 'hf_load_dataset'},
+    swaps={
+        'swift.dataset.loader': 'hf_load_dataset',
+        'swift.dataset:RowPreprocessor': 'preprocess cache_format_version?',
+    },
     needs={
         _LOADER: 'streaming strict columns load_from_cache_file remove_unused_columns disable_auto_column_mapping',
         'swift.dataset': 'AutoPreprocessor AlpacaPreprocessor ResponsePreprocessor',
@@ -58,6 +62,15 @@ def read_the_file(original: Original[T], self: Any, dataset_path: str, dataset_m
         return read(Source(path, kind, standard=True, given_columns=self.columns or preprocess.columns, keep=keep))
     with swapped(loader, hf_load_dataset=lambda *_, **__: read(Source(path, kind, standard=False))):
         return original(self, dataset_path, dataset_meta)
+
+
+@PATCH.wraps('swift.dataset.preprocessor.core:AutoPreprocessor._get_preprocessor')
+def translate_what_upstream_reads(original: Original[Any], self: Any, dataset: Dataset) -> Any:
+    preprocessor = original(self, dataset)
+    if not self.kwargs:
+        preprocessor.preprocess = elsewhere.Translating(preprocessor.preprocess)
+        preprocessor.cache_format_version = f'swift-guard-{__version__}'  # or stock's rows would be reused
+    return preprocessor
 
 
 @PATCH.wraps(f'{_LOADER}._load_repo_dataset')

@@ -1,0 +1,55 @@
+from tests.harness import datasets
+from tests.harness.supervised import say, taught
+from tests.harness.training import train, without
+
+OFF = without('message-fields')
+ASK, CALL = say('user', 'Q'), {'type': 'function', 'function': {'name': 'tide', 'arguments': '{}'}}
+BLOCK = '<think>\nHm.\n</think>\n\n'
+THOUGHTFUL = {
+    'field': {'messages': [ASK, say('assistant', 'A', reasoning_content='Hm.')]},
+    'other-name': {'messages': [ASK, say('assistant', 'A', thinking='Hm.')]},
+    'part': {
+        'messages': [ASK, say('assistant', [{'type': 'thinking', 'thinking': 'Hm.'}, {'type': 'text', 'text': 'A'}])]
+    },
+    'twice': {'messages': [ASK, say('assistant', f'{BLOCK}A', reasoning_content='Hm.')]},
+}
+
+
+def test_reasoning_is_trained_in_the_think_block(tiny, tmp_path):
+    rows = {
+        **THOUGHTFUL,
+        'call': {'messages': [ASK, say('assistant', reasoning_content='Hm.', tool_calls=[CALL])]},
+        'pair': {'prompt': [ASK], 'chosen': 'A', 'rejected': [say('assistant', 'B', reasoning_content='Hm.')]},
+    }
+    assert 'Hm.' not in taught(tiny('qwen3'), rows, tmp_path, OFF, template='qwen3')['field'][0][0]
+    result = taught(tiny('qwen3'), rows, tmp_path, template='qwen3')
+    assert {name: result[name] for name in THOUGHTFUL} == dict.fromkeys(
+        THOUGHTFUL, ([f'user\nQ|assistant\n[[{BLOCK}A|]]'], '')
+    )
+    assert f'[[{BLOCK}<tool_call>' in result['call'][0][0]
+    assert f'[[{BLOCK}B|]]' in result['pair'][0][1]
+    assert taught(tiny('qwen3'), {'field': rows['field']}, tmp_path, parquet=True, template='qwen3') == {
+        'field': result['field']
+    }
+
+
+def test_a_job_trains_as_if_the_reasoning_were_in_the_answer(sft, tmp_path):
+    def losses(name, answer, **flags):
+        path = datasets.write_jsonl(tmp_path / f'{name}.jsonl', [{'messages': [ASK, answer]}] * 4)
+        return train({**sft, 'template': 'qwen3', 'dataset': path, 'train_iters': 1, **flags}, tmp_path / name).losses
+
+    assert losses('field', THOUGHTFUL['field']['messages'][1]) == losses('inline', say('assistant', f'{BLOCK}A'))
+
+
+def test_what_the_template_cannot_use_is_named(tiny, tmp_path):
+    rows = {'field': THOUGHTFUL['field'], 'weight': {'messages': [ASK, say('assistant', 'A', weight=0.5)]}}
+    result = taught(tiny('qwen3'), rows, tmp_path)
+    assert result['field'][0] == ['user\nQ|assistant\n[[A|]]']
+    assert 'the template chatml has no think block' in result['field'][1]
+    assert 'add --is_binary_loss_scale false' in result['weight'][1]
+
+
+def test_a_masked_last_answer_is_not_trained_at_all(tiny, tmp_path):
+    rows = {'row': {'messages': [ASK, say('assistant', 'A'), ASK, say('assistant', 'B', loss=False)]}}
+    assert taught(tiny('qwen3'), rows, tmp_path, OFF)['row'][0][0].endswith('assistant\nB[[|]]')
+    assert taught(tiny('qwen3'), rows, tmp_path)['row'][0][0].endswith('[[A|]]user\nQ|assistant\nB|')
