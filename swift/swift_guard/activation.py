@@ -9,6 +9,7 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.device.accelerator import local_rank
 from swift_guard.log import logger
 from swift_guard.patches import PATCHES, check_disabled_names
+from swift_guard.patches.flags import given_flags
 from swift_guard.patches.launcher import mode
 from swift_guard.patches.supervise import run_record
 from swift_guard.patching import Hooks, fit, source, versions
@@ -19,7 +20,7 @@ from swift_guard.patching.versions import MCORE_BRIDGE, MEGATRON_CORE, MS_SWIFT,
 
 GATE = Hooks('activation')
 INTERFACES = Hooks('interfaces', needs=upstream.INTERFACES)
-_ALWAYS = (mode.HOOKS, run_record.HOOKS)  # even with every fix off, if they fit
+_ALWAYS = (mode.HOOKS, run_record.HOOKS, given_flags.HOOKS)  # even with every fix off, if they fit
 _WARNED = '_SWIFT_GUARD_WARNED'  # inherited, so that a command and its children say it once
 _HELP = {'-h', '--help'}
 

@@ -68,6 +68,7 @@ _OTHER_FLAGS = """
     no_load_optim no_save_optim no_save_rng offload_model packing padding_free ref_model reference_free
     rpo_alpha save_safetensors save_steps save_total_limit seq_length skip_megatron_init strict task_type
     tensor_model_parallel_size truncation_strategy use_hf use_megatron_fsdp use_rslora val_dataset offload_optimizer
+    calculate_per_token_loss fp16 save_strategy seed
 """
 
 
@@ -88,6 +89,7 @@ class Arguments(Protocol):
 
 class State(Protocol):
     iteration: int
+    consumed_train_samples: int
     last_model_checkpoint: str | None
     best_model_checkpoint: str | None
     best_global_step: int | None

@@ -5,6 +5,9 @@ import re
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from tests.harness import method_losses
 from tests.harness.ranks import in_process
 from tests.harness.tensors import canonical, read_checkpoint
 from tests.harness.tiny_models import VISION_MODELS
@@ -18,11 +21,13 @@ _SHARES_A_WITH.update(dict.fromkeys(('in_proj_z', 'in_proj_b', 'in_proj_a'), 'in
 def encode(flags):
     from swift.arguments import BaseArguments
 
-    names = {'model', 'model_type', 'template', 'external_plugins'} & flags.keys()
-    template = BaseArguments(use_hf=True, **{name: str(flags[name]) for name in names}).get_template()
-    template.set_mode({None: 'train', 'dpo': 'rlhf', 'kto': 'kto'}[flags.get('rlhf_type')])
+    names = {'model', 'model_type', 'template', 'external_plugins', 'loss_scale'} & flags.keys()
+    options = {name: flags[name] for name in ('use_chat_template', 'is_binary_loss_scale') if name in flags}
+    template = BaseArguments(use_hf=True, **{name: str(flags[name]) for name in names}, **options).get_template()
+    template.set_mode({None: 'train', 'dpo': 'rlhf', 'kto': 'kto', 'rm': 'rlhf'}[flags.get('rlhf_type')])
+    template.task_type = flags.get('task_type', 'causal_lm').replace('seq_cls', 'causal_lm')
     lines = Path(flags['dataset']).read_text().splitlines()
-    return [template.encode(json.loads(line), return_length=True) for line in lines]
+    return [{**row, **template.encode(row, return_length=True)} for row in map(json.loads, lines)]
 
 
 def _log_probability(model, row, prefix=''):
@@ -110,6 +115,8 @@ def _train(flags):
     model = auto_class.from_pretrained(flags['model'], dtype=torch.float32).train()
     base = {name: torch.tensor(array) for name, array in canonical(dict(model.named_parameters())).items()}
     trainable = _trainable(flags, base)
+    if head := read_checkpoint(flags['model']).get('score.weight', np.zeros(0)).tolist():
+        trainable['score.weight'] = torch.tensor(head, requires_grad=True)
     start = _network(model, base, {name: tensor.detach().clone() for name, tensor in trainable.items()})
     leaves = list(dict.fromkeys(trainable.values()))
     groups = [
@@ -118,6 +125,7 @@ def _train(flags):
     ]
     optimizer = torch.optim.AdamW(groups, lr=flags['lr'], betas=(0.9, 0.95), eps=flags.get('adam_eps', 1e-8))
     loss_of = _preference_loss(flags) if 'rlhf_type' in flags else _sft_loss
+    loss_of = method_losses.loss_of(flags, trainable) or loss_of
     rows, size = encode(flags), flags['global_batch_size']
 
     result = {'loss': [], 'grad_norm': []}
@@ -126,7 +134,9 @@ def _train(flags):
         optimizer.zero_grad()
         loss.backward()
         if step == 0:
-            result['gradients'] = canonical({name: tensor.grad for name, tensor in trainable.items()})
+            result['gradients'] = canonical(
+                {name: each.grad for name, each in trainable.items() if each.grad is not None}
+            )
         result['loss'].append(loss.item())
         result['grad_norm'].append(torch.nn.utils.clip_grad_norm_(leaves, 1.0).item())
         optimizer.step()

@@ -13,12 +13,16 @@ _NAMES = {
     'attention': 'flash-attn-single-load flash-attn-live-operators attention-probe attention-errors varlen-check '
     'flash-version-flag fused-padding fla-modules',
     'gradients': 'sharded-grad-norm replicated-grad-norm expert-grad-norm expert-gradients gated-delta-gradients '
-    'fsdp-lone-shard mtp-context-parallel fp32-optimizer-shards fp32-model-access offload-fp32-gradients',
-    'dpo': 'reference-model reference-check reference-eval-mode loss-type ignored-flags',
+    'fsdp-lone-shard mtp-context-parallel fp32-optimizer-shards fp32-model-access offload-fp32-gradients '
+    'fp16-overflow',
+    'dpo': 'reference-model reference-check reference-eval-mode loss-type',
+    'methods': 'score-head reward-margin loss-normalisation',
+    'flags': 'ignored-flags job-checks',
+    'evaluation': 'whole-evaluation epoch-ends',
     'lora': 'lora-flags lora-replicas lora-targets',
     'checkpoint': 'whole-checkpoints checkpoint-checksums checkpoint-links best-checkpoint auto-resume run-owner '
     'output-dir-check offload-checkpoint resume-adam-step resume-precision-aware resume-remainders resume-rng '
-    'resume-layout resume-virtual-stages export-mtp',
+    'resume-layout resume-virtual-stages resume-position resume-schedule export-mtp',
     'supervise': 'watchdog preemption nan-origin restart-keys same-stack',
     'launcher': 'launcher-signals launcher-usage',
     'speed': 'lean-head precompute-reference',

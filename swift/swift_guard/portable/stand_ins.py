@@ -2,7 +2,7 @@
 
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 from swift_guard.patching import Hooks
 from swift_guard.patching.importer import synthetic_spec
@@ -30,6 +30,14 @@ def bind_linear_attention(module: ModuleType) -> None:
 
     kernels = ('l2norm', 'causal_conv1d', 'chunk_gated_delta_rule')
     vars(module).update({name: getattr(gated_delta, name) for name in kernels}, HAVE_FLA=True)
+
+
+@HOOKS.after_import('megatron.core.ssm.mamba_context_parallel')
+def bind_the_packed_order(module: ModuleType) -> None:
+    """With which upstream finds each row's last token under context parallelism."""
+    from swift_guard.portable.kernels.context_parallel import packed_positions
+
+    vars(module).update(tex=SimpleNamespace(thd_get_partitioned_indices=packed_positions))
 
 
 @HOOKS.provides(

@@ -1,26 +1,26 @@
 import copy
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.checkpoint import checksums, completion, job, resume
 from swift_guard.cluster import attempt, barrier, identity
 from swift_guard.cluster.store import Store
 from swift_guard.log import logger
+from swift_guard.patches.checkpoint import resume_position
 from swift_guard.patching import Patch
-from swift_guard.upstream import TRAINER, Arguments, Dataset, Json, Original, T, Trainer, swift
+from swift_guard.upstream import Arguments, Dataset, Json, Original, T, swift
 
 PATCH = Patch(
     fault='Starting the same command again begins at step 0.',
     report='https://github.com/modelscope/ms-swift/issues/9438',
     retire_when='ms-swift can continue from its own newest checkpoint.',
     setting=(settings.RESUME, 'auto'),
+    requires={resume_position.PATCH: 'it restores the step, the schedule and the place in a stream'},
     swaps={'swift.dataset.utils:LazyLLMDataset': '_idx'},
     needs={'swift.utils': 'init_process_group to_abspath check_json_format'},
 )
 
-_resumed: Path | None = None
 _automatic = False
 _given: Json = {}
 
@@ -40,22 +40,22 @@ def note_the_command(original: Original[None], self: Arguments) -> None:
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_megatron_args')
 def continue_the_run(original: Original[None], self: Arguments) -> None:
-    global _resumed, _automatic
+    global _automatic
     origin = {name: copy.copy(getattr(self, name)) for name in job.ORIGIN}
     job.current = job.describe(origin, vars(self), _given) if identity.is_rank_zero() else None
-    _resumed, _automatic = None, PATCH.turned_on()
+    _automatic = PATCH.turned_on()
     swift.utils.init_process_group(backend=self.ddp_backend, timeout=self.ddp_timeout)  # upstream's own next step
     if not _automatic:
         if barrier.has_peers():
             _settings_store().set('off', identity.node_name())
         return original(self)
-    if _resumed := _find(self):
+    if resumed := _find(self):
         # In the run's own folder, so that rotation, the best checkpoint and the logs go on too.
-        vars(self).update(resume.loading_flags(_resumed), output_dir=str(_resumed.parent), add_version=False)
+        vars(self).update(resume.loading_flags(resumed), output_dir=str(resumed.parent), add_version=False)
     original(self)
     with barrier.meet('same-job') as ranks:
         if identity.is_rank_zero():
-            _announce(self, _resumed)
+            _announce(self, resumed)
         ranks.barrier()
 
 
@@ -101,30 +101,8 @@ def _announce(args: Arguments, checkpoint: Path | None) -> None:
         logger.warning(f'A resume keeps the weights, step, data position and learning rate, but loses {lost}.')
 
 
-@PATCH.wraps(f'{TRAINER}._load_checkpoint')
-def restore_step_and_schedule(original: Original[None], self: Trainer) -> None:
-    """Upstream restores the schedule only with the optimizer, and lets LoRA's --mcore_model reset the step."""
-    original(self)
-    if _resumed:
-        self.state.iteration = completion.step_of(_resumed) or 0
-        if not self.opt_param_scheduler.num_steps:
-            self.opt_param_scheduler.step(increment=self.state.iteration * self.args.global_batch_size)
-
-
-@PATCH.wraps(f'{TRAINER}._prepare_data_iterator')
-def skip_what_was_streamed(original: Original[Any], self: Trainer, *others: object, **kwargs: object) -> Any:
-    batches, validation = original(self, *others, **kwargs)
-    if _resumed and self.args.streaming:
-        if self.args.rlhf_type in ('grpo', 'gkd'):
-            logger.warning('The stream starts again from its beginning.')
-        else:
-            for _ in range(self.state.iteration * self.args.num_microbatches):
-                next(batches)
-    return batches, validation
-
-
 @PATCH.wraps('swift.dataset.utils:LazyLLMDataset.__init__')
-def note_that_it_may_be_resumed(original: Original[None], self: Dataset, *args: object, **kwargs: object) -> None:
+def note_that_it_may_beresumed(original: Original[None], self: Dataset, *args: object, **kwargs: object) -> None:
     original(self, *args, **kwargs)
     self.swift_guard_resumable = _automatic  # on the dataset, which a spawned worker gets a copy of
 

@@ -3,6 +3,8 @@
 Megatron cuts a sequence into two chunks a rank, and gives rank r the r-th from the front and the r-th from the back.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,14 @@ def positions(local_length: int, rank: int, ranks: int, device: torch.device) ->
     """Where this rank's tokens lie in the whole sequence."""
     chunks = torch.arange(local_length * ranks, device=device).view(2 * ranks, -1)
     return torch.cat([chunks[rank], chunks[-1 - rank]])
+
+
+def packed_positions(boundaries: Tensor, total: int, ranks: int, rank: int) -> Tensor:
+    """`positions` for several sequences in one row. The arguments are those of Transformer Engine's function."""
+    spans = itertools.pairwise(boundaries.tolist())
+    return torch.cat(
+        [start + positions((end - start) // ranks, rank, ranks, boundaries.device) for start, end in spans]
+    )
 
 
 def gather(tokens: Tensor, group: ProcessGroup) -> Tensor:

@@ -1,0 +1,1 @@
+"""Which rows an evaluation scores, and with what weight."""

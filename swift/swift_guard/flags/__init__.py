@@ -1,0 +1,1 @@
+"""What the command asks for, and what each flag does."""

@@ -1,0 +1,40 @@
+from typing import Any
+
+from swift_guard.log import logger
+from swift_guard.patching import Patch
+from swift_guard.upstream import TRAINER, Original, Trainer
+
+PATCH = Patch(
+    fault='A resume starts a stream from its beginning. Without optimizer state it starts the schedule again too, and '
+    'from an adapter on an mcore model, the whole run.',
+    report='https://github.com/modelscope/ms-swift/issues/4505',
+    retire_when='ms-swift restores the step, the schedule and the place in a stream from every checkpoint.',
+    fault_in={TRAINER: '_load_checkpoint _prepare_dataloader'},
+    needs={TRAINER: '_load_iteration'},
+)
+
+
+@PATCH.wraps(f'{TRAINER}._load_checkpoint')
+def restore_step_and_schedule(original: Original[None], self: Trainer) -> None:
+    original(self)
+    args, state = self.args, self.state
+    if args.finetune:
+        return
+    if args.adapters and not args.mcore_adapter:  # loading the base has reset the step
+        state.iteration = self._load_iteration()
+    rows = state.iteration * args.global_batch_size
+    state.consumed_train_samples = state.consumed_train_samples or rows
+    if not self.opt_param_scheduler.num_steps:
+        self.opt_param_scheduler.step(increment=rows)
+
+
+@PATCH.wraps(f'{TRAINER}._prepare_data_iterator')
+def skip_what_was_streamed(original: Original[Any], self: Trainer, *others: object, **kwargs: object) -> Any:
+    batches, validation = original(self, *others, **kwargs)
+    args, rows = self.args, self.state.consumed_train_samples
+    if args.streaming and rows and args.rlhf_type in ('grpo', 'gkd'):
+        logger.warning('The stream starts again from its beginning.')
+    elif args.streaming:
+        for _ in range(rows * args.num_microbatches // args.global_batch_size):
+            next(batches)
+    return batches, validation

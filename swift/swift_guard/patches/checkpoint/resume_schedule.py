@@ -1,0 +1,33 @@
+from swift_guard.checkpoint import schedule
+from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.flags import given
+from swift_guard.log import logger
+from swift_guard.patching import Patch
+from swift_guard.upstream import TRAINER, Original, Trainer
+
+PATCH = Patch(
+    fault="On a resume the checkpoint's schedule and optimizer settings replace the command's. A finished run that is "
+    'given more steps trains at rate 0, and `--vit_lr` and `--lr` become one rate.',
+    retire_when="ms-swift lets the command's flags win.",
+    fault_in={'swift.megatron.utils.megatron_lm_utils': 'get_optimizer_param_scheduler'},
+    outside={'resume-position': 'it needs the step'},
+)
+
+
+@PATCH.wraps(f'{TRAINER}._load_checkpoint')
+def let_the_command_win(original: Original[None], self: Trainer) -> None:
+    if self.args.finetune:
+        return original(self)
+    commanded = schedule.Commanded(self.opt_param_scheduler, self.optimizer)
+    original(self)
+    changed, kept = commanded.restore(given.flags, self.state.iteration * self.args.global_batch_size)
+    if changed and is_rank_zero():
+        logger.warning(
+            f"From step {self.state.iteration + 1} the command's schedule replaces the checkpoint's (steps are counted "
+            f'in rows): {schedule.describe(changed)}.'
+        )
+    if kept and is_rank_zero():
+        logger.warning(
+            f"The checkpoint's schedule is kept where the command names no flag. Name them to change this: "
+            f'{schedule.describe(kept)}.'
+        )

@@ -1,0 +1,99 @@
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from swift_guard.evaluation import rounds
+from swift_guard.evaluation.rounds import Batches, Share
+from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.upstream import TRAINER, Arguments, Dataset, Model, Original, T, Tensors, Trainer, dist, mpu, torch
+
+_ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
+PATCH = Patch(
+    fault='An evaluation scores whole global batches from wherever the last one stopped, so each sees other rows, some '
+    'twice and some never, and a small validation set is skipped. The best checkpoint is chosen from these losses.',
+    retire_when='ms-swift scores each validation row once.',
+    fault_in={TRAINER: 'evaluate', _ARGUMENTS: 'init_iters'},
+    swaps={
+        TRAINER: 'forward_step _all_reduce_metric',
+        'swift.megatron.trainers.kto_trainer:DummyKTOTrainer': 'accelerator',
+        'swift.dataset.utils:LazyLLMDataset': '_idx',
+    },
+    needs={
+        TRAINER: '_create_dataloader data_collator',
+        'swift.megatron.trainers.kto_trainer:MegatronKTOTrainer': 'dummy_kto_trainer',
+    },
+)
+_ROLLOUTS = ('grpo', 'gkd')
+
+
+@PATCH.wraps(f'{_ARGUMENTS}.init_iters')
+def count_every_row(original: Original[None], self: Arguments, train_dataset: Dataset, val_dataset: Dataset) -> None:
+    limit = self.eval_iters
+    original(self, train_dataset, val_dataset)
+    if self.rlhf_type not in _ROLLOUTS and hasattr(val_dataset, '__len__'):
+        needed = -(-len(val_dataset) // self.global_batch_size)
+        self.eval_iters = needed if limit < 0 else min(limit, needed)
+
+
+@PATCH.wraps(f'{TRAINER}._prepare_data_iterator')
+def deal_the_rows(
+    original: Original[Any], self: Trainer, train_dataset: Dataset, val_dataset: Dataset = None, **options: object
+) -> Any:
+    args = self.args
+    if val_dataset is None or args.rlhf_type in _ROLLOUTS or not args.eval_iters:
+        return original(self, train_dataset, val_dataset, **options)
+    rank, ranks = mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
+    size, limit = args.micro_batch_size, args.eval_iters * args.global_batch_size
+    if sized := hasattr(val_dataset, '__len__'):
+        count = min(limit, len(val_dataset))
+    else:
+        if not hasattr(self, 'swift_guard_validation'):  # once for all virtual stages
+            self.swift_guard_validation = rounds.own_rows(val_dataset, limit, size, rank, ranks)
+        kept, count = self.swift_guard_validation
+    args.eval_iters = -(-count // args.global_batch_size)
+    compares = args.task_type not in ('causal_lm', 'seq_cls')
+    dealt = rounds.deal(count, size, ranks, no_filler=compares and sized)
+    dealt += [[range(0)] * ranks] * (args.eval_iters * args.num_microbatches - len(dealt))
+    own = [list(each[rank]) or [rounds.FILLER] for each in dealt]
+    if sized:
+        loader = self._create_dataloader(rounds.Steady(val_dataset), own)
+    else:
+        loader = torch.utils.data.DataLoader(rounds.Kept(kept), batch_sampler=own, collate_fn=self.data_collator)
+    shares = [Share(len(each[rank]), sum(map(bool, each))) for each in dealt]
+    return original(self, train_dataset, None, **options)[0], Batches(loader, shares)
+
+
+@PATCH.wraps(f'{TRAINER}.evaluate')
+def weigh_by_rows(original: Original[T], self: Trainer, val_data_iterator: object) -> T:
+    forward_step = self.forward_step
+
+    def weighed(data_iterator: object, model: Model) -> object:
+        output, loss_func = forward_step(data_iterator, model)
+        ours = isinstance(data_iterator, Batches)
+        return output, partial(_loss, self, data_iterator.share, loss_func) if ours else loss_func
+
+    with swapped(self, forward_step=weighed):
+        return original(self, val_data_iterator)
+
+
+def _loss(trainer: Trainer, share: Share, loss_func: Original[Any], *args: object, **kwargs: object) -> object:
+    """Upstream adds up a metric that is a sum and a count, and averages any other over micro-batches and ranks."""
+    reduce, reduced = trainer._all_reduce_metric, set()
+
+    def as_sums(metric: Tensors, reduction: object = dist.ReduceOp.AVG, group: object = None) -> Tensors:
+        reduced.update(metric)
+        if reduction == dist.ReduceOp.SUM:
+            return reduce({name: value * bool(share.rows) for name, value in metric.items()}, reduction, group)
+        pairs = {name: torch.stack([mean.float(), torch.ones_like(mean.float())]) for name, mean in metric.items()}
+        return reduce({name: pair.flatten() * share.rows for name, pair in pairs.items()}, dist.ReduceOp.SUM, group)
+
+    with ExitStack() as stack:
+        stack.enter_context(swapped(trainer, _all_reduce_metric=as_sums))
+        if kto := getattr(trainer, 'dummy_kto_trainer', None):  # its estimate of the divergence spans the ranks
+            gather = kto.accelerator.gather_for_metrics
+            busy = Overlay(kto.accelerator, gather_for_metrics=lambda own: gather(own)[: share.busy_ranks or None])
+            stack.enter_context(swapped(kto, accelerator=busy))
+        *others, metrics = loss_func(*args, **kwargs)
+    if not share.rows:
+        metrics = {name: value if name in reduced else value.new_zeros(2) for name, value in metrics.items()}
+    return *others, metrics

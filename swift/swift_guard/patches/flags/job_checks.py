@@ -1,0 +1,3 @@
+from swift_guard.patching import Patch
+
+PATCH = Patch(fault='', retire_when='')

@@ -1,0 +1,17 @@
+from swift_guard.patching import Overlay, Patch
+from swift_guard.upstream import Model, Original, T, Trainer
+
+PATCH = Patch(
+    fault="A reward model's `margin` column is passed to the model instead of the loss alone, and the job crashes.",
+    retire_when='ms-swift takes it out of the batch first.',
+)
+
+
+class _WithoutMargin(Overlay):
+    def __call__(self, *args: object, margin: object = None, **inputs: object) -> object:
+        return super().__call__(*args, **inputs)
+
+
+@PATCH.wraps('swift.megatron.trainers.reward_trainer:MegatronRewardTrainer.forward_step')
+def keep_it_for_the_loss(original: Original[T], self: Trainer, data_iterator: object, model: Model) -> T:
+    return original(self, data_iterator, _WithoutMargin(model))

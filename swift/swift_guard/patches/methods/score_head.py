@@ -1,0 +1,30 @@
+from swift_guard.patching import Patch
+from swift_guard.upstream import Arguments, Model, Original, T, Tensor, torch
+
+PATCH = Patch(
+    fault='The new head of a reward model or a classifier starts from uninitialised memory, and a saved head cannot be '
+    'loaded under tensor parallelism.',
+    report='https://github.com/modelscope/ms-swift/issues/9370',
+    retire_when='mcore-bridge initialises the head, and does not pad it like a vocabulary.',
+    needs={'mcore_bridge.model.gpt_model': 'OutputLayerLinear'},
+)
+
+
+@PATCH.wraps('swift.megatron.model.utils:get_mcore_model')
+def initialise(original: Original[list[Model]], args: Arguments, hf_config: object) -> list[Model]:
+    """From the seed alone, so that it is the same on every rank and in every layout. Saved weights then replace it."""
+    from mcore_bridge.model.gpt_model import OutputLayerLinear
+
+    models = original(args, hf_config)
+    for model in models if args.task_type == 'seq_cls' else ():
+        for head in (module for module in model.modules() if isinstance(module, OutputLayerLinear)):
+            drawn = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(args.seed), device='cpu')
+            head.weight.data.copy_(drawn * model.config.init_method_std)
+    return models
+
+
+@PATCH.wraps('mcore_bridge.bridge.gpt_bridge:GPTBridge._split_tp')
+def pad_only_what_is_split(
+    original: Original[T], self: object, hf_weight: Tensor, tp_dim: int | None, is_expert: bool, is_embedding: bool
+) -> T:
+    return original(self, hf_weight, tp_dim, is_expert, is_embedding and tp_dim is not None)

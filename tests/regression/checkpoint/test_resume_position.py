@@ -1,0 +1,31 @@
+import pytest
+
+from tests.harness import long
+from tests.harness.training import resume_flags, train, without
+
+OFF = without('resume-position')
+
+
+@pytest.mark.parametrize('changes, ranks', [({}, 1), long({'packing': True, 'micro_batch_size': 1}, 2)], ids=str)
+def test_a_stream_carries_on(resumable, tmp_path, changes, ranks):
+    flags = {**resumable, **changes, 'streaming': True, 'train_iters': 3}
+    unbroken = train(flags, tmp_path / 'unbroken', ranks=ranks)
+    resume = resume_flags(flags, unbroken.checkpoint(2))
+    assert train(resume, tmp_path / 'stock', ranks=ranks, env=OFF).losses != pytest.approx(
+        unbroken.losses[2:], rel=1e-3
+    )
+    assert train(resume, tmp_path / 'patched', ranks=ranks).losses == unbroken.losses[2:]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize('lora', [False, True], ids=['full', 'lora-on-mcore'])
+def test_safetensors_keep_the_step_the_rows_and_the_rate(sft, resumable, tmp_path, lora):
+    flags = {**sft, 'lr_decay_style': 'linear', 'train_iters': 4, 'save_steps': 2}
+    if lora:
+        flags.update(tuner_type='lora', mcore_model=train(resumable, tmp_path / 'base').checkpoint(2))
+    unbroken = train(flags, tmp_path / 'unbroken')
+    resume = {**flags, 'adapters' if lora else 'model': unbroken.checkpoint(2), 'finetune': False}
+    assert train(resume, tmp_path / 'stock', env=OFF).metric('learning_rate')[0] == unbroken.metric('learning_rate')[0]
+    patched = train(resume, tmp_path / 'patched')
+    assert patched.metric('learning_rate') == unbroken.metric('learning_rate')[2:]
+    assert patched.losses[0] == pytest.approx(unbroken.losses[2], rel=1e-5)

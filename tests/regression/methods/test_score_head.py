@@ -1,0 +1,71 @@
+import math
+
+import pytest
+
+from tests.harness import long
+from tests.harness.methods import LAYOUTS, method_job
+from tests.harness.training import train, without
+
+OFF = without('score-head')
+
+
+def mark_empty_memory():
+    import torch
+
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills it with NaN
+
+
+def list_what_is_not_finite():
+    """In place of training."""
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    found = []
+
+    def look(self, *datasets):
+        models = (*self.unwrapped_models, *getattr(self, 'ref_models', ()))
+        tensors = (pair for model in models for pair in (*model.named_parameters(), *model.named_buffers()))
+        found.extend(name for name, tensor in tensors if not tensor.isfinite().all())
+
+    BaseMegatronTrainer.train = look
+    return lambda: found
+
+
+def not_finite(flags, folder, **options):
+    return train(flags, folder, mark_empty_memory, list_what_is_not_finite, **options).job.succeeded().results
+
+
+def test_a_new_head_is_initialised_alike_in_every_layout(dpo, tmp_path):
+    flags = {**dpo, 'rlhf_type': 'rm', 'train_iters': 2, 'save_safetensors': False}
+    assert not_finite(flags, tmp_path / 'stock', env=OFF) == [['output_layer.weight']]
+    alone = train(flags, tmp_path / 'alone', mark_empty_memory).losses
+    assert alone[0] == pytest.approx(math.log(2), abs=0.1)
+    assert train(flags, tmp_path / 'dp2', mark_empty_memory, ranks=2).losses == pytest.approx(alone, rel=1e-4)
+
+
+def test_a_saved_head_loads_under_tensor_parallelism(sft, tmp_path):
+    flags = {**method_job('rm', sft, tmp_path), **LAYOUTS['tp2'], 'train_iters': 1}
+    assert "shape '[1, 32]' is invalid" in train(flags, tmp_path / 'stock', ranks=2, env=OFF).job.errors[0]
+    assert len(train(flags, tmp_path / 'patched', ranks=2).losses) == 1
+
+
+NEW_TOKENS = {'new_special_tokens': [f'<new{index}>' for index in range(130)]}
+
+
+@pytest.mark.parametrize(
+    'family, flags',
+    [
+        *(long(family, {}) for family in ('qwen3', 'llama', 'qwen2', 'qwen3_moe', 'qwen3_5', 'qwen3_5_moe')),
+        long('qwen3_5_moe', {'mtp_num_layers': 1}),
+        long('qwen3_5_moe', {'tuner_type': 'lora', 'freeze_vit': False}),
+        long('qwen3', {'mtp_num_layers': 1}),
+        long('qwen3_moe', {'mtp_num_layers': 1, 'pipeline_model_parallel_size': 2}),
+        long('qwen3', NEW_TOKENS),
+        long('llama', {**NEW_TOKENS, 'pipeline_model_parallel_size': 2}),
+        long('llama', {'task_type': 'seq_cls', 'num_labels': 3, 'problem_type': 'regression', 'tuner_type': 'lora'}),
+        long('llama', {'rlhf_type': 'dpo', **NEW_TOKENS}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else '-'.join(value),
+)
+def test_no_other_tensor_is_left_uninitialised(sft, dpo, tiny, tmp_path, family, flags):
+    job = dpo if 'rlhf_type' in flags else sft
+    assert not_finite({**job, **tiny(family), **flags}, tmp_path, ranks=2) == [[], []]
