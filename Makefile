@@ -46,13 +46,13 @@ test-previous: install
 # The cases that `make test` samples: each loss type, resume, signal and broken kernel.
 test-variants: install
 	$(BIN)/python -m pytest -m long -n 2 tests/data/test_leader_faults.py \
-		$(addprefix tests/,regression checkpoint contracts compatibility cli portable)
+		$(addprefix tests/,regression checkpoint contracts compatibility cli portable flags matrix/test_methods.py)
 
 test-py312:
 	$(MAKE) test PYTHON=$(PYTHON312) VENV=.venv-py312
 
 matrix: install
-	$(BIN)/python -m pytest -m long -n 2 tests/matrix
+	$(BIN)/python -m pytest -m long -n 2 tests/matrix/test_matrix.py
 	$(BIN)/python -m tests.matrix.table
 
 # The full disk needs root.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from swift_guard import settings
 from swift_guard.checkpoint import changeable
+from swift_guard.flags import effects, ledger
 from swift_guard.patches import AREAS
 from swift_guard.patching import Patch
 from swift_guard.patching.declarations import spelled_out
@@ -99,9 +100,38 @@ def changeable_page() -> str:
     return '\n'.join(lines)
 
 
+def flags_page() -> str:
+    def listed(names: str) -> str:
+        return ', '.join(f'`--{name}`' for name in sorted(names.split()))
+
+    def table(rules: list[effects.Rule]) -> list[str]:
+        return ['| Flags | Why |', '|---|---|', *(f'| {listed(rule.flags)} | {rule.why} |' for rule in rules)]
+
+    lines = [
+        '# Flags',
+        '',
+        'What becomes of each flag of `megatron sft`, `pt` and `rlhf` in SFT, pre-training, DPO, KTO and reward',
+        'modelling. A flag that a command sets to other than its default, and that has no effect on that job, gets a',
+        'warning at the start and in `swift-guard plan`. For GRPO and GKD, only the first table is checked.',
+        '',
+        '## Ignored by every method',
+        '',
+        *table(effects.IGNORED_BY_ALL),
+        '',
+        '## Ignored in some jobs',
+        '',
+        *table(effects.CONDITIONS),
+        '',
+        '## Every flag',
+    ]
+    return '\n'.join(
+        lines + [line for kind, names in ledger.KINDS.items() for line in ('', f'### {kind}', '', listed(names))]
+    )
+
+
 def main() -> None:
     pages = {'patches.md': patches_page(), 'settings.md': settings_page(), 'troubleshooting.md': troubleshooting_page()}
-    pages['resume-changes.md'] = changeable_page()
+    pages.update({'resume-changes.md': changeable_page(), 'flags.md': flags_page()})
     for name, page in pages.items():
         path, text = DOCS / name, f'{NOTICE}\n\n{page}\n'
         if '--check' not in sys.argv:

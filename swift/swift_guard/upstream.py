@@ -68,7 +68,9 @@ _OTHER_FLAGS = """
     no_load_optim no_save_optim no_save_rng offload_model packing padding_free ref_model reference_free
     rpo_alpha save_safetensors save_steps save_total_limit seq_length skip_megatron_init strict task_type
     tensor_model_parallel_size truncation_strategy use_hf use_megatron_fsdp use_rslora val_dataset offload_optimizer
-    calculate_per_token_loss fp16 save_strategy seed
+    calculate_per_token_loss fp16 save_strategy seed bf16 lr_decay_iters lr_warmup_fraction lr_warmup_iters max_length
+    max_shard_size modules_to_save num_train_epochs optimizer optimizer_cpu_offload pipeline_model_parallel_size
+    use_distributed_optimizer
 """
 
 

@@ -1,15 +1,14 @@
 """The flags that this job's command names, as opposed to those that upstream fills in."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 words: list[str] = []  # of the command line that is being parsed, without dashes
-flags: dict[str, object] = {}  # -> the value as it was given
+flags: set[str] = set()
 not_default: set[str] = set()
 
 
-def note(args: Any, spelled: Iterable[str]) -> None:
+def note(args: Any) -> None:
     """A program or `plan` builds the arguments itself, and then only a value other than the default shows."""
     defaults = {
         field.name: field.default_factory() if callable(field.default_factory) else field.default
@@ -18,4 +17,4 @@ def note(args: Any, spelled: Iterable[str]) -> None:
     not_default.clear()
     not_default.update(name for name, default in defaults.items() if getattr(args, name, default) != default)
     flags.clear()
-    flags.update({name: getattr(args, name) for name in defaults if name in not_default or name in spelled})
+    flags.update(not_default, words)

@@ -18,6 +18,35 @@ _COMMANDS = {
     'export': ('MegatronExportArguments', 'convert or merge a checkpoint'),
 }
 
+_RESUME = (
+    'To resume, pass --mcore_model CHECKPOINT (with LoRA, --mcore_adapter) and --finetune false, or set '
+    'SWIFT_GUARD_RESUME=auto and repeat the command.'
+)
+# Flags that people bring from `swift sft`.
+_ADVICE = {
+    **dict.fromkeys(('resume_from_checkpoint', 'resume_only_model'), _RESUME),
+    'gradient_accumulation_steps': 'Set --global_batch_size, the rows of a step over all ranks.',
+    'deepspeed': 'Megatron shards the optimizer itself. See --use_distributed_optimizer and the parallel sizes.',
+    'gradient_checkpointing': 'Use --recompute_granularity.',
+    **{
+        theirs: f'Here it is --{ours}.'
+        for theirs, ours in {
+            'learning_rate': 'lr',
+            'per_device_train_batch_size': 'micro_batch_size',
+            'per_device_eval_batch_size': 'micro_batch_size',
+            'max_steps': 'train_iters',
+            'max_epochs': 'num_train_epochs',
+            'warmup_ratio': 'lr_warmup_fraction',
+            'warmup_steps': 'lr_warmup_iters',
+            'lr_scheduler_type': 'lr_decay_style',
+            'max_grad_norm': 'clip_grad',
+            'adam_epsilon': 'adam_eps',
+            'save_only_model': 'no_save_optim',
+            'train_type': 'tuner_type',
+        }.items()
+    },
+}
+
 TEXT = '\n'.join(
     [
         'usage: NPROC_PER_NODE=8 megatron COMMAND [CONFIG.yaml] [--flag value ...]',
@@ -75,4 +104,7 @@ def mistakes(words: Iterable[str], known: set[str]) -> list[str]:
     unknown = [name for name in names if name not in known and not any(flag.startswith(name) for flag in known)]
     # vLLM's flags resemble the trainer's, and few jobs mean them.
     flags = [f'--{flag}' for flag in sorted(known) if not flag.startswith('vllm_') or 'vllm' in ''.join(unknown)]
-    return [f'There is no flag --{name}.{did_you_mean(f"--{name}", flags)}' for name in unknown[:20]]
+    advice = {
+        name: f' {_ADVICE[name]}' if name in _ADVICE else did_you_mean(f'--{name}', flags) for name in unknown[:20]
+    }
+    return [f'There is no flag --{name}.{text}' for name, text in advice.items()]

@@ -19,10 +19,10 @@ _NAMES = {
     'methods': 'score-head reward-margin loss-normalisation',
     'flags': 'ignored-flags job-checks',
     'evaluation': 'whole-evaluation epoch-ends',
-    'lora': 'lora-flags lora-replicas lora-targets',
+    'lora': 'lora-flags lora-replicas lora-targets lora-merge lora-reshard whole-adapter expert-adapter',
     'checkpoint': 'whole-checkpoints checkpoint-checksums checkpoint-links best-checkpoint auto-resume run-owner '
     'output-dir-check offload-checkpoint resume-adam-step resume-precision-aware resume-remainders resume-rng '
-    'resume-layout resume-virtual-stages resume-position resume-schedule export-mtp',
+    'resume-layout resume-virtual-stages resume-position resume-schedule export-mtp shard-size',
     'supervise': 'watchdog preemption nan-origin restart-keys same-stack',
     'launcher': 'launcher-signals launcher-usage',
     'speed': 'lean-head precompute-reference',

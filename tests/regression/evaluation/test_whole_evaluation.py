@@ -8,17 +8,12 @@ from swift_guard.evaluation.rounds import deal
 from tests.harness import datasets, long
 from tests.harness.methods import LAYOUTS, RERANKER_TOKENS, method_job, ranks_for
 from tests.harness.reference import reference_history
+from tests.harness.saved_forms import evaluations
 from tests.harness.training import PRECOMPUTED, train, without
 
 OFF = without('whole-evaluation')
 FROZEN = {'lr': 0, 'train_iters': 3, 'eval_steps': 1, 'save_safetensors': False}
 VIRTUAL = {'pipeline_model_parallel_size': 2, 'virtual_pipeline_model_parallel_size': 2}
-
-
-def evaluations(run, metric='eval_loss'):
-    run.job.succeeded()
-    rows = map(json.loads, (run.output_dir / 'logging.jsonl').read_text().splitlines())
-    return [row[metric] for row in rows if metric in row]
 
 
 def on_rows(flags, count, folder):

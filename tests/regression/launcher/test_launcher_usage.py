@@ -37,6 +37,8 @@ def megatron(*words):
         (['--help'], 'KeyError', 0, 'usage:'),
         (['sfft'], 'KeyError', 2, "no command 'sfft'. Did you mean sft?"),
         (['sft', 'missing.yaml'], 'FileNotFoundError', 2, 'Cannot read missing.yaml'),
+        (['sft', '--resume_from_checkpoint', 'a'], 0, 2, 'pass --mcore_model CHECKPOINT'),
+        (['sft', '--learning_rate', '1'], 0, 2, 'Here it is --lr.'),
         (['sft', '--micro_bach_size', '1'], 0, 2, 'no flag --micro_bach_size. Did you mean --micro_batch_size?'),
     ],
 )

@@ -50,6 +50,12 @@ def test_one_ranks_sigterm_makes_all_save_the_same_step(resumable, tmp_path, fla
     assert [row['loss'] for row in logged_steps(resumed.output_dir)] == expected
 
 
+def test_the_save_leaves_the_merged_copy_out(sft, tmp_path):
+    flags = {**sft, **LONG, 'tuner_type': 'lora', 'global_batch_size': 2}
+    assert 'SystemExit: 143' in train(flags, tmp_path, faults.in_step(2, faults.be_terminated)).job.errors[0]
+    assert [(path / 'adapter_model.safetensors').exists() for path in tmp_path.glob('checkpoint-*')] == [True]
+
+
 def test_the_grace_period_is_kept(resumable, tmp_path):
     setups = faults.in_step(2, faults.be_terminated), faults.in_step(2, faults.spin, rank=1)
     run = train(resumable, tmp_path, *setups, nodes=2, env={'SWIFT_GUARD_GRACE': 2})

@@ -20,7 +20,7 @@ PATCH = Patch(
         'reference-model': 'a folder is marked as unfinished before anything is written to it',
         'output-dir-check': 'debris goes before the free space is counted',
         'checkpoint-checksums': 'an unfinished checkpoint is called that, and not damaged',
-        'auto-resume': 'it restores the step by which the mark is found',
+        'resume-position': 'it restores the step by which the mark is found',
     },
 )
 

@@ -7,7 +7,7 @@ from swift_guard.launcher.usage import flag_name
 from swift_guard.patching import Hooks
 from swift_guard.upstream import Arguments, Original, Pipeline, T
 
-HOOKS = Hooks('given-flags', outside={'ignored-flags': 'it reads them', 'job-checks': 'it reads them'})
+HOOKS = Hooks('given-flags', outside={'ignored-flags': 'it reads them'})
 
 
 @HOOKS.wraps('swift.pipelines.base:SwiftPipeline._parse_args')
@@ -22,5 +22,5 @@ def note_the_words(original: Original[T], self: Pipeline, args: object = None) -
 
 @HOOKS.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments.__post_init__')
 def note_the_values(original: Original[None], self: Arguments) -> None:
-    given.note(self, given.words)
+    given.note(self)
     original(self)

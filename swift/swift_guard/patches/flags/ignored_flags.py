@@ -1,30 +1,20 @@
-import os
-
 from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.flags import effects, given
 from swift_guard.log import logger
 from swift_guard.patching import Patch
 from swift_guard.upstream import Arguments, Original
 
 PATCH = Patch(
-    fault='DPO accepts `--offload_model`, `--offload_optimizer` and, with LoRA, `--ref_model`, and ignores them.',
+    fault='Many flags are accepted and then ignored, always or in some jobs. This fix names each one that a command '
+    'sets. [Flags](flags.md) lists them.',
     retire_when='ms-swift honours or rejects them.',
+    needs={'mcore_bridge': 'ModelConfig', 'megatron.core.optimizer': 'OptimizerConfig'},
 )
 
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments.__post_init__')
 def warn(original: Original[None], self: Arguments) -> None:
     original(self)
-    if not is_rank_zero() or self.rlhf_type in ('grpo', 'gkd'):
-        return
-    for flag in ('offload_model', 'offload_optimizer'):
-        if getattr(self, flag):
-            logger.warning(
-                f'--{flag} has no effect here: it frees memory for the rollouts of GRPO and GKD. '
-                'To save device memory, use --optimizer_cpu_offload true.'
-            )
-    another = self.ref_model and os.path.realpath(self.ref_model) != os.path.realpath(self.model)
-    if another and self.tuner_type != 'full':
-        logger.warning(
-            f'--ref_model {self.ref_model} is not loaded: with LoRA the reference is the base model. '
-            'Use --ref_adapters, or --tuner_type full.'
-        )
+    if is_rank_zero() and not self.skip_megatron_init:
+        for warning in effects.warnings(given.not_default, self):
+            logger.warning(warning)

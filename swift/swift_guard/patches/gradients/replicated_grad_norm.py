@@ -2,22 +2,27 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Arguments, Model, Original, T
 
 PATCH = Patch(
-    fault="Under tensor parallelism the gradient norm counts replicated matrices, such as half of LoRA's, once for "
-    'each rank, so clipping is too strong.',
+    fault="Under tensor parallelism the gradient norm counts replicated matrices, such as half of LoRA's or a "
+    "classifier's head, once for each rank, so clipping is too strong.",
     retire_when='megatron-core 0.17 is the oldest supported.',
     versions=Versions('megatron-core', '0.16', '0.17'),
-    needs={'megatron.core.extensions.transformer_engine': 'TELinear'},
+    needs={
+        'megatron.core.extensions.transformer_engine': 'TELinear',
+        'mcore_bridge.model.gpt_model': 'OutputLayerLinear',
+    },
 )
 
 
 @PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
 def unmark_copies(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
     """Transformer Engine marks every linear layer's weight as sharded."""
+    from mcore_bridge.model.gpt_model import OutputLayerLinear
     from megatron.core.extensions.transformer_engine import TELinear
 
     for model in models:
         for name, module in model.named_modules():
             # The row- and column-parallel layers are subclasses. Experts are spread in their own way.
-            if type(module) is TELinear and module.parallel_mode in (None, 'duplicated') and '.experts.' not in name:
+            plain = type(module) in (TELinear, OutputLayerLinear)  # the second is a classifier's head
+            if plain and module.parallel_mode in (None, 'duplicated') and '.experts.' not in name:
                 module.weight.tensor_model_parallel = False
     return original(args, models, *others, **kwargs)

@@ -11,6 +11,7 @@ PATCH = Patch(
     requires={watchdog.PATCH: 'the watchdogs agree on the step after which to stop'},
     swaps={
         TRAINER: '_pre_hook_enabled',
+        'swift.megatron.arguments.megatron_args:MegatronArguments': 'merge_lora',
         'swift.dataset.packing:IterablePackingDataset': '_processor',
         'megatron.core.dist_checkpointing.strategies.filesystem_async': '_results_queue',
     },
@@ -79,7 +80,9 @@ def _save_and_exit(trainer: Trainer) -> NoReturn:
         swift.megatron.trainers.base.disable_forward_pre_hook(trainer.wrapped_models)
         trainer._pre_hook_enabled = False
     if not (trainer.state.last_model_checkpoint or '').endswith(f'checkpoint-{step}'):
-        trainer.save_checkpoint()
+        # A merged copy is as large as the model, and a resume does not need it. `lora_llm` saves nothing else.
+        with swapped(trainer.args, merge_lora=trainer.args.tuner_type == 'lora_llm'):
+            trainer.save_checkpoint()
         trainer.call_event('on_save', output_dir=trainer.state.last_model_checkpoint)
     trainer.finalize_training()
     stopping.exit_stopped(f'after step {step}, and saved {trainer.state.last_model_checkpoint}')

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
 
+from swift_guard.flags import effects, given
 from swift_guard.patching import swapped
 from swift_guard.preflight import forks
 from swift_guard.preflight.job import PP, Job
@@ -119,6 +120,7 @@ def _build(job: Job, stage: int) -> inventory.Stage:
     _leave_out_the_weights()
     switch_off('placement-audit')
     args = native_args = _arguments(job)
+    idle_flags = list(effects.warnings(given.not_default, args))
     portable, left_out = for_the_portable_backend(job)
     if left_out:
         args = _arguments(portable)
@@ -128,7 +130,7 @@ def _build(job: Job, stage: int) -> inventory.Stage:
     with cpu_torch.on_meta():
         trainer = pipeline.prepare_trainer()
     _start_a_step(trainer)
-    return inventory.take(trainer, native_args)
+    return inventory.take(trainer, native_args, idle_flags)
 
 
 def stages_of(jobs: list[Job], sandbox: Sandbox) -> list[list[inventory.Stage] | forks.Failure]:

@@ -31,6 +31,7 @@ class Stage:
     checkpoint: float
     config: SimpleNamespace  # the plain values of Megatron's config, and of the resolved flags
     args: SimpleNamespace
+    idle_flags: list[str]  # a warning for each
 
 
 def _language_model(model: Model) -> Model:
@@ -83,7 +84,7 @@ def _plain(holder: Config) -> SimpleNamespace:
     return SimpleNamespace(**values, recompute=list(holder.recompute_modules or ()))
 
 
-def take(trainer: Trainer, args: Arguments) -> Stage:
+def take(trainer: Trainer, args: Arguments, idle_flags: list[str]) -> Stage:
     """`args` has the flags that the portable backend had to leave out."""
     models, optimizer = trainer.unwrapped_models, trainer.optimizer
     parameters = [parameter for model in models for parameter in model.parameters()]
@@ -114,4 +115,5 @@ def take(trainer: Trainer, args: Arguments) -> Stage:
         checkpoint=share_of_a_checkpoint(args, models),
         config=config,
         args=flags,
+        idle_flags=idle_flags,
     )

@@ -52,7 +52,9 @@ def check(given: Job, sandbox: Sandbox) -> Checked:
         if legal or not remedies or len(faults) == MAX_FAULTS:
             break
         fixed = fixed.changed(**remedies[0])
-    return Checked(job, [] if faults or isinstance(outcome, Failure) else outcome, faults, warnings)
+    stages = [] if isinstance(outcome, Failure) else outcome
+    warnings += stages[0].idle_flags if stages else []
+    return Checked(job, [] if faults else stages, faults, warnings)
 
 
 def _suggestions(stages: list[Stage], own: fitting.Options) -> list[Json]:

@@ -1,0 +1,63 @@
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from swift_guard.patching import Patch, swapped
+from swift_guard.upstream import TRAINER, Model, Original, Trainer, torch
+
+PATCH = Patch(
+    fault='To save a merged copy, LoRA is added to the weights in training and subtracted again, which rounds them at '
+    "each save. The copy lacks a vision tower's LoRA.",
+    retire_when='ms-swift merges every LoRA layer, and into a copy.',
+    fault_in={TRAINER: 'merge_lora_adapters unmerge_lora_adapters'},
+    swaps={
+        TRAINER: 'merge_lora_adapters unmerge_lora_adapters',
+        'mcore_bridge.bridge.gpt_bridge:GPTBridge': '_set_layer_state',
+    },
+    needs={TRAINER: 'bridge'},
+)
+
+
+def _lora_layers(modules: Iterable[Model]) -> list[Model]:
+    from peft.tuners.lora import LoraLayer
+
+    return [inner for module in modules for inner in module.modules() if isinstance(inner, LoraLayer)]
+
+
+@contextmanager
+def _merged_into_copies(layers: list[Model]) -> Iterator[None]:
+    kept = [(weight, weight.data) for layer in layers for weight in layer.get_base_layer().parameters()]
+    try:
+        with torch.no_grad():
+            for weight, data in kept:
+                weight.data = data.clone()
+            for layer in layers:
+                layer.merge(adapter_names=['default'])
+        yield
+    finally:
+        for weight, data in kept:
+            weight.data = data
+        for layer in layers:
+            layer.merged_adapters.clear()
+
+
+@PATCH.wraps(f'{TRAINER}.save_checkpoint')
+def merge_layer_by_layer(original: Original[None], self: Trainer) -> None:
+    """So the copies need the room of one decoder layer, and of what lies outside the decoder."""
+    layers = _lora_layers(self.unwrapped_models) if self.args.merge_lora else []
+    weights = (weight for layer in layers for weight in layer.get_base_layer().parameters())
+    if not layers or any(type(weight) is not torch.nn.Parameter for weight in weights):  # FP8 or sharded by FSDP
+        return original(self)
+    export_layer = self.bridge._set_layer_state
+
+    def export_merged(layer: Model | None, *args: object, **kwargs: object) -> object:
+        with _merged_into_copies([each for each in _lora_layers(filter(None, [layer])) if not each.merged]):
+            return export_layer(layer, *args, **kwargs)
+
+    def merge() -> None:
+        decoders = (getattr(model, 'language_model', model).decoder for model in self.unwrapped_models)
+        later = set(_lora_layers(layer for decoder in decoders for layer in decoder.layers))
+        merging.enter_context(_merged_into_copies([layer for layer in layers if layer not in later]))
+        merging.enter_context(swapped(self.bridge, _set_layer_state=export_merged))
+
+    with ExitStack() as merging, swapped(self, merge_lora_adapters=merge, unmerge_lora_adapters=merging.close):
+        original(self)
