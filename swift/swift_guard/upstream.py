@@ -70,7 +70,7 @@ _OTHER_FLAGS = """
     tensor_model_parallel_size truncation_strategy use_hf use_megatron_fsdp use_rslora val_dataset offload_optimizer
     calculate_per_token_loss fp16 save_strategy seed bf16 lr_decay_iters lr_warmup_fraction lr_warmup_iters max_length
     max_shard_size modules_to_save num_train_epochs optimizer optimizer_cpu_offload pipeline_model_parallel_size
-    use_distributed_optimizer
+    use_distributed_optimizer target_regex metric_for_best_model
 """
 
 

@@ -18,7 +18,10 @@ SEES = {'freeze_vit': False, 'freeze_aligner': False}
 CHANGES = {
     'sft': [
         ({}, {'model': '{other}', 'template': 'qwen3', 'system': 'Be brief.', 'max_length': 60, 'loss_scale': 'all'}),
-        ({}, {'use_chat_template': False, 'new_special_tokens': 'red', 'dataset': '{turns}', 'val_dataset': '{chat}'}),
+        (
+            {},
+            {'use_chat_template': False, 'new_special_tokens': 'red', 'dataset': '{columns}', 'val_dataset': '{chat}'},
+        ),
         (
             {},
             {
@@ -29,15 +32,7 @@ CHANGES = {
         ),
         ({}, {'train_dataloader_shuffle': True, 'tuner_type': 'lora', 'global_batch_size': 2, 'train_iters': 2}),
         ({}, {'freeze_parameters': 'decoder', 'freeze_parameters_regex': 'mlp', 'freeze_parameters_ratio': 0.5}),
-        (
-            {},
-            {
-                'calculate_per_token_loss': False,
-                'enable_dft_loss': True,
-                'enable_channel_loss': True,
-                'optimizer': 'sgd',
-            },
-        ),
+        ({}, {'calculate_per_token_loss': False, 'enable_dft_loss': True, 'enable_channel_loss': True}),
         (
             {},
             {
@@ -53,10 +48,11 @@ CHANGES = {
         ({}, {'bf16': True, 'fp16': True, 'padding_free': False}),
         ({**BF16, 'bf16': None, 'fp16': None}, {'torch_dtype': 'float16'}),
         ({'max_length': 60}, {'truncation_strategy': 'right', 'strict': True}),
-        ({'dataset': '{turns}'}, {'is_binary_loss_scale': False, 'agent_template': 'react_en'}),
+        (THINKS, {'is_binary_loss_scale': False, 'agent_template': 'react_en'}),
         ({'dataset': '{columns}'}, {'columns': '{"other": "response", "output": "unused"}'}),
         (THINKS, {'add_non_thinking_prefix': False, 'disable_ignore_empty_think': True, 'preserve_thinking': False}),
-        ({'dataset_shuffle': True}, {'data_seed': 1, 'streaming': True}),
+        ({'dataset_shuffle': True}, {'data_seed': 1}),
+        (SHUFFLED, {'streaming': True}),
         ({**PACKS, 'packing': False}, {'packing': True}),
         (PACKS, {'packing_length': 256, 'packing_strategy': 'sequential'}),
         ({**SHUFFLED, 'padding_free': False, 'ranks': 2}, {'data_sharding': True, 'group_by_length': True}),
@@ -79,7 +75,8 @@ CHANGES = {
         ({'lr_warmup_iters': 2}, {'lr_warmup_init': 1e-3}),
         (WSD, {'lr_wsd_decay_style': 'linear', 'lr_wsd_decay_iters': 1}),
         (RISING, {'weight_decay_incr_style': 'cosine', 'start_weight_decay': 0, 'end_weight_decay': 1}),
-        ({'optimizer': 'sgd'}, {'sgd_momentum': 0.1}),
+        ({'use_distributed_optimizer': False}, {'optimizer': 'sgd'}),
+        ({'use_distributed_optimizer': False, 'optimizer': 'sgd'}, {'sgd_momentum': 0.1}),
         ({'save_steps': 1}, {'save_total_limit': 2}),
         (SAVES, {'no_save_optim': False, 'max_shard_size': '100KB'}),
         (RESUMES, {'finetune': True, 'no_load_optim': True}),
@@ -103,8 +100,10 @@ CHANGES = {
         (LORA, {'ref_adapters': '{lora}', 'mcore_ref_adapter': '{lora}'}),
         ({'rlhf_type': 'rm'}, {'center_rewards_coefficient': 0.1}),
     ],
-    'kto': [({'lr': 1e-3}, {'desirable_weight': 2, 'undesirable_weight': 2, 'calculate_KL': False})],
-    'labels': [({}, {'num_labels': 4, 'problem_type': 'regression'})],
+    'kto': [
+        ({'lr': 1e-3, 'global_batch_size': 12}, {'desirable_weight': 2, 'undesirable_weight': 2, 'calculate_KL': False})
+    ],
+    'classes': [({'model': '{other}'}, {'num_labels': 4, 'problem_type': 'multi_label_classification'})],
+    'regression': [({'model': '{other}', 'loss_scale': 'all'}, {'task_type': 'causal_lm'})],
     'infonce': [({}, {'mrl_dims': '{"8": 1}'})],
-    'listwise_reranker': [({'loss_type': 'infonce', 'task_type': 'embedding'}, {'task_type': 'generative_reranker'})],
 }

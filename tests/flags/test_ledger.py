@@ -54,7 +54,7 @@ def outcome(sft, dpo, vision_sft, tiny, data, tmp_path_factory):
     files = {
         'turns': [{'messages': thought + row['messages'], 'tools': tools} for row in rows],
         'columns': [{'query': 'Q', 'output': f'{index}', 'other': 'B'} for index in range(12)],
-        'kto': [{**row, 'label': index % 3 > 0} for index, row in enumerate(rows)],
+        'kto': [{**row, 'label': index > 0} for index, row in enumerate(rows)],
     }
 
     @cache
@@ -131,14 +131,11 @@ def test_what_is_passed_on_is_read_by_a_real_run(resumable, vision_sft, tmp_path
     busy.update(
         dist_ckpt_optim_fully_reshardable=True, async_save=True, tuner_type='lora', unknown=1, ignore_args_error=True
     )
-    resumes = {
-        **resumable,
-        'mcore_model': train(resumable, tmp_path / 'first').checkpoint(2),
-        'finetune': False,
-        'load_args': True,
-    }
+    saved = train({**resumable, 'save_safetensors': True}, tmp_path / 'first').checkpoint(2)
+    resumes = {**resumable, 'mcore_model': saved, 'model': saved, 'finetune': False, 'load_args': True}
     jobs = (busy, resumes, {**vision_sft, 'train_iters': 1, 'freeze_vit': False})
     runs = (train(job, tmp_path / str(index), note_what_upstream_reads) for index, job in enumerate(jobs))
-    read = set().union(*(run.job.succeeded().results[0] for run in runs))
-    assert set(ledger.PASSED_ON.split()) - read == set()
+    first, from_saved_flags, last = (run.job.succeeded().results[0] for run in runs)
+    read = first | last
+    assert set(ledger.PASSED_ON.split()) - read - from_saved_flags == set()
     assert read.intersection(ledger.FOR_GRPO_AND_GKD.split()) <= {'teacher_model', 'router_replay_mode'}

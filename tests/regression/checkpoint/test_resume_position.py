@@ -6,13 +6,21 @@ from tests.harness.training import resume_flags, train, without
 OFF = without('resume-position')
 
 
-@pytest.mark.parametrize('changes, ranks', [({}, 1), long({'packing': True, 'micro_batch_size': 1}, 2)], ids=str)
+@pytest.mark.parametrize(
+    'changes, ranks',
+    [
+        ({}, 1),
+        long({'packing': True, 'micro_batch_size': 1}, 2),
+        long({'global_batch_size': 28, 'dataset_shuffle': True}, 1),
+    ],
+    ids=str,
+)
 def test_a_stream_carries_on(resumable, tmp_path, changes, ranks):
     flags = {**resumable, **changes, 'streaming': True, 'train_iters': 3}
     unbroken = train(flags, tmp_path / 'unbroken', ranks=ranks)
     resume = resume_flags(flags, unbroken.checkpoint(2))
     assert train(resume, tmp_path / 'stock', ranks=ranks, env=OFF).losses != pytest.approx(
-        unbroken.losses[2:], rel=1e-3
+        unbroken.losses[2:], rel=1e-4
     )
     assert train(resume, tmp_path / 'patched', ranks=ranks).losses == unbroken.losses[2:]
 

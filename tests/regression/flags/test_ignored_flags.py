@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.harness.checking import report
 from tests.harness.training import train, without
 
@@ -25,3 +27,20 @@ def test_ignored_flags_get_one_warning_each(dpo, tiny, tmp_path):
     assert named(train(flags, tmp_path / 'stock', env=without('ignored-flags')).job.succeeded().output) == []
     assert named(train(flags, tmp_path / 'patched', ranks=2).job.succeeded().output) == sorted([*IDLE, 'ref_model'])
     assert named(' '.join(report('plan', flags)['warnings'])) == sorted([*IDLE, 'ref_model'])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    'flags, unmatched',
+    [
+        ({'freeze_parameters': ['model.layers', 'output_layer']}, ['model.layers']),
+        (
+            {'tuner_type': 'lora', 'target_modules': ['q_proj', 'linear_fc1'], 'modules_to_save': 'lm_head'},
+            ['lm_head', 'q_proj'],
+        ),
+    ],
+    ids=['full', 'lora'],
+)
+def test_a_name_that_no_stage_has(sft, tmp_path, flags, unmatched):
+    run = train({**sft, **flags, 'train_iters': 1, 'pipeline_model_parallel_size': 2}, tmp_path, ranks=2)
+    assert re.findall(r'(\S+) matches nothing', run.job.succeeded().output) == unmatched

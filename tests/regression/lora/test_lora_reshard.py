@@ -5,13 +5,12 @@ from tests.harness.saved_forms import evaluations, validated
 from tests.harness.training import RESHARDABLE, RESUMABLE, resume_flags, train, without
 
 TP2 = {'tensor_model_parallel_size': 2, 'sequence_parallel': True}
-ETP2 = {**TP2, 'expert_tensor_parallel_size': 2}
 
 
 @pytest.mark.parametrize(
     'family, saved, loaded',
-    [('qwen3', TP2, {}), long('qwen3', {}, TP2), long('qwen3_moe', ETP2, {})],
-    ids=['tp2-to-tp1', 'tp1-to-tp2', 'experts'],
+    [('qwen3', TP2, {}), long('qwen3', {}, TP2), long('qwen3_5_moe', TP2, {})],
+    ids=['tp2-to-tp1', 'tp1-to-tp2', 'shared-experts'],
 )
 def test_an_adapter_keeps_its_loss_under_another_tp_size(sft, tiny, tmp_path, family, saved, loaded):
     flags = validated({**sft, **tiny(family), 'tuner_type': 'lora', 'save_safetensors': False}, tmp_path)

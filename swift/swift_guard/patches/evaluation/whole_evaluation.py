@@ -58,7 +58,8 @@ def deal_the_rows(
     if sized:
         loader = self._create_dataloader(rounds.Steady(val_dataset), own)
     else:
-        loader = torch.utils.data.DataLoader(rounds.Kept(kept), batch_sampler=own, collate_fn=self.data_collator)
+        rows: Dataset = rounds.Kept(kept)
+        loader = torch.utils.data.DataLoader(rows, batch_sampler=own, collate_fn=self.data_collator)
     shares = [Share(len(each[rank]), sum(map(bool, each))) for each in dealt]
     return original(self, train_dataset, None, **options)[0], Batches(loader, shares)
 
@@ -69,8 +70,9 @@ def weigh_by_rows(original: Original[T], self: Trainer, val_data_iterator: objec
 
     def weighed(data_iterator: object, model: Model) -> object:
         output, loss_func = forward_step(data_iterator, model)
-        ours = isinstance(data_iterator, Batches)
-        return output, partial(_loss, self, data_iterator.share, loss_func) if ours else loss_func
+        if isinstance(data_iterator, Batches):  # a plugin may evaluate on batches of its own
+            loss_func = partial(_loss, self, data_iterator.share, loss_func)
+        return output, loss_func
 
     with swapped(self, forward_step=weighed):
         return original(self, val_data_iterator)
@@ -78,7 +80,8 @@ def weigh_by_rows(original: Original[T], self: Trainer, val_data_iterator: objec
 
 def _loss(trainer: Trainer, share: Share, loss_func: Original[Any], *args: object, **kwargs: object) -> object:
     """Upstream adds up a metric that is a sum and a count, and averages any other over micro-batches and ranks."""
-    reduce, reduced = trainer._all_reduce_metric, set()
+    reduce = trainer._all_reduce_metric
+    reduced: set[str] = set()
 
     def as_sums(metric: Tensors, reduction: object = dist.ReduceOp.AVG, group: object = None) -> Tensors:
         reduced.update(metric)

@@ -1,8 +1,11 @@
+import re
+
+from swift_guard.cluster.barrier import gathered
 from swift_guard.cluster.identity import is_rank_zero
-from swift_guard.flags import effects, given
+from swift_guard.flags import effects, given, name_lists
 from swift_guard.log import logger
 from swift_guard.patching import Patch
-from swift_guard.upstream import Arguments, Original
+from swift_guard.upstream import TRAINER, Arguments, Model, Original, T, Trainer, mpu
 
 PATCH = Patch(
     fault='Many flags are accepted and then ignored, always or in some jobs. This fix names each one that a command '
@@ -18,3 +21,19 @@ def warn(original: Original[None], self: Arguments) -> None:
     if is_rank_zero() and not self.skip_megatron_init:
         for warning in effects.warnings(given.not_default, self):
             logger.warning(warning)
+
+
+@PATCH.wraps(f'{TRAINER}._prepare_peft_model')
+def warn_of_names_that_match_nothing(original: Original[T], self: Trainer, models: list[Model]) -> T:
+    try:
+        own = name_lists.unmatched(self.args, given.not_default, models)
+    except re.error:  # upstream says so
+        own = set()
+    if self.args.pipeline_model_parallel_size > 1:
+        own = own.intersection(*gathered(own, mpu.get_pipeline_model_parallel_group()))
+    for flag, name in sorted(own) if is_rank_zero() else ():
+        logger.warning(
+            f"--{flag} {name} matches nothing. Megatron's names are not transformers': it has "
+            'decoder.layers.0.self_attention.linear_qkv, mlp.linear_fc1, embedding.word_embeddings and output_layer.'
+        )
+    return original(self, models)

@@ -1,12 +1,14 @@
 from typing import Any
 
 from swift_guard import SwiftGuardError
+from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.log import logger
 from swift_guard.patching import Patch
 from swift_guard.upstream import PIPELINE, Arguments, Config, Dataset, Original, Pipeline, T, mpu
 
 PATCH = Patch(
     fault='A job with no steps, too few rows, too long a warm-up or a stage of MTP alone ends in an error that names '
-    'no flag. Offload without the distributed optimizer crashes only at the first save.',
+    'no flag. Offload without the distributed optimizer crashes in half precision, once the model is loaded.',
     report='https://github.com/modelscope/ms-swift/issues/8052',
     retire_when='ms-swift checks these at the start.',
 )
@@ -15,7 +17,7 @@ PATCH = Patch(
 @PATCH.wraps('swift.megatron.arguments.megatron_args:MegatronArguments.init_iters')
 def check_the_steps(original: Original[None], self: Arguments, train_dataset: Dataset, val_dataset: Dataset) -> None:
     original(self, train_dataset, val_dataset)
-    if problem := _without_steps(self, train_dataset) or _cannot_save(self):
+    if problem := _without_steps(self, train_dataset) or _cannot_offload(self):
         raise SwiftGuardError(problem)
 
 
@@ -43,13 +45,15 @@ def _without_steps(args: Arguments, dataset: Dataset) -> str | None:
     return None
 
 
-def _cannot_save(args: Arguments) -> str | None:
+def _cannot_offload(args: Arguments) -> str | None:
     plain_offload = args.optimizer_cpu_offload and not args.use_distributed_optimizer and 'muon' not in args.optimizer
     if plain_offload and (args.bf16 or args.fp16):
         return (
             '--optimizer_cpu_offload true does not work with --use_distributed_optimizer false in bf16 or fp16. '
             'Leave one of them out.'
         )
+    if plain_offload and not args.no_save_optim and is_rank_zero():
+        logger.warning('With offload and --use_distributed_optimizer false, a resume needs --no_load_optim true.')
     return None
 
 

@@ -29,6 +29,8 @@ def _add(file: Path, weights: dict[str, Any], config: Any, args: Arguments) -> N
     from safetensors import safe_open
 
     with safe_open(file, 'pt') as saved:
+        if getattr(args, 'merge_lora', False) and any('.mtp.' in name for name in saved.keys()):  # noqa: SIM118
+            logger.warning('transformers has no MTP layers, so they are left out. `megatron export` keeps them.')
         for key in filter(None, map(_EXPERT.fullmatch, saved.keys())):
             experts, number, kind = key.groups()
             # Where PEFT has adapted them, they go by another name.

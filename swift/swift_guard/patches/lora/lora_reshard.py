@@ -2,7 +2,20 @@ import re
 
 from swift_guard import SwiftGuardError
 from swift_guard.patching import Overlay, Patch, swapped
-from swift_guard.upstream import Arguments, Json, Model, Original, ProcessGroup, T, Tensor, dist, mpu, swift, torch
+from swift_guard.upstream import (
+    Arguments,
+    Json,
+    Model,
+    Optimizer,
+    Original,
+    ProcessGroup,
+    T,
+    Tensor,
+    dist,
+    mpu,
+    swift,
+    torch,
+)
 
 _MODULE = 'swift.megatron.utils.megatron_lm_utils'
 PATCH = Patch(
@@ -10,9 +23,8 @@ PATCH = Patch(
     'with another TP size, as `megatron export` usually does, mixes them up in silence.',
     retire_when='mcore-bridge saves these rows in one order, and says so in the checkpoint.',
     swaps={_MODULE: 'dist_checkpointing'},
-    needs={'megatron.core.parallel_state': 'get_expert_tensor_parallel_group'},
 )
-_GATE_AND_UP = re.compile(r'(?!.*visual\.).*\.linear_fc1\.lora_B\.\w+\.weight\d*')
+_GATE_AND_UP = re.compile(r'(?!.*(visual|\.experts)\.).*\.linear_fc1\.lora_B\.\w+\.weight')  # TP splits neither
 
 
 def _own_rows(loaded: Tensor, saved_ranks: int, group: ProcessGroup) -> Tensor:
@@ -24,29 +36,31 @@ def _own_rows(loaded: Tensor, saved_ranks: int, group: ProcessGroup) -> Tensor:
 
 @PATCH.wraps(f'{_MODULE}:load_mcore_checkpoint')
 def sort_the_rows(
-    original: Original[T], args: Arguments, ddp_models: list[Model], *others: object, **kwargs: object
+    original: Original[T],
+    args: Arguments,
+    ddp_models: list[Model],
+    optimizer: Optimizer | None = None,
+    *others: object,
+    **kwargs: object,
 ) -> T:
     """On loading, so that checkpoints stay as stock writes them."""
     reader = swift.megatron.utils.megatron_lm_utils.dist_checkpointing
 
     def load(*load_args: object, **load_kwargs: object) -> Json:
-        state = reader.load(*load_args, **load_kwargs)
-        for weights in (value for key, value in state.items() if re.fullmatch(r'model\d*', key)):
-            for name in (
-                sorted(filter(_GATE_AND_UP.fullmatch, weights)) if ddp_models[0].config.gated_linear_unit else ()
-            ):
-                routed = '.experts.' in name
-                flag = 'expert_tensor_parallel_size' if routed else 'tensor_model_parallel_size'
-                group = mpu.get_expert_tensor_parallel_group() if routed else mpu.get_tensor_model_parallel_group()
-                if (saved_ranks := getattr(state['args'], flag)) == group.size():
-                    continue
-                if 'optimizer' in state:
-                    raise SwiftGuardError(
-                        f"This adapter's optimizer state fits only --{flag} {saved_ranks}. Go back to that, or add "
-                        '--no_load_optim true.'
-                    )
-                weights[name] = _own_rows(weights[name], saved_ranks, group)
+        state, group = reader.load(*load_args, **load_kwargs), mpu.get_tensor_model_parallel_group()
+        saved_ranks = state['args'].tensor_model_parallel_size
+        chunks = (value for key, value in state.items() if re.fullmatch(r'model\d*', key))
+        found = [(weights, name) for weights in chunks for name in sorted(filter(_GATE_AND_UP.fullmatch, weights))]
+        if not found or saved_ranks == group.size() or not ddp_models[0].config.gated_linear_unit:
+            return state
+        if optimizer is not None and not args.finetune and not args.no_load_optim:
+            raise SwiftGuardError(
+                f"This adapter's optimizer state fits only --tensor_model_parallel_size {saved_ranks}. Go back to "
+                'that, or add --no_load_optim true.'
+            )
+        for weights, name in found:
+            weights[name] = _own_rows(weights[name], saved_ranks, group)
         return state
 
     with swapped(swift.megatron.utils.megatron_lm_utils, dist_checkpointing=Overlay(reader, load=load)):
-        return original(args, ddp_models, *others, **kwargs)
+        return original(args, ddp_models, optimizer, *others, **kwargs)
