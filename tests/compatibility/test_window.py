@@ -51,8 +51,8 @@ def test_a_newer_checkout_that_fits_is_admitted_with_one_warning(edited):
     )
     assert result.returncode == 0, result.stderr
     assert result.stderr.count(':swift-guard]') == 1
-    assert 'upstream code differs: loss-type, watchdog, precompute-reference.' in result.stderr
-    assert 'they stay off: loss-type, precompute-reference.' in result.stderr
+    assert 'upstream code differs: loss-type, whole-evaluation, watchdog, precompute-reference.' in result.stderr
+    assert 'they stay off: loss-type, whole-evaluation, precompute-reference.' in result.stderr
     assert {'watchdog', 'fused-padding', 'loss-type'} & set(result.stdout.split()) == {'watchdog', 'fused-padding'}
     assert patches(edited)[1]['loss-type']['status'] == 'not applicable'
 

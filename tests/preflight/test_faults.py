@@ -24,7 +24,13 @@ BROKEN = {
     'moe-without-sp': ('qwen3_moe', 2, {TP: 2}, 'sequence parallelism', {'sequence_parallel': True}),
     'recompute': ('qwen3', 1, {'recompute_method': 'uniform'}, 'selective', {'recompute_method': None}),
     'grouping': ('qwen3', 1, {'group_by_length': True}, 'not compatible', {'padding_free': False}),
-    'no-length': ('qwen3', 1, {'train_iters': None}, 'lr_decay_iters', {'num_train_epochs': 1}),
+    'no-length': (
+        'qwen3',
+        1,
+        {'train_iters': None},
+        'Give --num_train_epochs or --train_iters',
+        {'num_train_epochs': 1},
+    ),
     'min-lr': ('qwen3', 1, {'min_lr': 0.5}, 'max_lr >= self.min_lr', {'min_lr': None}),
     'overlap': ('qwen3', 2, {TP: 2, 'tp_comm_overlap': True}, 'sequence parallelism', {'sequence_parallel': True}),
 }

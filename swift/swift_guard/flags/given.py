@@ -14,7 +14,7 @@ def note(args: Any) -> None:
         field.name: field.default_factory() if callable(field.default_factory) else field.default
         for field in dataclasses.fields(args)
     }
-    not_default.clear()
-    not_default.update(name for name, default in defaults.items() if getattr(args, name, default) != default)
+    not_default.clear()  # the parser gives None for a list that is left out, whatever its default
+    not_default.update(name for name, default in defaults.items() if getattr(args, name, None) not in (default, None))
     flags.clear()
     flags.update(not_default, words)
