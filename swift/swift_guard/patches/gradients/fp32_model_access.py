@@ -1,11 +1,10 @@
 from swift_guard.patching import Overlay, Patch, Versions
-from swift_guard.upstream import TRAINER, Model, Original, T, Trainer, mcore
+from swift_guard.upstream import TRAINER, Model, Original, T, Trainer
 
 PATCH = Patch(
     fault='In fp32, and with FSDP, the trainers crash with "has no attribute", as they expect exactly two wrappers.',
     retire_when='ms-swift 4.6.0 is the oldest supported.',
     versions=Versions('ms-swift', '4.5.3', '4.6'),
-    needs={'megatron.core.utils': 'unwrap_model'},
 )
 _TRAINERS = {
     '': '',
@@ -18,7 +17,11 @@ _TRAINERS = {
 
 
 def _as_if_wrapped(model: Model) -> object:
-    return Overlay(model, module=Overlay(model.module, module=mcore.utils.unwrap_model(model)))
+    # Megatron's unwrap_model would stop at FSDP's inner wrapper, and at another patch's view.
+    inner = model.module
+    while hasattr(inner, 'module'):
+        inner = inner.module
+    return Overlay(model, module=Overlay(model.module, module=inner))
 
 
 @PATCH.wraps(*(f'swift.megatron.trainers.{a}trainer:Megatron{b}Trainer.forward_step' for a, b in _TRAINERS.items()))
