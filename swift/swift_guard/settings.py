@@ -147,15 +147,18 @@ RESUME = _choice(
 )
 MODE = _choice(
     'SWIFT_GUARD_MODE',
-    ('train', 'plan', 'rehearse'),
-    'Runs `swift-guard plan` or `rehearse` in place of each `megatron` training command of a script.',
+    ('train', 'plan', 'rehearse', 'verify'),
+    'Runs `swift-guard plan`, `rehearse` or `verify` in place of each `megatron` training command of a script.',
+)
+VERIFY_TIMEOUT = _seconds(
+    'SWIFT_GUARD_VERIFY_TIMEOUT', 900, 'How long `verify` waits for the other nodes to start, and for each of its runs.'
 )
 PLAN_DEVICE = Setting(
     'SWIFT_GUARD_PLAN_DEVICE',
     '',
     ', '.join(f'`{name}`' for name in DEVICE_GIB) + ' or a size such as `48GiB`',
     lambda text: text if device_bytes(text) else '',
-    'What `plan` compares with. Unset, it is a 910B if `ASCEND_RT_VISIBLE_DEVICES` is set, and else an H200.',
+    "What `plan` compares with. Unset, it is a 910B if the job sets any of Ascend's variables, and else an H200.",
 )
 LEAN_HEAD = _switch(
     'SWIFT_GUARD_LEAN_HEAD', 'Runs the output layer and the loss on supervised tokens only, and never holds all logits.'

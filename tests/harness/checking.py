@@ -27,5 +27,5 @@ def swift_guard(*words, env=None):
 def report(mode, flags, *options, env=None, **sizes):
     code, output = swift_guard(mode, '--json', *options, *command(flags, **sizes), env=env)
     found = json.loads(output)
-    assert (code, found['format_version']) == (0 if found['ok'] else 1, 1)
+    assert (code, found['format_version']) == (0 if found['ok'] else 3 if 'not_checked' in found else 1, 1)
     return found

@@ -17,6 +17,10 @@ def _highlighted(pieces: list[Json]) -> str:
 
 def _show(overview: Json) -> None:
     print(f'\nKept: {overview["train_rows"]:,} training and {overview["validation_rows"]:,} validation rows')
+    tokens, about = overview['tokens'], '' if overview['tokens']['exact'] else 'about '
+    print(f'Training tokens: {about}{tokens["total"]:,}, of which {tokens["supervised"]:,} are supervised')
+    if shared := overview['validation_rows_in_training']:
+        print(f'Validation rows that are training rows too: {shared:,}. Remove the duplicates: they flatter the loss')
     print(f'Dropped: {sum(overview["dropped"].values()):,}')
     for reason, count in overview['dropped'].items():
         print(f'  {count:>9,}  {printable(reason)}')

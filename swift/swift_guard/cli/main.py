@@ -4,7 +4,7 @@ from pathlib import Path
 
 import swift_guard
 from swift_guard import SwiftGuardError, settings
-from swift_guard.cli import cache, data, doctor, patches, plan, rehearse, why
+from swift_guard.cli import cache, data, doctor, patches, plan, rehearse, verify, why
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -13,7 +13,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument('--version', action='version', version=f'swift-guard {swift_guard.__version__}')
     commands = parser.add_subparsers(title='commands')
-    for module in (plan, rehearse, patches, doctor, why, data, cache):
+    for module in (plan, rehearse, verify, patches, doctor, why, data, cache):
         name = module.__name__.rpartition('.')[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.add_argument('--json', dest='as_json', action='store_true', help='print JSON')
@@ -25,13 +25,13 @@ def main(argv: list[str] | None = None) -> int:
             command.add_argument('--device', help=settings.PLAN_DEVICE.accepts.replace('`', ''))
         if module is rehearse:
             command.add_argument('--max-ranks', type=int, help='by default as many as memory allows, up to 32')
-        if module in (plan, rehearse):
+        if module in (plan, rehearse, verify):
             command.usage = '%(prog)s [options] [NAME=VALUE ...] megatron COMMAND [CONFIG.yaml] [--flag value ...]'
         if module is data:
             command.usage = '%(prog)s [options] [CONFIG.yaml] --model MODEL --dataset FILE [--flag value ...]'
         command.set_defaults(run=module.run)
     known, others = parser.parse_known_args(argv)
-    takes_a_job = vars(known).get('run') in (data.run, plan.run, rehearse.run)
+    takes_a_job = vars(known).get('run') in (data.run, plan.run, rehearse.run, verify.run)
     options = {**vars(known), 'words': others} if takes_a_job else vars(parser.parse_args(argv))
     if 'run' not in options:
         parser.print_help()

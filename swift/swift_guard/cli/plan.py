@@ -26,6 +26,17 @@ def _bar(parts: dict[str, int], capacity: int, scale: int) -> str:
     return f'{bar[:limit].ljust(limit, ".")}|{bar[limit:]}'.ljust(_BAR_WIDTH + 1)
 
 
+def _describe_data(report: Json) -> str:
+    steps = f' The job has {report["steps"]:,} steps.' if report['steps'] else ''
+    if not (data := report['data']):
+        return f'The data was not read, so each sample is taken to be as long as it may be.{steps}'
+    dropped = f', after dropping {data["dropped"]:,}' if data['dropped'] else ''
+    return (
+        f'Data: {"" if data["exact"] else "about "}{data["rows"]:,} rows of {data["tokens"]:,} tokens{dropped}. '
+        f'The longest has {data["longest"]:,}.{steps}'
+    )
+
+
 def _show_memory(report: Json) -> None:
     device, peak = report['device'], max(stage['peak'] for stage in report['stages'])
     print(
@@ -38,11 +49,15 @@ def _show_memory(report: Json) -> None:
         print(f'  {_bar(parts, device["bytes"], max(peak, device["bytes"]))} {_gib(stage["peak"])} GiB')
         print('  ' + '  '.join(f'{mark} {name} {_gib(parts[name])}' for name, mark in _MARKS.items() if parts[name]))
     print(f'\nHost memory: {_gib(report["host_bytes_a_node"])} GiB a node.', end=' ')
-    print(f'A checkpoint: {_gib(report["checkpoint_bytes"])} GiB.\n')
+    in_all = f', and {_gib(report["disk_bytes"])} GiB for all that are kept' if report['disk_bytes'] else ''
+    print(f'A checkpoint: {_gib(report["checkpoint_bytes"])} GiB{in_all}.')
+    print(_describe_data(report), end='\n\n')
     show_findings(report)
     for suggestion in report['suggestions']:
         say('hint', f'{suggestion["variable"]} would save {_gib(suggestion["saves"])} GiB.')
-    need = f'Samples of {report["max_length"]:,} tokens need about {_gib(peak)} of {_gib(device["bytes"])} GiB'
+    for other in report['needless'][-1:]:
+        say('hint', f'It fits, and would be faster, {as_flags(other["flags"])} ({_gib(other["peak"])} GiB).')
+    need = f'Samples of {report["planned_length"]:,} tokens need about {_gib(peak)} of {_gib(device["bytes"])} GiB'
     if peak <= device['bytes']:
         say('OK', f'It fits ({device["name"]}). {need}.')
     elif report['ok']:

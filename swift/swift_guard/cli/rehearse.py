@@ -2,18 +2,14 @@
 
 import os
 
-from swift_guard.cli.output import check_and_show, say, show_findings
+from swift_guard.cli.output import check_and_show, say, show_checks
 from swift_guard.errors import SwiftGuardError
 from swift_guard.upstream import Json
 
 
 def _show(report: Json) -> None:
     print(f'{report["ranks"]} CPU ranks: {report["layout"]}\n')
-    say('changed', '; '.join(report['changed']))
-    show_findings(report)
-    for check in report['checks']:
-        say('FAULT' if check['status'] == 'fault' else check['status'], f'{check["name"]}: {check["detail"]}')
-    print()
+    show_checks(report)
     if report['ok']:
         say('OK', f'The job runs. A rehearsal cannot show {report["cannot_show"]}.')
     else:

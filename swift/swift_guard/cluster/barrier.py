@@ -115,7 +115,13 @@ def meet(name: str) -> Iterator[Meeting]:
     if not has_peers():
         yield Meeting(Store(dist.HashStore(), ''), 0, 1)
         return
-    meeting = Meeting(attempt.store(name), dist.get_rank(), dist.get_world_size())
+    with watched(Meeting(attempt.store(name), dist.get_rank(), dist.get_world_size())) as meeting:
+        yield meeting
+
+
+@contextlib.contextmanager
+def watched(meeting: Meeting) -> Iterator[Meeting]:
+    """If one member fails or dies in the block, all leave it with that reason."""
     heartbeat = Heartbeat(meeting.store, meeting.rank, meeting.world_size)
     try:
         with _interruptible(heartbeat):

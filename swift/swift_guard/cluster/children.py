@@ -90,9 +90,13 @@ def _exit_when_orphaned(parent: int) -> None:
     os._exit(1)
 
 
+def die_with(parent: int) -> None:
+    threading.Thread(target=_exit_when_orphaned, args=(parent,), daemon=True).start()
+
+
 def _after_fork() -> None:
     if _tying:
-        threading.Thread(target=_exit_when_orphaned, args=(_forking_process,), daemon=True).start()
+        die_with(_forking_process)
 
 
 def _before_fork() -> None:

@@ -45,6 +45,12 @@ def skip_warmup(original: Original[None], config: Config, args: Arguments) -> No
     """Nothing is compiled, and the warm-up would run at the full --max_length."""
 
 
+@HOOKS.wraps('mcore_bridge.utils.safetensors:StreamingSafetensorSaver.add_tensor')
+def save_a_copy(original: Original[None], self: object, name: str, tensor: Tensor | None) -> None:
+    """The move from an accelerator makes one. Without it, safetensors refuses a weight that has two names."""
+    original(self, name, None if tensor is None else tensor.clone())
+
+
 @HOOKS.wraps('mcore_bridge.utils.megatron_utils:set_random_seed')
 def seed_the_tracker(
     original: Original[None], seed_: int, data_parallel_random_init: bool = False, *args: object, **kwargs: object

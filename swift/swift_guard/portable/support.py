@@ -6,6 +6,7 @@ from typing import NoReturn
 from swift_guard import SwiftGuardError, settings
 from swift_guard.upstream import Arguments
 
+REFUSAL = 'is not supported by the portable backend'
 _NEEDS_NATIVE_KERNELS: dict[str, Callable[[object], bool]] = {
     **dict.fromkeys(('fp8_format', 'fp8_param_gather', 'fp4_format', 'fp4_param_gather', 'tp_comm_overlap'), bool),
     **dict.fromkeys(('te_rng_tracker', 'apply_rope_fusion', 'apply_dsa_kernel_fusion', 'use_fused_mhc'), bool),
@@ -24,7 +25,7 @@ _NEEDS_NATIVE_KERNELS: dict[str, Callable[[object], bool]] = {
 def refuse(feature: str) -> NoReturn:
     setting = 'SWIFT_GUARD_DEVICE=cpu' if settings.on_cpu() else 'SWIFT_GUARD_KERNELS=torch'
     raise SwiftGuardError(
-        f'{feature} is not supported by the portable backend ({setting}). '
+        f'{feature} {REFUSAL} ({setting}). '
         'Leave it out, or unset that variable on a machine with an accelerator and Transformer Engine.'
     )
 

@@ -10,8 +10,8 @@ from swift_guard.patching.importer import synthetic_spec
 from swift_guard.portable.kernels import attention, linear, norm, optimizers, permutation
 from swift_guard.portable.support import refuse, unsupported
 
-# Megatron picks features by this number. It is the last release before the fused router, which we lack.
-VERSION = '2.6.0'
+# Megatron picks features by this number. It is the first release with attention sinks.
+VERSION = '2.8.0'
 
 
 @contextmanager
@@ -67,6 +67,9 @@ _MODULES: dict[str, dict[str, object]] = {
     ),
     '.pytorch.optimizers.fused_adam': _from(optimizers, 'FusedAdam'),
     '.pytorch.permutation': _from(permutation, *(name for name in vars(permutation) if name.startswith('moe_'))),
+    '.pytorch.router': _refusing(
+        'fused_compute_score_for_moe_aux_loss', 'fused_moe_aux_loss', 'fused_topk_with_score_function'
+    ),
     '.pytorch.tensor': _refusing('QuantizedTensor'),
     '.pytorch.utils': _from(attention, 'SplitAlongDim'),
 }

@@ -10,7 +10,7 @@ from typing import Any
 from swift_guard.data import findings
 from swift_guard.errors import SwiftGuardError
 from swift_guard.launcher import usage
-from swift_guard.preflight import changes
+from swift_guard.preflight import changes, counting
 from swift_guard.upstream import Arguments, Dataset, Json, Model, Pipeline, Tokenizer, np, swift, torch
 
 BINS, SAMPLE_TOKENS = 10, 2000
@@ -105,6 +105,8 @@ def prepare(words: list[str]) -> Json:
     return {
         'train_rows': len(train or ()),
         'validation_rows': len(validation or ()),
+        'validation_rows_in_training': counting.shared_rows(train, validation),
+        'tokens': counting.tokens(train),
         'dropped': dict(Counter(finding.reason for finding in found.dropped).most_common()),
         'lengths': _histogram(rows),
         'sample': _sample(shown[0], pipeline.template.tokenizer),

@@ -1,4 +1,4 @@
-"""Run functions in forks of this process, which has imported the stack once."""
+"""Run functions in forks of this process, which has imported the stack once, or in new interpreters."""
 
 import contextlib
 import dis
@@ -10,16 +10,18 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, cast
 
-from swift_guard.cluster.children import children_die_with_parent
+from swift_guard.cluster.children import die_with
 from swift_guard.cluster.waiting import Deadline
 from swift_guard.errors import SwiftGuardError
+from swift_guard.preflight.checks import NotChecked
+from swift_guard.upstream import T
 
 _UPSTREAM = ('/megatron/', '/mcore_bridge/', '/swift/')
 
@@ -29,7 +31,8 @@ class Failure:
     message: str
     context: str = ''  # upstream's source lines around the error, which often name a flag that the message does not
     reached: tuple[int, ...] = ()  # the traceback's line numbers: a later error has greater ones
-    index: int = 0
+    index: int | None = None  # of the rank
+    is_our_limit: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> 'Failure':
@@ -42,7 +45,9 @@ class Failure:
             text = f'Upstream requires: {_statement(frames[-1]).removeprefix("assert ")}'
         elif not (isinstance(error, SwiftGuardError) or is_a_refusal(error)):
             text = f'{type(error).__name__}: {text}' + (f', in `{_statement(frames[-1])}`' if frames else '')
-        return cls(text, ''.join(lines), tuple(frame.lineno or 0 for frame in trace))
+        return cls(
+            text, ''.join(lines), tuple(frame.lineno or 0 for frame in trace), None, isinstance(error, NotChecked)
+        )
 
 
 def _statement(frame: traceback.FrameSummary) -> str:
@@ -65,8 +70,9 @@ def is_a_refusal(error: BaseException) -> bool:
     return _is_upstream(code.co_filename) and dis.opname[code.co_code[last.tb_lasti]] == 'RAISE_VARARGS'
 
 
-def _child(work: Callable[[], object], pipe: Connection, log: Path) -> None:
+def _child(work: Callable[[], object], pipe: Connection, log: Path, parent: int) -> None:
     os.setsid()
+    die_with(parent)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
@@ -101,9 +107,36 @@ def _outcome(pipe: Connection, process: BaseProcess) -> object:
     return Failure(f'The process died with exit code {process.exitcode}. -9 usually means that memory ran out.')
 
 
-def run(works: Sequence[Callable[[], object]], log: Path, *, as_ranks: bool = False, seconds: float = 900) -> list[Any]:
-    """Each function's result or Failure. Ranks all run at once, and only the first failure among them is returned."""
-    context, deadline = multiprocessing.get_context('fork'), Deadline(seconds)
+@contextlib.contextmanager
+def variables(environment: Mapping[str, str]) -> Iterator[None]:
+    """Exactly these, for the block."""
+    before = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(environment)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def run(
+    works: Sequence[Callable[[], object]],
+    log: Path,
+    *,
+    as_ranks: bool = False,
+    seconds: float = 900,
+    environments: Sequence[Mapping[str, str]] = (),
+    fresh: bool = False,
+    on_failure: Callable[[Failure], object] = id,
+) -> list[Any]:
+    """Each function's result or Failure.
+
+    Ranks all run at once. Only the first failure among them is returned, and `on_failure` hears of it while the others
+    still run. A fork cannot use an accelerator, and a `fresh` interpreter can.
+    """
+    context: Any = multiprocessing.get_context('spawn' if fresh else 'fork')
+    deadline = Deadline(seconds)
     waiting, started, outcomes = list(enumerate(works)), [], {}
     running: dict[Connection, tuple[int, BaseProcess]] = {}
     at_once = len(works) if as_ranks else min(8, os.cpu_count() or 1)
@@ -112,10 +145,10 @@ def run(works: Sequence[Callable[[], object]], log: Path, *, as_ranks: bool = Fa
             while waiting and len(running) < at_once:
                 index, work = waiting.pop(0)
                 pipe, theirs = context.Pipe(duplex=False)
-                process: BaseProcess = context.Process(target=_child, args=(work, theirs, log))
-                started.append(process)
-                with children_die_with_parent():
+                process: BaseProcess = context.Process(target=_child, args=(work, theirs, log, os.getpid()))
+                with variables(environments[index] if environments else dict(os.environ)):
                     process.start()
+                started.append(process)
                 theirs.close()
                 running[pipe] = index, process
             ready: list[Any] = wait(list(running), timeout=1)
@@ -124,13 +157,21 @@ def run(works: Sequence[Callable[[], object]], log: Path, *, as_ranks: bool = Fa
                 outcomes[index] = outcome = _outcome(pipe, process)
                 if as_ranks and isinstance(outcome, Failure):
                     outcome.index = index
+                    on_failure(outcome)
                     return [outcome]
             if running and deadline.passed():
-                return [Failure(f'It had not finished after {seconds:g} s, and was ended.')] * len(works)
+                on_failure(late := Failure(f'It had not finished after {seconds:g} s, and was ended.'))
+                return [late] * len(works)
     finally:
         for process in started:
             _end(process)
     return [outcomes[index] for index in range(len(works))]
+
+
+def call(work: Callable[[], T], log: Path) -> T:
+    if isinstance(outcome := run([work], log)[0], Failure):
+        raise (NotChecked if outcome.is_our_limit else SwiftGuardError)(outcome.message)
+    return outcome
 
 
 def first_failure(outcomes: Sequence[object]) -> Failure | None:

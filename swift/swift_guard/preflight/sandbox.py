@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from swift_guard import SwiftGuardError, settings
-from swift_guard.preflight.forks import Failure
+from swift_guard.preflight.checks import NotChecked
+from swift_guard.preflight.forks import Failure, variables
 from swift_guard.preflight.job import Job, as_flags, read
-from swift_guard.upstream import Arguments, Tokenizer, swift
+from swift_guard.upstream import Arguments, Template, Tokenizer, swift
 
 _CLUSTER = ('MASTER_ADDR', 'MASTER_PORT', 'RANK', 'LOCAL_RANK', 'WORLD_SIZE', 'LOCAL_WORLD_SIZE', 'NODE_RANK')
 _OWN = {
@@ -26,8 +27,14 @@ _OWN = {
     'TOKENIZERS_PARALLELISM': 'false',
     'GLOO_SOCKET_IFNAME': 'lo0' if sys.platform == 'darwin' else 'lo',
 }
+_MODES = {'dpo': 'rlhf', 'rm': 'rlhf', 'kto': 'kto'}
+_TOO_NEW = 'Transformers does not recognize this architecture'
 WEIGHT_FLAGS = ('mcore_model', 'mcore_adapter', 'adapters', 'mcore_ref_model', 'mcore_ref_adapter', 'ref_adapters')
-_PLUGINS = ('external_plugins', 'custom_register_path', 'custom_dataset_info')
+PLUGINS = ('external_plugins', 'custom_register_path', 'custom_dataset_info')
+
+
+def ties_to_a_run(variable: str) -> bool:
+    return variable in (*_CLUSTER, settings.RESUME.name, 'RAY_SWIFT_ARGS') or variable.startswith('TORCHELASTIC_')
 
 
 @contextlib.contextmanager
@@ -56,6 +63,10 @@ class Sandbox:
     def log(self) -> Path:
         return self.folder / 'log'
 
+    @property
+    def caches(self) -> dict[str, str]:
+        return dict.fromkeys(('MODELSCOPE_CACHE', 'HF_DATASETS_CACHE'), str(self.folder / 'cache'))
+
     def keep_log(self) -> Path:
         descriptor, path = tempfile.mkstemp(prefix='swift-guard-', suffix='.log')
         os.close(descriptor)
@@ -66,13 +77,26 @@ class Sandbox:
 
         return getattr(HfConfigFactory.get_text_config(self.processor.model_info.config), 'num_hidden_layers', 1)
 
+    def template(self, job: Job) -> Template:
+        template = self.model.get_template(self.processor)
+        template.set_mode(_MODES.get(job['rlhf_type'], 'train'))
+        return template
+
     def detach(self) -> None:
-        """Also after a YAML file has set variables of its own."""
-        self.environment = {**os.environ, **self.environment}
-        for name in list(os.environ):
-            if name in (*_CLUSTER, settings.RESUME.name, 'RAY_SWIFT_ARGS') or name.startswith('TORCHELASTIC_'):
-                del os.environ[name]
+        for name in filter(ties_to_a_run, list(os.environ)):
+            del os.environ[name]
         os.environ.update(_OWN)
+
+    @contextlib.contextmanager
+    def own_variables(self) -> Iterator[None]:
+        """The job's. What is set in the block joins them."""
+        with variables(self.environment):
+            yield
+            added = {name: value for name, value in os.environ.items() if name not in self.environment}
+        self.environment.update(added)
+        os.environ.update(added)
+        sys.path[:0] = filter(None, added.get('PYTHONPATH', '').split(os.pathsep))
+        self.detach()
 
     def open_model(self, job: Job) -> Job:
         """Reads the plugins, the config and the tokenizer once, for every fork. The job returned names the results."""
@@ -91,13 +115,16 @@ class Sandbox:
             args = arguments_class()(**flags)
             self.model, loaded = args, load_processor(args)
         except Exception as error:
-            raise SwiftGuardError(f'Cannot open --model {job["model"]}: {Failure.of(error).message}') from None
+            reason = Failure.of(error).message
+            if isinstance(error, ImportError) or _TOO_NEW in reason:
+                raise NotChecked(f'The libraries here cannot open this model. {reason}') from None
+            raise SwiftGuardError(f'Cannot open --model {job["model"]}: {reason}') from None
         self.processor = loaded[1]
         job.pipeline.args_class.get_model_processor = lambda *_, **__: loaded
         gc.freeze()  # upstream collects garbage often, which would copy these pages into every fork
         gc.enable()
         return job.changed(
-            **dict.fromkeys((*_PLUGINS, 'tensorboard_dir', 'hub_token', 'callbacks')),
+            **dict.fromkeys((*PLUGINS, 'tensorboard_dir', 'hub_token', 'callbacks')),
             model=args.model_dir,
             model_type=args.model_type,
             template=args.template,
@@ -125,11 +152,11 @@ def entered(words: list[str]) -> Iterator[tuple[Job, Sandbox]]:
         os.environ[name] = value
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the forks and the folder go too
     with tempfile.TemporaryDirectory(prefix='swift-guard-') as folder:
-        sandbox = Sandbox(Path(folder), {})
+        sandbox = Sandbox(Path(folder), dict(os.environ))
         with _output_to(sandbox.log):
             sandbox.detach()
             gc.disable()  # collecting while the stack is imported takes seconds, and finds nothing
-            job = read(words, sandbox.detach)
+            job = read(words, sandbox.own_variables)
             yield job, sandbox
 
 

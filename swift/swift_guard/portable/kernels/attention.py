@@ -42,9 +42,10 @@ class DotProductAttention(torch.nn.Module):
         cp_global_ranks: Sequence[int] | None = None,
         cp_stream: object = None,
         cp_comm_type: str = 'p2p',
+        softmax_type: str = 'vanilla',
         **native_options: object,
     ) -> None:
-        """Head counts and sizes are accepted for upstream's sake; `forward` reads them from its inputs."""
+        """Head sizes are accepted for upstream's sake; `forward` reads them from its inputs."""
         super().__init__()
         if native_options:
             refuse(f'The attention option {next(iter(native_options))}')
@@ -56,6 +57,11 @@ class DotProductAttention(torch.nn.Module):
         self.qkv_format = qkv_format
         self.window_size = window_size
         self.softmax_scale = softmax_scale
+        # A sink is one more score for each head, which takes its share of the softmax and has no value.
+        self.softmax_offset: Tensor | None = None
+        if softmax_type != 'vanilla':
+            zeros = torch.zeros(num_attention_heads // tp_size, device=torch.cuda.current_device())
+            self.softmax_offset = torch.nn.Parameter(zeros) if softmax_type == 'learnable' else zeros
         # Under sequence parallelism the default stream already differs between ranks.
         self._get_rng_state_tracker = None if sequence_parallel else get_rng_state_tracker
 
@@ -108,6 +114,7 @@ class DotProductAttention(torch.nn.Module):
         """torch's own flash attention takes all sequences in one call, and leaves their bounds on the device."""
         size, plain = query.shape[-1], not dropping and self.cp_group is None and max(self.window_size or [0]) <= 0
         fits = query.element_size() == 2 and size == value.shape[-1] and size % 8 == 0 and size <= 256
+        plain = plain and self.softmax_offset is None
         return plain and fits and query.device.type == 'cuda' and torch.cuda.get_device_capability()[0] in (8, 9)
 
     def _whole_sequences(self, x: Tensor, layout: str) -> Tensor:
@@ -146,14 +153,17 @@ class DotProductAttention(torch.nn.Module):
     ) -> Tensor:
         """[batch, tokens, heads, size] in, [batch, tokens, heads * size] out. `hidden` is true where masked."""
         left, right = self.window_size or (-1, -1)
-        mask = None
-        if left >= 0 or (right >= 0 and not causal) or any(x is not None for x in (hidden, bias, self.cp_group)):
+        mask, sinks = None, self.softmax_offset
+        if left >= 0 or (right >= 0 and not causal) or any(x is not None for x in (hidden, bias, sinks, self.cp_group)):
             positions = self._query_positions(query)
             mask = _band(positions, key.shape[1], left, 0 if causal else right)
             if hidden is not None:
                 mask = mask & ~(hidden[..., positions, :] if hidden.shape[-2] > len(positions) else hidden)
             if bias is not None:
                 mask = torch.where(mask, bias.to(query.dtype), -torch.inf)
+            if sinks is not None:
+                mask = _with_sinks(mask, sinks).to(query.dtype)
+                key, value = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (key, value))
         # With enable_gqa, devices other than the CPU can fall back to holding the whole score matrix.
         copies = 1 if query.is_cpu else query.shape[2] // key.shape[2]
         key, value = (x.repeat_interleave(copies, dim=2) if copies > 1 else x for x in (key, value))
@@ -163,6 +173,13 @@ class DotProductAttention(torch.nn.Module):
             query, key, value, mask, dropout, causal and mask is None, scale=self.softmax_scale, enable_gqa=grouped
         )
         return output.transpose(1, 2).flatten(2)
+
+
+def _with_sinks(mask: Tensor, sinks: Tensor) -> Tensor:
+    """Scores to add, with a last column for a key of zeros."""
+    added = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask.float()
+    rows = torch.broadcast_shapes((1, len(sinks), 1), added.shape[:-1])
+    return torch.cat([added.expand(*rows, -1), sinks.float()[:, None, None].expand(*rows, 1)], dim=-1)
 
 
 def _unpack(tokens: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, ...]:

@@ -15,7 +15,7 @@ from swift_guard.preflight.planning import inventory
 from swift_guard.preflight.sandbox import Sandbox, for_the_portable_backend, switch_off
 from swift_guard.upstream import Arguments, Model, ProcessGroup, Trainer, torch
 
-_ROWS = range(10**7)  # stands in for a dataset, of which only the length is asked
+_MANY_SAMPLES = 10**7
 
 
 class _Reached(Exception):
@@ -125,7 +125,9 @@ def _build(job: Job, stage: int) -> inventory.Stage:
     if left_out:
         args = _arguments(portable)
     pipeline = job.pipeline(args)
-    args.init_iters(iter(_ROWS) if args.streaming else _ROWS, None)
+    rows = range(_MANY_SAMPLES if job.samples is None else job.samples)  # only the dataset's length is asked
+    args.init_iters(iter(rows) if args.streaming else rows, None)
+    native_args.train_iters, native_args.save_steps = args.train_iters, args.save_steps
     args.use_cpu_initialization = False
     with cpu_torch.on_meta():
         trainer = pipeline.prepare_trainer()

@@ -46,14 +46,34 @@ def peak_of(stages: list[Stage], options: Options) -> int:
     return max(sum(memory.peak(stage, index, **vars(options)).values()) for index, stage in enumerate(stages))
 
 
+def with_length(stages: list[Stage], length: int) -> list[Stage]:
+    args = SimpleNamespace(**{**vars(stages[0].args), 'seq_length': length})
+    return [dataclasses.replace(stage, args=args) for stage in stages]
+
+
 def longest_that_fits(stages: list[Stage], options: Options, device: int) -> int:
     """In tokens, up to the job's own limit."""
+    lengths = range(1, stages[0].args.seq_length + 1)
+    return bisect.bisect_right(lengths, device, key=lambda length: peak_of(with_length(stages, length), options))
 
-    def peak_at(length: int) -> int:
-        args = SimpleNamespace(**{**vars(stages[0].args), 'seq_length': length})
-        return peak_of([dataclasses.replace(stage, args=args) for stage in stages], options)
 
-    return bisect.bisect_right(range(1, stages[0].args.seq_length + 1), device, key=peak_at)
+def _rebuilt(job: Job, like: list[Stage], sandbox: Sandbox) -> list[Stage] | Failure:
+    built = dry_run.stages_of([job], sandbox)[0]
+    return built if isinstance(built, Failure) else with_length(built, like[0].args.seq_length)
+
+
+def needless(job: Job, stages: list[Stage], options: Options, device: int, sandbox: Sandbox) -> list[Alternative]:
+    """Ways of saving memory that cost time, and without which the job fits too. Each takes those before it along."""
+    found: list[Alternative] = []
+    uses = [(_OFFLOAD, job['optimizer_cpu_offload']), (_RECOMPUTE, job['recompute_granularity'] == 'full')]
+    for flags in (flags for flags, used in uses if used):
+        # The precision-aware optimizer stays, as a resume needs the same state.
+        off = [name for name in flags if name in job.flags and name != 'use_precision_aware_optimizer']
+        changes = {**(found[-1].flags if found else {}), **dict.fromkeys(off)}
+        other = _rebuilt(job.changed(**changes), stages, sandbox)
+        if not isinstance(other, Failure) and (peak := peak_of(other, options)) <= device:
+            found.append(Alternative(changes, [], peak))
+    return found
 
 
 def _moves(job: Job, stages: list[Stage]) -> list[list[tuple[float, Json]]]:
@@ -130,7 +150,7 @@ def alternatives(job: Job, stages: list[Stage], own: Options, device: int, sandb
             continue
         if peak_of(_guess(stages, job, other), usable[-1]) > device:
             continue
-        real = dry_run.stages_of([other], sandbox)[0] if changes else stages
+        real = _rebuilt(other, stages, sandbox) if changes else stages
         built += 1
         if isinstance(real, Failure):
             settled += [changes] if len(changes.keys() - {'sequence_parallel'}) == 1 else []

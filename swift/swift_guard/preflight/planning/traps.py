@@ -10,6 +10,11 @@ from swift_guard import activation, settings
 from swift_guard.checkpoint.resume import what_is_lost
 from swift_guard.preflight.job import EP, TP, Job
 
+_OF_ASCEND = re.compile(
+    r'(ASCEND|HCCL|TORCH_HCCL|PYTORCH_NPU|NPU|ATB|MINDSPEED)_\w+'
+    r'|TASK_QUEUE_ENABLE|COMBINED_ENABLE|CPU_AFFINITY_CONF|MULTI_STREAM_MEMORY_REUSE'
+)
+
 
 def _is_loopback(address: str) -> bool:
     """By its spelling alone: the name is never looked up."""
@@ -20,11 +25,24 @@ def _is_loopback(address: str) -> bool:
     return parsed.is_loopback or parsed.is_unspecified
 
 
+def dataset_names(job: Job) -> list[tuple[str, str]]:
+    """Each with its flag, and without a count of rows."""
+    flags = ('dataset', 'val_dataset', 'cached_dataset', 'cached_val_dataset')
+    return [(os.path.expanduser(re.sub(r'#\d+$', '', name)), flag) for flag in flags for name in job[flag]]
+
+
+def is_local(name: str, flag: str) -> bool:
+    """Or spelled like a local file. Upstream would take a missing one for a hub id."""
+    spelled = re.search(r'^[/.~]|\.(jsonl?|csv|tsv|txt|parquet)$', name, re.IGNORECASE)
+    return bool(spelled) or flag.startswith('cached') or os.path.exists(name)
+
+
 def missing_files(job: Job) -> list[str]:
-    """Datasets that are spelled like a local file. Upstream would take a missing one for a hub id."""
-    names = [re.sub(r'#\d+$', '', name) for flag in ('dataset', 'val_dataset') for name in job[flag]]
-    local = re.compile(r'^[/.~]|\.(jsonl?|csv|tsv|txt|parquet)$', re.IGNORECASE)
-    return [name for name in names if local.search(name) and not os.path.exists(os.path.expanduser(name))]
+    return [name for name, flag in dataset_names(job) if is_local(name, flag) and not os.path.exists(name)]
+
+
+def names_ascend(environment: dict[str, str]) -> bool:
+    return any(_OF_ASCEND.fullmatch(name) for name in environment)
 
 
 def of_the_command(job: Job, environment: dict[str, str]) -> Iterator[str]:

@@ -1,6 +1,5 @@
-"""Run upstream's trainer on forked ranks that meet on loopback."""
+"""Run upstream's pipeline on ranks that this process starts."""
 
-import json
 import multiprocessing
 import os
 import socket
@@ -8,7 +7,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from swift_guard import SwiftGuardError, settings
@@ -16,8 +14,10 @@ from swift_guard.patching import Overlay
 from swift_guard.preflight import forks
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.rehearsal import shrink
-from swift_guard.preflight.sandbox import switch_off
-from swift_guard.upstream import Json, Pipeline, torch
+from swift_guard.preflight.sandbox import Sandbox, switch_off
+from swift_guard.upstream import Pipeline, T, torch
+
+Work = Callable[[Pipeline], T]
 
 
 def fork_the_checkpoint_helper() -> None:
@@ -33,58 +33,54 @@ def skip_charts() -> None:
     sft.plot_images = lambda *args: None
 
 
-def _rank(job: Job, rank: int, port: int, work: Callable[[Pipeline], None]) -> None:
+def _share_the_cores() -> None:
     torch.set_num_threads(1)  # idle OpenMP threads spin, and there are more ranks than cores
-    os.environ.update(job.rank_variables(rank), MASTER_ADDR='127.0.0.1', MASTER_PORT=str(port))
     os.environ[settings.HEARTBEAT_TIMEOUT.name] = '600'
-    # The parent watches, and a watchdog for each rank would take a good part of a small machine.
-    switch_off('watchdog', 'preemption')
     if sys.platform == 'linux':
         # gloo's threads spin while another holds their lock, so waking one must not interrupt the holder.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     fork_the_checkpoint_helper()
+
+
+def as_a_rank(job: Job, work: Work[T], off: tuple[str, ...] = ()) -> T:
+    os.environ.setdefault('CUDA_DEVICE_MAX_CONNECTIONS', '1')  # as upstream's command does
+    # The parent watches, and a watchdog for each rank would take a good part of a small machine.
+    switch_off('watchdog', 'preemption', *off)
+    pipeline = job.pipeline  # the first import, as upstream adapts Megatron to an NPU in it
+    if settings.on_cpu():
+        _share_the_cores()
     skip_charts()
     shrink.fold_the_vocabulary()
-    work(job.pipeline(job.pipeline.args_class(**job.flags)))
+    return work(pipeline(pipeline.args_class(**job.flags)))
 
 
-def run(job: Job, work: Callable[[Pipeline], None], log: Path) -> None:
-    """`work` gets each rank's pipeline."""
+def free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        port = probe.getsockname()[1]
-    ranks = [partial(_rank, job, rank, port, work) for rank in range(job.world_size)]
-    if failure := forks.first_failure(forks.run(ranks, log, as_ranks=True)):
-        raise SwiftGuardError(f'Rank {failure.index} of {job.world_size} failed: {failure.message}')
+        probe.bind(('', 0))
+        return probe.getsockname()[1]
 
 
-def train(job: Job, output_dir: Path, log: Path, *, saving: bool = True) -> list[Json]:
-    """What it logged."""
+class Ranks:
+    """All of a job's ranks, as forks on this machine's CPU that meet on loopback."""
 
-    def main(pipeline: Pipeline) -> None:
-        from swift.megatron.trainers.base import BaseMegatronTrainer
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
 
-        if not saving:
-            BaseMegatronTrainer.save_checkpoint = lambda self: None
-        pipeline.main()
+    def run(self, job: Job, work: Work[T]) -> list[T]:
+        """`work` gets each rank's pipeline. The results are those of this node's ranks."""
+        meeting = {'MASTER_ADDR': '127.0.0.1', 'MASTER_PORT': str(free_port())}
+        environments = [{**os.environ, **job.rank_variables(rank), **meeting} for rank in range(job.world_size)]
+        works = [partial(as_a_rank, job, work, ('attention-probe',))] * job.world_size
+        outcomes = forks.run(works, self.sandbox.log, as_ranks=True, environments=environments)
+        if failure := forks.first_failure(outcomes):
+            who = 'The ranks' if failure.index is None else f'Rank {failure.index} of {job.world_size}'
+            raise SwiftGuardError(f'{who} failed: {failure.message}')
+        return outcomes
 
-    run(job.changed(output_dir=str(output_dir)), main, log)
-    return [json.loads(line) for line in (output_dir / 'logging.jsonl').read_text().splitlines()]
+    def decide(self, value: object, judge: Callable[[list[Any]], T]) -> T:
+        """Each node gives a JSON value, and gets what node 0 makes of them all."""
+        return judge([value])
 
-
-def save_random_weights(pipeline: Pipeline, folder: Path, *, adapter: bool) -> None:
-    """Through the bridge, which knows every architecture's names, and its MTP layers."""
-    from swift.megatron.model import get_mcore_model
-    from swift.megatron.utils import prepare_mcore_model
-
-    args = pipeline.args
-    models = get_mcore_model(args, pipeline.template.config)
-    if adapter:
-        prepare_mcore_model(args, models[0])
-    torch.manual_seed(0)
-    for parameter in models[0].parameters():
-        if parameter.ndim > 1:  # large enough for every layer to leave its mark on the loss
-            parameter.data.normal_(std=0.1)
-    models[0].config.bridge.save_weights(models, str(folder), peft_format=adapter)
-    if adapter:
-        (folder / 'adapter_config.json').write_text('{}')  # the job's own flags say the rest
+    def of_node_0(self, make: Callable[[], T]) -> T:
+        """Only node 0 calls it. Every node gets its JSON value."""
+        return make()

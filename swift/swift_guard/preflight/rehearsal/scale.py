@@ -3,11 +3,10 @@
 import dataclasses
 import math
 
-from swift_guard.errors import SwiftGuardError
+from swift_guard.preflight.checks import NotChecked
 from swift_guard.preflight.job import CP, EP, ETP, PP, SIZES, TP, VPP, Job
 
 MAX_RANKS, BYTES_A_RANK = 32, 400 << 20
-TOKENS, TOKENS_WITH_MEDIA = 96, 256
 
 
 def ranks_that_fit() -> int:
@@ -25,7 +24,7 @@ def _with_smaller_groups(job: Job, limit: int) -> Job:
     while _one_replica(job) > limit:
         dense_is_larger = job[TP] * job[CP] >= job[EP] * job[ETP]
         if job[name := max((CP, TP) if dense_is_larger else (EP, ETP), key=job.__getitem__)] == 1:
-            raise SwiftGuardError(f'{job[PP]} pipeline stages need as many ranks. Pass --max-ranks {job[PP]}.')
+            raise NotChecked(f'{job[PP]} pipeline stages need as many ranks. Pass --max-ranks {job[PP]}.')
         job = job.changed(**{name: max(size for size in range(1, job[name]) if job[name] % size == 0)})
     return job
 
@@ -47,8 +46,7 @@ def with_fewer_ranks(job: Job, limit: int) -> tuple[Job, list[str]]:
     return small.changed(**batches), changes
 
 
-def with_shorter_samples(job: Job, length: int, has_media: bool) -> tuple[Job, list[str]]:
-    tokens = TOKENS_WITH_MEDIA if has_media else TOKENS
+def with_shorter_samples(job: Job, length: int, tokens: int) -> tuple[Job, list[str]]:
     if length <= tokens:
         return job, []
     cutting = 'split' if job['truncation_strategy'] == 'split' else 'left'  # the answer is at the end

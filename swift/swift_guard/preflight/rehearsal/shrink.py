@@ -12,8 +12,7 @@ from swift_guard.files import read_json
 from swift_guard.preflight.job import ETP, FIRST, LAST, PP, TP, VPP, Job
 from swift_guard.upstream import Config, Json, Model, Tensor
 
-HIDDEN, VOCABULARY, MAX_COPIED_BYTES = 64, 512, 256 << 20
-_WEIGHTS = ('.safetensors', '.bin', '.pt', '.pth', '.gguf', '.index.json')
+HIDDEN, VOCABULARY, MAX_KEPT_WIDTH, MAX_COPIED_BYTES = 64, 512, 4096, 256 << 20
 _HEAD_SIZES = {
     **dict.fromkeys(('linear_key_head_dim', 'linear_value_head_dim', 'qk_rope_head_dim'), 8),
     **dict.fromkeys(('qk_nope_head_dim', 'v_head_dim', 'q_lora_rank', 'kv_lora_rank'), 16),
@@ -73,10 +72,21 @@ def _narrow_heads(text: Json) -> None:
             rope['mrope_section'] = [int(text['head_dim'] * rotated) // 2 - 2, 1, 1]
 
 
-def _narrow(text: Json, job: Job) -> None:
-    _narrow_heads(text)
-    ffn = math.lcm(16, job[TP], job[ETP])
-    sizes = {**_HEAD_SIZES, 'hidden_size': math.lcm(HIDDEN, job[TP]), 'vocab_size': VOCABULARY}
+def _narrow(text: Json, job: Job, for_kernels: bool, keep_width: bool) -> None:
+    heads, shards = text['num_attention_heads'], math.lcm(job[TP], job[ETP])
+    # Some configs insist that the heads divide the width.
+    hidden = math.lcm(HIDDEN, job[TP], heads if text['hidden_size'] % heads == 0 else 1)
+    if for_kernels:  # which want each rank's matrices in whole tiles
+        text['head_dim'] = text.get('head_dim') or text['hidden_size'] // heads
+        tile = 128 if job['fp8_format'] or job['fp4_format'] else 16
+        ffn, sizes = tile * shards, {'hidden_size': text['hidden_size'] if keep_width else math.lcm(hidden, 128)}
+    else:
+        _narrow_heads(text)
+        ffn, sizes = (
+            math.lcm(16, shards),
+            {**_HEAD_SIZES, 'hidden_size': heads * text['head_dim'] if keep_width else hidden},
+        )
+    sizes['vocab_size'] = VOCABULARY
     sizes.update({key: ffn if 'moe' in key else 2 * ffn for key in text if 'intermediate_size' in key})
     text.update({key: size for key, size in sizes.items() if isinstance(text.get(key), int) and text[key] > size})
     if 'qk_head_dim' in text:
@@ -99,19 +109,27 @@ def _shrink_tower(tower: Json, hidden_before: int, hidden: int) -> None:
             tower[key] = hidden
 
 
-def write_config(job: Job, loaded: Config, folder: Path) -> tuple[Job, list[str]]:
+def _holds_weights(path: Path) -> bool:
+    """Not a small `.pt` file beside them, such as Qwen2.5-Omni's voices."""
+    return path.name.endswith(('.safetensors', '.bin', '.gguf', '.index.json')) or path.name.startswith('consolidated')
+
+
+def write_config(job: Job, loaded: Config, folder: Path, *, for_kernels: bool) -> tuple[Job, list[str]]:
     """With the tokenizer's and the processor's files. `loaded` is the real config, with its defaults filled in."""
     source = Path(job['model'])
     folder.mkdir()
     for path in source.iterdir():
-        if path.is_file() and not path.name.endswith(_WEIGHTS) and path.stat().st_size < MAX_COPIED_BYTES:
+        if path.is_file() and not _holds_weights(path) and path.stat().st_size < MAX_COPIED_BYTES:
             shutil.copyfile(path, folder / path.name)
     config = _merged(json.loads(loaded.to_json_string(use_diff=False)), read_json(source / 'config.json') or {})
     config.pop('quantization_config', None)
     text = _text_part(config)
     before = dict(text)
     uneven_stages = _shallow(text, job)
-    _narrow(text, job)
+    # transformers' older multimodal models work out the head size from the width.
+    derives_heads = text is not config and 'head_dim' not in text and 'qk_rope_head_dim' not in text
+    _narrow(text, job, for_kernels, derives_heads and (not for_kernels or text['hidden_size'] <= MAX_KEPT_WIDTH))
+    text.update({key: 0.0 for key, value in text.items() if 'dropout' in key and isinstance(value, float)})
     for tower in _towers(config):
         _shrink_tower(tower, before['hidden_size'], text['hidden_size'])
     for part in (config, text):

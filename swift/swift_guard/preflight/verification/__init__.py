@@ -1,0 +1,1 @@
+"""Prove a job on its own ranks, devices and kernels."""
