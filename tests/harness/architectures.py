@@ -106,6 +106,16 @@ CONFIGS = {
             **_OMNI_IDS,
         },
     },
+    'qwen4_exp': {
+        'text_config': {
+            **QWEN3_5,
+            'indexer_n_heads': 4,
+            'indexer_kv_heads': 1,
+            'indexer_head_dim': 128,
+            'indexer_budget': 2048,
+            'indexer_compress_ratio': 4,
+        }
+    },
     'qwen3_5': {'text_config': QWEN3_5, 'vision_config': {'out_hidden_size': 4096}},
     'qwen3_5_moe': {'text_config': QWEN3_5, 'vision_config': {'out_hidden_size': 2048}},
 }
@@ -122,6 +132,7 @@ WITH_THEIR_OWN_CODE = {
     'bailing_moe': dense(20, 2048, 5120, 16, 4, 157184, head_dim=128, use_bias=False, use_qkv_bias=False, **_LING),
 }
 _PLAIN_CLASSES = """
+import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 
@@ -131,6 +142,11 @@ class Config(PretrainedConfig):
 
 class Model(PreTrainedModel):
     config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        layer = torch.nn.ModuleDict(dict(mlp=torch.nn.Identity()))
+        self.model = torch.nn.ModuleDict(dict(layers=torch.nn.ModuleList([layer])))
 """
 _UPSTREAMS_NAME = {'kimi_k2': 'deepseek_v3'}
 WITH_IMAGES = ('qwen2_vl', 'qwen2_5_vl', 'qwen3_vl', 'qwen3_vl_moe', 'qwen3_5', 'qwen3_5_moe')
@@ -161,7 +177,8 @@ def _save_processor(config, folder):
     import transformers
     from transformers.models.auto import feature_extraction_auto, image_processing_auto, video_processing_auto
 
-    kind, is_qwen = type(config), config.model_type.startswith('qwen')
+    kind = transformers.CONFIG_MAPPING[config.model_type.replace('v_moe', 'v').replace('vl_moe', 'vl')]
+    is_qwen = config.model_type.startswith('qwen')
     tower = getattr(getattr(config, 'thinker_config', config), 'vision_config', None)
     patches = {'patch_size': tower.patch_size} if is_qwen and tower else {}
 

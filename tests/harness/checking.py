@@ -1,15 +1,18 @@
-"""Run `swift-guard plan` and `rehearse` in a process that has the stack imported."""
+"""Run `swift-guard plan`, `rehearse` and `verify` in a process that has the stack imported."""
 
 import contextlib
 import io
 import json
+import os
 
 from swift_guard.cli.main import main
 from tests.harness.ranks import Job
 from tests.harness.training import argv
 
 
-def _printed(words):
+def _printed(words, on_node_1=None):
+    if on_node_1 and os.environ['NODE_RANK'] == '1':
+        on_node_1()
     with contextlib.redirect_stdout(io.StringIO()) as output:
         return main(words), output.getvalue()
 
@@ -24,8 +27,26 @@ def swift_guard(*words, env=None):
     return Job(_printed, [str(word) for word in words], env=env).wait(timeout=600).succeeded().results[0]
 
 
-def report(mode, flags, *options, env=None, **sizes):
-    code, output = swift_guard(mode, '--json', *options, *command(flags, **sizes), env=env)
+def _record(code, output):
     found = json.loads(output)
     assert (code, found['format_version']) == (0 if found['ok'] else 3 if 'not_checked' in found else 1, 1)
     return found
+
+
+def report(mode, flags, *options, env=None, **sizes):
+    return _record(*swift_guard(mode, '--json', *options, *command(flags, **sizes), env=env))
+
+
+def verify(flags, on_node_1=None, *, nodes=2, ranks=1, **options):
+    """Node 0's record. Every node has the same checks and the same verdict."""
+    words = ['verify', '--json', *command(flags, nodes, ranks)]
+    job = Job(_printed, words, on_node_1, nodes=nodes, **options).wait(timeout=900).succeeded()
+    first, *others = (_record(*result) for result in job.results)
+    assert all((each['ok'], each.get('checks')) == (first['ok'], first.get('checks')) for each in others), job.results
+    return first
+
+
+def details(found, status='fault'):
+    """The words of each check with that status."""
+    own = [check for check in found['checks'] if check['status'] == status]
+    return {each['name']: ' '.join(c['detail'] for c in own if c['name'] == each['name']) for each in own}

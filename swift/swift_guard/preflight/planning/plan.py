@@ -21,7 +21,8 @@ _PLAIN = (
     *('model', 'model_type', 'template', 'torch_dtype', 'dataset', 'max_length', 'truncation_strategy', 'use_hf'),
     *('rlhf_type', 'task_type', 'num_labels', 'problem_type', 'output_dir', 'add_version', 'check_model', 'report_to'),
 )
-_PLAIN_STEP = {'train_iters': 1, 'global_batch_size': 2, 'dataloader_num_workers': 0, 'padding_free': False}
+_PLAIN_STEP = {'train_iters': 1, 'global_batch_size': 2, 'dataloader_num_workers': 0}
+_FOR_ANY_MODEL = {'padding_free': False, 'attention_backend': 'auto'}
 
 
 @dataclass
@@ -52,7 +53,7 @@ def _without_missing_weights(job: Job, warnings: list[str]) -> Job:
 def plainest(job: Job) -> Job:
     """The job's model and method on one rank, with none of its other flags. If that fails, they are not to blame."""
     kept = {name: job[name] for name in _PLAIN if name in job.flags}
-    return Job(job.command, {**kept, **_PLAIN_STEP})
+    return Job(job.command, {**kept, **_PLAIN_STEP, **_FOR_ANY_MODEL})
 
 
 def _require_a_model_that_builds(job: Job, sandbox: Sandbox) -> None:

@@ -20,13 +20,15 @@ def job_for(reference: Job) -> Job | None:
     """It trains every weight with the plainest loss of the method. None where that is not the loss of tokens."""
     if reference['rlhf_type'] == 'rm' or reference['task_type'] not in (None, 'causal_lm'):
         return None
-    plain = plan.plainest(reference).changed(freeze_vit=False, freeze_aligner=False, attention_backend='auto')
+    plain = plan.plainest(reference).changed(freeze_vit=False, freeze_aligner=False)
     return step.in_fp32(plain if plain['rlhf_type'] != 'kto' else Job('sft', plain.changed(rlhf_type=None).flags))
 
 
 def _load(folder: Path) -> Model:
     import transformers
 
+    # mcore-bridge adds its own, which transformers would then use for its models.
+    transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS.pop('default', None)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     kinds = (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
     kind = next((each[type(config)] for each in kinds if type(config) in each), None) or getattr(

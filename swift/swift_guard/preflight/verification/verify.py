@@ -116,6 +116,7 @@ class Verification:
     def _shrink(self, nodes: cluster.Cluster) -> miniature.Miniature | None:
         checked = plan.check(self._given, self._sandbox)
         faults = nodes.decide([vars(fault) for fault in checked.faults], lambda each: next(filter(None, each), []))
+        checked.warnings = [each for each in checked.warnings if not each.startswith('MASTER_ADDR')]  # they have met
         self._report.update(faults=faults, warnings=checked.warnings)
         if faults:
             return None

@@ -1,0 +1,197 @@
+"""`verify` on two nodes of CPU ranks: sound jobs pass, and each fault is named."""
+
+import json
+import os
+import re
+import time
+
+import pytest
+
+from swift_guard.preflight.job import CP, EP, ETP, PP, TP
+from tests.harness import long
+from tests.harness.backends import PORTABLE
+from tests.harness.checking import command, details, swift_guard, verify
+from tests.harness.nodes import Nodes
+from tests.harness.ranks import CPU_ENV
+from tests.harness.real_te import NEW_TE
+from tests.harness.training import BF16, FSDP, OFFLOAD, PRECISION_AWARE, RESUMABLE, has_fault, without
+from tests.matrix.configurations import FAMILIES, covering
+
+CHECKS = {'stack', 'devices', 'collectives', 'links', 'train', 'evaluate', 'replicas', 'save', 'resume'}
+CHECKS |= {'transformers', 'kernels', 'layout'}
+SP = {TP: 2, 'sequence_parallel': True}
+PRECISIONS = {'fp32': {}, 'bf16': {**BF16, 'cross_entropy_loss_fusion': True}}
+LAYOUTS = [each for each in covering() if each.ranks in (2, 4)][::2][:20]
+
+
+@pytest.fixture
+def job(sft, tmp_path):
+    return {**sft, **RESUMABLE, 'output_dir': tmp_path / 'new/out', 'attention_backend': 'auto'}
+
+
+@pytest.fixture
+def on(backend):
+    return lambda kernels: {'import_path': backend(kernels).import_path}
+
+
+@pytest.mark.parametrize(
+    'kernels, precision', [(NEW_TE, 'bf16'), long(NEW_TE, 'fp32'), long(PORTABLE, 'bf16'), long(PORTABLE, 'fp32')]
+)
+def test_a_sound_job_passes_and_leaves_nothing(job, tiny, on, tmp_path, kernels, precision):
+    flags = {**job, **tiny('qwen3_moe'), **PRECISIONS[precision], EP: 2, 'system': 'A secret prompt'}
+    found = verify(flags, **on(kernels))
+    assert found['ok'], found
+    assert details(found, 'ok').keys() >= CHECKS - {'links'}, found  # a busy machine has slow links
+    assert (found['flags'][EP], found['devices']) == (2, ['cpu'])
+    assert list(tmp_path.iterdir()) == []
+    answer = json.loads(job['dataset'].read_text().splitlines()[0])['messages'][-1]['content']
+    assert [text for text in ('secret', answer, str(job['dataset'])) if text in json.dumps(found)] == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize('index', range(20), ids=[str(each) for each in LAYOUTS])
+def test_no_false_alarm(job, dpo, tiny, vision_sft, on, index):
+    layout, kernels, precision = LAYOUTS[index], (PORTABLE, NEW_TE)[index % 2], ('bf16', 'bf16', 'fp32')[index % 3]
+    flags = {**job, **tiny(FAMILIES[layout.model]), **layout.flags(), **PRECISIONS[precision]}
+    flags.update(tuner_type=layout.tuner, packing=layout.batching == 'packing', global_batch_size=8)
+    flags.update({'rlhf_type': 'dpo', 'dataset': dpo['dataset']} if layout.method == 'dpo' else {})
+    flags['external_plugins'] = vision_sft['external_plugins']
+    found = verify(flags, ranks=layout.ranks // 2, **on(PORTABLE if layout.cp > 1 else kernels))
+    assert found['ok'], found
+    assert 'layout' in details(found, 'ok')
+
+
+# The patch -> a job that needs it, and what the verdict must name.
+NEEDED = {
+    'sharded-grad-norm': ('qwen3', {TP: 2}, r'counts .*(word_embeddings|output_layer)'),
+    'replicated-grad-norm': ('qwen3', {**SP, 'tuner_type': 'lora'}, r'counts .*lora_[AB]'),
+    'expert-grad-norm': ('qwen3_moe', {**SP, EP: 2}, r'counts .*experts'),
+    'expert-gradients': ('qwen3_moe', {ETP: 2}, r'gradient of \S*experts'),
+    'gated-delta-gradients': ('qwen3_5', SP, r'gradient of \S*input_layernorm'),
+    'mtp-context-parallel': ('qwen3', {CP: 2, 'mtp_num_layers': 1}, r'gradient of \S*(mtp|layers)'),
+    'loss-normalisation': ('qwen3', {'rlhf_type': 'dpo', 'calculate_per_token_loss': True}, r'gradient of \S+'),
+    'fsdp-lone-shard': ('qwen3_moe', {**FSDP, EP: 2}, r'update of \S*experts'),
+    'offload-fp32-gradients': ('qwen3', {**OFFLOAD, **PRECISION_AWARE}, r'update of \S+'),
+}
+ONLY_ON = {'expert-grad-norm': NEW_TE, 'fsdp-lone-shard': NEW_TE, 'offload-fp32-gradients': NEW_TE}
+ONLY_ON['mtp-context-parallel'] = PORTABLE
+
+
+def _cases():
+    for patch in NEEDED:
+        for kernels, precision in ((PORTABLE, 'bf16'), (NEW_TE, 'fp32')):
+            kernels, precision = ONLY_ON.get(patch, kernels), 'fp32' if 'fp32' in patch else precision
+            yield patch, kernels, precision
+
+
+@pytest.mark.long
+@pytest.mark.parametrize('patch, kernels, precision', dict.fromkeys(_cases()))
+def test_a_gradient_patch_that_is_off_is_found(job, dpo, tiny, vision_sft, on, patch, kernels, precision):
+    if not has_fault('expert-gradients' if patch == 'expert-grad-norm' else patch):
+        pytest.skip('This megatron-core does not have the fault.')
+    family, changes, named = NEEDED[patch]
+    flags = {**job, **tiny(family), **changes, **PRECISIONS[precision]}
+    flags.update(
+        external_plugins=vision_sft['external_plugins'],
+        **({'dataset': dpo['dataset']} if 'rlhf_type' in changes else {}),
+    )
+    env = {'CUDA_DEVICE_MAX_CONNECTIONS': 32} if 'use_megatron_fsdp' in flags else {}
+    faults = details(verify(flags, env={**env, **without(patch)}, **on(kernels)))
+    assert re.search(named, faults.get('layout', '')), faults
+    sound = verify(flags, env=env, **on(kernels))
+    assert sound['ok'], sound
+
+
+def miscompute_the_activation():
+    import torch
+
+    silu = torch.nn.functional.silu
+    torch.nn.functional.silu = lambda values, **_: silu(values * 1.25)
+
+
+def miscompute_products():
+    import torch
+
+    matmul = torch.matmul
+    torch.matmul = lambda left, right, **named: matmul(left, right, **named) + (left.shape == (256, 256))
+
+
+def drift_and_dawdle():
+    import torch.distributed as dist
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    train_step, exchange = BaseMegatronTrainer.train_step, dist.batch_isend_irecv
+
+    def step_and_drift(trainer, *args):
+        outcome = train_step(trainer, *args)
+        if trainer.args.train_iters > 1:
+            trainer.unwrapped_models[0].decoder.final_layernorm.weight.data[0] += 1e-6
+        return outcome
+
+    BaseMegatronTrainer.train_step = step_and_drift
+    dist.batch_isend_irecv = lambda operations: time.sleep(0.2) or exchange(operations)
+
+
+def add_wrongly():
+    import torch.distributed as dist
+
+    all_reduce = dist.all_reduce
+
+    def flip_a_number(tensor, *args, **named):
+        outcome = all_reduce(tensor, *args, **named)
+        if tensor.numel() > 1 << 19:
+            tensor.view(-1)[5] += 1
+        return outcome
+
+    dist.all_reduce = flip_a_number
+
+
+def die_in_training():
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    BaseMegatronTrainer.train_step = lambda *_: os._exit(9)
+
+
+@pytest.mark.parametrize(
+    'fault, check, kernels, precision',
+    [
+        (miscompute_products, 'devices', PORTABLE, 'fp32'),
+        long(add_wrongly, 'collectives', PORTABLE, 'fp32'),
+        long(die_in_training, 'train', PORTABLE, 'fp32'),
+        long(miscompute_the_activation, 'kernels', PORTABLE, 'bf16'),
+        long(miscompute_the_activation, 'kernels', NEW_TE, 'fp32'),
+    ],
+)
+def test_a_broken_node_is_named(job, on, tmp_path, fault, check, kernels, precision):
+    words = details(verify({**job, **PRECISIONS[precision]}, fault, **on(kernels)))[check]
+    assert ('node 1' in words, 'on node 0' in words) == (True, False), words
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize('kernels', [PORTABLE, long(NEW_TE)])
+def test_a_diverged_replica_and_a_slow_link_are_named(job, on, kernels):
+    found = verify(job, drift_and_dawdle, **on(kernels))
+    assert re.match(r'decoder.final_layernorm.weight differs .* node 1', details(found)['replicas']), found
+    assert re.match(r'The link between node 0 .* and node 1 .* is slow', details(found, 'warning')['links']), found
+
+
+def test_nodes_that_differ_are_named_before_any_rank_starts(job):
+    found = verify(job, node_env={1: without('sharded-grad-norm')})
+    assert [check['name'] for check in found['checks']] == ['stack']
+    assert re.search('sharded-grad-norm.*node 1', details(found)['stack'], re.DOTALL)
+
+
+def test_a_node_that_never_comes_is_named(job):
+    code, output = swift_guard('verify', *command(job, nodes=2), env={'SWIFT_GUARD_VERIFY_TIMEOUT': 1})
+    assert (code, 'Nodes 1 did not reach' in output) == (1, True), output
+
+
+@pytest.mark.long
+def test_a_script_on_four_ranks(job, tiny, tmp_path):
+    flags = {**job, **tiny('qwen3_moe'), **PRECISIONS['bf16'], **SP, PP: 2, EP: 2}
+    nodes = (
+        Nodes(command(flags)[2:], nodes=2, ranks=2, env={**CPU_ENV, 'SWIFT_GUARD_MODE': 'verify'}).wait().succeeded()
+    )
+    for node in range(2):
+        assert 'The job trains the same model as one rank' in nodes.log(node).splitlines()[-2]
+    assert list(tmp_path.iterdir()) == []
