@@ -9,7 +9,7 @@ QUICK := device/test_device_placement.py data/test_dataset_once.py attention/tes
 	attention/test_varlen_check.py
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-quick test-previous test-variants test-py312 matrix soak bench bench-preflight compare-memory test-preflight bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-quick test-previous test-variants test-py312 matrix soak bench bench-preflight compare-memory audio architectures test-preflight test-verify bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -66,11 +66,21 @@ bench:
 bench-preflight: install
 	$(BIN)/python -m scripts.bench_preflight
 
-compare-memory: install
+compare-memory: audio
 	$(BIN)/python -m scripts.compare_memory
 
 test-preflight: install
-	$(BIN)/python -m pytest -m long tests/preflight
+	$(BIN)/python -m pytest -m long tests/preflight --ignore tests/preflight/test_verify.py
+
+test-verify: install
+	$(BIN)/python -m pytest -m 'long or not long' -n 2 tests/preflight/test_verify.py
+
+# Qwen's Omni models cannot be opened without it, and `make test` has none.
+audio: install
+	$(BIN)/python -m pip install --quiet qwen-omni-utils soundfile
+
+architectures: audio
+	$(BIN)/python -m scripts.architectures
 
 bench-data: install
 	$(BIN)/python -m scripts.bench_data
@@ -89,8 +99,10 @@ test-16-ranks: install
 test-8-ranks: install
 	$(BIN)/python -m pytest -m long tests/examples/test_reported_jobs.py -k 'not 2_nodes_of_8_ranks'
 
-test-examples: install
-	$(BIN)/python -m pytest -m long tests/examples/test_on_real_te.py
+# Our examples on the real Transformer Engine or, with EXAMPLES, those of that checkout of ms-swift.
+test-examples: $(if $(EXAMPLES),audio,install)
+	EXAMPLES='$(EXAMPLES)' $(BIN)/python -m pytest -m long \
+		$(if $(EXAMPLES),-n 2 tests/preflight/test_upstream_examples.py,tests/examples/test_on_real_te.py)
 
 # MINDSPEED is a checkout of the branch for the installed megatron-core.
 test-mindspeed: install

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 from swift_guard.cli.main import main
-from tests.harness import datasets
+from tests.harness import checking, datasets
 from tests.harness.nodes import BIN
 from tests.harness.preparing import caches, prepare
 from tests.harness.ranks import in_process
@@ -39,3 +39,24 @@ def test_dpo_data_and_mistakes(dpo, tmp_path):
     flags = {**dpo, 'output_dir': tmp_path}
     assert 'Its rejected answer' in in_process(swift_guard, 'data', *argv(flags), env=caches(tmp_path))
     assert 'Did you mean --dataset?' in in_process(swift_guard, 'data', '--model', 'm', '--datset', 'd')
+
+
+def test_tokens_are_counted_and_duplicates_across_the_split_are_found(chat, tmp_path):
+    rows = chats([('Hi', 'Hello'), ('Hi there', 'Good day'), ('Bye', 'So long')])
+    files = {'dataset': rows, 'val_dataset': [rows[1], *chats([('Hi there', 'Good night')])]}
+    flags = {**OFFLINE, **chat, 'system': 'S'}
+    flags.update({name: datasets.write_jsonl(tmp_path / f'{name}.jsonl', each) for name, each in files.items()})
+
+    def overview(**changes):
+        code, output = checking.swift_guard('data', '--json', *argv({**flags, **changes}), env=caches(tmp_path))
+        assert code == 0
+        return json.loads(output)
+
+    found = overview()
+    answers, questions = len('HelloGood daySo long'), len('HiHi thereBye')
+    around = len('<system\nS>\n<user\n>\n<assistant\n>\n')  # a token for each byte and each marker
+    assert found['tokens'] == {'total': answers + questions + 3 * around, 'supervised': answers + 3 * 2, 'exact': True}
+    assert found['validation_rows_in_training'] == 1
+    repeated = datasets.write_jsonl(tmp_path / 'repeated.jsonl', rows[:2] * 10)
+    split = overview(dataset=repeated, val_dataset=None, split_dataset_ratio=0.2)
+    assert (split['validation_rows'], split['validation_rows_in_training']) == (4, 4)

@@ -125,7 +125,7 @@ def permutation_facts():
     return {'state': None, 'marks': None, 'numbers': numbers(rows, *resorted, merged, tokens.grad, scores.grad)}
 
 
-def attention_facts(packed):
+def attention_facts(packed, softmax_type='vanilla'):
     import torch
     from transformer_engine.pytorch import DotProductAttention
 
@@ -134,9 +134,16 @@ def attention_facts(packed):
     ends = torch.tensor([0, 4, 5, 9], dtype=torch.int32)
     bounds = {'cu_seqlens_q': ends, 'cu_seqlens_kv': ends, 'max_seqlen_q': 4, 'max_seqlen_kv': 4}
     layout = {'qkv_format': 'thd', 'attn_mask_type': 'padding_causal', **bounds} if packed else {}
-    output = DotProductAttention(4, 8, num_gqa_groups=2, window_size=(2, 0))(*inputs, **layout)
+    layer = DotProductAttention(4, 8, num_gqa_groups=2, window_size=(2, 0), softmax_type=softmax_type)
+    for sinks in layer.parameters():
+        sinks.data = torch.arange(4.0) - 1
+    output = layer(*inputs, **layout)
     output.backward(torch.randn(output.shape))
-    return {'state': list(output.shape), 'marks': None, 'numbers': numbers(output, *(each.grad for each in inputs))}
+    return {
+        'state': (list(output.shape), [(name, list(each.shape)) for name, each in layer.named_parameters()]),
+        'marks': [[getattr(each, mark, None) for mark in MARKS] for each in layer.parameters()],
+        'numbers': numbers(output, *(each.grad for each in (*inputs, *layer.parameters()))),
+    }
 
 
 def all_facts():
@@ -147,6 +154,7 @@ def all_facts():
         **{name: layer_facts(*layer) for name, layer in LAYERS.items()},
         **{name: adam_facts(*adam) for name, adam in ADAMS.items()},
         **{f'attention packed={packed}': attention_facts(packed) for packed in (False, True)},
+        **{f'attention with {kind} sinks': attention_facts(False, kind) for kind in ('learnable', 'off-by-one')},
         'permutation': permutation_facts(),
     }
 

@@ -149,6 +149,10 @@ class Model(PreTrainedModel):
         self.model = torch.nn.ModuleDict(dict(layers=torch.nn.ModuleList([layer])))
 """
 _UPSTREAMS_NAME = {'kimi_k2': 'deepseek_v3'}
+NEEDED_FLAGS = {
+    'gpt_oss': {'attention_backend': 'unfused', 'padding_free': False},
+    **{name: {'attention_backend': 'unfused', 'padding_free': False} for name in ('llama4', 'muse_glimmer')},
+}
 WITH_IMAGES = ('qwen2_vl', 'qwen2_5_vl', 'qwen3_vl', 'qwen3_vl_moe', 'qwen3_5', 'qwen3_5_moe')
 
 
@@ -232,6 +236,10 @@ def build(model_type, folder, values=None):
         config.save_pretrained(folder)
     else:
         return None
+    if model_type == 'qwen2_5_omni':
+        import torch
+
+        torch.save({}, folder / 'spk_dict.pt')
     if meta.is_multimodal:
         _save_processor(config, folder)
     else:

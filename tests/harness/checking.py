@@ -10,9 +10,9 @@ from tests.harness.ranks import Job
 from tests.harness.training import argv
 
 
-def _printed(words, on_node_1=None):
-    if on_node_1 and os.environ['NODE_RANK'] == '1':
-        on_node_1()
+def _printed(words, on_last_node=None):
+    if on_last_node and int(os.environ['NODE_RANK']) == int(os.environ['NNODES']) - 1:
+        on_last_node()
     with contextlib.redirect_stdout(io.StringIO()) as output:
         return main(words), output.getvalue()
 
@@ -22,9 +22,9 @@ def command(flags, nodes=1, ranks=1):
     return [f'NNODES={nodes}', f'NPROC_PER_NODE={ranks}', 'megatron', kind, *argv(flags)]
 
 
-def swift_guard(*words, env=None):
+def swift_guard(*words, env=None, setup=None):
     """The exit code and the output."""
-    return Job(_printed, [str(word) for word in words], env=env).wait(timeout=600).succeeded().results[0]
+    return Job(_printed, [str(word) for word in words], setup, env=env).wait(timeout=600).succeeded().results[0]
 
 
 def _record(code, output):
@@ -33,8 +33,12 @@ def _record(code, output):
     return found
 
 
+def report_of(words, setup=None, env=None):
+    return _record(*swift_guard(words[0], '--json', *words[1:], env=env, setup=setup))
+
+
 def report(mode, flags, *options, env=None, **sizes):
-    return _record(*swift_guard(mode, '--json', *options, *command(flags, **sizes), env=env))
+    return report_of([mode, *options, *command(flags, **sizes)], env=env)
 
 
 def verify(flags, on_node_1=None, *, nodes=2, ranks=1, **options):

@@ -4,47 +4,16 @@ python -m tests.harness.real_sizes Qwen3.5-35B-A3B FOLDER
 """
 
 import sys
-from pathlib import Path
 
-from tests.harness import tiny_models
+from tests.harness import architectures
+from tests.harness.architectures import QWEN3_5, QWEN3_30B, QWEN3_VL_ROPE, dense, experts
 
-
-def _dense(layers, hidden, ffn, heads, groups, vocab=151936, **others):
-    return {
-        'num_hidden_layers': layers,
-        'hidden_size': hidden,
-        'intermediate_size': ffn,
-        'num_attention_heads': heads,
-        'num_key_value_heads': groups,
-        'vocab_size': vocab,
-        'max_position_embeddings': 32768,
-        'tie_word_embeddings': False,
-        **others,
-    }
-
-
-def _experts(count, chosen, ffn, **others):
-    return {'num_experts': count, 'num_experts_per_tok': chosen, 'moe_intermediate_size': ffn, **others}
-
-
-_QWEN3_5_TEXT = {
-    **_dense(40, 2048, 512, 16, 2, 248320, head_dim=256),
-    **_experts(256, 8, 512, shared_expert_intermediate_size=512),
-    'full_attention_interval': 4,
-    'linear_num_key_heads': 16,
-    'linear_num_value_heads': 32,
-    'linear_key_head_dim': 128,
-    'linear_value_head_dim': 128,
-    'mtp_num_hidden_layers': 1,
-    'rope_parameters': {
-        'rope_type': 'default',
-        'rope_theta': 1e7,
-        'partial_rotary_factor': 0.25,
-        'mrope_section': [11, 11, 10],
-        'mrope_interleaved': True,
-    },
+_QWEN3_235B = dense(94, 4096, 12288, 64, 4, head_dim=128, **experts(128, 8, 1536, norm_topk_prob=True))
+_QWEN3_5_4B = {
+    'text_config': {**QWEN3_5, **dense(32, 2560, 9216, 16, 4, 248320, tie_word_embeddings=True)},
+    'vision_config': {'depth': 24, 'hidden_size': 1024, 'intermediate_size': 4096, 'out_hidden_size': 2560},
+    'tie_word_embeddings': True,
 }
-_QWEN3_5_VISION = {'depth': 27, 'hidden_size': 1152, 'intermediate_size': 4304, 'out_hidden_size': 2048}
 _MOONLIGHT = {
     'n_routed_experts': 64,
     'n_shared_experts': 2,
@@ -57,47 +26,53 @@ _MOONLIGHT = {
     'kv_lora_rank': 512,
     'scoring_func': 'sigmoid',
 }
+_GPT_OSS_20B = {'num_hidden_layers': 24, 'num_local_experts': 32}
 
-# Name -> transformers' model type and configuration.
+# Name -> transformers' model type, and its configuration where that is not the architecture's usual one.
 MODELS = {
     'Qwen1.5-MoE-A2.7B': (
         'qwen2_moe',
-        _dense(24, 2048, 5632, 16, 16, **_experts(60, 4, 1408, shared_expert_intermediate_size=5632)),
+        dense(24, 2048, 5632, 16, 16, **experts(60, 4, 1408, shared_expert_intermediate_size=5632)),
     ),
-    'Qwen2.5-7B': ('qwen2', _dense(28, 3584, 18944, 28, 4, 152064)),
-    'Qwen2.5-14B': ('qwen2', _dense(48, 5120, 13824, 40, 8, 152064)),
-    'Qwen2.5-72B': ('qwen2', _dense(80, 8192, 29568, 64, 8, 152064)),
-    'Qwen3-4B': ('qwen3', _dense(36, 2560, 9728, 32, 8, head_dim=128, tie_word_embeddings=True)),
-    'Qwen3-8B': ('qwen3', _dense(36, 4096, 12288, 32, 8, head_dim=128)),
-    'Qwen3-14B': ('qwen3', _dense(40, 5120, 17408, 40, 8, head_dim=128)),
-    'Qwen3-32B': ('qwen3', _dense(64, 5120, 25600, 64, 8, head_dim=128)),
-    'Qwen3-30B-A3B': (
-        'qwen3_moe',
-        _dense(48, 2048, 6144, 32, 4, head_dim=128, **_experts(128, 8, 768, norm_topk_prob=True)),
+    'Qwen2.5-7B': ('qwen2', None),
+    'Qwen2.5-14B': ('qwen2', dense(48, 5120, 13824, 40, 8, 152064)),
+    'Qwen2.5-72B': ('qwen2', dense(80, 8192, 29568, 64, 8, 152064)),
+    'Qwen2.5-VL-7B': ('qwen2_5_vl', None),
+    'Qwen2.5-Omni-7B': ('qwen2_5_omni', None),
+    'Qwen3-4B': ('qwen3', dense(36, 2560, 9728, 32, 8, head_dim=128, tie_word_embeddings=True)),
+    'Qwen3-8B': ('qwen3', None),
+    'Qwen3-14B': ('qwen3', dense(40, 5120, 17408, 40, 8, head_dim=128)),
+    'Qwen3-32B': ('qwen3', dense(64, 5120, 25600, 64, 8, head_dim=128)),
+    'Qwen3-30B-A3B': ('qwen3_moe', None),
+    'Qwen3-235B-A22B': ('qwen3_moe', _QWEN3_235B),
+    'Qwen3-Next-80B-A3B': ('qwen3_next', None),
+    'Qwen3-Omni-30B-A3B': ('qwen3_omni_moe', None),
+    'Qwen3-VL-8B': ('qwen3_vl', None),
+    'Qwen3-VL-30B-A3B': ('qwen3_vl_moe', None),
+    'Qwen3-VL-235B-A22B': (
+        'qwen3_vl_moe',
+        {'text_config': {**_QWEN3_235B, **QWEN3_VL_ROPE}, 'vision_config': {'out_hidden_size': 4096}},
     ),
-    'Moonlight-16B-A3B': ('deepseek_v3', _dense(27, 2048, 11264, 16, 16, 163840, **_MOONLIGHT)),
-    'Qwen3.5-35B-A3B': ('qwen3_5_moe', {'text_config': _QWEN3_5_TEXT, 'vision_config': _QWEN3_5_VISION}),
+    'Qwen3.5-4B': ('qwen3_5', _QWEN3_5_4B),
+    'Qwen3.5-35B-A3B': ('qwen3_5_moe', None),
+    'Moonlight-16B-A3B': ('deepseek_v3', dense(27, 2048, 11264, 16, 16, 163840, **_MOONLIGHT)),
+    'GLM-4.5-Air': ('glm4_moe', None),
+    'GLM-4.6V': ('glm4v_moe', None),
+    'GLM-4.6V-Flash': ('glm4v', None),
+    'InternVL3_5-30B-A3B': ('internvl', {'text_config': {'model_type': 'qwen3_moe', **QWEN3_30B}}),
+    'InternVL3_5-GPT-OSS-20B-A4B': ('internvl', {'text_config': {'model_type': 'gpt_oss', **_GPT_OSS_20B}}),
+    'gpt-oss-20b': ('gpt_oss', _GPT_OSS_20B),
+    'Llama-4-Scout-17B-16E': ('llama4', None),
+    'gemma-4-12B': ('gemma4_unified', None),
+    'gemma-4-26B-A4B': ('gemma4', None),
+    'NVIDIA-Nemotron-3.5-Lightning-30B-A3B': ('nemotron_h', None),
 }
 
 
-def flags(name, folder):
-    model_type = MODELS[name][0]
-    return {'model': folder, 'model_type': model_type, 'template': 'qwen3_5' if '3_5' in model_type else 'chatml'}
-
-
 def build(name, folder):
-    import transformers
-
+    """The flags that name it."""
     model_type, values = MODELS[name]
-    config = transformers.AutoConfig.for_model(model_type, **values, dtype='bfloat16')
-    if 'vision_config' in values:
-        config.architectures = ['Qwen3_5MoeForConditionalGeneration']
-        config.text_config.full_attention_interval = _QWEN3_5_TEXT['full_attention_interval']
-        tiny_models.save_vision_processor(Path(folder))
-    else:
-        tiny_models.tokenizer().save_pretrained(folder)
-    config.save_pretrained(folder)
-    return flags(name, folder)
+    return architectures.build(model_type, folder, values)
 
 
 if __name__ == '__main__':

@@ -27,13 +27,14 @@ def ends(lengths):
     return torch.tensor([0, *lengths]).cumsum(0).int()
 
 
-def token_by_token_attention(q, k, v, lengths, window):
+def token_by_token_attention(q, k, v, lengths, window, sinks=None):
     starts = [start for start, length in zip(ends(lengths).tolist(), lengths, strict=False) for _ in range(length)]
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     rows = []
     for token, start in enumerate(starts):
         seen = slice(max(start, token - window), token + 1)
-        weights = (torch.einsum('hd,thd->ht', q[token], k[seen]) / q.shape[-1] ** 0.5).softmax(-1)
+        scores = (torch.einsum('hd,thd->ht', q[token], k[seen]) / q.shape[-1] ** 0.5).exp()
+        weights = scores / (scores.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None]))
         rows.append(torch.einsum('ht,thd->hd', weights, v[seen]).flatten())
     return torch.stack(rows)
 
@@ -46,6 +47,15 @@ def test_packed_attention(window):
     cu = ends(lengths)
     actual = layer(q, k, v, attn_mask_type='padding_causal', qkv_format='thd', cu_seqlens_q=cu, cu_seqlens_kv=cu)
     assert_same_values_and_gradients(actual, token_by_token_attention(q, k, v, lengths, window or 99), (q, k, v))
+
+
+def test_packed_attention_with_sinks(monkeypatch):
+    q, k, v = (torch.randn(15, heads, 8, requires_grad=True) for heads in (4, 2, 2))
+    monkeypatch.setattr(torch.cuda, 'current_device', lambda: q.device)
+    layer, cu = attention.DotProductAttention(4, 8, window_size=(3, 0), softmax_type='learnable'), ends([5, 1, 9])
+    sinks = torch.nn.init.normal_(layer.softmax_offset)
+    actual = layer(q, k, v, attn_mask_type='padding_causal', qkv_format='thd', cu_seqlens_q=cu, cu_seqlens_kv=cu)
+    assert_same_values_and_gradients(actual, token_by_token_attention(q, k, v, [5, 1, 9], 3, sinks), (q, k, v, sinks))
 
 
 def test_attention_honours_a_mask_only_where_transformer_engine_does():

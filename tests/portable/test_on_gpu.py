@@ -12,6 +12,7 @@ from tests.harness.training import (
     OFFLOAD,
     ON_GPU,
     PRECOMPUTED,
+    RESUMABLE,
     argv,
     logged_steps,
     resume_flags,
@@ -76,3 +77,16 @@ def test_the_lean_head_and_the_precomputed_reference(request, tmp_path, job):
     assert_matches(run, reference_history(flags))
     assert 'LEAN_HEAD has no effect' not in run.job.output
     assert len(list(tmp_path.glob('reference_logps-*'))) == (job == 'dpo')
+
+
+@pytest.mark.parametrize('kernels', ['torch', 'native'])
+def test_verify_on_every_gpu_of_the_node(sft, tiny, tmp_path, kernels):
+    import torch
+
+    if kernels == 'native':
+        pytest.importorskip('transformer_engine.pytorch')
+    ranks = 1 << torch.cuda.device_count().bit_length() - 1
+    flags = {**sft, **tiny('qwen3_moe'), **BF16, **RESUMABLE, 'output_dir': tmp_path, 'global_batch_size': 4 * ranks}
+    command = ['megatron', 'sft', *argv({**flags, 'expert_model_parallel_size': min(ranks, 8)})]
+    nodes = Nodes(command, ranks=ranks, env={'SWIFT_GUARD_KERNELS': kernels, 'SWIFT_GUARD_MODE': 'verify'})
+    assert 'The job trains the same model as one rank' in nodes.wait(900).succeeded().output

@@ -13,7 +13,6 @@ BROKEN = {
     'no-model': ('qwen3', 1, {'model': '/no/such/folder'}, '--model /no/such/folder is not a folder'),
     'no-template': ('qwen3', 1, {'template': 'chat-ml'}, 'chat-ml'),
     'no-dataset': ('qwen3', 1, {'dataset': None}, 'Please input the training dataset'),
-    'grpo': ('qwen3', 1, {'rlhf_type': 'grpo'}, 'GRPO, GKD and Ray jobs is not implemented'),
     'ranks': ('qwen3', 4, {TP: 3}, 'not divisible by 3', {TP: 2}, {TP: 4}),
     'heads': ('qwen3', 8, {TP: 8}, 'num_attention_heads (4)', {TP: 4}),
     'layers': ('qwen3', 3, {PP: 3}, 'num_layers', {FIRST: 2}, {PP: 1, 'global_batch_size': 6}),
@@ -42,6 +41,19 @@ def test_a_broken_command(sft, tiny, case):
     (fault,) = report('plan', {**sft, **tiny(family), **changes}, ranks=ranks)['faults']
     assert words in fault['message']
     assert all(remedy in fault['remedies'] for remedy in remedies), fault
+
+
+@pytest.mark.parametrize(
+    'mode, flags, reason',
+    [
+        ('plan', {'rlhf_type': 'grpo'}, 'GRPO jobs need'),
+        ('rehearse', {'rlhf_type': 'gkd'}, 'GKD jobs need'),
+        ('verify', {'use_ray': True}, 'Ray jobs need'),
+    ],
+)
+def test_what_cannot_be_checked_is_no_fault(sft, mode, flags, reason):
+    code, output = swift_guard(mode, *command({**sft, **flags}))
+    assert (code, output.startswith(f'NOT CHECKED {reason}'), 'FAULT' in output) == (3, True, False), output
 
 
 def test_two_faults_are_both_shown_without_a_traceback(sft):

@@ -15,7 +15,7 @@ def test_a_large_job_is_shrunken_trained_resumed_and_compared(data, tmp_path):
     model = in_process(real_sizes.build, 'Qwen3-8B', tmp_path / 'model')
     flags = {**OFFLINE, **model, 'rlhf_type': 'dpo', 'dataset': data['preferences'], 'num_train_epochs': 1, PP: 2}
     found = report('rehearse', {**flags, 'output_dir': tmp_path / 'out'}, '--max-ranks', 3, nodes=2, ranks=8)
-    assert statuses(found) == dict.fromkeys(('train', 'evaluate', 'save', 'resume', 'layout'), 'ok')
+    assert statuses(found) == dict.fromkeys(('train', 'evaluate', 'replicas', 'save', 'resume', 'layout'), 'ok')
     assert (found['ranks'], found['layout']) == (2, 'PP 2, DP 1')
     assert {'layers 36 to 2', 'DP 8 to 1'} <= set(found['changed'])
     assert not (tmp_path / 'out').exists()
@@ -27,7 +27,7 @@ def test_it_finds_a_layout_that_trains_wrongly(sft, tiny):
     else:
         patch, flags = 'mtp-context-parallel', {**sft, **tiny('qwen3_5'), CP: 2, 'mtp_num_layers': 1}
     code, output = swift_guard('rehearse', *command(flags, ranks=2), env=without(patch))
-    assert (code, 'FAULT    layout: loss and gradient norm should agree' in output) == (1, True), output
+    assert (code, 'FAULT    layout: against one rank in fp32, the ' in output) == (1, True), output
 
 
 def test_data_that_cannot_be_trained_on_is_named(sft):

@@ -11,8 +11,9 @@ from swift_guard.preflight.job import CP, EP, ETP, PP, TP
 from tests.harness import long
 from tests.harness.backends import PORTABLE
 from tests.harness.checking import command, details, swift_guard, verify
+from tests.harness.fake_npu import ascend_path
 from tests.harness.nodes import Nodes
-from tests.harness.ranks import CPU_ENV
+from tests.harness.ranks import CPU_ENV, python_path
 from tests.harness.real_te import NEW_TE
 from tests.harness.training import BF16, FSDP, OFFLOAD, PRECISION_AWARE, RESUMABLE, has_fault, without
 from tests.matrix.configurations import FAMILIES, covering
@@ -195,3 +196,12 @@ def test_a_script_on_four_ranks(job, tiny, tmp_path):
     for node in range(2):
         assert 'The job trains the same model as one rank' in nodes.log(node).splitlines()[-2]
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.long
+def test_on_simulated_npus(job, dpo):
+    """Its ranks are new interpreters, as on any accelerator."""
+    flags = {**job, **BF16, 'rlhf_type': 'dpo', 'dataset': dpo['dataset'], TP: 2, 'attention_backend': None}
+    env = {'SWIFT_GUARD_MODE': 'verify', 'PYTHONPATH': python_path(ascend_path())}
+    output = Nodes(command(flags)[2:], ranks=2, env=env).wait(900).succeeded().output
+    assert re.search('1 x 2 ranks on Ascend.*The job trains the same model as one rank', output, re.DOTALL), output

@@ -1,4 +1,4 @@
-"""What `data`, `plan` and `rehearse` change and need in upstream. They do so in processes of their own."""
+"""What `data`, `plan`, `rehearse` and `verify` change and need in upstream. They do so in processes of their own."""
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Hooks, fit
@@ -18,7 +18,8 @@ PREPARING = Hooks(
 CHECKING = Hooks(
     'swift-guard plan',
     swaps={
-        TRAINER: '_initialize_embedding forward_step save_checkpoint',
+        TRAINER: '_initialize_embedding data_collator forward_step save_checkpoint train',
+        'swift.megatron.pipelines.train.sft:MegatronSft': 'prepare_trainer',
         'swift.arguments:BaseArguments': 'get_model_processor',
         'swift.megatron.pipelines.train.sft': 'plot_images',
         'swift.megatron.trainers.base': 'load_mcore_checkpoint',
@@ -30,6 +31,8 @@ CHECKING = Hooks(
         'mcore_bridge.model.mm_gpts.utils:HuggingFaceVit': '__init__',
         'megatron.core.dist_checkpointing.strategies.filesystem_async': 'mp',
         'megatron.core.models.common.embeddings.language_model_embedding:LanguageModelEmbedding': 'forward',
+        'megatron.core.optimizer.optimizer:MegatronOptimizer': 'step',
+        'megatron.core.transformer.moe.router:Router': 'gating',
         'torch.distributed': 'new_group all_gather_object all_reduce broadcast barrier',
         'transformers.hf_argparser:HfArgumentParser': 'parse_args_into_dataclasses error?',
     },
@@ -37,7 +40,10 @@ CHECKING = Hooks(
         **PREPARING.needs,
         TRAINER: '_prepare_batch',
         'swift.dataset': 'load_dataset',
+        'swift.megatron.callbacks.base': 'MegatronCallback',
         'swift.megatron.model': 'get_mcore_model',
+        'swift.megatron.model.utils': 'get_mcore_model_config',
+        'swift.pipelines.utils': 'get_cached_dataset',
         'swift.megatron.utils': 'prepare_mcore_model',
         'swift.utils': 'parse_args HfConfigFactory.get_text_config',
         'torch.testing._internal.distributed.fake_pg': 'FakeStore',

@@ -20,14 +20,16 @@ def tokens_of(encoded: Row) -> tuple[int, int]:
 
 def tokens(dataset: Dataset | None) -> Json:
     """From a sample where tokens are not stored, as for rows with media."""
-    count, rows = len(dataset or ()), getattr(dataset, 'dataset', dataset)
-    stored = count and TOKENS in rows.column_names and not rows.data.column(TOKENS).null_count
-    exact = bool(stored) or count <= SAMPLED_ROWS
+    if not dataset:
+        return {'total': 0, 'supervised': 0, 'exact': True}
+    count, rows = len(dataset), getattr(dataset, 'dataset', dataset)
+    stored = TOKENS in rows.column_names and not rows.data.column(TOKENS).null_count
+    exact = stored or count <= SAMPLED_ROWS
     chosen = range(count) if exact else np.random.default_rng(0).choice(count, SAMPLED_ROWS, replace=False).tolist()
     total = supervised = 0
     for own, learned in (tokens_of(dataset[index]) for index in chosen):
         total, supervised = total + own, supervised + learned
-    scale = count / max(1, len(chosen))
+    scale = count / len(chosen)
     return {'total': round(total * scale), 'supervised': round(supervised * scale), 'exact': exact}
 
 

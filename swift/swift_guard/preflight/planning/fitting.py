@@ -65,7 +65,10 @@ def _rebuilt(job: Job, like: list[Stage], sandbox: Sandbox) -> list[Stage] | Fai
 def needless(job: Job, stages: list[Stage], options: Options, device: int, sandbox: Sandbox) -> list[Alternative]:
     """Ways of saving memory that cost time, and without which the job fits too. Each takes those before it along."""
     found: list[Alternative] = []
-    uses = [(_OFFLOAD, job['optimizer_cpu_offload']), (_RECOMPUTE, job['recompute_granularity'] == 'full')]
+    uses: list[tuple[Json, bool]] = [
+        (_OFFLOAD, job['optimizer_cpu_offload']),
+        (_RECOMPUTE, job['recompute_granularity'] == 'full'),
+    ]
     for flags in (flags for flags, used in uses if used):
         # The precision-aware optimizer stays, as a resume needs the same state.
         off = [name for name in flags if name in job.flags and name != 'use_precision_aware_optimizer']
@@ -99,7 +102,7 @@ def _moves(job: Job, stages: list[Stage]) -> list[list[tuple[float, Json]]]:
 def _guess(stages: list[Stage], job: Job, other: Job) -> list[Stage]:
     """Roughly what `other` holds, by scaling what `job` does. It only decides which jobs are worth building."""
     args, count = copy.copy(stages[0].args), other[PP]
-    for name in (TP, PP, CP, ETP, 'micro_batch_size', 'sequence_parallel', *_RECOMPUTE):
+    for name in (TP, PP, CP, EP, ETP, 'micro_batch_size', 'sequence_parallel', *_RECOMPUTE):
         setattr(args, name, other[name])
     args.num_microbatches = other.micro_batches
     if count != len(stages):

@@ -8,8 +8,9 @@ from swift_guard.upstream import Config
 
 _FP32 = 4
 # The device context, library workspaces and the collectives' buffers, and what the caching allocator holds in reserve.
-RUNTIME_BYTES, ALLOCATOR_SLACK = 3 << 30, 0.15
-COMFORTABLE = 0.85  # of a device: real jobs, above all with experts, have needed more than the estimate
+RUNTIME_BYTES, ALLOCATOR_SLACK = 9 << 29, 0.15
+BYTES_AN_EXPERT_PEER, MAX_EXPERT_PEERS = 1 << 29, 7  # all-to-all connects every pair of ranks
+COMFORTABLE = 0.85  # of a device: real jobs have needed more than the estimate
 PROCESS_BYTES = 4 << 30  # on the host: a rank's interpreter and libraries
 
 
@@ -39,7 +40,7 @@ def _attention_width(layer: Layer, config: Config) -> float:
 
 
 def _mlp_width(layer: Layer, config: Config, args: SimpleNamespace, recomputed: list[str]) -> float:
-    """Elements kept for a token on one rank. The experts are taken to be evenly loaded."""
+    """Elements kept for a token on one rank. Over all layers, its experts have their even share."""
     per_unit, tp = 3 if config.gated_linear_unit else 2, args.tensor_model_parallel_size
     if not layer.experts:
         return 0 if 'mlp' in recomputed else per_unit * config.ffn_hidden_size / tp
@@ -52,6 +53,18 @@ def _mlp_width(layer: Layer, config: Config, args: SimpleNamespace, recomputed: 
     routed = copies * (config.hidden_size * args.expert_tensor_parallel_size + inner)
     shared = 0 if 'shared_experts' in recomputed else per_unit * (config.moe_shared_expert_intermediate_size or 0) / tp
     return routed + shared + 2 * _FP32 / config.element_size * config.num_moe_experts / _sequence_shards(args)
+
+
+def _busiest_experts(config: Config, args: SimpleNamespace) -> float:
+    """Elements a token beyond the even share, in the layer in which this rank's experts are the most chosen."""
+    # The fewer of the experts a rank has, the less their loads even out.
+    load = min(args.expert_model_parallel_size**0.5, args.moe_expert_capacity_factor or math.inf)
+    even = (args.moe_expert_capacity_factor or 1) if args.moe_pad_expert_input_to_capacity else 1
+    token = config.hidden_size * args.expert_tensor_parallel_size
+    inner = (3 if config.gated_linear_unit else 2) * config.moe_ffn_hidden_size
+    # A token is there as received, as sorted by expert, as computed and as sent back.
+    surplus = max(load, even) * (4 * token + inner) - even * (token + inner)
+    return surplus * config.moe_router_topk / _sequence_shards(args)
 
 
 def _kept_by(layer: Layer, config: Config, args: SimpleNamespace, recomputed: list[str]) -> float:
@@ -90,7 +103,10 @@ def activation_bytes(stage: Stage, index: int) -> float:
     chunks = [_kept_by_a_chunk(layers, config, args) for layers in stage.chunks]
     kept = sum(kept for kept, _ in chunks) / len(chunks) * _chunks_in_flight(index, len(chunks), args)
     mtp = _kept_by_a_chunk(stage.mtp_layers, config, args)[0]
-    return (kept + mtp + max(working for _, working in chunks)) * tokens_in_a_micro_batch(args) * config.element_size
+    working = max(working for _, working in chunks)
+    if any(layer.experts for layers in stage.chunks for layer in layers):
+        working += 2 * _busiest_experts(config, args)  # with their gradients
+    return (kept + mtp + working) * tokens_in_a_micro_batch(args) * config.element_size
 
 
 def logit_bytes(stage: Stage, lean: bool) -> float:
@@ -112,12 +128,13 @@ def logit_bytes(stage: Stage, lean: bool) -> float:
 def peak(stage: Stage, index: int, *, lean: bool, precomputed: bool) -> dict[str, int]:
     """Bytes, by what they are for."""
     activations, logits = activation_bytes(stage, index), logit_bytes(stage, lean)
+    peers = min(stage.args.expert_model_parallel_size - 1, MAX_EXPERT_PEERS) if stage.config.num_moe_experts else 0
     parts = {
         **{name: getattr(stage, name) for name in ('weights', 'gradients', 'optimizer')},
         'activations': activations,
         'logits': logits,
         'reference': 0 if precomputed and stage.args.rlhf_type == 'dpo' else stage.reference,
-        'runtime': RUNTIME_BYTES + ALLOCATOR_SLACK * (activations + logits),
+        'runtime': RUNTIME_BYTES + peers * BYTES_AN_EXPERT_PEER + ALLOCATOR_SLACK * (activations + logits),
     }
     return {name: int(size) for name, size in parts.items()}
 

@@ -44,7 +44,8 @@ class Tolerances:
     @classmethod
     def derived(cls, in_bf16: Json, reference: Json, rounding: float) -> 'Tolerances':
         """From what bf16 does to this very step on one rank, scaled to the precision in use."""
-        factor, by_kind = MARGIN * rounding / BF16, {}
+        factor = MARGIN * rounding / BF16
+        by_kind: dict[str, float] = {}
         for part in _PARTS:
             for name, error in errors(in_bf16, reference, part).items():
                 by_kind[_kind(part, name)] = max(factor * error, by_kind.get(_kind(part, name), 0))

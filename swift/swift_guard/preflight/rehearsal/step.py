@@ -101,9 +101,12 @@ def observe(
     """It records the `routes`, or repeats them `within` that error. `then` gets the step's rows and gradients."""
 
     def watch(trainer: Trainer, train: watching.Train) -> Json:
-        save_routes = routing.record(trainer, routes) if within is None else routing.replay(trainer, routes, within)
+        save_routes = routing.record(trainer, routes) if within is None else None
+        if within is not None:
+            routing.replay(trainer, routes, within)
         watching.lower_the_loss_scale(trainer)
-        collate, optimize, rows, own = trainer.data_collator, trainer.optimizer.step, [], {}
+        collate, optimize, own = trainer.data_collator, trainer.optimizer.step, {}
+        rows: list[Row] = []
         scale, before = float(trainer.optimizer.get_loss_scale()), gradients.weights(trainer)
 
         def keep_rows(batch: list[Row]) -> object:

@@ -113,7 +113,7 @@ def _nodes(members: tuple[int, ...], ranks: list[Json]) -> list[str]:
 
 
 def _judge_links(ranks: list[Json]) -> Iterator[Check]:
-    rates = {
+    rates: dict[tuple[int, ...], float] = {
         (index, link['peer']): link['rate']
         for index, rank in enumerate(ranks)
         for link in rank['links']

@@ -46,7 +46,7 @@ def _log_probability(model: Model, row: Row, side: str) -> Tensor:
     """Of the row's supervised tokens, summed."""
     tokens, labels = (torch.as_tensor(row[side + name]) for name in ('input_ids', 'labels'))
     media = {
-        name.removeprefix(side): value
+        name.removeprefix(side): value.clone()  # a processor makes them for inference
         for name, value in row.items()
         if name.startswith(side) and torch.is_tensor(value)
     }

@@ -115,7 +115,7 @@ class Verification:
 
     def _shrink(self, nodes: cluster.Cluster) -> miniature.Miniature | None:
         checked = plan.check(self._given, self._sandbox)
-        faults = nodes.decide([vars(fault) for fault in checked.faults], lambda each: next(filter(None, each), []))
+        faults = nodes.decide([vars(fault) for fault in checked.faults], partial(max, key=len))
         checked.warnings = [each for each in checked.warnings if not each.startswith('MASTER_ADDR')]  # they have met
         self._report.update(faults=faults, warnings=checked.warnings)
         if faults:

@@ -1,0 +1,53 @@
+"""`plan` reads the data where it is on this machine."""
+
+import pytest
+
+from tests.harness import datasets, real_sizes
+from tests.harness.checking import report, report_of
+from tests.harness.ranks import in_process
+from tests.harness.reading import chats
+from tests.harness.training import OFFLINE, OFFLOAD, RESUMABLE, train
+
+RECOMPUTE = {'recompute_granularity': 'full', 'recompute_method': 'uniform', 'recompute_num_layers': 1}
+
+
+@pytest.fixture(scope='module')
+def large(tmp_path_factory):
+    return {**OFFLINE, **in_process(real_sizes.build, 'Qwen3-8B', tmp_path_factory.mktemp('large')), 'train_iters': 10}
+
+
+def test_rows_steps_and_disk_are_those_of_the_real_run(sft, tmp_path):
+    rows = [*datasets.chat_rows(21), *chats([('Hi', 'x' * 300)])]
+    flags = {**sft, **RESUMABLE, 'dataset': datasets.write_jsonl(tmp_path / 'rows.jsonl', rows)}
+    flags.update(train_iters=None, num_train_epochs=2, save_steps=4)
+    found, run = report('plan', flags), train(flags, tmp_path / 'out')
+    data, saves = found['data'], list(run.output_dir.glob('checkpoint-*'))
+    assert (found['steps'], data['rows'], data['dropped']) == (len(run.losses), 21, 1)
+    assert f'Token Length: {data["tokens"] / 21:.6f}' in run.job.output
+    assert f'max={data["longest"]}.0' in run.job.output
+    assert found['disk_bytes'] == len(saves) * found['checkpoint_bytes'] > 0
+
+
+def test_data_that_is_too_small_or_missing(sft):
+    small = report('plan', {**sft, 'global_batch_size': 512, 'train_iters': None, 'num_train_epochs': 1})
+    assert '--global_batch_size' in small['faults'][0]['message']
+    assert any('40 samples' in each for each in report('plan', {**sft, 'global_batch_size': 512})['warnings'])
+    assert any('/gone' in each for each in report('plan', {**sft, 'cached_dataset': '/gone'})['warnings'])
+
+
+def test_memory_follows_the_real_lengths_and_needless_savings_are_named(large, data):
+    flags = {**large, **OFFLOAD, **RECOMPUTE, 'max_length': 131072, 'dataset': data['chat']}
+    found = report('plan', flags, ranks=8)
+    assert found['longest_that_fits'] > found['planned_length'] == found['data']['longest']
+    assert (found['ok'], found['alternatives']) == (True, [])
+    assert found['needless'][-1]['flags'] == dict.fromkeys({**OFFLOAD, **RECOMPUTE})
+    crowded = report('plan', {**flags, 'max_length': 16384, 'packing': True}, ranks=8)
+    assert 'recompute_granularity' not in str(crowded['needless'])
+
+
+def test_any_ascend_variable_names_the_device_from_a_yaml_file(sft, tmp_path):
+    import yaml
+
+    flags = {**sft, 'model': str(sft['model']), 'dataset': str(sft['dataset'])}
+    (tmp_path / 'job.yaml').write_text(yaml.safe_dump({'ENV': {'HCCL_CONNECT_TIMEOUT': 600}, **flags}))
+    assert report_of(['plan', 'megatron', 'sft', tmp_path / 'job.yaml'])['device']['name'] == '910B'
