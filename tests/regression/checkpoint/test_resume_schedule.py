@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from swift_guard.patching import Versions
 from tests.harness import long
 from tests.harness.training import OFFLOAD, resume_flags, train, without
 
@@ -12,7 +13,7 @@ OFF = without('resume-schedule')
 def test_a_finished_run_is_extended(resumable, tmp_path, optimizer):
     flags = {**resumable, **optimizer, 'lr_decay_style': 'cosine', 'train_iters': 2}
     longer = {**resume_flags(flags, train(flags, tmp_path / 'first').checkpoint(2)), 'train_iters': 5, 'lr': 4e-3}
-    stock = train(longer, tmp_path / 'stock', env=OFF)
+    stock = train({**longer, 'lr': flags['lr']}, tmp_path / 'stock', env=OFF)
     assert stock.metric('learning_rate') == [0] * 3
     patched = train(longer, tmp_path / 'patched')
     cosine = [2e-3 * (1 + math.cos(math.pi * step / 5)) for step in (3, 4, 5)]
@@ -41,5 +42,8 @@ def test_the_vision_tower_keeps_its_own_rate(vision_sft, tmp_path):
     flags.update(train_iters=4, freeze_vit=False, vit_lr=3e-2)
     unbroken = train(flags, tmp_path / 'unbroken')
     resume = resume_flags(flags, unbroken.checkpoint(2))
-    assert train(resume, tmp_path / 'stock', env=OFF).losses != pytest.approx(unbroken.losses[2:], rel=1e-4)
+    stock = train(resume, tmp_path / 'stock', env=OFF)
+    assert (stock.losses == pytest.approx(unbroken.losses[2:], rel=1e-4)) == Versions(
+        'megatron-core', '0.19', '1'
+    ).match()
     assert train(resume, tmp_path / 'patched').losses == unbroken.losses[2:]

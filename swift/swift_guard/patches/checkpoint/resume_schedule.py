@@ -2,14 +2,19 @@ from swift_guard.checkpoint import schedule
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.flags import given
 from swift_guard.log import logger
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import TRAINER, Original, Trainer
 
 PATCH = Patch(
     fault="On a resume the checkpoint's schedule and optimizer settings replace the command's. A finished run that is "
-    'given more steps trains at rate 0, and `--vit_lr` and `--lr` become one rate.',
+    'given more steps trains at rate 0, and `--vit_lr` and `--lr` become one rate. On megatron-core 0.19, another '
+    '`--lr` cannot be loaded.',
     retire_when="ms-swift lets the command's flags win.",
     fault_in={'swift.megatron.utils.megatron_lm_utils': 'get_optimizer_param_scheduler'},
+    swaps={
+        'megatron.core.optimizer.optimizer': 'param_group_identifier_keys',
+        'megatron.core.optimizer.distrib_optimizer': 'param_group_identifier_keys',
+    },
     outside={'resume-position': 'it needs the step'},
 )
 
@@ -18,8 +23,16 @@ PATCH = Patch(
 def let_the_command_win(original: Original[None], self: Trainer) -> None:
     if self.args.finetune:
         return original(self)
+    from megatron.core.optimizer import distrib_optimizer, optimizer
+
     commanded = schedule.Commanded(self.opt_param_scheduler, self.optimizer)
-    original(self)
+    # megatron-core 0.19 looks for a saved group by its rates too, and finds none if the command has others.
+    keys = tuple(key for key in optimizer.param_group_identifier_keys if key not in ('max_lr', 'min_lr'))
+    with (
+        swapped(optimizer, param_group_identifier_keys=keys),
+        swapped(distrib_optimizer, param_group_identifier_keys=keys),
+    ):
+        original(self)
     changed, kept = commanded.restore(given.flags, self.state.iteration * self.args.global_batch_size)
     if changed and is_rank_zero():
         logger.warning(
