@@ -28,8 +28,11 @@ def let_the_command_win(original: Original[None], self: Trainer) -> None:
     commanded = schedule.Commanded(self.opt_param_scheduler, self.optimizer)
     # megatron-core 0.19 looks for a saved group by its rates too, and finds none if the command has others.
     keys = tuple(key for key in optimizer.param_group_identifier_keys if key not in ('max_lr', 'min_lr'))
+    kinds = [tuple(map(group.get, keys)) for group in self.optimizer.param_groups]
+    # Only the distributed optimizer can load one saved group into two.
+    plain_keys = keys if len(set(kinds)) == len(kinds) else optimizer.param_group_identifier_keys
     with (
-        swapped(optimizer, param_group_identifier_keys=keys),
+        swapped(optimizer, param_group_identifier_keys=plain_keys),
         swapped(distrib_optimizer, param_group_identifier_keys=keys),
     ):
         original(self)
