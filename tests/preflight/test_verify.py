@@ -8,12 +8,12 @@ import time
 import pytest
 
 from swift_guard.preflight.job import CP, EP, ETP, PP, TP
-from tests.harness import long
+from tests.harness import long, real_sizes
 from tests.harness.backends import PORTABLE
 from tests.harness.checking import command, details, swift_guard, verify
 from tests.harness.fake_npu import ascend_path
 from tests.harness.nodes import Nodes
-from tests.harness.ranks import CPU_ENV, python_path
+from tests.harness.ranks import CPU_ENV, in_process, python_path
 from tests.harness.real_te import NEW_TE
 from tests.harness.training import BF16, FSDP, OFFLOAD, PRECISION_AWARE, RESUMABLE, has_fault, without
 from tests.matrix.configurations import FAMILIES, covering
@@ -69,9 +69,13 @@ NEEDED = {
     'expert-grad-norm': ('qwen3_moe', {**SP, EP: 2}, r'counts .*experts'),
     'expert-gradients': ('qwen3_moe', {ETP: 2}, r'gradient of \S*experts'),
     'gated-delta-gradients': ('qwen3_5', SP, r'gradient of \S*input_layernorm'),
-    'mtp-context-parallel': ('qwen3', {CP: 2, 'mtp_num_layers': 1}, r'gradient of \S*(mtp|layers)'),
+    'mtp-context-parallel': ('Qwen3-8B', {CP: 2, 'mtp_num_layers': 1}, r'gradient of \S*(mtp|layers)'),
     'loss-normalisation': ('qwen3', {'rlhf_type': 'dpo', 'calculate_per_token_loss': True}, r'gradient of \S+'),
-    'fsdp-lone-shard': ('qwen3_moe', {**FSDP, EP: 2}, r'update of \S*experts'),
+    'fsdp-lone-shard': (
+        'qwen3_moe',
+        {**FSDP, EP: 2, 'no_save_optim': True, 'gradient_accumulation_fusion': False},
+        r'update of \S*experts',
+    ),
     'offload-fp32-gradients': ('qwen3', {**OFFLOAD, **PRECISION_AWARE}, r'update of \S+'),
 }
 ONLY_ON = {'expert-grad-norm': NEW_TE, 'fsdp-lone-shard': NEW_TE, 'offload-fp32-gradients': NEW_TE}
@@ -87,11 +91,13 @@ def _cases():
 
 @pytest.mark.long
 @pytest.mark.parametrize('patch, kernels, precision', dict.fromkeys(_cases()))
-def test_a_gradient_patch_that_is_off_is_found(job, dpo, tiny, vision_sft, on, patch, kernels, precision):
+def test_a_gradient_patch_that_is_off_is_found(job, dpo, tiny, vision_sft, on, tmp_path, patch, kernels, precision):
     if not has_fault('expert-gradients' if patch == 'expert-grad-norm' else patch):
         pytest.skip('This megatron-core does not have the fault.')
     family, changes, named = NEEDED[patch]
-    flags = {**job, **tiny(family), **changes, **PRECISIONS[precision]}
+    # Rounding in bf16 would hide the MTP fault in a model as narrow as the tiny ones.
+    model = in_process(real_sizes.build, family, tmp_path / 'model') if family in real_sizes.MODELS else tiny(family)
+    flags = {**job, **model, **changes, **PRECISIONS[precision]}
     flags.update(
         external_plugins=vision_sft['external_plugins'],
         **({'dataset': dpo['dataset']} if 'rlhf_type' in changes else {}),
@@ -150,7 +156,7 @@ def add_wrongly():
 def die_in_training():
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
-    BaseMegatronTrainer.train_step = lambda *_: os._exit(9)
+    BaseMegatronTrainer.evaluate = lambda *_: os._exit(9)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +171,7 @@ def die_in_training():
 )
 def test_a_broken_node_is_named(job, on, tmp_path, fault, check, kernels, precision):
     words = details(verify({**job, **PRECISIONS[precision]}, fault, **on(kernels)))[check]
-    assert ('node 1' in words, 'on node 0' in words) == (True, False), words
+    assert re.findall(r'node (\d) \(', words) == ['1'], words
     assert list(tmp_path.iterdir()) == []
 
 

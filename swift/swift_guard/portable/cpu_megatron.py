@@ -3,6 +3,8 @@
 import functools
 import logging
 import os
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -18,8 +20,10 @@ def hide_accelerators() -> None:
 
 
 @HOOKS.before_import('swift')
-def hide_apple_gpu() -> None:
+def hide_what_no_variable_hides() -> None:
     torch.backends.mps.is_available = functools.cache(lambda: False)  # Dynamo expects a cached function
+    if find_spec('torch_npu'):  # or upstream would adapt Megatron to it
+        import_module('torch_npu').npu.is_available = lambda: False
 
 
 @HOOKS.before_import('megatron.core')

@@ -46,6 +46,9 @@ CHECKING = Hooks(
         'swift.pipelines.utils': 'get_cached_dataset',
         'swift.megatron.utils': 'prepare_mcore_model',
         'swift.utils': 'parse_args HfConfigFactory.get_text_config',
+        'megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp:MegatronFSDP': (
+            '_replace_param_with_raw_if_needed'
+        ),
         'torch.testing._internal.distributed.fake_pg': 'FakeStore',
     },
 )

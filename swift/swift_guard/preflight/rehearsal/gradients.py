@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from swift_guard.cluster.barrier import gathered
-from swift_guard.upstream import Model, Parameter, Tensor, Tensors, Trainer, dist, torch
+from swift_guard.upstream import Model, Parameter, Tensor, Tensors, Trainer, dist, mpu, torch
 
 Gradients = dict[Parameter, Tensor]
 
@@ -28,7 +28,7 @@ def of(trainer: Trainer) -> Gradients:
     return {parameter: each for chunk in trainer.wrapped_models for parameter, each in _of_a_chunk(chunk).items()}
 
 
-def weights(trainer: Trainer) -> Tensors:
+def _exported(trainer: Trainer) -> Tensors:
     exported = trainer.bridge.export_weights(trainer.unwrapped_models, peft_format=trainer.args.tuner_type == 'lora')
     return {name: tensor.detach().to('cpu', torch.float32, copy=True) for name, tensor in exported}
 
@@ -37,10 +37,35 @@ def _in_place_of_the_weights(trainer: Trainer, tensors: Gradients) -> Tensors:
     own = {parameter: parameter.data for model in trainer.unwrapped_models for parameter in model.parameters()}
     for parameter, weight in own.items():
         parameter.data = tensors[parameter] if parameter in tensors else torch.zeros_like(weight)
-    exported = weights(trainer)
+    exported = _exported(trainer)
     for parameter, weight in own.items():
         parameter.data = weight
     return exported
+
+
+def _joined(shard: Model) -> Tensor:
+    """The whole weight, from each rank's run of its numbers."""
+    raw, own = shard.orig_param, shard.to_local().detach().float().flatten()
+    pair = torch.zeros(2, raw.numel(), device=own.device)  # the sum, and how many ranks gave to it
+    place = slice(None) if len(own) == raw.numel() else shard.megatron_fsdp_slice
+    pair[0, place], pair[1, place] = own, 1
+    is_dense = getattr(raw, 'allreduce', True)
+    group = (
+        mpu.get_data_parallel_group(with_context_parallel=True) if is_dense else mpu.get_expert_data_parallel_group()
+    )
+    dist.all_reduce(pair, group=group)
+    return (pair[0] / pair[1]).view(raw.shape)
+
+
+def weights(trainer: Trainer) -> Tensors:
+    if not trainer.args.use_megatron_fsdp:
+        return _exported(trainer)
+    wholes = {}
+    for fsdp in (chunk.module for chunk in trainer.wrapped_models):
+        shards = (shard for _, shard in fsdp.param_and_grad_buffer.optimizer_named_parameters)
+        wholes.update({shard.orig_param: _joined(shard) for shard in shards})
+        fsdp._replace_param_with_raw_if_needed()  # as its next forward pass would
+    return _in_place_of_the_weights(trainer, wholes)
 
 
 def exporter(trainer: Trainer) -> Callable[[Gradients], Tensors]:

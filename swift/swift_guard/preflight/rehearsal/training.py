@@ -57,7 +57,7 @@ def _train(pipeline: Pipeline, folder: Path) -> Json:
     def watch(trainer: Trainer, train: watching.Train) -> Json:
         before, logged = _trained_weights(trainer), train()
         after, drift = _trained_weights(trainer), 0.0
-        if first_time.exists():
+        if first_time.exists() and before.shape == after.shape:  # FSDP holds whole weights until its first step
             drift = float((after - torch.load(first_time)).norm() / (after - before).norm().clamp(min=1e-30))
         torch.save(after, first_time)
         digests = {} if trainer.args.use_megatron_fsdp else _digests(trainer)

@@ -30,9 +30,9 @@ def public_flags(job: Job) -> Json:
 def facts(job: Job, sandbox: Sandbox) -> Json:
     with sandbox.own_variables():
         own = {'patches': record.active_patches(), 'settings': settings.values()}
-        doubts = [
-            vars(check) for check in (*ascend.check_megatron_copies(), *ascend.check_stack()) if check.status != 'ok'
-        ]
+        # The later checks show whether the doctor's doubts matter.
+        suspect = (*ascend.check_megatron_copies(), *ascend.check_stack())
+        doubts = [{**vars(check), 'status': 'warning'} for check in suspect if check.status != 'ok']
     doubts += [vars(Check('installation', 'fault', problem)) for problem in activation.installation_problems()]
     flags = {'command': job.command, 'NPROC_PER_NODE': job.ranks_per_node, 'NNODES': job.nodes, **public_flags(job)}
     return {'node': identity.node_name(), 'versions': record.versions(), **own, 'flags': flags, 'doubts': doubts}
