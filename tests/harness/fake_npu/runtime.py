@@ -16,6 +16,8 @@ from swift_guard.portable.cpu_torch import Event, Stream
 DEVICES = 8
 _DLPACK_EXTENSION_DEVICE = 12
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+# A number arrives unwrapped, and these take only tensors.
+_WITHOUT_NUMBERS = (torch.ops.aten.remainder.Tensor_out, torch.ops.aten.fmod.Tensor_out)
 _thread = threading.local()
 _libraries = []
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -80,7 +82,7 @@ def _run_on_cpu(operator, *args, **kwargs):
     if operator is torch.ops.aten._copy_from.default:
         host_view(args[1]).copy_(host_view(args[0]))
         return args[1]
-    if operator is torch.ops.aten.remainder.Tensor_out:  # a number arrives unwrapped, and this one takes none
+    if operator in _WITHOUT_NUMBERS:
         args = (args[0], args[1] if isinstance(args[1], torch.Tensor) else torch.tensor(args[1], device='cpu'))
     originals = {}
 
