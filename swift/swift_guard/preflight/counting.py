@@ -39,9 +39,9 @@ def _digests(dataset: Dataset) -> Iterator[bytes]:
     names = sorted(
         name for name in rows.column_names if name.endswith(('messages', 'rejected_response', 'tools', *MEDIA))
     )
-    for batch in rows.select_columns(names).with_format('arrow').iter(batch_size=1000):
-        for row in batch.to_pylist():
-            said = {name: value for name, value in row.items() if value}
+    for batch in rows.select_columns(names).iter(batch_size=1000):
+        for values in zip(*batch.values(), strict=True):
+            said = {name: value for name, value in zip(batch, values, strict=True) if value}
             said['messages'] = [(turn['role'], turn['content']) for turn in said.get('messages', ())]
             yield hashlib.blake2b(json.dumps(said, default=repr, sort_keys=True).encode(), digest_size=16).digest()
 
