@@ -42,7 +42,8 @@ def missing_files(job: Job) -> list[str]:
 
 
 def names_ascend(environment: dict[str, str]) -> bool:
-    return any(_OF_ASCEND.fullmatch(name) for name in environment)
+    """An empty list of devices is how CPU ranks hide them."""
+    return any(value and _OF_ASCEND.fullmatch(name) for name, value in environment.items())
 
 
 def of_the_command(job: Job, environment: dict[str, str]) -> Iterator[str]:
