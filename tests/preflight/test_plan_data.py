@@ -41,7 +41,7 @@ def test_memory_follows_the_real_lengths_and_needless_savings_are_named(large, d
     assert found['longest_that_fits'] > found['planned_length'] == found['data']['longest']
     assert (found['ok'], found['alternatives']) == (True, [])
     assert found['needless'][-1]['flags'] == dict.fromkeys({**OFFLOAD, **RECOMPUTE})
-    crowded = report('plan', {**flags, 'max_length': 16384, 'packing': True}, ranks=8)
+    crowded = report('plan', {**flags, 'dataset': 'some/data', 'max_length': 16384, 'packing': True}, ranks=8)
     assert 'recompute_granularity' not in str(crowded['needless'])
 
 
