@@ -16,6 +16,8 @@ _QWEN_IDS = {
     '<|AUDIO|>': 3,
     '<|audio_bos|>': 4,
     '<|audio_eos|>': 5,
+    '<|image|>': 6,  # GLM's template looks for these two by name
+    '<|video|>': 7,
     '<|vision_start|>': 9,
     '<|vision_end|>': 10,
     '<|image_pad|>': 12,
@@ -33,6 +35,8 @@ _ROLES = {
     **dict.fromkeys(('audio_bos_token', 'boa_token'), '<|audio_bos|>'),
     **dict.fromkeys(('audio_eos_token', 'eoa_token'), '<|audio_eos|>'),
     'context_image_token': '<|image_pad|>',
+    'glm_image_token': '<|image|>',
+    'glm_video_token': '<|video|>',
 }
 
 
@@ -90,6 +94,7 @@ CONFIGS = {
     'glm4v_moe': {'text_config': {**_GLM_AIR, **_GLM_ROPE}},
     'internvl': {'text_config': {'model_type': 'qwen3', **QWEN3_8B}},
     'kimi_k25': {'text_config': {'model_type': 'deepseek_v3', **_V3}},
+    'llama4': {'vision_config': {'image_size': 336, 'hidden_size': 1408, 'vision_output_dim': 4096}},
     'minicpmv4_6': {'text_config': {'model_type': 'qwen3_5_text', **QWEN3_5}},
     'minimax_m2': {'scoring_func': 'sigmoid'},
     'qwen2_vl': {'text_config': _QWEN2_VL_TEXT},
@@ -109,6 +114,7 @@ CONFIGS = {
     'qwen4_exp': {
         'text_config': {
             **QWEN3_5,
+            'eos_token_id': 151645,
             'indexer_n_heads': 4,
             'indexer_kv_heads': 1,
             'indexer_head_dim': 128,

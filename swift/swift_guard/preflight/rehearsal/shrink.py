@@ -17,6 +17,7 @@ _HEAD_SIZES = {
     **dict.fromkeys(('linear_key_head_dim', 'linear_value_head_dim', 'qk_rope_head_dim'), 8),
     **dict.fromkeys(('qk_nope_head_dim', 'v_head_dim', 'q_lora_rank', 'kv_lora_rank'), 16),
 }
+_MERGED_PATCHES = 4  # into one token
 _TEXT_PARTS = ('text_config', 'llm_config', 'language_config', 'thinker_config')
 
 
@@ -93,18 +94,23 @@ def _narrow(text: Json, job: Job, for_kernels: bool, keep_width: bool) -> None:
         text['qk_head_dim'] = text['qk_nope_head_dim'] + text['qk_rope_head_dim']
 
 
-def _shrink_tower(tower: Json, hidden_before: int, hidden: int) -> None:
+def _shrink_tower(tower: Json, whole: Json, hidden_before: int, hidden: int) -> None:
     heads = next(filter(None, map(tower.get, ('num_heads', 'num_attention_heads', 'encoder_attention_heads'))), 1)
-    width = next((key for key in ('embed_dim', 'd_model', 'hidden_size') if key in tower), None)
+    width = next((key for key in ('embed_dim', 'd_model', 'hidden_size') if key in tower), '')
+    narrow = min(tower.get(width, 4 * heads), 4 * heads)
+    if whole.get('out_hidden_size') == _MERGED_PATCHES * tower.get(width, 0):
+        whole['out_hidden_size'] = _MERGED_PATCHES * narrow
     for key, value in tower.items():
         if key == width:
-            tower[key] = min(value, 4 * heads)
+            tower[key] = narrow
         elif key in ('depth', 'num_hidden_layers', 'encoder_layers'):
             tower[key] = 1
+        elif key == 'layer_types' and value:
+            tower[key] = value[-1:]
         elif key.endswith('_indexes') and value:
             tower[key] = [0]
         elif key in ('intermediate_size', 'encoder_ffn_dim'):
-            tower[key] = min(value, 32)
+            tower[key] = min(value, _MERGED_PATCHES * narrow)  # Llama 4's projector takes this for their width
         elif key in ('out_hidden_size', 'hidden_size', 'output_dim') and value == hidden_before:
             tower[key] = hidden
 
@@ -131,7 +137,7 @@ def write_config(job: Job, loaded: Config, folder: Path, *, for_kernels: bool) -
     _narrow(text, job, for_kernels, derives_heads and (not for_kernels or text['hidden_size'] <= MAX_KEPT_WIDTH))
     text.update({key: 0.0 for key, value in text.items() if 'dropout' in key and isinstance(value, float)})
     for tower in _towers(config):
-        _shrink_tower(tower, before['hidden_size'], text['hidden_size'])
+        _shrink_tower(tower, config, before['hidden_size'], text['hidden_size'])
     for part in (config, text):
         part['pad_token_id'] = None  # transformers would look for it in the embedding
     (folder / 'config.json').write_text(json.dumps(config, indent=2))
