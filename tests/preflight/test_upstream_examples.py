@@ -47,7 +47,9 @@ def check(tmp_path_factory):
     def run(mode, script, *options, **flags):
         flags = {**OFFLINE, **(model(script.model_name) if script.model_name else {}), **flags}
         variables = [f'{name}={value}' for name, value in script.variables.items()]
-        return report_of([mode, *options, *variables, 'megatron', *script.words, *argv(flags)], stay_on_loopback)
+        # mcore-bridge reads this one as it is imported, so the process must not have the CPU stack yet.
+        env = {'SWIFT_GUARD_DEVICE': 'auto'} if 'USE_MCORE_GDN' in script.variables else None
+        return report_of([mode, *options, *variables, 'megatron', *script.words, *argv(flags)], stay_on_loopback, env)
 
     return run
 

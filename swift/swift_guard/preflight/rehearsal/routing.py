@@ -36,12 +36,12 @@ def record(trainer: Trainer, path: Path) -> Callable[[], None]:
 
 def replay(trainer: Trainer, path: Path, within: float) -> None:
     """Scores that are further than `within` from the reference's are wrong, or padding, and stay as they are."""
-    table = torch.from_numpy(np.load(path))
+    table = torch.from_numpy(np.load(path)).double()  # in fp32, cdist cannot tell close tokens apart
 
     def repeat(router: Model, tokens: Tensor) -> Tensor:
         scores, width = _scores(router, tokens), tokens.shape[-1]
-        nearest = torch.cdist(tokens.detach().flatten(0, -2).float().cpu(), table[:, :width]).argmin(dim=1)
-        wanted = table[nearest, width:].to(scores.device, scores.dtype).view_as(scores)
+        nearest = torch.cdist(tokens.detach().flatten(0, -2).cpu().double(), table[:, :width]).argmin(dim=1)
+        wanted = table[nearest, width:].to(scores.dtype).to(scores.device).view_as(scores)
         is_near = (wanted - scores.detach()).norm(dim=-1, keepdim=True) <= within * wanted.norm(dim=-1, keepdim=True)
         return torch.where(is_near, wanted + (scores - scores.detach()), scores)
 

@@ -1,0 +1,28 @@
+from types import SimpleNamespace
+
+import torch
+
+from swift_guard.preflight.rehearsal import routing
+
+
+class Router(torch.nn.Module):
+    routing = None
+
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    def gating(self, tokens):
+        return tokens @ self.weight
+
+
+def test_tokens_that_are_nearly_the_same_each_get_their_own_scores(tmp_path):
+    random = torch.Generator().manual_seed(0)
+    weight, path = torch.randn(64, 8, generator=random), tmp_path / 'routes.npy'
+    tokens = torch.randn(64, generator=random) + 1e-4 * torch.randn(100, 64, generator=random)
+    first, second = Router(weight), Router(weight * (1 + 1e-5))
+    save = routing.record(SimpleNamespace(unwrapped_models=[first]), path)
+    recorded = first.gating(tokens)
+    save()
+    routing.replay(SimpleNamespace(unwrapped_models=[second]), path, within=1e-3)
+    assert torch.equal(second.gating(tokens), recorded)
