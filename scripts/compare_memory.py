@@ -23,6 +23,7 @@ OFFLOAD = {**FULL, **AWARE, 'optimizer_cpu_offload': True}
 DPO, KTO = ({**FULL, 'rlhf_type': method, 'global_batch_size': 4} for method in ('dpo', 'kto'))
 LORA, SHORT = {**FULL, 'tuner_type': 'lora', 'global_batch_size': 4}, {**FULL, 'max_length': 2048}
 CLASSES = {'task_type': 'seq_cls', 'num_labels': 2, 'problem_type': 'single_label_classification'}
+TOWER_RECOMPUTED = {'vit_gradient_checkpointing': True}
 # The script, its model, its GPUs, the GiB that it states, and those of its flags that bear on memory.
 Figure = tuple[str, str, int, int, dict[str, Any]]
 FITTED: list[Figure] = [
@@ -60,7 +61,7 @@ HELD_OUT: list[Figure] = [
     ('multimodal/omni/moe', 'Qwen3-Omni-30B-A3B', 2, 50, {**LORA, EP: 2, 'max_length': 4096}),
     ('rlhf/rm/dense', 'Qwen2.5-VL-7B', 2, 70, {**FULL, 'rlhf_type': 'rm', TP: 2}),
     ('rlhf/rm/moe', 'Qwen3-30B-A3B', 2, 45, {**LORA, 'rlhf_type': 'rm', EP: 2}),
-    ('seq_cls/full', 'Qwen2.5-VL-7B', 4, 60, {**FULL, **CLASSES, TP: 2, 'micro_batch_size': 2}),
+    ('seq_cls/full', 'Qwen2.5-VL-7B', 4, 60, {**FULL, **CLASSES, TP: 2, 'micro_batch_size': 2, **TOWER_RECOMPUTED}),
     ('seq_cls/lora/train', 'Qwen3-30B-A3B', 2, 40, {**SHORT, **LORA, **CLASSES, EP: 2}),
     ('../models/glm-4.6v/flash', 'GLM-4.6V-Flash', 2, 90, {**SHORT, TP: 2}),
     ('../models/glm-4.6v/mcore', 'GLM-4.6V', 4, 66, {**SHORT, **LORA, TP: 4, EP: 4}),

@@ -1,9 +1,11 @@
 """What `plan` says that a rank holds."""
 
+from unittest import mock
+
 import pytest
 
 from swift_guard.preflight.job import EP, FIRST, PP, TP
-from tests.harness import real_sizes
+from tests.harness import long, real_sizes
 from tests.harness.checking import report, swift_guard
 from tests.harness.ranks import in_process
 from tests.harness.training import BF16, LEAN, OFFLINE, OFFLOAD, PRECOMPUTED, train
@@ -64,6 +66,46 @@ def test_bytes_equal_those_of_a_real_run(request, vision_sft, tiny, tmp_path, jo
     for stage, first_rank in zip(stages, real[:: ranks // len(stages)], strict=True):
         planned = {**stage['bytes'], 'optimizer': stage['bytes']['optimizer'] + stage['host_optimizer_bytes']}
         assert {name: planned[name] for name in first_rank} == first_rank
+
+
+def measure_the_tower():
+    """The bytes that its blocks keep for the backward pass, for each token of an image."""
+    import torch
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionBlock, Qwen3_5VisionModel
+
+    forward, measured = Qwen3_5VisionModel.forward, []
+
+    def counting(tower, patches, **named):
+        kept, call = {}, Qwen3_5VisionBlock.__call__
+        weights = {each.untyped_storage().data_ptr() for each in tower.parameters()}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        def watched(*args, **kwargs):
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+                return call(*args, **kwargs)
+
+        with mock.patch.object(Qwen3_5VisionBlock, '__call__', watched):
+            output = forward(tower, patches, **named)
+        measured.append(sum(size for place, size in kept.items() if place not in weights) / (len(patches) / 4))
+        return output
+
+    Qwen3_5VisionModel.forward = counting
+    return lambda: measured[0]
+
+
+@pytest.mark.parametrize('recomputing', [True, long(False)])
+def test_a_trained_tower_keeps_about_what_is_planned(vision_sft, data, tmp_path, recomputing):
+    flags = {**vision_sft, 'freeze_vit': False, 'vit_gradient_checkpointing': recomputing, 'train_iters': 1}
+    real = train(flags, tmp_path, measure_the_tower).job.succeeded().results[0]
+
+    def a_token(**changes):
+        found = report('plan', {**flags, **changes})
+        return found['stages'][0]['bytes']['activations'] / found['tokens_in_a_micro_batch']
+
+    assert a_token() - a_token(dataset=data['chat']) == pytest.approx(real, rel=0.25)
 
 
 @pytest.fixture(scope='module')

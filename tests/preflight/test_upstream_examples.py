@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.long, pytest.mark.skipif(not os.environ.get('EXAMPLES'
 
 # Each differs from the others in its architecture, its method or its way of training.
 REHEARSED = """
-    ascend/multi-node/megatron/node1 ascend/train/qwen3_5/qwen3_lora_megatron_npu
+    ascend/multi-node/megatron/node1
     megatron/base_to_chat megatron/dense/72b_offload megatron/embedding/qwen3_emb megatron/fp8/benchmark
     megatron/long_text megatron/lora/dpo megatron/lora/loss_scale megatron/lora/mtp megatron/lora/new_special_tokens
     megatron/mcore_bridge/full/dense megatron/mcore_bridge/full/moe megatron/moe/deepseek_v3 megatron/moe/moe
@@ -69,6 +69,12 @@ def test_plan(check, name):
     else:
         assert found['ok'], str(found)
         assert (found['device']['name'] == '910B') == name.startswith('ascend/')
+
+
+def test_a_kernel_that_is_not_installed_is_no_fault_of_the_job(check, data):
+    script = upstream_scripts.read(SCRIPTS['ascend/train/qwen3_5/qwen3_lora_megatron_npu.sh'], CHECKOUT)
+    found = check('rehearse', script, '--max-ranks', 2, dataset=data['chat'])
+    assert 'flash-linear-attention' in found.get('not_checked', ''), str(found)
 
 
 @pytest.mark.parametrize('name', REHEARSED.split())

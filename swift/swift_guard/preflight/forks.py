@@ -33,6 +33,7 @@ class Failure:
     reached: tuple[int, ...] = ()  # the traceback's line numbers: a later error has greater ones
     index: int | None = None  # of the rank
     is_our_limit: bool = False
+    lacks_a_package: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> 'Failure':
@@ -45,9 +46,13 @@ class Failure:
             text = f'Upstream requires: {_statement(frames[-1]).removeprefix("assert ")}'
         elif not (isinstance(error, SwiftGuardError) or is_a_refusal(error)):
             text = f'{type(error).__name__}: {text}' + (f', in `{_statement(frames[-1])}`' if frames else '')
-        return cls(
-            text, ''.join(lines), tuple(frame.lineno or 0 for frame in trace), None, isinstance(error, NotChecked)
-        )
+        reached = tuple(frame.lineno or 0 for frame in trace)
+        return cls(text, ''.join(lines), reached, None, isinstance(error, NotChecked), isinstance(error, ImportError))
+
+    def require_its_packages(self) -> None:
+        """The cluster may well have what this machine lacks."""
+        if self.lacks_a_package:
+            raise NotChecked(f'The job needs a package that is not installed here. {self.message}')
 
 
 def _statement(frame: traceback.FrameSummary) -> str:

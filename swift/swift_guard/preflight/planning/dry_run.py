@@ -72,11 +72,14 @@ def _arguments(job: Job) -> Arguments:
 
 @contextlib.contextmanager
 def _only_refusals() -> Iterator[None]:
-    """Meta tensors hold no values, so a forward pass soon fails in torch. That is no fault of the job."""
+    """Meta tensors hold no values, so a forward pass soon fails in torch. That is no fault of the job.
+
+    Nor is a kernel that this machine lacks.
+    """
     try:
         yield
     except Exception as error:
-        if forks.is_a_refusal(error):
+        if forks.is_a_refusal(error) and not isinstance(error, ImportError):
             raise
 
 

@@ -51,6 +51,10 @@ def with_length(stages: list[Stage], length: int) -> list[Stage]:
     return [dataclasses.replace(stage, args=args) for stage in stages]
 
 
+def without_images(stages: list[Stage]) -> list[Stage]:
+    return [dataclasses.replace(stage, tower_elements=0) for stage in stages]
+
+
 def longest_that_fits(stages: list[Stage], options: Options, device: int) -> int:
     """In tokens, up to the job's own limit."""
     lengths = range(1, stages[0].args.seq_length + 1)
@@ -59,7 +63,9 @@ def longest_that_fits(stages: list[Stage], options: Options, device: int) -> int
 
 def _rebuilt(job: Job, like: list[Stage], sandbox: Sandbox) -> list[Stage] | Failure:
     built = dry_run.stages_of([job], sandbox)[0]
-    return built if isinstance(built, Failure) else with_length(built, like[0].args.seq_length)
+    if isinstance(built, Failure):
+        return built
+    return with_length(built if like[0].tower_elements else without_images(built), like[0].args.seq_length)
 
 
 def needless(job: Job, stages: list[Stage], options: Options, device: int, sandbox: Sandbox) -> list[Alternative]:
@@ -109,7 +115,7 @@ def _guess(stages: list[Stage], job: Job, other: Job) -> list[Stage]:
         layers = sorted((layer for s in stages for chunk in s.chunks for layer in chunk), key=lambda each: each.number)
         held = ('weights', 'expert_weights', 'gradients', 'reference')
         shares: Any = {name: sum(getattr(stage, name) for stage in stages) // count for name in held}
-        even = dataclasses.replace(stages[-1], chunks=[layers[: -(-len(layers) // count)]], **shares)
+        even = dataclasses.replace(stages[-1], tower_elements=0, chunks=[layers[: -(-len(layers) // count)]], **shares)
         stages = [dataclasses.replace(even, parts=[], mtp_layers=[])] * (count - 1) + [even]
 
     def scaled(stage: Stage) -> Stage:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from swift_guard.checkpoint.space import share_of_a_checkpoint
 from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, torch
 
-_FP32 = 4
+_FP32, _PATCHES_A_TOKEN = 4, 4
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Stage:
     chunks: list[list[Layer]]  # more than one under virtual pipelining
     parts: list[str]  # beside the layers
     mtp_layers: list[Layer]
+    tower_elements: int  # kept for the backward pass, for each token of an image
     weights: int
     expert_weights: int  # of `weights`
     gradients: int
@@ -46,6 +47,19 @@ def layers_of(model: Model) -> list[Model]:
 def _describe(layer: Model) -> Layer:
     linear = not hasattr(layer.self_attention, 'core_attention')
     return Layer(layer.layer_number, linear_attention=linear, experts=hasattr(layer.mlp, 'experts'))
+
+
+def _kept_by_a_tower(visual: Model | None, recomputing: bool) -> int:
+    """Recomputing can make even a frozen tower ask for the gradient of its input."""
+    modules = list(visual.modules()) if visual is not None else []
+    asked, kept = any(getattr(module, '_require_grads_hooks', None) for module in modules), [0]
+    for blocks in (module for module in modules if isinstance(module, torch.nn.ModuleList)):
+        linears = [each for each in blocks[:1].modules() if isinstance(each, torch.nn.Linear)]
+        if linears and (asked or any(parameter.requires_grad for parameter in blocks.parameters())):
+            width = linears[0].in_features
+            whole = 2 * width + sum(each.in_features + each.out_features for each in linears)
+            kept.append(len(blocks) * (width if recomputing else whole))
+    return _PATCHES_A_TOKEN * max(kept)
 
 
 def _bytes(tensors: Iterable[Tensor | None]) -> int:
@@ -92,8 +106,9 @@ def take(trainer: Trainer, args: Arguments, idle_flags: list[str]) -> Stage:
     states = [_optimizer_bytes(each, args) for each in getattr(optimizer, 'chained_optimizers', [optimizer])]
     last = _language_model(models[-1])
     mtp = last.mtp.layers if getattr(last, 'mtp_process', False) else []
+    visual = getattr(models[0], 'visual', None)
     parts = {
-        'vision': getattr(models[0], 'visual', None) is not None,
+        'vision': visual is not None,
         'embedding': models[0].pre_process,
         'MTP': bool(mtp),
         'head': last.post_process,
@@ -106,6 +121,7 @@ def take(trainer: Trainer, args: Arguments, idle_flags: list[str]) -> Stage:
         chunks=[[_describe(layer) for layer in layers_of(model)] for model in models],
         parts=[name for name, held in parts.items() if held],
         mtp_layers=[_describe(layer.transformer_layer) for layer in mtp],
+        tower_elements=_kept_by_a_tower(visual, args.vit_gradient_checkpointing),
         weights=_bytes(parameters),
         expert_weights=_bytes(p for model in models for name, p in model.named_parameters() if '.experts.' in name),
         gradients=_bytes(buffer.grad_data for buffer in buffers),

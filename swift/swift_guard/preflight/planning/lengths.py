@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from swift_guard.cluster.waiting import Deadline
-from swift_guard.data.tokens.encoder import cleaned
+from swift_guard.data.tokens.encoder import MEDIA, cleaned
 from swift_guard.preflight import counting, forks
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.planning import traps
@@ -25,6 +25,7 @@ class Lengths:
     longest: int = 0
     dropped: int = 0
     exact: bool = True  # else from a sample
+    media: bool = False
 
     def add(self, other: 'Lengths') -> None:
         self.rows, self.tokens, self.dropped = (
@@ -33,6 +34,11 @@ class Lengths:
             self.dropped + other.dropped,
         )
         self.longest, self.exact = max(self.longest, other.longest), self.exact and other.exact
+        self.media |= other.media
+
+
+def _has_media(rows: Dataset) -> bool:
+    return any(rows.data.column(name).null_count < rows.data.num_rows for name in MEDIA if name in rows.column_names)
 
 
 def _encoded(template: Template, rows: Dataset, index: int) -> list[tuple[int, int]]:
@@ -65,12 +71,15 @@ def _of_rows(rows: Dataset, template: Template) -> Lengths:
         # Where the largest are dropped, others come close to the limit.
         longest = max(longest, *(max((length for _, length in row), default=template.max_length) for row in largest))
     tokens, dropped = sum(count for count, _ in samples), sum(not row for row in seen)
-    return Lengths(round(len(samples) * scale), round(tokens * scale), longest, round(dropped * scale), exact)
+    return Lengths(
+        round(len(samples) * scale), round(tokens * scale), longest, round(dropped * scale), exact, _has_media(rows)
+    )
 
 
 def _of_a_cached_dataset(rows: Dataset) -> Lengths:
     lengths = [np.atleast_1d(each) for each in rows['lengths']]
-    return Lengths(len(lengths), int(sum(map(np.sum, lengths))), int(max(map(np.max, lengths), default=0)))
+    tokens, longest = int(sum(map(np.sum, lengths))), int(max(map(np.max, lengths), default=0))
+    return Lengths(len(lengths), tokens, longest, media=_has_media(rows))
 
 
 def _read(job: Job, sandbox: Sandbox) -> Lengths:

@@ -106,7 +106,13 @@ def activation_bytes(stage: Stage, index: int) -> float:
     working = max(working for _, working in chunks)
     if any(layer.experts for layers in stage.chunks for layer in layers):
         working += 2 * _busiest_experts(config, args)  # with their gradients
-    return (kept + mtp + working) * tokens_in_a_micro_batch(args) * config.element_size
+    # No kind of parallelism divides a tower's work.
+    tower = (
+        stage.tower_elements
+        * args.context_parallel_size
+        * min(args.pipeline_model_parallel_size, args.num_microbatches)
+    )
+    return (kept + mtp + tower + working) * tokens_in_a_micro_batch(args) * config.element_size
 
 
 def logit_bytes(stage: Stage, lean: bool) -> float:

@@ -85,6 +85,7 @@ def check(given: Job, sandbox: Sandbox, *, reading: bool = False) -> Checked:
     faults: list[Fault] = []
     while isinstance(outcome := dry_run.stages_of([fixed], sandbox)[0], Failure):
         if not faults:
+            outcome.require_its_packages()
             _require_a_model_that_builds(job, sandbox)
         remedies, legal = nearest.remedies(fixed, outcome, sandbox)
         faults.append(Fault(outcome.message, remedies))
@@ -147,6 +148,8 @@ def make(given: Job, device: str, sandbox: Sandbox) -> Json:
     report.update(faults=[vars(fault) for fault in checked.faults], warnings=checked.warnings)
     if checked.faults:
         return report
+    if checked.data and not checked.data.media:
+        stages = fitting.without_images(stages)
     on_ascend = traps.names_ascend(sandbox.environment)
     device = device or ('910B' if on_ascend else 'H200')
     capacity = settings.device_bytes(device)

@@ -73,6 +73,7 @@ class Ranks:
         works = [partial(as_a_rank, job, work, ('attention-probe',))] * job.world_size
         outcomes = forks.run(works, self.sandbox.log, as_ranks=True, environments=environments)
         if failure := forks.first_failure(outcomes):
+            failure.require_its_packages()
             who = 'The ranks' if failure.index is None else f'Rank {failure.index} of {job.world_size}'
             raise SwiftGuardError(f'{who} failed: {failure.message}')
         return outcomes
