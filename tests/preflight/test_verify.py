@@ -41,7 +41,7 @@ def on(backend):
 def test_a_sound_job_passes_and_leaves_nothing(job, tiny, on, tmp_path, kernels, precision):
     flags = {**job, **tiny('qwen3_moe'), **PRECISIONS[precision], EP: 2, 'system': 'A secret prompt'}
     found = verify(flags, **on(kernels))
-    assert found['ok'], found
+    assert found['ok'], str([details(found), found])
     assert details(found, 'ok').keys() >= CHECKS - {'links'}, found  # a busy machine has slow links
     assert (found['flags'][EP], found['devices']) == (2, ['cpu'])
     assert list(tmp_path.iterdir()) == []
@@ -57,8 +57,10 @@ def test_no_false_alarm(job, dpo, tiny, vision_sft, on, index):
     flags.update(tuner_type=layout.tuner, packing=layout.batching == 'packing', global_batch_size=8)
     flags.update({'rlhf_type': 'dpo', 'dataset': dpo['dataset']} if layout.method == 'dpo' else {})
     flags['external_plugins'] = vision_sft['external_plugins']
+    if layout.batching == 'padded' and precision == 'bf16':
+        flags['attention_backend'] = 'flash'  # the stand-in for cuDNN knows only packed batches
     found = verify(flags, ranks=layout.ranks // 2, **on(PORTABLE if layout.cp > 1 else kernels))
-    assert found['ok'], found
+    assert found['ok'], str([details(found), found])
     assert 'layout' in details(found, 'ok')
 
 
@@ -106,7 +108,7 @@ def test_a_gradient_patch_that_is_off_is_found(job, dpo, tiny, vision_sft, on, t
     faults = details(verify(flags, env={**env, **without(patch)}, **on(kernels)))
     assert re.search(named, faults.get('layout', '')), faults
     sound = verify(flags, env=env, **on(kernels))
-    assert sound['ok'], sound
+    assert sound['ok'], str(sound)
 
 
 def miscompute_the_activation():
