@@ -1,8 +1,10 @@
 """Rehearse each architecture that mcore-bridge knows, and write docs/architectures.md."""
 
 import os
+import re
 import sys
 import tempfile
+import textwrap
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -14,6 +16,12 @@ from tests.harness.training import OFFLINE
 
 AT_LEAST = 35
 REHEARSES, NOT_CHECKED, NOT_TRIED, FAILS = 'rehearses', 'not checked', 'not tried', '**fails**'
+NEEDS_THEIR_CODE = NOT_TRIED, "It needs its publisher's code, which comes with the model."
+
+
+def brief(reason: str) -> str:
+    """Without the line of code, and the releases that the page names once."""
+    return textwrap.shorten(re.split(r', in `| It needs native kernels', reason)[0], 240, placeholder='...')
 
 
 def state_of(model_type: str) -> tuple[str, str]:
@@ -21,13 +29,15 @@ def state_of(model_type: str) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as name:
         folder, with_images = Path(name), model_type in architectures.WITH_IMAGES
         if not (model := in_process(architectures.build, model_type, folder / 'model')):
-            return NOT_TRIED, "Its config and processor need its publisher's code."
+            return NEEDS_THEIR_CODE
         rows = datasets.image_rows(40, folder) if with_images else datasets.chat_rows(40)
         flags = {**OFFLINE, **model, **architectures.NEEDED_FLAGS.get(model_type, {}), 'train_iters': 10}
         flags.update(dataset=datasets.write_jsonl(folder / 'rows.jsonl', rows), global_batch_size=4)
         found = report('rehearse', flags, ranks=2)
         if reason := found.get('not_checked'):
-            return NOT_CHECKED, reason.replace(name, '')
+            return (
+                NEEDS_THEIR_CODE if 'does not appear to have a file named' in reason else (NOT_CHECKED, brief(reason))
+            )
     if not found['ok']:
         failed = [check['detail'] for check in found.get('checks', ()) if check['status'] == 'fault']
         return FAILS, [*failed, *(fault['message'] for fault in found['faults'])][0]
@@ -54,7 +64,7 @@ def main() -> None:
         '',
         f'{count} of the {len(states)} architectures of mcore-bridge pass `swift-guard rehearse` on two CPU ranks',
         f'({stack}).',
-        'Each starts from a config of a real size and a byte-level tokenizer, and trains on text.',
+        'Each starts from a config of a real size and a byte-level tokenizer, and trains on generated rows.',
         '',
         '| Model type | State | Reason or note |',
         '|---|---|---|',

@@ -41,7 +41,7 @@ FITTED: list[Figure] = [
     ('rlhf/kto/dense', 'Qwen2.5-7B', 4, 43, {**KTO, TP: 4}),
     ('rlhf/kto/moe', 'Qwen3-30B-A3B', 2, 48, {**KTO, EP: 2, 'tuner_type': 'lora'}),
 ]
-# The estimate's constants were set before it was run on these. Keep it so: a figure that is tuned for moves up.
+# No constant of the estimate was fitted to these. Keep it so: a figure that one is fitted to moves up.
 HELD_OUT: list[Figure] = [
     ('lora/mtp', 'GLM-4.5-Air', 4, 70, {**LORA, 'lora_rank': 32, 'mtp_num_layers': 1, TP: 4, EP: 4}),
     ('mcore_bridge/full/dense', 'Qwen3-VL-8B', 2, 76, {**SHORT, TP: 2}),

@@ -164,7 +164,7 @@ def make(given: Job, device: str, sandbox: Sandbox) -> Json:
     checkpoint = int(sum(stage.checkpoint for stage in stages) * job.world_size / len(stages))
     run = _run(checked, checkpoint)
     if comfortable < fitting.peak_of(stages, options) <= capacity:
-        checked.warnings.append('Little memory is left, and the estimate can be a fifth too low.')
+        checked.warnings.append('Little memory is left, and the estimate can be a tenth too low.')
     return {
         **report,
         'ok': longest >= must_fit,
