@@ -34,10 +34,14 @@ def _digests(trainer: Trainer) -> dict[str, str]:
     }
     apply_factories(state)
     pieces = (each for each in nested_values(state) if isinstance(each, ShardedTensor) and each.data is not None)
-    return {
-        f'{each.key} {each.global_offset}': hashlib.sha256(_on_the_host(each.data).numpy().tobytes()).hexdigest()[:12]
-        for each in pieces
-    }
+    # One stage's copy of the embedding may be updated on the host and another's on the device, which round differently.
+    partly_offloaded = trainer.args.optimizer_cpu_offload and 0 < trainer.args.optimizer_offload_fraction < 1
+    stage = mpu.get_pipeline_model_parallel_rank() if partly_offloaded else 'any'
+    return {f'{each.key} {each.global_offset} {stage}': _digest(each.data) for each in pieces}
+
+
+def _digest(tensor: Tensor) -> str:
+    return hashlib.sha256(_on_the_host(tensor).numpy().tobytes()).hexdigest()[:12]
 
 
 def _on_the_host(tensor: Tensor) -> Tensor:
