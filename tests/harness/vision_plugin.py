@@ -6,7 +6,7 @@ from pathlib import Path
 from swift.template.templates.qwen import Qwen3_5Template
 
 # Upstream has put this folder on the path, where our datasets.py would hide the library from a spawned worker.
-sys.path[:] = [folder for folder in sys.path if Path(folder) != Path(__file__).parent]
+sys.path.remove(str(Path(__file__).parent))
 sys.path.append(str(Path(__file__).parents[2]))
 
 from tests.harness.tiny_models import TOKEN_IDS
