@@ -25,7 +25,12 @@ _THE_CPU_IS_A_GPU = {
     r'torch\.device\("cuda", torch\.cuda\.current_device\(\)\)': 'torch.device("cpu")',
 }
 HOOKS.provides('transformer_engine.pytorch.*')(rewriting(_THE_CPU_IS_A_GPU))
-_FSDP_ON_THE_CPU = {r'cuda:\{torch\.cuda\.current_device\(\)\}': 'cpu', 'device_type="cuda"': 'device_type="cpu"'}
+_FSDP_ON_THE_CPU = {
+    r'cuda:\{torch\.cuda\.current_device\(\)\}': 'cpu',
+    'device_type="cuda"': 'device_type="cpu"',
+    # FSDP frees a bucket in stream order, which does not hold back gloo's threads.
+    'async_ops=async_param_gather': 'async_ops=False',
+}
 HOOKS.provides('megatron.core.distributed.fsdp.*')(rewriting(_FSDP_ON_THE_CPU))
 
 
