@@ -109,3 +109,11 @@ def bench(tiny, backend, tmp_path_factory):
     from tests.matrix.bench import Bench  # only after its assertions are set to be rewritten
 
     return Bench(tiny, backend, tmp_path_factory.mktemp('matrix'))
+
+
+@pytest.fixture(scope='session')
+def ragged_bench(tiny, backend, tmp_path_factory):
+    """With rows of log-normal lengths, which cannot be packed in twos."""
+    from tests.matrix.bench import Bench
+
+    return Bench(tiny, backend, tmp_path_factory.mktemp('ragged'), ragged=True)

@@ -51,6 +51,15 @@ def _switch(name: str, meaning: str) -> Setting[bool]:
     return Setting(name, '0', '`0` or `1`', lambda text: words.index(text.lower()) % 2 == 1, meaning)
 
 
+def _count(name: str, meaning: str) -> Setting[int]:
+    def parse(text: str) -> int:
+        if not 0 <= int(text) <= 1_000_000_000:
+            raise ValueError(text)
+        return int(text)
+
+    return Setting(name, '0', 'a whole number from 0 to 1000000000', parse, meaning)
+
+
 def device_bytes(text: str) -> int:
     """0 for no text."""
     if text.upper() in DEVICE_GIB or not text:
@@ -166,6 +175,11 @@ LEAN_HEAD = _switch(
 PRECOMPUTE_REFERENCE = _switch(
     'SWIFT_GUARD_PRECOMPUTE_REFERENCE',
     "Computes DPO's reference log-probabilities once, and trains without the reference model.",
+)
+BALANCE = _switch('SWIFT_GUARD_BALANCE', "Deals each step's rows over ranks and micro-batches by their cost.")
+BALANCE_TOKENS = _count(
+    'SWIFT_GUARD_BALANCE_TOKENS',
+    "The most tokens in a balanced micro-batch, padding included. With `0` it needs no more memory than stock's.",
 )
 
 

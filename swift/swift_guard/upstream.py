@@ -36,6 +36,7 @@ if TYPE_CHECKING:  # mypy reads torch's. The others have no annotations, and are
     from megatron.core.optimizer import MegatronOptimizer as Optimizer
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.transformer import TransformerConfig as Config
+    from numpy import ndarray as Array
     from pyarrow import Table
     from swift.template import Template
     from torch import Tensor
@@ -44,7 +45,7 @@ if TYPE_CHECKING:  # mypy reads torch's. The others have no annotations, and are
     from transformers import PreTrainedTokenizerBase as Tokenizer
 else:
     Dataset = Features = Model = Optimizer = PackedSeqParams = Config = Table = Template = Tokenizer = object
-    BaseFileLock = Tensor = Parameter = ProcessGroup = object
+    Array = BaseFileLock = Tensor = Parameter = ProcessGroup = object
     np, pa, torch, dist = map(_Lazy, ('numpy', 'pyarrow', 'torch', 'torch.distributed'))
     swift, mcore_bridge, mcore, datasets = map(_Lazy, ('swift', 'mcore_bridge', 'megatron.core', 'datasets'))
     mpu = _Lazy('megatron.core.parallel_state')
@@ -70,7 +71,9 @@ _OTHER_FLAGS = """
     tensor_model_parallel_size truncation_strategy use_hf use_megatron_fsdp use_rslora val_dataset offload_optimizer
     calculate_per_token_loss fp16 save_strategy seed bf16 lr_decay_iters lr_warmup_fraction lr_warmup_iters max_length
     max_shard_size modules_to_save num_train_epochs optimizer optimizer_cpu_offload pipeline_model_parallel_size
-    use_distributed_optimizer target_regex metric_for_best_model
+    use_distributed_optimizer target_regex metric_for_best_model data_parallel_size expert_model_parallel_size
+    expert_tensor_parallel_size virtual_pipeline_model_parallel_size microbatch_group_size_per_vp_stage tp_comm_overlap
+    fp8_format fp4_format
 """
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import string
 
 WORDS = ['red', 'green', 'blue', 'one', 'two', 'three', 'cat', 'dog', 'owl', 'sun', 'rain', 'snow']
 
@@ -42,3 +43,18 @@ def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(''.join(json.dumps(row) + '\n' for row in rows))
     return path
+
+
+def with_ragged_answers(rows, seed=0, median=20, longest=120):
+    """Their answers get log-normal lengths, in letters."""
+    rng = random.Random(seed)
+
+    def text():
+        return ''.join(
+            rng.choices(string.ascii_lowercase, k=min(longest, 1 + int(median * rng.lognormvariate(0, 0.9))))
+        )
+
+    for row in rows:
+        row['messages'][-1]['content'] = text()
+        row.update({'rejected_response': text()} if 'rejected_response' in row else {})
+    return rows

@@ -6,6 +6,7 @@ from functools import cache
 
 from tests.harness import ROOT, datasets
 from tests.harness.backends import PORTABLE
+from tests.harness.deals import deals_of, note_deals
 from tests.harness.ranks import in_process
 from tests.harness.reference import encode, reference_history
 from tests.harness.tensors import read_checkpoint, worst_difference
@@ -56,7 +57,8 @@ def _save_adapter_with_random_b():
 
 
 class Bench:
-    def __init__(self, tiny, backend, folder):
+    def __init__(self, tiny, backend, folder, ragged=False):
+        self._ragged = ragged
         self._tiny, self._backend, self._folder, self._runs = tiny, backend, folder, itertools.count()
         self.job_flags, self.outcome = cache(self._job_flags), cache(self._outcome)
         self._adapter, self._pack_length = cache(self._make_adapter), cache(self._measure_pack_length)
@@ -68,6 +70,7 @@ class Bench:
     def _job_flags(self, model, method, tuner):
         flags, folder = {**TRAINING, **self._tiny(FAMILIES[model])}, self._new_folder()
         rows = _rows(folder, with_images=model.startswith('hybrid'))
+        rows = datasets.with_ragged_answers(rows) if self._ragged else rows
         if model.startswith('hybrid'):
             flags['external_plugins'] = ROOT / 'tests/harness/vision_plugin.py'
         if method == 'dpo':
@@ -102,7 +105,7 @@ class Bench:
     def _outcome(self, configuration, kernels, *env):
         options = {'ranks': configuration.ranks, 'env': dict(env)}
         flags = self.flags(configuration)
-        run = self._backend(kernels).train(flags, self._new_folder(), capture_first_gradients, **options)
+        run = self._backend(kernels).train(flags, self._new_folder(), capture_first_gradients, note_deals, **options)
         if any(run.job.exit_codes):
             errors = [error for error in run.job.errors if error]
             return {'error': min(errors, key=lambda error: 'Connection' in error, default='no rank finished')}
@@ -111,7 +114,13 @@ class Bench:
             'grad_norm': run.metric('grad_norm'),
             'gradients': run.job.results[0],
             'weights': read_checkpoint(run.checkpoint(STEPS)),
+            'deals': deals_of(run.output_dir),
         }
+
+    def was_dealt_anew(self, configuration, env):
+        size, deals = self.flags(configuration)['micro_batch_size'], self.outcome(configuration, PORTABLE, *env.items())
+        sequences = size * (2 if configuration.method == 'dpo' else 1)
+        return any(len(batch) != sequences for step in deals['deals'] for rank in step for batch in rank)
 
     def differences(self, configuration, env=None, kernels=PORTABLE):
         """Quantity -> (relative error, where). `env` and `kernels` do not reach the runs compared with."""
@@ -124,7 +133,7 @@ class Bench:
         if configuration.model == 'hybrid-mtp':  # transformers has no MTP head, and the first loss needs none
             transformers = {'loss': transformers['loss'][:1]}
         found = {}
-        for expected in (one_rank, transformers):
+        for expected in ({name: value for name, value in one_rank.items() if name != 'deals'}, transformers):
             for quantity, values in expected.items():
                 if isinstance(values, dict):
                     worst = worst_difference(actual[quantity], values)

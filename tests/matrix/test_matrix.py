@@ -5,7 +5,7 @@ import pytest
 from swift_guard.patches import PATCHES
 from tests.harness.backends import REAL_TE
 from tests.harness.real_te import NEW_TE, OLD_TE
-from tests.harness.training import LEAN, PRECOMPUTED, without
+from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, without
 from tests.matrix import table
 from tests.matrix.configurations import Configuration, allowed, covering, pairs
 
@@ -42,6 +42,16 @@ def test_every_layout(bench, configuration):
     for column, env in (('stock', STOCK), ('patched', None), ('options', OPTIONS)):
         table.store(configuration, column, bench.differences(configuration, env))
     test_layout(bench, configuration)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize('configuration', [each for each in covering() if each.batching != 'packing'], ids=str)
+def test_every_layout_balanced(ragged_bench, configuration):
+    """So short a run leaves little room without a budget."""
+    env = {**OPTIONS, **BALANCED, 'SWIFT_GUARD_BALANCE_TOKENS': 300 if configuration.method == 'dpo' else 150}
+    table.store(configuration, 'balanced', ragged_bench.differences(configuration, env))
+    assert not ragged_bench.faults(configuration, env)
+    assert ragged_bench.was_dealt_anew(configuration, env)
 
 
 @pytest.mark.long

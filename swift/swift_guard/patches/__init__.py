@@ -25,7 +25,7 @@ _NAMES = {
     'resume-layout resume-virtual-stages resume-position resume-schedule export-mtp shard-size',
     'supervise': 'watchdog preemption nan-origin restart-keys same-stack',
     'launcher': 'launcher-signals launcher-usage',
-    'speed': 'lean-head precompute-reference',
+    'speed': 'balance lean-head precompute-reference dpo-syncs offload-threads gc-freeze mask-on-device',
 }
 
 

@@ -9,7 +9,7 @@ from swift_guard.upstream import Json
 # These change what a rank computes, or which collectives it enters.
 _MUST_AGREE = (
     *(settings.LORA_FLAGS, settings.FUSED_PADDING, settings.STORE_TOKENS, settings.RESUME),
-    *(settings.LEAN_HEAD, settings.PRECOMPUTE_REFERENCE),
+    *(settings.LEAN_HEAD, settings.PRECOMPUTE_REFERENCE, settings.BALANCE, settings.BALANCE_TOKENS),
 )
 
 

@@ -36,12 +36,19 @@ def _files_of_methods(holder: object) -> set[str]:
     return {file for value in values for file in _files(value)} - {'<string>'}  # which dataclasses generate
 
 
+@functools.cache
 def _is_shipped(file: str) -> bool:
     file = os.path.realpath(file) if os.path.isabs(file) else file
     if file.startswith(tuple(f'{folder.resolve()}{os.sep}' for name in _PACKAGES if (folder := package_folder(name)))):
         return True
     standard = file.startswith(os.path.realpath(sysconfig.get_path('stdlib'))) and '-packages' not in file
     return standard or file.startswith('<frozen ')
+
+
+def replaced_in(holder: object, *methods: str) -> str | None:
+    """The file of other code that overrides or wraps one of these methods, if there is one."""
+    files = (file for name in methods for file in _files(getattr(holder, name)))
+    return next((file for file in files if not _is_shipped(file)), None)
 
 
 def foreign_file(template: Template, plugins: list[str]) -> str | None:

@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
+from swift_guard import settings
 from swift_guard.cluster.children import children_die_with_parent
 from swift_guard.data import cache
 from swift_guard.data.findings import Finding, Findings
@@ -24,6 +25,7 @@ class _Work:
     dataset: Dataset
     template: Template
     lazy: bool
+    measures_media: bool  # of lazy rows, whose pictures are otherwise first opened in training
     batch_rows: int
     shortcuts: encoder.Shortcuts
 
@@ -33,9 +35,12 @@ class _Work:
         table = self.dataset.with_format('arrow')[start : start + self.batch_rows]
         features = self.dataset.features  # a copy at each use
         rows = [features.decode_example(row) for row in table.to_pylist()]
-        results = encoder.encode_batch(self.template, list(map(encoder.cleaned, rows)), self.lazy, self.shortcuts)
+        skip_media = self.lazy and not self.measures_media
+        results = encoder.encode_batch(self.template, list(map(encoder.cleaned, rows)), skip_media, self.shortcuts)
         findings, kept = [], []
         for index, (row, result) in enumerate(zip(rows, results, strict=True)):
+            if result.error and self.lazy and encoder.has_media(row):  # measuring must not change which rows are kept
+                result = encoder.Encoded()
             if result.error:
                 line, number = divmod(row[PLACE], 1 << ROW_BITS) if row.get(PLACE) else (None, start + index + 1)
                 findings.append(Finding.of(result.error, row.get('dataset') or 'the dataset', line, number))
@@ -106,17 +111,20 @@ def tokenised(
 ) -> tuple[Dataset, Findings]:
     """The caller announces the findings."""
     lazy = bool(args.lazy_tokenize)
-    inputs = token_key.of_rows(dataset), token_key.of_template(template, args.external_plugins), lazy
+    has_media = any(name.endswith(encoder.MEDIA) for name in dataset.column_names)
+    measures_media = has_media and settings.BALANCE.get()
+    how = 'lazy, with the lengths of media' if lazy and measures_media else lazy
+    inputs = token_key.of_rows(dataset), token_key.of_template(template, args.external_plugins), how
     entry = cache.Entry(cache.TOKENS, f'{dataset[0].get("dataset")} ({template.template_meta.template_type})', *inputs)
     # Media files can change behind their names.
-    reuse &= lazy or args.load_from_cache_file or not any(name.endswith(encoder.MEDIA) for name in dataset.column_names)
+    reuse &= (lazy and not measures_media) or args.load_from_cache_file or not has_media
     with encoder.random_state_kept():
         if reuse and (findings := entry.findings()) and _is_current(stored := entry.open(), template):
             logger.info(f'Reusing the tokens of {len(stored)} rows from {entry.folder}.')
             return stored, findings
         findings = Findings(strict=args.strict)
         processes = args.dataset_num_proc or 1
-        work = _Work(dataset, template, lazy, min(BATCH_ROWS, -(-len(dataset) // processes)), shortcuts)
+        work = _Work(dataset, template, lazy, measures_media, min(BATCH_ROWS, -(-len(dataset) // processes)), shortcuts)
         with entry.writing(findings), closing(_tables(work, processes, findings)) as tables:
             entry.write(tables)
     return entry.open(), findings

@@ -15,6 +15,7 @@ PATCH = Patch(
     retire_when="ms-swift's Megatron DPO passes the type on, with what each type needs.",
     fault_in={f'{_DPO}:MegatronDPOTrainer': 'loss_func', 'swift.rlhf_trainers.dpo_trainer:DPOTrainer': 'dpo_loss'},
     needs={_DPO: 'DummyDPOTrainer', 'swift.megatron.trainers.kto_trainer': 'MegatronKTOTrainer DummyKTOTrainer'},
+    outside={'dpo-syncs': 'tokens are counted by the boundaries on the device'},
 )
 
 DPO_LOSSES = (

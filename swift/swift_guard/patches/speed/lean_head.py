@@ -24,6 +24,7 @@ PATCH = Patch(
     },
     outside={
         'mtp-context-parallel': 'it keeps the results of the loss that is put in here',
+        'balance': 'it weighs the results of the loss that is put in here',
         'varlen-check': 'tokens are counted before it hands its boundaries to upstream',
     },
 )

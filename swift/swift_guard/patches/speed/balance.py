@@ -1,0 +1,202 @@
+from collections.abc import Iterator
+from typing import Any
+
+from swift_guard import settings
+from swift_guard.balance import limits, stored_lengths, weights
+from swift_guard.balance.run import BalancedRun
+from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.data.tokens.known_code import replaced_in
+from swift_guard.log import logger, warn_once
+from swift_guard.patches.gradients import mtp_context_parallel
+from swift_guard.patches.methods import loss_normalisation
+from swift_guard.patching import Patch, swapped
+from swift_guard.upstream import (
+    TRAINER,
+    Arguments,
+    Batch,
+    Dataset,
+    Json,
+    Model,
+    Original,
+    PackedSeqParams,
+    T,
+    Tensor,
+    Tensors,
+    Trainer,
+    dist,
+    mpu,
+    torch,
+)
+
+_SFT, _DPO = 'swift.megatron.trainers.trainer:MegatronTrainer', 'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer'
+PATCH = Patch(
+    fault='Every micro-batch has the same number of rows, however long they are. Ranks and stages wait for the '
+    'longest row, and short ones leave the device idle.',
+    retire_when="ms-swift deals a step's rows by their cost.",
+    setting=(settings.BALANCE, '1'),
+    fault_in={
+        'swift.megatron.trainers.batch_sampler:MegatronPretrainingRandomSampler': '__iter__',
+        _SFT: 'loss_func',
+        _DPO: 'loss_func',
+    },
+    swaps={
+        TRAINER: '_create_dataloader _all_reduce_metric',
+        'swift.megatron.arguments.rlhf_args:MegatronRLHFArguments': 'num_microbatches rpo_alpha',
+        'megatron.core.models.gpt:GPTModel': 'compute_language_model_loss',
+    },
+    needs={TRAINER: 'data_collator', 'datasets:Dataset': '_indices', 'mcore_bridge.model': 'GPTModel'},
+    outside={
+        'mtp-context-parallel': 'it keeps the results of the loss that is put in here',
+        'dpo-syncs': "the step's metrics are summed over the ranks before they are averaged here",
+    },
+)
+_SUMMED_OVER_MICRO_BATCHES = ('load_balancing_loss', 'z_loss', 'indexer_loss')
+
+
+def _run(trainer: Trainer) -> BalancedRun | None:
+    return getattr(trainer, 'swift_guard_balance', None)
+
+
+def _other_code(trainer: Trainer, sampler: object) -> str | None:
+    """The weights are worked out for upstream's losses as the patches leave them."""
+    args, shared = trainer.args, trainer.args.context_parallel_size > 1
+    if plugin := replaced_in(trainer, 'loss_func') or replaced_in(sampler, '__iter__'):
+        return f'the loss or the order of the rows comes from {plugin}'
+    per_token = args.calculate_per_token_loss
+    needed = {
+        mtp_context_parallel.PATCH: shared and args.mtp_num_layers,
+        loss_normalisation.PATCH: per_token if args.rlhf_type else shared and not per_token,
+    }
+    return next((f'this job needs {patch.name}' for patch in needed if needed[patch] and not patch.enabled()), None)
+
+
+def _start(trainer: Trainer, dataset: Dataset, sampler: object) -> BalancedRun | None:
+    rows = stored_lengths.agreed(dataset, trainer.args, _other_code(trainer, sampler) or limits.of_the_model(trainer))
+    if isinstance(rows, str):
+        _decline(rows)
+        return None
+    run = BalancedRun(trainer, rows, sampler)
+    if is_rank_zero():
+        logger.info(f'Steps are balanced, in micro-batches of up to {run.largest:,} tokens.')
+        if causes := limits.inexact(trainer.args, trainer.config):
+            logger.warning(f"With {' and '.join(causes)}, balanced results differ from stock's as between layouts.")
+    return run
+
+
+def _decline(reason: str) -> None:
+    if is_rank_zero():
+        warn_once(f'{settings.BALANCE.name} has no effect: {reason}.')
+
+
+@PATCH.wraps(f'{TRAINER}._prepare_data_iterator')
+def load_by_the_plan(
+    original: Original[T], self: Trainer, train_dataset: Dataset, *others: object, **options: object
+) -> T:
+    if PATCH.turned_on() and (reason := limits.obstacle(self.args, self.config)):
+        _decline(reason)
+    if not PATCH.turned_on() or reason:
+        return original(self, train_dataset, *others, **options)
+    create: Original[Any] = self._create_dataloader
+
+    def create_balanced(dataset: Dataset, batch_sampler: object) -> Iterator[Batch]:
+        if dataset is not train_dataset or not hasattr(batch_sampler, 'shuffle'):  # the validation's
+            return create(dataset, batch_sampler)
+        if not hasattr(self, 'swift_guard_balance'):  # once for all virtual stages
+            self.swift_guard_balance = _start(self, dataset, batch_sampler)
+        if not (run := _run(self)):
+            return create(dataset, batch_sampler)
+        if not run.loss.needs_weights:
+            return create(dataset, run.schedule)
+        loader = create(weights.Weighed(dataset, run.loss, self.data_collator), run.schedule)
+        loader.collate_fn = weights.as_collated
+        return loader
+
+    with swapped(self, _create_dataloader=create_balanced):
+        return original(self, train_dataset, *others, **options)
+
+
+@PATCH.wraps(f'{TRAINER}.train')
+def end_the_planning(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
+    try:
+        original(self, train_dataset, val_dataset)
+    finally:
+        if run := vars(self).pop('swift_guard_balance', None):
+            run.schedule.close()
+
+
+@PATCH.wraps(f'{TRAINER}.train_step')
+def run_the_planned_count(original: Original[Any], self: Trainer, train_data_iterator: object) -> Any:
+    if not (run := _run(self)):
+        return original(self, train_data_iterator)
+    with run.step() as count, swapped(self.args, num_microbatches=count):
+        metrics, *others = original(self, train_data_iterator)
+    if metrics and run.loss.pairs:  # they are averaged over the micro-batches of all steps since the last log
+        means = {name: torch.stack([each[name] for each in metrics]).mean() for name in metrics[0]}
+        metrics = [means] * self.args.num_microbatches
+    return metrics, *others
+
+
+@PATCH.wraps(f'{TRAINER}._log_callback')
+def average_over_what_ran(original: Original[None], self: Trainer, logs: Json, n_steps: int) -> None:
+    original(self, logs, n_steps)
+    if run := _run(self):
+        stretch = run.stretch_since_asked()
+        logs.update({name: logs[name] / stretch for name in logs if name.endswith(_SUMMED_OVER_MICRO_BATCHES)})
+
+
+@PATCH.wraps('swift.megatron.trainers.utils:prepare_batch')
+def keep_with_the_labels(original: Original[Batch], args: Arguments, data: Batch, vp_stage: int | None = None) -> Batch:
+    batch = original(args, data, vp_stage)
+    if (found := batch.pop(weights.KEY, None)) is not None and (labels := batch['labels']) is not None:
+        labels.swift_guard_weights = weights.by_token(found, labels, batch.get('packed_seq_params'), args)
+    return batch
+
+
+@PATCH.wraps('mcore_bridge.model.gpt_model:GPTModel._postprocess')
+def weigh_the_mtp_heads(original: Original[T], self: Model, *args: object, **kwargs: object) -> T:
+    labels = kwargs.get('labels')
+    if (found := getattr(labels, 'swift_guard_weights', None)) is None or not self.mtp_process:
+        return original(self, *args, **kwargs)
+    compute, heads = self.compute_language_model_loss, iter(found[1:])
+
+    def weighed(shifted: Tensor, logits: object) -> Tensor:
+        if shifted is labels:
+            return compute(shifted, logits)
+        value, gradient = next(heads)
+        return weights.with_gradient_times(compute(shifted, logits) * value, gradient / value)
+
+    with swapped(self, compute_language_model_loss=weighed):
+        return original(self, *args, **kwargs)
+
+
+@PATCH.wraps(f'{_SFT}.loss_func')
+def weigh_the_tokens(original: Original[T], self: Trainer, output_tensor: Tensor, **inputs: object) -> T:
+    found = getattr(inputs.get('labels'), 'swift_guard_weights', None)
+    if found is not None and not self.args.calculate_per_token_loss:
+        output_tensor = weights.with_gradient_times(output_tensor, found[0, 1])
+    return original(self, output_tensor, **inputs)
+
+
+@PATCH.wraps(f'{_DPO}.loss_func')
+def weigh_the_pairs(
+    original: Original[Any], self: Trainer, output_tensor: Tensor, *, labels: Any, packed_seq_params: PackedSeqParams
+) -> Any:
+    if not (run := _run(self)) or not run.stretch:
+        return original(self, output_tensor, labels=labels, packed_seq_params=packed_seq_params)
+    pairs = len(labels if packed_seq_params is None else packed_seq_params.seq_lens) // 2
+    share, alpha, reduce = pairs * run.stretch / self.args.micro_batch_size, run.loss.rpo_alpha, self._all_reduce_metric
+    if alpha:  # the policy's output follows the reference's
+        nll = (output_tensor[len(labels) :] * (labels != -100) * labels.swift_guard_weights[0, 0]).sum()
+
+    def reduce_weighed(metrics: Tensors) -> Tensors:
+        metrics = {name: value * share for name, value in metrics.items()}
+        if alpha:
+            whole = nll.detach().clone()
+            if self.args.context_parallel_size > 1:
+                dist.all_reduce(whole, group=mpu.get_context_parallel_group())
+            metrics.update(loss=metrics['loss'] + alpha * whole, nll_loss=whole)
+        return reduce(metrics)
+
+    with swapped(self.args, rpo_alpha=None), swapped(self, _all_reduce_metric=reduce_weighed):
+        loss, metrics = original(self, output_tensor, labels=labels, packed_seq_params=packed_seq_params)
+    return loss * share + (alpha * nll if alpha else 0), metrics

@@ -1,0 +1,73 @@
+from contextvars import ContextVar
+from typing import Any
+
+from swift_guard.data.tokens.known_code import replaced_in
+from swift_guard.patching import Overlay, Patch
+from swift_guard.upstream import TRAINER, Original, PackedSeqParams, T, Tensor, Tensors, Trainer, torch
+
+_DPO = 'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer'
+_RLHF = 'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer'
+PATCH = Patch(
+    fault='DPO reads the device eight times for each pair, and all-reduces its metrics in every micro-batch, which '
+    'makes each rank wait for the longest pair of any.',
+    retire_when='ms-swift slices on the host, and reduces the metrics once a step.',
+    fault_in={_DPO: 'loss_func', _RLHF: 'get_logps'},
+)
+
+_of_this_step: ContextVar[list[Tensor] | None] = ContextVar('of_this_step', default=None)
+_deferring: ContextVar[list[Tensor] | None] = ContextVar('deferring', default=None)
+
+
+def _with_bounds_on_the_host(packed: PackedSeqParams) -> PackedSeqParams:
+    """`varlen-check` keeps them. Upstream only slices by them here."""
+    bounds = getattr(packed, 'swift_guard_host_bounds', None)
+    return packed if bounds is None else Overlay(packed, cu_seqlens_q=bounds)
+
+
+@PATCH.wraps(f'{_RLHF}.get_logps')
+def slice_on_the_host(
+    original: Original[T],
+    self: Trainer,
+    output_tensor: Tensor,
+    labels: Tensor,
+    packed_seq_params: PackedSeqParams,
+    per_token: bool = False,
+) -> T:
+    packed = packed_seq_params if per_token else _with_bounds_on_the_host(packed_seq_params)
+    return original(self, output_tensor, labels, packed, per_token)
+
+
+@PATCH.wraps(f'{_DPO}.loss_func')
+def defer_the_metrics(
+    original: Original[T], self: Trainer, output_tensor: Tensor, *, labels: Tensor, packed_seq_params: PackedSeqParams
+) -> T:
+    token = _deferring.set(_of_this_step.get())
+    packed = packed_seq_params if replaced_in(self, 'get_logps') else _with_bounds_on_the_host(packed_seq_params)
+    try:
+        return original(self, output_tensor, labels=labels, packed_seq_params=packed)
+    finally:
+        _deferring.reset(token)
+
+
+@PATCH.wraps(f'{TRAINER}._all_reduce_metric')
+def keep_for_later(original: Original[Tensors], self: Trainer, metric: Tensors, *args: object, **named: object) -> Any:
+    if (pending := _deferring.get()) is None:
+        return original(self, metric, *args, **named)
+    pending.append(values := torch.stack(list(metric.values())).detach())
+    return dict(zip(metric, values, strict=True))  # views, which get the reduced values when the step ends
+
+
+@PATCH.wraps(f'{TRAINER}.train_step')
+def reduce_once(original: Original[T], self: Trainer, train_data_iterator: object) -> T:
+    if self.args.rlhf_type != 'dpo' or replaced_in(self, 'loss_func'):  # a plugin may use the reduced values at once
+        return original(self, train_data_iterator)
+    pending: list[Tensor] = []
+    token = _of_this_step.set(pending)
+    try:
+        result = original(self, train_data_iterator)
+    finally:
+        _of_this_step.reset(token)
+    if pending:
+        for own, reduced in zip(pending, self._all_reduce_metric(dict(enumerate(pending))).values(), strict=True):
+            own.copy_(reduced)
+    return result
