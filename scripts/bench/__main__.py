@@ -1,12 +1,13 @@
-"""python -m scripts.bench [head] [reference] [trainers] [overhead]"""
+"""python -m scripts.bench [head] [reference] [trainers] [overhead] [balance] [balance:SECTION] [costs]"""
 
 import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from scripts.bench import options, overhead, trainers
+from scripts.bench import balance, costs, options, overhead, trainers
 from scripts.bench.measuring import on_gpu
 
 PARTS = {
@@ -14,7 +15,10 @@ PARTS = {
     'reference': options.reference,
     'trainers': trainers.compare,
     'overhead': overhead.patches,
+    'balance': balance.compare,
+    'costs': costs.compare,
 }
+SECTIONS = {f'balance:{name}': partial(balance.compare, only=name) for name in balance.SECTIONS}
 
 
 def run(name: str) -> None:
@@ -24,12 +28,12 @@ def run(name: str) -> None:
     print(f'On {hardware}, torch {torch.__version__}')
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(MODELSCOPE_CACHE=folder, HF_DATASETS_CACHE=folder)
-        PARTS[name](Path(folder))
+        {**PARTS, **SECTIONS}[name](Path(folder))
 
 
 def main() -> None:
     names = sys.argv[1:] or list(PARTS)
-    if unknown := set(names) - PARTS.keys():
+    if unknown := set(names) - PARTS.keys() - SECTIONS.keys():
         sys.exit(f'There is no part {min(unknown)!r}. Usage: {__doc__}')
     if len(names) == 1:
         return run(names[0])

@@ -95,17 +95,46 @@ def measure_steps(skip: int = WARM_UP_STEPS, trim: bool = True, turns: Turns | N
     return result
 
 
+def measure_ranks(turns: Turns, skip: int) -> Callable[[], Measured]:
+    """For ranks with a core each and steps that differ: the mean step, until every rank has ended it, and the worst."""
+    import torch.distributed as dist
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    cores = sorted(os.sched_getaffinity(0))
+    if not on_gpu():
+        os.sched_setaffinity(0, [cores[int(os.environ['RANK']) % len(cores)]])
+    run, steps = BaseMegatronTrainer.run_train_step, []
+
+    def timed(*args: Any) -> Any:
+        dist.barrier()
+        start, more = time.perf_counter(), run(*args)
+        dist.barrier()
+        sizes = _memory_and_reset(trim=False)  # which waits for a GPU
+        steps.append((time.perf_counter() - start, *sizes))
+        turns.after_step(len(steps))
+        return more
+
+    def result() -> Measured:
+        seconds, resident, peak = zip(*steps[skip:], strict=True)
+        return Measured(statistics.mean(seconds), max(resident), max(peak))
+
+    BaseMegatronTrainer.run_train_step = timed
+    return result
+
+
 def never_save() -> None:
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     BaseMegatronTrainer.save_checkpoint = lambda self: None
 
 
-def start_megatron(flags: dict[str, Any], folder: Path, env: dict[str, str], setup: Any = measure_steps) -> Job:
+def start_megatron(
+    flags: dict[str, Any], folder: Path, env: dict[str, str], setup: Any = measure_steps, ranks: int = 1
+) -> Job:
     """With upstream's default loss, in bf16 on a GPU and in fp32 on a CPU."""
     flags = {**EXACT, **(BF16 if on_gpu() else FP32), 'cross_entropy_loss_fusion': None, 'lr': 1e-5, **flags}
     env = {**ON_GPU, **env} if on_gpu() else env
-    return Job(megatron_main, {**flags, 'output_dir': folder / 'out'}, setup, never_save, env=env)
+    return Job(megatron_main, {**flags, 'output_dir': folder / 'out'}, setup, never_save, env=env, ranks=ranks)
 
 
 def result_of(job: Job) -> Measured:

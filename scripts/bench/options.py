@@ -14,10 +14,12 @@ VOCABULARY, ROW_TOKENS, ROWS = 248_320, 512, 8
 TEMPLATE_TOKENS, ANSWER_END_TOKENS = 21, 2  # of chatml, at one token a byte
 
 
-def _row(rng: random.Random, question: int, answer: int) -> dict[str, object]:
-    def text(length: int) -> str:
-        return ''.join(rng.choices(string.ascii_lowercase, k=length))
+def letters(rng: random.Random, count: int) -> str:
+    return ''.join(rng.choices(string.ascii_lowercase, k=count))
 
+
+def _row(rng: random.Random, question: int, answer: int) -> dict[str, object]:
+    text = partial(letters, rng)
     turns = [{'role': 'user', 'content': text(question)}, {'role': 'assistant', 'content': text(answer)}]
     return {'messages': turns, 'rejected_response': text(answer)}
 

@@ -1,6 +1,7 @@
 """Every SWIFT_GUARD_* variable. docs/settings.md is generated from this file."""
 
 import difflib
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -70,6 +71,7 @@ def device_bytes(text: str) -> int:
     return int(float(size[1]) * 2**30)
 
 
+@functools.cache
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.lower().replace(',', ' ').split())
 

@@ -1,11 +1,13 @@
 """Where balancing cannot apply, and where its results differ from stock's."""
 
+from types import SimpleNamespace
+
 from swift_guard.upstream import Arguments, Config, Trainer, mcore_bridge
 
 _ACROSS_PAIRS = ('aot', 'aot_unpaired', 'bco_pair', 'sft')
 
 
-def obstacle(args: Arguments, config: Config) -> str | None:
+def obstacle(args: Arguments | SimpleNamespace, config: Config) -> str | None:
     reasons = {
         'it is implemented for SFT, pre-training and DPO': args.rlhf_type not in (None, 'dpo')
         or args.task_type != 'causal_lm',

@@ -20,7 +20,8 @@ class StockOrder:
 
     def _rows(self, epoch: int, **as_if: int) -> Iterator[int]:
         sampler = copy.copy(self._sampler)
-        vars(sampler).update(as_if, consumed_samples=epoch * self._rounds_an_epoch * self._ranks * self._size)
+        consumed = epoch * self._rounds_an_epoch * self._ranks * self._size
+        vars(sampler).update(as_if, epoch=epoch, consumed_samples=consumed)
         return itertools.chain.from_iterable(sampler)
 
     def _draw(self, epoch: int) -> Array:
@@ -39,9 +40,10 @@ class StockOrder:
 
     def _round(self, number: int) -> Array:
         epoch, within = divmod(number, self._rounds_an_epoch)
-        if within or not epoch:
+        if within or not epoch or (self._rounds_an_epoch == 1 and epoch % 2 == 0):
             return self._epoch(epoch)[within]
         # A rank whose leftover rows fill a micro-batch runs it, in place of its first one of the next epoch.
+        # If that epoch has no other, the rank passes over it, and over what it leaves.
         leftover = self._epoch(epoch - 1)[-1]
         return np.where((leftover >= 0).all(1, keepdims=True), leftover, self._epoch(epoch)[0])
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from swift_guard.arithmetic import Arithmetic
@@ -34,7 +35,7 @@ class Layout:
     padded: bool = False
 
     @classmethod
-    def of(cls, args: Arguments, has_experts: bool) -> 'Layout':
+    def of(cls, args: Arguments | SimpleNamespace, has_experts: bool) -> 'Layout':
         ranks, stages = args.data_parallel_size, args.pipeline_model_parallel_size
         shards = args.tensor_model_parallel_size * args.context_parallel_size
         sharing = args.expert_model_parallel_size * (args.expert_tensor_parallel_size or 1) if has_experts else 1

@@ -8,7 +8,7 @@ from swift_guard.log import spans
 from swift_guard.preflight.job import as_flags
 from swift_guard.upstream import Json
 
-_BAR_WIDTH = 60
+_BAR_WIDTH, _WORTH_BALANCING = 60, 1.05
 _PARTS = ('weights', 'gradients', 'optimizer', 'activations', 'logits', 'reference')
 _MARKS = {**{part: part[0].upper() for part in _PARTS}, 'runtime': '+'}
 
@@ -55,6 +55,9 @@ def _show_memory(report: Json) -> None:
     show_findings(report)
     for suggestion in report['suggestions']:
         say('hint', f'{suggestion["variable"]} would save {_gib(suggestion["saves"])} GiB.')
+    if (balance := report['balance']) and (balance['on'] or balance['speedup'] >= _WORTH_BALANCING):
+        subject = 'Balancing makes' if balance['on'] else f'{settings.BALANCE.name}=1 would make'
+        say('hint', f'{subject} the forward and backward passes about {balance["speedup"]} times as fast (modelled).')
     for other in report['needless'][-1:]:
         say('hint', f'It fits, and would be faster, {as_flags(other["flags"])} ({_gib(other["peak"])} GiB).')
     need = f'Samples of {report["planned_length"]:,} tokens need about {_gib(peak)} of {_gib(device["bytes"])} GiB'

@@ -79,7 +79,10 @@ class Versions:
         return f'{self.distribution}>={self.first}' + (f',<{self.below}' if self.below else '')
 
     def match(self) -> bool:
-        version = installed_version(self.distribution)
+        return self._admits(installed_version(self.distribution))
+
+    @cache  # noqa: B019  # asked at every call of a wrapper
+    def _admits(self, version: str | None) -> bool:
         too_new = version and self.below and release(version) >= release(self.below)
         return version is not None and release(self.first) <= release(version) and not too_new
 

@@ -41,6 +41,7 @@ CHECKING = Hooks(
         TRAINER: '_prepare_batch',
         'swift.dataset': 'load_dataset',
         'swift.megatron.callbacks.base': 'MegatronCallback',
+        'swift.megatron.trainers.batch_sampler': 'MegatronPretrainingRandomSampler',
         'swift.megatron.model': 'get_mcore_model',
         'swift.megatron.model.utils': 'get_mcore_model_config',
         'swift.pipelines.utils': 'get_cached_dataset',

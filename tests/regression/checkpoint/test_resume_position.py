@@ -1,6 +1,6 @@
 import pytest
 
-from tests.harness import long
+from tests.harness import datasets, long
 from tests.harness.training import resume_flags, train, without
 
 OFF = without('resume-position')
@@ -37,3 +37,13 @@ def test_safetensors_keep_the_step_the_rows_and_the_rate(sft, resumable, tmp_pat
     patched = train(resume, tmp_path / 'patched')
     assert patched.metric('learning_rate') == unbroken.metric('learning_rate')[2:]
     assert patched.losses[0] == pytest.approx(unbroken.losses[2], rel=1e-5)
+
+
+@pytest.mark.long
+def test_a_row_that_an_epoch_left_over_is_not_skipped(resumable, tmp_path):
+    dataset = datasets.write_jsonl(tmp_path / 'rows.jsonl', datasets.chat_rows(9))
+    flags = {**resumable, 'dataset': dataset, 'micro_batch_size': 1}
+    unbroken = train(flags, tmp_path / 'unbroken', ranks=2)
+    resume = resume_flags(flags, unbroken.checkpoint(2))
+    assert train(resume, tmp_path / 'stock', ranks=2, env=OFF).losses[0] != pytest.approx(unbroken.losses[2], rel=1e-4)
+    assert train(resume, tmp_path / 'patched', ranks=2).losses == unbroken.losses[2:]

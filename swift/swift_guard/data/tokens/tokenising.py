@@ -34,7 +34,9 @@ class _Work:
 
         table = self.dataset.with_format('arrow')[start : start + self.batch_rows]
         features = self.dataset.features  # a copy at each use
-        rows = [features.decode_example(row) for row in table.to_pylist()]
+        rows = table.to_pylist()
+        if any(features._column_requires_decoding.values()):
+            rows = list(map(features.decode_example, rows))
         skip_media = self.lazy and not self.measures_media
         results = encoder.encode_batch(self.template, list(map(encoder.cleaned, rows)), skip_media, self.shortcuts)
         findings, kept = [], []
@@ -94,6 +96,13 @@ def _tables(work: _Work, processes: int, findings: Findings) -> Generator[Table,
 def is_plain(dataset: Dataset) -> bool:
     """A custom loader may give a stream, or rows that are transformed as they are read."""
     return isinstance(dataset, datasets.Dataset) and dataset.format['type'] is None
+
+
+def longest_of_each_row(dataset: Dataset) -> list[int] | None:
+    """None unless `tokenised` made it."""
+    if not is_plain(dataset) or TOKENS not in dataset.column_names or dataset._indices is not None:
+        return None
+    return list(map(max, dataset.data.column('lengths').to_pylist()))
 
 
 def without_places(dataset: Dataset) -> Dataset:

@@ -1,15 +1,17 @@
+from collections.abc import Iterator
 from typing import Any
 
 from swift_guard.log import logger
 from swift_guard.patching import Patch
 from swift_guard.upstream import TRAINER, Original, Trainer
 
+_SAMPLER = 'swift.megatron.trainers.batch_sampler:MegatronPretrainingRandomSampler'
 PATCH = Patch(
     fault='A resume starts a stream from its beginning. Without optimizer state it starts the schedule again too, and '
-    'from an adapter on an mcore model, the whole run.',
+    'from an adapter on an mcore model, the whole run. At the end of an epoch it skips the rows that were left over.',
     report='https://github.com/modelscope/ms-swift/issues/4505',
     retire_when='ms-swift restores the step, the schedule and the place in a stream from every checkpoint.',
-    fault_in={TRAINER: '_load_checkpoint _prepare_dataloader'},
+    fault_in={TRAINER: '_load_checkpoint _prepare_dataloader', _SAMPLER: '__iter__'},
     needs={TRAINER: '_load_iteration'},
 )
 
@@ -38,3 +40,14 @@ def skip_what_was_streamed(original: Original[Any], self: Trainer, *others: obje
         for _ in range(rows * args.num_microbatches // args.global_batch_size):
             next(batches)
     return batches, validation
+
+
+@PATCH.wraps(f'{_SAMPLER}.__iter__')
+def finish_the_epoch(original: Original[Iterator[list[int]]], self: Any) -> Iterator[list[int]]:
+    """A rank whose leftover rows fill a micro-batch runs it after an epoch, in place of its first of the next."""
+    at_once, epoch = self.micro_batch_times_data_parallel_size, self.total_samples - self.last_batch_size
+    resumed = not hasattr(self, 'epoch') and self.consumed_samples
+    if resumed and self.last_batch_size and epoch > at_once and self.consumed_samples % epoch == 0:
+        self.consumed_samples -= at_once
+        yield from list(original(self))[1:]
+    yield from original(self)

@@ -68,11 +68,30 @@ def _splitting_only_if_needed(split: Callable[..., object]) -> Callable[..., obj
     """Upstream builds and runs a regular expression for media tags on every piece of every row."""
 
     def parts(text: object, delimiters: list[str], **options: object) -> object:
-        if options or not text or type(text) is not str or any(delimiter in text for delimiter in delimiters):
+        if options or not text or type(text) is not str or any(map(text.__contains__, delimiters)):
             return split(text, delimiters, **options)
         return [{'key': '', 'content': text}]
 
     return parts
+
+
+def _only_at_suffixes(unmask: Callable[..., None]) -> Callable[..., None]:
+    """Upstream walks every label in Python for a masked suffix that follows an answer. It is shown those places."""
+
+    def at_each(input_ids: list[int], labels: list[int], loss_scale: list[float] | None, suffix: list[int]) -> None:
+        place, places = -1, []
+        for _ in range(input_ids.count(suffix[0]) if suffix else 0):
+            place = input_ids.index(suffix[0], place + 1)
+            if place and labels[place] < 0 <= labels[place - 1]:
+                places.append(slice(place - 1, place + len(suffix)))
+        for near in places:
+            own_labels, own_scale = labels[near], loss_scale and loss_scale[near]
+            unmask(input_ids[near], own_labels, own_scale, suffix)
+            labels[near] = own_labels
+            if loss_scale and own_scale:
+                loss_scale[near] = own_scale
+
+    return at_each
 
 
 @contextmanager
@@ -83,6 +102,8 @@ def taken(template: Template) -> Iterator[None]:
         for module in (base, template_inputs):
             stack.enter_context(swapped(module, deepcopy=_copy))
         stack.enter_context(swapped(base, split_str_parts_by=_splitting_only_if_needed(base.split_str_parts_by)))
+        if template._add_dynamic_eos is base.Template._add_dynamic_eos:
+            stack.enter_context(swapped(template, _add_dynamic_eos=_only_at_suffixes(template._add_dynamic_eos)))
         if (backend := _plain_backend(template)) is not None:
             stack.enter_context(swapped(template, _tokenize=_remembering(_directly(backend, template._tokenize))))
             stack.enter_context(swapped(template.tokenizer, encode=_remembering(template.tokenizer.encode)))

@@ -1,4 +1,5 @@
 from functools import partial
+from types import SimpleNamespace
 
 from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
@@ -17,7 +18,7 @@ PATCH = Patch(
     swaps={
         PIPELINE: '_encode_dataset',
         'swift.pipelines.train.sft': 'LazyLLMDataset',
-        'swift.template:Template': 'model _tokenize',
+        'swift.template:Template': 'model _tokenize _add_dynamic_eos',
         'swift.template.base': 'deepcopy split_str_parts_by',
         'swift.template.template_inputs': 'deepcopy',
         'transformers:PreTrainedTokenizerBase': 'encode?',
@@ -27,6 +28,7 @@ PATCH = Patch(
         'swift.dataset': 'LazyLLMDataset',
         'swift.template:Template': '_agent_template',
         'datasets:Dataset': '_indices',
+        'datasets:Features': '_column_requires_decoding',
     },
 )
 
@@ -102,3 +104,12 @@ def fetch_the_stored_tokens(original: Original[T], self: Pipeline, datasets: lis
 
     with swapped(swift.pipelines.train.sft, LazyLLMDataset=partial(StoredTokens, template=self.template)):
         return original(self, datasets)
+
+
+@PATCH.wraps(f'{PIPELINE}._stat_dataset')
+def read_the_lengths_at_once(original: Original[T], dataset: Dataset) -> T:
+    """Upstream iterates over the column, which `datasets` does row by row."""
+    from swift_guard.data.tokens.tokenising import longest_of_each_row
+
+    lengths = longest_of_each_row(getattr(dataset, 'dataset', None))
+    return original(dataset if lengths is None else SimpleNamespace(packed_length=lengths))

@@ -73,7 +73,7 @@ def _other_code(trainer: Trainer, sampler: object) -> str | None:
 def _start(trainer: Trainer, dataset: Dataset, sampler: object) -> BalancedRun | None:
     rows = stored_lengths.agreed(dataset, trainer.args, _other_code(trainer, sampler) or limits.of_the_model(trainer))
     if isinstance(rows, str):
-        _decline(rows)
+        _decline(trainer, rows)
         return None
     run = BalancedRun(trainer, rows, sampler)
     if is_rank_zero():
@@ -83,7 +83,8 @@ def _start(trainer: Trainer, dataset: Dataset, sampler: object) -> BalancedRun |
     return run
 
 
-def _decline(reason: str) -> None:
+def _decline(trainer: Trainer, reason: str) -> None:
+    trainer.swift_guard_not_balanced = reason
     if is_rank_zero():
         warn_once(f'{settings.BALANCE.name} has no effect: {reason}.')
 
@@ -93,7 +94,7 @@ def load_by_the_plan(
     original: Original[T], self: Trainer, train_dataset: Dataset, *others: object, **options: object
 ) -> T:
     if PATCH.turned_on() and (reason := limits.obstacle(self.args, self.config)):
-        _decline(reason)
+        _decline(self, reason)
     if not PATCH.turned_on() or reason:
         return original(self, train_dataset, *others, **options)
     create: Original[Any] = self._create_dataloader

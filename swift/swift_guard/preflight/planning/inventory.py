@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+from swift_guard import arithmetic
 from swift_guard.checkpoint.space import share_of_a_checkpoint
 from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, torch
 
@@ -33,6 +34,7 @@ class Stage:
     config: SimpleNamespace  # the plain values of Megatron's config, and of the resolved flags
     args: SimpleNamespace
     idle_flags: list[str]  # a warning for each
+    arithmetic: arithmetic.Arithmetic
 
 
 def _language_model(model: Model) -> Model:
@@ -132,4 +134,5 @@ def take(trainer: Trainer, args: Arguments, idle_flags: list[str]) -> Stage:
         config=config,
         args=flags,
         idle_flags=idle_flags,
+        arithmetic=arithmetic.of(trainer.config),
     )

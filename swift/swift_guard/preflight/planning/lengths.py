@@ -1,7 +1,7 @@
 """How many rows a job's local data has, and how long they are."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from swift_guard.preflight import counting, forks
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.planning import traps
 from swift_guard.preflight.sandbox import Sandbox
-from swift_guard.upstream import Dataset, Template, np
+from swift_guard.upstream import Dataset, Json, Template, np
 
 MAX_BYTES, SAMPLED_ROWS, LARGEST_ROWS, SECONDS = 2 << 30, 4000, 50, 60
 
@@ -26,6 +26,11 @@ class Lengths:
     dropped: int = 0
     exact: bool = True  # else from a sample
     media: bool = False
+    sample: list[list[int]] = field(default_factory=list)  # each one's sequences
+    weights: list[float] = field(default_factory=list)  # the rows that each stands for
+
+    def summary(self) -> Json:
+        return {name: value for name, value in vars(self).items() if not isinstance(value, list)}
 
     def add(self, other: 'Lengths') -> None:
         self.rows, self.tokens, self.dropped = (
@@ -35,20 +40,22 @@ class Lengths:
         )
         self.longest, self.exact = max(self.longest, other.longest), self.exact and other.exact
         self.media |= other.media
+        self.sample += other.sample
+        self.weights += other.weights
 
 
 def _has_media(rows: Dataset) -> bool:
     return any(rows.data.column(name).null_count < rows.data.num_rows for name in MEDIA if name in rows.column_names)
 
 
-def _encoded(template: Template, rows: Dataset, index: int) -> list[tuple[int, int]]:
-    """The tokens and the longest sequence of each sample that the row gives: none if it is dropped, or several."""
+def _encoded(template: Template, rows: Dataset, index: int) -> list[tuple[int, list[int]]]:
+    """The tokens and the sequences' lengths of each sample that the row gives: none if it is dropped, or several."""
     try:
         encoded = template.encode(cleaned(rows[index]), return_length=True)
     except Exception:
         return []
     samples = encoded if isinstance(encoded, list) else [encoded]
-    return [(counting.tokens_of(sample)[0], int(np.max(sample['lengths']))) for sample in samples]
+    return [(counting.tokens_of(sample)[0], sample['lengths']) for sample in samples]
 
 
 def _largest(rows: Dataset) -> list[int]:
@@ -65,21 +72,22 @@ def _of_rows(rows: Dataset, template: Template) -> Lengths:
         if deadline.passed():
             break
     samples, scale = [sample for row in seen for sample in row], len(rows) / max(1, len(seen))
-    longest = max((length for _, length in samples), default=0)
+    longest = max((max(lengths) for _, lengths in samples), default=0)
     if not (exact := len(seen) == len(rows)):
         largest = [_encoded(template, rows, index) for index in _largest(rows)]
         # Where the largest are dropped, others come close to the limit.
-        longest = max(longest, *(max((length for _, length in row), default=template.max_length) for row in largest))
+        longest = max(longest, *(max((max(each) for _, each in row), default=template.max_length) for row in largest))
     tokens, dropped = sum(count for count, _ in samples), sum(not row for row in seen)
-    return Lengths(
-        round(len(samples) * scale), round(tokens * scale), longest, round(dropped * scale), exact, _has_media(rows)
-    )
+    counts = round(len(samples) * scale), round(tokens * scale), longest, round(dropped * scale)
+    return Lengths(*counts, exact, _has_media(rows), [lengths for _, lengths in samples], [scale] * len(samples))
 
 
 def _of_a_cached_dataset(rows: Dataset) -> Lengths:
     lengths = [np.atleast_1d(each) for each in rows['lengths']]
     tokens, longest = int(sum(map(np.sum, lengths))), int(max(map(np.max, lengths), default=0))
-    return Lengths(len(lengths), tokens, longest, media=_has_media(rows))
+    sample = [each.tolist() for each in lengths[:: -(-len(lengths) // SAMPLED_ROWS) or 1]]
+    weights = [len(lengths) / len(sample) for _ in sample]
+    return Lengths(len(lengths), tokens, longest, media=_has_media(rows), sample=sample, weights=weights)
 
 
 def _read(job: Job, sandbox: Sandbox) -> Lengths:

@@ -3,13 +3,16 @@
 import math
 import os
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from swift_guard import settings
+from swift_guard.balance import limits
 from swift_guard.patching.versions import installed_version
+from swift_guard.preflight import forks
 from swift_guard.preflight.checks import NotChecked
 from swift_guard.preflight.forks import Failure
 from swift_guard.preflight.job import Job, as_flags
-from swift_guard.preflight.planning import dry_run, fitting, lengths, memory, nearest, traps
+from swift_guard.preflight.planning import balancing, dry_run, fitting, lengths, memory, nearest, traps
 from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_the_portable_backend
 from swift_guard.upstream import Json
@@ -94,6 +97,8 @@ def check(given: Job, sandbox: Sandbox, *, reading: bool = False) -> Checked:
         fixed = fixed.changed(**remedies[0])
     stages = [] if isinstance(outcome, Failure) else outcome
     warnings += stages[0].idle_flags if stages else []
+    if stages and settings.BALANCE.get() and (reason := limits.obstacle(stages[0].args, stages[0].config)):
+        warnings.append(f'{settings.BALANCE.name} has no effect: {reason}.')
     return Checked(job, [] if faults else stages, faults, warnings, data)
 
 
@@ -104,6 +109,15 @@ def _suggestions(stages: list[Stage], own: fitting.Options) -> list[Json]:
             variable = next(each for each in other.variables() if each not in own.variables())
             suggestions.append({'variable': variable, 'saves': saved})
     return suggestions
+
+
+def _balance(checked: Checked, sandbox: Sandbox) -> Json | None:
+    stage, data = checked.stages[0], checked.data
+    a_round = stage.args.micro_batch_size * stage.args.data_parallel_size
+    if not data or data.rows < a_round or limits.obstacle(stage.args, stage.config):
+        return None
+    speedup = forks.call(partial(balancing.speedup, stage, data), sandbox.log)
+    return {'on': settings.BALANCE.get(), 'speedup': round(speedup, 2)}
 
 
 def _stage_report(stage: Stage, index: int, options: fitting.Options) -> Json:
@@ -163,6 +177,9 @@ def make(given: Job, device: str, sandbox: Sandbox) -> Json:
     needless = fitting.needless(job, stages, options, comfortable, sandbox) if longest >= length else []
     checkpoint = int(sum(stage.checkpoint for stage in stages) * job.world_size / len(stages))
     run = _run(checked, checkpoint)
+    at_once = memory.tokens_in_a_micro_batch(stages[0].args) * stages[0].args.context_parallel_size
+    if settings.BALANCE.get() and settings.BALANCE_TOKENS.get() > at_once:
+        checked.warnings.append(f'{settings.BALANCE_TOKENS.name} allows larger micro-batches than this estimate has.')
     if comfortable < fitting.peak_of(stages, options) <= capacity:
         checked.warnings.append('Little memory is left, and the estimate can be a tenth too low.')
     return {
@@ -170,7 +187,7 @@ def make(given: Job, device: str, sandbox: Sandbox) -> Json:
         'ok': longest >= must_fit,
         'max_length': limit,
         'planned_length': length,
-        'data': checked.data and vars(checked.data),
+        'data': checked.data and checked.data.summary(),
         **run,
         'longest_that_fits': longest,
         'layout': job.layout(),
@@ -183,4 +200,5 @@ def make(given: Job, device: str, sandbox: Sandbox) -> Json:
         'needless': [{'flags': each.flags, 'peak': each.peak} for each in needless],
         'suggestions': _suggestions(stages, options),
         'alternatives': [vars(each) for each in others],
+        'balance': _balance(checked, sandbox),
     }

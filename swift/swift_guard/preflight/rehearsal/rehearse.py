@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
-from swift_guard import SwiftGuardError
+from swift_guard import SwiftGuardError, settings
 from swift_guard.portable.support import REFUSAL
 from swift_guard.preflight.checks import Check, NotChecked, attempted, passed
 from swift_guard.preflight.job import Job
@@ -23,9 +23,10 @@ def _compare(small: miniature.Miniature, ranks: Ranks) -> list[Check]:
     observe = partial(step.observe, routes=ranks.sandbox.folder / 'routes.npy')
     reference, seen = (
         ranks.run(jobs.reference, observe)[0],
-        ranks.run(jobs.together, partial(observe, within=TOLERANCE))[0],
+        ranks.run(jobs.together, partial(observe, within=TOLERANCE, balanced=jobs.balanced))[0],
     )
-    return [agreement.check('layout', 'one rank in fp32', seen, reference, agreement.Tolerances(TOLERANCE))]
+    layout = agreement.check('layout', 'one rank in fp32', seen, reference, agreement.Tolerances(TOLERANCE))
+    return [layout, step.balance_check(seen, layout)] if jobs.balanced else [layout]
 
 
 def _require_a_fair_failure(failure: Check, job: Job, ranks: Ranks) -> None:
@@ -53,7 +54,7 @@ def perform(given: Job, max_ranks: int | None, sandbox: Sandbox, tell: Callable[
     checks = list(attempted('train', partial(training.checks, job, ranks, sandbox.folder)))
     if checks[0].status == 'fault':
         _require_a_fair_failure(checks[0], job, ranks)
-    elif job.world_size > 1:
+    elif job.world_size > 1 or settings.BALANCE.get():
         tell(f'Comparing on {job.world_size} CPU ranks...')
         checks += attempted('layout', partial(_compare, small, ranks))
     return {

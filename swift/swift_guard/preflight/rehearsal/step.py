@@ -1,13 +1,16 @@
 """One step of a job, made so that every layout must compute the same, and what a rank sees of it."""
 
+import os
 import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from swift_guard import settings
 from swift_guard.cluster.barrier import gathered
 from swift_guard.patching import swapped
+from swift_guard.preflight.checks import Check
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.rehearsal import gradients, routing, sample, watching
 from swift_guard.preflight.rehearsal.miniature import Miniature
@@ -47,6 +50,7 @@ class Step:
     together: Job
     alone: Job  # the same step on one rank
     reference: Job  # and there in fp32, with the portable kernels and a plain optimizer
+    balanced: bool  # whether `together` is to be
 
 
 def _ignores_grouping(job: Job) -> bool:
@@ -62,6 +66,7 @@ def _ignores_grouping(job: Job) -> bool:
 
 def make(miniature: Miniature, folder: Path) -> Step:
     job = miniature.job
+    balanced = settings.BALANCE.get() and not (job['packing'] or job['streaming'])
     micro = 1 if not _ignores_grouping(job) else 2 if job['packing'] else job['micro_batch_size']
     replicas, rows = job.data_parallel_size, job.micro_batches * job.data_parallel_size * micro
     # Embeddings take their negatives from all replicas. Other rows can repeat, so that one rank has few to run.
@@ -78,7 +83,7 @@ def make(miniature: Miniature, folder: Path) -> Step:
     plain = for_the_portable_backend(in_fp32(alone))[0].changed(
         **dict.fromkeys(_PLAIN_OPTIMIZER), attention_backend='auto'
     )
-    return Step(job, alone, plain)
+    return Step(job, alone, plain, balanced)
 
 
 def sketches(tensors: Tensors) -> dict[str, list[float]]:
@@ -97,8 +102,12 @@ def observe(
     routes: Path,
     within: float | None = None,
     then: Callable[[Trainer, list[Row], Tensors], Json] | None = None,
+    balanced: bool = False,
 ) -> Json:
     """It records the `routes`, or repeats them `within` that error. `then` gets the step's rows and gradients."""
+    # The rows are cut to much the same length, so only more room makes another deal than stock's pay.
+    room = 4 * pipeline.args.micro_batch_size * pipeline.args.max_length
+    os.environ.update({settings.BALANCE.name: str(int(balanced)), settings.BALANCE_TOKENS.name: str(room)})
 
     def watch(trainer: Trainer, train: watching.Train) -> Json:
         save_routes = routing.record(trainer, routes) if within is None else None
@@ -107,6 +116,7 @@ def observe(
         watching.lower_the_loss_scale(trainer)
         collate, optimize, own = trainer.data_collator, trainer.optimizer.step, {}
         rows: list[Row] = []
+        counts = [trainer.args.num_microbatches]
         scale, before = float(trainer.optimizer.get_loss_scale()), gradients.weights(trainer)
 
         def keep_rows(batch: list[Row]) -> object:
@@ -114,6 +124,7 @@ def observe(
             return collate(batch)
 
         def keep_gradients() -> object:
+            counts.append(trainer.args.num_microbatches)
             if not trainer.args.use_megatron_fsdp:  # which keeps only shards. Its updates show them as well
                 own.update(gradients.of(trainer))
             return optimize()
@@ -126,6 +137,7 @@ def observe(
         if save_routes:
             save_routes()
         seen: Json = {name: watching.series(logged, name)[0] for name in ('loss', 'grad_norm')}
+        seen.update(micro_batches=counts, not_balanced=getattr(trainer, 'swift_guard_not_balanced', None))
         updates = {name: weight - before[name] for name, weight in gradients.weights(trainer).items()}
         whole: Tensors = {}
         if not trainer.args.use_megatron_fsdp:
@@ -141,3 +153,14 @@ def observe(
         return seen
 
     return watching.run(pipeline, watch)
+
+
+def balance_check(seen: Json, layout: Check) -> Check:
+    """`layout` compared the balanced step with one that was not."""
+    usual, dealt = seen['micro_batches'][:2]
+    if seen['not_balanced']:
+        return Check('balance', 'warning', f'it has no effect: {seen["not_balanced"]}')
+    if layout.status != 'ok':
+        return Check('balance', 'warning', f'the step that differs was balanced. Try without {settings.BALANCE.name}')
+    counts = f'{dealt} micro-batches a rank, where stock has {usual}'
+    return Check('balance', 'ok', f'that step was balanced ({counts}), and the one on one rank was not')

@@ -88,8 +88,11 @@ def _compare(small: miniature.Miniature, nodes: cluster.Cluster, folder: Path, r
     if small.job.world_size > 1:
         alone = judged('kernels', nodes.run_on_each_node(jobs.alone, observe))
         yield from (Check(**each) for each in nodes.decide([identity.node_name(), alone], _by_outcome))
-    seen = nodes.run(jobs.together.changed(output_dir=str(folder / 'step')), observe)[0]
-    yield Check(**nodes.of_node_0(partial(judged, 'layout', seen)))
+    together = jobs.together.changed(output_dir=str(folder / 'step'))
+    seen = nodes.run(together, partial(observe, balanced=jobs.balanced))[0]
+    yield (layout := Check(**nodes.of_node_0(partial(judged, 'layout', seen))))
+    if jobs.balanced:
+        yield step.balance_check(seen, layout)
 
 
 class Verification:

@@ -1,0 +1,42 @@
+import copy
+
+from tests.harness.training import train, without
+
+
+def count_waits():
+    """Reads of a boundary that was sent to the device, and all-reduces of the metrics."""
+    import torch
+    import torch.distributed as dist
+    from swift.megatron.trainers import MegatronDPOTrainer
+
+    all_reduce, waits = dist.all_reduce, {'reads': 0, 'reductions': 0}
+
+    class OnTheDevice(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            waits['reads'] += function is torch.Tensor.__index__
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def forward_step(self, *args, step=MegatronDPOTrainer.forward_step):
+        output, loss = step(self, *args)
+        packed = loss.keywords['packed_seq_params']
+        loss.keywords['packed_seq_params'] = own = copy.copy(packed)
+        own.cu_seqlens_q = packed.cu_seqlens_q.as_subclass(OnTheDevice)
+        return output, loss
+
+    def counted(tensor, *args, **kwargs):
+        waits['reductions'] += tensor.shape[-1:] == (8,)  # the metrics
+        return all_reduce(tensor, *args, **kwargs)
+
+    MegatronDPOTrainer.forward_step, dist.all_reduce = forward_step, counted
+    return lambda: waits
+
+
+def test_the_same_bits_without_waiting(dpo, tmp_path):
+    flags = {**dpo, 'rpo_alpha': 0.5, 'global_batch_size': 12, 'train_iters': 2}
+    stock = train(flags, tmp_path / 'stock', count_waits, ranks=2, env=without('dpo-syncs'))
+    patched = train(flags, tmp_path / 'patched', count_waits, ranks=2)
+    for name in ('loss', 'grad_norm', 'nll_loss', 'rewards/margins', 'logps/chosen'):
+        assert patched.metric(name) == stock.metric(name)
+    assert stock.job.results[0]['reads'] >= 8 * 12
+    assert (stock.job.results[0]['reductions'], patched.job.results[0]) == (6, {'reads': 0, 'reductions': 2})
