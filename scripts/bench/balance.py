@@ -20,13 +20,14 @@ from tests.harness import datasets
 from tests.harness.ranks import in_process
 from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, as_stock
 
-SIGMA, MAX_LENGTH, STEPS = 0.9, 2048, 13
+SIGMA, MAX_LENGTH = 0.9, 2048
 PACKING = {'packing': True, 'padding_free': True, 'micro_batch_size': 1, 'dataloader_multiprocessing_context': 'fork'}
 
 
 @dataclass
 class Case:
     name: str
+    steps: int  # the first is not timed
     flags: dict[str, Any]
 
     @property
@@ -35,11 +36,11 @@ class Case:
 
 
 CASES = {
-    'dpo': Case('DPO on DP 2', {'rlhf_type': 'dpo', 'micro_batch_size': 1, 'global_batch_size': 16}),
+    'dpo': Case('DPO on DP 2', 25, {'rlhf_type': 'dpo', 'micro_batch_size': 1, 'global_batch_size': 16}),
     'pipeline': Case(
-        'SFT on PP 2', {'pipeline_model_parallel_size': 2, 'micro_batch_size': 1, 'global_batch_size': 64}
+        'SFT on PP 2', 9, {'pipeline_model_parallel_size': 2, 'micro_batch_size': 1, 'global_batch_size': 64}
     ),
-    'padded': Case('Padded SFT on DP 2', {'padding_free': False, 'micro_batch_size': 4, 'global_batch_size': 64}),
+    'padded': Case('Padded SFT on DP 2', 6, {'padding_free': False, 'micro_batch_size': 4, 'global_batch_size': 64}),
 }
 
 
@@ -96,7 +97,7 @@ def _ranks() -> int:
 def _compare(case: Case, folder: Path) -> None:
     width, layers = (2048, 8) if on_gpu() else (256, 4)
     model, batch = in_process(save_random_model, folder / 'model', body(width, layers)), case.flags['global_batch_size']
-    steps = 1 + (STEPS - 1) * 64 // batch // (1 + case.pairs)
+    steps = case.steps
     lengths, rng = _lengths(steps * batch, 1 + case.pairs, 250, 32), random.Random(0)
     timed = lengths[batch:]
     even = [[_length_of_the_same_cost(timed, _arithmetic(width, layers))] * (1 + case.pairs)] * len(lengths)

@@ -70,7 +70,7 @@ class Bench:
     def _job_flags(self, model, method, tuner):
         flags, folder = {**TRAINING, **self._tiny(FAMILIES[model])}, self._new_folder()
         rows = _rows(folder, with_images=model.startswith('hybrid'))
-        rows = datasets.with_ragged_answers(rows) if self._ragged else rows
+        rows = datasets.with_ragged_answers(rows, seed=1) if self._ragged else rows
         if model.startswith('hybrid'):
             flags['external_plugins'] = ROOT / 'tests/harness/vision_plugin.py'
         if method == 'dpo':
@@ -118,9 +118,17 @@ class Bench:
         }
 
     def was_dealt_anew(self, configuration, env):
-        size, deals = self.flags(configuration)['micro_batch_size'], self.outcome(configuration, PORTABLE, *env.items())
-        sequences = size * (2 if configuration.method == 'dpo' else 1)
-        return any(len(batch) != sequences for step in deals['deals'] for rank in step for batch in rank)
+        """Whether some micro-batch of the first step has other rows than any of stock's."""
+
+        def rows(outcome):
+            batches = (batch for rank in outcome['deals'][0] for batch in rank)
+            return [batch[: len(batch) // 2] if configuration.method == 'dpo' else batch for batch in batches]
+
+        in_order = list(itertools.chain(*rows(self.outcome(configuration.on_one_rank, PORTABLE))))
+        at_once, ranks = self.flags(configuration)['micro_batch_size'] * configuration.dp, configuration.dp
+        rounds = (in_order[start : start + at_once] for start in range(0, len(in_order), at_once))
+        stock = [each[rank::ranks] for each in rounds for rank in range(ranks)]
+        return any(batch not in stock for batch in rows(self.outcome(configuration, PORTABLE, *env.items())))
 
     def differences(self, configuration, env=None, kernels=PORTABLE):
         """Quantity -> (relative error, where). `env` and `kernels` do not reach the runs compared with."""
