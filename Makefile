@@ -9,7 +9,7 @@ QUICK := device/test_device_placement.py data/test_dataset_once.py attention/tes
 	attention/test_varlen_check.py
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-quick test-previous test-variants test-py312 matrix soak bench bench-preflight compare-memory audio architectures test-preflight test-verify bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
+.PHONY: install demo demo-dpo test test-quick test-previous test-variants test-slow-ranks test-py312 matrix soak bench bench-preflight compare-memory audio architectures test-preflight test-verify bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
 
 install: $(INSTALLED)
 
@@ -45,8 +45,12 @@ test-previous: install
 
 # The cases that `make test` samples: each loss type, resume, signal and broken kernel.
 test-variants: install
-	$(BIN)/python -m pytest -m long -n 2 tests/data/test_leader_faults.py \
+	$(BIN)/python -m pytest -m long -n 2 tests/data/test_leader_faults.py --ignore tests/regression/pace/test_slow_ranks.py \
 		$(addprefix tests/,regression checkpoint contracts compatibility cli portable flags matrix/test_methods.py)
+
+# One at a time: each rank needs a core of its own.
+test-slow-ranks: install
+	$(BIN)/python -m pytest -m long tests/regression/pace/test_slow_ranks.py
 
 test-py312:
 	$(MAKE) test PYTHON=$(PYTHON312) VENV=.venv-py312

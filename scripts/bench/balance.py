@@ -95,7 +95,7 @@ def _ranks() -> int:
 
 
 def _compare(case: Case, folder: Path) -> None:
-    width, layers = (2048, 8) if on_gpu() else (256, 4)
+    width, layers = (2048, 8) if on_gpu() else (256, 2)
     model, batch = in_process(save_random_model, folder / 'model', body(width, layers)), case.flags['global_batch_size']
     steps = case.steps
     lengths, rng = _lengths(steps * batch, 1 + case.pairs, 250, 32), random.Random(0)

@@ -95,31 +95,48 @@ def measure_steps(skip: int = WARM_UP_STEPS, trim: bool = True, turns: Turns | N
     return result
 
 
+def _allocated() -> int:
+    """Tensors and all else that is in use. Resident memory also has what the allocator keeps of earlier steps."""
+    import torch
+
+    if on_gpu():
+        return torch.cuda.max_memory_allocated()
+    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = _MallocInfo
+    return (info := mallinfo()).fields[4] + info.fields[7]  # mapped, and from the heap
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [('fields', ctypes.c_size_t * 10)]
+
+
 def measure_ranks(turns: Turns, skip: int) -> Callable[[], Measured]:
-    """For ranks with a core each and steps that differ: the mean step, until every rank has ended it, and the worst."""
+    """For ranks with a core each and steps that differ: the mean step, until every rank has ended it.
+
+    The peak is that of all steps. On a CPU it is read as each backward pass begins.
+    """
+    import torch
     import torch.distributed as dist
+    from megatron.core.pipeline_parallel import schedules
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     cores = sorted(os.sched_getaffinity(0))
     if not on_gpu():
         os.sched_setaffinity(0, [cores[int(os.environ['RANK']) % len(cores)]])
-    run, steps = BaseMegatronTrainer.run_train_step, []
+    run, backward, steps, sizes = BaseMegatronTrainer.run_train_step, schedules.backward_step, [], []
 
     def timed(*args: Any) -> Any:
         dist.barrier()
         start, more = time.perf_counter(), run(*args)
         dist.barrier()
-        sizes = _memory_and_reset(trim=False)  # which waits for a GPU
-        steps.append((time.perf_counter() - start, *sizes))
+        if on_gpu():
+            torch.cuda.synchronize()
+        steps.append(time.perf_counter() - start)
         turns.after_step(len(steps))
         return more
 
-    def result() -> Measured:
-        seconds, resident, peak = zip(*steps[skip:], strict=True)
-        return Measured(statistics.mean(seconds), max(resident), max(peak))
-
     BaseMegatronTrainer.run_train_step = timed
-    return result
+    schedules.backward_step = lambda *args, **kwargs: sizes.append(_allocated()) or backward(*args, **kwargs)
+    return lambda: Measured(statistics.mean(steps[skip:]), min(sizes), max(*sizes, _allocated()))
 
 
 def never_save() -> None:

@@ -61,6 +61,12 @@ def _count(name: str, meaning: str) -> Setting[int]:
     return Setting(name, '0', 'a whole number from 0 to 1000000000', parse, meaning)
 
 
+def _tflops(text: str) -> float:
+    if not 0 <= float(text) <= 1_000_000:
+        raise ValueError(text)
+    return float(text)
+
+
 def device_bytes(text: str) -> int:
     """0 for no text."""
     if text.upper() in DEVICE_GIB or not text:
@@ -182,6 +188,21 @@ BALANCE = _switch('SWIFT_GUARD_BALANCE', "Deals each step's rows over ranks and 
 BALANCE_TOKENS = _count(
     'SWIFT_GUARD_BALANCE_TOKENS',
     "The most tokens in a balanced micro-batch, padding included. With `0` it needs no more memory than stock's.",
+)
+PEAK_TFLOPS = Setting(
+    'SWIFT_GUARD_PEAK_TFLOPS',
+    '0',
+    'a number from 0 to 1000000',
+    _tflops,
+    "One device's peak, for the logged MFU. With `0` it is that of a known NVIDIA GPU, and otherwise MFU is left out.",
+)
+SKIP_NON_FINITE = _count(
+    'SWIFT_GUARD_SKIP_NON_FINITE', 'How many steps whose gradient is not finite are skipped, over all starts of a job.'
+)
+CONSOLE = _choice(
+    'SWIFT_GUARD_CONSOLE',
+    ('full', 'quiet'),
+    '`quiet` shows progress, warnings and verdicts, and keeps the full log in `--output_dir`.',
 )
 
 

@@ -73,7 +73,7 @@ _OTHER_FLAGS = """
     max_shard_size modules_to_save num_train_epochs optimizer optimizer_cpu_offload pipeline_model_parallel_size
     use_distributed_optimizer target_regex metric_for_best_model data_parallel_size expert_model_parallel_size
     expert_tensor_parallel_size virtual_pipeline_model_parallel_size microbatch_group_size_per_vp_stage tp_comm_overlap
-    fp8_format fp4_format
+    fp8_format fp4_format eval_steps
 """
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from swift_guard.cli.main import main
+from swift_guard.data.reading.source import PLACE
 from tests.harness import released
 from tests.harness.ranks import in_process
 from tests.harness.training import logged_steps, train
@@ -38,7 +39,7 @@ def test_the_job_resumes_exactly_with_its_reference_and_its_cache(stored):
 
     # An entry is keyed by the code that made it, so each is made again.
     def content(rows):
-        return repr([{key: value for key, value in row.items() if key != 'dataset'} for row in rows])
+        return repr([{key: value for key, value in row.items() if key not in ('dataset', PLACE)} for row in rows])
 
     again = [content(rows) for name, rows in in_process(cached_tables, env=env)[1].items() if name not in tables]
     assert sorted(again) == sorted(map(content, tables.values()))
@@ -47,3 +48,8 @@ def test_the_job_resumes_exactly_with_its_reference_and_its_cache(stored):
 def test_its_failure_report_is_read(stored, capsys):
     assert main(['why', str(stored / 'out')]) == 0
     assert 'at step 4: it raised ZeroDivisionError' in capsys.readouterr().out
+
+
+def test_its_run_is_reported(stored, capsys):
+    assert main(['report', str(stored / 'out')]) == 0
+    assert 'Failed at step 3 of' in capsys.readouterr().out

@@ -31,6 +31,7 @@ def kill_the_launcher():
 
 IN_A_STEP = {
     'kill': faults.be_killed,
+    'explode': faults.explode,
     'segfault': faults.segfault,
     'suspend': faults.be_suspended,
     'sigterm': lambda: os.kill(os.getppid(), signal.SIGTERM),

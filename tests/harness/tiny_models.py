@@ -121,12 +121,12 @@ def _add_mtp_weights(path):
     save_file(weights, path, metadata={'format': 'pt'})
 
 
-def _build_qwen3_5(family, folder):
+def _build_qwen3_5(family, folder, sizes):
     import transformers
 
     config = transformers.AutoConfig.for_model(
         family,
-        text_config=VISION_MODELS[family],
+        text_config={**VISION_MODELS[family], **sizes},
         vision_config=_QWEN3_5_VISION,
         image_token_id=TOKEN_IDS['<|image_pad|>'],
         video_token_id=TOKEN_IDS['<|video_pad|>'],
@@ -151,15 +151,15 @@ def save_vision_processor(folder):
     ).save_pretrained(folder)
 
 
-def build(family, folder, seed=0):
+def build(family, folder, seed=0, sizes=None):
     import torch
     import transformers
 
     torch.manual_seed(seed)
     if family in VISION_MODELS:
-        _build_qwen3_5(family, Path(folder))
+        _build_qwen3_5(family, Path(folder), sizes or {})
     else:
-        config = transformers.AutoConfig.for_model(family, **TEXT_MODELS[family])
+        config = transformers.AutoConfig.for_model(family, **{**TEXT_MODELS[family], **(sizes or {})})
         _save_random(transformers.AutoModelForCausalLM, config, folder)
         tokenizer().save_pretrained(folder)
 

@@ -84,6 +84,11 @@ class Run:
     def record(self):
         return json.loads((self.output_dir / 'swift_guard.json').read_text())
 
+    @property
+    def timeline(self):
+        lines = (self.output_dir / 'swift_guard_timeline.jsonl').read_text().splitlines()
+        return [json.loads(line) for line in lines if line]
+
     def checkpoint(self, step):
         self.job.succeeded()
         return self.output_dir / f'checkpoint-{step}'

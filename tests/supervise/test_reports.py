@@ -82,3 +82,16 @@ def test_why_explains_a_missing_report(tmp_path, capsys, content, message):
         (tmp_path / report.FOLDER / '1.json').write_text(content)
     assert main(['why', str(tmp_path)]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_why_fits_a_screen_unless_asked_for_more(tmp_path, capsys):
+    frames = ''.join(f'  File "/x/site-packages/{"deep/" * 40}f{n}.py", line {n}, in g\n    g()\n' for n in range(50))
+    failed = status(3, RAISED, error=f'OutOfMemoryError: CUDA out of memory {"x " * 400}\nTraceback\n{frames}')
+    failed.batch = '\n'.join(['  rows ' + 'y' * 500] * 8)
+    others = [status(rank, RAISED, error=f'E: {rank}', followed=True) for rank in range(4, 40)]
+    report.save(report.stamped(verdict.judge(verdict.FAILURE, 0, [failed, *others], []), 3, conclusive=True), tmp_path)
+    assert main(['why', str(tmp_path)]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert (len(lines) <= 24, max(map(len, lines)) <= 120, lines[-1].endswith('.')) == (True, True, True), lines
+    assert main(['why', '--full', str(tmp_path)]) == 0
+    assert capsys.readouterr().out.count('f49.py') == 1

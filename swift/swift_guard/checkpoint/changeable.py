@@ -40,7 +40,7 @@ SETTINGS = (
     settings.DISABLE, settings.DEVICE, settings.KERNELS, settings.PROBE_TIMEOUT, settings.HEARTBEAT_TIMEOUT,
     settings.FILE_WAIT, settings.HANG_TIMEOUT, settings.GRACE, settings.LEFTOVERS, settings.RESUME, settings.MODE,
     settings.PLAN_DEVICE, settings.VERIFY_TIMEOUT, settings.LEAN_HEAD, settings.PRECOMPUTE_REFERENCE,
-    settings.BALANCE, settings.BALANCE_TOKENS,
+    settings.BALANCE, settings.BALANCE_TOKENS, settings.PEAK_TFLOPS, settings.SKIP_NON_FINITE, settings.CONSOLE,
 )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import swift_guard
 from swift_guard import SwiftGuardError, settings
-from swift_guard.cli import cache, data, doctor, patches, plan, rehearse, verify, why
+from swift_guard.cli import cache, data, doctor, patches, plan, rehearse, report, verify, why
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -13,12 +13,16 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument('--version', action='version', version=f'swift-guard {swift_guard.__version__}')
     commands = parser.add_subparsers(title='commands')
-    for module in (plan, rehearse, verify, patches, doctor, why, data, cache):
+    for module in (plan, rehearse, verify, patches, doctor, why, report, data, cache):
         name = module.__name__.rpartition('.')[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.add_argument('--json', dest='as_json', action='store_true', help='print JSON')
-        if module is why:
+        if module in (why, report):
             command.add_argument('output_dir', type=Path, metavar='OUTPUT_DIR')
+        if module is why:
+            command.add_argument('--full', '--all', action='store_true', help='show every stack and sample')
+        if module is report:
+            command.add_argument('--html', type=Path, metavar='FILE', help='also write a page with charts')
         if module is cache:
             command.add_argument('--clear', action='store_true', help='delete every entry')
         if module is plan:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from swift_guard.checkpoint import completion
 from swift_guard.errors import SwiftGuardError
+from swift_guard.log import printable
 from swift_guard.supervise import report
 
 
-def run(as_json: bool, output_dir: Path) -> int:
+def run(as_json: bool, output_dir: Path, full: bool = False) -> int:
     if not output_dir.is_dir():
         raise SwiftGuardError(f"{output_dir} is not a folder. Give the job's --output_dir.")
     found = report.newest(output_dir)
@@ -21,8 +22,11 @@ def run(as_json: bool, output_dir: Path) -> int:
     if as_json:
         print(json.dumps(found, indent=2))
         return 0
-    print(f'{time.ctime(found["time"])}, from {found["path"]}\n\n{report.render(found)}')
+    if full:
+        print(f'{time.ctime(found["time"])}, from {printable(found["path"])}\n\n{report.render(found)}')
+    else:
+        print(f'{time.ctime(found["time"])}. For every stack and sample, add --full.\n{report.on_a_screen(found)}')
     markers = output_dir.glob(f'**/checkpoint-*/{completion.FILE_NAME}')
     if any(path.stat().st_mtime > found['time'] for path in markers):
-        print('\nThe run went on to save a checkpoint after this.')
+        print('The run went on to save a checkpoint after this.')
     return 0

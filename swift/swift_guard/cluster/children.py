@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from swift_guard.cluster.waiting import wait_until
+from swift_guard.log import marked
 
 PROCESS_NAME = 'swift-guard'
 
@@ -22,7 +23,7 @@ def say(level: str, text: str, *, own_line: bool = False) -> None:
     """A helper's log line. A forked process may find the logger's stream locked for ever."""
     start = '\n' if own_line else ''  # a progress bar leaves its line open
     with contextlib.suppress(OSError):
-        os.write(_log, f'{start}[{level}:swift-guard] {text}\n'.encode(errors='backslashreplace'))
+        os.write(_log, f'{start}[{level}:swift-guard] {marked(text)}\n'.encode(errors='backslashreplace'))
 
 
 class Helper:

@@ -5,6 +5,7 @@ A note is a symbolic link, as that needs no room on a full disk.
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 from swift_guard.files import drafting
@@ -14,13 +15,19 @@ VARIABLE = '_SWIFT_GUARD_LAUNCH'
 EXIT_CODE = 'exit-code'
 STOPPED = 'stopped'
 LAUNCHER_KILLED = 'launcher-killed'
+OUTPUT_DIR, TIMELINE, VERDICT = 'output-dir', 'timeline', 'verdict'
+MAX_BYTES = 4000 if sys.platform == 'linux' else 1000  # of a link
+
+
+def is_open() -> bool:
+    return VARIABLE in os.environ
 
 
 def leave(note: str, text: str = '') -> bool:
     """False if there is no launcher of ours to read it."""
     with contextlib.suppress(KeyError, OSError):
         with drafting(Path(os.environ[VARIABLE], note)) as draft:
-            draft.symlink_to(f'={text}')
+            draft.symlink_to(os.fsdecode(f'={text}'.encode(errors='backslashreplace')[:MAX_BYTES]))
         return True
     return False
 

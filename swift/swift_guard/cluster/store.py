@@ -41,6 +41,9 @@ class Store:
     def add(self, key: str, amount: int) -> int:
         return self._raw.add(self._prefix + key, amount)
 
+    def delete(self, key: str) -> None:
+        self._raw.delete_key(self._prefix + key)
+
     def put_bytes(self, key: str, data: bytes) -> None:
         """`key` itself is set last, so a reader can wait for it."""
         starts = range(0, len(data), CHUNK_BYTES)
@@ -53,4 +56,4 @@ class Store:
 
     def drop_bytes(self, key: str) -> None:
         for index in range(self.get(key) or 0):
-            self._raw.delete_key(f'{self._prefix}{key}/{index}')
+            self.delete(f'{key}/{index}')

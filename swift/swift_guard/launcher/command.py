@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.5
 _SECONDS_TO_REPORT = 15  # after the grace period, for the watchdogs to say who was late
 
 
-def run(command: list[str], steering: Steering) -> int:
+def run(command: list[str], steering: Steering, *, quiet: bool = False) -> int:
     """The exit code, as a shell would give it."""
     agent = _Agent(steering)
 
@@ -37,7 +37,7 @@ def run(command: list[str], steering: Steering) -> int:
             return int(of_the_cause)
         return 128 - code if code < 0 else code
 
-    return run_and_clear_up(job, script=next(word for word in command if word.endswith('.py')))
+    return run_and_clear_up(job, script=next(word for word in command if word.endswith('.py')), quiet=quiet)
 
 
 @contextlib.contextmanager
@@ -84,6 +84,7 @@ class _Agent:
             if self._terminated or mailbox.read(mailbox.STOPPED) is not None:
                 end_now(signal.SIGTERM, None)
             mailbox.discard(mailbox.EXIT_CODE)
+            mailbox.discard(mailbox.VERDICT)
             return replacing_the_ranks()
 
         options = torchrun.parse_args(arguments)

@@ -6,12 +6,15 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import psutil
 
+from swift_guard import timeline
 from swift_guard.cluster import leftovers, mailbox
 from swift_guard.cluster.children import Helper, detach, say
 from swift_guard.cluster.waiting import wait_until
+from swift_guard.launcher import console
 
 LAST_WORDS_SECONDS = 20  # for the watchdogs to report
 RESTART_GRACE_SECONDS = 5
@@ -76,14 +79,25 @@ def _reap(folder: str, script: str, pipe: int) -> None:
     _signal(to_end(), signal.SIGKILL)
     if kept := leftovers.names([each for each in _survivors(folder) if each not in ending]):
         say('INFO', f'Left running: {kept}.')
+    if outcome != _WELL and (verdict := mailbox.read(mailbox.VERDICT)):  # nothing of the job's can follow it now
+        say('ERROR', verdict, own_line=True)
+    if path := mailbox.read(mailbox.TIMELINE):
+        timeline.append(Path(path), 'exit', well=outcome == _WELL)
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def run_and_clear_up(job: Callable[[], int], script: str) -> int:
+def run_and_clear_up(job: Callable[[], int], script: str, *, quiet: bool = False) -> int:
     """`job` returns its exit code. Its ranks end with this process, however it dies. Opens the mailbox."""
-    folder, outcome = tempfile.mkdtemp(prefix='swift-guard-'), _BADLY
-    os.environ[mailbox.VARIABLE] = folder
-    reader, writer = os.pipe()
+    folder = os.environ[mailbox.VARIABLE] = tempfile.mkdtemp(prefix='swift-guard-')
+    try:
+        with console.quiet() if quiet else contextlib.nullcontext():
+            return _run_with_a_reaper(job, folder, script)
+    finally:
+        del os.environ[mailbox.VARIABLE]
+
+
+def _run_with_a_reaper(job: Callable[[], int], folder: str, script: str) -> int:
+    (reader, writer), outcome = os.pipe(), _BADLY
     reaper = Helper(lambda: _reap(folder, script, reader), 'clean-up process')
     try:
         code = job()
@@ -94,4 +108,3 @@ def run_and_clear_up(job: Callable[[], int], script: str) -> int:
         reaper.wait(2 * LAST_WORDS_SECONDS)
         os.close(reader)
         os.close(writer)
-        del os.environ[mailbox.VARIABLE]

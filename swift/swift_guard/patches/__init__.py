@@ -23,9 +23,10 @@ _NAMES = {
     'checkpoint': 'whole-checkpoints checkpoint-checksums checkpoint-links best-checkpoint auto-resume run-owner '
     'output-dir-check offload-checkpoint resume-adam-step resume-precision-aware resume-remainders resume-rng '
     'resume-layout resume-virtual-stages resume-position resume-schedule export-mtp shard-size',
-    'supervise': 'watchdog preemption nan-origin restart-keys same-stack',
-    'launcher': 'launcher-signals launcher-usage',
+    'supervise': 'watchdog preemption nan-origin skip-non-finite restart-keys same-stack',
+    'launcher': 'launcher-signals launcher-usage quiet-console',
     'speed': 'balance lean-head precompute-reference dpo-syncs offload-threads gc-freeze mask-on-device',
+    'pace': 'throughput slow-ranks timeline',
 }
 
 

@@ -102,7 +102,7 @@ class Patch(Hooks):
     versions: Versions = MS_SWIFT
     fault_in: Names = field(default_factory=dict)  # of a patch that changes numbers: ms-swift's faulty functions
     requires: dict['Patch', str] = field(default_factory=dict)  # -> why
-    setting: tuple[settings.Setting[Any], str] | None = None  # with the value that turns it on
+    setting: tuple[settings.Setting[Any], str] | None = None  # with the value that turns it on, or N for any but 0
 
     def required_names(self) -> list[str]:
         return list(dict.fromkeys([*super().required_names(), *spelled_out(self.fault_in)]))
@@ -122,7 +122,10 @@ class Patch(Hooks):
         return self.wanted() and self.fault_is_known()
 
     def turned_on(self) -> bool:
-        return not self.setting or self.setting[0].get() == self.setting[0].parse(self.setting[1])
+        if not self.setting:
+            return True
+        setting, value = self.setting
+        return bool(setting.get()) if value == 'N' else setting.get() == setting.parse(value)
 
     def remedy(self) -> str:
         return f'Install a tested release, or set SWIFT_GUARD_DISABLE={self.name} to run without this fix.'

@@ -12,6 +12,7 @@ class _Pass(NamedTuple):
     """A forward pass, with the sums of what it received and what it gave."""
 
     batch: str
+    rows: list[int]
     received: Tensor | None
     gave: Tensor | None
 
@@ -38,21 +39,28 @@ class Trail:
         def forward(data_iterator: object, model: Model, *others: object, **options: object) -> object:
             received = _total(_stage_input(model))
             output, loss_func = forward_step(data_iterator, model, *others, **options)
-            batch, chunk = samples.newest(), mcore.utils.get_attr_wrapped_model(model, 'vp_stage')
+            batch, chunk = (
+                (samples.newest(), samples.newest_rows),
+                mcore.utils.get_attr_wrapped_model(model, 'vp_stage'),
+            )
             if not mpu.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk):
-                self._passes.append(_Pass(batch, received, _total(output)))
+                self._passes.append(_Pass(*batch, received, _total(output)))
                 return output, loss_func
 
             def loss(*args: object, **kwargs: object) -> object:  # not the output, which may be every logit
                 result = loss_func(*args, **kwargs)
-                self._passes.append(_Pass(batch, received, _total(result[0] if isinstance(result, tuple) else None)))
+                self._passes.append(_Pass(*batch, received, _total(result[0] if isinstance(result, tuple) else None)))
                 return result
 
             return output, loss
 
         return forward
 
-    def explanation(self, step: int) -> SwiftGuardError:
+    def micro_batches(self) -> list[tuple[list[int], str, bool]]:
+        """The rows and the description of each, and whether its forward pass gave a NaN or an infinity."""
+        return [(list(each.rows), each.batch.strip(), _is_bad(each.gave)) for each in self._passes]
+
+    def explanation(self, step: int, addition: str = '') -> SwiftGuardError:
         """From this rank alone: the others may be waiting in a collective."""
         bad = [each for each in self._passes if _is_bad(each.gave)]
         begun_here = [each for each in bad if not _is_bad(each.received)]
@@ -61,6 +69,8 @@ class Trail:
             origin = "in this rank's forward pass" if begun_here else 'on an earlier pipeline stage'
         else:
             origin = 'in the backward pass or on a later pipeline stage'
-        error = SwiftGuardError(f'The gradient is not finite in step {step}. The NaN or infinity began {origin}.')
+        error = SwiftGuardError(
+            f'The gradient is not finite in step {step}. The NaN or infinity began {origin}.{addition}'
+        )
         error.followed = not begun_here
         return error

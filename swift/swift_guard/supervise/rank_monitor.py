@@ -17,7 +17,7 @@ from swift_guard.cluster.link import Link
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.supervise import signals, stack_sampler
 from swift_guard.supervise.shared_state import STARTING, SharedState
-from swift_guard.supervise.stacks import Dumps
+from swift_guard.supervise.stacks import Dumps, drop_our_wrappers
 
 REPORT_SECONDS = 60
 _COMMUNICATION = re.compile(r'gloo/transport|Connection (closed|reset) by peer|\b[NH]CCL\b|\b507048\b|\bEI000[26]\b')
@@ -117,6 +117,8 @@ def noting_errors() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
+        if shared:
+            drop_our_wrappers(error)
         code = error.code if isinstance(error, SystemExit) else 130 if isinstance(error, KeyboardInterrupt) else 1
         if shared and not shared.raised and code and not (shared.stop_at and isinstance(error, SystemExit)):
             headline = f'{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}'[:1000]

@@ -22,7 +22,7 @@ REMEDIES = {
     'The gradient is not finite; found NaN in local grad norm': (
         r'gradient is not finite|found (NaN|Inf) in',
         'Look at the named samples. If other samples fail too, lower `--lr` or lengthen the warm-up. If it is always '
-        'the same rank, test its device.',
+        'the same rank, test its device. `SWIFT_GUARD_SKIP_NON_FINITE=N` skips up to N such steps.',
     ),
     'basic_string::_M_create': (
         r'basic_string::_M_create',

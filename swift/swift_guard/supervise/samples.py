@@ -10,6 +10,7 @@ from swift_guard.upstream import T, Tokenizer, np
 MAX_MICRO_BATCHES, MAX_ROWS, MAX_ANSWERS, ANSWER_TOKENS = 8, 16, 4, 32
 
 _this_step: deque[str] = deque(maxlen=MAX_MICRO_BATCHES)
+newest_rows: list[int] = []  # of the micro-batch that was loaded last
 
 
 class RememberingSampler:
@@ -45,7 +46,9 @@ def show(*descriptions: str) -> None:
 
 
 def _rows(drawn: deque[list[int]]) -> str:
-    return f'rows {drawn.popleft()[:MAX_ROWS]} of the prepared dataset' if drawn else 'streamed rows'
+    global newest_rows
+    newest_rows = drawn.popleft() if drawn else []
+    return f'rows {newest_rows[:MAX_ROWS]} of the prepared dataset' if newest_rows else 'streamed rows'
 
 
 def _answers(batch: object, tokenizer: Tokenizer) -> str:

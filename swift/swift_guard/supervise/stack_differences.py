@@ -10,6 +10,7 @@ from swift_guard.upstream import Json
 _MUST_AGREE = (
     *(settings.LORA_FLAGS, settings.FUSED_PADDING, settings.STORE_TOKENS, settings.RESUME),
     *(settings.LEAN_HEAD, settings.PRECOMPUTE_REFERENCE, settings.BALANCE, settings.BALANCE_TOKENS),
+    settings.SKIP_NON_FINITE,
 )
 
 

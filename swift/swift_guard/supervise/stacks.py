@@ -8,8 +8,10 @@ import signal
 import sysconfig
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import IO
+
+from swift_guard.upstream import T
 
 Frame = tuple[str, int, str]  # file, line, function
 Stack = list[Frame]  # innermost first
@@ -18,11 +20,39 @@ DUMP = signal.SIGRTMIN + 3 if hasattr(signal, 'SIGRTMIN') else signal.SIGUSR2  #
 MAX_BYTES = 1 << 20
 _THREAD = re.compile(r'^(Current thread|Thread) (0x[0-9a-f]+).*\n((?:  .*\n?)*)', re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path('stdlib')
 
 
+def _telling(innermost_first: list[T], file_of: Callable[[T], str]) -> list[T]:
+    """Without our frames that only pass a call on. Those in which the rank stopped or raised stay."""
+    ours = [file_of(frame).startswith(_PACKAGE) for frame in innermost_first]
+    inner = ours.index(False) if False in ours else len(ours)
+    kept = [frame for frame in innermost_first[:inner] if not file_of(frame).startswith(f'{_PACKAGE}patching')]
+    return kept + [frame for frame, own in zip(innermost_first[inner:], ours[inner:], strict=True) if not own]
+
+
 def frames(text: str) -> Stack:
-    return [(file, int(line), function) for file, line, function in _FRAME.findall(text)]
+    found = [(file, int(line), function) for file, line, function in _FRAME.findall(text)]
+    return _telling(found, lambda frame: frame[0])
+
+
+def drop_our_wrappers(error: BaseException) -> None:
+    """From its traceback and those of its causes, in place, so that Python's own report lacks them too."""
+    errors = [error]
+    for each in errors:
+        links = [each.__traceback__] if each.__traceback__ else []
+        while links and links[-1].tb_next:
+            links.append(links[-1].tb_next)
+        kept, after = _telling(links[::-1], lambda link: link.tb_frame.f_code.co_filename) or links[-1:], None
+        for link in kept:
+            link.tb_next, after = after, link
+        for link in links[: links.index(after) if after else 0]:  # whoever holds one of these raises from it again
+            link.tb_next = after
+        each.__traceback__ = after
+        errors += [
+            cause for cause in (each.__cause__, each.__context__) if cause and all(cause is not e for e in errors)
+        ]
 
 
 def as_text(stack: Stack) -> str:

@@ -8,6 +8,7 @@ import math
 import shlex
 import signal
 import time
+from pathlib import Path
 
 from swift_guard import settings
 from swift_guard.cluster import identity, mailbox
@@ -50,7 +51,7 @@ class Watchdog:
         self._activity = Activity(inspector.pid, shared, min(5.0, (self._timeout or 40) / 16))
         self._clock = StallClock(self._timeout)
         self._progress = self._alarms = 0
-        self._warned = False
+        self._warned, self._born = False, time.time()
         self._stop_by: Deadline | None = None
 
     def run(self) -> None:
@@ -166,15 +167,19 @@ class Watchdog:
         return judged['exit_code']
 
     def _publish(self, whole: report.Report, *, aloud: bool) -> None:
+        output_dir, ending = self._shared.read('output_dir'), ''
+        with contextlib.suppress(OSError):  # the disk may be what failed
+            if output_dir:
+                whole = report.with_repeats(whole, Path(output_dir), before=self._born)
+                report.save(whole, output_dir)
+                ending = f'\nFor every rank: swift-guard why {shlex.quote(output_dir)}'
         text = report.render(whole, brief=True)
         if whole['kind'] == verdict.STALL and self._timeout:
             text += f'\nThe job will be ended after {self._timeout:g} s without progress.'
-        with contextlib.suppress(OSError):  # the disk may be what failed
-            if output_dir := self._shared.read('output_dir'):
-                report.save(whole, output_dir)
-                text += f'\nFor every rank: swift-guard why {shlex.quote(output_dir)}'
         if aloud:
-            say('WARNING' if whole['kind'] == verdict.STALL else 'ERROR', text, own_line=True)
+            say('WARNING' if whole['kind'] == verdict.STALL else 'ERROR', text + ending, own_line=True)
+        if whole['kind'] != verdict.STALL and (whole['conclusive'] or mailbox.read(mailbox.VERDICT) is None):
+            mailbox.leave(mailbox.VERDICT, report.last_words(whole, ending))
 
     def _end_the_rank(self) -> None:
         """A rank that has raised gets to print its traceback. In start-up, a meeting may be about to make it raise."""

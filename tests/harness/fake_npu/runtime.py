@@ -6,6 +6,7 @@ Like the hardware, it refuses operands on two devices, and work from a thread th
 import ctypes
 import sys
 import threading
+import time
 from contextlib import nullcontext
 from types import ModuleType
 
@@ -119,11 +120,19 @@ def _set_device(device):
     _thread.device = index
 
 
+class TimedEvent(Event):
+    def record(self, stream=None):
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, later):
+        return 1000 * (later._time - self._time)
+
+
 def _module():
     stream = Stream()
     module = ModuleType('torch.npu')
     vars(module).update(
-        Event=Event,
+        Event=TimedEvent,
         Stream=Stream,
         is_available=lambda: True,
         is_initialized=lambda: True,

@@ -9,7 +9,7 @@ from tests.matrix.gradients import capture_first_gradients
 
 OFF = {**BALANCED, **without('balance')}
 ROOMY = {**BALANCED, 'SWIFT_GUARD_BALANCE_TOKENS': 400}
-NOT_OF_THE_LOSS = ('time', 'speed', 'memory', 'iteration', 'second', 'padding', 'mfu', 'data_wait')
+NOT_OF_THE_LOSS = ('time', 'speed', 'memory', 'iteration', 'second', 'padding', 'flops', 'eta')
 
 
 @pytest.fixture(scope='module')

@@ -16,7 +16,7 @@ QUICK = {'SWIFT_GUARD_HANG_TIMEOUT': 8}
 @pytest.fixture
 def why(capsys):
     def ask(run):
-        assert main(['why', str(run.output_dir)]) == 0
+        assert main(['why', '--full', str(run.output_dir)]) == 0
         return capsys.readouterr().out
 
     return ask

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from swift_guard.cluster import identity
 from swift_guard.cluster.barrier import Meeting
+from swift_guard.data.reading.source import PLACE
 from swift_guard.data.sharing.handover import files_of
 from swift_guard.data.sources import Sources
 from swift_guard.data.tokens.encoder import TOKENS
@@ -25,7 +26,7 @@ def _describe_rows(datasets: list[Dataset]) -> str:
     for dataset in datasets:
         counts.append(0 if dataset is None else len(dataset))
         if hasattr(dataset, 'column_names'):
-            columns = sorted(set(dataset.column_names) - _PATH_COLUMNS - {TOKENS})
+            columns = sorted(set(dataset.column_names) - _PATH_COLUMNS - {TOKENS, PLACE})
             for batch in dataset.select_columns(columns).with_format('arrow').iter(batch_size=1000):
                 digest.update(repr(batch.to_pydict()).encode(errors='backslashreplace'))
     return f'{counts[0]} training and {counts[1]} validation rows, digest {digest.hexdigest()[:16]}'

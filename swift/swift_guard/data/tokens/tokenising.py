@@ -49,7 +49,7 @@ class _Work:
             # Lazily, upstream puts a random row in the place of one that fails, and the run's length depends on that.
             if not result.error or (self.lazy and not isinstance(result.error, encoder.Unsupervised)):
                 kept.append(index)
-        old = {name: feature for name, feature in features.items() if name not in (PLACE, 'lengths')}
+        old = {name: feature for name, feature in features.items() if name != 'lengths'}
         schema = Features({**old, 'lengths': List(Value('int64')), TOKENS: Value('large_binary')}).arrow_schema
         table = table.select(list(old)).take(pa.array(kept, pa.int64()))
         new = [pa.array([results[row][slot] for row in kept], schema.field(len(old) + slot).type) for slot in (0, 1)]

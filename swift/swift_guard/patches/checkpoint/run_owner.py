@@ -13,6 +13,7 @@ PATCH = Patch(
     outside={
         'auto-resume': 'a second copy is refused before it touches a checkpoint',
         'watchdog': "a refused copy writes no report into the owner's folder",
+        'timeline': 'nor any event',
     },
 )
 

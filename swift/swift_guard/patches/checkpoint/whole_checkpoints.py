@@ -38,7 +38,7 @@ def mark_first_and_last(original: Original[None], self: Trainer) -> None:
         completion.begin(folder)
         _begun.add(folder)
     best = {'step': self.state.best_global_step, 'metric': self.state.best_metric}
-    facts = {'best': best, 'job': job.current}
+    facts = {'best': best, 'job': job.current, 'skipped_steps': list(getattr(self, 'swift_guard_skipped_steps', ()))}
     with swapped(base, update_last_checkpoint_symlink=partial(_finish, base.update_last_checkpoint_symlink, facts)):
         original(self)
 

@@ -2,6 +2,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from subprocess import CompletedProcess
 
 from swift_guard.patching import Overlay, Patch, swapped
@@ -17,6 +18,8 @@ PATCH = Patch(
         'torch.distributed.elastic.multiprocessing.api': '_terminate_process_handler',
     },
 )
+
+wants_quiet: ContextVar[Callable[[], bool]] = ContextVar('wants_quiet', default=lambda: False)
 
 
 @PATCH.wraps('swift.cli.main:cli_main')
@@ -44,4 +47,6 @@ def _run(words: list[str]) -> CompletedProcess[bytes]:
     from swift_guard.launcher import command
 
     # By now a YAML file's ENV block has been read.
-    return CompletedProcess(words, command.run(words, _steering)) if PATCH.enabled() else subprocess.run(words)
+    if not PATCH.enabled():
+        return subprocess.run(words)
+    return CompletedProcess(words, command.run(words, _steering, quiet=wants_quiet.get()()))

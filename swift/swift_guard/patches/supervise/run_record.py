@@ -2,7 +2,7 @@
 
 import swift_guard
 from swift_guard import record, settings
-from swift_guard.cluster import node_facts
+from swift_guard.cluster import mailbox, node_facts
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
 from swift_guard.patching import Hooks
@@ -28,5 +28,6 @@ def announce(original: Original[T], self: Pipeline) -> T:
         )
     if isinstance(self, swift.pipelines.SwiftSft):
         record.write(self.args.output_dir)
+        mailbox.leave(mailbox.OUTPUT_DIR, self.args.output_dir)
         node_facts.answer({'versions': record.versions(), 'patches': patches, 'settings': settings.values()})
     return original(self)

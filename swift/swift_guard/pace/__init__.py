@@ -1,0 +1,1 @@
+"""How fast a job goes, and which rank holds it back: see docs/speed-of-a-run.md."""

@@ -1,0 +1,81 @@
+"""Count a rank's tokens and seconds, step by step. Batches are counted on the host, as they leave the loader."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from swift_guard.arithmetic import Arithmetic
+from swift_guard.upstream import Batch, np
+
+SAVE, EVALUATION, LOG = 'save', 'evaluation', 'log'
+
+
+@dataclass
+class Counts:
+    micro_batches: float = 0
+    tokens: float = 0
+    supervised: float = 0
+    positions: float = 0  # tokens and padding
+    attention: float = 0  # operations in the forward pass
+    data_wait: float = 0
+    seconds: float = 0  # from the end of the step before, without saves and evaluations
+    outside: float = 0  # of those, in neither the step itself nor its logging
+
+    def add(self, other: 'Counts') -> None:
+        vars(self).update({name: value + getattr(other, name) for name, value in vars(self).items()})
+
+
+class Meter:
+    def __init__(self, model: Arithmetic) -> None:
+        self.model, self.in_a_step, self.steps = model, False, 0
+        self.step, self.since_the_log = Counts(), Counts()
+        self._last_end, self._later_steps = time.perf_counter(), 0.0
+        self._pauses: dict[str, tuple[int, float]] = {}  # by kind: how many, and their seconds
+        self._paused: dict[str, float] = {}  # since the last step
+
+    def counted(self, batches: Iterator[Batch], *, counting: bool) -> Iterator[Batch]:
+        return map(self._fetch, itertools.repeat(batches), itertools.repeat(counting))
+
+    def _fetch(self, batches: Iterator[Batch], counting: bool) -> Batch:
+        start, batch = time.perf_counter(), next(batches)
+        self.step.data_wait += time.perf_counter() - start
+        self.step.micro_batches += counting
+        # Upstream's collator lists each sequence's length. Rollouts come another way, and are on the device.
+        if counting and isinstance(batch, dict) and isinstance(lengths := batch.get('seq_lens'), list):
+            tokens, labels = batch.get('input_ids'), batch.get('labels')
+            self.step.tokens += sum(lengths)
+            self.step.positions += sum(lengths) if tokens is None else tokens.numel()
+            self.step.attention += float(self.model.attention(np.array(lengths, float)).sum())
+            if getattr(labels, 'is_cpu', False) and labels is not None and labels.ndim == 2:
+                self.step.supervised += int((labels[:, 1:] != -100).sum())
+        return batch
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        self.step, self.in_a_step, start = Counts(), True, time.perf_counter()
+        try:
+            yield
+        finally:
+            self.in_a_step = False
+        now, paused = time.perf_counter(), sum(self._paused.values())
+        self.step.seconds = now - self._last_end - paused + self._paused.get(LOG, 0)
+        self.step.outside = start - self._last_end - paused
+        self._later_steps += self.step.seconds * bool(self.steps)
+        self.since_the_log.add(self.step)
+        self._last_end, self._paused, self.steps = now, {}, self.steps + 1
+
+    @contextmanager
+    def pause(self, kind: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - start
+        self._paused[kind] = self._paused.get(kind, 0) + seconds
+        count, spent = self._pauses.get(kind, (0, 0.0))
+        self._pauses[kind] = count + 1, spent + seconds
+
+    def seconds_for(self, steps: int, pauses: dict[str, int]) -> float:
+        """The first step, which compiles, counts only while it is the only one. A kind not yet seen counts as 0."""
+        step = self._later_steps / (self.steps - 1) if self.steps > 1 else self.step.seconds
+        return steps * step + sum(pauses.get(kind, 0) * spent / count for kind, (count, spent) in self._pauses.items())

@@ -1,0 +1,1 @@
+"""`swift-guard report`: what a run's folder says of its time."""

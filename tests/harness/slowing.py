@@ -1,0 +1,43 @@
+"""Setups for `train` that slow one rank."""
+
+import os
+import time
+from functools import partial
+
+
+def _stretched(function, factor):
+    """It keeps the core busy, as a slow device would."""
+
+    def call(*args, **kwargs):
+        start, result = time.perf_counter(), function(*args, **kwargs)
+        end = start + factor * (time.perf_counter() - start)
+        while time.perf_counter() < end:
+            pass
+        return result
+
+    return call
+
+
+def _slow_the_passes(rank, factor):
+    from megatron.core.pipeline_parallel import schedules
+    from swift.megatron.trainers import MegatronTrainer
+
+    if int(os.environ['RANK']) == rank:
+        MegatronTrainer.forward_step = _stretched(MegatronTrainer.forward_step, factor)
+        schedules.custom_backward = _stretched(schedules.custom_backward, factor)
+
+
+def device(rank, factor):
+    return partial(_slow_the_passes, rank, factor)
+
+
+def _slow_the_collator(rank, seconds):
+    from swift.template import Template
+
+    collate = Template.data_collator
+    if int(os.environ['RANK']) == rank:
+        Template.data_collator = lambda *args, **kwargs: time.sleep(seconds) or collate(*args, **kwargs)
+
+
+def loader(rank, seconds):
+    return partial(_slow_the_collator, rank, seconds)
