@@ -1,4 +1,4 @@
-"""python -m scripts.bench [head] [reference] [trainers] [overhead] [balance] [balance:SECTION] [costs]"""
+"""python -m scripts.bench [head] [reference] [trainers] [overhead] [balance] [balance:SECTION] [costs] [pace]"""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from scripts.bench import balance, costs, options, overhead, trainers
+from scripts.bench import balance, costs, options, overhead, pace, trainers
 from scripts.bench.measuring import on_gpu
 
 PARTS = {
@@ -17,6 +17,7 @@ PARTS = {
     'overhead': overhead.patches,
     'balance': balance.compare,
     'costs': costs.compare,
+    'pace': pace.measure,
 }
 SECTIONS = {f'balance:{name}': partial(balance.compare, only=name) for name in balance.SECTIONS}
 

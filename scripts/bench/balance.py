@@ -78,7 +78,7 @@ def _length_of_the_same_cost(lengths: list[list[int]], model: arithmetic.Arithme
     return int(np.abs(cost(np.arange(MAX_LENGTH, dtype=float)) - cost(np.array(lengths, float)).mean()).argmin())
 
 
-def _race(contenders: dict[str, tuple[dict[str, Any], dict[str, str]]], folder: Path, skip: int) -> dict[str, Any]:
+def race(contenders: dict[str, tuple[dict[str, Any], dict[str, str]]], folder: Path, skip: int) -> dict[str, Any]:
     """They take turns, a step each. Each gives its timed steps' seconds, and the peak memory of its fullest rank."""
     jobs = {}
     for seat, (name, (flags, env)) in enumerate(contenders.items()):
@@ -113,7 +113,7 @@ def _compare(case: Case, folder: Path) -> None:
         'ideal': ({**flags, 'dataset': write(folder / 'even.jsonl', even)}, as_stock()),
         'stock, packing': ({**flags, **PACKING, 'packing_length': pack, 'global_batch_size': packs}, as_stock()),
     }
-    found = _race(contenders, folder, 1)
+    found = race(contenders, folder, 1)
     # Packs are full, and their steps have other rows: the time is for as many tokens.
     found['stock, packing'] = found['stock, packing'][0] * tokens / (packs * pack), found['stock, packing'][1]
     print(f'{case.name}: {batch} rows of {tokens:,.0f} tokens a step, {layers} layers of width {width}')
@@ -140,7 +140,7 @@ def _all_options(folder: Path) -> None:
     flags = {'model': model, 'model_type': 'llama', 'template': 'chatml', 'dataset': rows, 'max_length': 2 * MAX_LENGTH}
     flags.update(CASES['dpo'].flags, train_iters=2 * epoch, recompute_granularity='none')
     contenders = {'stock': (flags, as_stock()), 'all three options': (flags, {**BALANCED, **LEAN, **PRECOMPUTED})}
-    found = _race(contenders, folder, epoch)
+    found = race(contenders, folder, epoch)
     print(f'DPO of SmolLM2-135M on DP {_ranks()}, second epoch: {batch} pairs a step')
     _show(found)
 

@@ -53,5 +53,5 @@ def test_each_cause(fault, expected):
 
 
 def test_more_tokens_are_not_blamed_on_the_device():
-    slow = found(tokens=dict.fromkeys((2, 3, 18, 19), 2.5))
+    slow = found(tokens=dict.fromkeys((2, 3, 18, 19), 3.5))
     assert [each[:2] for each in slow] == [([2, 3], 'lengths'), ([18, 19], 'lengths')]

@@ -1,6 +1,7 @@
 """A process that outlives the launcher just long enough to end what the job has left behind."""
 
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -94,6 +95,7 @@ def run_and_clear_up(job: Callable[[], int], script: str, *, quiet: bool = False
             return _run_with_a_reaper(job, folder, script)
     finally:
         del os.environ[mailbox.VARIABLE]
+        gc.freeze()  # or Python would walk all of torch before it lets the launcher exit
 
 
 def _run_with_a_reaper(job: Callable[[], int], folder: str, script: str) -> int:

@@ -11,7 +11,8 @@ from swift_guard.upstream import Array, Json, np
 SIZES = ('micro_batches', 'positions', 'attention')
 OUTSIDE = 'outside'
 FIELDS = (*SIZES, DATA, OUTSIDE, AROUND, ENDS, LAYERS, KERNEL, BACKWARD)  # of a rank's step
-MIN_STEPS, MAX_STEPS, MOST = 30, 40, 0.8
+MIN_STEPS, MAX_STEPS = 30, 40
+MOST, NEARLY_ALL = 0.8, 0.95  # of the steps. Among many ranks, chance gives one more tokens in most
 AMONG_PEERS, AMONG_OTHERS = 1.15, 1.25  # the second where less can be compared
 REMEDIES = {
     'device': 'Check its device and host for throttling and other programs, or leave that node out.',
@@ -54,11 +55,11 @@ def _against_the_usual(values: Array) -> Array:
     return values / np.sort(values, 0)[(len(values) - 1) // 2].clip(min=1e-9)
 
 
-def _lasting(values: Array, least: float) -> Array:
+def _lasting(values: Array, least: float, share: float = MOST) -> Array:
     """Each one's factor, or 0 unless it is slower in most steps."""
     ratios = _against_the_usual(values)
     factors = np.median(ratios, 1)
-    return factors * ((factors >= least) & ((ratios >= (1 + least) / 2).mean(1) >= MOST))
+    return factors * ((factors >= least) & ((ratios >= (1 + least) / 2).mean(1) >= share))
 
 
 class Comparison:
@@ -91,26 +92,35 @@ class Comparison:
         work = self._of_its_tokens[self._stages == self._stages.max()]
         return float(1 - work.mean(0).sum() / work.max(0).sum())
 
-    def _singled_out(self, ranks: Array, least: float) -> tuple[list[int], float]:
+    def _singled_out(self, ranks: Array, least: float) -> list[int]:
         """Among a team, by the parts of a step in which its ranks do not wait for each other."""
         factors = _lasting(self._sum(OUTSIDE, AROUND, KERNEL)[ranks] / self._of_its_tokens[ranks], least)
-        return ranks[factors > 0].tolist(), float(factors.max())
+        return ranks[factors > 0].tolist()
+
+    def _cost_to_its_team(self, rank: int, team: Array) -> float:
+        """Its kernel's factor, or what its extra time adds to the forward pass or the step of all."""
+        seconds = self._steps[team].mean(1)
+        own, usual = (dict(zip(FIELDS, each, strict=True)) for each in (self._steps[rank].mean(0), seconds.min(0)))
+        forward = own[ENDS] + own[LAYERS] + own[KERNEL] + usual[AROUND]
+        added = (own[AROUND] - usual[AROUND]) / forward, (own[OUTSIDE] - usual[OUTSIDE]) / (forward + own[BACKWARD])
+        return max(own[KERNEL] / usual[KERNEL] if usual[KERNEL] else 1, 1 + max(added))
 
     def _within(self, ranks: Array) -> Iterator[Slow]:
         own, data, expected = self.own[ranks], self.data[ranks], self.expected[ranks]
         waits = 1 + data / own.clip(min=1e-9)
-        causes = {'device': own / expected, 'data': waits, 'lengths': self._of_its_tokens[ranks]}
-        factors = {cause: _lasting(values, AMONG_PEERS) for cause, values in causes.items()}
+        factors = {'device': _lasting(own / expected, AMONG_PEERS), 'data': _lasting(waits, AMONG_PEERS)}
+        factors['lengths'] = _lasting(self._of_its_tokens[ranks], AMONG_PEERS, NEARLY_ALL)
         teams = self._teams[ranks]
         for team in np.unique(teams[sum(factors.values()) > 0]):
             # A rank that waits for data makes its team seem slow.
             cause = next(each for each in ('data', 'device', 'lengths') if factors[each][teams == team].any())
             slow = ranks[(teams == team) & (factors[cause] > 0)].tolist()
-            named = self._singled_out(ranks[teams == team], AMONG_PEERS)[0] if cause == 'device' else []
+            named = self._singled_out(ranks[teams == team], AMONG_PEERS) if cause == 'device' else []
             yield Slow(named or slow, factors[cause][teams == team].max(), cause)
         if len(set(teams)) == 1 < len(ranks) and not factors['data'].any():
-            named, factor = self._singled_out(ranks, AMONG_OTHERS)
-            yield from [Slow(named, factor, 'device')] if named else []
+            for rank in self._singled_out(ranks, AMONG_OTHERS):
+                if (factor := self._cost_to_its_team(rank, ranks)) >= AMONG_PEERS:
+                    yield Slow([rank], factor, 'device')
 
     def _across(self, stages: list[Array]) -> Iterator[Slow]:
         def typical(values: Array) -> Array:
@@ -125,7 +135,7 @@ class Comparison:
                 if factor:
                     found = True
                     yield Slow(
-                        self._singled_out(stages[index], AMONG_PEERS)[0] or stages[index].tolist(), factor, 'device'
+                        self._singled_out(stages[index], AMONG_PEERS) or stages[index].tolist(), factor, 'device'
                     )
         slowest = int((factors := _lasting(own, AMONG_OTHERS)).argmax())
         forward = typical(self._sum(AROUND, ENDS, LAYERS, KERNEL))[slowest].sum()

@@ -19,7 +19,7 @@ from swift_guard.log import logger
 from swift_guard.pace.comparison import FIELDS, MAX_STEPS, Comparison, Place
 from swift_guard.upstream import Array, Json, np
 
-STEPS_A_POST, WARM_UP_STEPS = 10, 2
+STEPS_A_POST, WARM_UP_STEPS = 8, 2
 PATIENCE_SECONDS, SECONDS_BETWEEN_WRITES, MAX_WARNINGS = 3, 30, 8
 _READ_AT_ONCE, _KEPT_POSTS = 64, 8  # a reply of the store's is limited in size
 _runs = itertools.count()

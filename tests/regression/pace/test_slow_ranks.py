@@ -51,6 +51,7 @@ def test_a_slow_rank_is_named_once(ragged, tmp_path):
 def test_each_cause_within_50_steps(ragged, tmp_path, changes, setup, expected):
     run = train({**ragged, **changes}, tmp_path, setup, ranks=2)
     assert named(run) == [expected]
+    assert 1.15 <= summary.make(tmp_path)['slow_ranks'][0]['factor'] < 2.5
 
 
 @pytest.mark.long

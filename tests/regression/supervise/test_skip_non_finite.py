@@ -116,12 +116,19 @@ def test_other_layouts(poisoned, tiny, tmp_path, family, changes, ranks, env):
     assert len({digests[-1][0] for digests in run.job.results}) == ranks // replicas
 
 
+def start_without_a_stored_bias():
+    from mcore_bridge.bridge import GPTBridge
+
+    usual = GPTBridge._set_state_dict
+    GPTBridge._set_state_dict = lambda *args, **kwargs: args[2] == 'router.expert_bias' or usual(*args, **kwargs)
+
+
 @pytest.mark.long
 def test_a_pack_names_its_rows_and_a_router_keeps_its_bias(poisoned, tiny, tmp_path):
     flags = {**poisoned, **tiny('qwen3_moe'), 'megatron_extra_kwargs': json.dumps(BIASED), 'global_batch_size': 1}
     flags.update(packing=True, packing_strategy='sequential', train_iters=3)
-    run = train(flags, tmp_path, poison, env=SKIP)
-    (step,), (digests,) = skipped(run), run.job.succeeded().results
+    run = train(flags, tmp_path, poison, start_without_a_stored_bias, env=SKIP)
+    (digests,), (step,) = run.job.succeeded().results, skipped(run)
     assert digests[step['step'] - 1] == digests[step['step'] - 2]
     assert LINE in [row['line'] for row in step['rows']]
 
