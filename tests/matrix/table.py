@@ -30,7 +30,15 @@ def cell(differences):
 
 def row(configuration):
     cells = [cell(json.loads((RESULTS / f'{configuration} {column}.json').read_text())) for column in COLUMNS]
-    return str(configuration), str(configuration.ranks), *cells, 'portable' if configuration.cp > 1 else "TE's"
+    balanced = RESULTS / f'{configuration} balanced.json'
+    cells += ['portable' if configuration.cp > 1 else "TE's"]
+    cells += ['packed' if configuration.batching == 'packing' else cell(json.loads(balanced.read_text()))]
+    return str(configuration), str(configuration.ranks), *cells
+
+
+def balanced_line(cells):
+    ran = [each for each in cells if each != 'packed']
+    return f'- Balanced, {sum("**" not in each for each in ran)} agree of the {len(ran)} that are not packed.'
 
 
 def page():
@@ -47,12 +55,13 @@ def page():
         'its lean head and precomputed reference.',
         f"- With swift-guard on Transformer Engine's own Python, {old} agree on TE {REAL_TE[0]} and {new} on TE "
         f'{REAL_TE[1]}. TE has no fp32 attention under CP, so those rows use its other layers with the portable one.',
+        balanced_line([row[-1] for row in rows]),
         '',
         'Figures are the largest relative error. [Layouts and resumes](layouts.md) explains the method and the names.',
         '',
         '| Configuration | Ranks | Portable: stock | Portable: patched | Portable: both options | '
-        f'TE {REAL_TE[0]} | TE {REAL_TE[1]} | Attention with TE |',
-        '|---|---|---|---|---|---|---|---|',
+        f'TE {REAL_TE[0]} | TE {REAL_TE[1]} | Attention with TE | Portable: balanced |',
+        '|---|---|---|---|---|---|---|---|---|',
     ]
     return '\n'.join([*lines, *(f'| {" | ".join(row)} |' for row in rows), ''])
 

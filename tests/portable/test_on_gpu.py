@@ -1,5 +1,6 @@
 """Whole jobs on a GPU, against transformers on the CPU."""
 
+import json
 from importlib.util import find_spec
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.harness.nodes import Nodes
 from tests.harness.reference import assert_matches, reference_history
 from tests.harness.training import (
+    BALANCED,
     BF16,
     LEAN,
     OFFLOAD,
@@ -77,6 +79,15 @@ def test_the_lean_head_and_the_precomputed_reference(request, tmp_path, job):
     assert_matches(run, reference_history(flags))
     assert 'LEAN_HEAD has no effect' not in run.job.output
     assert len(list(tmp_path.glob('reference_logps-*'))) == (job == 'dpo')
+
+
+@pytest.mark.parametrize('padding_free', [True, False])
+def test_balanced_steps_and_their_times(dpo, tmp_path, padding_free):
+    flags = {**dpo, 'rpo_alpha': 0.5, 'padding_free': padding_free}
+    stock = train(flags, tmp_path / 'stock', env={**ON_GPU, **without('all')})
+    run = train(flags, tmp_path / 'balanced', env={**ON_GPU, **BALANCED, 'SWIFT_GUARD_BALANCE_TOKENS': 2000})
+    assert run.losses == pytest.approx(stock.losses, rel=1e-3)
+    assert json.loads((run.output_dir / 'swift_guard_ranks.json').read_text())['work_seconds'][0] > 0
 
 
 @pytest.mark.parametrize('kernels', ['torch', 'native'])

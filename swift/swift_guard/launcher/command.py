@@ -103,6 +103,10 @@ class _Agent:
             except ChildFailedError as error:
                 self._failure = error
                 return -signal.SIGTERM if self._terminated else error.get_first_failure()[1].exitcode
+            except Exception as error:  # such as a lost store. Python would print it after the verdict
+                self._failure = error
+                logger.exception('torchrun has failed.')
+                return 1
         return 0
 
     @contextlib.contextmanager

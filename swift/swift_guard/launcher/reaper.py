@@ -16,6 +16,7 @@ from swift_guard.cluster import leftovers, mailbox
 from swift_guard.cluster.children import Helper, detach, say
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.launcher import console
+from swift_guard.log import QUIET_VARIABLE
 
 LAST_WORDS_SECONDS = 20  # for the watchdogs to report
 RESTART_GRACE_SECONDS = 5
@@ -82,6 +83,8 @@ def _reap(folder: str, script: str, pipe: int) -> None:
         say('INFO', f'Left running: {kept}.')
     if outcome != _WELL and (verdict := mailbox.read(mailbox.VERDICT)):  # nothing of the job's can follow it now
         say('ERROR', verdict, own_line=True)
+    elif outcome != _WELL and QUIET_VARIABLE in os.environ and mailbox.read(mailbox.STOPPED) is None:
+        say('ERROR', 'The job has failed, with no verdict. See the end of the full log.', own_line=True)
     if path := mailbox.read(mailbox.TIMELINE):
         timeline.append(Path(path), 'exit', well=outcome == _WELL)
     shutil.rmtree(folder, ignore_errors=True)

@@ -50,7 +50,7 @@ def _of_all_replicas(own: Counts) -> list[Counts]:
     values = torch.tensor(list(vars(own).values()), dtype=torch.float64, device='cpu')
     gathered = [torch.empty_like(values) for _ in range(group.size())] if identity.rank() == last else None
     dist.gather(values, gathered, last, group)
-    return [Counts(*each.tolist()) for each in gathered or ()]
+    return [Counts(*each.numpy().tolist()) for each in gathered or ()]
 
 
 def _of_the_tokens(trainer: Trainer, model: Arithmetic, whole: Counts, seconds: float) -> Json:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from swift_guard.arithmetic import Arithmetic
-from swift_guard.upstream import Batch, np
+from swift_guard.upstream import Batch, np, torch
 
 SAVE, EVALUATION, LOG = 'save', 'evaluation', 'log'
 
@@ -48,8 +48,8 @@ class Meter:
             self.step.tokens += sum(lengths)
             self.step.positions += sum(lengths) if tokens is None else tokens.numel()
             self.step.attention += float(self.model.attention(np.array(lengths, float)).sum())
-            if getattr(labels, 'is_cpu', False) and labels is not None and labels.ndim == 2:
-                self.step.supervised += int((labels[:, 1:] != -100).sum())
+            if torch.is_tensor(labels) and labels.is_cpu and labels.ndim == 2 and not labels.is_floating_point():
+                self.step.supervised += int((labels.numpy()[:, 1:] != -100).sum())
         return batch
 
     @contextmanager

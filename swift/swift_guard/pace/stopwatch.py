@@ -4,12 +4,11 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from swift_guard.device.accelerator import device_module, device_type
 from swift_guard.log import warn_once
-from swift_guard.upstream import Batch, Model
+from swift_guard.upstream import Batch, Model, T
 
 WAITING = 'waiting'  # for other stages and replicas
 DATA, BACKWARD = 'data', 'backward'
@@ -42,17 +41,18 @@ class Stopwatch:
         (event := self._event(enable_timing=True)).record()
         self._marks.append((self._doing[-1], event))
 
-    @contextmanager
-    def timing(self, part: str) -> Iterator[None]:
-        if not self._doing:
-            yield
-            return
-        depth = len(self._doing)
-        self._doing.append(part)
-        self._mark()
-        yield
-        del self._doing[depth:]
-        self._mark()
+    def timed(self, part: str, function: Callable[..., T]) -> Callable[..., T]:
+        def call(*args: object, **kwargs: object) -> T:
+            if not (depth := len(self._doing)):
+                return function(*args, **kwargs)
+            self._doing.append(part)
+            self._mark()
+            result = function(*args, **kwargs)
+            del self._doing[depth:]
+            self._mark()
+            return result
+
+        return call
 
     def _time_the_calls(self, module: Model, part: str, within: str) -> None:
         def on(expected: str, change: Callable[[], object]) -> Callable[..., None]:
@@ -76,7 +76,7 @@ class Stopwatch:
                     self._time_the_calls(kernel, KERNEL, LAYERS)
 
     def waiting_for(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        return map(self.timing(DATA)(next), itertools.repeat(batches))
+        return map(self.timed(DATA, next), itertools.repeat(batches))
 
     def unwatch(self) -> None:
         while self._hooks:

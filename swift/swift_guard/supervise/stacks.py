@@ -21,14 +21,15 @@ MAX_BYTES = 1 << 20
 _THREAD = re.compile(r'^(Current thread|Thread) (0x[0-9a-f]+).*\n((?:  .*\n?)*)', re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_WRAPPERS = tuple(_PACKAGE + each for each in ('patching', 'patches', 'pace', 'supervise'))
 _STANDARD_LIBRARY = sysconfig.get_path('stdlib')
 
 
 def _telling(innermost_first: list[T], file_of: Callable[[T], str]) -> list[T]:
     """Without our frames that only pass a call on. Those in which the rank stopped or raised stay."""
-    ours = [file_of(frame).startswith(_PACKAGE) for frame in innermost_first]
+    ours = [file_of(frame).startswith(_WRAPPERS) for frame in innermost_first]
     inner = ours.index(False) if False in ours else len(ours)
-    kept = [frame for frame in innermost_first[:inner] if not file_of(frame).startswith(f'{_PACKAGE}patching')]
+    kept = [frame for frame in innermost_first[:inner] if not file_of(frame).startswith(_WRAPPERS[0])]
     return kept + [frame for frame, own in zip(innermost_first[inner:], ours[inner:], strict=True) if not own]
 
 

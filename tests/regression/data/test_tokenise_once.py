@@ -132,3 +132,26 @@ def test_a_plugins_encode_is_trusted_only_on_request(chat, tmp_path, setting, ki
     (tmp_path / 'plugin.py').write_text(WRAPPER)
     flags = {**OFFLINE, **chat, 'output_dir': tmp_path / 'out', 'external_plugins': tmp_path / 'plugin.py'}
     assert in_process(kind_of_dataset, flags, env={**caches(tmp_path), 'SWIFT_GUARD_STORE_TOKENS': setting}) == kind
+
+
+def suffixes_unmasked_differently():
+    import copy
+    import random
+
+    from swift.template import Template
+
+    from swift_guard.patches.data.encoding_shortcuts import _only_at_suffixes
+
+    rng, usual, differing = random.Random(0), Template._add_dynamic_eos, []
+    for _ in range(20_000):
+        tokens = rng.choices((1, 2), k=rng.randint(0, 12))
+        labels = [rng.choice((token, -100)) for token in tokens]
+        scales = rng.choice((None, [rng.choice((0, 0, 2)) for _ in tokens]))
+        ours = copy.deepcopy(theirs := [tokens, labels, scales, rng.choices((1, 2), k=rng.randint(0, 3))])
+        usual(*theirs), _only_at_suffixes(usual)(*ours)
+        differing += [theirs] if ours != theirs else []
+    return differing[:3]
+
+
+def test_the_shortcut_unmasks_the_same_suffixes():
+    assert in_process(suffixes_unmasked_differently) == []

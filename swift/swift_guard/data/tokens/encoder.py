@@ -7,11 +7,13 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from swift_guard.data.findings import Unusable
+from swift_guard.patching.temporary import gc_paused
 from swift_guard.upstream import Row, Template, np, torch
 
 TOKENS = '_swift_guard_tokens'
 MEDIA = ('images', 'videos', 'audios', 'objects')
 _REPEATED_ROWS = 4
+_LISTS_OF_INTS = ('input_ids', 'labels', 'lengths')
 Shortcuts = Callable[[Template], AbstractContextManager[None]]  # faster ways to the same tokens
 
 
@@ -40,7 +42,10 @@ def pack(encoded: object) -> bytes | None:
         packed = msgspec.msgpack.encode(encoded)
     except (TypeError, OverflowError):
         return None
-    return packed if msgspec.msgpack.decode(packed) == encoded else None
+    only_tokens = isinstance(encoded, dict) and all(
+        type(value) is int or (type(value) is list and key.endswith(_LISTS_OF_INTS)) for key, value in encoded.items()
+    )
+    return packed if only_tokens or msgspec.msgpack.decode(packed) == encoded else None
 
 
 def has_media(row: Row) -> bool:
@@ -94,7 +99,7 @@ def still_encodes_to(template: Template, row: Row, packed: bytes) -> bool:
 def encode_batch(template: Template, rows: list[Row], skip_media: bool, shortcuts: Shortcuts) -> list[Encoded]:
     """Nothing is packed if the template drew a random number, or if upstream's own path gives other tokens."""
     before = _random_state()
-    with shortcuts(template):
+    with shortcuts(template), gc_paused():  # which would walk every list of tokens
         results = [_encode(template, row, skip_media) for row in rows]
     stored = [(row, result.packed) for row, result in zip(rows, results, strict=True) if result.packed]
     if _random_state() == before and all(still_encodes_to(template, *each) for each in stored[:_REPEATED_ROWS]):

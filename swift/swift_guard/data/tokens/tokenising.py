@@ -14,10 +14,29 @@ from swift_guard.data.reading.source import PLACE, ROW_BITS
 from swift_guard.data.tokens import encoder, token_key
 from swift_guard.data.tokens.encoder import TOKENS
 from swift_guard.log import logger
-from swift_guard.upstream import Arguments, Dataset, Table, Template, datasets, pa
+from swift_guard.upstream import Arguments, Dataset, Features, Row, Table, Template, datasets, pa
 
 BATCH_ROWS = 500
 CHECKED_ROWS = 16
+
+
+def _decoded(table: Table, features: Features) -> list[Row]:
+    """`datasets` walks the schema for each value, which for a list of messages takes longer than parsing them."""
+    lists = {
+        name: kind.feature for name, kind in features.items() if type(getattr(kind, 'feature', None)) is datasets.Json
+    }
+    others = datasets.Features({name: kind for name, kind in features.items() if name not in lists})
+    rows = table.to_pylist()
+    for row in rows:
+        row.update(others.decode_example({name: row[name] for name in others}))
+        row.update(
+            {
+                name: [each and kind.decode_example(each) for each in row[name]]
+                for name, kind in lists.items()
+                if row[name] and kind.decode
+            }
+        )
+    return rows
 
 
 @dataclass
@@ -30,13 +49,9 @@ class _Work:
     shortcuts: encoder.Shortcuts
 
     def batch(self, start: int) -> tuple[Table, list[Finding]]:
-        from datasets import Features, List, Value
-
         table = self.dataset.with_format('arrow')[start : start + self.batch_rows]
         features = self.dataset.features  # a copy at each use
-        rows = table.to_pylist()
-        if any(features._column_requires_decoding.values()):
-            rows = list(map(features.decode_example, rows))
+        rows = _decoded(table, features)
         skip_media = self.lazy and not self.measures_media
         results = encoder.encode_batch(self.template, list(map(encoder.cleaned, rows)), skip_media, self.shortcuts)
         findings, kept = [], []
@@ -50,7 +65,8 @@ class _Work:
             if not result.error or (self.lazy and not isinstance(result.error, encoder.Unsupervised)):
                 kept.append(index)
         old = {name: feature for name, feature in features.items() if name != 'lengths'}
-        schema = Features({**old, 'lengths': List(Value('int64')), TOKENS: Value('large_binary')}).arrow_schema
+        added = {'lengths': datasets.List(datasets.Value('int64')), TOKENS: datasets.Value('large_binary')}
+        schema = datasets.Features({**old, **added}).arrow_schema
         table = table.select(list(old)).take(pa.array(kept, pa.int64()))
         new = [pa.array([results[row][slot] for row in kept], schema.field(len(old) + slot).type) for slot in (0, 1)]
         return pa.Table.from_arrays([*table.columns, *new], schema=schema), findings

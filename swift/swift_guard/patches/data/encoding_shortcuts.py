@@ -1,6 +1,7 @@
 """Faster ways to the same tokens, for the length of a batch. A few rows of each are checked without them."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
@@ -11,6 +12,7 @@ from swift_guard.upstream import Template, Tokenizer, swift
 
 _SHORT_TEXT = 128  # the pieces that a template repeats in every row
 _IMMUTABLE = (str, int, float, bool, type(None))
+Pieces = tuple[list[Any], list[Any]]  # of a row's text, and their loss scales
 
 
 def _plain_backend(template: Template) -> Tokenizer:
@@ -64,13 +66,17 @@ def _directly(backend: Tokenizer, usual: Callable[..., list[int]]) -> Callable[.
     return tokenize
 
 
-def _splitting_only_if_needed(split: Callable[..., object]) -> Callable[..., object]:
+def _splitting_only_if_needed(split: Callable[..., Pieces], tags: list[str]) -> Callable[..., Pieces]:
     """Upstream builds and runs a regular expression for media tags on every piece of every row."""
+    has_a_tag = re.compile('|'.join(map(re.escape, tags))).search
 
-    def parts(text: object, delimiters: list[str], **options: object) -> object:
-        if options or not text or type(text) is not str or any(map(text.__contains__, delimiters)):
-            return split(text, delimiters, **options)
-        return [{'key': '', 'content': text}]
+    def parts(contexts: list[object], scales: list[float]) -> Pieces:
+        found: Pieces = [], []
+        for context, scale in zip(contexts, scales, strict=False):
+            plain = type(context) is str and context and not has_a_tag(context)
+            for kept, more in zip(found, ([context], [scale]) if plain else split([context], [scale]), strict=True):
+                kept += more
+        return found
 
     return parts
 
@@ -101,7 +107,9 @@ def taken(template: Template) -> Iterator[None]:
     with ExitStack() as stack:
         for module in (base, template_inputs):
             stack.enter_context(swapped(module, deepcopy=_copy))
-        stack.enter_context(swapped(base, split_str_parts_by=_splitting_only_if_needed(base.split_str_parts_by)))
+        if (split := template._split_special_tokens) is base.Template._split_special_tokens:
+            split = _splitting_only_if_needed(split, base.Template.special_tokens)
+            stack.enter_context(swapped(template, _split_special_tokens=split))
         if template._add_dynamic_eos is base.Template._add_dynamic_eos:
             stack.enter_context(swapped(template, _add_dynamic_eos=_only_at_suffixes(template._add_dynamic_eos)))
         if (backend := _plain_backend(template)) is not None:

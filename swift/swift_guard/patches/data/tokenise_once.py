@@ -18,17 +18,16 @@ PATCH = Patch(
     swaps={
         PIPELINE: '_encode_dataset',
         'swift.pipelines.train.sft': 'LazyLLMDataset',
-        'swift.template:Template': 'model _tokenize _add_dynamic_eos',
-        'swift.template.base': 'deepcopy split_str_parts_by',
+        'swift.template:Template': 'model _tokenize _add_dynamic_eos _split_special_tokens',
+        'swift.template.base': 'deepcopy',
         'swift.template.template_inputs': 'deepcopy',
         'transformers:PreTrainedTokenizerBase': 'encode?',
     },
     needs={
         PIPELINE: '_save_val_dataset',
         'swift.dataset': 'LazyLLMDataset',
-        'swift.template:Template': '_agent_template',
+        'swift.template:Template': '_agent_template special_tokens',
         'datasets:Dataset': '_indices',
-        'datasets:Features': '_column_requires_decoding',
     },
 )
 

@@ -15,7 +15,10 @@ PATCH = Patch(
     retire_when="ms-swift compares its ranks' work.",
     requires={throughput.PATCH: "it counts each rank's tokens"},
     swaps={TRAINER: 'forward_step'},
-    outside={'throughput': "a step's counts are read once it has been measured"},
+    outside={
+        'throughput': "a step's counts are read once it has been measured",
+        'watchdog': 'an error is noted before the last times are waited for',
+    },
 )
 
 _watch: ContextVar[stopwatch.Stopwatch | None] = ContextVar('watch', default=None)
@@ -60,7 +63,7 @@ def time_the_parts(original: Original[T], self: Trainer, train_data_iterator: ob
     if not (watch := _watch.get()) or not (meter := throughput.meter_of(self)):
         return original(self, train_data_iterator)
     watch.begin_step()
-    with swapped(self, forward_step=watch.timing(stopwatch.AROUND)(self.forward_step)):
+    with swapped(self, forward_step=watch.timed(stopwatch.AROUND, self.forward_step)):
         result = original(self, train_data_iterator)
     counts, step = {name: getattr(meter.step, name) for name in (*SIZES, OUTSIDE)}, self.state.iteration + 1
     parts = watch.end_step()
@@ -79,4 +82,4 @@ def time_the_loader(
 @PATCH.wraps('megatron.core.pipeline_parallel.schedules:backward_step')
 def time_the_backward_pass(original: Original[T], *args: object, **kwargs: object) -> T:
     watch = _watch.get()
-    return (watch.timing(stopwatch.BACKWARD)(original) if watch else original)(*args, **kwargs)
+    return (watch.timed(stopwatch.BACKWARD, original) if watch else original)(*args, **kwargs)

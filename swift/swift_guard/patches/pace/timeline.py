@@ -1,3 +1,4 @@
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,8 +38,8 @@ def note_the_start_and_the_end(original: Original[T], self: Pipeline) -> T:
     try:
         result = original(self)
         outcome = 'finished'
-    except SystemExit:
-        outcome = 'stopped'
+    except SystemExit as leaving:
+        outcome = 'stopped' if leaving.code in (0, None, 128 + signal.SIGTERM) else outcome
         raise
     finally:
         timeline.end(outcome)

@@ -100,7 +100,7 @@ def load_by_the_plan(
     create: Original[Any] = self._create_dataloader
 
     def create_balanced(dataset: Dataset, batch_sampler: object) -> Iterator[Batch]:
-        if dataset is not train_dataset or not hasattr(batch_sampler, 'shuffle'):  # the validation's
+        if dataset is not train_dataset or not hasattr(batch_sampler, 'shuffle'):  # the validation's, or a plugin's
             return create(dataset, batch_sampler)
         if not hasattr(self, 'swift_guard_balance'):  # once for all virtual stages
             self.swift_guard_balance = _start(self, dataset, batch_sampler)
@@ -113,7 +113,10 @@ def load_by_the_plan(
         return loader
 
     with swapped(self, _create_dataloader=create_balanced):
-        return original(self, train_dataset, *others, **options)
+        iterators = original(self, train_dataset, *others, **options)
+    if not hasattr(self, 'swift_guard_balance'):
+        _decline(self, 'a plugin chooses the rows')
+    return iterators
 
 
 @PATCH.wraps(f'{TRAINER}.train')

@@ -52,7 +52,8 @@ def let_it_reach_the_norm(original: Original[list[Model]], args: Arguments, *oth
 @PATCH.wraps(f'{TRAINER}.setup_training')
 def remember_the_count(original: Original[T], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> T:
     """Also with the option off, so that the next checkpoint passes it on."""
-    marks = [] if self.args.finetune else [completion.marker(each) for _, each, _ in resume.named_weights(self.args)]
+    folders = (folder for _, folder, _ in resume.named_weights(self.args))
+    marks = (completion.marker(each) for each in folders if 0 < self.state.iteration == completion.step_of(each))
     steps = [step for mark in marks for step in (mark or {}).get('skipped_steps', ())]
     everywhere = gathered(steps) if _applies(self.args) else [steps]  # not every node need see the mark
     self.swift_guard_skipped_steps = sorted({step for each in everywhere for step in each})
