@@ -1,6 +1,7 @@
 """What a patch says about itself, and the hooks through which it acts."""
 
 import graphlib
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from importlib.machinery import ModuleSpec
@@ -108,7 +109,7 @@ class Patch(Hooks):
         return list(dict.fromkeys([*super().required_names(), *spelled_out(self.fault_in)]))
 
     def switched_off(self) -> bool:
-        return not settings.DISABLE.get().isdisjoint({self.name, 'all'})
+        return settings.DISABLE.name in os.environ and not settings.DISABLE.get().isdisjoint({self.name, 'all'})
 
     def wanted(self) -> bool:
         return not self.switched_off() and self.versions.match() and all(other.enabled() for other in self.requires)

@@ -29,9 +29,11 @@ class Unsupervised(Unusable):
 
 def cleaned(row: Row) -> Row:
     """Without our columns, and the empty ones that only other rows use, which upstream would take for an answer."""
-    ours = [key for key in row if key.startswith('_swift_guard')]
-    empty = [key for key, value in row.items() if value is None and key.startswith('rejected_')]
-    return {key: value for key, value in row.items() if key not in ours and key not in empty}
+    return {
+        key: value
+        for key, value in row.items()
+        if not key.startswith('_swift_guard' if value is not None else ('_swift_guard', 'rejected_'))
+    }
 
 
 def pack(encoded: object) -> bytes | None:
@@ -72,7 +74,7 @@ def _require_an_answer(template: Template, encoded: Row) -> None:
     names = ('labels', 'chosen_labels', *(['rejected_labels'] if template.mode == 'rlhf' else []))
     for name in names if template.task_type == 'causal_lm' else ():
         labels = encoded.get(name)
-        if isinstance(labels, list) and labels.count(-100) == len(labels):
+        if isinstance(labels, list) and all(label == -100 for label in reversed(labels)):
             raise Unsupervised('It has no supervised token')
 
 

@@ -25,10 +25,12 @@ def _decoded(table: Table, features: Features) -> list[Row]:
     lists = {
         name: kind.feature for name, kind in features.items() if type(getattr(kind, 'feature', None)) is datasets.Json
     }
-    others = datasets.Features({name: kind for name, kind in features.items() if name not in lists})
+    others = datasets.Features(
+        {name: kind for name, kind in features.items() if name not in lists and type(kind) is not datasets.Value}
+    )
     rows = table.to_pylist()
     for row in rows:
-        row.update(others.decode_example({name: row[name] for name in others}))
+        row.update(others.decode_example({name: row[name] for name in others}) if others else ())
         row.update(
             {
                 name: [each and kind.decode_example(each) for each in row[name]]

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -28,13 +28,17 @@ def _plain_backend(template: Template) -> Tokenizer:
     return tokenizer.backend_tokenizer if hasattr(tokenizer.backend_tokenizer, 'encode_batch_fast') else None
 
 
+def _is_a_message(value: Any) -> bool:
+    return type(value) is dict and len(value) == 2 and type(value.get('role')) is type(value.get('content')) is str
+
+
 def _copy(value: Any) -> object:
     """Upstream deep-copies each row four times, and rows are plain data."""
     kind = type(value)
     if kind is dict:
         return {key: item if type(item) is str else _copy(item) for key, item in value.items()}
     if kind is list:
-        return [_copy(item) for item in value]
+        return [item.copy() if _is_a_message(item) else _copy(item) for item in value]
     return value if kind in _IMMUTABLE else copy.deepcopy(value)
 
 
@@ -71,12 +75,11 @@ def _splitting_only_if_needed(split: Callable[..., Pieces], tags: list[str]) -> 
     has_a_tag = re.compile('|'.join(map(re.escape, tags))).search
 
     def parts(contexts: list[object], scales: list[float]) -> Pieces:
-        found: Pieces = [], []
-        for context, scale in zip(contexts, scales, strict=False):
-            plain = type(context) is str and context and not has_a_tag(context)
-            for kept, more in zip(found, ([context], [scale]) if plain else split([context], [scale]), strict=True):
-                kept += more
-        return found
+        pieces = [
+            ([each], [scale]) if type(each) is str and each and not has_a_tag(each) else split([each], [scale])
+            for each, scale in zip(contexts, scales, strict=False)
+        ]
+        return [each for own, _ in pieces for each in own], [each for _, own in pieces for each in own]
 
     return parts
 
@@ -86,10 +89,11 @@ def _only_at_suffixes(unmask: Callable[..., None]) -> Callable[..., None]:
 
     def at_each(input_ids: list[int], labels: list[int], loss_scale: list[float] | None, suffix: list[int]) -> None:
         place, places = -1, []
-        for _ in range(input_ids.count(suffix[0]) if suffix else 0):
-            place = input_ids.index(suffix[0], place + 1)
-            if place and labels[place] < 0 <= labels[place - 1]:
-                places.append(slice(place - 1, place + len(suffix)))
+        with suppress(ValueError):  # there is no further one
+            while suffix:
+                place = input_ids.index(suffix[0], place + 1)
+                if place and labels[place] < 0 <= labels[place - 1]:
+                    places.append(slice(place - 1, place + len(suffix)))
         for near in places:
             own_labels, own_scale = labels[near], loss_scale and loss_scale[near]
             unmask(input_ids[near], own_labels, own_scale, suffix)
