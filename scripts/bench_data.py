@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -117,8 +118,9 @@ def main() -> None:
                 print(f'{suffix}: 10 times the rows take {growth:.1f} times as long, and {memory:.2f} GB', flush=True)
             return
         path = write_rows(folder / 'rows.jsonl', options.rows)
-        floor = measured(parse_and_tokenise, model, path)
-        stock, cold, warm = launch(path, without('all')), launch(path), launch(path)
+        bare = partial(measured, parse_and_tokenise, model, path)
+        stock, before, cold, after, warm = launch(path, without('all')), bare(), launch(path), bare(), launch(path)
+        floor = (before + after) / 2  # a machine's speed drifts
     print(f'{options.rows} rows of {stock["tokens"]:.0f} tokens. Parsing and tokenising alone: {floor:.1f} s')
     for label, key, ours in (
         ('Cold', 'prepare', cold),
