@@ -51,8 +51,9 @@ def test_a_newer_checkout_that_fits_is_admitted_with_one_warning(edited):
     )
     assert result.returncode == 0, result.stderr
     assert result.stderr.count(':swift-guard]') == 1
-    assert 'upstream code differs: loss-type, whole-evaluation, watchdog, precompute-reference.' in result.stderr
-    assert 'they stay off: loss-type, whole-evaluation, precompute-reference.' in result.stderr
+    differing = 'loss-type, whole-evaluation, watchdog, balance, precompute-reference, dpo-syncs, throughput, timeline'
+    assert f'upstream code differs: {differing}.' in result.stderr
+    assert 'they stay off: loss-type, whole-evaluation, balance, precompute-reference, dpo-syncs.' in result.stderr
     assert {'watchdog', 'fused-padding', 'loss-type'} & set(result.stdout.split()) == {'watchdog', 'fused-padding'}
     assert patches(edited)[1]['loss-type']['status'] == 'not applicable'
 
