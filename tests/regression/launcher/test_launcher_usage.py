@@ -19,7 +19,7 @@ def megatron(*words):
     from swift_guard.launcher import command
 
     os.environ['NPROC_PER_NODE'], sys.argv[1:], printed = '2', words, io.StringIO()
-    command.run = lambda words, _: print('STARTED', 'torchrun' if '-m' in words else 'alone') or 0
+    command.run = lambda words, _, quiet: print('STARTED', 'torchrun' if '-m' in words else 'alone') or 0
     try:
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             cli_main()

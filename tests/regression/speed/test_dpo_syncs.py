@@ -22,6 +22,7 @@ def count_waits():
         packed = loss.keywords['packed_seq_params']
         loss.keywords['packed_seq_params'] = own = copy.copy(packed)
         own.cu_seqlens_q = packed.cu_seqlens_q.as_subclass(OnTheDevice)
+        vars(own.cu_seqlens_q).update(vars(packed.cu_seqlens_q))
         return output, loss
 
     def counted(tensor, *args, **kwargs):

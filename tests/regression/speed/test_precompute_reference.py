@@ -18,6 +18,7 @@ def count_models():
     def counted(trainer, batches):
         calls.clear()
         result = step(trainer, batches)
+        gc.unfreeze()  # or they are not listed
         seen.add((sum(type(each) is GPTModel for each in gc.get_objects()), len(calls)))
         return result
 

@@ -50,7 +50,7 @@ def reuse_host_result(original: Original[T], args: Arguments, position_ids: Tens
         return original(args, position_ids)
     tensors = {name: value for name, value in vars(packed).items() if hasattr(value, 'to')}
     moved = {tensor: tensor.to(position_ids.device, non_blocking=True) for tensor in set(tensors.values())}
-    packed.swift_guard_host_bounds = packed.cu_seqlens_q
+    vars(moved[packed.cu_seqlens_q])['swift_guard_on_the_host'] = packed.cu_seqlens_q.detach()
     vars(packed).update({name: moved[tensor] for name, tensor in tensors.items()})
     return packed
 

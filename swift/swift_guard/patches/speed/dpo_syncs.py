@@ -20,7 +20,7 @@ _deferring: ContextVar[list[Tensor] | None] = ContextVar('deferring', default=No
 
 def _with_bounds_on_the_host(packed: PackedSeqParams) -> PackedSeqParams:
     """`varlen-check` keeps them. Upstream only slices by them here."""
-    bounds = getattr(packed, 'swift_guard_host_bounds', None)
+    bounds = packed and getattr(packed.cu_seqlens_q, 'swift_guard_on_the_host', None)
     return packed if bounds is None else Overlay(packed, cu_seqlens_q=bounds)
 
 
