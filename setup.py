@@ -33,7 +33,7 @@ setup(
     python_requires='>=3.10',
     package_dir={'': 'swift'},
     packages=find_packages('swift'),
-    package_data={'swift_guard': ['py.typed', 'patching/tested_digests.json']},
+    package_data={'swift_guard': ['py.typed', 'patching/*.json']},
     install_requires=requirements('runtime'),
     extras_require={extra: requirements(extra) for extra in ('cuda', 'npu', 'vision')},
     entry_points={'console_scripts': ['swift-guard = swift_guard.cli.main:main']},

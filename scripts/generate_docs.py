@@ -1,15 +1,20 @@
-"""Write the pages of docs/ that come from the declarations. With --check, only compare."""
+"""Write the pages of docs/ that come from the declarations, and the list of what each patch reads.
+
+With --check, only compare.
+"""
 
 import sys
 from importlib import import_module
 from pathlib import Path
 
+from scripts import members_read
 from swift_guard import settings
 from swift_guard.checkpoint import changeable
 from swift_guard.flags import effects, ledger
 from swift_guard.patches import AREAS
 from swift_guard.patching import Patch
-from swift_guard.patching.declarations import spelled_out
+from swift_guard.patching.declarations import MEMBERS_FILE
+from swift_guard.patching.names import spelled_out
 from swift_guard.supervise.remedies import ON_AN_NPU, REMEDIES
 
 DOCS = Path(__file__).parents[1] / 'docs'
@@ -36,12 +41,14 @@ def entry(area: str, patch: Patch) -> list[str]:
     names = {
         'Changes': [*patch.targets(), *spelled_out(patch.swaps)],
         'Acts where this is as tested': spelled_out(patch.fault_in),
+        'Acts where this is missing': spelled_out(patch.restores),
     }
     facts = [
         f'{links}, [report]({patch.report})' if patch.report else links,
         f'Applies to: `{patch.versions}`',
         *([f'Turned on by: `{patch.setting[0].name}={patch.setting[1]}`'] if patch.setting else []),
         *(f'Needs `{other.name}`: {reason}.' for other, reason in patch.requires.items()),
+        *(f'Some jobs need `{other.name}`: {reason}.' for other, reason in patch.some_jobs_require.items()),
         *(f'Runs outside `{other}`: {reason}.' for other, reason in patch.outside.items()),
         f'Can retire when: {patch.retire_when}',
     ]
@@ -132,12 +139,13 @@ def flags_page() -> str:
 def main() -> None:
     pages = {'patches.md': patches_page(), 'settings.md': settings_page(), 'troubleshooting.md': troubleshooting_page()}
     pages.update({'resume-changes.md': changeable_page(), 'flags.md': flags_page()})
-    for name, page in pages.items():
-        path, text = DOCS / name, f'{NOTICE}\n\n{page}\n'
+    files = {DOCS / name: f'{NOTICE}\n\n{page}\n' for name, page in pages.items()}
+    files[MEMBERS_FILE] = members_read.file_text()
+    for path, text in files.items():
         if '--check' not in sys.argv:
             path.write_text(text)
         elif path.read_text() != text:
-            sys.exit(f'docs/{name} is out of date. Run `make docs`.')
+            sys.exit(f'{path.name} is out of date. Run `make docs`.')
 
 
 if __name__ == '__main__':

@@ -4,7 +4,7 @@ from importlib import import_module
 
 from swift_guard.errors import SwiftGuardError
 
-__version__ = '0.1.0'
+__version__ = '0.2.0'
 __all__ = ['SwiftGuardError', 'activate', 'active_patches', 'get_device']
 
 

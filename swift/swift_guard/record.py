@@ -7,7 +7,7 @@ import swift_guard
 from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.files import write_json
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, status
 from swift_guard.patching.importer import installed_finder
 from swift_guard.patching.versions import installed_version
 from swift_guard.upstream import Json
@@ -23,10 +23,13 @@ DISTRIBUTIONS = (
 _sections: Json = {}
 
 
-def active_patches() -> list[str]:
+def _installed_patches() -> list[Patch]:
     finder = installed_finder()
-    patches = [hooks for hooks in (finder.hook_sets if finder else ()) if isinstance(hooks, Patch)]
-    return sorted(patch.name for patch in patches if patch.enabled() and patch.turned_on())
+    return [hooks for hooks in finder.hook_sets if isinstance(hooks, Patch)] if finder else []
+
+
+def active_patches() -> list[str]:
+    return sorted(patch.name for patch in _installed_patches() if patch.is_on())
 
 
 def versions() -> dict[str, str | None]:
@@ -44,6 +47,7 @@ def write(output_dir: str, **sections: object) -> None:
             'device': swift_guard.get_device().partition(':')[0],
             'kernels': kernels(),
             'patches': active_patches(),
+            'off': {name: found.reason for name, found in status.off_patches(_installed_patches()).items()},
             'disabled': sorted(settings.DISABLE.get()),
             'settings': settings.values(),
         }

@@ -32,6 +32,14 @@ class Setting(Generic[T]):
     def is_set(self) -> bool:
         return bool(os.environ.get(self.name, '').strip())
 
+    def is_changed(self) -> bool:
+        """Whether the user has set a value other than the default."""
+        return self.get() != self.parse(self.default)
+
+    def as_set(self) -> str:
+        """`NAME=value`, for a message."""
+        return f'{self.name}={self.get() if self.get() is not True else 1}'
+
     def get(self) -> T:
         text = os.environ.get(self.name, '').strip() or self.default
         if len(text) > MAX_VALUE_LENGTH:

@@ -1,13 +1,13 @@
 """Types for what upstream hands to the patches, and libraries that are imported when first used.
 
-The protocols' public members are checked against the installed ms-swift, as a patch's `needs` are.
+A patch applies only where the installed ms-swift has the members of these protocols that the patch reads.
 """
 
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 
 class _Lazy:
@@ -59,22 +59,30 @@ Batch = Json
 Tensors = dict[str, Tensor]
 
 TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
+# The first that exists runs when the models are ready, and before the first step. ms-swift 4.3 split up `train`.
+TRAINING_STARTS = (f'{TRAINER}.setup_model_training', f'{TRAINER}.train')
 PIPELINE = 'swift.pipelines.train.sft:SwiftSft'
-_OTHER_FLAGS = """
-    adapters add_version attention_backend bridge_backend cached_dataset cached_val_dataset ckpt_dir
-    context_parallel_size cp_partition_mode dataset dataset_num_proc ddp_backend ddp_timeout eval_iters
-    exp_avg_dtype exp_avg_sq_dtype external_plugins f_divergence_type global_batch_size lazy_tokenize
-    load_from_cache_file lora_dropout loss_type main_params_dtype mcore_adapter mcore_model merge_lora model
-    model_info model_suffix moe_expert_capacity_factor mtp_num_layers mtp_shared_weights new_special_tokens
-    no_load_optim no_save_optim no_save_rng offload_model packing padding_free ref_model reference_free
-    rpo_alpha save_safetensors save_steps save_total_limit seq_length skip_megatron_init strict task_type
-    tensor_model_parallel_size truncation_strategy use_hf use_megatron_fsdp use_rslora val_dataset offload_optimizer
-    calculate_per_token_loss fp16 save_strategy seed bf16 lr_decay_iters lr_warmup_fraction lr_warmup_iters max_length
-    max_shard_size modules_to_save num_train_epochs optimizer optimizer_cpu_offload pipeline_model_parallel_size
-    use_distributed_optimizer target_regex metric_for_best_model data_parallel_size expert_model_parallel_size
-    expert_tensor_parallel_size virtual_pipeline_model_parallel_size microbatch_group_size_per_vp_stage tp_comm_overlap
-    fp8_format fp4_format eval_steps
-"""
+ARGUMENTS = 'swift.megatron.arguments.rlhf_args:MegatronRLHFArguments'  # the class that has every flag
+
+
+class LaterFlag(NamedTuple):
+    added_in: str  # from this release of ms-swift on, the flag must exist
+    earlier_behaviour: object  # the value that describes what the releases before it do
+
+
+LATER_FLAGS = {
+    'mtp_shared_weights': LaterFlag('4.1.3', False),
+    'fp4_format': LaterFlag('4.2.3', None),
+    'skip_megatron_init': LaterFlag('4.3.2', False),
+    'cp_partition_mode': LaterFlag('4.4.2', 'zigzag'),
+    'bridge_backend': LaterFlag('4.5.2', 'mcore-bridge'),
+    'use_megatron_fsdp': LaterFlag('4.5.2', False),
+}
+
+
+def later_flag(args: object, name: str) -> Any:
+    """Read one of `LATER_FLAGS`, also on a release of ms-swift that does not have it yet."""
+    return getattr(args, name, LATER_FLAGS[name].earlier_behaviour)
 
 
 class Arguments(Protocol):
@@ -131,11 +139,3 @@ class Pipeline(Protocol):
     template: Template
 
     def __getattr__(self, private: str) -> Any: ...
-
-
-INTERFACES = {
-    'swift.megatron.arguments.rlhf_args:MegatronRLHFArguments': ' '.join([*Arguments.__annotations__, _OTHER_FLAGS]),
-    'swift.megatron.trainers.utils:TrainerState': ' '.join(State.__annotations__),
-    'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer': ' '.join(Trainer.__annotations__),
-    'swift.megatron.pipelines.train.sft:MegatronSft': ' '.join(Pipeline.__annotations__),
-}

@@ -106,17 +106,17 @@ def resume_flags(flags, checkpoint):
 
 def has_fault(patch):
     """Whether the installed upstream is one that this patch applies to."""
-    return next(each for each in PATCHES if each.name == patch).versions.match()
+    return next(each for each in PATCHES if each.name == patch).has_fault()
 
 
 def patches_on():
-    return sorted(patch.name for patch in PATCHES if patch.enabled() and patch.turned_on())
+    return sorted(patch.name for patch in PATCHES if patch.is_on())
 
 
 def as_stock():
-    """Every patch off, but for the one without which ms-swift 4.5.3 cannot train in fp32."""
-    others = (patch.name for patch in PATCHES if patch.name != 'fp32-model-access')
-    return without(*others) if has_fault('fp32-model-access') else without('all')
+    """Every patch off, but for those without which ms-swift cannot be imported here, or cannot train in fp32."""
+    kept = [patch for patch in PATCHES if patch.has_fault() and (patch.restores or patch.name == 'fp32-model-access')]
+    return without(*(patch.name for patch in PATCHES if patch not in kept)) if kept else without('all')
 
 
 def without(*patches):

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from swift_guard.upstream import Arguments, Config, Trainer, mcore_bridge
+from swift_guard.upstream import Arguments, Config, Trainer, later_flag, mcore_bridge
 
 _ACROSS_PAIRS = ('aot', 'aot_unpaired', 'bco_pair', 'sft')
 
@@ -39,6 +39,6 @@ def inexact(args: Arguments, config: Config) -> list[str]:
         or getattr(config, 'dsa_indexer_loss_coeff', None),
         'token dropping': config.num_moe_experts and config.moe_expert_capacity_factor is not None,
         'dropout': config.attention_dropout or config.hidden_dropout,
-        'FP8 or FP4 scaling': args.fp8_format or args.fp4_format,
+        'FP8 or FP4 scaling': args.fp8_format or later_flag(args, 'fp4_format'),
     }
     return [cause for cause, holds in causes.items() if holds]

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from swift_guard.arithmetic import Arithmetic
-from swift_guard.upstream import Arguments, Array, np
+from swift_guard.upstream import Arguments, Array, later_flag, np
 
 TOKEN = 1000  # the time of one token's matrix products
 
@@ -39,7 +39,7 @@ class Layout:
         ranks, stages = args.data_parallel_size, args.pipeline_model_parallel_size
         shards = args.tensor_model_parallel_size * args.context_parallel_size
         sharing = args.expert_model_parallel_size * (args.expert_tensor_parallel_size or 1) if has_experts else 1
-        peers = ranks if args.use_megatron_fsdp else math.gcd(ranks, math.lcm(sharing, shards) // shards)
+        peers = ranks if later_flag(args, 'use_megatron_fsdp') else math.gcd(ranks, math.lcm(sharing, shards) // shards)
         chunks = args.virtual_pipeline_model_parallel_size or 1
         group = (args.microbatch_group_size_per_vp_stage or stages) if chunks > 1 else 1
         return cls(ranks, peers, stages, chunks, group, shards, not args.padding_free)

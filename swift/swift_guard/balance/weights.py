@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from swift_guard.balance.schedule import MicroBatch
-from swift_guard.upstream import Arguments, Batch, Dataset, PackedSeqParams, Row, Tensor, mpu, np, torch
+from swift_guard.upstream import Arguments, Batch, Dataset, PackedSeqParams, Row, Tensor, later_flag, mpu, np, torch
 
 KEY = 'swift_guard_weights'
 _IGNORED = -100
@@ -85,7 +85,7 @@ def by_token(weights: Tensor, labels: Tensor, packed: PackedSeqParams, args: Arg
         return weights[..., None]
     places, shards = torch.arange(labels.shape[-1], device=labels.device), args.context_parallel_size
     # A zigzag shard has the same share of every sequence.
-    zigzag = args.cp_partition_mode == 'zigzag'
+    zigzag = later_flag(args, 'cp_partition_mode') == 'zigzag'
     places = places * shards if zigzag else places + len(places) * mpu.get_context_parallel_rank()
     ends = packed.cu_seqlens_q[1 : weights.shape[-1] + 1].long()
     return weights[..., torch.searchsorted(ends, places, right=True).clamp(max=len(ends) - 1)[None]]

@@ -1,5 +1,6 @@
 """Find the checkpoint to continue from, and the flags that load it."""
 
+import os
 import re
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
@@ -26,6 +27,11 @@ def named_weights(args: Arguments) -> Iterator[tuple[str, Path, str]]:
         for folder in [value] if isinstance(value, str) else value or ():
             if Path(folder).is_dir():
                 yield flag, Path(folder).resolve(), form
+
+
+def output_dir_of(args: Arguments) -> Path:
+    """Return the job's `--output_dir`, before upstream adds a version folder to it."""
+    return Path(os.path.abspath(os.path.expanduser(args.output_dir or f'megatron_output/{args.model_suffix}')))
 
 
 def run_folders(output_dir: Path, versioned: bool) -> list[Path]:

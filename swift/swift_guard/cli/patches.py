@@ -5,8 +5,8 @@ import textwrap
 from swift_guard import SwiftGuardError, activation
 from swift_guard.cli.output import print_json
 from swift_guard.patches import AREAS
-from swift_guard.patching import Patch, fit
-from swift_guard.patching.declarations import spelled_out
+from swift_guard.patching import Patch, status
+from swift_guard.patching.names import spelled_out
 from swift_guard.upstream import Json
 
 
@@ -24,11 +24,15 @@ def run(as_json: bool) -> int:
 
 
 def _describe(area: str, patch: Patch) -> Json:
+    found = status.of(patch)
     return {
         **{key: getattr(patch, key) for key in ('name', 'fault', 'report', 'retire_when')},
-        **dict(zip(('status', 'reason'), fit.status(patch), strict=True), area=area),
+        'status': found.state,
+        'reason': found.reason,
+        'area': area,
         'versions': str(patch.versions),
         'targets': patch.targets(),
         'swaps': spelled_out(patch.swaps),
         'needs': spelled_out(patch.needs),
+        'reads': patch.members_read(),
     }

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from swift_guard import settings
+import swift_guard
 from swift_guard.data import writer
 from swift_guard.data.findings import Findings
 from swift_guard.data.sources import is_writable
@@ -55,10 +55,17 @@ def file_digest(path: Path) -> str:
 
 
 @cache
-def _software() -> list[str | None]:
-    own_source = digest(path.read_bytes() for path in sorted(Path(__file__).parent.rglob('*.py')))
-    fields = 'plain messages' if 'message-fields' in settings.DISABLE.get() else None
-    return [own_source, fields, *map(installed_version, _LIBRARIES)]
+def _own_source() -> str:
+    """Digest the code that reads and tokenises rows. Between releases, the version alone would miss a change."""
+    package = Path(swift_guard.__file__).parent
+    files = (path for folder in ('data', 'patches/data') for path in sorted((package / folder).rglob('*.py')))
+    return digest(path.read_bytes() for path in files)
+
+
+def _software() -> list[object]:
+    # This patch changes tokens, and it may be off by choice or because of the installed ms-swift.
+    uses_message_fields = 'message-fields' in swift_guard.active_patches()
+    return [swift_guard.__version__, _own_source(), uses_message_fields, *map(installed_version, _LIBRARIES)]
 
 
 class Entry:

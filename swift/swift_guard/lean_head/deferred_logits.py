@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from swift_guard.lean_head.cross_entropy import IGNORED, token_losses
-from swift_guard.upstream import Arguments, Batch, Model, mcore, mcore_bridge, swift
+from swift_guard.upstream import Arguments, Batch, Model, later_flag, mcore, mcore_bridge, swift
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Supervised:
             positions = data['position_ids'] if data.get('text_position_ids') is None else data['text_position_ids']
             bounds = swift.megatron.utils.get_packed_seq_params(args, positions).cu_seqlens_q
         if args.context_parallel_size > 1:
-            labels = mcore_bridge.utils.split_cp_inputs(labels, bounds, -1, args.cp_partition_mode)
+            labels = mcore_bridge.utils.split_cp_inputs(labels, bounds, -1, later_flag(args, 'cp_partition_mode'))
         return cls(int((labels != IGNORED).sum()), len(labels) if bounds is None else len(bounds) - 1)
 
     def after_shifts(self, shifts: int) -> int:

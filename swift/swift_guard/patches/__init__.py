@@ -26,6 +26,7 @@ _NAMES = {
     'supervise': 'watchdog preemption nan-origin skip-non-finite restart-keys same-stack',
     'launcher': 'launcher-signals launcher-usage quiet-console',
     'speed': 'balance lean-head precompute-reference dpo-syncs offload-threads gc-freeze mask-on-device',
+    'releases': 'torch-jit-script bridge-unwrap-model async-save-module',
     'pace': 'throughput slow-ranks timeline',
 }
 
@@ -40,9 +41,13 @@ AREAS = {area: [_load(area, name) for name in names.split()] for area, names in 
 PATCHES = [patch for patches in AREAS.values() for patch in patches]
 
 
+# The names of patches that have been removed, each with the reason. SWIFT_GUARD_DISABLE accepts them for ever.
+RETIRED: dict[str, str] = {}
+
+
 def check_disabled_names() -> None:
     names = [patch.name for patch in PATCHES]
-    for name in sorted(settings.DISABLE.get() - {'all', *names}):
+    for name in sorted(settings.DISABLE.get() - {'all', *names, *RETIRED}):
         raise SwiftGuardError(
             f'SWIFT_GUARD_DISABLE names {name!r}, which is not a patch.{settings.did_you_mean(name, names)} '
             '`swift-guard patches` lists them.'

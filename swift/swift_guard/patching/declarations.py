@@ -1,25 +1,61 @@
 """What a patch says about itself, and the hooks through which it acts."""
 
 import graphlib
+import json
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cache, cached_property
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 from swift_guard import settings
-from swift_guard.patching import source
-from swift_guard.patching.versions import MS_SWIFT, TESTED, Versions, installed_version
+from swift_guard.log import warn_once
+from swift_guard.patching import compatibility, names, route, tested
+from swift_guard.patching.names import Names, spelled_out
+from swift_guard.patching.versions import MS_SWIFT, Versions, installed_version
 from swift_guard.patching.wrapping import Wrap
 
 F = TypeVar('F', bound=Callable[..., object])
-# `module` or `module:Class` -> names in it, with spaces between them. One that ends in `?` may be missing.
-Names = dict[str, str]
+MEMBERS_FILE = Path(__file__).with_name('members_read.json')
 
 
-def spelled_out(names: Names) -> list[str]:
-    return [f'{holder}{"." if ":" in holder else ":"}{name}' for holder, text in names.items() for name in text.split()]
+@cache
+def _members_read() -> dict[str, Names]:
+    """The flags and the trainer's members that each patch reads. `make docs` collects them from our source."""
+    return json.loads(MEMBERS_FILE.read_bytes())['members']
+
+
+@dataclass(eq=False)
+class Alternatives:
+    """Wrappers for one place in upstream, which releases name or call differently. The first that matches is used."""
+
+    owner: 'Hooks'
+    optional: bool = False  # some releases have no such place, and need no wrapper there
+    candidates: list[Wrap] = field(default_factory=list)
+
+    def wraps(self, *targets: str, without_setting: bool = False) -> Callable[[F], F]:
+        """Offer the decorated wrapper for each of these targets, in this order."""
+
+        def declare(wrapper: F) -> F:
+            self.candidates += [Wrap(self.owner, target, wrapper, without_setting) for target in targets]
+            return wrapper
+
+        return declare
+
+    @cached_property
+    def chosen(self) -> Wrap | None:
+        return next((wrap for wrap in self.candidates if not compatibility.of_wrap(wrap)), None)
+
+    def incompatibility(self) -> str | None:
+        if self.chosen:
+            return None
+        present = [wrap for wrap in self.candidates if names.exists(wrap.target)]
+        if self.optional and not present:
+            return None
+        return compatibility.of_wrap((present or self.candidates)[0])
 
 
 @dataclass(eq=False)
@@ -30,40 +66,94 @@ class Hooks:
     _: KW_ONLY
     swaps: Names = field(default_factory=dict)
     needs: Names = field(default_factory=dict)
+    calls: Names = field(default_factory=dict)  # an upstream function -> what it must call for a swap to take effect
+    libraries: tuple[Versions, ...] = ()  # for what a library's source does not show, such as an option's meaning
     outside: dict[str, str] = field(default_factory=dict)  # hooks whose wrappers these must enclose -> why
-    wrapped: list[Wrap] = field(default_factory=list, init=False)
+    before_ms_swift: bool = False  # acts even if the program has not imported ms-swift
+    places: list[Alternatives] = field(default_factory=list, init=False)
     before: list[tuple[str, Callable[[], None]]] = field(default_factory=list, init=False)
     after: list[tuple[str, Callable[[ModuleType], None]]] = field(default_factory=list, init=False)
     providers: list[tuple[str, Callable[[str], ModuleSpec | None]]] = field(default_factory=list, init=False)
+    withdrawn: str | None = field(default=None, init=False)  # why it is off for the rest of this process
+    _incompatibilities: list[str] | None = field(default=None, init=False)
 
     def enabled(self) -> bool:
+        """Whether these hooks may run in this process."""
+        return not self.withdrawn and not self.incompatibilities()
+
+    def turned_on(self) -> bool:
         return True
 
-    def remedy(self) -> str:
-        """What a user can do when upstream no longer fits these hooks."""
-        return 'Install a tested release, or set SWIFT_GUARD_DISABLE=all to run without the fixes.'
+    def withdraw(self, reason: str) -> None:
+        """Turn all of these hooks off, because one of them could not be applied."""
+        self.withdrawn = f'It cannot be applied: {reason}.'
+        warn_once(f'{self.name} is off. {self.withdrawn}')
+
+    def miss_import(self, module: str) -> None:
+        """Stay off from here on. Otherwise a later change of settings would turn on only some of the hooks."""
+        self.withdrawn = self.withdrawn or f'It was off when {module} was imported.'
+
+    @property
+    def wrapped(self) -> list[Wrap]:
+        """Every declared wrap, including the alternatives for other releases."""
+        return [wrap for place in self.places for wrap in place.candidates]
+
+    def chosen_wraps(self) -> list[Wrap]:
+        """The wraps that match the installed releases."""
+        return [place.chosen for place in self.places if place.chosen]
+
+    def hooked_modules(self) -> list[str]:
+        return [module for module, _ in (*self.providers, *self.before, *self.after)]
 
     def targets(self) -> list[str]:
-        modules = [module for module, _ in (*self.providers, *self.before, *self.after)]
+        modules = [module.removesuffix('?') for module in self.hooked_modules()]
         return list(dict.fromkeys([*modules, *(wrap.target for wrap in self.wrapped)]))
 
-    def required_names(self) -> list[str]:
-        """Hooks on other packages' modules may wait for one that only some releases have."""
-        hooked = (target for target in self.targets() if ':' in target or target.startswith('swift.'))
-        names = (*hooked, *spelled_out(self.swaps), *spelled_out(self.needs))
-        return [name for name in dict.fromkeys(names) if not name.endswith('?')]
+    def members_read(self) -> list[str]:
+        return spelled_out(_members_read().get(self.name, {}))
 
-    def wraps(self, *targets: str) -> Callable[[F], F]:
-        """Route calls of `module:Class.function` through `wrapper(original, ...)`.
+    def required_names(self) -> list[str]:
+        """The names, other than wrapped functions, that upstream must have."""
+        # A hook on another package's module may wait for one that only some releases have.
+        modules = [module for module in self.hooked_modules() if module.startswith('swift.')]
+        declared = [*modules, *spelled_out(self.swaps), *spelled_out(self.needs), *self.members_read()]
+        return [name for name in dict.fromkeys(declared) if not name.endswith('?')]
+
+    def incompatibilities(self) -> list[str]:
+        """What the installed source lacks of all that is declared here."""
+        if self._incompatibilities is None:
+            found = [place.incompatibility() for place in self.places]
+            found += [compatibility.of_name(name) for name in self.required_names()]
+            found += [compatibility.of_calls(function, called) for function, called in self.calls.items()]
+            found += [compatibility.of_library(library) for library in self.libraries]
+            self._incompatibilities = list(dict.fromkeys(filter(None, found)))
+        return self._incompatibilities
+
+    def check_again(self) -> None:
+        """Forget what was found in upstream's source, after the import path has changed."""
+        self._incompatibilities = None
+        for place in self.places:
+            vars(place).pop('chosen', None)
+
+    def wraps(self, *targets: str, without_setting: bool = False) -> Callable[[F], F]:
+        """Route calls of each `module:Class.function` through `wrapper(original, ...)`.
 
         The parameters that the wrapper names after `original` must be upstream's, in upstream's order.
+        A target that ends in `?` is wrapped only where it exists.
         """
 
         def declare(wrapper: F) -> F:
-            self.wrapped += [Wrap(self, target, wrapper) for target in targets]
+            for target in targets:
+                place = self.first_of(optional=target.endswith('?'))
+                place.wraps(target.removesuffix('?'), without_setting=without_setting)(wrapper)
             return wrapper
 
         return declare
+
+    def first_of(self, *, optional: bool = False) -> Alternatives:
+        """Start a list of alternative wrappers, for a function that has moved or changed between releases."""
+        self.places.append(Alternatives(self, optional))
+        return self.places[-1]
 
     def before_import(self, *modules: str) -> Callable[[F], F]:
         """Call `hook()` just before each module runs."""
@@ -78,6 +168,16 @@ class Hooks:
         return _appending(self.providers, modules)
 
 
+class LenientHooks(Hooks):
+    """Hooks that do not depend on each other. Each is applied where upstream has its target."""
+
+    def enabled(self) -> bool:
+        return True
+
+    def withdraw(self, reason: str) -> None:
+        warn_once(f'A part of {self.name} cannot be applied: {reason}.')
+
+
 def _appending(hooks: list[Any], modules: tuple[str, ...]) -> Callable[[F], F]:
     def declare(hook: F) -> F:
         hooks.extend((module, hook) for module in modules)
@@ -87,7 +187,7 @@ def _appending(hooks: list[Any], modules: tuple[str, ...]) -> Callable[[F], F]:
 
 
 def innermost_first(hook_sets: Iterable[Hooks]) -> list[Hooks]:
-    """By `outside`, and then by name: a place in a list decides nothing."""
+    """Sort by `outside`, and then by name. A place in a list decides nothing."""
     by_name = {hooks.name: hooks for hooks in hook_sets}
     order = graphlib.TopologicalSorter({name: sorted(by_name[name].outside) for name in sorted(by_name)})
     return [by_name[name] for name in order.static_order()]
@@ -100,33 +200,74 @@ class Patch(Hooks):
     fault: str
     retire_when: str
     report: str | None = None
-    versions: Versions = MS_SWIFT
-    fault_in: Names = field(default_factory=dict)  # of a patch that changes numbers: ms-swift's faulty functions
-    requires: dict['Patch', str] = field(default_factory=dict)  # -> why
+    versions: Versions = MS_SWIFT  # the releases that are known to have the fault
+    # For a patch that changes numbers: the faulty functions. Their digests, not `versions`, decide where it applies.
+    fault_in: Names = field(default_factory=dict)
+    # For a patch that restores something that a release has removed: it applies only where these names are missing.
+    restores: Names = field(default_factory=dict)
+    requires: dict[Hooks, str] = field(default_factory=dict)  # -> why
+    some_jobs_require: dict['Patch', str] = field(default_factory=dict)  # -> which jobs, and why
     setting: tuple[settings.Setting[Any], str] | None = None  # with the value that turns it on, or N for any but 0
+    tuned_by: tuple[settings.Setting[Any], ...] = ()  # settings that have no effect without this patch
+    required_by: list['Patch'] = field(default_factory=list, init=False, repr=False)
+    _has_fault: bool | None = field(default=None, init=False)
 
-    def required_names(self) -> list[str]:
-        return list(dict.fromkeys([*super().required_names(), *spelled_out(self.fault_in)]))
+    def __post_init__(self) -> None:
+        for other in (*self.requires, *self.some_jobs_require):
+            if isinstance(other, Patch):
+                other.required_by.append(self)
 
-    def switched_off(self) -> bool:
+    def named_in_disable(self) -> bool:
         return settings.DISABLE.name in os.environ and not settings.DISABLE.get().isdisjoint({self.name, 'all'})
 
-    def wanted(self) -> bool:
-        return not self.switched_off() and self.versions.match() and all(other.enabled() for other in self.requires)
+    def kept_on_by(self) -> 'Patch | None':
+        """Return an opt-in patch that the user turned on, and that requires this one directly or through others."""
+        for other in self.required_by:
+            if other.setting and other.turned_on() and not other.named_in_disable():
+                return other
+            if further := other.kept_on_by():
+                return further
+        return None
 
-    def fault_is_known(self) -> bool:
-        tested = installed_version(MS_SWIFT.distribution) in TESTED
-        return tested or all(map(source.is_as_tested, spelled_out(self.fault_in)))
+    def switched_off(self) -> bool:
+        return self.named_in_disable() and not self.kept_on_by()
+
+    def unknown_functions(self) -> list[str]:
+        """The functions of `fault_in` that differ from those in which the fault was shown."""
+        places = (names.place_of(name) or name for name in spelled_out(self.fault_in))
+        return [function for function in places if not tested.has_known_fault(self.name, function)]
+
+    def has_fault(self) -> bool:
+        """Whether the installed code is known to have the fault."""
+        if self._has_fault is None:
+            if self.fault_in:
+                self._has_fault = not self.unknown_functions()
+            elif self.restores:
+                installed = installed_version(self.versions.distribution) is not None
+                self._has_fault = installed and not all(map(names.exists, spelled_out(self.restores)))
+            else:
+                self._has_fault = self.versions is MS_SWIFT or self.versions.match()
+        return self._has_fault
+
+    def check_again(self) -> None:
+        super().check_again()
+        self._has_fault = None
+
+    def out_of_scope(self) -> str | None:
+        """Say why this process runs an ms-swift that the patches are not for."""
+        return None if self.before_ms_swift else route.out_of_scope()
 
     def enabled(self) -> bool:
-        """Whether its hooks run. They ask `turned_on` themselves."""
-        return self.wanted() and self.fault_is_known()
+        if self.switched_off() or self.out_of_scope():
+            return False
+        return self.has_fault() and super().enabled() and all(other.enabled() for other in self.requires)
 
     def turned_on(self) -> bool:
+        """False only for an opt-in patch whose setting is off."""
         if not self.setting:
             return True
         setting, value = self.setting
         return bool(setting.get()) if value == 'N' else setting.get() == setting.parse(value)
 
-    def remedy(self) -> str:
-        return f'Install a tested release, or set SWIFT_GUARD_DISABLE={self.name} to run without this fix.'
+    def is_on(self) -> bool:
+        return self.turned_on() and self.enabled()

@@ -6,32 +6,37 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, cast
 
+from swift_guard.patching import route, wrapping
 from swift_guard.patching.declarations import Hooks
 from swift_guard.patching.locating import find_real_spec
 from swift_guard.patching.wrapping import Wrap
 
 
 def _covers(pattern: str, module: str) -> bool:
-    return module.startswith(pattern[:-1]) if pattern.endswith('.*') else module == pattern
+    if pattern.endswith('.*'):
+        return module.startswith(pattern[:-1])
+    return module == pattern.removesuffix('?')
 
 
 class SwiftGuardFinder:
-    def __init__(self, hook_sets: Iterable[Hooks]) -> None:
-        self.use(hook_sets)
+    """Runs the hooks, given innermost first. Most of them wait until the program has imported ms-swift."""
 
-    def use(self, hook_sets: Iterable[Hooks]) -> None:
+    def __init__(self, hook_sets: Iterable[Hooks]) -> None:
         self.hook_sets = list(hook_sets)
-        patterns = {target.partition(':')[0] for hooks in self.hook_sets for target in hooks.targets()}
-        self._modules = {pattern for pattern in patterns if not pattern.endswith('.*')}
-        self._prefixes = tuple(pattern[:-1] for pattern in patterns - self._modules)
+        self._hooks_by_pattern: dict[str, list[Hooks]] = {}
+        for hooks in self.hook_sets:
+            for pattern in dict.fromkeys(target.partition(':')[0] for target in hooks.targets()):
+                self._hooks_by_pattern.setdefault(pattern, []).append(hooks)
+        self._prefixes = tuple(pattern[:-1] for pattern in self._hooks_by_pattern if pattern.endswith('.*'))
+        self._imported_before_ms_swift: list[str] = []
 
     def watches(self, name: str) -> bool:
-        return name in self._modules or name.startswith(self._prefixes)
+        return name in self._hooks_by_pattern or name.startswith(self._prefixes)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if not self.watches(name):
             return None
-        for provide in self._hooks('providers', name):
+        for provide in self._import_hooks('providers', name, self._providing(name)):
             if spec := provide(name):
                 break
         else:
@@ -41,33 +46,63 @@ class SwiftGuardFinder:
         return spec
 
     def run_before(self, name: str) -> None:
-        for hook in self._hooks('before', name):
-            hook()
+        # One at a time, because a hook may change which of the later ones are enabled.
+        for hooks in self._waiting_for(name):
+            if self._may_act(hooks):
+                for hook in self._import_hooks('before', name, [hooks]):
+                    hook()
 
     def run_after(self, name: str, module: ModuleType) -> None:
-        for hook in self._hooks('after', name):
-            hook(module)
-        self._wrap(name, module)
+        if not route.uses_ms_swift():
+            self._imported_before_ms_swift.append(name)
+        self._change(name, module, filter(self._is_due, self._waiting_for(name)))
+
+    def catch_up(self) -> None:
+        """Patch the modules that the program imported before ms-swift."""
+        while self._imported_before_ms_swift:
+            name = self._imported_before_ms_swift.pop(0)
+            if name in sys.modules:
+                late = [hooks for hooks in self._waiting_for(name) if not hooks.before_ms_swift]
+                self._change(name, sys.modules[name], late)
 
     def wraps_in_place(self) -> list[Wrap]:
-        """In the order in which they were applied."""
+        """The wraps that are applied now, innermost first."""
         return [wrap for hooks in self.hook_sets for wrap in hooks.wrapped if wrap.in_place()]
 
-    def rewrap(self, only: Iterable[Wrap] | None = None) -> None:
-        """Put back any of these wrappers that another patcher has displaced."""
-        for wrap in (wrap for hooks in self.hook_sets for wrap in hooks.wrapped) if only is None else only:
-            if wrap.module in sys.modules:
-                wrap.apply(sys.modules[wrap.module])
+    def rewrap(self, wraps: Iterable[Wrap]) -> None:
+        """Put back any of these wraps that another patcher has displaced."""
+        by_module: dict[str, list[Wrap]] = {}
+        for wrap in wraps:
+            by_module.setdefault(wrap.module, []).append(wrap)
+        for name, of_this_module in by_module.items():
+            wrapping.install(sys.modules[name], of_this_module)
 
-    def _wrap(self, name: str, module: ModuleType) -> None:
-        for hooks in self.hook_sets:
-            for wrap in hooks.wrapped:
-                if wrap.module == name:
-                    wrap.apply(module)
+    def _change(self, name: str, module: ModuleType, hook_sets: Iterable[Hooks]) -> None:
+        acting = []
+        for hooks in hook_sets:
+            if hooks.enabled():
+                acting.append(hooks)
+            else:
+                hooks.miss_import(name)
+        for hook in self._import_hooks('after', name, acting):
+            hook(module)
+        wrapping.install(module, [wrap for hooks in acting for wrap in hooks.chosen_wraps() if wrap.module == name])
 
-    def _hooks(self, kind: str, name: str) -> list[Callable[..., Any]]:
-        declared = ((hooks, pattern, hook) for hooks in self.hook_sets for pattern, hook in getattr(hooks, kind))
-        return [hook for hooks, pattern, hook in declared if _covers(pattern, name) and hooks.enabled()]
+    def _waiting_for(self, name: str) -> list[Hooks]:
+        waiting = [each for pattern, sets in self._hooks_by_pattern.items() if _covers(pattern, name) for each in sets]
+        return [hooks for hooks in self.hook_sets if hooks in waiting]
+
+    def _is_due(self, hooks: Hooks) -> bool:
+        return hooks.before_ms_swift or route.uses_ms_swift()
+
+    def _may_act(self, hooks: Hooks) -> bool:
+        return self._is_due(hooks) and hooks.enabled()
+
+    def _providing(self, name: str) -> list[Hooks]:
+        return [hooks for hooks in self._waiting_for(name) if hooks.providers and self._may_act(hooks)]
+
+    def _import_hooks(self, kind: str, name: str, hook_sets: list[Hooks]) -> list[Callable[..., Any]]:
+        return [hook for hooks in hook_sets for pattern, hook in getattr(hooks, kind) if _covers(pattern, name)]
 
 
 def installed_finder() -> SwiftGuardFinder | None:

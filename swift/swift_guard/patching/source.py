@@ -3,18 +3,17 @@
 import ast
 import contextlib
 import hashlib
-import json
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 
 from swift_guard.patching.locating import package_folder
 
-TESTED_DIGESTS = Path(__file__).with_name('tested_digests.json')
 UNREADABLE = ast.Pass()  # what the source cannot tell, and so is taken to fit
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _BLOCKS = ('body', 'handlers', 'orelse', 'finalbody')
 _MAX_IMPORTS_FOLLOWED = 12
+# Without one of these packages, none of its names exist. Another package may be built in, or made at run time.
+_MEGATRON_STACK = ('swift', 'mcore_bridge', 'megatron.core')
 
 
 @cache
@@ -22,7 +21,7 @@ def _module(name: str) -> tuple[ast.AST | None, str]:
     """Its tree, and the package that its relative imports start from."""
     root = 'megatron.core' if name.startswith('megatron.core') else name.partition('.')[0]
     if not (folder := package_folder(root)):
-        return UNREADABLE, ''
+        return (None if root in _MEGATRON_STACK else UNREADABLE), ''
     path = folder.joinpath(*name.removeprefix(root).split('.'))
     for file, package in ((path / '__init__.py', name), (path.with_suffix('.py'), name.rpartition('.')[0])):
         if file.is_file():
@@ -53,7 +52,9 @@ def _candidates(module: str, scope: ast.AST, path: list[str], hops: int) -> Iter
             vars(node)['module'] = module
             yield _first(_candidates(module, node, rest, hops)) if rest else node
         elif name in _assigned(node, 'id'):
-            yield UNREADABLE
+            # `Class = None` stands in where an optional library is missing. The members are in the real class.
+            placeholder = rest and isinstance(vars(node).get('value'), ast.Constant)
+            yield None if placeholder else UNREADABLE
         elif isinstance(node, ast.Import) and not rest:  # what another library's class has is never declared
             yield from (UNREADABLE for each in node.names if name == (each.asname or each.name.partition('.')[0]))
         elif isinstance(node, ast.ImportFrom):
@@ -98,8 +99,8 @@ def parameters(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[str]:
 
 @cache
 def digest(target: str) -> str | None:
-    """Of one of ms-swift's functions. Neither comments, layout nor Python's release change it."""
-    if not target.startswith('swift.') or not isinstance(function := find(target), FUNCTIONS):
+    """Hash a function's code. Comments, layout and Python's release do not change the result."""
+    if not isinstance(function := find(target), FUNCTIONS):
         return None
     words = []
     for node in (each for each in ast.walk(function) if getattr(each, 'value', None) != ''):
@@ -109,12 +110,10 @@ def digest(target: str) -> str | None:
     return hashlib.sha256(ascii(words).encode()).hexdigest()[:12]
 
 
-@cache
-def is_as_tested(target: str) -> bool:
-    return digest(target) in (None, *json.loads(TESTED_DIGESTS.read_bytes())['digests'].get(target, ()))
-
-
 def forget(*, answers: bool) -> None:
-    """The trees take tens of megabytes."""
-    for function in (_module, _attributes_set_by, *((find, digest, is_as_tested) if answers else ())):
-        function.cache_clear()
+    """Free the parsed modules, which take tens of megabytes. With `answers`, also forget what was found in them."""
+    _module.cache_clear()
+    _attributes_set_by.cache_clear()
+    if answers:
+        find.cache_clear()
+        digest.cache_clear()

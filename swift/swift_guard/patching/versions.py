@@ -1,4 +1,4 @@
-"""Which upstream releases will be imported, and which we support."""
+"""Which upstream releases will be imported, and which we have tested."""
 
 import os
 import re
@@ -72,45 +72,29 @@ class Versions:
     """Releases of one distribution, from `first` up to but not including `below`."""
 
     distribution: str
-    first: str
+    first: str = ''
     below: str = ''
 
     def __str__(self) -> str:
-        return f'{self.distribution}>={self.first}' + (f',<{self.below}' if self.below else '')
+        bounds = [f'{sign}{version}' for sign, version in (('>=', self.first), ('<', self.below)) if version]
+        return self.distribution + ','.join(bounds)
 
     def match(self) -> bool:
         return self._admits(installed_version(self.distribution))
 
     @cache  # noqa: B019  # asked at every call of a wrapper
     def _admits(self, version: str | None) -> bool:
-        too_new = version and self.below and release(version) >= release(self.below)
-        return version is not None and release(self.first) <= release(version) and not too_new
+        if version is None or version == UNKNOWN:
+            return False
+        too_new = self.below and release(version) >= release(self.below)
+        return release(self.first) <= release(version) and not too_new
 
 
-TESTED = ('4.5.3', '4.6.0')
-TESTED_RANGE = Versions('ms-swift', TESTED[0], '4.7')
-MS_SWIFT = Versions('ms-swift', TESTED[0])  # a later one is admitted on evidence
-MCORE_BRIDGE = Versions('mcore-bridge', '1.6.5', '1.7')
-MEGATRON_CORE = Versions('megatron-core', '0.16', '0.20')
-
-
-def unsupported(*required: Versions) -> list[str]:
-    """One explanation for each distribution whose code is in a release outside its range, or in one unknown."""
-    return [_misfit(each) for each in required if installed_version(each.distribution) and not each.match()]
-
-
-def _misfit(versions: Versions) -> str:
-    name, way_out = versions.distribution, 'or set SWIFT_GUARD_DISABLE=all to run without the fixes.'
-    version, folder = installed_version(name), code_folder(name)
-    if version == UNKNOWN:
-        return (
-            f'The {name} in {folder} does not state its release, so swift-guard cannot tell which fixes it needs. '
-            f'Restore its {_SOURCES[name][1]}, put {versions} first on the import path, {way_out}'
-        )
-    return (
-        f'{name} {version} is installed, but swift-guard supports {versions}. Its code is in {folder}. '
-        f"Run `pip install '{versions}'` or, for a clone, check out such a release, {way_out}"
-    )
+# The releases of ms-swift in docs/stacks.md.
+TESTED = ('4.0.2', '4.1.3', '4.2.3', '4.3.2', '4.4.2', '4.5.3', '4.6.0')
+MS_SWIFT = Versions('ms-swift', '4.0')
+MCORE_BRIDGE = Versions('mcore-bridge', '1.0')
+MEGATRON_CORE = Versions('megatron-core', '0.15')
 
 
 def unused_megatron_clone() -> str | None:

@@ -1,79 +1,115 @@
-"""Verify one upstream function and route its calls through a wrapper."""
+"""Route the calls of one upstream function through the wrappers that patches declare for it."""
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Protocol
 
-from swift_guard.errors import SwiftGuardError
-
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+# On a patched function: the wraps that its calls go through. functools.wraps copies it to other people's wrappers.
+_APPLIED = '_swift_guard_wraps'
 
 
 class Owner(Protocol):
+    """The patch that declares a wrap."""
+
     name: str
 
     def enabled(self) -> bool: ...
-    def remedy(self) -> str: ...
+    def turned_on(self) -> bool: ...
+    def withdraw(self, reason: str) -> None: ...
 
 
 @dataclass(eq=False)
 class Wrap:
+    """One wrapper, and the upstream function that it is for."""
+
     owner: Owner
     target: str
     wrapper: Callable[..., object]
+    without_setting: bool = False  # an opt-in patch runs this wrapper even when its setting is off
 
     @property
     def module(self) -> str:
         return self.target.partition(':')[0]
 
-    def _find(self, module: ModuleType) -> tuple[Any, str, Any]:
-        *path, attribute = self.target.partition(':')[2].split('.')
-        holder = functools.reduce(getattr, path, module)
-        return holder, attribute, inspect.getattr_static(holder, attribute)
+    def runs(self) -> bool:
+        """Whether a call made now goes through this wrapper."""
+        return (self.without_setting or self.owner.turned_on()) and self.owner.enabled()
 
     def in_place(self) -> bool:
+        """Whether the imported target still leads to this wrapper."""
         try:
-            found = self._find(sys.modules[self.module])[2]
+            _, _, found = _locate(sys.modules[self.module], self.target)
         except (KeyError, AttributeError):
             return False
-        return self in getattr(getattr(found, '__func__', found), '_swift_guard_wraps', ())
-
-    def apply(self, module: ModuleType) -> None:
-        """Wrap the target, unless this wrapper is already somewhere around it."""
-        try:
-            holder, attribute, found = self._find(module)
-        except AttributeError:
-            raise self._drifted('it does not exist') from None
-        descriptor = type(found) if isinstance(found, (staticmethod, classmethod)) else None
-        original = found.__func__ if descriptor else found
-        # functools.wraps copies __dict__, so the mark shows through other people's wrappers too.
-        applied = getattr(original, '_swift_guard_wraps', ())
-        if self in applied:
-            return
-        if not callable(original):
-            raise self._drifted('it is not a function')
-        if mismatch := self.mismatch(list(inspect.signature(original).parameters)):
-            raise self._drifted(mismatch)
-
-        @functools.wraps(original)
-        def patched(*args: object, **kwargs: object) -> object:
-            if self.owner.enabled():
-                return self.wrapper(original, *args, **kwargs)
-            return original(*args, **kwargs)
-
-        patched.__dict__['_swift_guard_wraps'] = (*applied, self)
-        setattr(holder, attribute, descriptor(patched) if descriptor else patched)
+        return self in getattr(_plain_function(found), _APPLIED, ())
 
     def mismatch(self, actual: list[str]) -> str | None:
+        """Describe how the target's parameter names differ from the wrapper's, or return None."""
         declared = list(inspect.signature(self.wrapper).parameters.values())[1:]
         expected = [parameter.name for parameter in declared if parameter.kind not in _VARIADIC]
         open_ended = len(expected) < len(declared)
-        fits = expected == (actual[: len(expected)] if open_ended else actual)
-        return None if fits else f'its parameters are ({", ".join(actual)}), not ({", ".join(expected)})'
+        compared = actual[: len(expected)] if open_ended else actual
+        if compared == expected:
+            return None
+        return f'its parameters are ({", ".join(actual)}), not ({", ".join(expected)})'
 
-    def _drifted(self, reason: str) -> SwiftGuardError:
-        return SwiftGuardError(f'Patch {self.owner.name} cannot change {self.target}: {reason}. {self.owner.remedy()}')
+
+def _locate(module: ModuleType, target: str) -> tuple[Any, str, Any]:
+    """Return the object that holds the target, the target's name in it, and the target."""
+    *path, attribute = target.partition(':')[2].split('.')
+    holder = functools.reduce(getattr, path, module)
+    return holder, attribute, inspect.getattr_static(holder, attribute)
+
+
+def _plain_function(found: Any) -> Any:
+    return found.__func__ if isinstance(found, (staticmethod, classmethod)) else found
+
+
+def _obstacle(module: ModuleType, wrap: Wrap) -> str | None:
+    """Check the imported target. Its source was checked before, but another library may have replaced it since."""
+    try:
+        original = _plain_function(_locate(module, wrap.target)[2])
+    except AttributeError:
+        return f'{wrap.target} does not exist'
+    if not callable(original):
+        return f'{wrap.target} is not a function'
+    mismatch = wrap.mismatch(list(inspect.signature(original).parameters))
+    return mismatch and f'{wrap.target}: {mismatch}'
+
+
+def install(module: ModuleType, wraps: Sequence[Wrap]) -> None:
+    """Apply the wraps that are not yet in place, given innermost first. A wrap that cannot be withdraws its patch."""
+    by_target: dict[str, list[Wrap]] = {}
+    for wrap in wraps:
+        if obstacle := _obstacle(module, wrap):
+            wrap.owner.withdraw(obstacle)
+        else:
+            by_target.setdefault(wrap.target, []).append(wrap)
+    for target, of_this_target in by_target.items():
+        _replace(module, target, of_this_target)
+
+
+def _replace(module: ModuleType, target: str, wraps: list[Wrap]) -> None:
+    holder, attribute, found = _locate(module, target)
+    original = _plain_function(found)
+    applied = getattr(original, _APPLIED, ())
+    new = [wrap for wrap in wraps if wrap not in applied]
+    if not new:
+        return
+
+    # One function serves all patches, so a patch that is off at the time of a call adds no stack frame.
+    @functools.wraps(original)
+    def patched(*args: object, **kwargs: object) -> object:
+        call = original
+        for wrap in new:
+            if wrap.runs():
+                call = functools.partial(wrap.wrapper, call)
+        return call(*args, **kwargs)
+
+    vars(patched)[_APPLIED] = (*applied, *new)
+    setattr(holder, attribute, patched if found is original else type(found)(patched))

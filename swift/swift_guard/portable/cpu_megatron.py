@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from swift_guard.patching import Hooks
+from swift_guard.patching import LenientHooks
 from swift_guard.upstream import Arguments, Config, Optimizer, Original, T, Tensor, Trainer, torch
 
-HOOKS = Hooks('cpu-adaptor')
+HOOKS = LenientHooks('cpu-adaptor', before_ms_swift=True)
 
 
 def hide_accelerators() -> None:
@@ -36,7 +36,7 @@ def redirect_cuda() -> None:
 @HOOKS.after_import('megatron.core.jit')
 def run_fusions_eagerly(module: ModuleType) -> None:
     # Compiling them needs a C++ compiler, and more time than a short run has.
-    module.disable_jit_fuser()
+    vars(module)['jit_fuser'] = lambda function: function
 
 
 @HOOKS.wraps('swift.utils.torch_utils:init_process_group')
@@ -49,13 +49,18 @@ def skip_warmup(original: Original[None], config: Config, args: Arguments) -> No
     """Nothing is compiled, and the warm-up would run at the full --max_length."""
 
 
-@HOOKS.wraps('mcore_bridge.utils.safetensors:StreamingSafetensorSaver.add_tensor')
+@HOOKS.first_of().wraps(
+    'mcore_bridge.utils.safetensors:StreamingSafetensorSaver.add_tensor',
+    'swift.utils.safetensors:StreamingSafetensorSaver.add_tensor',
+)
 def save_a_copy(original: Original[None], self: object, name: str, tensor: Tensor | None) -> None:
     """The move from an accelerator makes one. Without it, safetensors refuses a weight that has two names."""
     original(self, name, None if tensor is None else tensor.clone())
 
 
-@HOOKS.wraps('mcore_bridge.utils.megatron_utils:set_random_seed')
+@HOOKS.first_of().wraps(
+    'mcore_bridge.utils.megatron_utils:set_random_seed', 'swift.megatron.utils.megatron_lm_utils:set_random_seed'
+)
 def seed_the_tracker(
     original: Original[None], seed_: int, data_parallel_random_init: bool = False, *args: object, **kwargs: object
 ) -> None:

@@ -15,7 +15,7 @@ import torch
 import torch.utils._device
 
 from swift_guard.device.redirect import FACTORIES, names_default_accelerator, on_own_device
-from swift_guard.patching import swapped
+from swift_guard.patching import Versions, swapped
 from swift_guard.upstream import Original
 
 CPU = torch.device('cpu')
@@ -121,6 +121,20 @@ def _outside_autograd(all_reduce: Callable[..., object]) -> Callable[..., object
     return reduce
 
 
+def _averaging_by_sum(all_reduce: Callable[..., object]) -> Callable[..., object]:
+    """Before torch 2.8, gloo has no ReduceOp.AVG. Each rank divides first, so that the call may be asynchronous."""
+    operations = torch.distributed.ReduceOp
+
+    @functools.wraps(all_reduce)
+    def reduce(tensor: torch.Tensor, op: Any = operations.SUM, group: Any = None, async_op: bool = False) -> object:
+        if op == operations.AVG:
+            tensor.detach().div_(torch.distributed.get_world_size(group))
+            op = operations.SUM
+        return all_reduce(tensor, op, group, async_op)
+
+    return reduce
+
+
 def _peak_memory(device: object = None) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == 'darwin' else 1024)
 
@@ -148,6 +162,8 @@ def install() -> None:
     tensor.pin_memory = lambda self, *args, **kwargs: self
     tensor.record_stream = lambda self, stream: None
     dist.all_gather, dist.all_reduce = _allowing_uneven_parts(dist.all_gather), _outside_autograd(dist.all_reduce)
+    if Versions('torch', below='2.8').match():
+        dist.all_reduce = _averaging_by_sum(dist.all_reduce)
 
     stream = Stream()
     vars(torch.cuda).update(

@@ -1,7 +1,7 @@
 """What `data`, `plan`, `rehearse` and `verify` change and need in upstream. They do so in processes of their own."""
 
 from swift_guard.errors import SwiftGuardError
-from swift_guard.patching import Hooks, fit
+from swift_guard.patching import Hooks, status
 from swift_guard.upstream import PIPELINE, TRAINER
 
 PREPARING = Hooks(
@@ -29,7 +29,7 @@ CHECKING = Hooks(
         'mcore_bridge.bridge:GPTBridge': 'load_weights',
         'mcore_bridge.model:GPTModel': '_postprocess',
         'mcore_bridge.model.mm_gpts.utils:HuggingFaceVit': '__init__',
-        'megatron.core.dist_checkpointing.strategies.filesystem_async': 'mp',
+        'megatron.core.dist_checkpointing.strategies.filesystem_async': 'mp?',
         'megatron.core.models.common.embeddings.language_model_embedding:LanguageModelEmbedding': 'forward',
         'megatron.core.optimizer.optimizer:MegatronOptimizer': 'step',
         'megatron.core.transformer.moe.router:Router': 'gating',
@@ -55,6 +55,12 @@ CHECKING = Hooks(
 )
 
 
-def require_fit(hooks: Hooks) -> None:
-    if misfit := fit.misfit(hooks):
-        raise SwiftGuardError(f'{misfit} Install a tested release to use this command. Training does not need it.')
+def incompatibility(hooks: Hooks) -> str | None:
+    if flaws := status.incompatibility(hooks):
+        return f'`{hooks.name}` is not compatible with the installed releases: {flaws} Training does not need it.'
+    return None
+
+
+def require_compatible(hooks: Hooks) -> None:
+    if problem := incompatibility(hooks):
+        raise SwiftGuardError(f'{problem} To use this command, install the `tested` extra of swift-guard.')

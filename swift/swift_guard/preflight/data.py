@@ -93,7 +93,7 @@ def _sample(encoded: Json, tokenizer: Tokenizer) -> dict[str, list[Json]]:
 
 
 def prepare(words: list[str]) -> Json:
-    changes.require_fit(changes.PREPARING)
+    changes.require_compatible(changes.PREPARING)
     with contextlib.redirect_stdout(sys.stderr):
         args = _parse(words)
         pipeline = _pipeline(args)

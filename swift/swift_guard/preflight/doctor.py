@@ -12,8 +12,9 @@ from swift_guard.attention import backends, fa3_layout, operators
 from swift_guard.attention.geometry import Geometry
 from swift_guard.attention.probe import IMPORT_SECONDS, Probe, Result, on_one_node
 from swift_guard.device.accelerator import device_module, device_type
+from swift_guard.patches import PATCHES
 from swift_guard.patches.device.backend_check import NO_ACCELERATOR
-from swift_guard.patching import fit
+from swift_guard.patching import status
 from swift_guard.preflight import ascend, changes
 from swift_guard.preflight.checks import Check
 
@@ -33,9 +34,11 @@ def describe_device() -> str:
 def run_checks(device: str) -> Iterator[Check]:
     problems = activation.installation_problems()
     yield Check('installation', 'fault' if problems else 'ok', ' '.join(problems) or 'jobs start patched')
-    for warning in () if problems else filter(None, (activation.caution(), fit.misfit(changes.CHECKING))):
-        yield Check('ms-swift', 'warning', warning)
-    for warning in settings.unknown_variables():
+    if not problems:
+        yield from _check_patches()
+        for warning in filter(None, (activation.caution(), changes.incompatibility(changes.CHECKING))):
+            yield Check('ms-swift', 'warning', warning)
+    for warning in activation.setting_warnings():
         yield Check('settings', 'warning', warning)
     yield from ascend.check_megatron_copies()
     yield from ascend.check_stack()
@@ -46,8 +49,15 @@ def run_checks(device: str) -> Iterator[Check]:
         yield Check('device', 'fault', NO_ACCELERATOR)
         return
     yield from _check_fa3_copies()
-    if not activation.misfits():
-        yield from _check_stack()
+    yield from _check_stack()
+
+
+def _check_patches() -> Iterator[Check]:
+    off = status.off_patches(PATCHES)
+    on = [patch.name for patch in PATCHES if patch.name not in off]
+    yield Check('patches', 'ok', f'{len(on)} of {len(PATCHES)} are on: {", ".join(on) or "none"}.')
+    for name, found in off.items():
+        yield Check(name, 'ok' if found.expected else 'warning', f'The patch is off. {found.reason}')
 
 
 def _check_fa3_copies() -> Iterator[Check]:
@@ -72,7 +82,7 @@ def _check_stack() -> Iterator[Check]:
             yield Check('imports', 'fault', f'Importing swift.megatron ended with code {child.returncode}: {last_line}')
             return
         facts = json.loads(report.read_text())
-    yield Check('imports', 'ok', 'the Megatron stack imports, and every patch fits it')
+    yield Check('imports', 'ok', 'the Megatron stack imports, with every patch that is on')
     if facts['stale']:
         yield Check('operators', 'fault', f'Freed operators are bound: {", ".join(facts["stale"])}. {operators.REMEDY}')
     else:

@@ -16,7 +16,7 @@ def main(report: str) -> None:
     swift_guard.activate()
     import_module('swift.megatron')
     import_module('mcore_bridge')
-    for module in dict.fromkeys(wrap.module for patch in PATCHES if patch.enabled() for wrap in patch.wrapped):
+    for module in dict.fromkeys(wrap.module for patch in PATCHES if patch.enabled() for wrap in patch.chosen_wraps()):
         import_module(module)
     facts: Json = {'stale': [str(each) for each in operators.find_stale()], 'backends': [], 'fla': None}
     if backends.native_te_loaded():

@@ -154,7 +154,7 @@ def read(words: list[str], own_variables: OwnVariables) -> Job:
             f'`megatron {command[:40]}` is not a training command.{did_you_mean(command[:40], _PIPELINES)} '
             'Use sft, pt or rlhf.'
         )
-    changes.require_fit(changes.CHECKING)
+    changes.require_compatible(changes.CHECKING)
     words = _with_config_file(words[2:], own_variables)
     if method := _needs_rollouts(words):
         raise NotChecked(f'{method} jobs need a rollout engine or other processes beside their ranks.')

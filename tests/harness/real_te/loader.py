@@ -13,7 +13,7 @@ from tests.harness.rewriting import rewriting
 HOOKS = stand_ins.HOOKS
 HOOKS.providers[:] = [provider for provider in HOOKS.providers if provider[1] is not stand_ins.transformer_engine]
 # Every flag keeps upstream's meaning and default, --gradient_accumulation_fusion too.
-HOOKS.wrapped[:] = [wrap for wrap in HOOKS.wrapped if wrap.wrapper is not stand_ins.check_flags]
+HOOKS.places[:] = [place for place in HOOKS.places if place.candidates[0].wrapper is not stand_ins.check_flags]
 ATTENTION = 'transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention:DotProductAttention'
 os.environ['NVTE_PROJECT_BUILDING'] = '1'  # its own switch for not loading the shared libraries
 os.environ['NVTE_TORCH_COMPILE'] = '0'

@@ -12,7 +12,7 @@ PATCH = Patch(
 
 
 # Around the whole step, because the backward kernel is called by autograd and not by any attention layer.
-@PATCH.wraps(f'{TRAINER}.run_train_step')
+@PATCH.first_of().wraps(f'{TRAINER}.run_train_step', f'{TRAINER}.train_step')
 def explain_kernel_failure(original: Original[T], self: Trainer, *args: object, **kwargs: object) -> T:
     step = self.state.iteration + 1
     try:

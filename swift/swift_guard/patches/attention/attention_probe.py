@@ -3,30 +3,33 @@ import os
 from dataclasses import asdict
 from importlib import import_module
 
-from swift_guard import record
+from swift_guard import record, settings
 from swift_guard.attention import backends
 from swift_guard.attention.agreement import Choice, Selection, describe
 from swift_guard.attention.geometry import Geometry
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.device.accelerator import device_type
 from swift_guard.log import logger
-from swift_guard.patching import Patch
-from swift_guard.upstream import TRAINER, Arguments, Config, Original, Pipeline, T, Trainer, swift
+from swift_guard.patching import Patch, imported, one_of
+from swift_guard.upstream import TRAINER, Arguments, Config, Original, Pipeline, T, Trainer, later_flag
 
+_ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
+_CONFIG_MODULE = one_of('swift.megatron.model.utils', 'swift.megatron.model.model_config')
 PATCH = Patch(
     fault='An attention kernel that crashes, hangs or returns wrong numbers on one node is found only in training, '
     'or never.',
     report='https://github.com/modelscope/ms-swift/issues/9123',
     retire_when='Transformer Engine tests a backend before it selects it.',
+    tuned_by=(settings.PROBE_TIMEOUT,),
     swaps={backends.UTILS: 'FlashAttentionUtils? get_attention_backend?', backends.DISPATCHER: '_attention_backends?'},
-    needs={'swift.megatron.model.utils': 'get_mcore_model_config'},
+    needs={_CONFIG_MODULE: 'get_mcore_model_config'},
 )
 
 _requested = ''
 _started: Selection | None = None
 
 
-@PATCH.wraps('swift.megatron.arguments.megatron_args:MegatronArguments._init_attention_backend')
+@PATCH.first_of().wraps(f'{_ARGUMENTS}._init_attention_backend', f'{_ARGUMENTS}.__post_init__')
 def remember_request(original: Original[None], self: Arguments) -> None:
     """Upstream is about to turn `flash_3` into `flash`."""
     global _requested
@@ -59,11 +62,15 @@ def choose_before_loading(original: Original[None], self: Trainer) -> None:
 
 
 def _start(args: Arguments, hf_config: Config) -> Selection | None:
-    guarded = backends.family(_requested) in ('flash', 'fused', 'auto') and args.bridge_backend == 'mcore-bridge'
-    if not guarded or not backends.native_te_loaded() or device_type() in ('npu', 'musa'):
+    if backends.family(_requested) not in ('flash', 'fused', 'auto'):
         return None
-    config = swift.megatron.model.utils.get_mcore_model_config(copy.copy(args), copy.deepcopy(hf_config))
-    if config.softmax_type != 'vanilla' or config.experimental_attention_variant not in (None, 'gated_delta_net'):
+    if later_flag(args, 'bridge_backend') != 'mcore-bridge':
+        return None
+    if not backends.native_te_loaded() or device_type() in ('npu', 'musa'):
+        return None
+    config = imported(_CONFIG_MODULE).get_mcore_model_config(copy.copy(args), copy.deepcopy(hf_config))
+    variant = getattr(config, 'experimental_attention_variant', None)  # new in megatron-core 0.16
+    if config.softmax_type != 'vanilla' or variant not in (None, 'gated_delta_net'):
         return None  # sinks and sparse attention are not the kernels that the probe runs
     return Selection(_requested, Geometry.of(config, packed=args.padding_free))
 

@@ -11,6 +11,7 @@ PATCH = Patch(
     fault='fla-core 0.6.1 moved three modules that Megatron and mcore-bridge import, so Qwen3.5 stops with '
     '"FLA is not installed".',
     retire_when='Megatron and mcore-bridge import the new names.',
+    before_ms_swift=True,  # a script may import Megatron first
 )
 
 _MOVED = {

@@ -3,7 +3,7 @@ from swift_guard.cluster.identity import rank_name
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
 from swift_guard.patching import Patch
-from swift_guard.upstream import TRAINER, Original, Trainer
+from swift_guard.upstream import TRAINER, TRAINING_STARTS, Original, Trainer
 
 PATCH = Patch(
     fault='When anything else, such as a plugin, registers the flash-attention operators again, Transformer Engine '
@@ -14,8 +14,9 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps(f'{TRAINER}.prepare_model', f'{TRAINER}.setup_model_training')
-def rebind(original: Original[None], self: Trainer) -> None:
+@PATCH.wraps(f'{TRAINER}.prepare_model')
+@PATCH.first_of().wraps(*TRAINING_STARTS)
+def rebind(original: Original[None], self: Trainer, *args: object, **kwargs: object) -> None:
     for operator in (stale := operators.find_stale()):
         if operator.live is None or operator.live._schema != operator.namespace[operator.name]._schema:
             cause = 'is a freed operator, replaced by another version of flash attention'
@@ -23,4 +24,4 @@ def rebind(original: Original[None], self: Trainer) -> None:
         operator.namespace[operator.name] = operator.live
     if names := ', '.join(map(str, stale)):
         logger.warning(f'On {rank_name()}, freed operators were rebound: {names}. {operators.REMEDY}')
-    original(self)
+    original(self, *args, **kwargs)

@@ -12,6 +12,7 @@ PATCH = Patch(
     'operator: `ValueError: basic_string::_M_create`, a segfault, or no error at all.',
     report='https://github.com/modelscope/ms-swift/issues/9123',
     retire_when='Transformer Engine, Megatron and mcore-bridge all import one name.',
+    before_ms_swift=True,  # a script may import Transformer Engine first
 )
 
 

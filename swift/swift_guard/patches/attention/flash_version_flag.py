@@ -1,12 +1,13 @@
 from importlib import import_module
 
 from swift_guard.attention import backends
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Arguments, Original
 
 PATCH = Patch(
     fault='`--attention_backend flash_2` and `flash_3` raise `AttributeError` on Transformer Engine up to 2.14.',
     retire_when='ms-swift stops reading `v4_is_installed` where it does not exist.',
+    versions=Versions('ms-swift', '4.3'),  # earlier releases do not have these values
     swaps={f'{backends.UTILS}:FlashAttentionUtils': 'v4_is_installed?'},
 )
 

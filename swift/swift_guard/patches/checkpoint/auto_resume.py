@@ -18,7 +18,7 @@ PATCH = Patch(
     setting=(settings.RESUME, 'auto'),
     requires={resume_position.PATCH: 'it restores the step, the schedule and the place in a stream'},
     swaps={'swift.dataset.utils:LazyLLMDataset': '_idx'},
-    needs={'swift.utils': 'init_process_group to_abspath check_json_format'},
+    needs={'swift.utils': 'init_process_group check_json_format'},
 )
 
 _automatic = False
@@ -30,7 +30,7 @@ def _settings_store() -> Store:
     return attempt.store('resume-setting')
 
 
-@PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments.__post_init__')
+@PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments.__post_init__', without_setting=True)
 def note_the_command(original: Original[None], self: Arguments) -> None:
     """Before upstream fills in and derives values, some of them from the checkpoint."""
     global _given
@@ -38,7 +38,7 @@ def note_the_command(original: Original[None], self: Arguments) -> None:
     original(self)
 
 
-@PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_megatron_args')
+@PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_megatron_args', without_setting=True)
 def continue_the_run(original: Original[None], self: Arguments) -> None:
     global _automatic
     origin = {name: copy.copy(getattr(self, name)) for name in job.ORIGIN}
@@ -62,7 +62,7 @@ def continue_the_run(original: Original[None], self: Arguments) -> None:
 def _find(args: Arguments) -> Path | None:
     if args.tuner_type == 'lora_llm':
         raise SwiftGuardError('--tuner_type lora_llm saves only merged weights. Unset SWIFT_GUARD_RESUME.')
-    output_dir = Path(swift.utils.to_abspath(args.output_dir or f'megatron_output/{args.model_suffix}'))
+    output_dir = resume.output_dir_of(args)
     damaged: dict[Path, str] = {}
 
     def newest(_: list[object]) -> str:
@@ -102,7 +102,7 @@ def _announce(args: Arguments, checkpoint: Path | None) -> None:
 
 
 @PATCH.wraps('swift.dataset.utils:LazyLLMDataset.__init__')
-def note_that_it_may_beresumed(original: Original[None], self: Dataset, *args: object, **kwargs: object) -> None:
+def note_that_it_may_be_resumed(original: Original[None], self: Dataset, *args: object, **kwargs: object) -> None:
     original(self, *args, **kwargs)
     self.swift_guard_resumable = _automatic  # on the dataset, which a spawned worker gets a copy of
 

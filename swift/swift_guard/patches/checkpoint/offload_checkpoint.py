@@ -8,6 +8,7 @@ PATCH = Patch(
     report='https://github.com/NVIDIA/Megatron-LM/pull/5071',
     retire_when="megatron-core refreshes the offloading optimizer's copies whenever weights are loaded.",
     versions=MEGATRON_CORE,
+    fault_in={'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': '_copy_model_params_to_main_params'},
     swaps={
         'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': 'optimizer',
         'megatron.core.optimizer.cpu_offloading:HybridDeviceOptimizer': 'state?',

@@ -8,6 +8,7 @@ PATCH = Patch(
     report='https://github.com/NovaSky-AI/SkyRL/pull/1403',
     retire_when='megatron-core restores the count on both.',
     versions=MEGATRON_CORE,
+    fault_in={'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': '_set_main_param_and_optimizer_states'},
     needs={'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': 'model_param_group_index_map'},
 )
 

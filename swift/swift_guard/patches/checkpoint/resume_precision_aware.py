@@ -4,7 +4,7 @@ from swift_guard.upstream import Optimizer, Original, Tensor, Tensors
 PATCH = Patch(
     fault='A resume with `--use_precision_aware_optimizer` crashes, as a padding flag is taken for optimizer state.',
     retire_when='megatron-core 0.17 is the oldest supported.',
-    versions=Versions('megatron-core', '0.16', '0.17'),
+    versions=Versions('megatron-core', '0.15', '0.17'),
 )
 
 

@@ -1,5 +1,9 @@
+import io
+from typing import Any
+
+from swift_guard.cluster.barrier import gathered
 from swift_guard.patching import Overlay, Patch, swapped
-from swift_guard.upstream import Arguments, Json, Original, T, mpu, swift
+from swift_guard.upstream import Arguments, Json, Original, T, mpu, swift, torch
 
 _MODULE = 'swift.megatron.utils.megatron_lm_utils'
 PATCH = Patch(
@@ -12,9 +16,24 @@ PATCH = Patch(
 
 
 @PATCH.wraps(f'{_MODULE}:_get_rng_state')
-def save_every_ranks(original: Original[T], fsdp_dtensor: bool = False, data_parallel_random_init: bool = False) -> T:
-    """In upstream's own form for ranks that are seeded apart, of which stock reads the first."""
-    return original(fsdp_dtensor, data_parallel_random_init or not fsdp_dtensor)
+def save_every_ranks(original: Original[Any], *args: object, **kwargs: object) -> Any:
+    """Store the states in upstream's own format for ranks that are seeded apart. Unpatched ms-swift reads the first."""
+    sharded = original(*args, **kwargs)
+    own = getattr(sharded, 'data', None)  # FSDP's checkpoints have another format
+    if isinstance(own, list) and len(own) == 1 and mpu.get_data_parallel_world_size() > 1:
+        # As bytes, because some releases of torch and Megatron refuse to unpickle a tensor that was gathered.
+        sharded.data = [_from_bytes(each) for each in gathered(_to_bytes(own[0]), mpu.get_data_parallel_group())]
+    return sharded
+
+
+def _to_bytes(state: Json) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()
+
+
+def _from_bytes(saved: bytes) -> Json:
+    return torch.load(io.BytesIO(saved), weights_only=False)  # numpy's state is not a tensor
 
 
 @PATCH.wraps(f'{_MODULE}:load_mcore_checkpoint')

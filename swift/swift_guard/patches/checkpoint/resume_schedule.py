@@ -1,7 +1,11 @@
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 from swift_guard.checkpoint import schedule
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.flags import given
 from swift_guard.log import logger
+from swift_guard.patches.flags import given_flags
 from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import TRAINER, Original, Trainer
 
@@ -9,32 +13,42 @@ PATCH = Patch(
     fault="On a resume the checkpoint's schedule and optimizer settings replace the command's. A finished run that is "
     'given more steps trains at rate 0, and `--vit_lr` and `--lr` become one rate. On megatron-core 0.19, another '
     '`--lr` cannot be loaded.',
+    requires={given_flags.HOOKS: 'it notes which flags the command names'},
     retire_when="ms-swift lets the command's flags win.",
     fault_in={'swift.megatron.utils.megatron_lm_utils': 'get_optimizer_param_scheduler'},
     swaps={
         'megatron.core.optimizer.optimizer': 'param_group_identifier_keys',
-        'megatron.core.optimizer.distrib_optimizer': 'param_group_identifier_keys',
+        'megatron.core.optimizer.distrib_optimizer': 'param_group_identifier_keys?',
     },
     outside={'resume-position': 'it needs the step'},
 )
+
+
+@contextmanager
+def _matching_groups_without_their_rates(trainer: Trainer) -> Iterator[None]:
+    """From 0.19 on, Megatron looks for a saved group by its rates too, and finds none if the command has others."""
+    from megatron.core.optimizer import distrib_optimizer, optimizer
+
+    # The rates are replaced and not removed, because megatron-core 0.21 reads the keys by their position.
+    usual_keys = optimizer.param_group_identifier_keys
+    keys = tuple('is_expert_parallel' if key in ('max_lr', 'min_lr') else key for key in usual_keys)
+    kinds = [tuple(map(group.get, keys)) for group in trainer.optimizer.param_groups]
+    # Only the distributed optimizer can load one saved group into two.
+    if len(set(kinds)) < len(kinds) and not trainer.args.use_distributed_optimizer:
+        keys = usual_keys
+    with ExitStack() as stack:
+        for module in (optimizer, distrib_optimizer):
+            if hasattr(module, 'param_group_identifier_keys'):
+                stack.enter_context(swapped(module, param_group_identifier_keys=keys))
+        yield
 
 
 @PATCH.wraps(f'{TRAINER}._load_checkpoint')
 def let_the_command_win(original: Original[None], self: Trainer) -> None:
     if self.args.finetune:
         return original(self)
-    from megatron.core.optimizer import distrib_optimizer, optimizer
-
     commanded = schedule.Commanded(self.opt_param_scheduler, self.optimizer)
-    # megatron-core 0.19 looks for a saved group by its rates too, and finds none if the command has others.
-    keys = tuple(key for key in optimizer.param_group_identifier_keys if key not in ('max_lr', 'min_lr'))
-    kinds = [tuple(map(group.get, keys)) for group in self.optimizer.param_groups]
-    # Only the distributed optimizer can load one saved group into two.
-    plain_keys = keys if len(set(kinds)) == len(kinds) else optimizer.param_group_identifier_keys
-    with (
-        swapped(optimizer, param_group_identifier_keys=plain_keys),
-        swapped(distrib_optimizer, param_group_identifier_keys=keys),
-    ):
+    with _matching_groups_without_their_rates(self):
         original(self)
     changed, kept = commanded.restore(given.flags, self.state.iteration * self.args.global_batch_size)
     if changed and is_rank_zero():

@@ -4,12 +4,11 @@ from swift_guard import settings
 from swift_guard.checkpoint import owner, resume
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.patching import Patch
-from swift_guard.upstream import Arguments, Original, Pipeline, T, swift
+from swift_guard.upstream import Arguments, Original, Pipeline, T
 
 PATCH = Patch(
     fault="Two copies of a job in one folder overwrite and delete each other's checkpoints.",
     retire_when='ms-swift locks its output folder.',
-    needs={'swift.utils': 'to_abspath'},
     outside={
         'auto-resume': 'a second copy is refused before it touches a checkpoint',
         'watchdog': "a refused copy writes no report into the owner's folder",
@@ -21,8 +20,7 @@ PATCH = Patch(
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_megatron_args')
 def refuse_before_writing(original: Original[None], self: Arguments) -> None:
     if is_rank_zero() and (not self.add_version or settings.RESUME.get() == 'auto'):
-        output_dir = Path(swift.utils.to_abspath(self.output_dir or f'megatron_output/{self.model_suffix}'))
-        for folder in resume.run_folders(output_dir, self.add_version):
+        for folder in resume.run_folders(resume.output_dir_of(self), self.add_version):
             owner.require_free(folder)
     original(self)
 

@@ -1,7 +1,7 @@
 from functools import partial
 
 from swift_guard.patching import Patch, swapped
-from swift_guard.upstream import TRAINER, Dataset, Original, Trainer
+from swift_guard.upstream import TRAINER, Dataset, Original, Trainer, later_flag
 
 PATCH = Patch(
     fault="Training's saves ignore `--max_shard_size`.",
@@ -16,7 +16,7 @@ def pass_it_on(original: Original[None], self: Trainer, train_dataset: Dataset, 
     """Not at the save, so that a size that cannot be read costs no training."""
     from transformers.utils.hub import convert_file_size_to_int
 
-    if self.args.bridge_backend != 'mcore-bridge':
+    if later_flag(self.args, 'bridge_backend') != 'mcore-bridge':
         return original(self, train_dataset, val_dataset)
     gigabytes = convert_file_size_to_int(self.args.max_shard_size) / 1e9  # as text, the bridge takes whole GB only
     with swapped(self.bridge, save_weights=partial(self.bridge.save_weights, max_shard_size=gigabytes)):

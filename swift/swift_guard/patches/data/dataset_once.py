@@ -1,20 +1,23 @@
 import os
 from contextlib import ExitStack, nullcontext
 
+from swift_guard import settings
 from swift_guard.cluster import progress
 from swift_guard.cluster.barrier import Meeting, has_peers, meet
 from swift_guard.cluster.children import children_die_with_parent
 from swift_guard.data.sharing.preparation import following, prepare_once
 from swift_guard.data.sources import Sources, is_writable
 from swift_guard.device.accelerator import local_rank
-from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.patching import Overlay, Patch, imported, one_of, swapped
 from swift_guard.upstream import PIPELINE, Dataset, Original, Pipeline, T, dist, swift
 
+_RAY_HELPER = one_of('swift.ray_utils:RayHelper', 'swift.ray:RayHelper')
 PATCH = Patch(
     fault="Every rank takes the dataset cache's locks, which fails with `FileExistsError` on some shared file systems. "
     'When the preparing rank dies the others wait for days, and nodes with different data train on.',
     report='https://github.com/modelscope/ms-swift/issues/8234',
     retire_when='ms-swift prepares datasets on one rank and hands them over.',
+    tuned_by=(settings.FILE_WAIT,),
     swaps={
         PIPELINE: '_post_process_datasets _show_dataset',
         'swift.dataset.packing': 'dist',
@@ -23,7 +26,7 @@ PATCH = Patch(
         'filelock:BaseFileLock': '__enter__ __exit__',
     },
     needs={
-        'swift.ray_utils:RayHelper': 'ray_inited',
+        _RAY_HELPER: 'ray_inited',
         'swift.utils': 'disable_safe_ddp_context_use_barrier',
         'swift.utils.torch_utils': 'get_cache_dir',
     },
@@ -33,7 +36,7 @@ PATCH = Patch(
 
 @PATCH.wraps(f'{PIPELINE}._prepare_dataset')
 def prepare_on_leaders(original: Original[list[Dataset]], self: Pipeline) -> list[Dataset]:
-    if not has_peers() or swift.ray_utils.RayHelper.ray_inited():
+    if not has_peers() or imported(_RAY_HELPER).ray_inited():
         return original(self)
     with meet('datasets') as meeting, children_die_with_parent():
         sources = Sources.of(self.args)

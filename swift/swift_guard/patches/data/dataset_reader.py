@@ -3,11 +3,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from swift_guard import __version__
+from swift_guard import __version__, settings
 from swift_guard.data import cache, findings, options
 from swift_guard.data.reading import damaged, elsewhere
 from swift_guard.data.reading.rows import CHECKS
-from swift_guard.patching import Patch, swapped
+from swift_guard.patching import Patch, Versions, swapped
 from swift_guard.upstream import PIPELINE, Dataset, Original, Pipeline, T
 
 _LOADER = 'swift.dataset.loader:DatasetLoader'
@@ -15,7 +15,9 @@ PATCH = Patch(
     fault='Local dataset files are misread in silence (mojibake, "007" as 7.0, an answer column ignored for a stray '
     'space, an answer with `"weight": 0` trained), or refused with an error that names neither the cause nor the line.',
     retire_when='ms-swift reads local files as they are written.',
+    tuned_by=(settings.ENCODING,),
     fault_in={_LOADER: '_load_dataset_path'},
+    libraries=(Versions('chardet', '7.8'), Versions('xopen', '2.1')),
     swaps={
         'swift.dataset.loader': 'hf_load_dataset',
         'swift.dataset:RowPreprocessor': 'preprocess cache_format_version?',

@@ -1,7 +1,7 @@
 from types import ModuleType
 
 from swift_guard.data import cache, options
-from swift_guard.patching import Hooks, Patch
+from swift_guard.patching import LenientHooks, Patch, wrapping
 from swift_guard.patching.wrapping import Wrap
 from swift_guard.upstream import Arguments, Json, Original
 
@@ -19,7 +19,8 @@ def tell_the_default_from_false(module: ModuleType) -> None:
     """Before the argument classes that inherit this field are defined."""
     module.DataArguments.__dataclass_fields__[_FLAG].default = cache.UNSET
     # Whatever the settings say later, the marker must never reach a checkpoint.
-    Wrap(Hooks(PATCH.name), f'{_MODULE}:DataArguments.__post_init__', _note_the_default).apply(module)
+    always = Wrap(LenientHooks(PATCH.name), f'{_MODULE}:DataArguments.__post_init__', _note_the_default)
+    wrapping.install(module, [always])
 
 
 def _note_the_default(original: Original[None], self: Arguments) -> None:

@@ -14,6 +14,7 @@ PATCH = Patch(
     fault='Every row is tokenised for its length and again at each fetch. Rows that fail are dropped with no line '
     'number, and rows with nothing to learn are trained on.',
     retire_when='ms-swift keeps the tokens, and lists what it drops.',
+    tuned_by=(settings.STORE_TOKENS,),
     fault_in={PIPELINE: '_encode_dataset'},
     swaps={
         PIPELINE: '_encode_dataset',
@@ -27,6 +28,7 @@ PATCH = Patch(
         PIPELINE: '_save_val_dataset',
         'swift.dataset': 'LazyLLMDataset',
         'swift.template:Template': '_agent_template special_tokens',
+        'datasets': 'Json List',
         'datasets:Dataset': '_indices',
     },
 )

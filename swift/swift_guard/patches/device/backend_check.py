@@ -3,7 +3,7 @@ from importlib.util import find_spec
 from swift_guard import SwiftGuardError, settings
 from swift_guard.device.accelerator import device_type
 from swift_guard.patching import Patch
-from swift_guard.upstream import Arguments, Original
+from swift_guard.upstream import Arguments, Original, later_flag
 
 PATCH = Patch(
     fault='Without an accelerator or Transformer Engine, Megatron dies deep in an import and names no remedy.',
@@ -32,6 +32,6 @@ def require_kernels() -> None:
 @PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
 def require_accelerator(original: Original[None], self: Arguments) -> None:
     # Ray's driver skips Megatron's start-up and needs no accelerator.
-    if device_type() == 'cpu' and not settings.on_cpu() and not self.skip_megatron_init:
+    if device_type() == 'cpu' and not settings.on_cpu() and not later_flag(self, 'skip_megatron_init'):
         raise SwiftGuardError(NO_ACCELERATOR)
     original(self)

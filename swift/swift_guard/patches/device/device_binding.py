@@ -11,7 +11,7 @@ PATCH = Patch(
     '"Could not compute stream ID on device -1", or stray memory on device 0.',
     report='https://github.com/Ascend/pytorch/issues/20',
     retire_when='ms-swift binds first, and in every thread and child process.',
-    swaps={'swift.megatron.init': 'concurrent', 'megatron.core.dist_checkpointing.strategies.async_utils': 'torch'},
+    swaps={'swift.megatron.init': 'concurrent', 'megatron.core.dist_checkpointing.strategies.async_utils': 'torch?'},
 )
 
 
@@ -40,7 +40,7 @@ def bind_checkpoint_readers(module: ModuleType) -> None:
     vars(module)['concurrent'] = Overlay(module.concurrent, futures=Overlay(futures, ThreadPoolExecutor=pool))
 
 
-@PATCH.wraps('megatron.core.dist_checkpointing.strategies.async_utils:PersistentAsyncCaller.async_loop')
+@PATCH.wraps('megatron.core.dist_checkpointing.strategies.async_utils:PersistentAsyncCaller.async_loop?')
 def bind_save_worker(original: Original[None], *args: object, **kwargs: object) -> None:
     """Upstream's fresh process takes CUDA device `rank % count`: another rank's if a node is not fully used."""
     bind_thread()

@@ -14,9 +14,13 @@ MODULES = [f'swift.megatron.{package}.{name}' for package, names in _MODULES.ite
 # These call .cuda() or .to('cuda'), which no name in their module can intercept. None of them runs in a step.
 MOVERS = [
     'swift.megatron.utils.megatron_lm_utils:wrap_model',
-    'swift.megatron.trainers.rollout_mixin:MegatronRolloutMixin._load_teacher_model',
-    'swift.megatron.utils.convert_utils:test_convert_precision',
+    'swift.megatron.utils.convert_utils:test_convert_precision?',
 ]
+# The function that loads a distillation teacher, in ms-swift from 4.4 on and before that.
+TEACHER_LOADERS = (
+    'swift.megatron.trainers.rollout_mixin:MegatronRolloutMixin._load_teacher_model',
+    'swift.megatron.trainers.gkd_trainer:MegatronGKDTrainer.prepare_model',
+)
 PATCH = Patch(
     fault="The Megatron trainers place tensors with `'cuda'` or a bare index, which on an NPU works only as far as "
     '`transfer_to_npu` rewrites it.',
@@ -24,13 +28,13 @@ PATCH = Patch(
     retire_when='ms-swift places everything through `get_device()`.',
     swaps={
         **dict.fromkeys(MODULES, 'torch? get_current_device?'),
-        'swift.megatron.utils.router_replay_utils': 'device_name',
+        'swift.megatron.utils.router_replay_utils': 'device_name?',
         **dict.fromkeys(('torch:Tensor', 'torch.nn:Module'), 'cuda? to?'),
     },
 )
 
 
-@PATCH.after_import(*MODULES)
+@PATCH.after_import(*(f'{module}?' for module in MODULES))
 def answer_with_own_device(module: ModuleType) -> None:
     names = vars(module)
     if 'torch' in names:
@@ -39,12 +43,13 @@ def answer_with_own_device(module: ModuleType) -> None:
         names['get_current_device'] = lambda: get_device() if PATCH.enabled() else bare_index()
 
 
-@PATCH.after_import('swift.megatron.utils.router_replay_utils')
+@PATCH.after_import('swift.megatron.utils.router_replay_utils?')
 def replace_remembered_index(module: ModuleType) -> None:
     vars(module)['device_name'] = get_device()
 
 
 @PATCH.wraps(*MOVERS)
+@PATCH.first_of(optional=True).wraps(*TEACHER_LOADERS)
 def move_to_own_device(original: Original[T], *args: object, **kwargs: object) -> T:
     from torch import Tensor
     from torch.nn import Module

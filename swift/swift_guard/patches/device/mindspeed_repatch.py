@@ -9,11 +9,14 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps('swift.model.npu_patch.mindspeed:apply_mindspeed_patches')
-def wrap_again(original: Original[None], megatron_args: object) -> None:
+@PATCH.first_of().wraps(
+    'swift.model.npu_patch.mindspeed:apply_mindspeed_patches',
+    'swift.megatron.pipelines.train.sft:MegatronSft.__init__',  # before ms-swift 4.5, it calls MindSpeed itself
+)
+def wrap_again(original: Original[None], *args: object, **kwargs: object) -> None:
     # A wrapper that is hidden already lies under a plugin's, where it still runs.
     finder = installed_finder()
     wraps = finder.wraps_in_place() if finder else []
-    original(megatron_args)
+    original(*args, **kwargs)
     if finder:
         finder.rewrap(wraps)

@@ -4,7 +4,7 @@ from swift_guard.device.accelerator import get_device
 from swift_guard.device.audit import stray_tensors
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch
-from swift_guard.upstream import TRAINER, Original, Trainer
+from swift_guard.upstream import TRAINING_STARTS, Original, Trainer, later_flag
 
 PATCH = Patch(
     fault='A tensor on the wrong device fails in the first step as "found at least two devices", with no name or rank.',
@@ -15,12 +15,12 @@ PATCH = Patch(
 MAX_LISTED = 10
 
 
-@PATCH.wraps(f'{TRAINER}.setup_model_training')
-def audit(original: Original[None], self: Trainer) -> None:
+@PATCH.first_of().wraps(*TRAINING_STARTS)
+def audit(original: Original[None], self: Trainer, *datasets: object, **named: object) -> None:
     args = self.args
     offloaded = args.offload_model and args.rlhf_type in ('grpo', 'gkd')
     # Megatron-FSDP keeps the policy's storage itself.
-    roles = {'policy': [] if args.use_megatron_fsdp else self.unwrapped_models}
+    roles = {'policy': [] if later_flag(args, 'use_megatron_fsdp') else self.unwrapped_models}
     roles['reference'] = getattr(self, 'ref_models', [])
     strays = [
         f'{rank_name()}: the {role} tensor {stray}, not {get_device()}'
@@ -35,4 +35,4 @@ def audit(original: Original[None], self: Trainer) -> None:
             f'Tensors on the wrong device: {total}.\n{listed}\nCreate them on swift_guard.get_device(). '
             f'If they are meant to be there, set SWIFT_GUARD_DISABLE={PATCH.name}.'
         )
-    original(self)
+    original(self, *datasets, **named)

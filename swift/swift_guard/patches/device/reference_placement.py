@@ -1,5 +1,6 @@
 from swift_guard.device.accelerator import get_device
 from swift_guard.device.audit import match_policy
+from swift_guard.patches.device.device_placement import TEACHER_LOADERS
 from swift_guard.patching import Patch
 from swift_guard.upstream import Original, Trainer
 
@@ -8,8 +9,8 @@ PATCH = Patch(
     'keeps fp32 tensors that the policy has in half precision.',
     report='https://github.com/modelscope/ms-swift/issues/8459',
     retire_when='ms-swift moves and casts the reference as it does the policy.',
-    fault_in={'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer': 'prepare_model'},
-    needs={'swift.megatron.trainers.rollout_mixin:MegatronRolloutMixin': 'teacher_models offload_teacher_model'},
+    # No `fault_in`: each tensor is compared with the policy's, so a release without the fault is left as it is.
+    needs={'swift.megatron.trainers.gkd_trainer:MegatronGKDTrainer': 'teacher_models offload_teacher_model'},
 )
 
 
@@ -20,9 +21,9 @@ def place_like_the_policy(original: Original[None], self: Trainer) -> None:
         match_policy(reference, policy)
 
 
-@PATCH.wraps('swift.megatron.trainers.rollout_mixin:MegatronRolloutMixin._load_teacher_model')
+@PATCH.first_of(optional=True).wraps(*TEACHER_LOADERS)
 def place_the_teacher(original: Original[None], self: Trainer) -> None:
     original(self)
-    if self.teacher_models and not self.offload_teacher_model:
+    if getattr(self, 'teacher_models', None) and not self.offload_teacher_model:
         for teacher in self.teacher_models:
             teacher.to(get_device())

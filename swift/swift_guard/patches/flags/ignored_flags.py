@@ -4,12 +4,14 @@ from swift_guard.cluster.barrier import gathered
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.flags import effects, given, name_lists
 from swift_guard.log import logger
+from swift_guard.patches.flags import given_flags
 from swift_guard.patching import Patch
-from swift_guard.upstream import TRAINER, Arguments, Model, Original, T, Trainer, mpu
+from swift_guard.upstream import TRAINER, Arguments, Model, Original, T, Trainer, later_flag, mpu
 
 PATCH = Patch(
     fault='Many flags are accepted and then ignored, always or in some jobs. This fix names each one that a command '
     'sets. [Flags](flags.md) lists them.',
+    requires={given_flags.HOOKS: 'it notes which flags the command names'},
     retire_when='ms-swift honours or rejects them.',
     needs={'mcore_bridge': 'ModelConfig', 'megatron.core.optimizer': 'OptimizerConfig'},
 )
@@ -18,7 +20,7 @@ PATCH = Patch(
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments.__post_init__')
 def warn(original: Original[None], self: Arguments) -> None:
     original(self)
-    if is_rank_zero() and not self.skip_megatron_init:
+    if is_rank_zero() and not later_flag(self, 'skip_megatron_init'):
         for warning in effects.warnings(given.not_default, self):
             logger.warning(warning)
 

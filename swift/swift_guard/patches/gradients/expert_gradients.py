@@ -1,12 +1,13 @@
 from swift_guard.parallel import experts
 from swift_guard.patching import Patch, Versions
-from swift_guard.upstream import Arguments, Config, Model, Original, ProcessGroup, T, dist, mpu
+from swift_guard.upstream import Arguments, Config, Model, Original, ProcessGroup, T, dist, later_flag, mpu
 
 PATCH = Patch(
     fault="Without expert parallelism, and with an expert tensor-parallel size unlike the model's (as by default under "
     "TP), the experts' gradients are summed over the wrong ranks. Each copy of an expert learns from part of the data.",
     retire_when='megatron-core 0.19 is the oldest supported.',
-    versions=Versions('megatron-core', '0.16', '0.19'),
+    versions=Versions('megatron-core', '0.15', '0.19'),
+    fault_in={'megatron.core.extensions.transformer_engine:TEGroupedLinear': '__init__'},
     outside={'expert-grad-norm': 'it reads the marks that are set here'},
 )
 
@@ -16,7 +17,7 @@ def mark_experts(original: Original[T], args: Arguments, models: list[Model], *o
     config = models[0].config
     if config.expert_tensor_parallel_size != config.tensor_model_parallel_size:
         # Moving them to the experts' own group is general, but changes the layout of saved optimizer state.
-        keep_layout = config.expert_tensor_parallel_size == 1 and not args.use_megatron_fsdp
+        keep_layout = config.expert_tensor_parallel_size == 1 and not later_flag(args, 'use_megatron_fsdp')
         for parameter in (parameter for model in models for parameter in experts.treated_as_dense(model)):
             if keep_layout:
                 experts.mark_replicated(parameter)

@@ -4,7 +4,7 @@ from swift_guard.upstream import TRAINER, Model, Original, T, Trainer
 PATCH = Patch(
     fault='In fp32, and with FSDP, the trainers crash with "has no attribute", as they expect exactly two wrappers.',
     retire_when='ms-swift 4.6.0 is the oldest supported.',
-    versions=Versions('ms-swift', '4.5.3', '4.6'),
+    versions=Versions('ms-swift', '4.0', '4.6'),
 )
 _TRAINERS = {
     '': '',

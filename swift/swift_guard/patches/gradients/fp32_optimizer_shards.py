@@ -6,7 +6,7 @@ from swift_guard.upstream import Config, Json, Original, Tensor
 PATCH = Patch(
     fault="In fp32 the distributed optimizer's shards are tracked by autograd, so offload and resume both crash.",
     retire_when='megatron-core detaches its fp32 shards, as it does its half-precision ones.',
-    versions=Versions('megatron-core', '0.16', '0.20'),
+    versions=Versions('megatron-core', '0.15', '0.20'),
 )
 
 

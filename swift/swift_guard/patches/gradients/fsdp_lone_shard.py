@@ -5,15 +5,17 @@ from swift_guard.log import warn_once
 from swift_guard.patching import MEGATRON_CORE, Patch
 from swift_guard.upstream import Config, Original
 
+_BUFFER = 'megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer:DataParallelBuffer'
 PATCH = Patch(
     fault='Under `--use_megatron_fsdp`, weights that only one rank holds get wrong gradients, as each micro-batch is '
     'added in the buffer that holds the sum. That is every weight with DP 1, and the experts when EP spans all ranks.',
     retire_when='Megatron-FSDP keeps the two apart in a group of one rank.',
     versions=MEGATRON_CORE,
+    fault_in={_BUFFER: '__init__'},
 )
 
 
-@PATCH.wraps('megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer:DataParallelBuffer.__init__')
+@PATCH.wraps(f'{_BUFFER}.__init__')
 def keep_the_sum_apart(
     original: Original[None], self: object, ddp_config: Config, params: object, is_data_distributed: bool, **rest: Any
 ) -> None:

@@ -1,26 +1,30 @@
 from swift_guard.patching import MCORE_BRIDGE, Patch
 from swift_guard.upstream import Arguments, Model, Original, T
 
+_MODULE = 'mcore_bridge.model.modules.gated_delta_net'
 PATCH = Patch(
     fault="Under tensor parallelism, Qwen3.5's linear attention gets wrong gradients: with sequence parallelism its "
     "input norm's and LoRA's are multiplied by the TP size, and without it the output norm's misses most heads.",
     retire_when='mcore-bridge marks these parameters by how it runs their layers.',
     versions=MCORE_BRIDGE,
-    needs={'mcore_bridge.model.modules.gated_delta_net': 'GatedDeltaNet'},
+    fault_in={f'{_MODULE}:GatedDeltaNet': 'forward'},
+    needs={_MODULE: 'GatedDeltaNet _force_sequence_parallel_off?'},
 )
 
 
 @PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
 def mark_as_run(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
-    from mcore_bridge.model.modules.gated_delta_net import GatedDeltaNet
+    from mcore_bridge.model.modules import gated_delta_net
 
+    # mcore-bridge 1.8 has fixed the half of the fault that occurs with sequence parallelism.
+    bridge_unmarks_projections = hasattr(gated_delta_net, '_force_sequence_parallel_off')
     modules = (module for model in models for module in model.modules())
-    layers = [module for module in modules if isinstance(module, GatedDeltaNet) and module.tp_size > 1]
+    layers = [each for each in modules if isinstance(each, gated_delta_net.GatedDeltaNet) and each.tp_size > 1]
     for layer in layers:
-        if layer.config.sequence_parallel:
-            _leave_projections_unsummed(layer)
-        else:
+        if not layer.config.sequence_parallel:
             _scale_output_norm(layer)
+        elif not bridge_unmarks_projections:
+            _leave_projections_unsummed(layer)
     wrapped = original(args, models, *others, **kwargs)
     # Only now: Megatron-FSDP replaces the parameters, and does not copy this mark.
     for layer in layers:

@@ -9,6 +9,10 @@ PATCH = Patch(
     'tokens, and the tokens at a cut get the wrong position and no gradient.',
     retire_when='mcore-bridge counts tokens, and shifts positions and embeddings, across the shards.',
     versions=MCORE_BRIDGE,
+    fault_in={
+        'mcore_bridge.model.gpt_model:GPTModel': '_postprocess',
+        'mcore_bridge.model.modules.mtp_layer:MultiTokenPredictionLayer': 'forward',
+    },
     swaps={
         'mcore_bridge.model.gpt_model': 'roll_tensor MTPLossAutoScaler',
         'mcore_bridge.model.modules.mtp_layer': 'roll_tensor torch',

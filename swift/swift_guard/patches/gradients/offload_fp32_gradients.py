@@ -1,15 +1,17 @@
-from swift_guard.patching import MEGATRON_CORE, Patch
+from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Optimizer, Original
 
+_OPTIMIZER = 'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer'
 PATCH = Patch(
     fault='With `--use_precision_aware_optimizer` and an `--optimizer_offload_fraction` below 1, fp32 weights that '
     'stay on the device are never updated.',
     retire_when="Megatron's offloading optimizer passes their gradients on.",
-    versions=MEGATRON_CORE,
+    versions=Versions('megatron-core', '0.15', '0.21'),
+    fault_in={_OPTIMIZER: '_set_sub_optimizer_grads'},
 )
 
 
-@PATCH.wraps('megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer._set_sub_optimizer_grads')
+@PATCH.wraps(f'{_OPTIMIZER}._set_sub_optimizer_grads')
 def pass_them_on(original: Original[None], self: Optimizer) -> None:
     """Upstream hands a gradient to each copy that it has made, and these weights need no copy."""
     original(self)

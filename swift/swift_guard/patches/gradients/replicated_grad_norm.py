@@ -5,7 +5,8 @@ PATCH = Patch(
     fault="Under tensor parallelism the gradient norm counts replicated matrices, such as half of LoRA's or a "
     "classifier's head, once for each rank, so clipping is too strong.",
     retire_when='megatron-core 0.17 is the oldest supported.',
-    versions=Versions('megatron-core', '0.16', '0.17'),
+    versions=Versions('megatron-core', '0.15', '0.17'),
+    fault_in={'megatron.core.extensions.transformer_engine:TELinear': '__init__'},
     needs={
         'megatron.core.extensions.transformer_engine': 'TELinear',
         'mcore_bridge.model.gpt_model': 'OutputLayerLinear',

@@ -5,7 +5,8 @@ PATCH = Patch(
     fault="Under tensor parallelism the gradient norm counts only the first rank's part of the embedding and the "
     'output layer, so clipping is too weak.',
     retire_when='megatron-core 0.18 is the oldest supported.',
-    versions=Versions('megatron-core', '0.16', '0.18'),
+    versions=Versions('megatron-core', '0.15', '0.18'),
+    fault_in={'megatron.core.tensor_parallel.layers:VocabParallelEmbedding': '__init__'},
     needs={'megatron.core.tensor_parallel': 'VocabParallelEmbedding ColumnParallelLinear RowParallelLinear'},
 )
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from subprocess import CompletedProcess
 
+from swift_guard import settings
 from swift_guard.patching import Overlay, Patch, swapped
 from swift_guard.upstream import Original, swift
 
@@ -12,6 +13,8 @@ PATCH = Patch(
     fault='A signal ends the `megatron` command and leaves torchrun and the ranks running, and every crash has exit '
     'code 1.',
     retire_when="ms-swift's launcher passes signals on and outlives its ranks.",
+    tuned_by=(settings.LEFTOVERS,),
+    calls={'swift.cli.main:cli_main': 'subprocess.run'},
     swaps={
         'swift.cli.main': 'subprocess',
         'torch.distributed.elastic.agent.server:SimpleElasticAgent': '_restart_workers',

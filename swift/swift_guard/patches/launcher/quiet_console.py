@@ -12,10 +12,10 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps('swift.cli.main:cli_main')
+@PATCH.wraps('swift.cli.main:cli_main', without_setting=True)
 def offer_it(original: Original[None], route_mapping: object = None, is_megatron: bool = False) -> None:
     """A YAML file's ENV block may still change the settings."""
-    token = launcher_signals.wants_quiet.set(lambda: PATCH.enabled() and PATCH.turned_on())
+    token = launcher_signals.wants_quiet.set(PATCH.is_on)
     try:
         original(route_mapping, is_megatron)
     finally:

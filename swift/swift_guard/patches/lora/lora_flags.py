@@ -11,8 +11,12 @@ PATCH = Patch(
     'PEFT loads an rsLoRA adapter at another strength than it was trained with. This fix warns, and applies them '
     'with `SWIFT_GUARD_LORA_FLAGS=apply`.',
     retire_when="mcore-bridge reads them from PEFT's config.",
-    versions=Versions('peft', '0.19', '0.21'),
+    tuned_by=(settings.LORA_FLAGS,),
+    versions=Versions('mcore-bridge', '1.0', '1.8'),
+    fault_in={'mcore_bridge.tuners.lora:LoraParallelLinear': '__init__'},
 )
+# Earlier releases pass each option to the layer by name, and the layer uses them.
+_PASSES_ONLY_ITS_CONFIG = Versions('peft', '0.19')
 
 
 @PATCH.wraps('mcore_bridge.tuners.lora:LoraParallelLinear.__init__')
@@ -24,6 +28,8 @@ def read_the_config(original: Original[None], self: Model, *args: object, **kwar
 
 @PATCH.wraps(f'{TRAINER}.prepare_model')
 def say_what_is_ignored(original: Original[None], self: Trainer) -> None:
+    if not _PASSES_ONLY_ITS_CONFIG.match():
+        return original(self)
     args = self.args
     ignored = [f'--lora_dropout {args.lora_dropout}'] if args.lora_dropout else []
     ignored += ['--use_rslora true'] if args.use_rslora else []

@@ -1,7 +1,7 @@
 import re
 
 from swift_guard import SwiftGuardError
-from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.patching import MCORE_BRIDGE, Overlay, Patch, swapped
 from swift_guard.upstream import (
     Arguments,
     Json,
@@ -22,6 +22,8 @@ PATCH = Patch(
     fault="An mcore adapter holds the MLP's LoRA as each tensor-parallel rank's gate and up rows in turn. Loading it "
     'with another TP size, as `megatron export` usually does, mixes them up in silence.',
     retire_when='mcore-bridge saves these rows in one order, and says so in the checkpoint.',
+    versions=MCORE_BRIDGE,
+    fault_in={'mcore_bridge.tuners.lora:LoraParallelLinear': 'sharded_state_dict'},
     swaps={_MODULE: 'dist_checkpointing'},
 )
 _GATE_AND_UP = re.compile(r'(?!.*(visual|\.experts)\.).*\.linear_fc1\.lora_B\.\w+\.weight')  # TP splits neither

@@ -4,7 +4,7 @@ from typing import Any
 from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
-from swift_guard.patching import Patch, swapped
+from swift_guard.patching import MCORE_BRIDGE, Patch, swapped
 from swift_guard.upstream import TRAINER, Arguments, Model, Original, Tensor, Trainer, mcore
 
 _BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
@@ -13,6 +13,8 @@ PATCH = Patch(
     'MoE adapter for a dropout that was never applied. Training one end of a tied pair hangs a pipeline.',
     report='https://github.com/modelscope/ms-swift/issues/5998',
     retire_when='mcore-bridge saves all that was trained.',
+    versions=MCORE_BRIDGE,
+    fault_in={_BRIDGE: 'export_weights'},
     swaps={'peft.tuners.lora.config:LoraConfig': 'lora_dropout'},
     needs={_BRIDGE: 'hf_embed_key hf_lm_head_key _peft_modules_to_save'},
 )

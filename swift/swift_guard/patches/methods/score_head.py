@@ -1,4 +1,4 @@
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Arguments, Model, Original, T, Tensor, torch
 
 PATCH = Patch(
@@ -6,6 +6,8 @@ PATCH = Patch(
     'loaded under tensor parallelism.',
     report='https://github.com/modelscope/ms-swift/issues/9370',
     retire_when='mcore-bridge initialises the head, and does not pad it like a vocabulary.',
+    versions=Versions('mcore-bridge', '1.0', '1.8'),
+    fault_in={'mcore_bridge.model.gpt_model:GPTModel': '__init__'},
     needs={'mcore_bridge.model.gpt_model': 'OutputLayerLinear'},
 )
 

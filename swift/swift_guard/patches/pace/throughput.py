@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from swift_guard import arithmetic
+from swift_guard import arithmetic, settings
 from swift_guard.pace import figures
 from swift_guard.pace.meter import EVALUATION, LOG, SAVE, Meter
 from swift_guard.patching import Patch
@@ -12,6 +12,7 @@ PATCH = Patch(
     'the time left as if every step had one.',
     report='https://github.com/modelscope/ms-swift/issues/5275',
     retire_when='ms-swift logs its throughput.',
+    tuned_by=(settings.PEAK_TFLOPS,),
     outside={
         'precompute-reference': "the reference's pass is no part of the first step",
         'whole-checkpoints': 'all of a save counts',

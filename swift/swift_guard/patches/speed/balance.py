@@ -33,7 +33,12 @@ PATCH = Patch(
     fault='Every micro-batch has the same number of rows, however long they are. Ranks and stages wait for the '
     'longest row, and short ones leave the device idle.',
     retire_when="ms-swift deals a step's rows by their cost.",
+    tuned_by=(settings.BALANCE_TOKENS,),
     setting=(settings.BALANCE, '1'),
+    some_jobs_require={
+        loss_normalisation.PATCH: "a micro-batch's weight assumes its loss under context parallelism",
+        mtp_context_parallel.PATCH: "the MTP heads' weights assume their loss under context parallelism",
+    },
     fault_in={
         'swift.megatron.trainers.batch_sampler:MegatronPretrainingRandomSampler': '__iter__',
         _SFT: 'loss_func',

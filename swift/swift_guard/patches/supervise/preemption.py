@@ -1,19 +1,23 @@
+import sys
 from typing import Any, NoReturn
 
+from swift_guard import settings
 from swift_guard.patches.supervise import watchdog
 from swift_guard.patching import Patch, swapped
 from swift_guard.supervise import rank_monitor, stopping
 from swift_guard.upstream import TRAINER, Arguments, Dataset, Original, T, Trainer, swift
 
+_WRITER = 'megatron.core.dist_checkpointing.strategies.filesystem_async'  # megatron-core 0.21 has none
 PATCH = Patch(
     fault='SIGTERM kills the ranks on the spot, and every step since the last checkpoint is lost.',
     retire_when='ms-swift saves when it is told to stop.',
+    tuned_by=(settings.GRACE,),
     requires={watchdog.PATCH: 'the watchdogs agree on the step after which to stop'},
     swaps={
         TRAINER: '_pre_hook_enabled',
         'swift.megatron.arguments.megatron_args:MegatronArguments': 'merge_lora',
         'swift.dataset.packing:IterablePackingDataset': '_processor',
-        'megatron.core.dist_checkpointing.strategies.filesystem_async': '_results_queue',
+        _WRITER: '_results_queue?',
     },
     needs={'swift.megatron.trainers.base': 'disable_forward_pre_hook'},
     outside={'watchdog': 'the step is over, and noted as that, before its save begins'},
@@ -59,10 +63,8 @@ def keep_the_packing_workers(original: Original[None], self: Dataset, *args: obj
 @PATCH.wraps(f'{TRAINER}.save_checkpoint')
 def replace_the_helper(original: Original[None], self: Trainer) -> None:
     """Megatron keeps a process from one save to the next, which the same signal may have ended."""
-    if rank_monitor.terminated:
-        from megatron.core.dist_checkpointing.strategies import filesystem_async
-
-        filesystem_async._results_queue = None
+    if rank_monitor.terminated and (writer := sys.modules.get(_WRITER)):
+        vars(writer)['_results_queue'] = None
     original(self)
 
 

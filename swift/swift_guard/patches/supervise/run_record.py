@@ -1,11 +1,12 @@
-"""Say that a run is patched: one log line, and its record. It holds even with every fix switched off."""
+"""Say which patches a run has: one log line, and its record. These hooks stay active even with every fix off."""
 
 import swift_guard
 from swift_guard import record, settings
 from swift_guard.cluster import mailbox, node_facts
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
-from swift_guard.patching import Hooks
+from swift_guard.patches import PATCHES
+from swift_guard.patching import Hooks, source, status
 from swift_guard.upstream import Original, Pipeline, T, swift
 
 HOOKS = Hooks(
@@ -18,16 +19,20 @@ HOOKS = Hooks(
 @HOOKS.wraps('swift.pipelines.base:SwiftPipeline.main')
 def announce(original: Original[T], self: Pipeline) -> T:
     patches = record.active_patches()
+    trains = isinstance(self, swift.pipelines.SwiftSft)
     if is_rank_zero():
-        for warning in settings.unknown_variables():
-            logger.warning(warning)
-        off = ', '.join(sorted(settings.DISABLE.get())) or 'none'
         logger.info(
-            f'swift-guard {swift_guard.__version__} is active: {len(patches)} patches on, off: {off}; '
-            f'device {swift_guard.get_device()}, {record.kernels()} kernels.'
+            f'swift-guard {swift_guard.__version__} is active: {len(patches)} patches on; '
+            f'device {swift_guard.get_device()}, {record.kernels()} kernels; off: {status.summary_of_off(PATCHES)}.'
         )
-    if isinstance(self, swift.pipelines.SwiftSft):
+        for warning in status.setting_warnings(PATCHES):
+            logger.warning(warning)
+        if trains and not hasattr(self, 'prepare_trainer'):
+            for setting in status.turned_on_settings(PATCHES):
+                logger.warning(f'{setting.as_set()} has no effect: only the `megatron` training commands use it.')
+    if trains:
         record.write(self.args.output_dir)
         mailbox.leave(mailbox.OUTPUT_DIR, self.args.output_dir)
         node_facts.answer({'versions': record.versions(), 'patches': patches, 'settings': settings.values()})
+    source.forget(answers=False)
     return original(self)

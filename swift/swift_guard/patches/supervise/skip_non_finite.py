@@ -7,13 +7,15 @@ from typing import Any
 from swift_guard import settings
 from swift_guard.checkpoint import completion, resume
 from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.data import origins
+from swift_guard.log import logger
 from swift_guard.patches.checkpoint import whole_checkpoints
 from swift_guard.patches.gradients import fp16_overflow
 from swift_guard.patching import Patch, swapped
-from swift_guard.supervise import skipped_steps
+from swift_guard.supervise import rank_monitor, samples, skipped_steps
 from swift_guard.supervise.non_finite import Trail
-from swift_guard.upstream import TRAINER, Arguments, Dataset, Model, Optimizer, Original, T, Trainer
+from swift_guard.upstream import TRAINER, Arguments, Batch, Dataset, Model, Optimizer, Original, T, Trainer
 
 PATCH = Patch(
     fault='A batch whose gradient is not finite ends the job, and every resume runs into the same batch.',
@@ -49,9 +51,11 @@ def let_it_reach_the_norm(original: Original[list[Model]], args: Arguments, *oth
     return models
 
 
-@PATCH.wraps(f'{TRAINER}.setup_training')
+@PATCH.wraps(f'{TRAINER}.setup_training', without_setting=True)
 def remember_the_count(original: Original[T], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> T:
     """Also with the option off, so that the next checkpoint passes it on."""
+    if PATCH.turned_on() and self.args.fp16 and is_rank_zero():
+        logger.warning(f'{settings.SKIP_NON_FINITE.as_set()} has no effect: in fp16 the loss scaler skips such steps.')
     folders = (folder for _, folder, _ in resume.named_weights(self.args))
     marks = (completion.marker(each) for each in folders if 0 < self.state.iteration == completion.step_of(each))
     steps = [step for mark in marks for step in (mark or {}).get('skipped_steps', ())]
@@ -59,6 +63,20 @@ def remember_the_count(original: Original[T], self: Trainer, train_dataset: Data
     self.swift_guard_skipped_steps = sorted({step for each in everywhere for step in each})
     self.swift_guard_origins = partial(origins.of, train_dataset)
     return original(self, train_dataset, val_dataset)
+
+
+@PATCH.wraps(f'{TRAINER}._create_dataloader')
+def remember_rows(original: Original[T], self: Trainer, dataset: Dataset, batch_sampler: object) -> T:
+    """Follow the rows in a job without the watchdog, which otherwise does that."""
+    return original(self, dataset, batch_sampler if rank_monitor.shared else samples.RememberingSampler(batch_sampler))
+
+
+@PATCH.wraps(f'{TRAINER}.cyclic_iter')
+def note_each_batch(
+    original: Original[Iterator[Batch]], self: Trainer, iterable: object, use_origin_cyclic: bool = False
+) -> Iterator[Batch]:
+    batches = original(self, iterable, use_origin_cyclic)
+    return batches if rank_monitor.shared else samples.shown(batches, iterable, self.template.tokenizer)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from swift_guard import settings
 from swift_guard.patching import Patch
 from swift_guard.supervise import rank_monitor, samples, shared_state
 from swift_guard.upstream import TRAINER, Arguments, Batch, Dataset, Original, Pipeline, T, Template, Trainer
@@ -9,6 +10,7 @@ PATCH = Patch(
     'so nobody can tell which one failed.',
     report='https://github.com/modelscope/ms-swift/issues/8081',
     retire_when='ms-swift detects hangs and reports the first failure.',
+    tuned_by=(settings.HANG_TIMEOUT,),
     needs={'swift.megatron.pipelines.train.sft:MegatronSft': 'prepare_trainer'},
     outside=dict.fromkeys(
         ('same-stack', 'output-dir-check', 'whole-checkpoints', 'checkpoint-checksums', 'attention-errors'),

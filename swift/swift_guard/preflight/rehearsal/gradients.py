@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from swift_guard.cluster.barrier import gathered
-from swift_guard.upstream import Model, Parameter, Tensor, Tensors, Trainer, dist, mpu, torch
+from swift_guard.upstream import Model, Parameter, Tensor, Tensors, Trainer, dist, later_flag, mpu, torch
 
 Gradients = dict[Parameter, Tensor]
 
@@ -58,7 +58,7 @@ def _joined(shard: Model) -> Tensor:
 
 
 def weights(trainer: Trainer) -> Tensors:
-    if not trainer.args.use_megatron_fsdp:
+    if not later_flag(trainer.args, 'use_megatron_fsdp'):
         return _exported(trainer)
     wholes = {}
     for fsdp in (chunk.module for chunk in trainer.wrapped_models):

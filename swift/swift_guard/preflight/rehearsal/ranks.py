@@ -10,19 +10,22 @@ from importlib import import_module
 from typing import Any
 
 from swift_guard import SwiftGuardError, settings
-from swift_guard.patching import Overlay
+from swift_guard.patching import Overlay, names
 from swift_guard.preflight import forks
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.rehearsal import shrink
 from swift_guard.preflight.sandbox import Sandbox, switch_off
 from swift_guard.upstream import Pipeline, T, torch
 
+_WRITER = 'megatron.core.dist_checkpointing.strategies.filesystem_async'
 Work = Callable[[Pipeline], T]
 
 
 def fork_the_checkpoint_helper() -> None:
     """Megatron would spawn one for a rank's first save, which imports torch all over again."""
-    writer: Any = import_module('megatron.core.dist_checkpointing.strategies.filesystem_async')
+    if not names.exists(f'{_WRITER}:mp'):  # megatron-core 0.21 saves without one
+        return
+    writer: Any = import_module(_WRITER)
     writer.mp = Overlay(writer.mp, get_context=lambda _: multiprocessing.get_context('fork'))
 
 

@@ -15,7 +15,7 @@ from swift_guard.preflight.job import Job
 from swift_guard.preflight.rehearsal import gradients, routing, sample, watching
 from swift_guard.preflight.rehearsal.miniature import Miniature
 from swift_guard.preflight.sandbox import for_the_portable_backend
-from swift_guard.upstream import Json, Pipeline, Row, Tensors, Trainer, dist, np
+from swift_guard.upstream import Json, Pipeline, Row, Tensors, Trainer, dist, later_flag, np
 
 SKETCH, NORM_TOLERANCE = 128, 1e-3
 # Without what by its definition depends on how tokens are shared out, and without FP8, which no CPU can repeat.
@@ -125,7 +125,8 @@ def observe(
 
         def keep_gradients() -> object:
             counts.append(trainer.args.num_microbatches)
-            if not trainer.args.use_megatron_fsdp:  # which keeps only shards. Its updates show them as well
+            # FSDP keeps only shards of the gradients. Its updates show them as well.
+            if not later_flag(trainer.args, 'use_megatron_fsdp'):
                 own.update(gradients.of(trainer))
             return optimize()
 
@@ -140,7 +141,7 @@ def observe(
         seen.update(micro_batches=counts, not_balanced=getattr(trainer, 'swift_guard_not_balanced', None))
         updates = {name: weight - before[name] for name, weight in gradients.weights(trainer).items()}
         whole: Tensors = {}
-        if not trainer.args.use_megatron_fsdp:
+        if not later_flag(trainer.args, 'use_megatron_fsdp'):
             export = gradients.exporter(trainer)
             whole = {name: each / scale for name, each in export(own).items()}
             seen['true_norm'] = gradients.norm(whole)

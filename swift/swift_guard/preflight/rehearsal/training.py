@@ -15,7 +15,7 @@ from swift_guard.preflight.job import Job
 from swift_guard.preflight.rehearsal import watching
 from swift_guard.preflight.rehearsal.miniature import SAVED_STEP, STEPS
 from swift_guard.preflight.rehearsal.ranks import Ranks
-from swift_guard.upstream import Json, Pipeline, Tensor, Trainer, mpu, torch
+from swift_guard.upstream import Json, Pipeline, Tensor, Trainer, later_flag, mpu, torch
 
 TOLERANCE = 1e-3
 # Of the distance that the weights go after the save. Adam without its state is off by more than half of it.
@@ -64,7 +64,7 @@ def _train(pipeline: Pipeline, folder: Path) -> Json:
         if first_time.exists() and before.shape == after.shape:  # FSDP holds whole weights until its first step
             drift = float((after - torch.load(first_time)).norm() / (after - before).norm().clamp(min=1e-30))
         torch.save(after, first_time)
-        digests = {} if trainer.args.use_megatron_fsdp else _digests(trainer)
+        digests = {} if later_flag(trainer.args, 'use_megatron_fsdp') else _digests(trainer)
         return {
             'rank': identity.rank(),
             'node': identity.node_name(),

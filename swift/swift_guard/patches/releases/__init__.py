@@ -1,0 +1,1 @@
+"""Releases that do not work together"""

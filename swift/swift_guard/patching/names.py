@@ -1,0 +1,48 @@
+"""How a patch names things in upstream.
+
+A name is `module`, `module:function` or `module:Class.member`. A name that ends in `?` may be missing. A name that
+has moved between releases lists its places with `|` between them, newest first.
+"""
+
+import functools
+from importlib import import_module
+from typing import Any
+
+from swift_guard.patching import source
+
+# `module` or `module:Class` -> names in it, with spaces between them.
+Names = dict[str, str]
+_SEPARATOR = '|'
+
+
+def one_of(*places: str) -> str:
+    """Join the places where different releases keep the same thing."""
+    return _SEPARATOR.join(places)
+
+
+def _in_holder(holder: str, name: str) -> str:
+    return f'{holder}.{name}' if ':' in holder else f'{holder}:{name}'
+
+
+def spelled_out(names: Names) -> list[str]:
+    """Turn `{holder: 'a b'}` into one full name for each of `a` and `b`."""
+    full_names = []
+    for holders, text in names.items():
+        for name in text.split():
+            full_names.append(one_of(*(_in_holder(holder, name) for holder in holders.split(_SEPARATOR))))
+    return full_names
+
+
+def place_of(name: str) -> str | None:
+    """Return the first of a name's places that the installed source has."""
+    return next((place for place in name.split(_SEPARATOR) if source.find(place) is not None), None)
+
+
+def exists(name: str) -> bool:
+    return place_of(name) is not None
+
+
+def imported(name: str) -> Any:
+    """Import and return the object with this name, from wherever the installed release keeps it."""
+    module, _, path = (place_of(name) or name).partition(':')
+    return functools.reduce(getattr, path.split('.') if path else [], import_module(module))
