@@ -1,6 +1,11 @@
 import re
+import site
+import sysconfig
+from importlib import metadata
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
@@ -23,6 +28,47 @@ def requirements(name: str) -> list[str]:
     return [line for line in lines if line]
 
 
+def installed_distributions() -> dict[str, metadata.Distribution]:
+    """What the target environment has. pip hides it from sys.path during a build, so it is found by its folders."""
+    folders = [sysconfig.get_path('purelib'), sysconfig.get_path('platlib')]
+    if site.ENABLE_USER_SITE:
+        folders.insert(0, site.getusersitepackages())
+    found: dict[str, metadata.Distribution] = {}
+    for distribution in metadata.distributions(path=folders):
+        found.setdefault(canonicalize_name(distribution.metadata.get('Name') or ''), distribution)
+    return found
+
+
+def would_replace_a_library(line: str, installed: dict[str, metadata.Distribution]) -> bool:
+    """Whether pip could change an installed library to satisfy this installed requirement and all that it requires."""
+    waiting = [Requirement(line)]
+    seen = set()
+    if canonicalize_name(waiting[0].name) not in installed:
+        return False
+    while waiting:
+        requirement = waiting.pop()
+        name = canonicalize_name(requirement.name)
+        if name not in installed:
+            # The newest mcore-bridge needs the newest megatron-core.
+            if name == 'mcore-bridge' and 'megatron-core' in installed:
+                return True
+            continue
+        if not requirement.specifier.contains(installed[name].version, prereleases=True):
+            return True
+        for extra in ('', *requirement.extras):
+            if (name, extra) not in seen:
+                seen.add((name, extra))
+                declared = map(Requirement, installed[name].requires or ())
+                waiting += [each for each in declared if not each.marker or each.marker.evaluate({'extra': extra})]
+    return False
+
+
+def runtime_requirements() -> list[str]:
+    """Leave out what is installed beside libraries that it calls too new or too old. pip would "repair" those."""
+    installed = installed_distributions()
+    return [line for line in requirements('runtime') if not would_replace_a_library(line, installed)]
+
+
 setup(
     name='swift-guard',
     version=re.findall(r"__version__ = '(.+)'", (ROOT / 'swift/swift_guard/__init__.py').read_text())[0],
@@ -34,8 +80,8 @@ setup(
     package_dir={'': 'swift'},
     packages=find_packages('swift'),
     package_data={'swift_guard': ['py.typed', 'patching/*.json']},
-    install_requires=requirements('runtime'),
-    extras_require={extra: requirements(extra) for extra in ('cuda', 'npu', 'vision')},
+    install_requires=runtime_requirements(),
+    extras_require={extra: requirements(extra) for extra in ('cuda', 'npu', 'tested', 'vision')},
     entry_points={'console_scripts': ['swift-guard = swift_guard.cli.main:main']},
     cmdclass={'build_py': BuildWithPth},
 )

@@ -2,7 +2,7 @@
 # Makes SmolLM2 prefer one-word answers, through Megatron DPO on two CPU ranks. Extra flags are passed on.
 SWIFT_GUARD_DEVICE=cpu NPROC_PER_NODE=2 \
 megatron rlhf --rlhf_type dpo \
-    --model HuggingFaceTB/SmolLM2-135M-Instruct --model_type llama --template chatml \
+    --model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --model_type llama --template chatml \
     --use_hf true --check_model false \
     --dataset "$(dirname "$0")/data/short_answers.jsonl" --system 'Be helpful.' \
     --torch_dtype float32 --bf16 false --fp16 false \

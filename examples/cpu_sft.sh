@@ -2,7 +2,7 @@
 # Teaches SmolLM2 four facts, through Megatron on two CPU ranks. Extra flags are passed on.
 SWIFT_GUARD_DEVICE=cpu NPROC_PER_NODE=2 \
 megatron sft \
-    --model HuggingFaceTB/SmolLM2-135M-Instruct --model_type llama --template chatml \
+    --model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --model_type llama --template chatml \
     --use_hf true --check_model false \
     --dataset "$(dirname "$0")/data/facts.jsonl" --system 'Be helpful.' \
     --torch_dtype float32 --bf16 false --fp16 false \

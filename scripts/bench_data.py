@@ -17,11 +17,11 @@ from typing import Any
 
 import psutil
 
+from scripts import model_source
 from tests.harness.preparing import caches, new_pipeline
 from tests.harness.ranks import Job
 from tests.harness.training import OFFLINE, without
 
-MODEL = 'HuggingFaceTB/SmolLM2-135M-Instruct'
 FETCHES = 5000
 
 
@@ -96,17 +96,14 @@ def measured(function: Any, *args: Any, **options: Any) -> Any:
 
 
 def main() -> None:
-    from huggingface_hub import snapshot_download
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--rows', type=int, default=50_000)
     parser.add_argument('--scale', action='store_true')
     options = parser.parse_args()
-    model = snapshot_download(MODEL, allow_patterns=['*.json', '*.txt'])
-    os.environ['HF_HUB_OFFLINE'] = '1'
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        flags = {**OFFLINE, 'model': model, 'model_type': 'llama', 'template': 'chatml', 'output_dir': folder / 'out'}
+        flags = {**OFFLINE, **model_source.find(folder).flags, 'output_dir': folder / 'out'}
+        os.environ['HF_HUB_OFFLINE'] = '1'
 
         def launch(path: Path, env: dict[str, str] | None = None) -> dict[str, float]:
             return measured(prepare_and_fetch, {**flags, 'dataset': path}, env={**caches(folder), **(env or {})})
@@ -118,7 +115,7 @@ def main() -> None:
                 print(f'{suffix}: 10 times the rows take {growth:.1f} times as long, and {memory:.2f} GB', flush=True)
             return
         path = write_rows(folder / 'rows.jsonl', options.rows)
-        bare = partial(measured, parse_and_tokenise, model, path)
+        bare = partial(measured, parse_and_tokenise, flags['model'], path)
         stock, before, cold, after, warm = launch(path, without('all')), bare(), launch(path), bare(), launch(path)
         floor = (before + after) / 2  # a machine's speed drifts
     print(f'{options.rows} rows of {stock["tokens"]:.0f} tokens. Parsing and tokenising alone: {floor:.1f} s')

@@ -8,18 +8,27 @@ import sys
 import time
 from pathlib import Path
 
+from scripts import model_source
+
 ROOT = Path(__file__).parents[1]
 QUESTIONS = {'sft': 'What is swift-guard?', 'dpo': 'What is the capital of Japan?'}
+# A generated model has one token per byte and starts from random weights, so it needs more of everything.
+FOR_A_GENERATED_MODEL = {
+    'sft': ['--max_length', '512', '--train_iters', '80', '--lr', '5e-3', '--logging_steps', '10'],
+    'dpo': ['--max_length', '512', '--train_iters', '80', '--lr', '2e-3', '--logging_steps', '10'],
+}
 STEP = re.compile(r"\{'loss': ([\d.e+-]+).*'iteration': '(\d+/\d+)'.*'elapsed_time': '([^']+)'")
 
 
-def train(kind: str, output_dir: Path) -> None:
+def train(kind: str, model: model_source.Model, output_dir: Path) -> None:
     """Show the steps as they come; upstream's several hundred other lines go to a file."""
-    output_dir.mkdir(parents=True)
     log_path = output_dir / 'console.log'
     script = ROOT / f'examples/cpu_{kind}.sh'
     print(f'Running {script.relative_to(ROOT)}. Its full output goes to {log_path}', flush=True)
     command = ['bash', str(script), '--output_dir', str(output_dir), '--add_version', 'false']
+    command += ['--model', str(model.folder), '--model_type', model.flags['model_type']]
+    if model.generated:
+        command += FOR_A_GENERATED_MODEL[kind]
     with (
         log_path.open('w') as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job,
@@ -43,16 +52,20 @@ def answer(folder: str, system: str, question: str) -> str:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype='float32')
     messages = [{'role': 'system', 'content': system}, {'role': 'user', 'content': question}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors='pt', return_dict=True)
-    tokens = model.generate(**prompt, max_new_tokens=32, do_sample=False)[0, prompt['input_ids'].shape[1] :]
+    tokens = model.generate(**prompt, max_new_tokens=64, do_sample=False)[0, prompt['input_ids'].shape[1] :]
     return ' '.join(tokenizer.decode(tokens, skip_special_tokens=True).split())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('kind', choices=QUESTIONS)
-    kind = parser.parse_args().kind
-    output_dir = ROOT / 'output' / time.strftime(f'demo-{kind}-%Y%m%d-%H%M%S')
-    train(kind, output_dir)
+    parser.add_argument('--output', type=Path, default=ROOT / 'output', help='where the run gets its folder')
+    options = parser.parse_args()
+    kind = options.kind
+    output_dir = options.output / time.strftime(f'demo-{kind}-%Y%m%d-%H%M%S')
+    model = model_source.find(output_dir)
+    output_dir.mkdir(parents=True, exist_ok=True)
+    train(kind, model, output_dir)
 
     flags = json.loads((output_dir / 'args.json').read_text())
     checkpoint = output_dir / f'checkpoint-{flags["train_iters"]}'

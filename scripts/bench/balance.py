@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from scripts.bench import options, trainers
+from scripts import model_source
+from scripts.bench import options
 from scripts.bench.measuring import MIB, Turns, body, measure_ranks, on_gpu, save_random_model, start_megatron
 from swift_guard import arithmetic
 from swift_guard.balance import planner, timing
@@ -127,9 +128,9 @@ def _show(found: dict[str, Any]) -> None:
 
 
 def _all_options(folder: Path) -> None:
-    from huggingface_hub import snapshot_download
-
-    model, batch, epoch = snapshot_download(trainers.MODEL, allow_patterns=['*.json', '*.safetensors', '*.txt']), 16, 2
+    model = model_source.find(folder)
+    batch = 16
+    epoch = 2
     rng = random.Random(0)
     rows = _write(
         folder / 'rows.jsonl',
@@ -137,11 +138,11 @@ def _all_options(folder: Path) -> None:
         lambda count: ' '.join(rng.choices(datasets.WORDS[:8], k=count)),
         around=11,
     )
-    flags = {'model': model, 'model_type': 'llama', 'template': 'chatml', 'dataset': rows, 'max_length': 2 * MAX_LENGTH}
+    flags = {**model.flags, 'dataset': rows, 'max_length': 8 * MAX_LENGTH}  # room for one token per byte
     flags.update(CASES['dpo'].flags, train_iters=2 * epoch, recompute_granularity='none')
     contenders = {'stock': (flags, as_stock()), 'all three options': (flags, {**BALANCED, **LEAN, **PRECOMPUTED})}
     found = race(contenders, folder, epoch)
-    print(f'DPO of SmolLM2-135M on DP {_ranks()}, second epoch: {batch} pairs a step')
+    print(f'DPO of {model.name} on DP {_ranks()}, second epoch: {batch} pairs a step')
     _show(found)
 
 

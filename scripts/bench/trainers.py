@@ -7,18 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from scripts import model_source
 from scripts.bench.measuring import MIB, Measured, Turns, measure_steps, on_gpu, result_of, start_megatron
 from tests.harness import datasets
 from tests.harness.ranks import Job, in_process
 from tests.harness.reference import encode
 from tests.harness.training import LEAN, OFFLINE, argv
 
-MODEL, ROWS, STEPS = 'HuggingFaceTB/SmolLM2-135M-Instruct', 8, 6
+ROWS = 8
+STEPS = 6
 # For every contender. Page faults would otherwise take a good part of a step.
 ALLOCATOR = {'THP_MEM_ALLOC_ENABLE': '1', 'MALLOC_MMAP_MAX_': '0', 'MALLOC_TRIM_THRESHOLD_': str(1 << 40)}
 UNTOUCHED = {'SWIFT_GUARD_DEVICE': 'auto', 'SWIFT_GUARD_DISABLE': 'all'}
-# Of the matrices that multiply each token: the layers', and the output layer's.
-BODY_PARAMETERS, HEAD_PARAMETERS = 106_168_320, 28_311_552
 
 
 def _chat_rows() -> list[dict[str, Any]]:
@@ -68,6 +68,15 @@ def _trl(model: str, rows: list[Any], batch: int, folder: Path, measure: Any) ->
     return result()
 
 
+def _matrix_sizes(config: dict[str, Any]) -> tuple[int, int]:
+    """Count the parameters of the matrices that multiply each token: in a dense model's layers, and in its head."""
+    width = config['hidden_size']
+    head_size = config.get('head_dim') or width // config['num_attention_heads']
+    attention = 2 * width * head_size * (config['num_attention_heads'] + config['num_key_value_heads'])
+    layer = attention + 3 * width * config['intermediate_size']
+    return config['num_hidden_layers'] * layer, config['vocab_size'] * width
+
+
 def _matmul_peak() -> float:
     import torch
 
@@ -81,12 +90,10 @@ def _matmul_peak() -> float:
 
 
 def compare(folder: Path) -> None:
-    from huggingface_hub import snapshot_download
-
     os.environ.update(ALLOCATOR)  # for the processes that start from here on
-    model = snapshot_download(MODEL, allow_patterns=['*.json', '*.safetensors', '*.txt'])
+    model = model_source.find(folder)
     data = datasets.write_jsonl(folder / 'rows.jsonl', _chat_rows())
-    flags = {'model': model, 'model_type': 'llama', 'template': 'chatml', 'dataset': data, 'max_length': 1024}
+    flags = {**model.flags, 'dataset': data, 'max_length': 4096}
     rows = in_process(encode, flags)
     tokens, supervised = sum(len(r['labels']) for r in rows), sum(n != -100 for r in rows for n in r['labels'])
     ours = {**flags, 'micro_batch_size': ROWS, 'global_batch_size': ROWS, 'train_iters': STEPS}
@@ -97,10 +104,12 @@ def compare(folder: Path) -> None:
     contenders = {
         'megatron sft, lean head': partial(start_megatron, ours, folder, LEAN),
         f'swift sft, batch {swift_batch}': partial(untouched, _swift_sft, flags, swift_batch, folder / 'swift'),
-        f'TRL, batch {trl_batch}': partial(untouched, _trl, model, rows, trl_batch, folder / 'trl'),
+        f'TRL, batch {trl_batch}': partial(untouched, _trl, str(model.folder), rows, trl_batch, folder / 'trl'),
     }
-    peak, needed = _matmul_peak(), 6 * (BODY_PARAMETERS * tokens + HEAD_PARAMETERS * supervised)
-    print(f'SmolLM2-135M: {tokens:,} tokens a step, {supervised:,} supervised. Matmul peak {peak / 1e9:,.0f} GFLOP/s')
+    body, head = _matrix_sizes(model.config)
+    peak = _matmul_peak()
+    needed = 6 * (body * tokens + head * supervised)
+    print(f'{model.name}: {tokens:,} tokens a step, {supervised:,} supervised. Matmul peak {peak / 1e9:,.0f} GFLOP/s')
     seconds = {}
     turns = (Turns(folder, seat, len(contenders), STEPS) for seat in range(len(contenders)))
     jobs = {name: start(partial(measure_steps, 3, False, next(turns))) for name, start in contenders.items()}

@@ -14,25 +14,24 @@ class Stack:
 
 
 STACKS = [
-    # The stack of https://github.com/modelscope/ms-swift/issues/8234. mcore-bridge did not exist yet.
+    # The libraries of https://github.com/modelscope/ms-swift/issues/8234. mcore-bridge did not exist yet.
     # The trl of that time cannot be imported with transformers 5.3.
     Stack(
         'ms-swift-4.0',
         '3.10',
-        ('ms-swift==4.0.2', 'megatron-core==0.15.3', 'torch==2.8.0', 'transformers==5.2.0'),
+        ('ms-swift==4.0.2', 'megatron-core==0.15.3', 'torch==2.10.0', 'transformers==5.2.0'),
         '2026-03-15',
     ),
-    # The stack of https://github.com/modelscope/ms-swift/issues/9123.
     Stack(
         'ms-swift-4.1',
         '3.10',
-        ('ms-swift==4.1.3', 'mcore-bridge==1.0.2', 'megatron-core==0.15.3', 'torch==2.8.0'),
+        ('ms-swift==4.1.3', 'mcore-bridge==1.0.2', 'megatron-core==0.16.1', 'torch==2.10.0'),
         '2026-04-26',
     ),
     Stack(
         'ms-swift-4.2',
         '3.10',
-        ('ms-swift==4.2.3', 'mcore-bridge==1.4.2', 'megatron-core==0.16.1', 'torch==2.8.0'),
+        ('ms-swift==4.2.3', 'mcore-bridge==1.4.2', 'megatron-core==0.16.1', 'torch==2.10.0'),
         '2026-06-01',
     ),
     Stack(
@@ -52,6 +51,13 @@ STACKS = [
         '3.12',
         ('ms-swift==4.5.3', 'mcore-bridge==1.6.4', 'megatron-core==0.19.0', 'torch==2.10.0'),
         '2026-09-09',
+    ),
+    # The stack of https://github.com/modelscope/ms-swift/issues/9123. Its torch is too old for the simulated NPU.
+    Stack(
+        'reported-crash',
+        '3.10',
+        ('ms-swift==4.1.3', 'mcore-bridge==1.0.2', 'megatron-core==0.15.3', 'torch==2.8.0'),
+        '2026-04-26',
     ),
     # The oldest torch that Ascend's guide names.
     Stack(

@@ -26,7 +26,7 @@ _NAMES = {
     'supervise': 'watchdog preemption nan-origin skip-non-finite restart-keys same-stack',
     'launcher': 'launcher-signals launcher-usage quiet-console',
     'speed': 'balance lean-head precompute-reference dpo-syncs offload-threads gc-freeze mask-on-device',
-    'releases': 'torch-jit-script bridge-unwrap-model async-save-module',
+    'releases': 'torch-jit-script bridge-unwrap-model async-save-module tensor-pickles',
     'pace': 'throughput slow-ranks timeline',
 }
 

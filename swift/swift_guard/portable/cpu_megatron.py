@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from swift_guard.patching import LenientHooks
+from swift_guard.patching import LenientHooks, Overlay
 from swift_guard.upstream import Arguments, Config, Optimizer, Original, T, Tensor, Trainer, torch
 
 HOOKS = LenientHooks('cpu-adaptor', before_ms_swift=True)
@@ -37,6 +37,16 @@ def redirect_cuda() -> None:
 def run_fusions_eagerly(module: ModuleType) -> None:
     # Compiling them needs a C++ compiler, and more time than a short run has.
     vars(module)['jit_fuser'] = lambda function: function
+
+
+@HOOKS.after_import('megatron.core.models.common.embeddings.rotary_pos_embedding')
+def keep_the_rotary_table_on_the_cpu(module: ModuleType) -> None:
+    """megatron-core 0.21 calls `torch.device('cuda', current_device())`, and our current device is no index."""
+
+    def device(kind: str, index: Any = None) -> object:
+        return index if isinstance(index, torch.device) else torch.device(kind, index)
+
+    vars(module)['torch'] = Overlay(module.torch, device=device)
 
 
 @HOOKS.wraps('swift.utils.torch_utils:init_process_group')

@@ -173,6 +173,7 @@ def install() -> None:
         current_stream=_returning(lambda: stream),
         default_stream=_returning(lambda: stream),
         stream=_returning(nullcontext),
+        is_current_stream_capturing=_returning(lambda: False),
         max_memory_reserved=_peak_memory,
         manual_seed=lambda seed: torch.default_generator.manual_seed(seed),
     )

@@ -42,10 +42,11 @@ def _from(module: ModuleType, *names: str) -> dict[str, object]:
 
 
 _FP8 = {'fp8_autocast': _fp8_context, 'fp8_model_init': _fp8_context}
+_QUANTIZED = _refusing('QuantizedTensor')
 _MODULES: dict[str, dict[str, object]] = {
     '': {'__version__': VERSION},
     '.common': {},
-    '.common.recipe': _refusing('DelayedScaling'),
+    '.common.recipe': _refusing('DelayedScaling', 'Format'),
     '.pytorch': {
         **_from(linear, 'Linear', 'LayerNormLinear', 'GroupedLinear'),
         **_from(norm, 'LayerNorm', 'RMSNorm'),
@@ -70,7 +71,9 @@ _MODULES: dict[str, dict[str, object]] = {
     '.pytorch.router': _refusing(
         'fused_compute_score_for_moe_aux_loss', 'fused_moe_aux_loss', 'fused_topk_with_score_function'
     ),
-    '.pytorch.tensor': _refusing('QuantizedTensor'),
+    '.pytorch.quantized_tensor': _QUANTIZED,
+    '.pytorch.tensor': _QUANTIZED,
+    '.pytorch.tensor.mxfp8_tensor': _refusing('MXFP8Quantizer'),
     '.pytorch.utils': _from(attention, 'SplitAlongDim'),
 }
 

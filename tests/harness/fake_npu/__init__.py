@@ -2,11 +2,18 @@
 
 from pathlib import Path
 
+from swift_guard.patching import names
+
 # The one rank is the node's fourth, so that a bare index, `npu` and device 0 all differ from its device.
 ON_NPU = {'import_path': [Path(__file__).parent / 'site'], 'env': {'LOCAL_RANK': 3}}
 
 
 def on_npu(env=None):
+    """Return the options of a job on the simulated NPU. Skip the test where torch cannot simulate one."""
+    if not names.exists('torch.utils.backend_registration:_setup_privateuseone_for_python_backend'):
+        import pytest  # ranks import this package too
+
+        pytest.skip('The simulated NPU needs torch 2.10 or newer.')
     return {**ON_NPU, 'env': {**ON_NPU['env'], **(env or {})}}
 
 

@@ -10,6 +10,7 @@ from swift_guard.attention.geometry import Geometry
 from tests.harness import long
 from tests.harness.real_te import NEW_TE, OLD_TE
 from tests.harness.reference import reference_history
+from tests.harness.releases import needs_fault
 from tests.harness.training import train, without
 
 both_engines = pytest.mark.parametrize('te', [OLD_TE, long(NEW_TE)])
@@ -117,6 +118,7 @@ def test_a_padded_job_is_probed_as_it_runs(cluster, right_loss):
 
 
 @both_engines
+@needs_fault('flash-version-flag')
 def test_a_pinned_version_is_never_replaced(cluster, te):
     run = cluster('flash_3:raise', te=te, attention_backend='flash_3')
     for error in run.job.errors:

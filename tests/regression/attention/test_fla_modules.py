@@ -3,7 +3,10 @@ import pytest
 from tests.harness import fla_node
 from tests.harness.nodes import run_python
 from tests.harness.ranks import CPU_ENV, python_path
+from tests.harness.releases import needs
 from tests.harness.training import without
+
+pytestmark = needs('megatron.core.ssm.gated_delta_net')
 
 # Without the hook that puts the portable kernels in fla's place.
 WHAT_QWEN3_5_FINDS = """

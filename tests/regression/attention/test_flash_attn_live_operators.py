@@ -28,7 +28,8 @@ def register_again_before(method, edit=('', '')):
         te = sys.modules['transformer_engine.pytorch.attention.dot_product_attention.backends']
         megatron = sys.modules['megatron.core.transformer.attention']
         bound = interface._flash_attn_forward, interface._flash_attn_backward, te._flash_attn_bwd_v3
-        for operator in (*bound, megatron._flash_attn_forward):
+        of_megatron = [megatron._flash_attn_forward] if hasattr(megatron, '_flash_attn_forward') else []  # 0.16 on
+        for operator in (*bound, *of_megatron):
             assert OPDEFS[operator._qualname] is operator, 'about to call a freed operator'
         return train_step(self, *args)
 

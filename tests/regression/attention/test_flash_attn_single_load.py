@@ -7,6 +7,7 @@ from tests.harness import fake_hopper
 from tests.harness.nodes import run_python
 from tests.harness.ranks import CPU_ENV, in_process, python_path
 from tests.harness.real_te import OLD_TE
+from tests.harness.releases import needs
 from tests.harness.training import without
 
 NAMES = ['flash_attn_interface', 'flash_attn_3.flash_attn_interface']
@@ -22,6 +23,7 @@ for operator in bound['_flash_attn_forward'], bound['_flash_attn_backward'], bac
 """
 
 
+@needs('mcore_bridge')
 @pytest.mark.parametrize('env, state', [(without('flash-attn-single-load'), 'stale'), ({}, 'live')], ids=['off', 'on'])
 def test_importing_mcore_bridge_beside_two_copies(hopper, env, state):
     env = {**CPU_ENV, **env, 'PYTHONPATH': python_path(hopper(OLD_TE))}

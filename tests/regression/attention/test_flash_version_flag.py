@@ -1,7 +1,9 @@
 from tests.harness.real_te import OLD_TE
+from tests.harness.releases import needs_fault
 from tests.harness.training import train, without
 
 
+@needs_fault('flash-version-flag')
 def test_flash_2_can_be_chosen_on_an_older_transformer_engine(flash_sft, hopper, tmp_path):
     flags, path = {**flash_sft, 'attention_backend': 'flash_2'}, hopper(OLD_TE)
     stock = train(flags, tmp_path / 'stock', env=without('flash-version-flag'), import_path=path)

@@ -19,7 +19,8 @@ def shift_positions_of_the_third_batch():
     def faulty(self, *args, **kwargs):
         batch = collate(self, *args, **kwargs)
         if next(batches) == 3:
-            batch['position_ids'][0, batch['seq_lens'][0] :] += 1
+            second_start = int((batch['position_ids'][0] == 0).nonzero()[1])
+            batch['position_ids'][0, second_start:] += 1
         return batch
 
     Template.data_collator = faulty
@@ -44,37 +45,39 @@ def megatron_args(**changes):
         'context_parallel_size': 1,
         'cp_partition_mode': 'zigzag',
         'fp8_recipe': 'delayed',
+        'fp8_format': None,
         'attention_backend': 'flash',
     }
     return SimpleNamespace(**{**defaults, **changes})
 
 
-def batch_code():
-    """Upstream's batch module, on a rank that keeps whole sequences."""
-    from swift.megatron.trainers import utils
+def prepare_batch(args, data):
+    """Run upstream's preparation of a batch, on a rank that keeps whole sequences."""
+    from swift.megatron.trainers import MegatronTrainer, base, utils
 
-    utils.get_batch_on_this_cp_rank = lambda args, batch: batch
-    return utils
+    utils.get_batch_on_this_cp_rank = base.get_batch_on_this_cp_rank = lambda args, batch: batch
+    trainer = object.__new__(MegatronTrainer)
+    trainer.args, trainer.state = args, SimpleNamespace(iteration=0)
+    return trainer._prepare_batch(data)
 
 
 def prepare_on_a_device_that_cannot_be_read():
     import torch
+    from swift.megatron.trainers import utils
     from swift.utils import to_device
 
-    utils = batch_code()
     utils.to_device = lambda data, device, non_blocking: to_device(data, 'meta')
     ids = torch.tensor([[0, 1, 2, 0, 1]])
-    batch = utils.prepare_batch(
-        megatron_args(), {'input_ids': ids, 'labels': ids, 'position_ids': ids, 'seq_lens': [3, 2]}
-    )
+    samples = {'seq_lens': [3, 2]} if hasattr(utils, 'prepare_batch') else {'num_samples': 2}  # before ms-swift 4.3
+    batch = prepare_batch(megatron_args(), {'input_ids': ids, 'labels': ids, 'position_ids': ids, **samples})
     packed = batch['packed_seq_params']
-    return packed.max_seqlen_q, packed.cu_seqlens_q.device.type, packed.seq_lens.device.type
+    return packed.num_samples, {value.device.type for value in vars(packed).values() if torch.is_tensor(value)}
 
 
 def test_nothing_is_read_back_from_the_device():
     stock = run_ranks(prepare_on_a_device_that_cannot_be_read, env=without('varlen-check'))
     assert 'in get_packed_seq_params' in stock.errors[0]
-    assert in_process(prepare_on_a_device_that_cannot_be_read) == (3, 'meta', 'meta')
+    assert in_process(prepare_on_a_device_that_cannot_be_read) == (2, {'meta'})
 
 
 def prepare_collated_batches(flags, mode):
@@ -113,7 +116,7 @@ def prepare_collated_batches(flags, mode):
         for size in (1, 2, 3):
             samples = [rng.sample(rows, rng.randint(1, 3)) if packing else rng.choice(rows) for _ in range(size)]
             samples = [[copy.deepcopy(row) for row in s] if packing else copy.deepcopy(s) for s in samples]
-            batch = batch_code().prepare_batch(args, template.data_collator(samples, padding_to=get_padding_to(args)))
+            batch = prepare_batch(args, template.data_collator(samples, padding_to=get_padding_to(args)))
             packed = vars(batch.get('packed_seq_params', SimpleNamespace()))
             prepared.append({name: repr(value) for name, value in {**packed, 'keys': sorted(batch)}.items()})
     return prepared

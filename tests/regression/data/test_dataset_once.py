@@ -8,6 +8,7 @@ import pytest
 from tests.harness import datasets, long, release_folder
 from tests.harness.preparing import OWN_READING, caches, new_pipeline, prepare, sign_in, signed_in
 from tests.harness.ranks import in_process
+from tests.harness.releases import where_known
 from tests.harness.training import OFFLINE, as_stock, train, without
 from tests.harness.waiting import wait_until
 
@@ -107,7 +108,7 @@ def job_flags(request, chat, data, tiny, tmp_path):
             'file': {**split, 'dataset_num_proc': 2},
             'folder': {'dataset': folder, 'val_dataset': f'{data["chat"]}#7'},
             'hub': {'dataset': 'acme/chat', **split},
-            'packing': {'packing': True, 'dataloader_multiprocessing_context': 'fork', **split},
+            'packing': {'packing': True, **where_known(dataloader_multiprocessing_context='fork'), **split},
             'grouped': {'group_by_length': True, 'padding_free': False},
             'lazy': {'lazy_tokenize': True, **split},
             'cached': {'cached_dataset': f'{tmp_path}/cached/train#25', 'dataset': f'{data["chat"]}#5'},

@@ -2,11 +2,13 @@ import queue
 
 import pytest
 
-from tests.harness.fake_npu import ON_NPU, on_npu
+from tests.harness.fake_npu import on_npu
 from tests.harness.nodes import run_python
 from tests.harness.ranks import in_process, python_path, run_ranks
+from tests.harness.releases import needs
 from tests.harness.training import RESUMABLE, train, without
 
+ASYNC_SAVES = 'megatron.core.dist_checkpointing.strategies.async_utils'
 UNBOUND = 'Could not compute stream ID on device -1'
 
 
@@ -41,6 +43,7 @@ def run_save_worker(cuda_devices):
     return bound_device()
 
 
+@needs(f'{ASYNC_SAVES}:PersistentAsyncCaller')
 def test_the_save_worker_takes_its_own_ranks_device():
     """Rank 7 is local rank 3 on the second node, when 4 of each node's 8 devices are used."""
     off = on_npu(without('device-binding'))
@@ -50,6 +53,7 @@ def test_the_save_worker_takes_its_own_ranks_device():
 
 
 @pytest.mark.long
+@needs(ASYNC_SAVES)
 def test_an_async_save_with_the_real_worker_process(sft, tmp_path):
     flags = {**sft, **RESUMABLE, 'train_iters': 1, 'async_save': True, 'use_persistent_ckpt_worker': True}
     assert list(train(flags, tmp_path).checkpoint(1).glob('iter_*/*.distcp'))
@@ -69,6 +73,6 @@ def test_a_rank_is_bound_before_megatron_is_imported(env, device):
         '    if event == "import" and args[0].startswith("megatron"): sys.exit(str(bound_device()))\n'
         'sys.addaudithook(stop)\n'
         'import swift.megatron',
-        env={**env, 'RANK': 0, 'LOCAL_RANK': 3, 'PYTHONPATH': python_path(ON_NPU['import_path'])},
+        env={**env, 'RANK': 0, 'LOCAL_RANK': 3, 'PYTHONPATH': python_path(on_npu()['import_path'])},
     )
     assert result.stderr.splitlines()[-1] == device

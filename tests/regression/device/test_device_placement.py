@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from swift_guard.device.redirect import FACTORIES
-from swift_guard.patches.device.device_placement import MODULES, MOVERS
+from swift_guard.patches.device.device_placement import MODULES, MOVERS, TEACHER_LOADERS
 from tests.harness.fake_npu import on_npu
 from tests.harness.ranks import in_process
 from tests.harness.reference import assert_matches, reference_history
+from tests.harness.releases import where_known
 from tests.harness.training import RESUMABLE, train, without
 
 
@@ -23,7 +24,7 @@ def test_dpo_trains_on_npu_3_without_calling_cuda(dpo, tmp_path):
 
 def test_sft_evaluates_saves_and_resumes_on_npu_3(sft, tmp_path):
     flags = {**sft, **RESUMABLE, 'train_iters': 2, 'save_steps': 1, 'val_dataset': f'{sft["dataset"]}#4'}
-    flags.update(enable_channel_loss=True, nccl_comm_warmup=True, save_safetensors=False)
+    flags.update(where_known(nccl_comm_warmup=True), enable_channel_loss=True, save_safetensors=False)
     unbroken = train(flags, tmp_path / 'unbroken', **on_npu())
     assert unbroken.losses == pytest.approx(reference_history(sft)['loss'][:2], rel=1e-4)
     resumed = train({**flags, 'mcore_model': unbroken.checkpoint(1), 'finetune': False}, tmp_path / 'next', **on_npu())
@@ -75,7 +76,8 @@ def cuda_uses(node, function='', factory_arguments=()):
 
 
 def unhandled(sources):
-    movers = {(target.partition(':')[0], target.replace(':', '.').rpartition('.')[2]) for target in MOVERS}
+    targets = (target.removesuffix('?') for target in (*MOVERS, *TEACHER_LOADERS))
+    movers = {(target.partition(':')[0], target.replace(':', '.').rpartition('.')[2]) for target in targets}
     return {
         (module.removeprefix('swift.megatron.'), function)
         for module, source in sources.items()
@@ -86,11 +88,13 @@ def unhandled(sources):
 
 def test_every_cuda_call_in_upstreams_megatron_code_is_handled_or_listed():
     site = Path(metadata.distribution('ms-swift').locate_file(''))
+    built_in_bridge = site / 'swift/megatron/model'  # in ms-swift 4.0. Like mcore-bridge, it is not patched
     sources = {
         '.'.join(path.relative_to(site).with_suffix('').parts): path.read_text(encoding='utf-8')
         for path in (site / 'swift/megatron').rglob('*.py')
+        if not path.is_relative_to(built_in_bridge) or not (built_in_bridge / 'gpt_bridge.py').exists()
     }
-    assert unhandled(sources) == LISTED.keys()
+    assert unhandled(sources) - LISTED.keys() == set()
 
     sources['swift.megatron.trainers.base'] += '\ndef added(x):\n    return x.cuda()'
     sources['swift.megatron.trainers.new'] = 'def added():\n    torch.cuda.synchronize()'

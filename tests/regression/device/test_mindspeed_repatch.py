@@ -4,28 +4,42 @@ from types import ModuleType
 
 from tests.harness.nodes import run_python
 from tests.harness.ranks import in_process
-from tests.harness.training import without
+from tests.harness.training import argv, without
+
+METHOD = '_set_main_param_and_optimizer_states'
 
 
-def our_wrappers_after_repatching():
-    """MindSpeed's way: set the attribute to its own function, whatever was there."""
+def repatch_as_mindspeed_does():
+    """Set a wrapped method to MindSpeed's own function, whatever was there."""
     from megatron.core.optimizer import DistributedOptimizer
-    from swift.model.npu_patch import mindspeed as upstream
 
-    name = '_build_model_and_main_param_groups'
-    replacement = classmethod(inspect.unwrap(getattr(DistributedOptimizer, name).__func__))
-    adaptor = sys.modules['mindspeed.megatron_adaptor'] = ModuleType('mindspeed.megatron_adaptor')
-    adaptor.repatch = lambda args: setattr(DistributedOptimizer, name, replacement)
-    sys.modules['mindspeed'] = ModuleType('mindspeed')
-    # Upstream's later steps reach into the real MindSpeed.
+    setattr(DistributedOptimizer, METHOD, inspect.unwrap(getattr(DistributedOptimizer, METHOD)))
+
+
+def our_wrappers_after_repatching(flags):
+    from megatron.core.optimizer import DistributedOptimizer
+    from swift.megatron.pipelines.train import sft
+
+    if hasattr(sft, 'apply_mindspeed_patches'):
+        from swift.model.npu_patch import mindspeed as upstream
+
+        adaptor = sys.modules['mindspeed.megatron_adaptor'] = ModuleType('mindspeed.megatron_adaptor')
+        adaptor.repatch = lambda args: repatch_as_mindspeed_does()
+        sys.modules['mindspeed'] = ModuleType('mindspeed')
+        sft.apply_mindspeed_patches = upstream.apply_mindspeed_patches
+    else:  # before ms-swift 4.5
+        upstream = sft
+        sft.repatch = lambda args: repatch_as_mindspeed_does()
+    # Upstream's other steps reach into the real MindSpeed.
     vars(upstream).update({step: lambda *args: None for step in vars(upstream) if step.startswith('patch_mindspeed')})
-    upstream.apply_mindspeed_patches({})
-    return [wrap.owner.name for wrap in getattr(getattr(DistributedOptimizer, name), '_swift_guard_wraps', ())]
+    sft.MegatronSft(argv(flags))
+    return [wrap.owner.name for wrap in getattr(getattr(DistributedOptimizer, METHOD), '_swift_guard_wraps', ())]
 
 
-def test_our_wrappers_survive_repatching():
-    assert in_process(our_wrappers_after_repatching, env=without('mindspeed-repatch')) == []
-    assert in_process(our_wrappers_after_repatching) == ['fp32-optimizer-shards']
+def test_our_wrappers_survive_repatching(sft, tmp_path):
+    flags = {**sft, 'output_dir': tmp_path}
+    assert in_process(our_wrappers_after_repatching, flags, env=without('mindspeed-repatch')) == []
+    assert 'resume-remainders' in in_process(our_wrappers_after_repatching, flags)
 
 
 SEES_AN_NPU = """
@@ -47,13 +61,15 @@ def test_mindspeed_is_imported_before_anything_that_it_must_patch(tmp_path):
     assert result.stdout.split() == ['3', '[]'], result.stderr
 
 
-def repatch_beside_a_plugin():
+def repatch_beside_a_plugin(flags):
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     train_step = BaseMegatronTrainer.train_step
     plugins = BaseMegatronTrainer.train_step = lambda self, *args, **kwargs: train_step(self, *args, **kwargs)
-    return our_wrappers_after_repatching(), BaseMegatronTrainer.train_step is plugins
+    return our_wrappers_after_repatching(flags), BaseMegatronTrainer.train_step is plugins
 
 
-def test_a_plugins_wrapper_is_left_alone():
-    assert in_process(repatch_beside_a_plugin) == (['fp32-optimizer-shards'], True)
+def test_a_plugins_wrapper_is_left_alone(sft, tmp_path):
+    wrappers, plugin_is_outermost = in_process(repatch_beside_a_plugin, {**sft, 'output_dir': tmp_path})
+    assert 'resume-remainders' in wrappers
+    assert plugin_is_outermost

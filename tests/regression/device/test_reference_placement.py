@@ -6,6 +6,7 @@ from tests.harness.fake_npu import on_npu
 from tests.harness.ranks import in_process
 from tests.harness.real_te import NEW_TE
 from tests.harness.reference import assert_matches, reference_history
+from tests.harness.releases import needs_flag
 from tests.harness.training import BF16, FSDP, argv, train, without
 
 
@@ -18,16 +19,23 @@ def test_the_reference_reaches_the_npu_with_cpu_initialization(dpo, tmp_path):
 
 
 def teacher_devices(flags):
-    from types import SimpleNamespace
-
+    """Run upstream's loading of the teacher, on a GKD trainer that has no student."""
     from swift.megatron import MegatronRLHFArguments
-    from swift.megatron.trainers.rollout_mixin import MegatronRolloutMixin
+    from swift.megatron.trainers.gkd_trainer import MegatronGKDTrainer
+    from swift.megatron.trainers.rlhf_mixin import MegatronRLHFTrainer
     from swift.utils import parse_args
 
-    args, _ = parse_args(MegatronRLHFArguments, argv(flags))
+    trainer = object.__new__(MegatronGKDTrainer)
+    trainer.args = args = parse_args(MegatronRLHFArguments, argv(flags))[0]
     unused = ('use_teacher_api', '_is_self_distillation', '_teacher_use_disable_adapter', 'offload_teacher_model')
-    trainer = SimpleNamespace(args=args, **dict.fromkeys(unused, False))
-    MegatronRolloutMixin._load_teacher_model(trainer)
+    vars(trainer).update(dict.fromkeys(unused, False))
+    if hasattr(args.megatron_model_meta, 'bridge_cls'):  # ms-swift 4.0 sets these in the trainer's constructor
+        trainer.teacher_bridge = args.megatron_model_meta.bridge_cls(args)
+        trainer.teacher_config = (
+            args.model_info.config or args.get_model_processor(load_model=False)[1].model_info.config
+        )
+    MegatronRLHFTrainer.prepare_model = lambda self: None
+    trainer.prepare_model()
     return {str(parameter.device) for parameter in trainer.teacher_models[0].parameters()}
 
 
@@ -80,6 +88,7 @@ def watch_the_references_dtypes():
     return lambda: dtypes
 
 
+@needs_flag('use_megatron_fsdp')
 def test_fsdps_master_weights_do_not_widen_the_reference(dpo, backend, tmp_path):
     flags = {**dpo, **BF16, **FSDP, 'train_iters': 1}
     flags['gradient_accumulation_fusion'] = False  # which megatron-core 0.16 cannot do under FSDP in bf16

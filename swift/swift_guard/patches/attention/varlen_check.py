@@ -116,7 +116,7 @@ def _build_and_check(args: Arguments, data: Batch, positions: Tensor) -> PackedS
     length_multiple = 1
     if args.context_parallel_size > 1 and later_flag(args, 'cp_partition_mode') == 'zigzag':
         length_multiple = 2 * args.context_parallel_size
-    samples = len(data.get('seq_lens') or ())
+    samples = len(data.get('seq_lens') or ()) or data.get('num_samples', 0)  # the second before ms-swift 4.3
     boundaries = packed.cu_seqlens_q.tolist()
     _refuse(broken_boundary_rule(boundaries, int(packed.max_seqlen_q), tokens, samples, length_multiple), data)
     return packed
