@@ -3,29 +3,34 @@ PYTHON312 ?= python3.12
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
-NODE_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
-PREVIOUS := $(VENV)-previous
+KIT ?= .venv-bundle
+# gpu-check and bench use the bundle in .whl where there is no .venv, and otherwise the machine's own stack.
+NODE_KIT := $(if $(wildcard $(INSTALLED)),,$(if $(wildcard .whl),$(KIT)/.installed))
+NODE_PYTHON := $(if $(NODE_KIT),$(abspath $(KIT))/bin/python,$(or $(wildcard $(BIN)/python),$(PYTHON)))
 QUICK := device/test_device_placement.py data/test_dataset_once.py attention/test_flash_attn_single_load.py \
 	attention/test_varlen_check.py
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo demo-dpo test test-quick test-previous test-variants test-slow-ranks test-py312 matrix soak bench bench-preflight compare-memory audio architectures test-preflight test-verify bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-check
+.PHONY: install fixtures demo demo-dpo test test-quick test-stacks test-variants test-slow-ranks test-py312 matrix soak bench bench-preflight compare-memory audio architectures test-preflight test-verify bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-bundle gpu-check
 
 install: $(INSTALLED)
 
 $(INSTALLED): setup.py swift/swift_guard.pth $(wildcard requirements/*.txt)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -r requirements/dev.txt -e '.[vision]'
+	$(MAKE) fixtures
+	touch $@
+
+fixtures:
 	for release in $$(grep -v '^#' requirements/fixtures.txt); do \
 		$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/fixtures/$$release $$release || exit; \
 	done
-	touch $@
 
 demo: install
-	$(BIN)/python scripts/demo.py sft
+	$(BIN)/python -m scripts.demo sft
 
 demo-dpo: install
-	$(BIN)/python scripts/demo.py dpo
+	$(BIN)/python -m scripts.demo dpo
 
 test: install
 	$(BIN)/python -m pytest -n 2
@@ -35,13 +40,9 @@ test-quick: install
 	$(BIN)/python -m pytest -n 2 tests/patching/test_hooks.py tests/patching/test_declarations.py \
 		$(addprefix tests/regression/,$(QUICK))
 
-# A thin environment over the usual one, with that release and the transformers that it asks for.
-test-previous: install
-	$(BIN)/python -m venv --without-pip $(PREVIOUS)
-	echo $(abspath $(VENV))/lib/python*/site-packages > $$(echo $(PREVIOUS)/lib/python*/site-packages)/usual.pth
-	ln -sfn $(abspath $(VENV))/fixtures $(PREVIOUS)/fixtures
-	$(PREVIOUS)/bin/python -m pip install --quiet ms-swift==4.5.3 -e .
-	PATH=$(abspath $(PREVIOUS))/bin:$$PATH $(PREVIOUS)/bin/python -m pytest -n 2 tests/regression
+# Older and newer releases, each in an environment of its own. STACKS names some of those in docs/stacks.md.
+test-stacks: install
+	$(BIN)/python -m scripts.stacks $(STACKS)
 
 # The cases that `make test` samples: each loss type, resume, signal and broken kernel.
 test-variants: install
@@ -63,8 +64,8 @@ matrix: install
 soak: install
 	$(BIN)/python -m pytest -m long -s tests/supervise/test_soak.py
 
-# On a GPU if there is one, and then with the machine's own stack if there is no .venv.
-bench:
+# On a GPU if there is one.
+bench: $(NODE_KIT)
 	$(NODE_PYTHON) -u -m scripts.bench $(PARTS)
 
 bench-preflight: install
@@ -137,10 +138,15 @@ lint: install
 	$(BIN)/lint-imports
 
 docs: install
-	$(BIN)/python scripts/generate_docs.py
-	$(BIN)/python -m scripts.record_tested --fresh
-	PYTHONPATH='$(VENV)/fixtures/ms-swift==4.5.3' $(BIN)/python -m scripts.record_tested
+	$(BIN)/python -m scripts.generate_docs
+	$(BIN)/python -m scripts.record_tested
 
-# Uses the machine's own stack when there is no .venv: a GPU node has the kernels that matter.
-gpu-check:
+# Wheels for a GPU machine without a network. PYTHON must be of that machine's version. BUNDLE=small takes 40 MB.
+gpu-bundle: install
+	PYTHON='$(PYTHON)' bash scripts/gpu_bundle.sh pack $(BUNDLE)
+
+$(KIT)/.installed: $(wildcard .whl/*.whl)
+	PYTHON='$(PYTHON)' KIT='$(KIT)' bash scripts/gpu_bundle.sh install
+
+gpu-check: $(NODE_KIT)
 	$(NODE_PYTHON) -m pytest -m accelerator -v -rs $(PYTEST_FLAGS) tests/attention tests/loss tests/portable

@@ -1,8 +1,9 @@
 import pytest
 
-from swift_guard import SwiftGuardError, settings
+from swift_guard import SwiftGuardError, __version__, settings
 from tests.harness import pretend_clone
 from tests.harness.nodes import run_python
+from tests.harness.ranks import CPU_ENV
 from tests.harness.training import patches_on, train, without
 
 
@@ -15,9 +16,18 @@ def test_other_programs_import_nothing_of_ours():
     assert result.stdout.split() == ['[]', '1']
 
 
-def test_an_unsupported_megatron_is_refused(tmp_path):
-    result = run_python('import swift.megatron', env=pretend_clone(tmp_path, 'megatron-core', '9.0.0'))
-    assert 'megatron-core 9.0.0 is installed, but swift-guard supports megatron-core>=' in result.stderr
+def test_a_program_with_an_old_megatron_and_no_ms_swift_is_left_alone(tmp_path):
+    env = {**pretend_clone(tmp_path, 'megatron-core', '0.11.0'), **without('no-such-patch')}
+    result = run_python('import megatron.core', env=env)
+    assert (result.returncode, result.stderr) == (0, '')
+
+
+def test_megatron_is_patched_only_once_ms_swift_is_imported():
+    is_patched = 'print(hasattr(schedules.backward_step, "_swift_guard_wraps"))'
+    result = run_python(
+        f'from megatron.core.pipeline_parallel import schedules; {is_patched}; import swift; {is_patched}', env=CPU_ENV
+    )
+    assert result.stdout.split() == ['False', 'True'], result.stderr
 
 
 def test_a_mistyped_patch_name_fails_on_every_import():
@@ -55,5 +65,6 @@ def test_a_run_logs_one_line_and_writes_its_record(sft, tmp_path):
     record = run.record
     assert (record['format_version'], record['device'], record['kernels']) == (1, 'cpu', 'torch')
     assert record['versions']['ms-swift'] in ('4.5.3', '4.6.0')
+    assert record['versions']['swift-guard'] == __version__
     assert record['disabled'] == ['backend-check']
     assert record['patches'] == [name for name in patches_on() if name != 'backend-check']

@@ -17,7 +17,7 @@ def test_each_patch_has_a_regression_test_that_switches_it_off(area):
 
 
 def test_generated_docs_are_current():
-    result = subprocess.run([sys.executable, ROOT / 'scripts/generate_docs.py', '--check'], capture_output=True)
+    result = subprocess.run([sys.executable, '-m', 'scripts.generate_docs', '--check'], cwd=ROOT, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
 
 
@@ -30,5 +30,5 @@ def test_the_drift_report_names_a_patch_whose_target_has_changed(tmp_path):
     report = run_python('from scripts.drift import main; main()', env=env, cwd=ROOT)
     assert report.returncode == 1
     (line,) = (line for line in report.stdout.splitlines() if line.startswith('- '))
-    assert 'Patch whole-checkpoints does not fit' in line
+    assert line.startswith('- `whole-checkpoints`')
     assert 'its parameters are (self, folder), not (self, output_dir)' in line

@@ -26,13 +26,19 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: .ci/run
 
-  previous:
-    name: ms-swift 4.5.3
+  stack:
+    name: ${{ matrix.stack }}
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        stack: [ms-swift-4.0, ms-swift-4.3, ms-swift-4.5, reported-crash, newest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: '3.11'
-      - run: make test-previous
+          python-version: |
+            3.10
+            3.12
+      - run: make test-stacks STACKS=${{ matrix.stack }}

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -18,7 +19,8 @@ def test_a_healthy_machine_passes():
     assert result.returncode == 0, result.stdout + result.stderr
     for name in ('device', 'torch', 'transformer-engine', 'flash-attn', 'megatron-core', 'filelock'):
         assert f'\n{name} ' in f'\n{result.stdout}'
-    assert 'every patch fits' in result.stdout
+    assert re.search(r'patches: \d+ of \d+ are on: device-placement', result.stdout)
+    assert 'lean-head: The patch is off. SWIFT_GUARD_LEAN_HEAD=1 turns it on.' in result.stdout
 
 
 def test_no_accelerator_is_a_fault():
@@ -34,8 +36,9 @@ def test_freed_operators_and_broken_kernels_are_faults(hopper):
     report = json.loads(result.stdout)
     assert (result.returncode, report['ok'], report['format_version']) == (1, False, 1)
     assert report['versions']['transformer-engine'] == OLD_TE
-    assert {check['name']: check['status'] for check in report['checks']} == {
+    assert {check['name']: check['status'] for check in report['checks'] if 'patch is off' not in check['detail']} == {
         'installation': 'ok',
+        'patches': 'ok',
         'flash_3 files': 'warning',
         'imports': 'ok',
         'operators': 'fault',
@@ -54,7 +57,7 @@ def test_a_broken_ascend_stack_is_explained(tmp_path):
     checks = {check['name']: check for check in json.loads(result.stdout)['checks']}
     assert result.returncode == 1
     faults = {name for name, check in checks.items() if check['status'] == 'fault'}
-    assert faults == {'torch_npu', 'mindspeed', 'transformer_engine', 'device', 'installation'}  # the clone is empty
+    assert faults == {'torch_npu', 'mindspeed', 'transformer_engine', 'device'}
     assert f'Jobs import release 0.16.0 in {tmp_path / "megatron/core"}' in checks['megatron copies']['detail']
     assert 'libhccl.so' in checks['device']['detail']
 

@@ -1,5 +1,8 @@
 import json
 
+import pytest
+
+from swift_guard import __version__
 from swift_guard.cli.main import main
 from swift_guard.patches import PATCHES
 from tests.harness import ROOT
@@ -23,7 +26,7 @@ def test_a_patch_that_would_do_nothing_is_not_called_on(capsys, monkeypatch):
     rows = {row['name']: f'{row["status"]}: {row["reason"]}' for row in json.loads(capsys.readouterr().out)['patches']}
     assert rows['lean-head'] == 'off: SWIFT_GUARD_LEAN_HEAD=1 turns it on.'
     assert rows['preemption'].startswith('off: It needs watchdog')
-    assert rows['auto-resume'].startswith('on: It fits ms-swift')
+    assert rows['auto-resume'].startswith('on: It is compatible with ms-swift')
 
 
 def test_listing_fails_where_the_pth_file_did_not_run():
@@ -36,3 +39,10 @@ def test_listing_fails_where_the_pth_file_did_not_run():
 def test_no_command_prints_usage(capsys):
     assert main([]) == 2
     assert 'usage: swift-guard' in capsys.readouterr().out
+
+
+def test_the_version_is_printed_and_has_a_changelog_entry(capsys):
+    with pytest.raises(SystemExit):
+        main(['--version'])
+    assert capsys.readouterr().out == f'swift-guard {__version__}\n'
+    assert f'\n## {__version__}\n' in (ROOT / 'CHANGELOG.md').read_text()

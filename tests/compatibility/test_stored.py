@@ -1,6 +1,7 @@
 """What a release of ours has stored opens whole today."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -53,3 +54,9 @@ def test_its_failure_report_is_read(stored, capsys):
 def test_its_run_is_reported(stored, capsys):
     assert main(['report', str(stored / 'out')]) == 0
     assert 'Failed at step 3 of' in capsys.readouterr().out
+
+
+def test_every_released_patch_name_is_accepted(monkeypatch):
+    names = Path(__file__).with_name('released_patch_names.txt').read_text().split()
+    monkeypatch.setenv('SWIFT_GUARD_DISABLE', ','.join(names))
+    assert main(['patches', '--json']) == 0

@@ -18,10 +18,13 @@ def release_folder(requirement):
     return folder
 
 
-def pretend_installed(folder, distribution, version):
+def pretend_installed(folder, distribution, version, requires=()):
     info = folder / f'{distribution.replace("-", "_")}-{version}.dist-info'
     info.mkdir(parents=True)
-    (info / 'METADATA').write_text(f'Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n')
+    lines = ['Metadata-Version: 2.1', f'Name: {distribution}', f'Version: {version}']
+    lines += [f'Requires-Dist: {requirement}' for requirement in requires]
+    lines += ['Provides-Extra: megatron'] if 'megatron"' in ''.join(requires) else []
+    (info / 'METADATA').write_text('\n'.join(lines) + '\n')
     return {'PYTHONPATH': folder}
 
 

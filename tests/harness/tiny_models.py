@@ -143,8 +143,10 @@ def _build_qwen3_5(family, folder, sizes):
 def save_vision_processor(folder):
     import transformers
 
+    image_processor = transformers.Qwen2VLImageProcessor(patch_size=16)
+    image_processor.save_pretrained(folder)  # as published models have it. ms-swift 4.0 looks for this file
     transformers.Qwen3VLProcessor(
-        image_processor=transformers.Qwen2VLImageProcessor(patch_size=16),
+        image_processor=image_processor,
         video_processor=transformers.Qwen3VLVideoProcessor(),
         tokenizer=tokenizer(),
         chat_template=CHAT_TEMPLATE,

@@ -1,5 +1,6 @@
 """Install into new environments outside the checkout. They borrow this one's dependencies, but not its .pth files."""
 
+import importlib.metadata
 import json
 import shutil
 import subprocess
@@ -38,7 +39,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp('repository')
     for name in ('swift', 'requirements'):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns('__pycache__', '*.egg-info'))
-    for name in ('setup.py', 'pyproject.toml', 'MANIFEST.in', 'README.md', 'LICENSE'):
+    for name in ('setup.py', 'pyproject.toml', 'MANIFEST.in', 'README.md', 'CHANGELOG.md', 'LICENSE'):
         shutil.copy(ROOT / name, folder)
     git = ['git', '-c', 'user.name=test', '-c', 'user.email=test@example.invalid']
     for command in (['init'], ['add', '.'], ['commit', '--no-gpg-sign', '-m', 'test']):
@@ -80,23 +81,54 @@ def test_an_install_trains_with_every_rank_patched(sft, repository, wheel, tmp_p
         assert report['wrapped']
 
 
-@pytest.mark.parametrize('version', ['4.5.3', '4.7.0.dev0'])
-def test_pip_leaves_an_installed_ms_swift_alone(wheel, tmp_path, version):
-    words = [
-        'install',
-        '--dry-run',
-        '--no-index',
-        '--quiet',
-        '--report',
-        '-',
-        str(wheel),
-        '--disable-pip-version-check',
-    ]
-    result = run_python(
-        f'import pip; raise SystemExit(pip.main({words}))', env=pretend_installed(tmp_path, 'ms-swift', version)
-    )
-    assert result.returncode == 0, result.stderr
-    assert {each['metadata']['name'] for each in json.loads(result.stdout)['install']} <= {'swift-guard', 'swift_guard'}
+# A user's environment -> its distributions, each with its version and what it requires.
+_OF_4_6 = ['transformers<5.20', 'peft<0.21', 'mcore-bridge>=1.6.3; extra == "megatron"']
+ENVIRONMENTS = {
+    '4.0 without a bridge': {'ms-swift 4.0.2': ['datasets<4'], 'megatron-core 0.15.3': [], 'datasets 3.6.0': []},
+    '4.1 with old helpers': {
+        'ms-swift 4.1.3': ['mcore-bridge>=1.0.2; extra == "megatron"'],
+        'mcore-bridge 1.0.2': [],
+        'chardet 5.2.0': [],
+        'xopen 1.9.0': [],
+    },
+    'the newest bridge': {
+        'ms-swift 4.6.0': _OF_4_6,
+        'mcore-bridge 1.8.0': [],
+        'transformers 5.19.0': [],
+        'peft 0.20': [],
+    },
+    'libraries newer than ms-swift allows': {'ms-swift 4.6.0': _OF_4_6, 'transformers 5.27.0': [], 'peft 0.22.0': []},
+    'a core without a bridge': {'ms-swift 4.6.0': _OF_4_6[2:], 'megatron-core 0.15.3': []},
+    'ms-swift 5': {'ms-swift 5.0.0.dev0': []},
+}
+HELPERS = ('chardet', 'filelock', 'matplotlib', 'msgspec', 'psutil', 'xopen', 'xxhash')
+
+
+@pytest.fixture(scope='module')
+def build_tools(tmp_path_factory):
+    """What pip needs for an isolated build, so that it can run without an index."""
+    folder = tmp_path_factory.mktemp('build-tools')
+    run(sys.executable, '-m', 'pip', 'download', '--quiet', '--dest', folder, 'setuptools', 'packaging')
+    return folder
+
+
+@pytest.mark.parametrize('name', [name if 'newer' in name or '4.1' in name else long(name) for name in ENVIRONMENTS])
+def test_pip_replaces_no_installed_library(repository, build_tools, tmp_path, name):
+    """There is no index, so pip fails if it wants any release that is not installed."""
+    venv.create(tmp_path, symlinks=True)
+    site = next(tmp_path.glob('lib/*/site-packages'))
+    distributions = {each.split()[0]: (each.split()[1], needs) for each, needs in ENVIRONMENTS[name].items()}
+    for distribution, (version, needs) in {**dict.fromkeys(HELPERS, ('1.0', [])), **distributions}.items():
+        pretend_installed(site, distribution, version, needs)
+    pip = [sys.executable, '-m', 'pip', '--python', tmp_path / 'bin/python']
+    run(*pip, 'install', '--no-index', '--find-links', build_tools, repository)
+    assert len(list(site.glob('*.dist-info'))) == len({*HELPERS, *distributions, 'swift-guard'})
+
+
+def test_the_wheel_brings_the_stack_and_all_that_we_import(wheel):
+    (metadata,) = importlib.metadata.distributions(path=[str(wheel)])
+    assert {'ms-swift[megatron]', *HELPERS} <= set(metadata.requires)
+    assert 'torch==2.14.1; extra == "tested"' in metadata.requires
 
 
 def test_a_broken_install_stops_ms_swift_and_no_other_program(wheel, tmp_path):
@@ -105,6 +137,7 @@ def test_a_broken_install_stops_ms_swift_and_no_other_program(wheel, tmp_path):
     (site / 'swift_guard/patches/device/backend_check.py').unlink()
     unrelated = run_python('import json', python=python, cwd=tmp_path)
     assert (unrelated.returncode, unrelated.stderr) == (0, '')
+    assert run_python('import megatron', python=python, cwd=tmp_path).returncode == 0
     guarded = run_python('try: import swift\nexcept ImportError: pass', python=python, cwd=tmp_path)
     assert guarded.returncode == 1
     assert 'swift-guard is installed but cannot be loaded' in guarded.stderr

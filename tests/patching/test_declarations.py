@@ -9,13 +9,14 @@ import pytest
 
 from swift_guard import activation
 from swift_guard.patches import PATCHES
-from swift_guard.patching import Patch, fit, source
-from swift_guard.patching.declarations import innermost_first, spelled_out
+from swift_guard.patching import Patch, source
+from swift_guard.patching.declarations import innermost_first
+from swift_guard.patching.names import spelled_out
 from swift_guard.preflight import changes
 from tests.harness import ROOT
 
 PACKAGE = ROOT / 'swift/swift_guard'
-OTHERS = [activation.INTERFACES, *activation._ALWAYS, changes.PREPARING, changes.CHECKING]
+OTHERS = [*activation.ALWAYS, changes.PREPARING, changes.CHECKING]
 LIBRARIES = ('swift', 'mcore_bridge', 'megatron', 'torch', 'datasets', 'filelock', 'transformers')
 LAZY = {'mcore': 'megatron.core', 'dist': 'torch.distributed', **{name: name for name in LIBRARIES}}
 HELPERS = {'encoding_shortcuts': 'tokenise_once', 'probe_child': 'attention_probe'}
@@ -113,9 +114,9 @@ def everything_declared():
     names = (
         name
         for hooks in hook_sets
-        for name in (*hooks.required_names(), *spelled_out(hooks.needs), *spelled_out(hooks.swaps))
+        for name in (*hooks.targets(), *hooks.required_names(), *spelled_out(hooks.needs), *spelled_out(hooks.swaps))
     )
-    return {word for name in names for word in re.split('[.:?]', name)}
+    return {word for name in names for word in re.split('[.:?|]', name)}
 
 
 def test_what_is_used_of_upstream_is_declared():
@@ -136,13 +137,21 @@ def test_what_is_used_of_upstream_is_declared():
     assert {file: sorted(words - known) for file, words in used.items() if words - known} == {}
 
 
+def indispensable_names(hooks):
+    """Leave out the names for which the patch declares an alternative."""
+    wrapped = [
+        place.candidates[0].target for place in hooks.places if len(place.candidates) == 1 and not place.optional
+    ]
+    return [name for name in (*wrapped, *hooks.required_names()) if '|' not in name]
+
+
 @pytest.fixture
 def rename(monkeypatch):
     """Renames a word throughout the source that has been read, as a refactoring would."""
     source.forget(answers=True)
     read, trees, places = source._module, {}, defaultdict(list)
     monkeypatch.setattr(source, '_module', lambda name: trees.setdefault(name, read(name)))
-    for name in (name for hooks in (*PATCHES, *OTHERS) for name in hooks.required_names()):
+    for name in (name for hooks in (*PATCHES, *OTHERS) for name in indispensable_names(hooks)):
         source.find(name)
         source.find(f'{name}_nowhere')  # reads the base classes too
     for node in (node for tree, _ in trees.values() if tree for node in ast.walk(tree)):
@@ -150,36 +159,36 @@ def rename(monkeypatch):
             if isinstance(word := getattr(node, field, None), str):
                 places[word.partition('.')[0]].append((node, field, word))
 
-    def misfits_after(name, hooks):
+    def incompatibilities_after(name, hooks):
         word, found = re.split('[.:]', name)[-1], trees.get(name)
         for node, field, old in places[word] if ':' in name else ():
             setattr(node, field, f'new_{old}')
         trees[name] = found if ':' in name else (None, '')
         for cached in (source.find, source._attributes_set_by):
             cached.cache_clear()
-        outcome = fit.misfits([hooks])
+        hooks.check_again()
+        outcome = hooks.incompatibilities()
         trees[name] = found
         for node, field, old in places[word]:
             setattr(node, field, old)
         return outcome
 
-    yield misfits_after
+    yield incompatibilities_after
     monkeypatch.undo()
     source.forget(answers=True)
+    for hooks in (*PATCHES, *OTHERS):
+        hooks.check_again()
 
 
-def test_renaming_any_declared_name_is_noticed_and_names_the_patch(rename):
-    tried = [(name, hooks) for hooks in (*PATCHES, *OTHERS) if hooks.enabled() for name in hooks.required_names()]
-    assert fit.misfits({hooks for _, hooks in tried}) == []
-    missed = [
-        name for name, hooks in tried if not re.search(f'{hooks.name}.* {name} does not', ''.join(rename(name, hooks)))
-    ]
+def test_renaming_any_declared_name_is_noticed_by_its_patch(rename):
+    tried = [(name, hooks) for hooks in (*PATCHES, *OTHERS) if hooks.enabled() for name in indispensable_names(hooks)]
+    missed = [name for name, hooks in tried if f'{name} does not exist' not in rename(name, hooks)]
     assert len(tried) > 300
     assert not missed, missed
 
 
 def test_the_order_comes_from_the_declarations_alone():
-    hook_sets = [*PATCHES, *activation._ALWAYS]
+    hook_sets = [*PATCHES, *activation.ALWAYS]
     order = [hooks.name for hooks in innermost_first(hook_sets)]
     assert order == [hooks.name for hooks in innermost_first(reversed(hook_sets))]
     targets = {hooks.name: set(hooks.targets()) for hooks in hook_sets}

@@ -2,12 +2,14 @@
 
 import importlib
 import sys
+import traceback
 from textwrap import dedent
+from types import ModuleType
 
 import pytest
 
-from swift_guard import SwiftGuardError
-from swift_guard.patching import Patch, Versions, fit
+from swift_guard import settings
+from swift_guard.patching import Patch, Versions, one_of, source, status
 from swift_guard.patching.importer import SwiftGuardFinder
 from swift_guard.patching.versions import release
 
@@ -33,6 +35,7 @@ def load(tmp_path, monkeypatch):
     (package / '__init__.py').write_text('from .core import double')
     (package / 'core.py').write_text(dedent(CORE))
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, 'swift', ModuleType('swift'))  # most hooks wait for ms-swift
 
     def load(*patches):
         load.finder = SwiftGuardFinder(patches)
@@ -42,11 +45,16 @@ def load(tmp_path, monkeypatch):
     yield load
     for name in ('vendor', 'vendor.core'):
         sys.modules.pop(name, None)
+    source.forget(answers=True)
+
+
+def new_patch(name):
+    return Patch(name, fault='It is wrong.', retire_when='It is right.', versions=Versions('pytest', '1', '99'))
 
 
 @pytest.fixture
 def patch():
-    return Patch('example', fault='It is wrong.', retire_when='It is right.', versions=Versions('pytest', '1', '99'))
+    return new_patch('example')
 
 
 def plus_one(original, x):
@@ -69,23 +77,100 @@ def test_a_patch_can_be_switched_off_after_import(load, patch, monkeypatch):
     patch.wraps('vendor.core:double')(plus_one)
     vendor = load(patch)
     monkeypatch.setenv('SWIFT_GUARD_DISABLE', 'other, example')
-    assert (vendor.double(5), fit.status(patch)[0]) == (10, 'off')
+    assert (vendor.double(5), status.of(patch).state) == (10, 'off')
 
 
 def test_a_patch_for_other_versions_does_nothing(load, patch):
     patch.versions = Versions('pytest', '0.1', '0.2')
     patch.wraps('vendor.core:double')(plus_one)
-    assert (load(patch).double(5), fit.status(patch)[0]) == (10, 'not applicable')
+    assert (load(patch).double(5), status.of(patch).state) == (10, 'not applicable')
 
 
 @pytest.mark.parametrize(
     'target, reason',
-    [('triple', 'it does not exist'), ('Tools.label', r'its parameters are \(cls, prefix\), not \(x\)')],
+    [('triple', 'triple does not exist'), ('Tools.label', 'its parameters are (cls, prefix), not (x)')],
 )
-def test_a_missing_or_changed_target_names_the_patch(load, patch, target, reason):
-    patch.wraps(f'vendor.core:{target}')(plus_one)
-    with pytest.raises(SwiftGuardError, match=f'Patch example cannot change .*{reason}.*SWIFT_GUARD_DISABLE=example'):
-        load(patch)
+def test_a_missing_or_changed_target_turns_off_that_patch_alone(load, patch, target, reason):
+    patch.wraps(f'vendor.core:{target}', 'vendor.core:Tools.negate')(plus_one)
+    other = new_patch('other')
+    other.wraps('vendor.core:double')(plus_one)
+    vendor = load(patch, other)
+    assert vendor.double(5) == 11
+    assert not hasattr(vendor.core.Tools.negate, '__wrapped__')
+    assert reason in status.of(patch).reason
+
+
+def test_a_target_that_was_replaced_at_run_time_turns_off_the_whole_patch(load, patch):
+    patch.wraps('vendor.core:Tools.negate', 'vendor.core:double')(plus_one)
+    patch.after_import('vendor.core')(lambda module: setattr(module, 'double', lambda y: 2 * y))
+    assert load(patch).core.Tools.negate(5) == -5
+    assert 'its parameters are (y), not (x)' in status.of(patch).reason
+
+
+def test_the_first_alternative_that_matches_is_used(load, patch):
+    alternatives = patch.first_of()
+    alternatives.wraps('vendor.core:twice')(plus_one)
+    alternatives.wraps('vendor.core:double')(lambda original, x, y: 0)
+    alternatives.wraps('vendor.core:double', 'vendor.core:Tools.negate')(plus_one)
+    vendor = load(patch)
+    assert vendor.double(5) == 11
+    assert vendor.core.Tools.negate(5) == -5
+
+
+@pytest.mark.parametrize('target, is_on', [('vendor.core:triple?', True), ('vendor.core:Tools.label?', False)])
+def test_an_optional_target_may_be_missing_but_not_different(load, patch, target, is_on):
+    patch.wraps(target)(plus_one)
+    assert patch.is_on() == is_on
+
+
+@pytest.mark.parametrize(
+    'places, is_on', [(('vendor.old', 'vendor.core'), True), (('vendor.old', 'vendor.new'), False)]
+)
+def test_a_needed_name_may_have_moved(load, patch, places, is_on):
+    patch.needs = {one_of(*places): 'Tools'}
+    assert patch.is_on() == is_on
+
+
+def test_a_patch_that_is_off_adds_no_frame(load, patch, monkeypatch):
+    class Caller:
+        def __rmul__(self, other):
+            return [frame.name for frame in traceback.extract_stack()]
+
+    def watch(original, x):
+        return original(x)
+
+    patch.wraps('vendor.core:double')(watch)
+    vendor = load(patch)
+    assert 'watch' in vendor.double(Caller())
+    monkeypatch.setenv('SWIFT_GUARD_DISABLE', 'example')
+    assert 'watch' not in vendor.double(Caller())
+
+
+def test_a_patch_that_was_off_at_import_leaves_no_wrapper_and_stays_off(load, patch, monkeypatch):
+    patch.wraps('vendor.core:double')(plus_one)
+    monkeypatch.setenv('SWIFT_GUARD_DISABLE', 'example')
+    assert not hasattr(load(patch).double, '__wrapped__')
+    monkeypatch.delenv('SWIFT_GUARD_DISABLE')
+    assert status.of(patch).reason == 'It was off when vendor.core was imported.'
+
+
+def test_a_setting_may_be_turned_on_after_import(load, patch, monkeypatch):
+    patch.setting = (settings.LEAN_HEAD, '1')
+    patch.wraps('vendor.core:double')(plus_one)
+    vendor = load(patch)
+    assert vendor.double(5) == 10
+    monkeypatch.setenv(settings.LEAN_HEAD.name, '1')
+    assert vendor.double(5) == 11
+
+
+def test_a_module_imported_before_ms_swift_is_patched_only_then(load, patch, monkeypatch):
+    patch.wraps('vendor.core:double')(plus_one)
+    monkeypatch.delitem(sys.modules, 'swift')
+    core = load(patch).core
+    assert not hasattr(core.double, '__wrapped__')
+    monkeypatch.setitem(sys.modules, 'swift', ModuleType('swift'))
+    load.finder.catch_up()
+    assert core.double(5) == 11
 
 
 def test_import_hooks_run_around_the_module(load, patch):
@@ -100,10 +185,11 @@ def test_import_hooks_run_around_the_module(load, patch):
 def test_rewrapping_restores_a_displaced_wrapper_and_never_doubles_one(load, patch):
     patch.wraps('vendor.core:double')(plus_one)
     core = load(patch).core
-    load.finder.rewrap()
+    wraps = load.finder.wraps_in_place()
+    load.finder.rewrap(wraps)
     assert core.double(5) == 11
     core.double = lambda x: 3 * x
-    load.finder.rewrap()
+    load.finder.rewrap(wraps)
     assert core.double(5) == 16
 
 

@@ -12,7 +12,7 @@ from tests.harness.ranks import CPU_ENV, python_path
 from tests.harness.training import without
 
 pytestmark = [
-    pytest.mark.long,
+    pytest.mark.stack,
     pytest.mark.skipif(
         not installed_version('torch').startswith(f'{real_fa3.TORCH}.') or not installed_version('mcore-bridge'),
         reason=f'The binary is built for torch {real_fa3.TORCH}, and the crash needs mcore-bridge.',

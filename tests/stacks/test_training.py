@@ -8,7 +8,7 @@ from tests.harness.reference import assert_matches, reference_history
 from tests.harness.training import RESUMABLE, argv, logged_steps, resume_flags, train
 from tests.stacks.definitions import CORE_PATCHES
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.stack
 
 
 def test_the_core_fixes_are_on():

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from swift_guard import settings
-from swift_guard.patching import names, tested
+from swift_guard.patching import names, route, tested
 from swift_guard.patching.declarations import Hooks, Patch
 from swift_guard.patching.temporary import gc_paused
 from swift_guard.patching.versions import MS_SWIFT, TESTED, UNKNOWN, installed_version
@@ -114,6 +114,10 @@ def summary_of_off(patches: Iterable[Patch]) -> str:
 @gc_paused()
 def caution(patches: list[Patch]) -> str | None:
     """Warn of fixes that the installed releases turn off, and of an ms-swift that was not tested."""
+    if 'all' in settings.DISABLE.get():
+        return None
+    if reason := route.out_of_scope():
+        return None if reason == route.V5_REASON else f'{reason} It runs without the fixes.'
     sentences = []
     version = installed_version(MS_SWIFT.distribution)
     on = [patch for patch in patches if patch.is_on()]

@@ -30,6 +30,6 @@ def install():
         setattr(torch, name, _on_the_bound_device(getattr(torch, name)))
     torch.Tensor.to = _on_the_bound_device(torch.Tensor.to)
     torch.Tensor.npu = lambda self, device=None, non_blocking=False: self.to('npu')
-    torch.Tensor.pin_memory = lambda self: self
+    torch.Tensor.pin_memory = lambda self, device=None: self
     torch.Tensor.is_pinned = lambda self: False
     torch.Tensor.record_stream = lambda self, stream: None

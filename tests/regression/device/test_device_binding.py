@@ -2,6 +2,7 @@ import queue
 
 import pytest
 
+from swift_guard.patching import Versions
 from tests.harness.fake_npu import on_npu
 from tests.harness.nodes import run_python
 from tests.harness.ranks import in_process, python_path, run_ranks
@@ -24,7 +25,9 @@ def test_a_plugin_can_make_a_tensor(sft, tmp_path):
 def test_checkpoint_readers_are_bound(sft, tmp_path):
     flags = {**sft, **RESUMABLE, 'train_iters': 1, 'save_safetensors': False}
     flags['mcore_model'] = train(flags, tmp_path / 'first').checkpoint(1)
-    assert UNBOUND in train(flags, tmp_path / 'stock', **on_npu(without('device-binding'))).job.errors[0]
+    (error,) = train(flags, tmp_path / 'stock', **on_npu(without('device-binding'))).job.errors
+    # Older releases of ms-swift drop a reader's exception, and then fail on what it has not read.
+    assert UNBOUND in error or 'assert len(tensors) == len(rename_mapping[k])' in error
     assert len(train(flags, tmp_path / 'patched', **on_npu()).losses) == 1
 
 
@@ -43,7 +46,8 @@ def run_save_worker(cuda_devices):
     return bound_device()
 
 
-@needs(f'{ASYNC_SAVES}:PersistentAsyncCaller')
+@needs(ASYNC_SAVES)
+@pytest.mark.skipif(Versions('megatron-core', below='0.16').match(), reason='Its worker takes no device.')
 def test_the_save_worker_takes_its_own_ranks_device():
     """Rank 7 is local rank 3 on the second node, when 4 of each node's 8 devices are used."""
     off = on_npu(without('device-binding'))

@@ -1,4 +1,5 @@
 import ast
+import contextlib
 from importlib import metadata
 from pathlib import Path
 
@@ -38,19 +39,23 @@ def device_given_to_a_batch():
     from swift.megatron.trainers import utils
 
     torch.npu.set_device(3)
-    given, move = [], utils.to_device
-    utils.to_device = lambda data, device, **options: given.append(device) or move(data, device, **options)
+    given = []
+    move = torch.Tensor.to
+    torch.Tensor.to = lambda self, device, **options: given.append(device) or move(self, device, **options)
     args = SimpleNamespace(task_type='causal_lm', pipeline_model_parallel_size=1)
-    return given, str(utils.get_batch_on_this_pp_rank(args, {'labels': torch.ones(1, 2)})['labels'].device)
+    with contextlib.suppress(AssertionError, RuntimeError):  # where 'cuda' is asked for
+        utils.get_batch_on_this_pp_rank(args, {'labels': torch.ones(1, 2)})
+    return given
 
 
 def test_a_batch_is_moved_to_a_full_device_and_not_a_bare_index():
-    assert in_process(device_given_to_a_batch, **on_npu(without('device-placement')))[0] == [3]
-    assert in_process(device_given_to_a_batch, **on_npu()) == (['npu:3'], 'npu:3')
+    assert in_process(device_given_to_a_batch, **on_npu(without('device-placement'))) in ([3], ['cuda'])
+    assert in_process(device_given_to_a_batch, **on_npu()) == ['npu:3']
 
 
 # (module, function) -> why its mention of CUDA needs no handling, or how it is handled.
 LISTED = {
+    ('tuners.lora', ''): "ms-swift 4.0 imports Megatron's get_cuda_rng_tracker, which is no device",
     ('pipelines.train.rlhf', '_prepare_vllm_client'): 'vLLM takes a bare index',
     ('utils.router_replay_utils', ''): 'the remembered index is replaced after import',
     ('utils.convert_utils', '_test_params_sum'): 'called only by test_convert_precision',
@@ -71,6 +76,8 @@ def cuda_uses(node, function='', factory_arguments=()):
         yield function, 'method'
     elif isinstance(node, ast.Call) and ast.unparse(node.func).removeprefix('torch.') in FACTORIES:
         factory_arguments = [keyword.value for keyword in node.keywords if keyword.arg == 'device']
+    elif isinstance(node, ast.Call) and ast.unparse(node.func) == 'to_device':
+        factory_arguments = node.args[1:2]
     for child in ast.iter_child_nodes(node):
         yield from cuda_uses(child, function, factory_arguments)
 

@@ -11,10 +11,11 @@ _MODULES = {
     'utils': 'convert_utils megatron_lm_utils parallel_utils utils',
 }
 MODULES = [f'swift.megatron.{package}.{name}' for package, names in _MODULES.items() for name in names.split()]
-# These call .cuda() or .to('cuda'), which no name in their module can intercept. None of them runs in a step.
+# These call .cuda() or .to('cuda'), which no name in their module can intercept.
 MOVERS = [
     'swift.megatron.utils.megatron_lm_utils:wrap_model',
     'swift.megatron.utils.convert_utils:test_convert_precision?',
+    'swift.megatron.utils.parallel_utils:split_cp_inputs?',  # only ms-swift 4.0 has it
 ]
 # The function that loads a distillation teacher, in ms-swift from 4.4 on and before that.
 TEACHER_LOADERS = (
@@ -27,7 +28,7 @@ PATCH = Patch(
     report='https://github.com/modelscope/ms-swift/issues/8459',
     retire_when='ms-swift places everything through `get_device()`.',
     swaps={
-        **dict.fromkeys(MODULES, 'torch? get_current_device?'),
+        **dict.fromkeys(MODULES, 'torch? get_current_device? to_device?'),
         'swift.megatron.utils.router_replay_utils': 'device_name?',
         **dict.fromkeys(('torch:Tensor', 'torch.nn:Module'), 'cuda? to?'),
     },
@@ -41,6 +42,9 @@ def answer_with_own_device(module: ModuleType) -> None:
         names['torch'] = TorchOnOwnDevice(names['torch'], PATCH.enabled)
     if bare_index := names.get('get_current_device'):
         names['get_current_device'] = lambda: get_device() if PATCH.enabled() else bare_index()
+    if move := names.get('to_device'):  # ms-swift 4.0 passes it 'cuda'
+        move_to_own = on_own_device(move, position=1)
+        names['to_device'] = lambda *args, **kwargs: (move_to_own if PATCH.enabled() else move)(*args, **kwargs)
 
 
 @PATCH.after_import('swift.megatron.utils.router_replay_utils?')

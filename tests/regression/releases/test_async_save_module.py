@@ -1,0 +1,18 @@
+from tests.harness.nodes import run_python
+from tests.harness.ranks import CPU_ENV
+from tests.harness.releases import needs_fault
+from tests.harness.training import train, without
+
+pytestmark = needs_fault('async-save-module')
+IMPORTS = 'from swift.megatron.trainers import MegatronDPOTrainer'
+
+
+def test_ms_swift_can_be_imported():
+    assert "strategies.async_utils'" in run_python(IMPORTS, env={**CPU_ENV, **without('async-save-module')}).stderr
+    patched = run_python(IMPORTS, env=CPU_ENV)
+    assert patched.returncode == 0, patched.stderr
+
+
+def test_the_one_flag_that_needs_the_module_is_refused(sft, tmp_path):
+    (error,) = train({**sft, 'async_save': True}, tmp_path).job.errors
+    assert "Leave the flag out, or run `pip install 'megatron-core<0.21'`" in error

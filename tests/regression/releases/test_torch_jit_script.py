@@ -1,0 +1,17 @@
+from tests.harness.nodes import run_python
+from tests.harness.ranks import CPU_ENV
+from tests.harness.releases import needs_fault
+from tests.harness.training import without
+
+pytestmark = needs_fault('torch-jit-script')
+IMPORTS = 'from swift.megatron.trainers import MegatronDPOTrainer'
+
+
+def test_ms_swift_can_be_imported():
+    assert "has no attribute 'script'" in run_python(IMPORTS, env={**CPU_ENV, **without('torch-jit-script')}).stderr
+    patched = run_python(IMPORTS, env=CPU_ENV)
+    assert patched.returncode == 0, patched.stderr
+
+
+def test_other_code_sees_torch_as_it_is():
+    assert run_python(f'{IMPORTS}; import torch; print(hasattr(torch.jit, "script"))', env=CPU_ENV).stdout == 'False\n'
