@@ -23,6 +23,8 @@ _THE_CPU_IS_A_GPU = {
     r'\.is_cuda\b': '.is_cpu',
     r'torch\.cuda\.is_available\(\)': 'True',
     r'torch\.device\("cuda", torch\.cuda\.current_device\(\)\)': 'torch.device("cpu")',
+    # The CPU adaptor adds a method `type` to Tensor, which would hide the builtin from Tensor's own annotations.
+    r'get_type_hints\(cls, ': 'get_type_hints(cls, localns={"type": type}, ',
 }
 HOOKS.provides('transformer_engine.pytorch.*')(rewriting(_THE_CPU_IS_A_GPU))
 _FSDP_ON_THE_CPU = {

@@ -1,5 +1,6 @@
 import ast
 import contextlib
+import re
 from importlib import metadata
 from pathlib import Path
 
@@ -55,7 +56,6 @@ def test_a_batch_is_moved_to_a_full_device_and_not_a_bare_index():
 
 # (module, function) -> why its mention of CUDA needs no handling, or how it is handled.
 LISTED = {
-    ('tuners.lora', ''): "ms-swift 4.0 imports Megatron's get_cuda_rng_tracker, which is no device",
     ('pipelines.train.rlhf', '_prepare_vllm_client'): 'vLLM takes a bare index',
     ('utils.router_replay_utils', ''): 'the remembered index is replaced after import',
     ('utils.convert_utils', '_test_params_sum'): 'called only by test_convert_precision',
@@ -72,7 +72,7 @@ def cuda_uses(node, function='', factory_arguments=()):
         yield function, 'name' if node in factory_arguments else 'method'
     elif isinstance(node, ast.Name) and node.id == 'get_current_device':
         yield function, 'name'
-    elif isinstance(node, (ast.Import, ast.ImportFrom)) and 'cuda' in ast.unparse(node):
+    elif isinstance(node, (ast.Import, ast.ImportFrom)) and re.search(r'\bcuda\b', ast.unparse(node)):
         yield function, 'method'
     elif isinstance(node, ast.Call) and ast.unparse(node.func).removeprefix('torch.') in FACTORIES:
         factory_arguments = [keyword.value for keyword in node.keywords if keyword.arg == 'device']
@@ -95,11 +95,9 @@ def unhandled(sources):
 
 def test_every_cuda_call_in_upstreams_megatron_code_is_handled_or_listed():
     site = Path(metadata.distribution('ms-swift').locate_file(''))
-    built_in_bridge = site / 'swift/megatron/model'  # in ms-swift 4.0. Like mcore-bridge, it is not patched
     sources = {
         '.'.join(path.relative_to(site).with_suffix('').parts): path.read_text(encoding='utf-8')
         for path in (site / 'swift/megatron').rglob('*.py')
-        if not path.is_relative_to(built_in_bridge) or not (built_in_bridge / 'gpt_bridge.py').exists()
     }
     assert unhandled(sources) - LISTED.keys() == set()
 

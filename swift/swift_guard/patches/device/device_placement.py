@@ -9,13 +9,19 @@ _MODULES = {
     'callbacks': 'print',
     'trainers': 'base dpo_trainer gkd_trainer kto_trainer rlhf_mixin rollout_mixin trainer utils',
     'utils': 'convert_utils megatron_lm_utils parallel_utils utils',
+    # Only ms-swift 4.0 has these. They have moved to mcore-bridge.
+    'model': 'gpt_bridge gpts.olmoe',
+    'tuners': 'lora',
 }
 MODULES = [f'swift.megatron.{package}.{name}' for package, names in _MODULES.items() for name in names.split()]
 # These call .cuda() or .to('cuda'), which no name in their module can intercept.
 MOVERS = [
     'swift.megatron.utils.megatron_lm_utils:wrap_model',
     'swift.megatron.utils.convert_utils:test_convert_precision?',
-    'swift.megatron.utils.parallel_utils:split_cp_inputs?',  # only ms-swift 4.0 has it
+    # Only ms-swift 4.0 has these.
+    'swift.megatron.model.gpt_bridge:GPTBridge._all_gather_tp?',
+    'swift.megatron.model.mm_gpts.utils:HuggingFaceModule.__init__?',
+    'swift.megatron.utils.parallel_utils:split_cp_inputs?',
 ]
 # The function that loads a distillation teacher, in ms-swift from 4.4 on and before that.
 TEACHER_LOADERS = (

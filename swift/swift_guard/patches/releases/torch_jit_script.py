@@ -1,7 +1,7 @@
 """Let ms-swift and Megatron be imported on a torch that has no `torch.jit.script`.
 
-Both name that function at import, for small helpers that work unchanged without it. torch 2.16 has removed it, so the
-import fails with AttributeError.
+They name that function at import, as older releases of Transformer Engine do, for small helpers that work
+unchanged without it. torch 2.16 has removed it, so the import fails with AttributeError.
 
 We supply a function that compiles nothing, while those modules are imported. Other code still sees torch as it is.
 """
@@ -19,7 +19,13 @@ PATCH = Patch(
     swaps={'torch.jit': 'script?'},
     before_ms_swift=True,  # a script may import Megatron first
 )
-_MODULES = ('swift.sequence_parallel.zigzag_ring_attn?', 'megatron.core.jit')
+_MODULES = (
+    'swift.sequence_parallel.zigzag_ring_attn?',
+    'megatron.core.jit',
+    'transformer_engine.pytorch.jit',
+    'transformer_engine.pytorch.quantization',
+)
+_imports_in_progress = 0  # one of these modules may import another
 
 
 def _uncompiled(function: T) -> T:
@@ -28,10 +34,14 @@ def _uncompiled(function: T) -> T:
 
 @PATCH.before_import(*_MODULES)
 def supply_script() -> None:
+    global _imports_in_progress
+    _imports_in_progress += 1
     vars(torch.jit).setdefault('script', _uncompiled)
 
 
 @PATCH.after_import(*_MODULES)
 def remove_script(module: ModuleType) -> None:
-    if vars(torch.jit).get('script') is _uncompiled:
+    global _imports_in_progress
+    _imports_in_progress -= 1
+    if not _imports_in_progress and vars(torch.jit).get('script') is _uncompiled:
         del vars(torch.jit)['script']
