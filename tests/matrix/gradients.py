@@ -27,7 +27,8 @@ def _export(trainer):
     weights = {parameter: parameter.data for model in trainer.unwrapped_models for parameter in model.parameters()}
     for parameter in weights:
         parameter.data = gradients.get(parameter, torch.zeros_like(parameter))
-    exported = trainer.bridge.export_weights(trainer.unwrapped_models, peft_format=trainer.args.tuner_type == 'lora')
+    options = {'peft_format': True} if trainer.args.tuner_type == 'lora' else {}
+    exported = trainer.bridge.export_weights(trainer.unwrapped_models, **options)
     result = canonical(dict(exported))
     for parameter, weight in weights.items():
         parameter.data = weight
@@ -38,18 +39,19 @@ def capture_first_gradients():
     """A setup for `train`: the rank's result becomes the gradients of step 1, before clipping."""
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
-    setup, captured = BaseMegatronTrainer.setup_model_training, []
+    build, captured = BaseMegatronTrainer.get_optimizer_and_scheduler, []
 
-    def setup_and_watch(trainer):
-        setup(trainer)
-        step = trainer.optimizer.step
+    def build_and_watch(trainer):
+        optimizer, scheduler = build(trainer)
+        step = optimizer.step
 
         def capture_and_step():
             if not captured:
                 captured.append(_export(trainer))
             return step()
 
-        trainer.optimizer.step = capture_and_step
+        optimizer.step = capture_and_step
+        return optimizer, scheduler
 
-    BaseMegatronTrainer.setup_model_training = setup_and_watch
+    BaseMegatronTrainer.get_optimizer_and_scheduler = build_and_watch
     return lambda: captured[0]

@@ -16,7 +16,7 @@ _NAMES = {
     'fsdp-lone-shard mtp-context-parallel fp32-optimizer-shards fp32-model-access offload-fp32-gradients '
     'fp16-overflow',
     'dpo': 'reference-model reference-check reference-eval-mode loss-type',
-    'methods': 'score-head reward-margin loss-normalisation',
+    'methods': 'score-head score-head-loading reward-margin loss-normalisation',
     'flags': 'ignored-flags job-checks',
     'evaluation': 'whole-evaluation epoch-ends',
     'lora': 'lora-flags lora-replicas lora-targets lora-merge lora-reshard whole-adapter expert-adapter',
@@ -26,7 +26,8 @@ _NAMES = {
     'supervise': 'watchdog preemption nan-origin skip-non-finite restart-keys same-stack',
     'launcher': 'launcher-signals launcher-usage quiet-console',
     'speed': 'balance lean-head precompute-reference dpo-syncs offload-threads gc-freeze mask-on-device',
-    'releases': 'torch-jit-script bridge-unwrap-model async-save-module tensor-pickles',
+    'releases': 'torch-jit-script bridge-unwrap-model async-save-module tensor-pickles padding-mask-split '
+    'mtp-refusal fsdp-refusal',
     'pace': 'throughput slow-ranks timeline',
 }
 

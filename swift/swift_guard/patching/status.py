@@ -42,7 +42,7 @@ def _without_fault(patch: Patch) -> Status:
     if version == UNKNOWN and not patch.fault_in:
         return Status(VERSION_UNKNOWN, f'{library} does not state its release.', expected=False)
     if version not in (None, UNKNOWN) and not patch.versions.match():
-        return Status(NOT_APPLICABLE, f'{library} {version} does not have its fault.')
+        return Status(NOT_APPLICABLE, f'It is not for {library} {version}.')
     if flaws := incompatibility(patch):
         return Status(INCOMPATIBLE, flaws, expected=False)
     if not patch.fault_in:

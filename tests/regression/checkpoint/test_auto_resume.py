@@ -26,7 +26,7 @@ def test_the_same_command_continues_from_the_newest_whole_checkpoint(job, tmp_pa
     train(job, tmp_path / 'unbroken', nodes=2).job.succeeded()
     out = tmp_path / 'broken'
     train(job, out, faults.in_save(4, faults.be_killed), nodes=2, env=AUTO)
-    again = train(job, out, faults.in_step(2, faults.explode), nodes=2, env=AUTO | without('auto-resume'))
+    again = train(job, out, faults.in_step(2, faults.explode), nodes=2, env=without('auto-resume'))
     assert "'iteration': '1/5'" in again.job.output
     assert len(list(out.iterdir())) == 2
 

@@ -2,7 +2,10 @@ import re
 
 import pytest
 
+from tests.harness.releases import needs_fault
 from tests.harness.training import BF16, OFFLOAD, resume_flags, train, without
+
+pytestmark = needs_fault('offload-checkpoint')
 
 OFF = without('offload-checkpoint')
 

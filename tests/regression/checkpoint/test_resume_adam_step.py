@@ -1,6 +1,9 @@
 import pytest
 
+from tests.harness.releases import needs_fault
 from tests.harness.training import BF16, OFFLOAD, resume_flags, train, without
+
+pytestmark = needs_fault('resume-adam-step')
 
 
 def test_adam_counts_on_after_a_resume(resumable, tmp_path):

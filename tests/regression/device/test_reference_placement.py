@@ -6,7 +6,7 @@ from tests.harness.fake_npu import on_npu
 from tests.harness.ranks import in_process
 from tests.harness.real_te import NEW_TE
 from tests.harness.reference import assert_matches, reference_history
-from tests.harness.releases import needs_flag
+from tests.harness.releases import needs_fault, needs_flag
 from tests.harness.training import BF16, FSDP, argv, train, without
 
 
@@ -89,6 +89,7 @@ def watch_the_references_dtypes():
 
 
 @needs_flag('use_megatron_fsdp')
+@needs_fault('fsdp-lone-shard')
 def test_fsdps_master_weights_do_not_widen_the_reference(dpo, backend, tmp_path):
     flags = {**dpo, **BF16, **FSDP, 'train_iters': 1}
     flags['gradient_accumulation_fusion'] = False  # which megatron-core 0.16 cannot do under FSDP in bf16

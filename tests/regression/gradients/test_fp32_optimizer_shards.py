@@ -1,5 +1,8 @@
 from tests.harness.reference import assert_matches, reference_history
+from tests.harness.releases import needs_fault
 from tests.harness.training import RESUMABLE, train, without
+
+pytestmark = needs_fault('fp32-optimizer-shards')
 
 OFF = without('fp32-optimizer-shards')
 

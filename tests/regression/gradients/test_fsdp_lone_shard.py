@@ -2,8 +2,11 @@ import pytest
 
 from tests.harness.real_te import NEW_TE
 from tests.harness.reference import assert_matches, reference_history
+from tests.harness.releases import needs_fault, needs_flag
 from tests.harness.training import FSDP, without
 from tests.matrix.configurations import Configuration
+
+pytestmark = [needs_flag('use_megatron_fsdp'), needs_fault('fsdp-lone-shard')]
 
 
 @pytest.mark.parametrize('layout', [Configuration(), Configuration('moe', dp=2, ep=2)], ids=str)

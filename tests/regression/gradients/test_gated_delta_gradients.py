@@ -18,9 +18,14 @@ from tests.matrix.configurations import Configuration
     ids=str,
 )
 def test_each_gradient_is_summed_once(bench, layout, wrong):
-    error, name = bench.faults(layout, without('gated-delta-gradients'))['gradients']
-    assert wrong in name
-    assert error > 0.3
+    stock = bench.faults(layout, without('gated-delta-gradients'))
+    fixed_upstream = Versions('mcore-bridge', '1.8') if layout.sp else Versions('megatron-core', '0.21')
+    if fixed_upstream.match():
+        assert not stock
+    else:
+        error, name = stock['gradients']
+        assert wrong in name
+        assert error > 0.3
     assert not bench.faults(layout)
 
 
@@ -31,7 +36,7 @@ def never_save():
     BaseMegatronTrainer.save_checkpoint = lambda trainer: None
 
 
-@pytest.mark.skipif(not Versions('megatron-core', '0.19', '1').match(), reason="FSDP cannot shard Qwen3.5's layers")
+@pytest.mark.skipif(not Versions('megatron-core', '0.19', '0.20').match(), reason="FSDP cannot shard Qwen3.5's layers")
 def test_under_fsdp(bench, backend, tmp_path):
     layout = Configuration('hybrid-dense', tp=2)
     run = backend(NEW_TE).train({**bench.flags(layout), **FSDP}, tmp_path, never_save, ranks=2)

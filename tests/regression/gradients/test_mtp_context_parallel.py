@@ -1,8 +1,11 @@
 import pytest
 
+from tests.harness.releases import needs_fault
 from tests.harness.tensors import worst_difference
 from tests.harness.training import train, without
 from tests.matrix.gradients import capture_first_gradients
+
+pytestmark = needs_fault('mtp-context-parallel')
 
 OFF = without('mtp-context-parallel')
 

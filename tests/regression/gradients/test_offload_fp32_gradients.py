@@ -2,7 +2,10 @@ from safetensors.numpy import load_file
 
 from tests.harness.real_te import NEW_TE
 from tests.harness.reference import assert_matches, reference_history
+from tests.harness.releases import needs_fault
 from tests.harness.training import OFFLOAD, PRECISION_AWARE, without
+
+pytestmark = needs_fault('offload-fp32-gradients')
 
 
 def untrained(flags, run):

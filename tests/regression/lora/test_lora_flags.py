@@ -1,8 +1,11 @@
 import pytest
 
 from tests.harness.ranks import in_process
+from tests.harness.releases import needs_fault
 from tests.harness.training import train, without
 from tests.portable.test_training import logits_of_base_adapter_and_merged
+
+pytestmark = needs_fault('lora-flags')
 
 APPLY = {'SWIFT_GUARD_LORA_FLAGS': 'apply'}
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from tests.harness import long
-from tests.harness.methods import LAYOUTS, method_job
+from tests.harness.releases import needs_fault
 from tests.harness.training import train, without
 
 OFF = without('score-head')
@@ -34,18 +34,13 @@ def not_finite(flags, folder, **options):
     return train(flags, folder, mark_empty_memory, list_what_is_not_finite, **options).job.succeeded().results
 
 
+@needs_fault('score-head')
 def test_a_new_head_is_initialised_alike_in_every_layout(dpo, tmp_path):
     flags = {**dpo, 'rlhf_type': 'rm', 'train_iters': 2, 'save_safetensors': False}
     assert not_finite(flags, tmp_path / 'stock', env=OFF) == [['output_layer.weight']]
     alone = train(flags, tmp_path / 'alone', mark_empty_memory).losses
     assert alone[0] == pytest.approx(math.log(2), abs=0.1)
     assert train(flags, tmp_path / 'dp2', mark_empty_memory, ranks=2).losses == pytest.approx(alone, rel=1e-4)
-
-
-def test_a_saved_head_loads_under_tensor_parallelism(sft, tmp_path):
-    flags = {**method_job('rm', sft, tmp_path), **LAYOUTS['tp2'], 'train_iters': 1}
-    assert "shape '[1, 32]' is invalid" in train(flags, tmp_path / 'stock', ranks=2, env=OFF).job.errors[0]
-    assert len(train(flags, tmp_path / 'patched', ranks=2).losses) == 1
 
 
 NEW_TOKENS = {'new_special_tokens': [f'<new{index}>' for index in range(130)]}

@@ -7,7 +7,7 @@ from swift_guard.checkpoint import checksums, completion, job, resume
 from swift_guard.cluster import attempt, barrier, identity
 from swift_guard.cluster.store import Store
 from swift_guard.log import logger
-from swift_guard.patches.checkpoint import resume_position
+from swift_guard.patches.checkpoint import resume_position, whole_checkpoints
 from swift_guard.patching import Patch
 from swift_guard.upstream import Arguments, Dataset, Json, Original, T, swift
 
@@ -16,7 +16,10 @@ PATCH = Patch(
     report='https://github.com/modelscope/ms-swift/issues/9438',
     retire_when='ms-swift can continue from its own newest checkpoint.',
     setting=(settings.RESUME, 'auto'),
-    requires={resume_position.PATCH: 'it restores the step, the schedule and the place in a stream'},
+    requires={
+        resume_position.PATCH: 'it restores the step, the schedule and the place in a stream',
+        whole_checkpoints.PATCH: 'its completion marker says whether a checkpoint is complete, and of which job',
+    },
     swaps={'swift.dataset.utils:LazyLLMDataset': '_idx'},
     needs={'swift.utils': 'init_process_group check_json_format'},
 )

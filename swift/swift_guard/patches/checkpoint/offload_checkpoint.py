@@ -1,18 +1,17 @@
 from swift_guard.checkpoint import offload
-from swift_guard.patching import MEGATRON_CORE, Patch, swapped
+from swift_guard.patching import Patch, Versions, swapped
 from swift_guard.upstream import TRAINER, Optimizer, Original, Tensor, Tensors, Trainer, mcore, torch
 
+_DISTRIBUTED = 'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer'
+_HYBRID = 'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer'
 PATCH = Patch(
     fault='With `--optimizer_cpu_offload`, the first step overwrites weights loaded from `--mcore_model` or '
     '`--mcore_adapter` with older copies, and a resume crashes, unless the optimizer is precision-aware.',
     report='https://github.com/NVIDIA/Megatron-LM/pull/5071',
     retire_when="megatron-core refreshes the offloading optimizer's copies whenever weights are loaded.",
-    versions=MEGATRON_CORE,
-    fault_in={'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': '_copy_model_params_to_main_params'},
-    swaps={
-        'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': 'optimizer',
-        'megatron.core.optimizer.cpu_offloading:HybridDeviceOptimizer': 'state?',
-    },
+    versions=Versions('megatron-core', '0.15', '0.21'),
+    fault_in={_DISTRIBUTED: '_copy_model_params_to_main_params', _HYBRID: '_update_fp32_params_by_new_state'},
+    swaps={_DISTRIBUTED: 'optimizer', 'megatron.core.optimizer.cpu_offloading:HybridDeviceOptimizer': 'state?'},
     needs={
         'megatron.core.optimizer': 'Adam',
         'megatron.core.optimizer.cpu_offloading:HybridDeviceOptimizer': '_move_new_state_to_right_device',
@@ -29,7 +28,7 @@ def refresh_after_loading(original: Original[None], self: Trainer) -> None:
         offload.refresh_copies(part)
 
 
-@PATCH.wraps('megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._copy_model_params_to_main_params')
+@PATCH.wraps(f'{_DISTRIBUTED}._copy_model_params_to_main_params')
 def refresh_master_weights(original: Original[None], self: Optimizer, state_dict: object = None) -> None:
     """Upstream stops early for an offloading optimizer, as if it never had separate master weights."""
     original(self, state_dict)
@@ -38,9 +37,7 @@ def refresh_master_weights(original: Original[None], self: Optimizer, state_dict
             original(self, state_dict)
 
 
-@PATCH.wraps(
-    'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer._update_fp32_params_by_new_state'
-)
+@PATCH.wraps(f'{_HYBRID}._update_fp32_params_by_new_state')
 def skip_fp32_weights(original: Original[None], self: Optimizer) -> None:
     """Upstream looks up a wider copy of every weight, and fp32 ones have none."""
     with_a_copy = {weight: state for weight, state in self.state.items() if weight in self.param_to_fp32_param}
@@ -48,7 +45,7 @@ def skip_fp32_weights(original: Original[None], self: Optimizer) -> None:
         original(self)
 
 
-@PATCH.wraps('megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._set_main_param_and_optimizer_states')
+@PATCH.wraps(f'{_DISTRIBUTED}._set_main_param_and_optimizer_states')
 def supply_the_master(original: Original[None], self: Optimizer, model_param: Tensor, tensors: Tensors) -> None:
     """The fully reshardable format stores it once, and upstream asks for it under two names."""
     if offload.is_offloading(self.optimizer):

@@ -1,5 +1,5 @@
 from swift_guard.checkpoint import offload
-from swift_guard.patching import MEGATRON_CORE, Patch
+from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import TRAINER, Optimizer, Original, Tensor, Tensors, Trainer
 
 PATCH = Patch(
@@ -7,7 +7,7 @@ PATCH = Patch(
     'the device, so the updates have the wrong size.',
     report='https://github.com/NovaSky-AI/SkyRL/pull/1403',
     retire_when='megatron-core restores the count on both.',
-    versions=MEGATRON_CORE,
+    versions=Versions('megatron-core', '0.15', '0.21'),
     fault_in={'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': '_set_main_param_and_optimizer_states'},
     needs={'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': 'model_param_group_index_map'},
 )

@@ -12,7 +12,11 @@ PATCH = Patch(
     fault='An evaluation scores whole global batches from wherever the last one stopped, so each sees other rows, some '
     'twice and some never, and a small validation set is skipped. The best checkpoint is chosen from these losses.',
     retire_when='ms-swift scores each validation row once.',
-    fault_in={TRAINER: 'evaluate', _ARGUMENTS: 'init_iters'},
+    fault_in={
+        TRAINER: 'evaluate',
+        _ARGUMENTS: 'init_iters',
+        'swift.megatron.trainers.trainer:MegatronTrainer': 'loss_func',
+    },
     swaps={
         TRAINER: 'forward_step _all_reduce_metric',
         'swift.megatron.trainers.kto_trainer:DummyKTOTrainer': 'accelerator',

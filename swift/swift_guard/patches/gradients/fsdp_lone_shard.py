@@ -2,7 +2,7 @@ from typing import Any
 
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import warn_once
-from swift_guard.patching import MEGATRON_CORE, Patch
+from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Config, Original
 
 _BUFFER = 'megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer:DataParallelBuffer'
@@ -10,7 +10,7 @@ PATCH = Patch(
     fault='Under `--use_megatron_fsdp`, weights that only one rank holds get wrong gradients, as each micro-batch is '
     'added in the buffer that holds the sum. That is every weight with DP 1, and the experts when EP spans all ranks.',
     retire_when='Megatron-FSDP keeps the two apart in a group of one rank.',
-    versions=MEGATRON_CORE,
+    versions=Versions('megatron-core', '0.16', '0.20'),
     fault_in={_BUFFER: '__init__'},
 )
 

@@ -21,16 +21,22 @@ def mark_as_run(original: Original[T], args: Arguments, models: list[Model], *ot
     modules = (module for model in models for module in model.modules())
     layers = [each for each in modules if isinstance(each, gated_delta_net.GatedDeltaNet) and each.tp_size > 1]
     for layer in layers:
-        if not layer.config.sequence_parallel:
-            _scale_output_norm(layer)
-        elif not bridge_unmarks_projections:
+        if layer.config.sequence_parallel and not bridge_unmarks_projections:
             _leave_projections_unsummed(layer)
+    unsummed = [layer for layer in layers if not layer.config.sequence_parallel and not _is_summed(layer.out_norm)]
+    for layer in unsummed:
+        _scale_output_norm(layer)
     wrapped = original(args, models, *others, **kwargs)
     # Only now: Megatron-FSDP replaces the parameters, and does not copy this mark.
-    for layer in layers:
-        for parameter in () if layer.config.sequence_parallel else layer.out_norm.parameters():
+    for layer in unsummed:
+        for parameter in layer.out_norm.parameters():
             parameter.average_gradients_across_tp_domain = True
     return wrapped
+
+
+def _is_summed(norm: Model) -> bool:
+    """megatron-core 0.21 has fixed the other half of the fault, with a mark of its own."""
+    return any(getattr(parameter, 'sum_gradients_across_tp_domain', False) for parameter in norm.parameters())
 
 
 def _leave_projections_unsummed(layer: Model) -> None:

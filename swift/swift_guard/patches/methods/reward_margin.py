@@ -1,9 +1,12 @@
 from swift_guard.patching import Overlay, Patch
 from swift_guard.upstream import Model, Original, T, Trainer
 
+_TRAINER = 'swift.megatron.trainers.reward_trainer:MegatronRewardTrainer'
 PATCH = Patch(
     fault="A reward model's `margin` column is passed to the model instead of the loss alone, and the job crashes.",
     retire_when='ms-swift takes it out of the batch first.',
+    # Before ms-swift 4.5.3 the loss pairs the margins with the wrong rewards, so there the crash is the lesser harm.
+    fault_in={_TRAINER: 'loss_func'},
 )
 
 
@@ -12,6 +15,6 @@ class _WithoutMargin(Overlay):
         return super().__call__(*args, **inputs)
 
 
-@PATCH.wraps('swift.megatron.trainers.reward_trainer:MegatronRewardTrainer.forward_step')
+@PATCH.wraps(f'{_TRAINER}.forward_step')
 def keep_it_for_the_loss(original: Original[T], self: Trainer, data_iterator: object, model: Model) -> T:
     return original(self, data_iterator, _WithoutMargin(model))

@@ -1,11 +1,10 @@
 from swift_guard.patching import Patch, Versions
-from swift_guard.upstream import Arguments, Model, Original, T, Tensor, torch
+from swift_guard.upstream import Arguments, Model, Original, torch
 
 PATCH = Patch(
-    fault='The new head of a reward model or a classifier starts from uninitialised memory, and a saved head cannot be '
-    'loaded under tensor parallelism.',
+    fault='The new head of a reward model or a classifier starts from uninitialised memory.',
     report='https://github.com/modelscope/ms-swift/issues/9370',
-    retire_when='mcore-bridge initialises the head, and does not pad it like a vocabulary.',
+    retire_when='mcore-bridge initialises the head.',
     versions=Versions('mcore-bridge', '1.0', '1.8'),
     fault_in={'mcore_bridge.model.gpt_model:GPTModel': '__init__'},
     needs={'mcore_bridge.model.gpt_model': 'OutputLayerLinear'},
@@ -23,10 +22,3 @@ def initialise(original: Original[list[Model]], args: Arguments, hf_config: obje
             drawn = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(args.seed), device='cpu')
             head.weight.data.copy_(drawn * model.config.init_method_std)
     return models
-
-
-@PATCH.wraps('mcore_bridge.bridge.gpt_bridge:GPTBridge._split_tp')
-def pad_only_what_is_split(
-    original: Original[T], self: object, hf_weight: Tensor, tp_dim: int | None, is_expert: bool, is_embedding: bool
-) -> T:
-    return original(self, hf_weight, tp_dim, is_expert, is_embedding and tp_dim is not None)
