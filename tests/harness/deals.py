@@ -18,6 +18,9 @@ def note_deals():
 
         def watched(source):
             for batch in source:
+                if 'seq_lens' not in batch:  # before ms-swift 4.3, where no step is balanced
+                    yield batch
+                    continue
                 tokens, lengths = batch['input_ids'], batch['seq_lens']
                 shards = self.args.context_parallel_size
                 spans = [length + -length % (2 * shards if shards > 1 else 1) for length in lengths]
