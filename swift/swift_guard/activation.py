@@ -118,6 +118,10 @@ def _check_megatron() -> None:
     _follow_the_import_path()
     resume_guard.require_hooks()
     _warn_once(caution())
+    if is_rank_zero() and not run_record.HOOKS.enabled():  # which otherwise logs these as the job starts
+        logger.warning(f'These patches are off: {status.summary_of_off(PATCHES)}.')
+        for text in setting_warnings():
+            logger.warning(text)
     if is_rank_zero() and (warning := versions.unused_megatron_clone()):
         logger.warning(warning)
 

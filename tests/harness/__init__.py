@@ -25,6 +25,7 @@ def pretend_installed(folder, distribution, version, requires=()):
     lines += [f'Requires-Dist: {requirement}' for requirement in requires]
     lines += ['Provides-Extra: megatron'] if 'megatron"' in ''.join(requires) else []
     (info / 'METADATA').write_text('\n'.join(lines) + '\n')
+    (info / 'top_level.txt').write_text(distribution.replace('-', '_'))
     return {'PYTHONPATH': folder}
 
 

@@ -33,6 +33,7 @@ def install_fa3(folder, layout):
         if source is not None:
             (folder / name).write_text(source)
     pretend_installed(folder, 'flash-attn-3', '3.0.0b1')
+    (folder / 'flash_attn_3-3.0.0b1.dist-info/top_level.txt').write_text('flash_attn_3\nflash_attn_interface')
 
 
 def build_node(folder, te_version):

@@ -21,6 +21,7 @@ PATCH = Patch(
     retire_when="ms-swift uses nvidia-resiliency-ext's queue.",
     versions=Versions('megatron-core', '0.21'),
     restores={_PACKAGE: 'async_utils'},
+    swaps={f'{_PACKAGE}.async_utils': 'AsyncCallsQueue? AsyncRequest?'},
     needs={'swift.megatron.utils.megatron_lm_utils': 'AsyncCallsQueue', _PACKAGE: 'torch'},
 )
 _REFUSAL = (
