@@ -1,4 +1,6 @@
 import math
+import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -20,6 +22,7 @@ def test_the_reference_reaches_the_npu_with_cpu_initialization(dpo, tmp_path):
 
 def teacher_devices(flags):
     """Run upstream's loading of the teacher, on a GKD trainer that has no student."""
+    sys.modules['swift.infer_engine.grpo_vllm_engine'] = Mock()  # ms-swift 4.1 to 4.3 import vLLM with the trainer
     from swift.megatron import MegatronRLHFArguments
     from swift.megatron.trainers.gkd_trainer import MegatronGKDTrainer
     from swift.megatron.trainers.rlhf_mixin import MegatronRLHFTrainer
@@ -29,7 +32,7 @@ def teacher_devices(flags):
     trainer.args = args = parse_args(MegatronRLHFArguments, argv(flags))[0]
     unused = ('use_teacher_api', '_is_self_distillation', '_teacher_use_disable_adapter', 'offload_teacher_model')
     vars(trainer).update(dict.fromkeys(unused, False))
-    if hasattr(args.megatron_model_meta, 'bridge_cls'):  # ms-swift 4.0 sets these in the trainer's constructor
+    if 'mcore_bridge' not in sys.modules:  # ms-swift 4.0 sets these in the trainer's constructor
         trainer.teacher_bridge = args.megatron_model_meta.bridge_cls(args)
         trainer.teacher_config = (
             args.model_info.config or args.get_model_processor(load_model=False)[1].model_info.config
