@@ -56,7 +56,8 @@ def test_the_reported_error_appears_with_the_patch_off(outcomes):
 
 def test_ms_swifts_own_imports_crash_with_the_patch_off(outcomes):
     found = outcomes(THE_REAL_IMPORTS, OFF)
-    crashes = ('signal', 'basic_string', 'std::bad_alloc')
+    # Which one appears depends on what has overwritten the freed operator. The last one means that nothing has.
+    crashes = ('signal', 'basic_string', 'std::bad_alloc', 'schema_.has_value() INTERNAL ASSERT FAILED')
     assert any(crash in outcome for outcome in found for crash in crashes), found
 
 
