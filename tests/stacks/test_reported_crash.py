@@ -55,10 +55,11 @@ def test_the_reported_error_appears_with_the_patch_off(outcomes):
 
 
 def test_ms_swifts_own_imports_crash_with_the_patch_off(outcomes):
-    found = outcomes(THE_REAL_IMPORTS, OFF)
+    # In some processes the new operator lands at the freed one's address, which hides the fault. So try several.
+    found = (outcome for _ in range(8) for outcome in outcomes(THE_REAL_IMPORTS, OFF))
     # Which one appears depends on what has overwritten the freed operator. The last one means that nothing has.
     crashes = ('signal', 'basic_string', 'std::bad_alloc', 'schema_.has_value() INTERNAL ASSERT FAILED')
-    assert any(crash in outcome for outcome in found for crash in crashes), found
+    assert any(crash in outcome for outcome in found for crash in crashes)
 
 
 @pytest.mark.parametrize('program', [THE_TWO_IMPORTS, THE_REAL_IMPORTS], ids=['two-imports', 'real-imports'])
