@@ -27,6 +27,7 @@ for operator in bound['_flash_attn_forward'], bound['_flash_attn_backward'], bac
 @pytest.mark.parametrize('env, state', [(without('flash-attn-single-load'), 'stale'), ({}, 'live')], ids=['off', 'on'])
 def test_importing_mcore_bridge_beside_two_copies(hopper, env, state):
     env = {**CPU_ENV, **env, 'PYTHONPATH': python_path(hopper(OLD_TE))}
+    env['TORCH_CUDA_ARCH_LIST'] = '9.0'  # megatron-core 0.15 compiles on import, and torch 2.8 asks a GPU for this
     result = run_python(ARE_OPERATORS_LIVE, env=env)
     assert result.stdout.split() == [state] * 3, result.stderr
 
