@@ -12,6 +12,7 @@ def install():
 
     def with_one_configuration(self, function, names, configs, *args, **kwargs):
         """Then there is nothing to time."""
+        kwargs['do_bench'] = lambda *args, **options: 0  # Triton 3.3 would ask a GPU's driver for its timer
         create(self, function, names, configs[:1], *args, **kwargs)
 
     Autotuner.__init__ = with_one_configuration

@@ -70,6 +70,7 @@ def install():
             setattr(module, name, _for_megatron_only(getattr(torch.npu, name)))
     torch.cuda.Stream = type('Stream', (torch.npu.Stream,), {'__init__': _for_megatron_only(lambda self: None)})
     torch.cuda.Event = torch.npu.Event
+    torch.cuda.is_current_stream_capturing = _for_megatron_only(lambda: False)  # megatron-core 0.21 asks
     torch.Tensor.pin_memory = lambda self, device=None: self
     torch.Tensor.is_pinned = lambda self: False
     real_type = torch.Tensor.type
