@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+import swift_guard
 from swift_guard.patching.versions import installed_version
 from tests.harness import pretend_installed
 from tests.harness.training import train, without
@@ -45,3 +46,13 @@ def test_settings_are_compared_and_recorded(sft, tmp_path):
     harmless = run(node_env={0: {'SWIFT_GUARD_GRACE': 5}})
     assert 'SWIFT_GUARD_GRACE: 5.0 for node 0' in harmless.job.succeeded().output
     assert harmless.record['settings']['SWIFT_GUARD_GRACE'] == 5
+
+
+def node_1_runs_an_older_swift_guard():
+    if os.environ['NODE_RANK'] == '1':
+        swift_guard.__version__ = '0.1.0'
+
+
+def test_different_versions_of_swift_guard_stop_the_job(sft, tmp_path):
+    for error in train(sft, tmp_path, node_1_runs_an_older_swift_guard, nodes=2).job.errors:
+        assert f'swift-guard: {swift_guard.__version__} for node 0' in error

@@ -141,3 +141,8 @@ def test_a_job_that_fails_at_the_same_step_again_says_so(poisoned, tmp_path):
     assert 'It has failed at step 2 in each of its last 2 starts' in second
     assert 'SWIFT_GUARD_SKIP_NON_FINITE=N' in second
     assert train(flags, tmp_path, poison, env={**env, **SKIP}).job.exit_codes == [0]
+
+
+@pytest.mark.parametrize('disabled', ['watchdog', long('fp16-overflow')])
+def test_it_skips_and_names_the_row_with_another_patch_disabled(poisoned, tmp_path, disabled):
+    assert_only_step_2_changed_nothing(train(poisoned, tmp_path, poison, env={**SKIP, **without(disabled)}))
