@@ -11,10 +11,11 @@ from scripts import members_read
 from swift_guard import settings
 from swift_guard.checkpoint import changeable
 from swift_guard.flags import effects, ledger
-from swift_guard.patches import AREAS
+from swift_guard.patches import AREAS, PATCHES
 from swift_guard.patching import Patch
 from swift_guard.patching.declarations import MEMBERS_FILE
 from swift_guard.patching.names import spelled_out
+from swift_guard.patching.profiles import GROUPS
 from swift_guard.supervise.remedies import ON_AN_NPU, REMEDIES
 
 DOCS = Path(__file__).parents[1] / 'docs'
@@ -25,8 +26,8 @@ def patches_page() -> str:
     lines = [
         '# Patches',
         '',
-        '`swift-guard patches` shows which of these apply on your machine. `SWIFT_GUARD_DISABLE=name,name` switches',
-        'some off, and `SWIFT_GUARD_DISABLE=all` gives stock behaviour.',
+        '`swift-guard patches` shows which of these apply on your machine. [Profiles](profiles.md) says how to choose',
+        'among them, and `SWIFT_GUARD_DISABLE=all` gives unpatched ms-swift.',
     ]
     for area, patches in AREAS.items():
         lines += ['', f'## {import_module(f"swift_guard.patches.{area}").__doc__}']
@@ -45,6 +46,7 @@ def entry(area: str, patch: Patch) -> list[str]:
     }
     facts = [
         f'{links}, [report]({patch.report})' if patch.report else links,
+        f'Group: `{patch.group}`',
         f'Applies to: `{patch.versions}`',
         *([f'Turned on by: `{patch.setting[0].name}={patch.setting[1]}`'] if patch.setting else []),
         *(f'Needs `{other.name}`: {reason}.' for other, reason in patch.requires.items()),
@@ -56,6 +58,27 @@ def entry(area: str, patch: Patch) -> list[str]:
         required = [f'`{name}`' for name in dict.fromkeys(found) if not name.endswith('?')]
         facts += [f'{title}: {", ".join(required)}'] if required else []
     return ['', f'### {patch.name}', '', patch.fault, '', *(f'- {fact}' for fact in facts)]
+
+
+def effects_page() -> str:
+    lines = [
+        '# What a patch can do to a job',
+        '',
+        'A patch that is not listed here stops no job, deletes no file of yours and changes no result.',
+        '[Profiles](profiles.md) says how to leave a patch or a group out.',
+    ]
+    sections = {
+        'stops_job': ('Patches that can stop a job', 'When'),
+        'deletes': ('Patches that can delete files', 'Which'),
+        'changes_numbers': ('Patches that can change numbers', 'What changes'),
+    }
+    by_group = [patch for group in GROUPS for patch in PATCHES if patch.group == group]
+    for field, (title, column) in sections.items():
+        lines += ['', f'## {title}', '', f'| Patch | Group | {column} |', '|---|---|---|']
+        for patch in by_group:
+            if text := getattr(patch, field):
+                lines.append(f'| [`{patch.name}`](patches.md#{patch.name}) | {patch.group} | {text} |')
+    return '\n'.join(lines)
 
 
 def settings_page() -> str:
@@ -138,7 +161,7 @@ def flags_page() -> str:
 
 def main() -> None:
     pages = {'patches.md': patches_page(), 'settings.md': settings_page(), 'troubleshooting.md': troubleshooting_page()}
-    pages.update({'resume-changes.md': changeable_page(), 'flags.md': flags_page()})
+    pages.update({'resume-changes.md': changeable_page(), 'flags.md': flags_page(), 'effects.md': effects_page()})
     files = {DOCS / name: f'{NOTICE}\n\n{page}\n' for name, page in pages.items()}
     files[MEMBERS_FILE] = members_read.file_text()
     for path, text in files.items():

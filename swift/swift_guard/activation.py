@@ -7,12 +7,12 @@ from types import ModuleType
 from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
-from swift_guard.patches import PATCHES, check_disabled_names
+from swift_guard.patches import PATCHES, check_chosen_names
 from swift_guard.patches.checkpoint import resume_guard
 from swift_guard.patches.flags import given_flags
 from swift_guard.patches.launcher import mode
 from swift_guard.patches.supervise import run_record
-from swift_guard.patching import Hooks, LenientHooks, route, source, status, versions
+from swift_guard.patching import Hooks, LenientHooks, profiles, route, source, status, versions
 from swift_guard.patching.declarations import innermost_first
 from swift_guard.patching.importer import SwiftGuardFinder, installed_finder
 from swift_guard.patching.locating import FINDER_NAMES
@@ -45,7 +45,7 @@ def setting_warnings() -> list[str]:
 
 def installation_problems() -> list[str]:
     """Say why a job started with this interpreter would not run patched."""
-    check_disabled_names()
+    check_chosen_names()
     problems = []
     if installed_version(MS_SWIFT.distribution) is None:
         problems.append('ms-swift is not installed. Install swift-guard again, with its dependencies.')
@@ -74,7 +74,7 @@ def _require_mode_hooks() -> None:
 def _start() -> None:
     for setting in settings.ALL:
         setting.get()
-    check_disabled_names()
+    check_chosen_names()
     _require_mode_hooks()
     route.note_ms_swift()
     if finder := installed_finder():
@@ -95,7 +95,7 @@ def _leave_the_v5_job_alone() -> None:
     route.note_v5()
     mode.refuse_to_train()
     resume_guard.check_command_line()
-    if 'all' not in settings.DISABLE.get():
+    if not profiles.everything_is_disabled():
         idle = ''.join(f' {setting.as_set()} has no effect.' for setting in status.turned_on_settings(PATCHES))
         _warn_once(f'{route.V5_REASON}{idle} To get the fixes, unset USE_SWIFT_V5 and use the `megatron` command.')
 

@@ -48,6 +48,7 @@ def write(output_dir: str, **sections: object) -> None:
             'kernels': kernels(),
             'patches': active_patches(),
             'off': {name: found.reason for name, found in status.off_patches(_installed_patches()).items()},
+            'enabled': sorted(settings.ENABLE.get()),
             'disabled': sorted(settings.DISABLE.get()),
             'settings': settings.values(),
         }

@@ -100,12 +100,20 @@ def _seconds(name: str, default: int, meaning: str, *, or_never: bool = False) -
     return Setting(name, str(default), accepts, parse, meaning)
 
 
+PROFILE = _choice(
+    'SWIFT_GUARD_PROFILE',
+    ('full', 'correctness', 'core'),
+    '`core` is the three core fixes. `correctness` adds the fixes of wrong results and crashes. `full` is every patch.',
+)
+ENABLE = Setting(
+    'SWIFT_GUARD_ENABLE', '', 'names of patches or groups, separated by commas', _names, 'Adds patches to the profile.'
+)
 DISABLE = Setting(
     'SWIFT_GUARD_DISABLE',
     '',
-    'patch names separated by commas, or `all`',
+    'names of patches or groups, separated by commas, or `all`',
     _names,
-    'Switches fixes off. The portable backend and the run record stay on.',
+    'Switches patches off. The portable backend and the run record stay on.',
 )
 DEVICE = _choice(
     'SWIFT_GUARD_DEVICE',
@@ -215,8 +223,8 @@ CONSOLE = _choice(
 
 
 def values() -> Json:
-    """As JSON. The patches that are off are told apart."""
-    return {setting.name: setting.get() for setting in ALL if setting is not DISABLE}
+    """Every setting as JSON, except the two lists of names, which a record keeps separately."""
+    return {setting.name: setting.get() for setting in ALL if setting not in (ENABLE, DISABLE)}
 
 
 def on_cpu() -> bool:

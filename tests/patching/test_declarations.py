@@ -199,6 +199,6 @@ def test_the_order_comes_from_the_declarations_alone():
 
 
 def test_two_patches_cannot_each_be_outside_the_other():
-    pair = [Patch(name, fault='', retire_when='', outside={other: 'why'}) for name, other in ('ab', 'ba')]
+    pair = [Patch(name, group='core', fault='', retire_when='', outside={other: 'why'}) for name, other in ('ab', 'ba')]
     with pytest.raises(ValueError, match='cycle'):
         innermost_first(pair)

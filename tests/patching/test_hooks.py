@@ -49,7 +49,9 @@ def load(tmp_path, monkeypatch):
 
 
 def new_patch(name):
-    return Patch(name, fault='It is wrong.', retire_when='It is right.', versions=Versions('pytest', '1', '99'))
+    return Patch(
+        name, group='core', fault='It is wrong.', retire_when='It is right.', versions=Versions('pytest', '1', '99')
+    )
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 
 from swift_guard import activation
-from swift_guard.patches import PATCHES, RETIRED, check_disabled_names
+from swift_guard.patches import PATCHES, RETIRED, check_chosen_names
 from swift_guard.patching import Patch
 
 OPT_IN = [patch for patch in PATCHES if patch.setting]
@@ -73,6 +73,6 @@ def test_a_setting_that_tunes_a_patch_that_is_off_gets_a_warning(monkeypatch, pa
 def test_a_retired_name_is_still_accepted(monkeypatch):
     monkeypatch.setenv('SWIFT_GUARD_DISABLE', 'old-fix')
     with pytest.raises(RuntimeError, match='is not a patch'):
-        check_disabled_names()
+        check_chosen_names()
     monkeypatch.setitem(RETIRED, 'old-fix', 'Upstream has fixed it.')
-    check_disabled_names()
+    check_chosen_names()

@@ -37,6 +37,7 @@ FLAGS = {
 }  # fmt: skip
 _FIXED = ('sync_ref_model',)
 SETTINGS = (
+    settings.PROFILE, settings.ENABLE,
     settings.DISABLE, settings.DEVICE, settings.KERNELS, settings.PROBE_TIMEOUT, settings.HEARTBEAT_TIMEOUT,
     settings.FILE_WAIT, settings.HANG_TIMEOUT, settings.GRACE, settings.LEFTOVERS, settings.RESUME, settings.MODE,
     settings.PLAN_DEVICE, settings.VERIFY_TIMEOUT, settings.LEAN_HEAD, settings.PRECOMPUTE_REFERENCE,

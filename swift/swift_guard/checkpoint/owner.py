@@ -104,6 +104,11 @@ def _keep_counting(descriptor: int, done: threading.Event) -> None:
         _sign(descriptor, beat)
 
 
+def is_held(folder: Path) -> bool:
+    """Whether this process has claimed the folder, so that no other job is writing to it."""
+    return folder in _held
+
+
 def release(folder: Path) -> None:
     if held := _held.pop(folder, None):
         with contextlib.suppress(OSError):

@@ -19,6 +19,11 @@ def main(argv: list[str] | None = None) -> int:
         command.add_argument('--json', dest='as_json', action='store_true', help='print JSON')
         if module in (why, report):
             command.add_argument('output_dir', type=Path, metavar='OUTPUT_DIR')
+        if module is patches:
+            command.add_argument(
+                'names', nargs='*', metavar='NAME', help='show only these patches or groups, in detail'
+            )
+            command.add_argument('--detail', action='store_true', help="show each patch's fault and effects")
         if module is why:
             command.add_argument('--full', '--all', action='store_true', help='show every stack and sample')
         if module is report:

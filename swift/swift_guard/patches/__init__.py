@@ -5,6 +5,7 @@ from importlib import import_module
 from swift_guard import settings
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch
+from swift_guard.patching.profiles import GROUPS
 
 # Listed, and not searched for, so that a missing file is an error.
 _NAMES = {
@@ -46,10 +47,12 @@ PATCHES = [patch for patches in AREAS.values() for patch in patches]
 RETIRED: dict[str, str] = {}
 
 
-def check_disabled_names() -> None:
-    names = [patch.name for patch in PATCHES]
-    for name in sorted(settings.DISABLE.get() - {'all', *names, *RETIRED}):
-        raise SwiftGuardError(
-            f'SWIFT_GUARD_DISABLE names {name!r}, which is not a patch.{settings.did_you_mean(name, names)} '
-            '`swift-guard patches` lists them.'
-        )
+def check_chosen_names() -> None:
+    """Refuse a word in SWIFT_GUARD_ENABLE or SWIFT_GUARD_DISABLE that is neither a patch nor a group."""
+    names = [*(patch.name for patch in PATCHES), *GROUPS]
+    for setting, also_accepted in ((settings.ENABLE, {*RETIRED}), (settings.DISABLE, {*RETIRED, 'all'})):
+        for name in sorted(setting.get() - {*names, *also_accepted}):
+            raise SwiftGuardError(
+                f'{setting.name} names {name!r}, which is not a patch.{settings.did_you_mean(name, names)} '
+                '`swift-guard patches` lists the patches and their groups.'
+            )

@@ -2,7 +2,6 @@
 
 import graphlib
 import json
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache, cached_property
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 
 from swift_guard import settings
 from swift_guard.log import warn_once
-from swift_guard.patching import compatibility, names, route, tested
+from swift_guard.patching import compatibility, names, profiles, route, tested
 from swift_guard.patching.names import Names, spelled_out
 from swift_guard.patching.versions import MS_SWIFT, Versions, installed_version
 from swift_guard.patching.wrapping import Wrap
@@ -197,8 +196,13 @@ def innermost_first(hook_sets: Iterable[Hooks]) -> list[Hooks]:
 class Patch(Hooks):
     """Hooks that fix one fault, and that a user can switch off by name."""
 
+    group: profiles.Group
     fault: str
     retire_when: str
+    # What an operator must know. docs/effects.md is generated from these three.
+    stops_job: str | None = None  # when it stops a job
+    deletes: str | None = None  # which files it deletes
+    changes_numbers: str | None = None  # which results it changes
     report: str | None = None
     versions: Versions = MS_SWIFT  # the releases that are known to have the fault
     # For a patch that changes numbers: the faulty functions. Their digests, not `versions`, decide where it applies.
@@ -218,19 +222,28 @@ class Patch(Hooks):
                 other.required_by.append(self)
 
     def named_in_disable(self) -> bool:
-        return settings.DISABLE.name in os.environ and not settings.DISABLE.get().isdisjoint({self.name, 'all'})
+        return profiles.disabled_by_user(self.name, self.group)
+
+    def requested(self) -> bool:
+        """Whether the user has asked for this patch, by its setting or through SWIFT_GUARD_ENABLE."""
+        wanted = self.turned_on() if self.setting else profiles.enabled_by_user(self.name, self.group)
+        return wanted and not self.named_in_disable()
 
     def kept_on_by(self) -> 'Patch | None':
-        """Return an opt-in patch that the user turned on, and that requires this one directly or through others."""
+        """Return a requested patch that requires this one, directly or through others.
+
+        Only a setting overrides SWIFT_GUARD_DISABLE. SWIFT_GUARD_ENABLE overrides the profile.
+        """
         for other in self.required_by:
-            if other.setting and other.turned_on() and not other.named_in_disable():
-                return other
-            if further := other.kept_on_by():
-                return further
+            keeper = other if other.requested() else other.kept_on_by()
+            if keeper and (keeper.setting or not self.named_in_disable()):
+                return keeper
         return None
 
     def switched_off(self) -> bool:
-        return self.named_in_disable() and not self.kept_on_by()
+        """Whether the profile or SWIFT_GUARD_DISABLE leaves this patch out."""
+        chosen = not self.named_in_disable() and (profiles.in_profile(self.group) or self.requested())
+        return not chosen and not self.kept_on_by()
 
     def unknown_functions(self) -> list[str]:
         """The functions of `fault_in` that differ from those in which the fault was shown."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from swift_guard import settings
-from swift_guard.patching import names, route, tested
+from swift_guard.patching import names, profiles, route, tested
 from swift_guard.patching.declarations import Hooks, Patch
 from swift_guard.patching.temporary import gc_paused
 from swift_guard.patching.versions import MS_SWIFT, TESTED, UNKNOWN, installed_version
@@ -52,11 +52,17 @@ def _without_fault(patch: Patch) -> Status:
     return Status(NOT_APPLICABLE, reason, expected=False)
 
 
+def _why_switched_off(patch: Patch) -> str:
+    if patch.named_in_disable():
+        return 'SWIFT_GUARD_DISABLE names it.'
+    return f'The profile `{settings.PROFILE.get()}` leaves it out.'
+
+
 def _obstacle(hooks: Hooks) -> Status | None:
     """Find why these hooks cannot run, following their requirements to the first cause."""
     if isinstance(hooks, Patch):
         if hooks.switched_off():
-            return Status(OFF, 'SWIFT_GUARD_DISABLE names it.')
+            return Status(OFF, _why_switched_off(hooks))
         if reason := hooks.out_of_scope():
             return Status(NOT_APPLICABLE, reason)
         if not hooks.has_fault():
@@ -106,7 +112,7 @@ def off_patches(patches: Iterable[Patch]) -> dict[str, Status]:
 
 def summary_of_off(patches: Iterable[Patch]) -> str:
     """Name every patch that is off, with the reason, on one line."""
-    if 'all' in settings.DISABLE.get():
+    if profiles.everything_is_disabled():
         return 'all (SWIFT_GUARD_DISABLE names them)'
     return _by_reason(off_patches(patches)) or 'none'
 
@@ -114,7 +120,7 @@ def summary_of_off(patches: Iterable[Patch]) -> str:
 @gc_paused()
 def caution(patches: list[Patch]) -> str | None:
     """Warn of fixes that the installed releases turn off, and of an ms-swift that was not tested."""
-    if 'all' in settings.DISABLE.get():
+    if profiles.everything_is_disabled():
         return None
     if reason := route.out_of_scope():
         return None if reason == route.V5_REASON else f'{reason} It runs without the fixes.'
@@ -144,6 +150,8 @@ def _idle_settings(patches: list[Patch]) -> list[str]:
         if set_by_user and not patch.is_on():
             cause = f'the patch {patch.name} is off. {of(patch).reason}'
             warnings += [f'{setting.as_set()} has no effect: {cause}' for setting in set_by_user]
+        elif patch.name in settings.ENABLE.get() and not patch.is_on():
+            warnings.append(f'SWIFT_GUARD_ENABLE names {patch.name}, but that patch is off. {of(patch).reason}')
     return warnings
 
 

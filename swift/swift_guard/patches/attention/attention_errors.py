@@ -5,6 +5,7 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import TRAINER, Original, T, Trainer
 
 PATCH = Patch(
+    group='core',
     fault='A native failure inside an attention kernel names neither the backend, its inputs nor a remedy.',
     report='https://github.com/modelscope/ms-swift/issues/9123',
     retire_when='Transformer Engine adds this context itself.',

@@ -16,10 +16,13 @@ from swift_guard.upstream import TRAINER, Arguments, Config, Original, Pipeline,
 _ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
 _CONFIG_MODULE = one_of('swift.megatron.model.utils', 'swift.megatron.model.model_config')
 PATCH = Patch(
+    group='core',
     fault='An attention kernel that crashes, hangs or returns wrong numbers on one node is found only in training, '
     'or never.',
     report='https://github.com/modelscope/ms-swift/issues/9123',
     retire_when='Transformer Engine tests a backend before it selects it.',
+    stops_job='No attention backend works on every node, or a pinned one fails its test.',
+    changes_numbers='If the requested backend fails its test, another backend runs, which rounds differently.',
     tuned_by=(settings.PROBE_TIMEOUT,),
     swaps={backends.UTILS: 'FlashAttentionUtils? get_attention_backend?', backends.DISPATCHER: '_attention_backends?'},
     needs={_CONFIG_MODULE: 'get_mcore_model_config'},

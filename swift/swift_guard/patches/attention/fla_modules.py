@@ -8,6 +8,7 @@ from swift_guard.patching.importer import synthetic_spec
 from swift_guard.patching.locating import find_real_spec
 
 PATCH = Patch(
+    group='crashes',
     fault='fla-core 0.6.1 moved three modules that Megatron and mcore-bridge import, so Qwen3.5 stops with '
     '"FLA is not installed".',
     retire_when='Megatron and mcore-bridge import the new names.',

@@ -6,10 +6,12 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import TRAINER, TRAINING_STARTS, Original, Trainer
 
 PATCH = Patch(
+    group='core',
     fault='When anything else, such as a plugin, registers the flash-attention operators again, Transformer Engine '
     'and Megatron keep calling the freed ones.',
     report='https://github.com/modelscope/ms-swift/issues/9123',
     retire_when='torch keeps a replaced operator alive, or refuses to replace it.',
+    stops_job='Another version of flash attention has replaced an operator that is in use.',
     needs={'torch._library.custom_ops': 'OPDEFS', 'torch._library.custom_ops:CustomOpDef': '_qualname _schema'},
 )
 

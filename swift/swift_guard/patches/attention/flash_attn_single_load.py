@@ -8,6 +8,7 @@ from swift_guard.patching import Patch
 from swift_guard.patching.importer import synthetic_spec
 
 PATCH = Patch(
+    group='core',
     fault="FlashAttention-3's interface runs twice under two names, which leaves Transformer Engine calling a freed "
     'operator: `ValueError: basic_string::_M_create`, a segfault, or no error at all.',
     report='https://github.com/modelscope/ms-swift/issues/9123',

@@ -5,6 +5,7 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Arguments, Original
 
 PATCH = Patch(
+    group='core',
     fault='`--attention_backend flash_2` and `flash_3` raise `AttributeError` on Transformer Engine up to 2.14.',
     retire_when='ms-swift stops reading `v4_is_installed` where it does not exist.',
     versions=Versions('ms-swift', '4.3'),  # earlier releases do not have these values

@@ -18,9 +18,11 @@ from swift_guard.patching import Patch, imported
 from swift_guard.upstream import TRAINER, Arguments, Batch, Original, PackedSeqParams, T, Tensor, Trainer, later_flag
 
 PATCH = Patch(
+    group='core',
     fault='Nothing checks the boundaries of packed sequences, and finding them on the device costs three syncs '
     'a micro-batch.',
     retire_when='ms-swift builds and checks them on the host.',
+    stops_job='A packed batch has invalid sequence boundaries.',
 )
 _PREPARES_A_BATCH = PATCH.first_of()
 _FINDS_BOUNDARIES = PATCH.first_of()

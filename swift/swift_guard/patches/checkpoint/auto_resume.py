@@ -12,9 +12,12 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import Arguments, Dataset, Json, Original, T, swift
 
 PATCH = Patch(
+    group='supervision',
     fault='Starting the same command again begins at step 0.',
     report='https://github.com/modelscope/ms-swift/issues/9438',
     retire_when='ms-swift can continue from its own newest checkpoint.',
+    stops_job='The checkpoints belong to a different job, or all of them are damaged.',
+    changes_numbers='The job continues from its newest checkpoint.',
     setting=(settings.RESUME, 'auto'),
     requires={
         resume_position.PATCH: 'it restores the step, the schedule and the place in a stream',

@@ -5,9 +5,11 @@ from swift_guard.patching import Overlay, Patch, swapped
 from swift_guard.upstream import TRAINER, Json, Original, Tensor, Trainer, swift
 
 PATCH = Patch(
+    group='results',
     fault='The best metric is shared in a float64 all-reduce, whose result MindSpeed discards, so rank 0 can delete '
     'the best checkpoint. `--metric_for_best_model eval_loss`, as the log spells it, chooses none.',
     retire_when='ms-swift shares it in a dtype that HCCL has.',
+    changes_numbers='Which checkpoint counts as the best.',
     swaps={'swift.megatron.trainers.base': 'torch get_current_device'},
 )
 

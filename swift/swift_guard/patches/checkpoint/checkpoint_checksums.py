@@ -9,8 +9,10 @@ from swift_guard.supervise import rank_monitor
 from swift_guard.upstream import TRAINER, Arguments, Original, T, Trainer
 
 PATCH = Patch(
+    group='supervision',
     fault='A checkpoint that was damaged on its disk is resumed in silence, or crashes every restart.',
     retire_when='Megatron checks what it loads.',
+    stops_job='The job would resume from a checkpoint whose files have changed.',
     requires={whole_checkpoints.PATCH: 'the checksums go into its mark'},
 )
 resume.checks.append(lambda path: checksums.damage(path, completion.saved_form(path)) if PATCH.enabled() else None)

@@ -5,9 +5,11 @@ from swift_guard.patching import Overlay, Patch, swapped
 from swift_guard.upstream import PIPELINE, Original, Pipeline, Trainer, swift
 
 PATCH = Patch(
+    group='crashes',
     fault='With `--create_checkpoint_symlink true`, a run ends in an error if the links `last` and `best` exist, or if '
     'it has no checkpoint for one of them.',
     retire_when='ms-swift replaces these links, and skips one that it has no target for.',
+    deletes='The links `last` and `best`, to replace them.',
     swaps={'swift.pipelines.train.sft': 'os'},
 )
 

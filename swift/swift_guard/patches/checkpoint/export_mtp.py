@@ -5,9 +5,11 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import Arguments, Original
 
 PATCH = Patch(
+    group='results',
     fault='`megatron export` drops trained MTP weights unless `--mtp_num_layers` is given again.',
     report='https://github.com/modelscope/ms-swift/issues/9504',
     retire_when='ms-swift restores the MTP flags from args.json.',
+    changes_numbers='An export keeps the trained MTP weights.',
 )
 
 

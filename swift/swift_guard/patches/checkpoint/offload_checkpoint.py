@@ -5,10 +5,12 @@ from swift_guard.upstream import TRAINER, Optimizer, Original, Tensor, Tensors, 
 _DISTRIBUTED = 'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer'
 _HYBRID = 'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer'
 PATCH = Patch(
+    group='results',
     fault='With `--optimizer_cpu_offload`, the first step overwrites weights loaded from `--mcore_model` or '
     '`--mcore_adapter` with older copies, and a resume crashes, unless the optimizer is precision-aware.',
     report='https://github.com/NVIDIA/Megatron-LM/pull/5071',
     retire_when="megatron-core refreshes the offloading optimizer's copies whenever weights are loaded.",
+    changes_numbers='With offload, loaded weights survive the first step.',
     versions=Versions('megatron-core', '0.15', '0.21'),
     fault_in={_DISTRIBUTED: '_copy_model_params_to_main_params', _HYBRID: '_update_fp32_params_by_new_state'},
     swaps={_DISTRIBUTED: 'optimizer', 'megatron.core.optimizer.cpu_offloading:HybridDeviceOptimizer': 'state?'},

@@ -10,9 +10,11 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import TRAINER, Arguments, Dataset, Original, Trainer
 
 PATCH = Patch(
+    group='supervision',
     fault='An output folder that is too small is found out at the first save, hours into the job, and one that a node '
     'cannot write to ends in a bare traceback.',
     retire_when='ms-swift checks the folder before it trains.',
+    stops_job='The output folder is read-only, or too small for one checkpoint.',
 )
 
 

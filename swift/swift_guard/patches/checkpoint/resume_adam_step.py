@@ -3,10 +3,12 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import TRAINER, Optimizer, Original, Tensor, Tensors, Trainer
 
 PATCH = Patch(
+    group='results',
     fault="After a resume with `--optimizer_cpu_offload`, Adam's step count restarts on the host and stands still on "
     'the device, so the updates have the wrong size.',
     report='https://github.com/NovaSky-AI/SkyRL/pull/1403',
     retire_when='megatron-core restores the count on both.',
+    changes_numbers='With offload, the size of the updates after a resume.',
     versions=Versions('megatron-core', '0.15', '0.21'),
     fault_in={'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': '_set_main_param_and_optimizer_states'},
     needs={'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': 'model_param_group_index_map'},

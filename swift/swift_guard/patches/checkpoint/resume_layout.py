@@ -4,11 +4,13 @@ from swift_guard.patching import Overlay, Patch, swapped
 from swift_guard.upstream import Arguments, Json, Model, Optimizer, Original
 
 PATCH = Patch(
+    group='results',
     fault='A resume under another layout or optimizer, or from a checkpoint without optimizer state, fails deep in the '
     "loader or silently ruins the model: layers get each other's state, or, once `--use_precision_aware_optimizer` is "
     'dropped, 16-bit remainders for weights.',
     report='https://github.com/modelscope/ms-swift/issues/7994',
     retire_when='ms-swift compares all layout flags before it loads.',
+    stops_job='The saved optimizer state does not match the parallel layout or the optimizer.',
     swaps={'swift.megatron.utils.megatron_lm_utils': 'dist_checkpointing'},
     needs={'megatron.core.dist_checkpointing': 'load_common_state_dict'},
 )

@@ -7,10 +7,12 @@ from swift_guard.upstream import TRAINER, Original, Trainer
 
 _SAMPLER = 'swift.megatron.trainers.batch_sampler:MegatronPretrainingRandomSampler'
 PATCH = Patch(
+    group='results',
     fault='A resume starts a stream from its beginning. Without optimizer state it starts the schedule again too, and '
     'from an adapter on an mcore model, the whole run. At the end of an epoch it skips the rows that were left over.',
     report='https://github.com/modelscope/ms-swift/issues/4505',
     retire_when='ms-swift restores the step, the schedule and the place in a stream from every checkpoint.',
+    changes_numbers='The step, the learning rate and the position in the data after a resume.',
     fault_in={TRAINER: '_load_checkpoint _prepare_dataloader', _SAMPLER: '__iter__'},
     needs={TRAINER: '_load_iteration'},
 )

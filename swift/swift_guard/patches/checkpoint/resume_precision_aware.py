@@ -2,6 +2,7 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Optimizer, Original, Tensor, Tensors
 
 PATCH = Patch(
+    group='crashes',
     fault='A resume with `--use_precision_aware_optimizer` crashes, as a padding flag is taken for optimizer state.',
     retire_when='megatron-core 0.17 is the oldest supported.',
     versions=Versions('megatron-core', '0.15', '0.17'),

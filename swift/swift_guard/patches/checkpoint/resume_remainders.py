@@ -2,6 +2,7 @@ from swift_guard.patching import MEGATRON_CORE, Patch
 from swift_guard.upstream import Optimizer, Original, Tensor, Tensors, torch
 
 PATCH = Patch(
+    group='crashes',
     fault='A checkpoint of the precision-aware optimizer that was saved with `--dist_ckpt_optim_fully_reshardable` '
     "cannot be resumed: Megatron stores the master weights' 16-bit remainders as floats, and Adam refuses them.",
     retire_when='megatron-core restores them as integers.',

@@ -7,9 +7,11 @@ from swift_guard.upstream import Arguments, Json, Original, T, mpu, swift, torch
 
 _MODULE = 'swift.megatron.utils.megatron_lm_utils'
 PATCH = Patch(
+    group='results',
     fault="A checkpoint keeps only the first data-parallel rank's random state, though batches of different lengths "
     'move the states apart. After a resume the other ranks draw other dropout masks than they would have.',
     retire_when="ms-swift saves every rank's random state.",
+    changes_numbers='The dropout masks after a resume.',
     fault_in={_MODULE: '_get_rng_state'},
     swaps={_MODULE: 'dist_checkpointing'},
 )

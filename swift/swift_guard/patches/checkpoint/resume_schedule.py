@@ -10,11 +10,13 @@ from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import TRAINER, Original, Trainer
 
 PATCH = Patch(
+    group='results',
     fault="On a resume the checkpoint's schedule and optimizer settings replace the command's. A finished run that is "
     'given more steps trains at rate 0, and `--vit_lr` and `--lr` become one rate. On megatron-core 0.19, another '
     '`--lr` cannot be loaded.',
     requires={given_flags.HOOKS: 'it notes which flags the command names'},
     retire_when="ms-swift lets the command's flags win.",
+    changes_numbers="After a resume, the command's schedule replaces the checkpoint's.",
     fault_in={'swift.megatron.utils.megatron_lm_utils': 'get_optimizer_param_scheduler'},
     swaps={
         'megatron.core.optimizer.optimizer': 'param_group_identifier_keys',

@@ -5,6 +5,7 @@ from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import Arguments, Model, Original, T
 
 PATCH = Patch(
+    group='crashes',
     fault='A LoRA run with virtual pipeline stages cannot load its own checkpoint: "Missing key(s) in state_dict".',
     retire_when='ms-swift loads several model chunks as leniently as it loads one.',
     swaps={'megatron.core.distributed.data_parallel_base:_BaseDataParallel': 'load_state_dict'},

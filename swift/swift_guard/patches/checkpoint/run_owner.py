@@ -7,8 +7,10 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import Arguments, Original, Pipeline, T
 
 PATCH = Patch(
+    group='supervision',
     fault="Two copies of a job in one folder overwrite and delete each other's checkpoints.",
     retire_when='ms-swift locks its output folder.',
+    stops_job='Another running job uses the same output folder.',
     outside={
         'auto-resume': 'a second copy is refused before it touches a checkpoint',
         'watchdog': "a refused copy writes no report into the owner's folder",

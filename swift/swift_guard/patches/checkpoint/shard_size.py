@@ -4,8 +4,10 @@ from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import TRAINER, Dataset, Original, Trainer, later_flag
 
 PATCH = Patch(
+    group='convenience',
     fault="Training's saves ignore `--max_shard_size`.",
     retire_when='ms-swift passes it on.',
+    stops_job='`--max_shard_size` cannot be read.',
     swaps={'mcore_bridge.bridge.gpt_bridge:GPTBridge': 'save_weights'},
     needs={TRAINER: 'bridge'},
 )

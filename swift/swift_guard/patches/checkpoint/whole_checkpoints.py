@@ -11,10 +11,14 @@ from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import TRAINER, Arguments, Dataset, Json, Original, Trainer
 
 PATCH = Patch(
+    group='results',
     fault='A checkpoint whose save was cut off looks finished. It can be loaded, and rotation deletes whole ones, '
     'or after a resume the best one, in its favour.',
     report='https://github.com/modelscope/ms-swift/issues/9188',
     retire_when='ms-swift marks a checkpoint as complete, and heeds the mark.',
+    stops_job='The job would load a checkpoint whose save did not finish.',
+    deletes='Checkpoints whose save did not finish, if `run-owner` is on. It also chooses which '
+    'checkpoints `--save_total_limit` deletes.',
     swaps={'swift.megatron.trainers.base': 'update_last_checkpoint_symlink'},
     outside={
         'reference-model': 'a folder is marked as unfinished before anything is written to it',
@@ -69,7 +73,7 @@ def _counts(folder: Path) -> bool:
 def clear_debris_first(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
     """Before the free space is counted."""
     output_dir = Path(self.args.output_dir)
-    if is_rank_zero() and not owner.someone_else_owns(output_dir):
+    if owner.is_held(output_dir):  # otherwise an unfinished checkpoint may be another job's save in progress
         for folder in output_dir.glob('checkpoint-*[0-9]'):
             if completion.is_debris(folder) and folder not in _begun:
                 logger.info(f'Deleting {folder}: its save did not finish.')

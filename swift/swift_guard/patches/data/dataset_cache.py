@@ -10,10 +10,13 @@ from swift_guard.patching import Overlay, Patch, swapped
 from swift_guard.upstream import PIPELINE, BaseFileLock, Original, Pipeline, T, datasets
 
 PATCH = Patch(
+    group='core',
     fault='The dataset cache needs a flock that works across nodes, keeps the debris of killed runs for ever, '
     'and reports a full or read-only disk obscurely.',
     report='https://github.com/modelscope/ms-swift/issues/8269',
     retire_when='`datasets` builds its cache without locks and cleans up after a kill.',
+    stops_job='The cache is on a full or read-only disk.',
+    deletes='Temporary files and locks that a killed job has left in the dataset cache.',
     swaps={'filelock:BaseFileLock': '__enter__ __exit__', 'datasets.arrow_dataset': 'tempfile'},
     needs={'filelock': 'FileLock', 'swift.dataset.dataset_syntax:DatasetSyntax': 'parse'},
 )

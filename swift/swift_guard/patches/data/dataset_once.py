@@ -13,10 +13,12 @@ from swift_guard.upstream import PIPELINE, Dataset, Original, Pipeline, T, dist,
 
 _RAY_HELPER = one_of('swift.ray_utils:RayHelper', 'swift.ray:RayHelper')
 PATCH = Patch(
+    group='core',
     fault="Every rank takes the dataset cache's locks, which fails with `FileExistsError` on some shared file systems. "
     'When the preparing rank dies the others wait for days, and nodes with different data train on.',
     report='https://github.com/modelscope/ms-swift/issues/8234',
     retire_when='ms-swift prepares datasets on one rank and hands them over.',
+    stops_job='A rank fails or falls silent during dataset preparation, or the nodes hold different data.',
     tuned_by=(settings.FILE_WAIT,),
     swaps={
         PIPELINE: '_post_process_datasets _show_dataset',

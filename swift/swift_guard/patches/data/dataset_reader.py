@@ -12,9 +12,12 @@ from swift_guard.upstream import PIPELINE, Dataset, Original, Pipeline, T
 
 _LOADER = 'swift.dataset.loader:DatasetLoader'
 PATCH = Patch(
+    group='results',
     fault='Local dataset files are misread in silence (mojibake, "007" as 7.0, an answer column ignored for a stray '
     'space, an answer with `"weight": 0` trained), or refused with an error that names neither the cause nor the line.',
     retire_when='ms-swift reads local files as they are written.',
+    stops_job='A dataset file is malformed or has no usable row. With `--strict true`, any row is refused.',
+    changes_numbers='Misread rows are read correctly, and unusable rows are dropped.',
     tuned_by=(settings.ENCODING,),
     fault_in={_LOADER: '_load_dataset_path'},
     libraries=(Versions('chardet', '7.8'), Versions('xopen', '2.1')),

@@ -8,6 +8,7 @@ from swift_guard.upstream import Arguments, Json, Original
 _MODULE = 'swift.arguments.base_args.data_args'
 _FLAG = 'load_from_cache_file'
 PATCH = Patch(
+    group='speed',
     fault='Each launch reads and tokenises the same data again, unless it is told to trust a cache that can be stale.',
     retire_when='ms-swift keys its cache by content, and uses it by default.',
     swaps={f'{_MODULE}:DataArguments': f'{_FLAG} __post_init__'},

@@ -8,9 +8,11 @@ from swift_guard.upstream import Original, Row, Template
 
 _TEMPLATE = 'swift.template.base:Template'
 PATCH = Patch(
+    group='results',
     fault="A message's `reasoning_content` vanishes, and so does its `loss_scale` under the default `--loss_scale`. "
     'A last answer with `"loss": false` still trains its end token.',
     retire_when="ms-swift's templates honour these keys, or say that they do not.",
+    changes_numbers='Reasoning text is trained, and a masked last response is not.',
     fault_in={_TEMPLATE: '_swift_encode'},
     needs={
         _TEMPLATE: 'is_training template_backend template_meta is_binary_loss_scale loss_scale',

@@ -11,9 +11,12 @@ from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import PIPELINE, Arguments, Dataset, Original, Pipeline, T, swift
 
 PATCH = Patch(
+    group='speed',
     fault='Every row is tokenised for its length and again at each fetch. Rows that fail are dropped with no line '
     'number, and rows with nothing to learn are trained on.',
     retire_when='ms-swift keeps the tokens, and lists what it drops.',
+    stops_job='No training row is usable. With `--strict true`, any row is refused.',
+    changes_numbers='Rows without a supervised token are dropped.',
     tuned_by=(settings.STORE_TOKENS,),
     fault_in={PIPELINE: '_encode_dataset'},
     swaps={

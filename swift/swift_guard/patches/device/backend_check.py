@@ -6,8 +6,10 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import Arguments, Original, later_flag
 
 PATCH = Patch(
+    group='convenience',
     fault='Without an accelerator or Transformer Engine, Megatron dies deep in an import and names no remedy.',
     retire_when='ms-swift runs Megatron without Transformer Engine.',
+    stops_job='No accelerator or no Transformer Engine is found.',
 )
 
 NO_ACCELERATOR = (

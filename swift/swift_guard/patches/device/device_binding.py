@@ -7,10 +7,12 @@ from swift_guard.patching import Overlay, Patch, swapped
 from swift_guard.upstream import Arguments, Original, mcore
 
 PATCH = Patch(
+    group='core',
     fault='A rank binds its device only after imports and plugins, and its checkpoint readers never do: '
     '"Could not compute stream ID on device -1", or stray memory on device 0.',
     report='https://github.com/Ascend/pytorch/issues/20',
     retire_when='ms-swift binds first, and in every thread and child process.',
+    stops_job='A local rank has no device.',
     swaps={'swift.megatron.init': 'concurrent', 'megatron.core.dist_checkpointing.strategies.async_utils': 'torch?'},
 )
 

@@ -29,6 +29,7 @@ TEACHER_LOADERS = (
     'swift.megatron.trainers.gkd_trainer:MegatronGKDTrainer.prepare_model',
 )
 PATCH = Patch(
+    group='core',
     fault="The Megatron trainers place tensors with `'cuda'` or a bare index, which on an NPU works only as far as "
     '`transfer_to_npu` rewrites it.',
     report='https://github.com/modelscope/ms-swift/issues/8459',

@@ -3,6 +3,7 @@ from swift_guard.patching.importer import installed_finder
 from swift_guard.upstream import Original
 
 PATCH = Patch(
+    group='core',
     fault='MindSpeed removes and reapplies its patches when a job starts, which drops any fix around a function '
     'that it replaces.',
     retire_when='No other patch wraps megatron-core.',

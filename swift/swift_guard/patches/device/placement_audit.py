@@ -7,9 +7,11 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import TRAINING_STARTS, Original, Trainer, later_flag
 
 PATCH = Patch(
+    group='core',
     fault='A tensor on the wrong device fails in the first step as "found at least two devices", with no name or rank.',
     report='https://github.com/modelscope/ms-swift/issues/8459',
     retire_when='ms-swift checks placement before training.',
+    stops_job='A weight or buffer is on the wrong device before step 1.',
 )
 
 MAX_LISTED = 10

@@ -9,10 +9,13 @@ from swift_guard.upstream import Arguments, Original, PackedSeqParams, T, Tensor
 
 _DPO = 'swift.megatron.trainers.dpo_trainer'
 PATCH = Patch(
+    group='results',
     fault='DPO trains with the sigmoid loss whatever `--loss_type` says, and takes a mistyped `--f_divergence_type` '
     'for the default. KTO dies in its first step on a type that it does not know.',
     report='https://github.com/modelscope/ms-swift/pull/10167',
     retire_when="ms-swift's Megatron DPO passes the type on, with what each type needs.",
+    stops_job='`--loss_type` or `--f_divergence_type` is unknown.',
+    changes_numbers='DPO trains with the `--loss_type` that was given.',
     fault_in={f'{_DPO}:MegatronDPOTrainer': 'loss_func', 'swift.rlhf_trainers.dpo_trainer:DPOTrainer': 'dpo_loss'},
     needs={_DPO: 'DummyDPOTrainer', 'swift.megatron.trainers.kto_trainer': 'MegatronKTOTrainer DummyKTOTrainer'},
     outside={'dpo-syncs': 'tokens are counted by the boundaries on the device'},

@@ -8,6 +8,7 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import TRAINER, Arguments, Config, Original, Trainer
 
 PATCH = Patch(
+    group='convenience',
     fault='A DPO or KTO run whose reference differs from its policy by mistake trains on without a word.',
     retire_when='ms-swift checks its first loss.',
     outside=dict.fromkeys(('balance', 'dpo-syncs'), "the step's metrics are whole only after these"),

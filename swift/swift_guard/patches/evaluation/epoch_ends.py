@@ -5,9 +5,11 @@ from swift_guard.upstream import Arguments, Dataset, Original, mpu
 
 _ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
 PATCH = Patch(
+    group='results',
     fault='`--save_strategy epoch` rounds an epoch down to whole steps once, so saves and evaluations drift from the '
     "epochs' ends by up to a step with each epoch.",
     retire_when='ms-swift counts epochs in rows.',
+    changes_numbers='The steps at which `--save_strategy epoch` saves and evaluates.',
     fault_in={_ARGUMENTS: 'init_iters'},
     swaps={_ARGUMENTS: 'save_steps eval_steps'},
 )

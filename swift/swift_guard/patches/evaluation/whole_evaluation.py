@@ -9,9 +9,11 @@ from swift_guard.upstream import TRAINER, Arguments, Dataset, Model, Original, T
 
 _ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
 PATCH = Patch(
+    group='results',
     fault='An evaluation scores whole global batches from wherever the last one stopped, so each sees other rows, some '
     'twice and some never, and a small validation set is skipped. The best checkpoint is chosen from these losses.',
     retire_when='ms-swift scores each validation row once.',
+    changes_numbers='The evaluation loss, and so the choice of the best checkpoint.',
     fault_in={
         TRAINER: 'evaluate',
         _ARGUMENTS: 'init_iters',

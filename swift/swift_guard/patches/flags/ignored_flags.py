@@ -9,6 +9,7 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import TRAINER, Arguments, Model, Original, T, Trainer, later_flag, mpu
 
 PATCH = Patch(
+    group='convenience',
     fault='Many flags are accepted and then ignored, always or in some jobs. This fix names each one that a command '
     'sets. [Flags](flags.md) lists them.',
     requires={given_flags.HOOKS: 'it notes which flags the command names'},

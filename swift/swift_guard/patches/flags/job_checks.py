@@ -7,10 +7,12 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import PIPELINE, Arguments, Config, Dataset, Original, Pipeline, T, mpu
 
 PATCH = Patch(
+    group='convenience',
     fault='A job with no steps, too few rows, too long a warm-up or a stage of MTP alone ends in an error that names '
     'no flag. Offload without the distributed optimizer crashes in half precision, once the model is loaded.',
     report='https://github.com/modelscope/ms-swift/issues/8052',
     retire_when='ms-swift checks these at the start.',
+    stops_job='The job has no steps, too few rows, or flags that would crash it later.',
 )
 
 

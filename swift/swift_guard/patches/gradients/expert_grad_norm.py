@@ -3,9 +3,11 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Arguments, Model, Original, T
 
 PATCH = Patch(
+    group='results',
     fault="Under tensor parallelism the gradient norm counts only the first rank's experts, so clipping is too weak. "
     'Transformer Engine from 2.13 on and MindSpeed do not mark their weights as split, and none marks the biases.',
     retire_when='megatron-core 0.19 is the oldest supported.',
+    changes_numbers='The gradient norm, and so clipping, of a MoE model under tensor parallelism.',
     versions=Versions('megatron-core', '0.15', '0.19'),
     fault_in={'megatron.core.tensor_parallel.layers': 'param_is_not_tensor_parallel_duplicate'},
 )

@@ -3,9 +3,11 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Arguments, Config, Model, Original, ProcessGroup, T, dist, later_flag, mpu
 
 PATCH = Patch(
+    group='results',
     fault="Without expert parallelism, and with an expert tensor-parallel size unlike the model's (as by default under "
     "TP), the experts' gradients are summed over the wrong ranks. Each copy of an expert learns from part of the data.",
     retire_when='megatron-core 0.19 is the oldest supported.',
+    changes_numbers="The experts' gradients under tensor parallelism.",
     versions=Versions('megatron-core', '0.15', '0.19'),
     fault_in={'megatron.core.extensions.transformer_engine:TEGroupedLinear': '__init__'},
     outside={'expert-grad-norm': 'it reads the marks that are set here'},

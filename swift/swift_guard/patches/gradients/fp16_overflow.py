@@ -7,9 +7,11 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import TRAINER, Arguments, Model, Original, Trainer
 
 PATCH = Patch(
+    group='crashes',
     fault='In fp16, which an fp32 checkpoint gets by default, the first overflow of the loss scale ends the job as a '
     'NaN, though the scale is meant to back off.',
     retire_when='ms-swift leaves overflows to the loss scaler.',
+    stops_job='The gradient is not finite in 50 steps in a row.',
     needs={'megatron.core.distributed:DistributedDataParallelConfig': 'check_for_nan_in_grad'},
 )
 MAX_SKIPPED_STEPS = 50  # the scale starts at 2^32 and is halved in each, so by then it is 1

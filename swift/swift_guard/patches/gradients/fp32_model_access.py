@@ -2,6 +2,7 @@ from swift_guard.patching import Overlay, Patch, Versions
 from swift_guard.upstream import TRAINER, Model, Original, T, Trainer
 
 PATCH = Patch(
+    group='crashes',
     fault='In fp32, and with FSDP, the trainers crash with "has no attribute", as they expect exactly two wrappers.',
     retire_when='ms-swift 4.6.0 is the oldest supported.',
     versions=Versions('ms-swift', '4.0', '4.6'),

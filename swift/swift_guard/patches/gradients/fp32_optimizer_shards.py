@@ -4,6 +4,7 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Config, Json, Original, Tensor
 
 PATCH = Patch(
+    group='crashes',
     fault="In fp32 the distributed optimizer's shards are tracked by autograd, so offload and resume both crash.",
     retire_when='megatron-core detaches its fp32 shards, as it does its half-precision ones.',
     versions=Versions('megatron-core', '0.15', '0.20'),

@@ -7,9 +7,11 @@ from swift_guard.upstream import Config, Original
 
 _BUFFER = 'megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer:DataParallelBuffer'
 PATCH = Patch(
+    group='results',
     fault='Under `--use_megatron_fsdp`, weights that only one rank holds get wrong gradients, as each micro-batch is '
     'added in the buffer that holds the sum. That is every weight with DP 1, and the experts when EP spans all ranks.',
     retire_when='Megatron-FSDP keeps the two apart in a group of one rank.',
+    changes_numbers='Under FSDP, the gradients of weights that only one rank holds.',
     versions=Versions('megatron-core', '0.16', '0.20'),
     fault_in={_BUFFER: '__init__'},
 )

@@ -3,9 +3,11 @@ from swift_guard.upstream import Arguments, Model, Original, T
 
 _MODULE = 'mcore_bridge.model.modules.gated_delta_net'
 PATCH = Patch(
+    group='results',
     fault="Under tensor parallelism, Qwen3.5's linear attention gets wrong gradients: with sequence parallelism its "
     "input norm's and LoRA's are multiplied by the TP size, and without it the output norm's misses most heads.",
     retire_when='mcore-bridge marks these parameters by how it runs their layers.',
+    changes_numbers="The gradients of Qwen3.5's linear attention under tensor parallelism.",
     versions=MCORE_BRIDGE,
     fault_in={f'{_MODULE}:GatedDeltaNet': 'forward'},
     needs={_MODULE: 'GatedDeltaNet _force_sequence_parallel_off?'},

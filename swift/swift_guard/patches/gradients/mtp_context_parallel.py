@@ -5,9 +5,11 @@ from swift_guard.patching import Overlay, Patch, Versions, swapped
 from swift_guard.upstream import Model, Original, T, Tensor
 
 PATCH = Patch(
+    group='results',
     fault="Under context parallelism MTP depends on where a sequence is cut: its loss is weighed by each shard's own "
     'tokens, and the tokens at a cut get the wrong position and no gradient.',
     retire_when='mcore-bridge counts tokens, and shifts positions and embeddings, across the shards.',
+    changes_numbers='The MTP loss and its gradients under context parallelism.',
     versions=Versions('mcore-bridge', '1.0', '1.8'),  # `mtp-refusal` covers the later ones
     fault_in={
         'mcore_bridge.model.gpt_model:GPTModel': '_postprocess',

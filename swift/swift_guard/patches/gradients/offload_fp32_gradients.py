@@ -3,9 +3,11 @@ from swift_guard.upstream import Optimizer, Original
 
 _OPTIMIZER = 'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer'
 PATCH = Patch(
+    group='results',
     fault='With `--use_precision_aware_optimizer` and an `--optimizer_offload_fraction` below 1, fp32 weights that '
     'stay on the device are never updated.',
     retire_when="Megatron's offloading optimizer passes their gradients on.",
+    changes_numbers='With partial offload, fp32 weights on the device are updated.',
     versions=Versions('megatron-core', '0.15', '0.21'),
     fault_in={_OPTIMIZER: '_set_sub_optimizer_grads'},
 )

@@ -2,9 +2,11 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Arguments, Model, Original, T
 
 PATCH = Patch(
+    group='results',
     fault="Under tensor parallelism the gradient norm counts replicated matrices, such as half of LoRA's or a "
     "classifier's head, once for each rank, so clipping is too strong.",
     retire_when='megatron-core 0.17 is the oldest supported.',
+    changes_numbers='The gradient norm, and so clipping, under tensor parallelism.',
     versions=Versions('megatron-core', '0.15', '0.17'),
     fault_in={'megatron.core.extensions.transformer_engine:TELinear': '__init__'},
     needs={

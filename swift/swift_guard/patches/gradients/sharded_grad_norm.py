@@ -2,9 +2,11 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Arguments, Model, Original, T
 
 PATCH = Patch(
+    group='results',
     fault="Under tensor parallelism the gradient norm counts only the first rank's part of the embedding and the "
     'output layer, so clipping is too weak.',
     retire_when='megatron-core 0.18 is the oldest supported.',
+    changes_numbers='The gradient norm, and so clipping, under tensor parallelism.',
     versions=Versions('megatron-core', '0.15', '0.18'),
     fault_in={'megatron.core.tensor_parallel.layers:VocabParallelEmbedding': '__init__'},
     needs={'megatron.core.tensor_parallel': 'VocabParallelEmbedding ColumnParallelLinear RowParallelLinear'},

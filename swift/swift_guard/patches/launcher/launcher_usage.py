@@ -7,10 +7,12 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import Original, swift
 
 PATCH = Patch(
+    group='convenience',
     fault='`megatron`, `megatron --help` and a mistyped command end in a traceback, and a mistyped flag is found only '
     'after every rank has started.',
     report='https://github.com/modelscope/ms-swift/issues/5737',
     retire_when="ms-swift's launcher parses its command line.",
+    stops_job='The command or a flag is unknown.',
     needs={'swift.cli.main': 'parse_yaml_args'},
 )
 _HELP = ('-h', '--help')

@@ -4,6 +4,7 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import Original
 
 PATCH = Patch(
+    group='convenience',
     fault='Hundreds of lines come before the first loss, and warnings drown in them.',
     retire_when='ms-swift has a quiet console.',
     setting=(settings.CONSOLE, 'quiet'),

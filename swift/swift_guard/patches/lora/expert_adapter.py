@@ -7,10 +7,12 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import Arguments, Model, Original, torch
 
 PATCH = Patch(
+    group='results',
     fault="PEFT skips an adapter's experts where transformers stores them fused, as for Qwen3.5-MoE. `swift export "
     '--merge_lora` and `swift infer` then use the untrained experts.',
     report='https://github.com/modelscope/ms-swift/issues/9030',
     retire_when="PEFT reads each expert's LoRA for these models.",
+    changes_numbers="A merged export has the experts' LoRA.",
 )
 _EXPERT = re.compile(r'base_model\.model\.(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.lora_A\.weight')
 

@@ -7,10 +7,12 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import TRAINER, Model, Original, Trainer
 
 PATCH = Patch(
+    group='results',
     fault="Megatron's LoRA layers ignore `--lora_dropout` and `--use_rslora`, yet the saved adapter claims both, so "
     'PEFT loads an rsLoRA adapter at another strength than it was trained with. This fix warns, and applies them '
     'with `SWIFT_GUARD_LORA_FLAGS=apply`.',
     retire_when="mcore-bridge reads them from PEFT's config.",
+    changes_numbers='With `SWIFT_GUARD_LORA_FLAGS=apply`, LoRA gets its dropout and its rsLoRA scale.',
     tuned_by=(settings.LORA_FLAGS,),
     versions=Versions('mcore-bridge', '1.0', '1.8'),
     fault_in={'mcore_bridge.tuners.lora:LoraParallelLinear': '__init__'},

@@ -5,9 +5,11 @@ from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import TRAINER, Model, Original, Trainer, torch
 
 PATCH = Patch(
+    group='results',
     fault='To save a merged copy, LoRA is added to the weights in training and subtracted again, which rounds them at '
     "each save. The copy lacks a vision tower's LoRA.",
     retire_when='ms-swift merges every LoRA layer, and into a copy.',
+    changes_numbers="Saving no longer rounds the base weights, and the merged copy has the vision tower's LoRA.",
     fault_in={TRAINER: 'merge_lora_adapters unmerge_lora_adapters'},
     swaps={
         TRAINER: 'merge_lora_adapters unmerge_lora_adapters',

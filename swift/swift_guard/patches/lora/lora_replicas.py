@@ -2,6 +2,7 @@ from swift_guard.patching import MCORE_BRIDGE, Patch
 from swift_guard.upstream import Model, Original, T, mpu
 
 PATCH = Patch(
+    group='crashes',
     fault='On an NPU whose MindSpeed is older than 0.15, or is a clone that pip does not know, a LoRA job with tensor '
     'parallelism crashes in its first save: "Invalid access pattern". Every rank claims the replicated matrices.',
     retire_when='mcore-bridge names the tensor-parallel group when it saves a plain layer.',

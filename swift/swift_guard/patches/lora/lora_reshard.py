@@ -19,9 +19,12 @@ from swift_guard.upstream import (
 
 _MODULE = 'swift.megatron.utils.megatron_lm_utils'
 PATCH = Patch(
+    group='results',
     fault="An mcore adapter holds the MLP's LoRA as each tensor-parallel rank's gate and up rows in turn. Loading it "
     'with another TP size, as `megatron export` usually does, mixes them up in silence.',
     retire_when='mcore-bridge saves these rows in one order, and says so in the checkpoint.',
+    stops_job="An adapter's optimizer state was saved with another tensor-parallel size.",
+    changes_numbers='An adapter that is loaded with another tensor-parallel size.',
     versions=MCORE_BRIDGE,
     fault_in={'mcore_bridge.tuners.lora:LoraParallelLinear': 'sharded_state_dict'},
     swaps={_MODULE: 'dist_checkpointing'},

@@ -4,6 +4,7 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import Model, Original
 
 PATCH = Patch(
+    group='convenience',
     fault="On MindSpeed, `--target_modules all-linear` leaves out attention's output projection and the dense MLP's "
     'second matrix, and an adapter that has them is loaded without them. This fix warns.',
     retire_when="ms-swift knows MindSpeed's parallel linear layers.",

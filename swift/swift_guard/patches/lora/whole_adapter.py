@@ -9,10 +9,12 @@ from swift_guard.upstream import TRAINER, Arguments, Model, Original, Tensor, Tr
 
 _BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
 PATCH = Patch(
+    group='results',
     fault="A saved adapter lacks a tied model's trained head and the biases of `--lora_bias all`, and PEFT refuses an "
     'MoE adapter for a dropout that was never applied. Training one end of a tied pair hangs a pipeline.',
     report='https://github.com/modelscope/ms-swift/issues/5998',
     retire_when='mcore-bridge saves all that was trained.',
+    changes_numbers='The saved adapter. Under pipeline parallelism, both ends of a tied embedding are trained.',
     versions=MCORE_BRIDGE,
     fault_in={_BRIDGE: 'export_weights'},
     swaps={'peft.tuners.lora.config:LoraConfig': 'lora_dropout'},

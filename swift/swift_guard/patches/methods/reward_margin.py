@@ -3,6 +3,7 @@ from swift_guard.upstream import Model, Original, T, Trainer
 
 _TRAINER = 'swift.megatron.trainers.reward_trainer:MegatronRewardTrainer'
 PATCH = Patch(
+    group='crashes',
     fault="A reward model's `margin` column is passed to the model instead of the loss alone, and the job crashes.",
     retire_when='ms-swift takes it out of the batch first.',
     # Before ms-swift 4.5.3 the loss pairs the margins with the wrong rewards, so there the crash is the lesser harm.

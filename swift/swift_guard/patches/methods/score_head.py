@@ -2,9 +2,11 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Arguments, Model, Original, torch
 
 PATCH = Patch(
+    group='results',
     fault='The new head of a reward model or a classifier starts from uninitialised memory.',
     report='https://github.com/modelscope/ms-swift/issues/9370',
     retire_when='mcore-bridge initialises the head.',
+    changes_numbers='The initial weights of a new reward or classification head.',
     versions=Versions('mcore-bridge', '1.0', '1.8'),
     fault_in={'mcore_bridge.model.gpt_model:GPTModel': '__init__'},
     needs={'mcore_bridge.model.gpt_model': 'OutputLayerLinear'},

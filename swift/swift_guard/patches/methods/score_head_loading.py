@@ -8,6 +8,7 @@ from swift_guard.patching import MCORE_BRIDGE, Patch
 from swift_guard.upstream import Original, T, Tensor
 
 PATCH = Patch(
+    group='crashes',
     fault='The saved head of a reward model or a classifier cannot be loaded under tensor parallelism.',
     retire_when='mcore-bridge does not pad the head like a vocabulary.',
     versions=MCORE_BRIDGE,

@@ -11,6 +11,7 @@ from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import TRAINER, Batch, Dataset, Model, Original, T, Trainer, mpu
 
 PATCH = Patch(
+    group='convenience',
     fault='One slow rank sets the pace of all, and nothing says which one it is, or why.',
     retire_when="ms-swift compares its ranks' work.",
     requires={throughput.PATCH: "it counts each rank's tokens"},

@@ -8,6 +8,7 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import TRAINER, Batch, Dataset, Json, Original, T, Trainer
 
 PATCH = Patch(
+    group='convenience',
     fault='The log has no tokens a second, MFU or time spent waiting for data, and a save stretches its estimate of '
     'the time left as if every step had one.',
     report='https://github.com/modelscope/ms-swift/issues/5275',

@@ -11,6 +11,7 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import PIPELINE, TRAINER, Dataset, Original, Pipeline, T, Trainer
 
 PATCH = Patch(
+    group='convenience',
     fault="Nothing records where a run's time went, or how much of it a restart threw away.",
     retire_when='ms-swift keeps such a record.',
     requires={throughput.PATCH: 'it measures the steps'},

@@ -16,9 +16,11 @@ from swift_guard.upstream import Arguments, Original
 
 _PACKAGE = 'megatron.core.dist_checkpointing.strategies'
 PATCH = Patch(
+    group='core',
     fault='With megatron-core 0.21, ms-swift 4.6 cannot be imported: "No module named ...async_utils". This fix lets '
     'it train, and refuses `--async_save true`.',
     retire_when="ms-swift uses nvidia-resiliency-ext's queue.",
+    stops_job='`--async_save true` is given.',
     versions=Versions('megatron-core', '0.21'),
     restores={_PACKAGE: 'async_utils'},
     swaps={f'{_PACKAGE}.async_utils': 'AsyncCallsQueue? AsyncRequest?'},

@@ -7,6 +7,7 @@ bridge, so `import swift.megatron` fails. We export megatron-core's function und
 from swift_guard.patching import Patch, Versions
 
 PATCH = Patch(
+    group='core',
     fault='With mcore-bridge 1.8, ms-swift 4.6 cannot be imported: "cannot import name \'unwrap_model\'".',
     retire_when='ms-swift imports the function from megatron-core.',
     versions=Versions('mcore-bridge', '1.8'),

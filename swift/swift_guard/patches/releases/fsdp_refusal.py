@@ -9,9 +9,11 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import TRAINER, Original, Trainer, swift
 
 PATCH = Patch(
+    group='convenience',
     fault='With megatron-core 0.20 or newer, `--use_megatron_fsdp true` fails on an `isinstance` call once the model '
     'is loaded. This patch refuses the flag, and names the remedy.',
     retire_when="ms-swift uses Megatron's new FSDP classes.",
+    stops_job='`--use_megatron_fsdp true` is given, and would fail.',
     versions=Versions('megatron-core', '0.20'),
     needs={'swift.megatron.trainers.base': 'megatron_FSDP'},
 )

@@ -10,9 +10,11 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import TRAINER, Original, Trainer
 
 PATCH = Patch(
+    group='results',
     fault='With mcore-bridge 1.8, `--mtp_num_layers` under context parallelism gives wrong MTP gradients for padded '
     'batches and vision models. This patch refuses such a job.',
     retire_when='mcore-bridge shifts positions and embeddings across the shards.',
+    stops_job='MTP would be trained wrongly under context parallelism.',
     versions=Versions('mcore-bridge', '1.8'),
     fault_in={'mcore_bridge.model.mtp:MultiTokenPredictionLayer': '_shift_rope _get_embeddings'},
 )

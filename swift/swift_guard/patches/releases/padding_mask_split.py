@@ -10,6 +10,7 @@ from swift_guard.upstream import Arguments, Batch, Original, later_flag, mcore_b
 
 _MODULE = 'swift.megatron.utils.megatron_lm_utils'
 PATCH = Patch(
+    group='crashes',
     fault='With mcore-bridge 1.8, `--padding_free false` and context parallelism, the padding mask is too long for '
     "each rank's tokens. The balancing loss and `--mlp_padding_free` fail on it.",
     retire_when='ms-swift cuts the mask.',

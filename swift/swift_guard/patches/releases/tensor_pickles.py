@@ -14,6 +14,7 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import torch
 
 PATCH = Patch(
+    group='core',
     fault='With torch 2.16 and megatron-core 0.17 or newer, a resume on several ranks fails: "Cannot use '
     '`weights_only=True` with a checkpoint that is not in the zipfile format".',
     retire_when="megatron-core's loader accepts what torch pickles.",

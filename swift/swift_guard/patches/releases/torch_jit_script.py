@@ -12,6 +12,7 @@ from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import T, torch
 
 PATCH = Patch(
+    group='core',
     fault="On torch 2.16, ms-swift and Megatron cannot be imported: \"module 'torch.jit' has no attribute 'script'\".",
     retire_when='ms-swift and megatron-core stop using `torch.jit.script`.',
     versions=Versions('torch', '2.16'),

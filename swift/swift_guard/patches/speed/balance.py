@@ -30,9 +30,11 @@ from swift_guard.upstream import (
 
 _SFT, _DPO = 'swift.megatron.trainers.trainer:MegatronTrainer', 'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer'
 PATCH = Patch(
+    group='speed',
     fault='Every micro-batch has the same number of rows, however long they are. Ranks and stages wait for the '
     'longest row, and short ones leave the device idle.',
     retire_when="ms-swift deals a step's rows by their cost.",
+    changes_numbers='Rounding, and losses that depend on the micro-batch, such as the balancing loss of a MoE model.',
     tuned_by=(settings.BALANCE_TOKENS,),
     setting=(settings.BALANCE, '1'),
     some_jobs_require={

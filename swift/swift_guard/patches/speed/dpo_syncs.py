@@ -8,6 +8,7 @@ from swift_guard.upstream import TRAINER, Original, PackedSeqParams, T, Tensor, 
 _DPO = 'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer'
 _RLHF = 'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer'
 PATCH = Patch(
+    group='speed',
     fault='DPO reads the device eight times for each pair, and all-reduces its metrics in every micro-batch, which '
     'makes each rank wait for the longest pair of any.',
     retire_when='ms-swift slices on the host, and reduces the metrics once a step.',

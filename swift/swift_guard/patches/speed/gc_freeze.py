@@ -4,6 +4,7 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import TRAINER, Dataset, Original, T, Trainer
 
 PATCH = Patch(
+    group='speed',
     fault='Python now and then walks all the objects of its libraries for garbage. Each rank does so in another step, '
     'and all wait for it.',
     retire_when='ms-swift sets its lasting objects aside.',

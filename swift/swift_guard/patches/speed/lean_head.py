@@ -8,8 +8,10 @@ from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import Arguments, Batch, Model, Original, T, Tensor
 
 PATCH = Patch(
+    group='speed',
     fault='Logits are computed for every token, supervised or not, and all are held in fp32.',
     retire_when='Megatron fuses its output layer with its loss, on every device.',
+    changes_numbers='Rounding of the loss and its gradient.',
     setting=(settings.LEAN_HEAD, '1'),
     fault_in={'swift.megatron.trainers.utils': 'prepare_batch'},
     swaps={

@@ -7,6 +7,7 @@ from swift_guard.patching import Overlay, Patch, swapped
 from swift_guard.upstream import TRAINER, Arguments, Batch, Original, Row, Template, Tensor, Trainer, swift, torch
 
 PATCH = Patch(
+    group='speed',
     fault='Without `--padding_free`, the collator builds a mask of rows x length x length on the host. Long batches '
     'spend seconds and gigabytes on it, in the loader and on the way to the device.',
     retire_when='ms-swift passes lengths, and no dense mask.',

@@ -7,6 +7,7 @@ from swift_guard.patching import MEGATRON_CORE, Patch
 from swift_guard.upstream import Optimizer, Original, T, torch
 
 PATCH = Patch(
+    group='speed',
     fault='torchrun gives each rank one thread, so an offloaded Adam leaves most cores idle while the devices wait.',
     retire_when='Megatron runs its host optimizer on the cores that a rank has.',
     versions=MEGATRON_CORE,

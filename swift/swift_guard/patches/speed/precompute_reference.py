@@ -7,8 +7,11 @@ from swift_guard.supervise import rank_monitor, stopping
 from swift_guard.upstream import TRAINER, Batch, Dataset, Model, Original, T, Tensor, Trainer, torch
 
 PATCH = Patch(
+    group='speed',
     fault='DPO holds a second model and repeats its forward pass in every epoch.',
     retire_when="ms-swift's Megatron DPO can precompute its reference.",
+    stops_job='A pair has other tokens than when the reference saw it.',
+    changes_numbers="Rounding of the reference's log-probabilities.",
     setting=(settings.PRECOMPUTE_REFERENCE, '1'),
     fault_in={'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer': 'forward_step loss_func'},
     swaps={'swift.megatron.trainers.dpo_trainer:DummyDPOTrainer': 'dpo_loss'},

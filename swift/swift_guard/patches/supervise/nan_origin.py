@@ -5,6 +5,7 @@ from swift_guard.supervise.non_finite import Trail
 from swift_guard.upstream import TRAINER, Original, T, Trainer
 
 PATCH = Patch(
+    group='supervision',
     fault='A NaN is reported alike by every pipeline stage that it reaches, and without the samples that caused it.',
     retire_when='megatron-core says where a NaN began.',
     swaps={TRAINER: 'forward_step'},

@@ -9,8 +9,10 @@ from swift_guard.upstream import TRAINER, Arguments, Dataset, Original, T, Train
 
 _WRITER = 'megatron.core.dist_checkpointing.strategies.filesystem_async'  # megatron-core 0.21 has none
 PATCH = Patch(
+    group='supervision',
     fault='SIGTERM kills the ranks on the spot, and every step since the last checkpoint is lost.',
     retire_when='ms-swift saves when it is told to stop.',
+    stops_job='SIGTERM arrives. The job saves first.',
     tuned_by=(settings.GRACE,),
     requires={watchdog.PATCH: 'the watchdogs agree on the step after which to stop'},
     swaps={

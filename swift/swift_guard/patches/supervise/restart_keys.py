@@ -5,6 +5,7 @@ from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import Original
 
 PATCH = Patch(
+    group='crashes',
     fault="After a restart by torchrun, ranks read their predecessors' addresses from its store and cannot connect.",
     report='https://github.com/pytorch/pytorch/issues/150916',
     retire_when='torch keeps the attempts apart in its store.',

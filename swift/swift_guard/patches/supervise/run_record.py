@@ -22,7 +22,8 @@ def announce(original: Original[T], self: Pipeline) -> T:
     trains = isinstance(self, swift.pipelines.SwiftSft)
     if is_rank_zero():
         logger.info(
-            f'swift-guard {swift_guard.__version__} is active: {len(patches)} patches on; '
+            f'swift-guard {swift_guard.__version__} is active: {len(patches)} patches on, '
+            f'profile {settings.PROFILE.get()}; '
             f'device {swift_guard.get_device()}, {record.kernels()} kernels; off: {status.summary_of_off(PATCHES)}.'
         )
         for warning in status.setting_warnings(PATCHES):

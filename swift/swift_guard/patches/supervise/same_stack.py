@@ -7,8 +7,10 @@ from swift_guard.supervise import stack_differences
 from swift_guard.upstream import Original, Pipeline, T
 
 PATCH = Patch(
+    group='supervision',
     fault='Nodes that run different library versions, patches or settings start anyway, and then hang or diverge.',
     retire_when='ms-swift compares its nodes.',
+    stops_job='The nodes differ in their patches, or in a setting that must agree.',
 )
 
 

@@ -18,8 +18,11 @@ from swift_guard.supervise.non_finite import Trail
 from swift_guard.upstream import TRAINER, Arguments, Batch, Dataset, Model, Optimizer, Original, T, Trainer
 
 PATCH = Patch(
+    group='supervision',
     fault='A batch whose gradient is not finite ends the job, and every resume runs into the same batch.',
     retire_when='ms-swift can skip such a step.',
+    stops_job='More steps are not finite than the setting allows.',
+    changes_numbers='A step whose gradient is not finite is skipped.',
     setting=(settings.SKIP_NON_FINITE, 'N'),
     requires={
         fp16_overflow.PATCH: 'it lets a step have no gradient norm',

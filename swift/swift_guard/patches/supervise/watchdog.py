@@ -6,10 +6,12 @@ from swift_guard.supervise import rank_monitor, samples, shared_state
 from swift_guard.upstream import TRAINER, Arguments, Batch, Dataset, Original, Pipeline, T, Template, Trainer
 
 PATCH = Patch(
+    group='supervision',
     fault='A hung job waits in silence for 208 days, and a crash leaves every rank with an error of its own or none, '
     'so nobody can tell which one failed.',
     report='https://github.com/modelscope/ms-swift/issues/8081',
     retire_when='ms-swift detects hangs and reports the first failure.',
+    stops_job='No rank makes progress for `SWIFT_GUARD_HANG_TIMEOUT`, or another rank has failed.',
     tuned_by=(settings.HANG_TIMEOUT,),
     needs={'swift.megatron.pipelines.train.sft:MegatronSft': 'prepare_trainer'},
     outside=dict.fromkeys(
