@@ -90,7 +90,13 @@ def cancel(folder: Path) -> None:
 
 
 def wait(seconds: float) -> None:
-    if not wait_until(lambda: not any(task.is_alive() for task in _tasks.values()), seconds, 0.01):
+    def finished() -> bool:
+        # A callback that ends the job holds the lock that the tasks need. Waiting on it lends it to them.
+        with completion.left_alone:
+            completion.left_alone.wait(0.005)
+        return not any(task.is_alive() for task in _tasks.values())
+
+    if not wait_until(finished, seconds, 0.005):
         logger.warning('There was no time left for the checksums of the last checkpoint. It is whole without them.')
 
 

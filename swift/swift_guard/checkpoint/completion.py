@@ -15,7 +15,7 @@ TRACKER = 'latest_checkpointed_iteration.txt'
 # The two forms in which upstream saves weights, by the files that hold them.
 MCORE, SAFETENSORS = 'iter_*/*', '*.safetensors'
 
-left_alone = threading.RLock()  # while it is held, no other thread amends a checkpoint
+left_alone = threading.Condition()  # while its lock is held, no other thread amends a checkpoint
 
 
 def step_of(folder: Path) -> int | None:
@@ -43,7 +43,10 @@ def amend(folder: Path, **facts: object) -> None:
         write_json(draft, {**saved, **facts}, durable=True)
         with left_alone:
             if marker(folder) == saved:
+                # Upstream's rotation deletes the folder that was modified first, so the folder keeps its time.
+                before = folder.stat()
                 draft.replace(folder / FILE_NAME)
+                os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
     finally:
         draft.unlink(missing_ok=True)
 

@@ -6,7 +6,7 @@ from swift_guard import settings
 from swift_guard.arithmetic import Arithmetic
 from swift_guard.cluster import identity
 from swift_guard.device.accelerator import device_module, device_type, local_rank
-from swift_guard.log import duration, warn_once
+from swift_guard.log import warn_once
 from swift_guard.pace.meter import EVALUATION, SAVE, Counts, Meter
 from swift_guard.upstream import Arguments, Json, Trainer, dist, mpu, torch
 
@@ -87,4 +87,4 @@ def of_the_log(trainer: Trainer, meter: Meter, steps: int) -> Json:
     pauses[EVALUATION] = _still_to_come(args.eval_steps, step, args.train_iters)
     left = meter.seconds_for(max(0, args.train_iters - step), pauses)
     wait = max(replica.data_wait for replica in replicas) / steps
-    return {**found, 'data_wait_seconds': round(wait, 4), 'eta_seconds': round(left, 1), 'eta': duration(left)}
+    return {**found, 'data_wait_seconds': round(wait, 4), 'eta_seconds': round(left, 1)}

@@ -12,6 +12,7 @@ _MUST_AGREE = (
     *(settings.LEAN_HEAD, settings.PRECOMPUTE_REFERENCE, settings.BALANCE, settings.BALANCE_TOKENS),
     settings.SKIP_NON_FINITE,
 )
+_FOR_ONE_NODE = {'quiet-console'}  # patches that no other node can notice
 
 
 def listed(answers: list[Json], part: str, names: Iterable[str], absent: str = 'None') -> str:
@@ -32,7 +33,7 @@ def between(answers: list[Json]) -> tuple[str | None, list[str]]:
     if found := listed(answers, 'settings', (setting.name for setting in _MUST_AGREE)):
         return f'The nodes have different settings. Set these alike on every node.\n{found}', []
     switched = [{**answer, 'patches': dict.fromkeys(answer['patches'], 'on')} for answer in answers]
-    patches = sorted({name for answer in answers for name in answer['patches']})
+    patches = sorted({name for answer in answers for name in answer['patches']} - _FOR_ONE_NODE)
     ours = listed(answers, 'versions', ['swift-guard']) + listed(switched, 'patches', patches, 'off')
     libraries = [name for answer in answers[:1] for name in answer['versions'] if name != 'swift-guard']
     others = listed(answers, 'versions', libraries, 'not installed')

@@ -47,3 +47,11 @@ def test_a_row_that_an_epoch_left_over_is_not_skipped(resumable, tmp_path):
     resume = resume_flags(flags, unbroken.checkpoint(2))
     assert train(resume, tmp_path / 'stock', ranks=2, env=OFF).losses[0] != pytest.approx(unbroken.losses[2], rel=1e-4)
     assert train(resume, tmp_path / 'patched', ranks=2).losses == unbroken.losses[2:]
+
+
+def test_a_stream_that_continues_on_its_next_shard_starts_at_its_beginning(resumable, tmp_path):
+    flags = {**resumable, 'streaming': True, 'train_iters': 4}
+    checkpoint = train(flags, tmp_path / 'first').checkpoint(2)
+    next_shard = datasets.write_jsonl(tmp_path / 'shard-2.jsonl', datasets.chat_rows(60)[40:])
+    resume = {**resume_flags(flags, checkpoint), 'dataset': next_shard}
+    assert train(resume, tmp_path / 'patched').losses == train(resume, tmp_path / 'stock', env=OFF).losses

@@ -92,3 +92,19 @@ def test_each_row_is_dealt_once(rows, size, ranks, no_filler):
         busy = [bool(batch) for batch in each]
         assert (len(each), busy) == (ranks, sorted(busy, reverse=True))
         assert all(busy) if no_filler and rows >= ranks else max(map(len, each)) <= size
+
+
+def count_scored_micro_batches():
+    from swift.metrics import RerankerMetrics
+
+    update, calls = RerankerMetrics.update, []
+    RerankerMetrics.update = lambda self, *scores: calls.append(1) or update(self, *scores)
+    return lambda: len(calls)
+
+
+def test_a_filler_batch_does_not_reach_a_rerankers_metrics(sft, tmp_path):
+    flags = {**method_job('pointwise_reranker', sft, tmp_path), 'train_iters': 1, 'global_batch_size': 8}
+    flags['val_dataset'] = f'{flags["dataset"]}#2'  # one micro-batch of the four in a global batch
+    assert train(flags, tmp_path / 'out', count_scored_micro_batches, env=RERANKER_TOKENS).job.succeeded().results == [
+        1
+    ]

@@ -56,3 +56,7 @@ def node_1_runs_an_older_swift_guard():
 def test_different_versions_of_swift_guard_stop_the_job(sft, tmp_path):
     for error in train(sft, tmp_path, node_1_runs_an_older_swift_guard, nodes=2).job.errors:
         assert f'swift-guard: {swift_guard.__version__} for node 0' in error
+
+
+def test_one_node_may_have_a_quiet_console(sft, tmp_path):
+    train({**sft, 'train_iters': 1}, tmp_path, nodes=2, node_env={0: {'SWIFT_GUARD_CONSOLE': 'quiet'}}).job.succeeded()

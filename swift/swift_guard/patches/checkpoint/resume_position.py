@@ -1,9 +1,12 @@
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.files import read_json
 from swift_guard.log import logger
 from swift_guard.patching import Patch
-from swift_guard.upstream import TRAINER, Original, Trainer
+from swift_guard.upstream import TRAINER, Arguments, Original, Trainer
 
 _SAMPLER = 'swift.megatron.trainers.batch_sampler:MegatronPretrainingRandomSampler'
 PATCH = Patch(
@@ -32,13 +35,24 @@ def restore_step_and_schedule(original: Original[None], self: Trainer) -> None:
         self.opt_param_scheduler.step(increment=rows)
 
 
+def _has_the_checkpoints_data(args: Arguments) -> bool:
+    """False where the job continues on another dataset, such as the next shard, which starts at its beginning."""
+    folders = filter(None, (args.mcore_adapter, *args.adapters, args.mcore_model, args.model_dir))
+    saved = next(filter(None, (read_json(Path(folder, 'args.json')) for folder in folders)), {})
+    # By file name, because the same files may be mounted in another place.
+    names_then = [Path(name).name for name in saved.get('dataset', args.dataset)]
+    return names_then == [Path(name).name for name in args.dataset]
+
+
 @PATCH.wraps(f'{TRAINER}._prepare_data_iterator')
 def skip_what_was_streamed(original: Original[Any], self: Trainer, *others: object, **kwargs: object) -> Any:
     batches, validation = original(self, *others, **kwargs)
     args, rows = self.args, self.state.consumed_train_samples
     if args.streaming and rows and args.rlhf_type in ('grpo', 'gkd'):
         logger.warning('The stream starts again from its beginning.')
-    elif args.streaming:
+    elif args.streaming and rows and _has_the_checkpoints_data(args):
+        if is_rank_zero():
+            logger.info(f'Skipping the {rows:,} samples of the stream that the checkpoint has trained on.')
         for _ in range(rows * args.num_microbatches // args.global_batch_size):
             next(batches)
     return batches, validation

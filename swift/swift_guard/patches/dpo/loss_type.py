@@ -1,10 +1,9 @@
-import inspect
 from typing import Any
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, user_code
 from swift_guard.upstream import Arguments, Original, PackedSeqParams, T, Tensor, Trainer
 
 _DPO = 'swift.megatron.trainers.dpo_trainer'
@@ -52,7 +51,7 @@ def _plugin_has_a_loss(method: str) -> bool:
         'dpo': (dpo_trainer.MegatronDPOTrainer.loss_func, dpo_trainer.DummyDPOTrainer.dpo_loss),
         'kto': (kto_trainer.MegatronKTOTrainer.loss_func, kto_trainer.DummyKTOTrainer.kto_loss),
     }[method]
-    return any(not inspect.unwrap(function).__module__.startswith(('swift.', 'trl.')) for function in functions)
+    return not all(user_code.is_known(file) for function in functions for file in user_code.files_of(function))
 
 
 def _warn_of_limits(args: Arguments) -> None:

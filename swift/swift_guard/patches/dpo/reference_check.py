@@ -4,7 +4,7 @@ from swift_guard.cluster.identity import rank, world_size
 from swift_guard.dpo import reference
 from swift_guard.dpo.first_step import disagreement
 from swift_guard.log import logger
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, user_code
 from swift_guard.upstream import TRAINER, Arguments, Config, Original, Trainer
 
 PATCH = Patch(
@@ -22,6 +22,8 @@ def check_first_step(original: Original[Any], self: Trainer, train_data_iterator
     first = self.state.iteration == 0 and args.rlhf_type in reference.METHODS
     # The step has just read its gradient norm, so the device is idle.
     if first and rank() == world_size() - 1 and _should_be_equal(args, self.config):
+        if user_code.in_methods(self, ('forward_step', 'loss_func')):  # a plugin's loss need not start at ln 2
+            return result
         plain = args.loss_type == 'sigmoid' and args.f_divergence_type == 'reverse_kl' and not args.rpo_alpha
         if problem := disagreement(metrics, plain_dpo_loss=plain):
             logger.warning(

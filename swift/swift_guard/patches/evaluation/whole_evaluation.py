@@ -1,10 +1,12 @@
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.evaluation import rounds
 from swift_guard.evaluation.rounds import Batches, Share
-from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.log import warn_once
+from swift_guard.patching import Overlay, Patch, swapped, user_code
 from swift_guard.upstream import TRAINER, Arguments, Dataset, Model, Original, T, Tensors, Trainer, dist, mpu, torch
 
 _ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
@@ -21,6 +23,7 @@ PATCH = Patch(
     },
     swaps={
         TRAINER: 'forward_step _all_reduce_metric',
+        'swift.metrics.reranker:RerankerMetrics': 'update?',
         'swift.megatron.trainers.kto_trainer:DummyKTOTrainer': 'accelerator',
         'swift.dataset.utils:LazyLLMDataset': '_idx',
     },
@@ -30,12 +33,26 @@ PATCH = Patch(
     },
 )
 _ROLLOUTS = ('grpo', 'gkd')
+# This patch bypasses upstream's validation loader, and changes how the metrics are reduced.
+_EVALUATION_PATH = ('_prepare_dataloader', *user_code.STEP_PATH)
+
+
+class _Validation(NamedTuple):
+    """The job's own validation set. A plugin may evaluate on others too."""
+
+    dataset: Dataset
+    upstream_eval_iters: int
+
+
+_validation = _Validation(None, 0)
 
 
 @PATCH.wraps(f'{_ARGUMENTS}.init_iters')
 def count_every_row(original: Original[None], self: Arguments, train_dataset: Dataset, val_dataset: Dataset) -> None:
+    global _validation
     limit = self.eval_iters
     original(self, train_dataset, val_dataset)
+    _validation = _Validation(val_dataset, self.eval_iters)
     if self.rlhf_type not in _ROLLOUTS and hasattr(val_dataset, '__len__'):
         needed = -(-len(val_dataset) // self.global_batch_size)
         self.eval_iters = needed if limit < 0 else min(limit, needed)
@@ -43,11 +60,25 @@ def count_every_row(original: Original[None], self: Arguments, train_dataset: Da
 
 @PATCH.wraps(f'{TRAINER}._prepare_data_iterator')
 def deal_the_rows(
-    original: Original[Any], self: Trainer, train_dataset: Dataset, val_dataset: Dataset = None, **options: object
+    original: Original[Any],
+    self: Trainer,
+    train_dataset: Dataset,
+    val_dataset: Dataset = None,
+    *others: object,
+    **options: object,
 ) -> Any:
     args = self.args
-    if val_dataset is None or args.rlhf_type in _ROLLOUTS or not args.eval_iters:
-        return original(self, train_dataset, val_dataset, **options)
+    is_the_jobs_own = val_dataset is not None and val_dataset is _validation.dataset
+    if not is_the_jobs_own or args.rlhf_type in _ROLLOUTS or not args.eval_iters:
+        return original(self, train_dataset, val_dataset, *others, **options)
+    if plugin := user_code.in_methods(self, _EVALUATION_PATH):
+        if is_rank_zero():
+            warn_once(
+                f'Evaluation runs as in unpatched ms-swift, because {plugin} takes part in it. It scores full global '
+                'batches, so some validation samples may count twice or not at all.'
+            )
+        args.eval_iters = _validation.upstream_eval_iters
+        return original(self, train_dataset, val_dataset, *others, **options)
     rank, ranks = mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()
     size, limit = args.micro_batch_size, args.eval_iters * args.global_batch_size
     if sized := hasattr(val_dataset, '__len__'):
@@ -67,7 +98,7 @@ def deal_the_rows(
         rows: Dataset = rounds.Kept(kept)
         loader = torch.utils.data.DataLoader(rows, batch_sampler=own, collate_fn=self.data_collator)
     shares = [Share(len(each[rank]), sum(map(bool, each))) for each in dealt]
-    return original(self, train_dataset, None, **options)[0], Batches(loader, shares)
+    return original(self, train_dataset, None, *others, **options)[0], Batches(loader, shares)
 
 
 @PATCH.wraps(f'{TRAINER}.evaluate')
@@ -98,6 +129,8 @@ def _loss(trainer: Trainer, share: Share, loss_func: Original[Any], *args: objec
 
     with ExitStack() as stack:
         stack.enter_context(swapped(trainer, _all_reduce_metric=as_sums))
+        if not share.rows and getattr(trainer, 'eval_metrics', None):  # rerankers and embeddings collect their scores
+            stack.enter_context(swapped(trainer.eval_metrics, update=lambda *scores: None))
         if kto := getattr(trainer, 'dummy_kto_trainer', None):  # its estimate of the divergence spans the ranks
             gather = kto.accelerator.gather_for_metrics
             busy = Overlay(kto.accelerator, gather_for_metrics=lambda own: gather(own)[: share.busy_ranks or None])

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 from swift_guard import arithmetic, settings
+from swift_guard.log import duration
 from swift_guard.pace import figures
 from swift_guard.pace.meter import EVALUATION, LOG, SAVE, Meter
 from swift_guard.patching import Patch
@@ -14,6 +15,7 @@ PATCH = Patch(
     report='https://github.com/modelscope/ms-swift/issues/5275',
     retire_when='ms-swift logs its throughput.',
     tuned_by=(settings.PEAK_TFLOPS,),
+    needs={TRAINER: '_train_metrics'},
     outside={
         'precompute-reference': "the reference's pass is no part of the first step",
         'whole-checkpoints': 'all of a save counts',
@@ -53,12 +55,21 @@ def count_the_batch(
 
 @PATCH.wraps(f'{TRAINER}.on_log')
 def add_the_figures(original: Original[None], self: Trainer, logs: Json, prefix: str = '') -> None:
-    if prefix or not (meter := meter_of(self)):
+    # A callback may log figures of its own on one rank, where the others would not join a collective.
+    if logs is not self._train_metrics or not (meter := meter_of(self)):
         return original(self, logs, prefix)
     with meter.pause(LOG):
         added = figures.of_the_log(self, meter, logs.get('n_steps', 1))
         logs.update({name: value for name, value in added.items() if name not in logs})  # a plugin's own stay
         original(self, logs, prefix)
+
+
+@PATCH.wraps('swift.megatron.callbacks.print:PrintCallback.on_log')
+def spell_out_the_time_left(original: Original[None], self: object, logs: Json) -> None:
+    """Only here, because the callbacks that run before this one expect numbers."""
+    if 'eta_seconds' in logs:
+        logs.setdefault('eta', duration(logs['eta_seconds']))
+    original(self, logs)
 
 
 @PATCH.wraps(f'{TRAINER}.evaluate')

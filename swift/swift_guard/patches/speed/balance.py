@@ -5,11 +5,10 @@ from swift_guard import settings
 from swift_guard.balance import limits, stored_lengths, weights
 from swift_guard.balance.run import BalancedRun
 from swift_guard.cluster.identity import is_rank_zero
-from swift_guard.data.tokens.known_code import replaced_in
 from swift_guard.log import logger, warn_once
 from swift_guard.patches.gradients import mtp_context_parallel
 from swift_guard.patches.methods import loss_normalisation
-from swift_guard.patching import Patch, swapped
+from swift_guard.patching import Patch, swapped, user_code
 from swift_guard.upstream import (
     TRAINER,
     Arguments,
@@ -67,7 +66,7 @@ def _run(trainer: Trainer) -> BalancedRun | None:
 def _other_code(trainer: Trainer, sampler: object) -> str | None:
     """The weights are worked out for upstream's losses as the patches leave them."""
     args, shared = trainer.args, trainer.args.context_parallel_size > 1
-    if plugin := replaced_in(trainer, 'loss_func') or replaced_in(sampler, '__iter__'):
+    if plugin := user_code.in_methods(trainer, user_code.STEP_PATH) or user_code.in_methods(sampler, ['__iter__']):
         return f'the loss or the order of the rows comes from {plugin}'
     per_token = args.calculate_per_token_loss
     needed = {

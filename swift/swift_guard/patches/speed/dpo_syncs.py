@@ -1,8 +1,7 @@
 from contextvars import ContextVar
 from typing import Any
 
-from swift_guard.data.tokens.known_code import replaced_in
-from swift_guard.patching import Overlay, Patch
+from swift_guard.patching import Overlay, Patch, user_code
 from swift_guard.upstream import TRAINER, Original, PackedSeqParams, T, Tensor, Tensors, Trainer, torch
 
 _DPO = 'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer'
@@ -42,8 +41,11 @@ def slice_on_the_host(
 def defer_the_metrics(
     original: Original[T], self: Trainer, output_tensor: Tensor, *, labels: Tensor, packed_seq_params: PackedSeqParams
 ) -> T:
-    token = _deferring.set(_of_this_step.get())
-    packed = packed_seq_params if replaced_in(self, 'get_logps') else _with_bounds_on_the_host(packed_seq_params)
+    pending = _of_this_step.get()
+    if pending is None and user_code.in_methods(self, user_code.STEP_PATH):
+        return original(self, output_tensor, labels=labels, packed_seq_params=packed_seq_params)
+    packed = _with_bounds_on_the_host(packed_seq_params)
+    token = _deferring.set(pending)
     try:
         return original(self, output_tensor, labels=labels, packed_seq_params=packed)
     finally:
@@ -60,7 +62,8 @@ def keep_for_later(original: Original[Tensors], self: Trainer, metric: Tensors, 
 
 @PATCH.wraps(f'{TRAINER}.train_step')
 def reduce_once(original: Original[T], self: Trainer, train_data_iterator: object) -> T:
-    if self.args.rlhf_type != 'dpo' or replaced_in(self, 'loss_func'):  # a plugin may use the reduced values at once
+    # A plugin may use the reduced values at once.
+    if self.args.rlhf_type != 'dpo' or user_code.in_methods(self, user_code.STEP_PATH):
         return original(self, train_data_iterator)
     pending: list[Tensor] = []
     token = _of_this_step.set(pending)

@@ -4,7 +4,7 @@ from typing import Any
 from swift_guard import settings
 from swift_guard.cluster import identity
 from swift_guard.log import warn_once
-from swift_guard.patching import Patch, swapped
+from swift_guard.patching import Patch, swapped, user_code
 from swift_guard.upstream import Arguments, Batch, Model, Original, T, Tensor
 
 PATCH = Patch(
@@ -47,6 +47,16 @@ def count_on_the_host(original: Original[Batch], args: Arguments, data: Batch, v
     return batch
 
 
+def _reader_of_the_logits(model: Model) -> str | None:
+    layer = model.output_layer
+    plugin = (
+        user_code.in_hooks(layer)
+        or user_code.in_methods(layer, ['forward'])
+        or user_code.in_methods(model, ['_forward_output_layer', 'compute_language_model_loss'])
+    )
+    return plugin and f'{plugin} may read the logits'
+
+
 @PATCH.wraps('mcore_bridge.model.gpt_model:GPTModel._postprocess')
 def skip_the_logits(original: Original[T], self: Model, *args: object, **kwargs: object) -> T:
     if not (PATCH.turned_on() and self.post_process):
@@ -57,7 +67,10 @@ def skip_the_logits(original: Original[T], self: Model, *args: object, **kwargs:
 
     labels = kwargs.get('labels')
     supervised: Any = getattr(labels, 'swift_guard_supervised', None)
-    if reason := deferred_logits.obstacle(self) or (not supervised and 'this trainer needs the logits themselves'):
+    reason = deferred_logits.obstacle(self) or _reader_of_the_logits(self)
+    if not reason and not supervised:
+        reason = 'this trainer needs the logits themselves'
+    if reason:
         if identity.rank() == identity.world_size() - 1:  # it has a head in every layout
             warn_once(f'{settings.LEAN_HEAD.name} has no effect: {reason}.')
         return original(self, *args, **kwargs)

@@ -2,8 +2,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from swift_guard import get_device
-from swift_guard.data.tokens.known_code import foreign_file, replaced_in
-from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.data.tokens.known_code import foreign_file
+from swift_guard.patching import Overlay, Patch, swapped, user_code
 from swift_guard.upstream import TRAINER, Arguments, Batch, Original, Row, Template, Tensor, Trainer, swift, torch
 
 PATCH = Patch(
@@ -16,7 +16,7 @@ PATCH = Patch(
     needs={'swift.megatron.trainers.utils': '_should_use_npu_generated_attention_mask'},
 )
 _WIDTH = 'swift_guard_mask_width'
-_ON_THE_WAY = ('_get_data_collator', '_prepare_dataloader', '_create_dataloader', 'get_batch', '_prepare_batch')
+_MASK_PATH = (*user_code.LOADER_PATH, *user_code.STEP_PATH, 'train_step', '_prepare_data_iterator', 'cyclic_iter')
 
 
 def _ones(*args: Any, **options: Any) -> Tensor:
@@ -49,7 +49,7 @@ def leave_the_mask_out(original: Original[Original[Batch]], self: Trainer) -> Or
     args, template = self.args, self.template
     if args.padding_free or args.task_type != 'causal_lm' or args.rlhf_type not in (None, 'dpo'):
         return original(self)
-    may_need_it = replaced_in(self, *_ON_THE_WAY) or foreign_file(template, args.external_plugins)
+    may_need_it = user_code.in_methods(self, _MASK_PATH) or foreign_file(template, args.external_plugins)
     return original(self) if may_need_it or _reads_the_mask(template) else WithoutMask(original(self))
 
 

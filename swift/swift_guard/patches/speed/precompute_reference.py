@@ -2,7 +2,7 @@ from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.dpo.reference import cannot_be_precomputed
 from swift_guard.log import logger
-from swift_guard.patching import Patch, swapped
+from swift_guard.patching import Patch, swapped, user_code
 from swift_guard.supervise import rank_monitor, stopping
 from swift_guard.upstream import TRAINER, Batch, Dataset, Model, Original, T, Tensor, Trainer, torch
 
@@ -27,7 +27,10 @@ PATCH = Patch(
 def name_each_pair(original: Original[Original[Batch]], self: Trainer) -> Original[Batch]:
     if not PATCH.turned_on():
         return original(self)
-    if reason := cannot_be_precomputed(self.args):
+    reason = cannot_be_precomputed(self.args)
+    if not reason and (plugin := user_code.in_methods(self, user_code.STEP_PATH)):
+        reason = f"{plugin} takes part in each step, and may need the reference's own output"
+    if reason:
         if is_rank_zero():
             logger.warning(f'{settings.PRECOMPUTE_REFERENCE.name} has no effect: {reason}.')
         return original(self)
