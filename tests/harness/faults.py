@@ -6,6 +6,7 @@ import signal
 import time
 from functools import partial
 
+from tests.harness.probes import count_as_upstream
 from tests.harness.ranks import Job
 from tests.harness.training import Run, megatron_main
 
@@ -62,6 +63,7 @@ def _install(action, rank, step):
             pending.pop()()
         return batch
 
+    count_as_upstream(__file__)
     BaseMegatronTrainer.get_batch = get_batch_and_misbehave
 
 

@@ -1,5 +1,6 @@
 import copy
 
+from tests.harness.probes import count_as_upstream
 from tests.harness.training import train, without
 
 
@@ -29,6 +30,7 @@ def count_waits():
         waits['reductions'] += tensor.shape[-1:] == (8,)  # the metrics
         return all_reduce(tensor, *args, **kwargs)
 
+    count_as_upstream(__file__)
     MegatronDPOTrainer.forward_step, dist.all_reduce = forward_step, counted
     return lambda: waits
 

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.harness import long
+from tests.harness.probes import count_as_upstream
 from tests.harness.training import train, without
 
 
@@ -19,6 +20,7 @@ def note_masks():
             dimensions.update(each.ndim for each in batch.values() if torch.is_tensor(each))
             yield batch
 
+    count_as_upstream(__file__)
     Trainer.cyclic_iter = watched
     return lambda: (max(dimensions), masks)
 
