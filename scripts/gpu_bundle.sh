@@ -9,7 +9,7 @@ KIT=${KIT:-.venv-bundle}
 
 # Every library that the tests and the benchmarks need, except torch and the libraries that come with its build.
 full_list() {
-    printf '%s\n' pip setuptools pytest pytest-xdist qwen_vl_utils torchvision |
+    printf '%s\n' pip setuptools pytest pytest-xdist hypothesis qwen_vl_utils torchvision |
         .venv/bin/uv pip compile --quiet --python "$PYTHON" --no-header --no-annotate \
             requirements/runtime.txt requirements/tested.txt - |
         grep -Ev '^(torch|torchvision|triton|nvidia-.*|cuda-.*)=='
