@@ -1,18 +1,20 @@
-import inspect
 from typing import Any
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, user_code
 from swift_guard.upstream import Arguments, Original, PackedSeqParams, T, Tensor, Trainer
 
 _DPO = 'swift.megatron.trainers.dpo_trainer'
 PATCH = Patch(
+    group='results',
     fault='DPO trains with the sigmoid loss whatever `--loss_type` says, and takes a mistyped `--f_divergence_type` '
     'for the default. KTO dies in its first step on a type that it does not know.',
     report='https://github.com/modelscope/ms-swift/pull/10167',
     retire_when="ms-swift's Megatron DPO passes the type on, with what each type needs.",
+    stops_job='`--loss_type` or `--f_divergence_type` is unknown.',
+    changes_numbers='DPO trains with the `--loss_type` that was given.',
     fault_in={f'{_DPO}:MegatronDPOTrainer': 'loss_func', 'swift.rlhf_trainers.dpo_trainer:DPOTrainer': 'dpo_loss'},
     needs={_DPO: 'DummyDPOTrainer', 'swift.megatron.trainers.kto_trainer': 'MegatronKTOTrainer DummyKTOTrainer'},
     outside={'dpo-syncs': 'tokens are counted by the boundaries on the device'},
@@ -49,7 +51,7 @@ def _plugin_has_a_loss(method: str) -> bool:
         'dpo': (dpo_trainer.MegatronDPOTrainer.loss_func, dpo_trainer.DummyDPOTrainer.dpo_loss),
         'kto': (kto_trainer.MegatronKTOTrainer.loss_func, kto_trainer.DummyKTOTrainer.kto_loss),
     }[method]
-    return any(not inspect.unwrap(function).__module__.startswith(('swift.', 'trl.')) for function in functions)
+    return not all(user_code.is_known(file) for function in functions for file in user_code.files_of(function))
 
 
 def _warn_of_limits(args: Arguments) -> None:

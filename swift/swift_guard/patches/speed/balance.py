@@ -5,11 +5,10 @@ from swift_guard import settings
 from swift_guard.balance import limits, stored_lengths, weights
 from swift_guard.balance.run import BalancedRun
 from swift_guard.cluster.identity import is_rank_zero
-from swift_guard.data.tokens.known_code import replaced_in
 from swift_guard.log import logger, warn_once
 from swift_guard.patches.gradients import mtp_context_parallel
 from swift_guard.patches.methods import loss_normalisation
-from swift_guard.patching import Patch, swapped
+from swift_guard.patching import Patch, swapped, user_code
 from swift_guard.upstream import (
     TRAINER,
     Arguments,
@@ -30,9 +29,11 @@ from swift_guard.upstream import (
 
 _SFT, _DPO = 'swift.megatron.trainers.trainer:MegatronTrainer', 'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer'
 PATCH = Patch(
+    group='speed',
     fault='Every micro-batch has the same number of rows, however long they are. Ranks and stages wait for the '
     'longest row, and short ones leave the device idle.',
     retire_when="ms-swift deals a step's rows by their cost.",
+    changes_numbers='Rounding, and losses that depend on the micro-batch, such as the balancing loss of a MoE model.',
     tuned_by=(settings.BALANCE_TOKENS,),
     setting=(settings.BALANCE, '1'),
     some_jobs_require={
@@ -65,7 +66,7 @@ def _run(trainer: Trainer) -> BalancedRun | None:
 def _other_code(trainer: Trainer, sampler: object) -> str | None:
     """The weights are worked out for upstream's losses as the patches leave them."""
     args, shared = trainer.args, trainer.args.context_parallel_size > 1
-    if plugin := replaced_in(trainer, 'loss_func') or replaced_in(sampler, '__iter__'):
+    if plugin := user_code.in_methods(trainer, user_code.STEP_PATH) or user_code.in_methods(sampler, ['__iter__']):
         return f'the loss or the order of the rows comes from {plugin}'
     per_token = args.calculate_per_token_loss
     needed = {
