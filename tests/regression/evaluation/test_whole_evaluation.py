@@ -95,7 +95,7 @@ def test_each_row_is_dealt_once(rows, size, ranks, no_filler):
 
 
 def count_scored_micro_batches():
-    from swift.metrics import RerankerMetrics
+    from swift.metrics.reranker import RerankerMetrics
 
     update, calls = RerankerMetrics.update, []
     RerankerMetrics.update = lambda self, *scores: calls.append(1) or update(self, *scores)
@@ -105,6 +105,5 @@ def count_scored_micro_batches():
 def test_a_filler_batch_does_not_reach_a_rerankers_metrics(sft, tmp_path):
     flags = {**method_job('pointwise_reranker', sft, tmp_path), 'train_iters': 1, 'global_batch_size': 8}
     flags['val_dataset'] = f'{flags["dataset"]}#2'  # one micro-batch of the four in a global batch
-    assert train(flags, tmp_path / 'out', count_scored_micro_batches, env=RERANKER_TOKENS).job.succeeded().results == [
-        1
-    ]
+    run = train(flags, tmp_path / 'out', count_scored_micro_batches, env=RERANKER_TOKENS)
+    assert run.job.succeeded().results == [1]
