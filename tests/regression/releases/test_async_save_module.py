@@ -1,16 +1,11 @@
-from tests.harness.nodes import run_python
-from tests.harness.ranks import CPU_ENV
-from tests.harness.releases import needs_fault
-from tests.harness.training import train, without
+from tests.harness.releases import assert_fixes_the_import, needs_fault
+from tests.harness.training import train
 
 pytestmark = needs_fault('async-save-module')
-IMPORTS = 'from swift.megatron.trainers import MegatronDPOTrainer'
 
 
 def test_ms_swift_can_be_imported():
-    assert "strategies.async_utils'" in run_python(IMPORTS, env={**CPU_ENV, **without('async-save-module')}).stderr
-    patched = run_python(IMPORTS, env=CPU_ENV)
-    assert patched.returncode == 0, patched.stderr
+    assert_fixes_the_import('async-save-module', "strategies.async_utils'")
 
 
 def test_the_one_flag_that_needs_the_module_is_refused(sft, tmp_path):

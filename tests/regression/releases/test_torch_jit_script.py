@@ -1,16 +1,13 @@
 from tests.harness.nodes import run_python
 from tests.harness.ranks import CPU_ENV
-from tests.harness.releases import needs_fault
-from tests.harness.training import without
+from tests.harness.releases import assert_fixes_the_import, needs_fault
 
 pytestmark = needs_fault('torch-jit-script')
 IMPORTS = 'from swift.megatron.trainers import MegatronDPOTrainer'
 
 
 def test_ms_swift_can_be_imported():
-    assert "has no attribute 'script'" in run_python(IMPORTS, env={**CPU_ENV, **without('torch-jit-script')}).stderr
-    patched = run_python(IMPORTS, env=CPU_ENV)
-    assert patched.returncode == 0, patched.stderr
+    assert_fixes_the_import('torch-jit-script', "has no attribute 'script'")
 
 
 def test_other_code_sees_torch_as_it_is():
