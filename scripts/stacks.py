@@ -88,10 +88,12 @@ def run_tests(stack: Stack, folder: Path) -> tuple[bool, str]:
     ]
     # Stacks that are tested side by side take their ports from different ranges, as pytest's workers do.
     ports = {'PYTEST_XDIST_WORKER': f'gw{STACKS.index(stack)}', 'PYTEST_XDIST_WORKER_COUNT': str(len(STACKS))}
+    env = {**os.environ, **ports}
+    env.pop('PYTHONDONTWRITEBYTECODE', None)  # uv installs no bytecode, so every process would compile torch again
     log = folder / 'tests.log'
     with log.open('w') as file:
         command = [*pytest, '--basetemp', f'/tmp/swift-guard-{stack.name}', *selection]
-        result = subprocess.run(command, cwd=ROOT, env={**os.environ, **ports}, stdout=file, stderr=subprocess.STDOUT)
+        result = subprocess.run(command, cwd=ROOT, env=env, stdout=file, stderr=subprocess.STDOUT)
     counts = re.findall(r'\d+ (?:passed|failed|skipped|errors?)', log.read_text().splitlines()[-1])
     return result.returncode == 0, ', '.join(counts)
 

@@ -7,7 +7,6 @@ from swift_guard.patching import names
 from swift_guard.upstream import ARGUMENTS
 from tests.harness.nodes import run_python
 from tests.harness.ranks import CPU_ENV
-from tests.harness.training import without
 
 
 def has_flag(name):
@@ -34,10 +33,6 @@ def needs_fault(patch_name):
     return pytest.mark.skipif(not patch.has_fault(), reason=f'The fault of {patch_name} is in {patch.versions}.')
 
 
-def assert_fixes_the_import(patch_name, error):
-    """Importing ms-swift's trainers fails with this error when the patch is off, and succeeds when it is on."""
-    program = 'from swift.megatron.trainers import MegatronDPOTrainer'
-    unpatched = run_python(program, env={**CPU_ENV, **without(patch_name)})
-    assert error in unpatched.stderr, unpatched.stderr
-    patched = run_python(program, env=CPU_ENV)
-    assert patched.returncode == 0, patched.stderr
+def import_trainers(env=()):
+    """Import ms-swift's trainers in a new interpreter, and return the finished process."""
+    return run_python('from swift.megatron.trainers import MegatronDPOTrainer', env={**CPU_ENV, **dict(env)})

@@ -1,11 +1,13 @@
-from tests.harness.releases import assert_fixes_the_import, needs_fault
-from tests.harness.training import train
+from tests.harness.releases import import_trainers, needs_fault
+from tests.harness.training import train, without
 
 pytestmark = needs_fault('async-save-module')
 
 
 def test_ms_swift_can_be_imported():
-    assert_fixes_the_import('async-save-module', "strategies.async_utils'")
+    assert "strategies.async_utils'" in import_trainers(without('async-save-module')).stderr
+    patched = import_trainers()
+    assert patched.returncode == 0, patched.stderr
 
 
 def test_the_one_flag_that_needs_the_module_is_refused(sft, tmp_path):

@@ -1,7 +1,10 @@
-from tests.harness.releases import assert_fixes_the_import, needs_fault
+from tests.harness.releases import import_trainers, needs_fault
+from tests.harness.training import without
 
 pytestmark = needs_fault('bridge-unwrap-model')
 
 
 def test_ms_swift_can_be_imported():
-    assert_fixes_the_import('bridge-unwrap-model', "cannot import name 'unwrap_model'")
+    assert "cannot import name 'unwrap_model'" in import_trainers(without('bridge-unwrap-model')).stderr
+    patched = import_trainers()
+    assert patched.returncode == 0, patched.stderr
