@@ -55,7 +55,7 @@ def file_digest(path: Path) -> str:
 
 
 @cache
-def _own_source() -> str:
+def own_source() -> str:
     """Digest the code that reads and tokenises rows. Between releases, the version alone would miss a change."""
     package = Path(swift_guard.__file__).parent
     files = (path for folder in ('data', 'patches/data') for path in sorted((package / folder).rglob('*.py')))
@@ -65,7 +65,7 @@ def _own_source() -> str:
 def _software() -> list[object]:
     # This patch changes tokens, and it may be off by choice or because of the installed ms-swift.
     uses_message_fields = 'message-fields' in swift_guard.active_patches()
-    return [swift_guard.__version__, _own_source(), uses_message_fields, *map(installed_version, _LIBRARIES)]
+    return [swift_guard.__version__, own_source(), uses_message_fields, *map(installed_version, _LIBRARIES)]
 
 
 class Entry:

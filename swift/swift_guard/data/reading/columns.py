@@ -20,6 +20,8 @@ class Plan(NamedTuple):
     layout: str
     renames: dict[str, str]
     conflicts: dict[str, list[str]]  # a meaning -> the keys that all claim it
+    passed_over: tuple[str, ...] = ()  # `text` or `content`, where upstream would not choose another key over them
+    by_speaker: bool = False  # whether the question and the answer are named after who says them
 
 
 class Columns:
@@ -45,6 +47,7 @@ class Columns:
         else:
             layout = ALPACA if {'instruction', 'input'} <= set(names.values()) else RESPONSE
         meanings = {**self.preprocessors[layout].columns, **{name: name for name in _OURS}}
+        by_speaker = False
         if layout == ALPACA:
             meanings = {name: meaning for name, meaning in meanings.items() if meaning != 'query'}
             meanings.update(instruction='instruction', input='input')
@@ -52,18 +55,22 @@ class Columns:
             said = {meanings.get(name) for name in names.values()} & {'query', 'response'}
             if not said and {_SPEAKERS.get(name) for name in names.values()} >= {'query', 'response'}:
                 meanings.update(_SPEAKERS)
+                by_speaker = True
 
         claims: dict[str, list[str]] = defaultdict(list)
         for key, name in names.items():
             if name in meanings:
                 claims[meanings[name]].append(key)
         conflicts = {}
+        passed_over: tuple[str, ...] = ()
         for meaning, claimants in claims.items():
             own = 'output' if (layout, meaning) == (ALPACA, 'response') and 'output' in names.values() else meaning
             best = [key for key in claimants if names[key] == own]
             best = best or [key for key in claimants if names[key] not in _VAGUE] or claimants
             if len(best) == 1:
                 renames[best[0]] = meaning
+                if meaning == 'response' and names[best[0]] != own:
+                    passed_over = tuple(key for key in claimants if key != best[0])
             else:
                 conflicts[meaning] = best
-        return Plan(layout, renames, conflicts)
+        return Plan(layout, renames, conflicts, passed_over, by_speaker)

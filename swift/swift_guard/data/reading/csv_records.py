@@ -15,13 +15,19 @@ MAX_TITLE_LINES = 20
 def _header(lines: list[str], separator: str, is_known: Callable[[str], bool]) -> tuple[tuple[int, int], int]:
     """How well this separator's header fits, and how many rows come before it. A title has one cell at most."""
     best, rows = ((0, 0), 0), csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    has_title = False
     try:
         for index, cells in enumerate(rows):
             filled = [cell for cell in cells if cell.strip()]
-            if (fit := (sum(map(is_known, filled)), len(filled))) > best[0]:
+            fit = (sum(map(is_known, filled)), len(filled))
+            # In a table of one column, a cell that reads "text" or "answer" is data, unless it comes first.
+            if fit > best[0] and not (has_title and len(filled) == 1):
                 best = fit, index
-            if len(filled) > 1:
+            # Upstream reads a first line of one known name as the header, whatever the cells below it contain.
+            is_the_only_column = not has_title and len(cells) == 1 and fit == (1, 1) and separator != ','
+            if len(filled) > 1 or is_the_only_column:
                 break
+            has_title = has_title or bool(filled)
     except csv.Error:
         pass
     return best

@@ -1,5 +1,6 @@
 """The rows of a JSON file: one on each line, in an array, or in an array that an object wraps. The name is no guide."""
 
+import itertools
 import json
 import re
 from collections import Counter
@@ -7,7 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from swift_guard.data.reading import text
+from swift_guard.data.reading import text, turns
+from swift_guard.data.reading.columns import MESSAGES, folded
 from swift_guard.data.reading.text import Malformed, Record
 from swift_guard.upstream import Row
 
@@ -15,6 +17,9 @@ MAX_DEPTH = 64
 _BLOCK_CHARACTERS = 1 << 20
 _BLANK = re.compile(r'[ \t\r\n\ufeff]*')  # files that were joined have marks in the middle
 _SURROGATE = re.compile(r'\\u[dD][89a-fA-F]')
+_CONVERSATION_ID = re.compile(r'(conv|conversation|dialog|dialogue|chat|session|thread)_?id')
+# A row with one of these columns is a whole sample, and cannot be a turn of a longer dialogue.
+_WHOLE_SAMPLE = frozenset({MESSAGES, 'conversation', 'conversations', 'chosen'})
 
 
 class Number(float):
@@ -139,29 +144,102 @@ class _Scanner:
 
     def array(self) -> Iterator[Record]:
         while not self.take(']'):
-            yield self.row()
+            yield self._inner_conversation() if self.peek() == '[' else self.row()
             if not self.take(',') and self.peek() != ']':
                 but = '' if self.peek() else ', but the file ends'
                 raise self.fail(f'Invalid JSON: "," or "]" should follow the row{but}')
 
+    def _inner_conversation(self) -> Record:
+        """Read an array of messages that is itself an element of the file's array."""
+        line = self.line
+        self.take('[')
+        if self.peek() == '{':
+            elements = list(self.array())
+            if all(turns.is_message(element.fields) for element in elements):
+                return _conversation(line, elements)
+        raise Malformed(self._path, line, 'A row is an array, but not of messages. Write it as an object.')
+
+
+def _conversation(line: int, messages: list[Record]) -> Record:
+    """Return the row that holds these messages."""
+    fields = {MESSAGES: [message.fields for message in messages]}
+    return Record(line, fields, any(message.spells_surrogates for message in messages))
+
+
+def is_a_lone_message(fields: Row, is_known: Callable[[str], bool]) -> bool:
+    """Tell whether an object is one message, and not a row that has a `role` column beside its question."""
+    if not turns.is_message(fields):
+        return False
+    return not any(is_known(key) for key in fields if folded(key) not in ('content', 'label'))
+
+
+def _is_one_conversation(messages: list[Row]) -> bool:
+    """Tell whether the user speaks in these messages, and no id assigns them to several conversations."""
+    ids = set()
+    for message in messages:
+        ids.update(str(value) for key, value in message.items() if _CONVERSATION_ID.fullmatch(folded(key)))
+    return len(ids) <= 1 and any(turns.speaker(message) == 'user' for message in messages)
+
+
+class _Arrays:
+    """Reads the top-level arrays of a file. Each is either one conversation or a list of rows."""
+
+    def __init__(self, path: Path, scanner: _Scanner, is_known: Callable[[str], bool]) -> None:
+        self._path = path
+        self._scanner = scanner
+        self._is_known = is_known
+
+    def read(self, is_first: bool) -> Iterator[Record]:
+        """Yield the rows of the array whose opening bracket was just taken."""
+        line = self._scanner.line
+        elements = self._scanner.array()
+        head = list(itertools.islice(elements, 2))
+        if head and is_a_lone_message(head[0].fields, self._is_known):
+            head += elements
+            if _is_one_conversation([element.fields for element in head]):
+                yield _conversation(line, head)
+                return
+
+        may_be_turns = len(head) > 1 and _WHOLE_SAMPLE.isdisjoint(map(folded, head[0].fields))
+        yield from head
+        yield from elements
+        is_on_one_line = self._scanner.line == line
+        has_next_line = bool(self._scanner.peek()) and self._scanner.line > line
+        if may_be_turns and is_on_one_line and (has_next_line or (not is_first and line > 1)):
+            keys = ', '.join(list(head[0].fields)[:20])
+            raise Malformed(
+                self._path,
+                line,
+                f'The line is an array of objects (with {keys}), which could be separate rows or the turns of one '
+                'dialogue. Put each row on its own line, or give each turn a "role" (user or assistant) and "content".',
+            )
+
 
 def _unwrapped(path: Path, only: Record, is_known: Callable[[str], bool]) -> list[Record]:
+    """Return the rows that a file's only object wraps, or that object if it is a row itself."""
     lists = {key: value for key, value in only.fields.items() if isinstance(value, list) and value}
     tables = {key: rows for key, rows in lists.items() if all(isinstance(row, dict) for row in rows)}
     if not tables or any(map(is_known, only.fields)):
         return [only]
+    if any(is_a_lone_message(rows[0], is_known) for rows in tables.values()):
+        return [only]  # a conversation under a name that --columns can give
     if len(tables) > 1:
         raise Malformed(path, only.line, f'It holds rows under each of {", ".join(tables)}. Give each its own file.')
     return [only._replace(fields=row) for rows in tables.values() for row in rows]
 
 
-def records(path: Path, encoding: str, is_known: Callable[[str], bool]) -> Iterator[Record]:
-    """`is_known` tells a column's name from a wrapper's."""
+def records(path: Path, encoding: str, is_known: Callable[[str], bool], *, as_dialogues: bool) -> Iterator[Record]:
+    """Yield the file's rows. `is_known` tells a column's name from a wrapper's.
+
+    Without `as_dialogues`, the elements of an array are rows even if they look like messages.
+    """
     with text.opened(path, encoding) as file:
-        scanner, first = _Scanner(path, file), True
+        scanner = _Scanner(path, file)
+        arrays = _Arrays(path, scanner, is_known)
+        first = True
         while scanner.peek():
             if scanner.take('['):
-                yield from scanner.array()
+                yield from arrays.read(first) if as_dialogues else scanner.array()
             else:
                 record = scanner.row()
                 yield from _unwrapped(path, record, is_known) if first and not scanner.peek() else [record]

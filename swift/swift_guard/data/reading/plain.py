@@ -42,6 +42,8 @@ class PlainRows:
         needed, allowed = (MESSAGES, {MESSAGES, 'system'}) if plan.layout == MESSAGES else ('response', _TEXTS)
         if needed not in meanings or not meanings <= allowed or len(set(names)) < len(names) or 'solution' in keys:
             return None
+        if plan.by_speaker and len(keys) > len(plan.renames):  # another column may be the real text
+            return None
         if any(self._columns.is_known(key) or key in self._special for key in keys if key not in plan.renames):
             return None
         return _Shape(names, tuple(meanings & _TEXTS), self._columns.preprocessors[plan.layout].preprocess)

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 
 from swift_guard.data.findings import Unusable
+from swift_guard.data.reading import dialogues
+from swift_guard.data.reading.turns import are_parts, starts_with_a_turn
 from swift_guard.upstream import Row
 
 Messages = list[Row]
 
 
 def turns(answer: object, standardise: Callable[[object], Messages]) -> Messages:
-    if isinstance(answer, list) or (isinstance(answer, dict) and not answer.keys().isdisjoint({'role', 'from'})):
+    if (isinstance(answer, list) and not are_parts(answer)) or starts_with_a_turn(answer):
         return standardise(answer if isinstance(answer, list) else [answer])
     return standardise([{'role': 'assistant', 'content': answer}])
 
@@ -19,11 +21,10 @@ def _last_question(messages: Messages) -> int:
 
 
 def _whole(context: Messages, said: Messages) -> Messages:
-    """Turns that hold their own question need only the row's system prompt."""
-    if said[0]['role'] == 'system':
-        return said
-    asks_itself = said[0]['role'] == 'user'
-    return [message for message in context if not asks_itself or message['role'] == 'system'] + said
+    """Join an answer's turns to the row's prompt. A system prompt among the turns replaces the row's."""
+    source = said if said[0]['role'] == 'system' else context
+    system = [message for message in source[:1] if message['role'] == 'system']
+    return system + dialogues.continued(dialogues.without_system(context), dialogues.without_system(said))
 
 
 def pair(context: Messages, chosen: object, rejected: object, standardise: Callable[[object], Messages]) -> Row:

@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 from swift_guard.data.findings import Finding, Findings, Unusable
-from swift_guard.data.reading import csv_records, json_records, layouts, text
-from swift_guard.data.reading.columns import Columns
+from swift_guard.data.reading import csv_records, json_records, layouts, text, turns
+from swift_guard.data.reading.columns import Columns, folded
+from swift_guard.data.reading.guesses import Ambiguous, columns_flag
 from swift_guard.data.reading.plain import PlainRows
-from swift_guard.data.reading.rows import REJECTED, Ambiguous, Standardiser
+from swift_guard.data.reading.rows import REJECTED, Standardiser
 from swift_guard.data.reading.text import Malformed, Record
 from swift_guard.upstream import Row
 
@@ -23,6 +24,7 @@ _KINDS = {
     **dict.fromkeys(('.csv', '.tsv', '.tab'), TABLE),
     **dict.fromkeys(('.txt', '.text'), TEXT),
 }
+_READ_BY_UPSTREAM = ('.json', '.jsonl', '.csv')
 
 
 def kind_of(path: Path) -> str | None:
@@ -62,13 +64,45 @@ class Source:
     def _encoding(self) -> tuple[str, str | None]:
         return text.encoding_of(self.path, self.sniff_bytes)
 
+    @cached_property
+    def _finds_dialogues(self) -> bool:
+        """Whether objects with a role are messages. The user's preprocessor or --columns can say otherwise."""
+        return self.standard and 'content' not in map(folded, self.given_columns)
+
+    def _report_lone_messages(self, line: int, findings: Findings) -> None:
+        """Warn of a file with one message per row, which upstream trains as plain text. Refuse it if upstream would."""
+        problem = (
+            'Each row is a single message, so questions would be trained like answers. Put each dialogue into one row '
+            f'under "messages". To train on every message as plain text, pass {columns_flag("content", "response")}.'
+        )
+        if self.path.suffix not in _READ_BY_UPSTREAM or self._encoding[0] not in ('utf-8', 'utf-8-sig'):
+            raise Malformed(self.path, line, problem)
+        findings.note(f'{self.path}, line {line}: {problem}')
+
+    def _structured_records(self, columns: Columns, findings: Findings) -> Iterator[Record]:
+        def is_known(key: str) -> bool:
+            return columns.is_known(key) or key in layouts.KEYS
+
+        encoding = self._encoding[0]
+        if self.kind == JSON:
+            records = json_records.records(self.path, encoding, is_known, as_dialogues=self._finds_dialogues)
+        else:
+            records = csv_records.records(self.path, encoding, is_known)
+        watching = self._finds_dialogues
+        for record in records:
+            fields = record.fields
+            has_content = watching and ('content' in fields or 'Content' in fields)
+            if has_content and json_records.is_a_lone_message(fields, is_known) and turns.speaker(fields) == 'user':
+                self._report_lone_messages(record.line, findings)
+                watching = False
+            yield record
+
     def _records(self, columns: Columns, findings: Findings) -> Iterator[Record]:
         encoding, doubt = self._encoding
         if doubt:
             findings.note(doubt)
         if self.kind != TEXT:
-            reader = json_records if self.kind == JSON else csv_records
-            yield from reader.records(self.path, encoding, lambda key: columns.is_known(key) or key in layouts.KEYS)
+            yield from self._structured_records(columns, findings)
             return
         for number, line in enumerate(text.lines(self.path, encoding), 1):
             if number == 1 and _is_json_object(line):
@@ -108,5 +142,9 @@ class Source:
             if self.standard:
                 row[PLACE] = line << ROW_BITS | number
             yield row
+        try:
+            standardise.implicit_prompts.require_a_consistent_file()
+        except Ambiguous as error:
+            raise Malformed(self.path, None, str(error)) from None
         if names := ', '.join(sorted(ignored)):
             findings.note(f'{self.path}: these columns are not trained on: {names}. See --columns.')

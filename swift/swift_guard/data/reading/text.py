@@ -17,6 +17,11 @@ _COMPRESSED = ('.gz', '.gzip', '.bz2', '.xz', '.zst', '.zstd', '.zip')
 _DAMAGE = re.compile(r'(EOF|OS|LZMA|Zstd|Isal)Error|Bad(Gz|Z)ipFile|error')  # each decompressor has its own
 _UNICODE = ('utf-8', 'utf-8-sig', 'utf-16', 'utf-16-le', 'utf-16-be', 'utf-32', 'utf-32-le', 'utf-32-be')
 _LIKE_GB18030, _ENOUGH_TO_TELL = ('big5', 'euc-jp', 'euc-kr'), 64  # bytes: a shorter Chinese text can pass for these
+# GB2312 keeps its punctuation, and its 3,755 most common characters, under these first bytes.
+_PUNCTUATION_BYTES = range(0xA1, 0xA4)
+_COMMON_BYTES = range(0xB0, 0xD8)
+_LAST_HANGUL_BYTE = 0xC8  # EUC-KR's syllables decode as the common characters up to this first byte
+_ENOUGH_TO_TELL_HANGUL = 8  # characters: in Chinese, about 4 in 10 come after that byte
 _NAME_IT = f'save the file as UTF-8 or name its encoding in {settings.ENCODING.name}.'
 
 
@@ -79,6 +84,21 @@ def _telling_lines(path: Path, limit: float) -> bytes:
     return found
 
 
+def _reads_as_chinese(sample: bytes, is_short: bool) -> bool:
+    """Tell whether the sample gives mostly common characters in GB18030. Many other encodings decode as rare ones."""
+    characters = [char for char in sample[:_SAMPLE_BYTES].decode('gb18030', errors='ignore') if not char.isascii()]
+    first_bytes = []
+    for char in characters:
+        first = char.encode('gb2312', errors='replace')[0]
+        if first in _COMMON_BYTES or first in _PUNCTUATION_BYTES:
+            first_bytes.append(first)
+    if not is_short:  # traditional Chinese has about a third of its characters outside GB2312
+        return len(first_bytes) >= 0.4 * len(characters)
+    if len(first_bytes) >= _ENOUGH_TO_TELL_HANGUL and max(first_bytes) <= _LAST_HANGUL_BYTE:
+        return False
+    return len(first_bytes) >= 0.75 * len(characters)
+
+
 def encoding_of(path: Path, limit: float = float('inf')) -> tuple[str, str | None]:
     """Judged by the first `limit` bytes. With a warning, if it is a guess."""
     import chardet
@@ -96,6 +116,9 @@ def encoding_of(path: Path, limit: float = float('inf')) -> tuple[str, str | Non
     doubt = f'A line then reads {line[start : start + 100]!r}. If that is wrong, {_NAME_IT}'
     if guess != 'gb18030':
         raise Malformed(path, None, f'It looks like {guess}, which is read only on request. {doubt}')
+    if not _reads_as_chinese(sample, is_short=not others):
+        remedy = f'A line then reads {line[start : start + 100]!r}. To go on, {_NAME_IT}'
+        raise Malformed(path, None, f'It is not UTF-8, and does not read as Chinese in GB18030. {remedy}')
     return guess, f'{path} is not UTF-8, and is read as GB18030. {doubt}'
 
 

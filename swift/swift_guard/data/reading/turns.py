@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from swift_guard.data.findings import Unusable
 from swift_guard.data.reading.columns import folded
+from swift_guard.data.reading.guesses import may_wrap_text
 from swift_guard.upstream import Row
 
 REASONING = 'reasoning_content'  # the template puts it into its think block
@@ -26,6 +28,8 @@ _TEXT_PARTS = ('text', 'input_text', 'output_text', 'refusal')
 _MEDIA = ('image', 'audio', 'video')
 _PASSED_ON = ('role', 'content', 'loss', 'loss_scale', 'tool_calls', 'tool_call_id')
 _FOLDED = {*_PASSED_ON, 'from', 'value'}
+_SAID = frozenset({'content', 'value', 'tool_calls', 'function_call', 'refusal'})
+_PART_METADATA = ('type', 'id', 'cache_control')
 
 
 def as_written(value: object) -> object:
@@ -37,6 +41,28 @@ def as_written(value: object) -> object:
 
 def as_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def speaker(message: object) -> str | None:
+    """Return a message's role in upstream's terms, or None if the value is not an object with a role."""
+    if not isinstance(message, dict):
+        return None
+    fields = {folded(key): value for key, value in message.items() if value is not None}
+    role = fields.get('from', fields.get('role'))
+    if not isinstance(role, str):
+        return None
+    return _ROLES.get(folded(role), folded(role))
+
+
+def is_message(value: Any) -> bool:
+    """Tell whether a value is an object with a role and something said."""
+    return speaker(value) is not None and not _SAID.isdisjoint(map(folded, value))
+
+
+def starts_with_a_turn(value: object) -> bool:
+    """Tell whether a value is meant as a message, even an incomplete one, or is a list that starts with one."""
+    first = value[0] if isinstance(value, list) and value else value
+    return is_message(first) or (isinstance(first, dict) and 'role' in first)
 
 
 def _take_mask(fields: Row) -> Row:
@@ -51,6 +77,13 @@ def _is_part(part: Any) -> bool:
     """An answer may itself be a list of objects that have a type."""
     kind = str(part.get('type')).removeprefix('input_').removesuffix('_url') if isinstance(part, dict) else ''
     return kind in (*_TEXT_PARTS, *_MEDIA, *_THOUGHTS, 'tool_call', 'tool_use', 'tool_result', 'redacted_thinking')
+
+
+def are_parts(content: object) -> bool:
+    """Tell whether a value is a list of content parts."""
+    if not isinstance(content, list):
+        return False
+    return any(map(_is_part, content)) and all(isinstance(each, dict) for each in content)
 
 
 def _media_part(part: Row, kind: str) -> Row:
@@ -72,7 +105,10 @@ def _pieces(role: str, parts: list[Row], complain: Complain) -> Iterator[Row]:
         kind, mask = str(part.get('type')), _take_mask(part)
         said = next((as_written(part[key]) for key in (kind, 'text', 'value') if key in part), '')
         piece = {'role': role, **(mask if role in _SPOKEN else {})}
+        has_payload = any(value for key, value in part.items() if key not in _PART_METADATA)
         if kind in _TEXT_PARTS:
+            if has_payload and part.keys().isdisjoint({kind, 'text', 'value'}):
+                raise Unusable("A content part of type 'text' has no 'text' key. Put its text under that key")
             yield {**piece, 'content': [{'type': 'text', 'text': said}]}
         elif kind in _THOUGHTS and role == 'assistant':
             yield {**piece, 'content': '', REASONING: said}
@@ -82,6 +118,9 @@ def _pieces(role: str, parts: list[Row], complain: Complain) -> Iterator[Row]:
             yield {**piece, 'content': [part]}
         elif kind.removeprefix('input_').removesuffix('_url') in _MEDIA:
             yield {**piece, 'content': [_media_part(part, kind)]}
+        elif has_payload and kind not in (*_THOUGHTS, 'redacted_thinking'):
+            # The answer may depend on this part, as on an attached document.
+            raise Unusable(f'A content part of type {kind[:50]!r} cannot be read. Write it as text, or remove it')
         else:
             complain(f'a content part of type {kind!r}')
 
@@ -127,11 +166,20 @@ def _with_content(message: Row, complain: Complain) -> list[Row]:
     role, content = message['role'], message.get('content')
     if role == 'tool_call':
         return [{**message, 'content': call} for call in _calls(content)]
-    if isinstance(content, list) and any(map(_is_part, content)) and all(isinstance(each, dict) for each in content):
+    is_one_part = isinstance(content, dict) and content.keys() == {'type', 'text'} and _is_part(content)
+    if is_one_part and not role.startswith('tool'):
+        content = [content]
+        message['content'] = content
+    if isinstance(content, list) and are_parts(content):
         from_a_tool = role.startswith('tool') and any(part.get('type') != 'text' for part in content)
         return [message] if from_a_tool else _from_parts(message, complain)
     tokens = 'token_ids' in content if isinstance(content, dict) else _are_tokens(content)
     if isinstance(content, (dict, list)) and not tokens and not role.startswith('tool'):
+        if may_wrap_text(content):
+            raise Unusable(
+                "A message's content is an object or a list that may only wrap the text. "
+                'Write the content as a string, with the JSON inside the string if the model should learn JSON'
+            )
         message['content'] = as_text(content) if content != [] else ''
     return [message]
 

@@ -73,8 +73,10 @@ def read_the_file(original: Original[T], self: Any, dataset_path: str, dataset_m
 def translate_what_upstream_reads(original: Original[Any], self: Any, dataset: Dataset) -> Any:
     preprocessor = original(self, dataset)
     if not self.kwargs:
+        elsewhere.require_clear_pairs(dataset)
         preprocessor.preprocess = elsewhere.Translating(preprocessor.preprocess)
-        preprocessor.cache_format_version = f'swift-guard-{__version__}'  # or stock's rows would be reused
+        # Otherwise upstream would reuse rows that it, or an earlier version of the reader, has cached.
+        preprocessor.cache_format_version = f'swift-guard-{__version__}-{cache.own_source()}'
     return preprocessor
 
 
