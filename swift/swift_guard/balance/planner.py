@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from swift_guard.balance import dealing
-from swift_guard.balance.timing import Timing
+from swift_guard.balance import dealing, padding
+from swift_guard.balance.timing import TOKEN, Timing
 from swift_guard.upstream import Array, np
 
 MAX_TRIES = 6
@@ -44,11 +44,16 @@ class _Step(NamedTuple):
 class Planner:
     """Steps are arrays of row numbers, as stock would run them: [micro-batch, rank, row]."""
 
-    def __init__(self, rows: Rows, timing: Timing, coming_steps: Array, budget: int = 0) -> None:
+    def __init__(self, rows: Rows, timing: Timing, coming_steps: Array, budget: int = 0, multiple: int = 1) -> None:
+        """`multiple` is what upstream's collator pads the width of each micro-batch to."""
         self._rows, self._timing, self._layout, self._budget = rows, timing, timing.layout, budget
+        self._multiple = multiple
         lengths = rows.lengths[coming_steps]
-        size = lengths.shape[-2] * lengths.shape[-1]
-        tokens = lengths.max((-1, -2)) * size if self._layout.padded else lengths.sum((-1, -2))
+        if self._layout.padded:
+            sequences = lengths.shape[-2] * lengths.shape[-1]
+            tokens = padding.rounded_up(lengths.max((-1, -2)), multiple) * sequences
+        else:
+            tokens = padding.rounded_up(lengths.sum((-1, -2)), multiple)
         self._limits = self._peaks(tokens, (lengths.sum(-1) * rows.media[coming_steps]).sum(-1))
         self.largest = budget or int(self._limits[0, 0])
 
@@ -77,7 +82,9 @@ class Planner:
             np.maximum.at(work := np.zeros(len(held)), places, step.costs)
             tokens, work = tokens * held, work * held
         else:
-            tokens, work = np.bincount(places, step.tokens), np.bincount(places, step.costs)
+            unpadded = np.bincount(places, step.tokens)
+            tokens = padding.rounded_up(unpadded, self._multiple)
+            work = np.bincount(places, step.costs) + TOKEN * (tokens - unpadded)
         peaks = self._peaks(tokens.reshape(-1, ranks), np.bincount(places, step.with_media).reshape(-1, ranks))
         if self._budget:
             excess = max(1, (tokens * (held > 1)).max() / self._budget)  # a longer row stands alone
@@ -91,7 +98,7 @@ class Planner:
         lengths = self._rows.lengths[step.ravel()].astype(float)
         with_media = lengths.sum(1) * self._rows.media[step.ravel()]
         if self._layout.padded:
-            lengths[:] = lengths.max(1, keepdims=True)
+            lengths[:] = padding.rounded_up(lengths.max(1, keepdims=True), self._multiple)
         costs = self._timing.of_sequences(lengths).sum(1)
         order = np.argsort(-costs, kind='stable')
         return _Step(order, costs[order], lengths.sum(1)[order], with_media[order])

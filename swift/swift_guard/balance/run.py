@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from swift_guard import arithmetic, get_device, settings
-from swift_guard.balance import timing
+from swift_guard.balance import padding, timing
 from swift_guard.balance.planner import Planner, Rows
 from swift_guard.balance.schedule import Schedule
 from swift_guard.balance.stock_order import StockOrder
@@ -22,7 +22,8 @@ class BalancedRun:
         order, layout = StockOrder(sampler, count), timing.Layout.of(args, bool(config.num_moe_experts))
         device = timing.CPU if get_device() == 'cpu' else timing.ACCELERATOR
         costs = timing.Timing(arithmetic.of(config), layout, device)
-        planner = Planner(rows, costs, order.first_steps(args.train_iters), settings.BALANCE_TOKENS.get())
+        steps = order.first_steps(args.train_iters)
+        planner = Planner(rows, costs, steps, settings.BALANCE_TOKENS.get(), padding.of_a_micro_batch(args))
         first_round = trainer.state.consumed_train_samples * count // args.global_batch_size
         self.schedule = Schedule(order, planner, mpu.get_data_parallel_rank(), first_round, count)
         self.largest = planner.largest

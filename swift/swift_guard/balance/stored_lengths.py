@@ -2,6 +2,7 @@
 
 import zlib
 
+from swift_guard.balance import padding
 from swift_guard.balance.planner import Rows
 from swift_guard.cluster.barrier import gathered
 from swift_guard.upstream import Arguments, Array, Dataset, datasets, np
@@ -31,13 +32,12 @@ def _read(dataset: Dataset, sequences: int, multiple: int) -> Rows | None:
     lengths[known] = values.reshape(-1, sequences)
     media = sum((items(name) for name in table.column_names if name.endswith(_MEDIA)), np.zeros(len(known))) > 0
     chosen = slice(None) if table._indices is None else table._indices.column(0).to_numpy()
-    return Rows((lengths + -lengths % multiple)[chosen], media[chosen])
+    return Rows(padding.rounded_up(lengths, multiple)[chosen], media[chosen])
 
 
 def agreed(dataset: Dataset, args: Arguments, obstacle: str | None) -> Rows | str:
     """Or the reason why some rank cannot balance. Ranks with other lengths would plan apart, and then hang."""
-    shards = args.context_parallel_size
-    rows = _read(dataset, 2 if args.rlhf_type else 1, 2 * shards if shards > 1 else 1)
+    rows = _read(dataset, 2 if args.rlhf_type else 1, padding.of_each_sequence(args.context_parallel_size))
     missing = None if rows else 'the rows have no stored lengths. --lazy_tokenize false stores them'
     answers = gathered((obstacle or missing, rows and zlib.crc32(rows.lengths.tobytes() + rows.media.tobytes())))
     reason = next((reason for reason, _ in answers if reason), None)

@@ -1,7 +1,7 @@
 """What balancing would gain on an accelerator, by the planner's own model and the job's real lengths."""
 
 from swift_guard import settings
-from swift_guard.balance import timing
+from swift_guard.balance import padding, timing
 from swift_guard.balance.planner import Planner, Rows
 from swift_guard.balance.stock_order import StockOrder
 from swift_guard.preflight.planning.inventory import Stage
@@ -34,6 +34,8 @@ def speedup(stage: Stage, data: Lengths) -> float:
     steps = StockOrder(sampler, args.num_microbatches).first_steps(args.train_iters)
     layout = timing.Layout.of(args, bool(stage.config.num_moe_experts))
     costs = timing.Timing(stage.arithmetic, layout, timing.ACCELERATOR)
-    planner = Planner(Rows(lengths, np.zeros(len(lengths), bool)), costs, steps, settings.BALANCE_TOKENS.get())
+    lengths = padding.rounded_up(lengths, padding.of_each_sequence(args.context_parallel_size))
+    rows = Rows(lengths, np.zeros(len(lengths), bool))
+    planner = Planner(rows, costs, steps, settings.BALANCE_TOKENS.get(), args.padding_to)
     some = np.random.default_rng(0).permutation(steps)[:PLANNED_STEPS]
     return sum(planner.as_stock(step).time for step in some) / sum(planner.deal(step).time for step in some)

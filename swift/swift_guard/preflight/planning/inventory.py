@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 from swift_guard import arithmetic
+from swift_guard.balance import padding
 from swift_guard.checkpoint.space import share_of_a_checkpoint
 from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, torch
 
@@ -119,6 +120,7 @@ def take(trainer: Trainer, args: Arguments, idle_flags: list[str]) -> Stage:
     config.element_size = args.torch_dtype.itemsize
     flags = _plain(args)
     flags.unfused_attention = args.attention_backend.name in ('unfused', 'local')
+    flags.padding_to = padding.of_a_micro_batch(args)
     return Stage(
         chunks=[[_describe(layer) for layer in layers_of(model)] for model in models],
         parts=[name for name, held in parts.items() if held],

@@ -3,6 +3,7 @@
 import math
 from types import SimpleNamespace
 
+from swift_guard.balance import padding
 from swift_guard.preflight.planning.inventory import Layer, Stage
 from swift_guard.upstream import Config
 
@@ -17,7 +18,13 @@ PROCESS_BYTES = 4 << 30  # on the host: a rank's interpreter and libraries
 def tokens_in_a_micro_batch(args: SimpleNamespace) -> float:
     """On one rank, if every sample is as long as it may be. A pack counts both answers of a pair."""
     answers = 2 if args.rlhf_type in ('dpo', 'rm') and not args.packing else 1
-    return args.micro_batch_size * answers * args.seq_length / args.context_parallel_size
+    sequences = args.micro_batch_size * answers
+    length = padding.rounded_up(args.seq_length, padding.of_each_sequence(args.context_parallel_size))
+    if args.padding_free:
+        tokens = padding.rounded_up(sequences * length, args.padding_to)
+    else:
+        tokens = sequences * padding.rounded_up(length, args.padding_to)
+    return tokens / args.context_parallel_size
 
 
 def _sequence_shards(args: SimpleNamespace) -> int:
