@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.harness.ranks import in_process
 from tests.harness.reading import chats, load_files
 from tests.harness.supervised import say, taught
 
@@ -53,6 +54,7 @@ CONTROLS = {
     'numeric-pair': ({'prompt': 'Q', 'chosen': 1, 'rejected': 0}, [f'{ASKED}[[1|]]', f'{ASKED}[[0|]]']),
     'text-is-the-dialogue': ({'question': 'Q', 'answer': 'A', 'text': 'User: Q Bot: A'}, ANSWER),
     'speakers': ({'human': 'Q', 'gpt': 'A', 'source': 'a forum'}, ANSWER),
+    'described-file': ({'description': 'Our data', 'data': [{'query': 'Q', 'response': 'A'}]}, ANSWER),
     'json-answer': ({'query': 'Q', 'response': {'answer': 'A'}}, [f'{ASKED}[[{{"answer": "A"}}|]]']),
 }
 # A name -> (a row, words that the refusal must have).
@@ -83,6 +85,8 @@ REFUSED = {
     'user-is-a-name': ({'user': 'ann', 'bot': False, 'message': 'Good day.'}, '--columns'),
     'essays': ({'task': 'Write of rain.', 'human': 'It rained.', 'gpt': 'Rain fell.'}, '--columns'),
     'unlabelled-segments': ({'segments': [{'start': 0, 'text': 'A'}]}, '--columns'),
+    'rows-about-an-article': ({'article': 'It rained.', 'qas': [{'query': 'Q', 'response': 'A'}]}, "'article'"),
+    'answer-of-numbers': ({'prompt': [Q], 'answer': [65, 66]}, 'not of messages'),
     'wrapped-conversation': ({'dialog': [Q, A]}, '(dialog)'),
 }
 
@@ -112,6 +116,7 @@ def test_a_row_with_several_readings_teaches_nothing_and_says_why(results, name)
     assert REFUSED[name][1] in texts[0] + log
 
 
+@pytest.mark.long
 def test_parquet_gets_the_same_reading(tiny, tmp_path):
     names = ('history-as-messages', 'completion-ends-with-user', 'implicit-with-metadata')
     cases = {name: (READ | CONTROLS)[name] for name in names}
@@ -183,3 +188,27 @@ def test_single_messages_that_upstream_reads_are_kept_with_a_warning(tmp_path):
     rows, log = load_files({'messages.jsonl': lines(Q, A)}, tmp_path)['messages.jsonl']
     assert rows == [{'messages': [say('assistant', text)]} for text in 'QA']
     assert 'Each row is a single message' in log
+
+
+def cache_files_of_three_readings(path):
+    """Return the names of upstream's cache files for a Parquet file, before and after the reader's code changes."""
+    from swift.dataset import load_dataset
+
+    from swift_guard.data import cache
+
+    def cache_files():
+        return load_dataset(str(path), use_hf=True, load_from_cache_file=True)[0].cache_files
+
+    readings = [cache_files(), cache_files()]
+    cache.own_source = lambda: 'another reader'
+    return [*readings, cache_files()]
+
+
+@pytest.mark.long
+def test_rows_that_upstream_cached_through_another_reader_are_not_reused(tmp_path):
+    import pandas
+
+    pandas.DataFrame(TURNS).to_parquet(tmp_path / 'rows.parquet')
+    first, again, changed = in_process(cache_files_of_three_readings, tmp_path / 'rows.parquet')
+    assert again == first
+    assert changed != first

@@ -1,12 +1,15 @@
 """`plan` reads the data where it is on this machine."""
 
+import json
+
 import pytest
 
 from tests.harness import datasets, real_sizes
-from tests.harness.checking import report, report_of
+from tests.harness.checking import report, report_of, swift_guard
+from tests.harness.preparing import caches
 from tests.harness.ranks import in_process
 from tests.harness.reading import chats
-from tests.harness.training import OFFLINE, OFFLOAD, RESUMABLE, train
+from tests.harness.training import OFFLINE, OFFLOAD, RESUMABLE, argv, train, without
 
 RECOMPUTE = {'recompute_granularity': 'full', 'recompute_method': 'uniform', 'recompute_num_layers': 1}
 
@@ -51,3 +54,39 @@ def test_any_ascend_variable_names_the_device_from_a_yaml_file(sft, tmp_path):
     flags = {**sft, 'model': str(sft['model']), 'dataset': str(sft['dataset'])}
     (tmp_path / 'job.yaml').write_text(yaml.safe_dump({'ENV': {'HCCL_CONNECT_TIMEOUT': 600}, **flags}))
     assert report_of(['plan', 'megatron', 'sft', tmp_path / 'job.yaml'])['device']['name'] == '910B'
+
+
+@pytest.mark.parametrize(
+    'changes, env, kept, dropped',
+    [
+        pytest.param({}, {}, 16, 4, id='stored'),
+        pytest.param({'lazy_tokenize': True}, {}, 17, 3, id='lazy', marks=pytest.mark.long),
+        pytest.param({}, without('tokenise-once'), 17, 3, id='not-stored', marks=pytest.mark.long),
+    ],
+)
+def test_plan_and_data_count_the_same_rows(sft, tmp_path, changes, env, kept, dropped):
+    too_long = chats([('Hi', 'x' * 300)])
+    rows = [*datasets.chat_rows(16), *too_long, {'query': 'No answer'}, {'query': None, 'response': 'No question'}]
+    flags = {**sft, **changes, 'dataset': datasets.write_jsonl(tmp_path / 'rows.jsonl', rows)}
+    flags['val_dataset'] = datasets.write_jsonl(tmp_path / 'val.jsonl', [*datasets.chat_rows(4), *too_long])
+    planned = report('plan', flags, env=env)['data']
+    prepared = json.loads(swift_guard('data', '--json', *argv(flags), env={**caches(tmp_path), **env})[1])
+    assert planned['rows'] == prepared['train_rows'] == kept
+    assert planned['dropped'] == sum(prepared['dropped'].values()) == dropped
+    assert planned['tokens'] == prepared['tokens']['total']
+
+
+@pytest.mark.long
+def test_replaced_rows_count_towards_the_steps(sft, tmp_path):
+    rows = [*datasets.chat_rows(8), *chats([('Hi', 'x' * 300)] * 8)]
+    flags = {**sft, 'dataset': datasets.write_jsonl(tmp_path / 'rows.jsonl', rows), 'lazy_tokenize': True}
+    flags.update(train_iters=None, num_train_epochs=1)
+    assert report('plan', flags)['steps'] == len(train(flags, tmp_path / 'out').losses)
+
+
+@pytest.mark.long
+def test_a_micro_batch_includes_upstreams_padding(sft):
+    flags = {**sft, 'padding_free': False, 'micro_batch_size': 2}
+    plain = report('plan', flags)
+    assert plain['tokens_in_a_micro_batch'] == 2 * plain['planned_length'] < 2 * 128
+    assert report('plan', {**flags, 'fp8_recipe': 'blockwise'})['tokens_in_a_micro_batch'] == 2 * 128

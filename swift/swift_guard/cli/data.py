@@ -3,6 +3,7 @@
 import sys
 
 from swift_guard.cli.output import print_json
+from swift_guard.data import findings
 from swift_guard.log import printable
 from swift_guard.upstream import Json
 
@@ -15,15 +16,34 @@ def _highlighted(pieces: list[Json]) -> str:
     return ''.join(f'{on}{text}{off}' if supervised else text for text, supervised in texts)
 
 
+def _show_dropped(overview: Json) -> None:
+    total = sum(overview['dropped'].values())
+    print(f'Dropped: {total:,}')
+    for reason, count in overview['dropped'].items():
+        print(f'  {count:>9,}  {printable(reason)}')
+    first = [findings.Finding(**row) for row in overview['first_dropped_rows']]
+    for finding in first:
+        print(f'  {printable(str(finding))}')
+    if total > len(first):
+        print(f'  And {total - len(first):,} more. With --output_dir, all are listed in {findings.FILE_NAME}.')
+    if first:
+        print(printable(findings.remedies(first)))
+    if overview['replaced_rows']:
+        print(
+            f'The job puts other rows in the place of {overview["replaced_rows"]:,} of them, so no epoch gets shorter.'
+        )
+    if overview['unchecked_rows']:
+        print(f'Not checked, because URLs are not fetched: {overview["unchecked_rows"]:,} of the kept rows')
+
+
 def _show(overview: Json) -> None:
     print(f'\nKept: {overview["train_rows"]:,} training and {overview["validation_rows"]:,} validation rows')
     tokens, about = overview['tokens'], '' if overview['tokens']['exact'] else 'about '
     print(f'Training tokens: {about}{tokens["total"]:,}, of which {tokens["supervised"]:,} are supervised')
     if shared := overview['validation_rows_in_training']:
-        print(f'Validation rows that are training rows too: {shared:,}. Remove the duplicates: they flatter the loss')
-    print(f'Dropped: {sum(overview["dropped"].values()):,}')
-    for reason, count in overview['dropped'].items():
-        print(f'  {count:>9,}  {printable(reason)}')
+        print(f'Validation rows that are training rows too: {shared:,}.', end=' ')
+        print('Remove them, or the validation loss will be too low.')
+    _show_dropped(overview)
     if bins := overview['lengths']:
         print('\nTokens in a row')
         for each in bins:

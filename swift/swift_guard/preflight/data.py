@@ -7,13 +7,15 @@ import sys
 from collections import Counter
 from typing import Any
 
-from swift_guard.data import findings
+from swift_guard.data import findings, options
+from swift_guard.data.tokens.encoder import TOKENS
 from swift_guard.errors import SwiftGuardError
 from swift_guard.launcher import usage
-from swift_guard.preflight import changes, counting
+from swift_guard.preflight import changes, counting, survey
 from swift_guard.upstream import Arguments, Dataset, Json, Model, Pipeline, Tokenizer, np, swift, torch
 
 BINS, SAMPLE_TOKENS = 10, 2000
+NAMED_ROWS = 20  # the dropped rows that are shown one by one; --output_dir gets them all
 
 
 def arguments_class() -> type:
@@ -70,9 +72,15 @@ def _pipeline(args: Arguments) -> Pipeline:
     return pipeline
 
 
-def _histogram(dataset: Dataset) -> list[dict[str, int]]:
-    known = dataset.data.column('lengths').to_pylist() if 'lengths' in dataset.column_names else []
-    if not (lengths := [max(each) if isinstance(each, list) else each for each in known if each]):
+def _stored_lengths(dataset: Dataset) -> list[int]:
+    """Return the length of the longest sequence of each row that has its lengths stored."""
+    rows = getattr(dataset, 'dataset', dataset)
+    known = rows.data.column('lengths').to_pylist() if 'lengths' in rows.column_names else []
+    return [max(each) if isinstance(each, list) else each for each in known if each]
+
+
+def _histogram(lengths: list[int]) -> list[dict[str, int]]:
+    if not lengths:
         return []
     edges = np.unique(np.linspace(min(lengths), max(lengths) + 1, BINS + 1).astype(int))
     bins = zip(itertools.pairwise(edges.tolist()), np.histogram(lengths, edges)[0].tolist(), strict=True)
@@ -92,7 +100,81 @@ def _sample(encoded: Json, tokenizer: Tokenizer) -> dict[str, list[Json]]:
     return sample
 
 
+def _describe_encoded(train: Dataset, validation: Dataset, tokenizer: Tokenizer) -> Json:
+    """Describe datasets from which preparation has removed the rows that fail."""
+    shown = train or validation
+    return {
+        'train_rows': len(train or ()),
+        'validation_rows': len(validation or ()),
+        'replaced_rows': 0,
+        'unchecked_rows': 0,
+        'tokens': counting.tokens(train),
+        'lengths': _histogram(_stored_lengths(shown)),
+        'sample': _sample(shown[0], tokenizer),
+    }
+
+
+def _list_what_upstream_dropped(prepared: list[Dataset], pipeline: Pipeline, found: findings.Findings) -> None:
+    """Find the rows that upstream's own encoding has dropped. It runs where tokens are not stored, and lists none."""
+    args = pipeline.args
+    tables = [getattr(dataset, 'dataset', dataset) for dataset in prepared if dataset]
+    if args.truncation_strategy == 'split' or any(TOKENS in table.column_names for table in tables):
+        return
+    by_the_reader = list(found.dropped)
+    token = options.places_wanted.set(True)
+    try:
+        loaded = args.load_dataset()
+    finally:
+        options.places_wanted.reset(token)
+    found.dropped = by_the_reader  # loading again has repeated them
+    for rows, kept in zip(loaded, prepared, strict=True):
+        if rows and len(rows) != len(kept or ()):
+            found.add_unlisted(survey.of(rows, pipeline.template, args.dataset_num_proc or 1).failed)
+
+
+def _estimated_tokens(seen: survey.Survey) -> Json:
+    """Count the tokens. A row with a URL is taken to be as long as the other rows' average."""
+    scale = 1 + seen.unchecked / max(1, len(seen.lengths))
+    return {
+        'total': round(seen.tokens * scale),
+        'supervised': round(seen.supervised * scale),
+        'exact': not seen.unchecked,
+    }
+
+
+def _describe_lazy(train: Dataset, validation: Dataset, pipeline: Pipeline, found: findings.Findings) -> Json:
+    """Describe datasets whose rows the job encodes as it fetches them. Add the rows that fail to `found`."""
+    args = pipeline.args
+    template = pipeline.template
+    surveys = []
+    for dataset in (train, validation):
+        seen = survey.of(dataset.dataset, template, args.dataset_num_proc or 1) if dataset else survey.Survey()
+        if args.strict and seen.failed:
+            raise findings.refusal(seen.failed[0])
+        found.add_unlisted(seen.failed)
+        surveys.append(seen)
+    of_train, of_validation = surveys
+    if train and len(of_train.failed) == len(train):
+        raise findings.Findings().nothing_left('The training data')
+
+    shown = train or validation
+    of_shown = of_train if train else of_validation
+    sample = {}
+    if of_shown.first_encoded is not None:
+        sample = _sample(survey.encode(template, shown.dataset[of_shown.first_encoded]), template.tokenizer)
+    return {
+        'train_rows': len(train or ()) - len(of_train.failed),
+        'validation_rows': len(validation or ()) - len(of_validation.failed),
+        'replaced_rows': len(of_train.failed) + len(of_validation.failed),
+        'unchecked_rows': of_train.unchecked + of_validation.unchecked,
+        'tokens': _estimated_tokens(of_train),
+        'lengths': _histogram(of_shown.lengths),
+        'sample': sample,
+    }
+
+
 def prepare(words: list[str]) -> Json:
+    """Prepare the datasets of the job with these flags, and return what `swift-guard data` shows."""
     changes.require_compatible(changes.PREPARING)
     with contextlib.redirect_stdout(sys.stderr):
         args = _parse(words)
@@ -100,14 +182,15 @@ def prepare(words: list[str]) -> Json:
         args.packing = False  # it has shaped the template by now, and packs are not cached
         with findings.listed_in(args.output_dir) as found:
             train, validation = pipeline._prepare_dataset()
-    shown = train or validation
-    rows = getattr(shown, 'dataset', shown)
+            if args.lazy_tokenize:
+                overview = _describe_lazy(train, validation, pipeline, found)
+            else:
+                _list_what_upstream_dropped([train, validation], pipeline, found)
+                overview = _describe_encoded(train, validation, pipeline.template.tokenizer)
+    first_dropped = sorted(found.dropped, key=lambda each: (each.file, each.row))[:NAMED_ROWS]
     return {
-        'train_rows': len(train or ()),
-        'validation_rows': len(validation or ()),
+        **overview,
         'validation_rows_in_training': counting.shared_rows(train, validation),
-        'tokens': counting.tokens(train),
         'dropped': dict(Counter(finding.reason for finding in found.dropped).most_common()),
-        'lengths': _histogram(rows),
-        'sample': _sample(shown[0], pipeline.template.tokenizer),
+        'first_dropped_rows': [finding._asdict() for finding in first_dropped],
     }

@@ -156,6 +156,8 @@ class Dialogues:
         answer = row.pop('response', None)
         if not answer:
             return []
+        if isinstance(answer, list) and not all(isinstance(item, dict) for item in answer):
+            raise Unusable('Its answer is a list, but not of messages. Write the answer as a string')
         if not turns.starts_with_a_turn(answer):
             return self._tidy([{'role': 'assistant', 'content': answer}])
         if not isinstance(answer, list):

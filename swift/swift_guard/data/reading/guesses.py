@@ -22,7 +22,7 @@ _LONGEST_WORD = 40  # characters; longer than any word of ordinary English
 # Keys under which chat exports, API responses and question-answering datasets keep the text of a message.
 _TEXT_KEYS = frozenset({'text', 'content', 'contents', 'parts', 'utterance', 'choices', 'messages', 'aliases'})
 # In a list, these keys also mark a list of turns or of candidate answers.
-_ITEM_KEYS = _TEXT_KEYS | {'role', 'speaker', 'answer', 'response', 'body'}
+_ITEM_KEYS = _TEXT_KEYS | {'role', 'speaker', 'assistant', 'gpt', 'answer', 'response', 'body'}
 
 
 class Ambiguous(Exception):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from swift_guard.data.reading import text, turns
+from swift_guard.data.reading import guesses, text, turns
 from swift_guard.data.reading.columns import MESSAGES, folded
 from swift_guard.data.reading.text import Malformed, Record
 from swift_guard.upstream import Row
@@ -20,6 +20,8 @@ _SURROGATE = re.compile(r'\\u[dD][89a-fA-F]')
 _CONVERSATION_ID = re.compile(r'(conv|conversation|dialog|dialogue|chat|session|thread)_?id')
 # A row with one of these columns is a whole sample, and cannot be a turn of a longer dialogue.
 _WHOLE_SAMPLE = frozenset({MESSAGES, 'conversation', 'conversations', 'chosen'})
+# Beside an array of rows, these keys describe the file.
+_ABOUT_THE_FILE = ('name', 'title', 'description', 'info', 'note', 'notes', 'comment', 'author', 'citation')
 
 
 class Number(float):
@@ -175,7 +177,7 @@ def is_a_lone_message(fields: Row, is_known: Callable[[str], bool]) -> bool:
 
 def _is_one_conversation(messages: list[Row]) -> bool:
     """Tell whether the user speaks in these messages, and no id assigns them to several conversations."""
-    ids = set()
+    ids: set[str] = set()
     for message in messages:
         ids.update(str(value) for key, value in message.items() if _CONVERSATION_ID.fullmatch(folded(key)))
     return len(ids) <= 1 and any(turns.speaker(message) == 'user' for message in messages)
@@ -225,6 +227,11 @@ def _unwrapped(path: Path, only: Record, is_known: Callable[[str], bool]) -> lis
         return [only]  # a conversation under a name that --columns can give
     if len(tables) > 1:
         raise Malformed(path, only.line, f'It holds rows under each of {", ".join(tables)}. Give each its own file.')
+    texts = {key: value for key, value in only.fields.items() if guesses.is_prose(value)}
+    shared = [key for key in guesses.possible_prompts(texts) if folded(key) not in _ABOUT_THE_FILE]
+    if shared:
+        problem = f'The rows under {next(iter(tables))!r} may depend on the text under {shared[0]!r}.'
+        raise Malformed(path, only.line, f'{problem} Add that text to each question, or remove its key.')
     return [only._replace(fields=row) for rows in tables.values() for row in rows]
 
 

@@ -70,7 +70,8 @@ def random_state_kept() -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
-def _require_an_answer(template: Template, encoded: Row) -> None:
+def require_an_answer(template: Template, encoded: Row) -> None:
+    """Raise `Unsupervised` if the sample has no token that counts towards the loss."""
     names = ('labels', 'chosen_labels', *(['rejected_labels'] if template.mode == 'rlhf' else []))
     for name in names if template.task_type == 'causal_lm' else ():
         labels = encoded.get(name)
@@ -86,7 +87,7 @@ def _encode(template: Template, row: Row, skip_media: bool) -> Encoded:
         if template.mode == 'rlhf' and not any(key.startswith('rejected_') for key in row):
             raise Unusable('It has no rejected answer')
         encoded = template.encode(row, return_length=True)
-        _require_an_answer(template, encoded)
+        require_an_answer(template, encoded)
         lengths = encoded['lengths']
     except Exception as error:
         return Encoded(error=error)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from swift_guard import settings
 from swift_guard.cluster.children import children_die_with_parent
-from swift_guard.data import cache
+from swift_guard.data import cache, media
 from swift_guard.data.findings import Finding, Findings
-from swift_guard.data.reading.source import PLACE, ROW_BITS
+from swift_guard.data.reading.source import PLACE
 from swift_guard.data.tokens import encoder, token_key
 from swift_guard.data.tokens.encoder import TOKENS
 from swift_guard.log import logger
@@ -61,8 +61,7 @@ class _Work:
             if result.error and self.lazy and encoder.has_media(row):  # measuring must not change which rows are kept
                 result = encoder.Encoded()
             if result.error:
-                line, number = divmod(row[PLACE], 1 << ROW_BITS) if row.get(PLACE) else (None, start + index + 1)
-                findings.append(Finding.of(result.error, row.get('dataset') or 'the dataset', line, number))
+                findings.append(media.finding_for(result.error, row, start + index))
             # Lazily, upstream puts a random row in the place of one that fails, and the run's length depends on that.
             if not result.error or (self.lazy and not isinstance(result.error, encoder.Unsupervised)):
                 kept.append(index)
@@ -83,7 +82,8 @@ def _batch(start: int) -> tuple[Table, list[Finding]]:
 
 
 @contextmanager
-def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
+def workers(count: int) -> Iterator[ProcessPoolExecutor]:
+    """Give a pool of forked processes, which are killed if the block fails."""
     with children_die_with_parent(), ProcessPoolExecutor(count, multiprocessing.get_context('fork')) as pool:
         try:
             yield pool
@@ -101,7 +101,7 @@ def _tables(work: _Work, processes: int, findings: Findings) -> Generator[Table,
     with ExitStack() as stack:
         batches: Iterator[tuple[Table, list[Finding]]] = map(_batch, starts)
         if min(processes, len(starts)) > 1:
-            batches = stack.enter_context(_workers(min(processes, len(starts)))).map(_batch, starts)
+            batches = stack.enter_context(workers(min(processes, len(starts)))).map(_batch, starts)
         bar = stack.enter_context(tqdm(total=len(work.dataset), desc='Tokenising', unit=' rows'))
         for table, found in batches:
             for finding in found:

@@ -1,16 +1,25 @@
+"""Read local dataset files as they are written, and list the rows that cannot train.
+
+Upstream hands local files to the `datasets` library, which retypes text and fails without naming a line. We read them
+ourselves. Under lazy tokenisation upstream also replaces a failing row without saying which, so we list those rows.
+"""
+
 import glob
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from swift_guard import __version__, settings
-from swift_guard.data import cache, findings, options
+from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.data import cache, findings, lazy_rows, options
 from swift_guard.data.reading import damaged, elsewhere
 from swift_guard.data.reading.rows import CHECKS
 from swift_guard.patching import Patch, Versions, swapped
-from swift_guard.upstream import PIPELINE, Dataset, Original, Pipeline, T
+from swift_guard.upstream import PIPELINE, TRAINER, Arguments, Dataset, Original, Pipeline, T, Trainer, swift
 
 _LOADER = 'swift.dataset.loader:DatasetLoader'
+_LAZY_DATASET = 'swift.dataset.utils:LazyLLMDataset'
 PATCH = Patch(
     group='results',
     fault='Local dataset files are misread in silence (mojibake, "007" as 7.0, an answer column ignored for a stray '
@@ -24,10 +33,13 @@ PATCH = Patch(
     swaps={
         'swift.dataset.loader': 'hf_load_dataset',
         'swift.dataset:RowPreprocessor': 'preprocess cache_format_version?',
+        _LAZY_DATASET: 'encode_func',
+        PIPELINE: '_save_val_dataset',
     },
     needs={
         _LOADER: 'streaming strict columns load_from_cache_file remove_unused_columns disable_auto_column_mapping',
-        'swift.dataset': 'AutoPreprocessor AlpacaPreprocessor ResponsePreprocessor',
+        'swift.dataset': 'AutoPreprocessor AlpacaPreprocessor ResponsePreprocessor LazyLLMDataset',
+        _LAZY_DATASET: 'dataset strict',
         'swift.dataset:MessagesPreprocessor': 'repair_messages',
         'swift.dataset:RowPreprocessor': f'standard_keys columns {" ".join(CHECKS)} _normalize_tools?',
         'datasets': 'Json List',
@@ -86,7 +98,63 @@ def name_a_damaged_file(original: Original[T], self: Any, dataset_id: str, *args
         return original(self, dataset_id, *args, **kwargs)
 
 
+def _encodes_at_each_fetch(args: Arguments) -> bool:
+    """Tell whether a lazy dataset is the first to encode the job's rows. GRPO and GKD encode theirs in the trainer."""
+    if getattr(args, 'rlhf_type', None) in ('grpo', 'gkd') or getattr(args, 'to_cached_dataset', False):
+        return False
+    return bool(args.lazy_tokenize)
+
+
 @PATCH.wraps(f'{PIPELINE}._prepare_dataset')
 def list_dropped_rows(original: Original[T], self: Pipeline) -> T:
-    with findings.listed_in(self.args.output_dir):
-        return original(self)
+    from swift_guard.data.tokens.tokenising import without_places
+
+    if not _encodes_at_each_fetch(self.args):
+        with findings.listed_in(self.args.output_dir):
+            return original(self)
+
+    # Each row carries its line until it is fetched. The saved validation split must not show that column.
+    save = self._save_val_dataset
+    token = options.places_wanted.set(True)
+    try:
+        with (
+            findings.listed_in(self.args.output_dir),
+            swapped(self, _save_val_dataset=lambda validation: save(without_places(validation))),
+        ):
+            return original(self)
+    finally:
+        options.places_wanted.reset(token)
+
+
+@PATCH.wraps(f'{PIPELINE}._post_process_datasets')
+def watch_the_lazy_rows(original: Original[list[Dataset]], self: Pipeline, datasets: list[Dataset]) -> list[Dataset]:
+    from swift_guard.data.tokens.tokenising import without_places
+
+    args = self.args
+    looks_for_media = args.lazy_tokenize and args.model_meta.is_multimodal and not args.strict and is_rank_zero()
+    prepared = original(self, datasets)
+    for position, dataset in enumerate(prepared):
+        lazy = dataset.dataset if args.packing and hasattr(dataset, 'packed_idx') else dataset
+        if not isinstance(lazy, swift.dataset.LazyLLMDataset):
+            prepared[position] = without_places(dataset)
+            continue
+        lazy.encode_func = lazy_rows.WatchedEncode(lazy.encode_func, args.output_dir)
+        if looks_for_media:
+            lazy_rows.list_missing_media(lazy, self.template)
+    return prepared
+
+
+@PATCH.wraps(f'{_LAZY_DATASET}.__getitem__')
+def record_the_rows_that_fail(original: Original[Any], self: Dataset, idx: int | str) -> Any:
+    if isinstance(idx, str) or not isinstance(self.encode_func, lazy_rows.WatchedEncode):
+        return original(self, idx)
+    return lazy_rows.fetch(partial(original, self, idx), self, int(idx) % len(self))
+
+
+@PATCH.wraps(f'{TRAINER}.train')
+def list_the_rows_that_failed(original: Original[T], self: Trainer, *args: object, **kwargs: object) -> T:
+    """Write the rows that failed in the training thread, which must not open a file within a step."""
+    try:
+        return original(self, *args, **kwargs)
+    finally:
+        lazy_rows.flush()

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.data import findings, options
-from swift_guard.data.tokens.known_code import foreign_file
+from swift_guard.data.tokens import scope
 from swift_guard.log import warn_once
 from swift_guard.patches.data import encoding_shortcuts
 from swift_guard.patching import Patch, swapped
@@ -45,13 +45,10 @@ def note_the_default(original: Original[None], self: Arguments) -> None:
 
 
 def _applies(pipeline: Pipeline) -> bool:
-    args = pipeline.args
-    asked_for_lazy = args.lazy_tokenize and not options.is_default(args, 'lazy_tokenize')
-    # An exported dataset may be loaded with another template.
-    others = args.streaming or args.truncation_strategy == 'split' or getattr(args, 'to_cached_dataset', False)
-    if asked_for_lazy or others or getattr(args, 'rlhf_type', None) in ('grpo', 'gkd'):
+    if not scope.flags_allow_storing(pipeline.args):
         return False
-    if settings.STORE_TOKENS.get() == 'always' or not (file := foreign_file(pipeline.template, args.external_plugins)):
+    file = scope.untrusted_file(pipeline.template, pipeline.args)
+    if not file:
         return True
     if is_rank_zero():
         warn_once(

@@ -71,9 +71,9 @@ def _require_a_model_that_builds(job: Job, sandbox: Sandbox) -> None:
 
 
 def _samples(job: Job, data: lengths.Lengths, sandbox: Sandbox) -> int:
-    """Packs are taken to be full."""
+    """Return the number of samples in an epoch. Packs are taken to be full."""
     if not job['packing']:
-        return data.rows
+        return data.rows + data.replaced if data.rows else 0
     return min(data.rows, math.ceil(data.tokens / (job['packing_length'] or sandbox.template(job).max_length)))
 
 
