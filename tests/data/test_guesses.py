@@ -34,6 +34,7 @@ READ = {
     'completion-as-parts': ({'prompt': 'Q', 'completion': [{'type': 'text', 'text': 'A'}]}, ANSWER),
     'question-as-parts': ({'query': [{'type': 'text', 'text': 'Q'}], 'response': 'A'}, ANSWER),
     'one-part': ({'messages': [Q, say('assistant', {'type': 'text', 'text': 'A'})]}, ANSWER),
+    'pair-ends-with-user': ({'prompt': 'Q', 'chosen': [A, MORE], 'rejected': [B, MORE]}, PAIR),
     'pair-saved-as-text': ({'prompt': 'Q', 'chosen': repr([Q, A]), 'rejected': repr([Q, B])}, PAIR),
     'transcripts-with-a-prompt': (
         {'prompt': 'Q', 'chosen': 'Human: Q\n\nAssistant: A', 'rejected': 'Human: Q\n\nAssistant: B'},
@@ -114,6 +115,12 @@ def test_a_row_with_several_readings_teaches_nothing_and_says_why(results, name)
     texts, log = results[name]
     assert '[[' not in texts[0]
     assert REFUSED[name][1] in texts[0] + log
+
+
+def test_the_last_round_of_a_completion_is_its_last_answer(tiny, tmp_path):
+    rows = {'row': READ['completion-ends-with-user'][0]}
+    texts, _ = taught(tiny('qwen3'), rows, tmp_path, loss_scale='last_round')['row']
+    assert texts == [f'{ASKED}A|user\nMore|assistant\n[[B|]]']
 
 
 @pytest.mark.long

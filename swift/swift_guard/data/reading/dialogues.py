@@ -82,8 +82,8 @@ def continued(earlier: Messages, later: Messages) -> Messages:
     )
 
 
-def _up_to_the_last_answer(completion: Messages) -> Messages:
-    """Drop the turns after the last answer. Upstream supervises nothing in a dialogue that ends with a question."""
+def up_to_the_last_answer(completion: Messages) -> Messages:
+    """Drop the turns after the last answer. With them, `--loss_scale last_round` would supervise nothing."""
     answers = [index for index, turn in enumerate(completion) if turn.get('role') in ('assistant', 'tool_call')]
     if not answers:
         return completion
@@ -162,7 +162,7 @@ class Dialogues:
             return self._tidy([{'role': 'assistant', 'content': answer}])
         if not isinstance(answer, list):
             answer = [answer]
-        return _up_to_the_last_answer(self._tidy(answer))
+        return up_to_the_last_answer(self._tidy(answer))
 
     def take(self, row: Row, plan: Plan) -> Messages:
         """Remove the system prompt, history, question and answer from the row, and return them as one dialogue."""

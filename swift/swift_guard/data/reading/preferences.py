@@ -32,6 +32,9 @@ def pair(context: Messages, chosen: object, rejected: object, standardise: Calla
     answered = bool(context) and context[-1]['role'] == 'assistant'
     question = context[: _last_question(context) + 1] if answered else context
     good, bad = (_whole(question, turns(answer, standardise)) for answer in (chosen, rejected))
+    if good[-1]['role'] == bad[-1]['role'] == 'user':
+        good = dialogues.up_to_the_last_answer(good)
+        bad = dialogues.up_to_the_last_answer(bad)
     if answered and (good != context or good == bad):
         return {'messages': context}
     if good == bad:
