@@ -189,3 +189,11 @@ def test_intact_rows_are_not_listed_and_the_saved_split_has_no_extra_column(sft,
     prepare(flags, tmp_path).succeeded()
     assert listed(tmp_path / 'out') == []
     assert '_swift_guard_place' not in (tmp_path / 'out/val_dataset.jsonl').read_text()
+
+
+@pytest.mark.long
+def test_two_nodes_list_each_missing_image_once(three_missing, tmp_path):
+    flags = {**three_missing, **WORKERS, 'global_batch_size': 8, 'train_iters': 1}
+    run = train(flags, tmp_path / 'out', nodes=2)
+    assert run.losses == train(flags, tmp_path / 'unpatched', nodes=2, env=OFF).losses
+    assert listed(run.output_dir) == MISSING
