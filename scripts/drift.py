@@ -10,8 +10,8 @@ import tempfile
 from xml.etree import ElementTree
 
 from scripts.record_tested import candidates, record
-from swift_guard import activation
-from swift_guard.patches import PATCHES
+from swift_guard import installation
+from swift_guard.patches import ALWAYS, PATCHES
 from swift_guard.patching import status
 from swift_guard.patching.versions import installed_version
 from swift_guard.preflight import changes
@@ -39,7 +39,7 @@ def failing_regression_tests() -> dict[str, str]:
 def incompatible() -> list[str]:
     """List what no longer matches upstream. A patch whose fault upstream has fixed need not match."""
     needed = [patch for patch in PATCHES if patch.versions.match()]
-    hook_sets = [*needed, *activation.ALWAYS, changes.PREPARING, changes.CHECKING]
+    hook_sets = [*needed, *ALWAYS, changes.PREPARING, changes.CHECKING]
     return [f'`{hooks.name}`: {status.incompatibility(hooks)}' for hooks in hook_sets if hooks.incompatibilities()]
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     if found := incompatible():
         print('These have drifted. Which patches can retire is tested once all are compatible again.\n')
     else:
-        print(activation.caution() or '', end='\n\n', flush=True)
+        print(installation.caution() or '', end='\n\n', flush=True)
         record(candidates())
         found = [f'`{name}`: {why}' for name, why in failing_regression_tests().items()]
     print('\n'.join(f'- {line}' for line in found) or 'Every patch fits and is still needed.')

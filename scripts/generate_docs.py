@@ -41,6 +41,7 @@ def entry(area: str, patch: Patch) -> list[str]:
     links += f'[test](../tests/regression/{area}/test_{file}.py)'
     names = {
         'Changes': [*patch.targets(), *spelled_out(patch.swaps)],
+        'Listens to': [event.name for event in patch.events()],
         'Acts where this is as tested': spelled_out(patch.fault_in),
         'Acts where this is missing': spelled_out(patch.restores),
     }
@@ -49,9 +50,9 @@ def entry(area: str, patch: Patch) -> list[str]:
         f'Group: `{patch.group}`',
         f'Applies to: `{patch.versions}`',
         *([f'Turned on by: `{patch.setting[0].name}={patch.setting[1]}`'] if patch.setting else []),
-        *(f'Needs `{other.name}`: {reason}.' for other, reason in patch.requires.items()),
-        *(f'Some jobs need `{other.name}`: {reason}.' for other, reason in patch.some_jobs_require.items()),
-        *(f'Runs outside `{other}`: {reason}.' for other, reason in patch.outside.items()),
+        *(f'Needs `{other}`: {reason}.' for other, reason in patch.requires.items()),
+        *(f'Some jobs need `{other}`: {reason}.' for other, reason in patch.some_jobs_require.items()),
+        *(f'Does more with `{other}`: {reason}.' for other, reason in patch.helped_by.items()),
         f'Can retire when: {patch.retire_when}',
     ]
     for title, found in names.items():

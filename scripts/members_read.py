@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from swift_guard import activation, upstream
-from swift_guard.patches import AREAS
+from swift_guard import upstream
+from swift_guard.patches import ALWAYS, AREAS
 from swift_guard.patching import Hooks
 from swift_guard.patching.names import spelled_out
 
@@ -111,7 +111,10 @@ def members_of(hooks: Hooks, module: str) -> dict[str, str]:
 
 
 def file_text() -> str:
-    modules = {hooks: hooks.wrapped[0].wrapper.__module__ for hooks in activation.ALWAYS}
+    modules = {}
+    for hooks in ALWAYS:
+        wrap = hooks.wrapped[0]
+        modules[hooks] = (wrap.listener.function if wrap.listener else wrap.wrapper).__module__
     for area, patches in AREAS.items():
         modules.update({patch: f'swift_guard.patches.{area}.{patch.name.replace("-", "_")}' for patch in patches})
     members = {hooks.name: members_of(hooks, module) for hooks, module in modules.items()}

@@ -10,7 +10,7 @@ from importlib import import_module
 
 import pytest
 
-from swift_guard import activation
+from swift_guard import installation
 from swift_guard.cli.main import main
 from swift_guard.patches import AREAS, PATCHES, check_chosen_names
 from tests.harness import datasets, long
@@ -61,12 +61,12 @@ def test_a_name_counts_before_its_group(choose):
 def test_a_setting_turns_on_its_patches_under_any_profile(choose):
     core = choose(PROFILE='core')
     assert choose(RESUME='auto') - core == {'auto-resume', 'resume-position', 'whole-checkpoints'}
-    assert activation.setting_warnings() == []
+    assert installation.setting_warnings() == []
 
 
 def test_enabling_a_patch_that_stays_off_gets_a_warning(choose):
     choose(ENABLE='balance')
-    assert activation.setting_warnings() == [
+    assert installation.setting_warnings() == [
         'SWIFT_GUARD_ENABLE names balance, but that patch is off. SWIFT_GUARD_BALANCE=1 turns it on.'
     ]
 

@@ -1,29 +1,18 @@
-"""Install the finder that runs the hooks, and check the installation as ms-swift is imported. See docs/versions.md."""
+"""Install the finder that runs the hooks. A plain `import swift` checks the settings, and loads no patch yet."""
 
-import os
 import sys
-from types import ModuleType
+from importlib import import_module
 
 from swift_guard import SwiftGuardError, settings
-from swift_guard.cluster.identity import is_rank_zero
-from swift_guard.log import logger
-from swift_guard.patches import PATCHES, check_chosen_names
-from swift_guard.patches.checkpoint import resume_guard
-from swift_guard.patches.flags import given_flags
-from swift_guard.patches.launcher import mode
-from swift_guard.patches.supervise import run_record
-from swift_guard.patching import Hooks, LenientHooks, profiles, route, source, status, versions
-from swift_guard.patching.declarations import innermost_first
-from swift_guard.patching.importer import SwiftGuardFinder, installed_finder
-from swift_guard.patching.locating import FINDER_NAMES
-from swift_guard.patching.versions import MCORE_BRIDGE, MEGATRON_CORE, MS_SWIFT, installed_version
+from swift_guard.patching import Hooks, LenientHooks, route
+from swift_guard.patching.catalogue import check_chosen_names
+from swift_guard.patching.importer import Deferred, SwiftGuardFinder, installed_finder
 
 GATE = LenientHooks('activation')
-# These hooks stay active even with SWIFT_GUARD_DISABLE=all.
-ALWAYS = (mode.HOOKS, run_record.HOOKS, given_flags.HOOKS, resume_guard.HOOKS)
 # The packages at whose import swift_guard.pth loads us. `activate` must be called before any of them is imported.
 _WATCHED_PACKAGES = ('swift', 'mcore_bridge', 'megatron', 'transformer_engine', 'flash_attn_3', 'flash_attn_interface')
-_WARNED = '_SWIFT_GUARD_WARNED'  # child processes inherit it, so a command and its ranks give a warning once
+# A plain `import swift` runs only these modules, and no patch changes them.
+_UNPATCHED_MODULES = ('swift', 'swift.version', 'swift.utils', 'swift.utils.import_utils')
 
 
 def _backend() -> list[Hooks]:
@@ -34,40 +23,21 @@ def _backend() -> list[Hooks]:
     return portable.hooks()
 
 
-def caution() -> str | None:
-    """Warn of an untested ms-swift, and of fixes that the installed releases turn off."""
-    return status.caution(PATCHES)
+def may_be_patched(module: str) -> bool:
+    return module.partition('.')[0] in (*_WATCHED_PACKAGES, 'fla') and module not in _UNPATCHED_MODULES
 
 
-def setting_warnings() -> list[str]:
-    return status.setting_warnings(PATCHES)
-
-
-def installation_problems() -> list[str]:
-    """Say why a job started with this interpreter would not run patched."""
-    check_chosen_names()
-    problems = []
-    if installed_version(MS_SWIFT.distribution) is None:
-        problems.append('ms-swift is not installed. Install swift-guard again, with its dependencies.')
-    elif reason := route.out_of_scope():
-        problems.append(f'{reason} Upgrade ms-swift to get the fixes.')
-    if not any(type(finder).__name__ in FINDER_NAMES for finder in sys.meta_path):
-        problems.append(
-            'swift_guard.pth did not run, so jobs would start unpatched. Install swift-guard into site-packages '
-            '(not with --target), or call swift_guard.activate() before importing swift.'
-        )
-    return problems
-
-
-def _warn_once(text: str | None) -> None:
-    if text and is_rank_zero() and os.environ.get(_WARNED) != text:
-        os.environ[_WARNED] = text
-        logger.warning(text)
-
-
-def _require_mode_hooks() -> None:
-    if not mode.HOOKS.enabled():
-        mode.refuse_to_train('this ms-swift cannot be stopped short of training')
+def _load_patches() -> list[Hooks] | None:
+    try:
+        return import_module('swift_guard.installation').hook_sets()
+    except Exception as error:
+        if not route.uses_ms_swift():  # a damaged swift-guard must not stop a program that uses Megatron by itself
+            return None
+        # Upstream would catch an ImportError, and run on without the fixes.
+        raise SwiftGuardError(
+            f'swift-guard is installed but cannot be loaded ({error!r}), and ms-swift must not run without its fixes. '
+            'Reinstall it, or run: pip uninstall swift-guard'
+        ) from error
 
 
 @GATE.before_import('swift')
@@ -75,65 +45,17 @@ def _start() -> None:
     for setting in settings.ALL:
         setting.get()
     check_chosen_names()
-    _require_mode_hooks()
+    if settings.MODE.get() != 'train':
+        from swift_guard.patches.launcher import mode
+
+        mode.require_hooks()
     route.note_ms_swift()
     if finder := installed_finder():
         finder.catch_up()
 
 
-@GATE.before_import('swift.cli.main')
-def _leave_the_v5_launcher_alone() -> None:
-    if route.launcher_chooses_v5():
-        route.note_v5()
-
-
-@GATE.before_import(route.V5_PACKAGE)
-def _leave_the_v5_job_alone() -> None:
-    # A job that is already in the version 4 pipeline only borrows from the new package.
-    if 'swift.pipelines.base' in sys.modules:
-        return
-    route.note_v5()
-    mode.refuse_to_train()
-    resume_guard.check_command_line()
-    if not profiles.everything_is_disabled():
-        idle = ''.join(f' {setting.as_set()} has no effect.' for setting in status.turned_on_settings(PATCHES))
-        _warn_once(f'{route.V5_REASON}{idle} To get the fixes, unset USE_SWIFT_V5 and use the `megatron` command.')
-
-
-@GATE.before_import('mcore_bridge', 'megatron.core')
-def _follow_the_import_path() -> None:
-    """Check the patches again if a script has put a clone on sys.path after `import swift`."""
-    libraries = (MCORE_BRIDGE.distribution, MEGATRON_CORE.distribution)
-    before = [installed_version(name) for name in libraries]
-    installed_version.cache_clear()
-    if [installed_version(name) for name in libraries] != before:
-        source.forget(answers=True)
-        for hooks in (*PATCHES, *ALWAYS, *_backend()):
-            hooks.check_again()
-
-
-@GATE.before_import('swift.megatron')
-def _check_megatron() -> None:
-    mode.refuse_to_train()
-    _follow_the_import_path()
-    resume_guard.require_hooks()
-    _warn_once(caution())
-    if is_rank_zero() and not run_record.HOOKS.enabled():  # which otherwise logs these as the job starts
-        logger.warning(f'These patches are off: {status.summary_of_off(PATCHES)}.')
-        for text in setting_warnings():
-            logger.warning(text)
-    if is_rank_zero() and (warning := versions.unused_megatron_clone()):
-        logger.warning(warning)
-
-
-@GATE.after_import('swift.megatron')
-def _free_the_parsed_source(module: ModuleType) -> None:
-    source.forget(answers=False)
-
-
 def _new_finder() -> SwiftGuardFinder:
-    # The backend is innermost, because it stands in for the hardware under the fixes.
-    finder = SwiftGuardFinder([GATE, *_backend(), *innermost_first([*PATCHES, *ALWAYS])])
+    finder = SwiftGuardFinder([GATE, *_backend()], Deferred(may_be_patched, _load_patches))
     imported = [name for name in list(sys.modules) if name.partition('.')[0] in _WATCHED_PACKAGES]
     if missed := sorted(filter(finder.watches, imported)):
         raise SwiftGuardError(

@@ -25,7 +25,10 @@ _sections: Json = {}
 
 def _installed_patches() -> list[Patch]:
     finder = installed_finder()
-    return [hooks for hooks in finder.hook_sets if isinstance(hooks, Patch)] if finder else []
+    if finder is None:
+        return []
+    finder.load_deferred()
+    return [hooks for hooks in finder.hook_sets if isinstance(hooks, Patch)]
 
 
 def active_patches() -> list[str]:

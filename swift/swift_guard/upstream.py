@@ -61,6 +61,11 @@ Tensors = dict[str, Tensor]
 TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
 # The first that exists runs when the models are ready, and before the first step. ms-swift 4.3 split up `train`.
 TRAINING_STARTS = (f'{TRAINER}.setup_model_training', f'{TRAINER}.train')
+# The function that loads a distillation teacher, in ms-swift from 4.4 on and before that.
+TEACHER_LOADERS = (
+    'swift.megatron.trainers.rollout_mixin:MegatronRolloutMixin._load_teacher_model',
+    'swift.megatron.trainers.gkd_trainer:MegatronGKDTrainer.prepare_model',
+)
 PIPELINE = 'swift.pipelines.train.sft:SwiftSft'
 ARGUMENTS = 'swift.megatron.arguments.rlhf_args:MegatronRLHFArguments'  # the class that has every flag
 

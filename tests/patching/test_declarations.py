@@ -7,16 +7,14 @@ from importlib import import_module
 
 import pytest
 
-from swift_guard import activation
-from swift_guard.patches import PATCHES
-from swift_guard.patching import Patch, source
-from swift_guard.patching.declarations import innermost_first
+from swift_guard.patches import ALWAYS, PATCHES
+from swift_guard.patching import source
 from swift_guard.patching.names import spelled_out
 from swift_guard.preflight import changes
 from tests.harness import ROOT
 
 PACKAGE = ROOT / 'swift/swift_guard'
-OTHERS = [*activation.ALWAYS, changes.PREPARING, changes.CHECKING]
+OTHERS = [*ALWAYS, changes.PREPARING, changes.CHECKING]
 LIBRARIES = ('swift', 'mcore_bridge', 'megatron', 'torch', 'datasets', 'filelock', 'transformers')
 LAZY = {'mcore': 'megatron.core', 'dist': 'torch.distributed', **{name: name for name in LIBRARIES}}
 HELPERS = {'encoding_shortcuts': 'tokenise_once', 'probe_child': 'attention_probe'}
@@ -114,7 +112,13 @@ def everything_declared():
     names = (
         name
         for hooks in hook_sets
-        for name in (*hooks.targets(), *hooks.required_names(), *spelled_out(hooks.needs), *spelled_out(hooks.swaps))
+        for name in (
+            *hooks.targets(),
+            *(wrap.target for wrap in hooks.wrapped),
+            *hooks.required_names(),
+            *spelled_out(hooks.needs),
+            *spelled_out(hooks.swaps),
+        )
     )
     return {word for name in names for word in re.split('[.:?|]', name)}
 
@@ -185,20 +189,3 @@ def test_renaming_any_declared_name_is_noticed_by_its_patch(rename):
     missed = [name for name, hooks in tried if f'{name} does not exist' not in rename(name, hooks)]
     assert len(tried) > 300
     assert not missed, missed
-
-
-def test_the_order_comes_from_the_declarations_alone():
-    hook_sets = [*PATCHES, *activation.ALWAYS]
-    order = [hooks.name for hooks in innermost_first(hook_sets)]
-    assert order == [hooks.name for hooks in innermost_first(reversed(hook_sets))]
-    targets = {hooks.name: set(hooks.targets()) for hooks in hook_sets}
-    for hooks in hook_sets:
-        for inner in hooks.outside:
-            assert order.index(inner) < order.index(hooks.name)
-            assert targets[inner] & targets[hooks.name], f'{hooks.name} and {inner} wrap nothing in common'
-
-
-def test_two_patches_cannot_each_be_outside_the_other():
-    pair = [Patch(name, group='core', fault='', retire_when='', outside={other: 'why'}) for name, other in ('ab', 'ba')]
-    with pytest.raises(ValueError, match='cycle'):
-        innermost_first(pair)

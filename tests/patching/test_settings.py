@@ -2,9 +2,10 @@
 
 import pytest
 
-from swift_guard import activation
+from swift_guard import installation
 from swift_guard.patches import PATCHES, RETIRED, check_chosen_names
 from swift_guard.patching import Patch
+from swift_guard.patching.declarations import named
 
 OPT_IN = [patch for patch in PATCHES if patch.setting]
 TUNING_VALUES = {'LORA_FLAGS': 'apply', 'FUSED_PADDING': 'all', 'STORE_TOKENS': 'always', 'ENCODING': 'big5'}
@@ -12,7 +13,7 @@ TUNING_VALUES = {'LORA_FLAGS': 'apply', 'FUSED_PADDING': 'all', 'STORE_TOKENS': 
 
 def requirements(patch):
     """Everything that the patch requires, directly or through others."""
-    direct = [*patch.requires, *patch.some_jobs_require] if isinstance(patch, Patch) else []
+    direct = [*map(named, (*patch.requires, *patch.some_jobs_require))] if isinstance(patch, Patch) else []
     return [each for other in direct for each in (other, *requirements(other))]
 
 
@@ -34,16 +35,16 @@ def test_a_disabled_requirement_is_kept_on(monkeypatch, patch, other):
     setting = turn_on(monkeypatch, patch)
     assert other.is_on()
     assert patch.is_on()
-    (warning,) = activation.setting_warnings()
+    (warning,) = installation.setting_warnings()
     assert warning.startswith(f'{other.name} stays on although SWIFT_GUARD_DISABLE names it, because {setting.name}=')
 
 
-@cases(lambda patch: patch.requires)
+@cases(lambda patch: patch.requirements())
 def test_an_incompatible_requirement_is_named_with_its_cause(monkeypatch, patch, other):
     setting = turn_on(monkeypatch, patch)
-    assert activation.setting_warnings() == []
+    assert installation.setting_warnings() == []
     monkeypatch.setattr(other, '_incompatibilities', ['swift.x:y does not exist'])
-    (warning,) = activation.setting_warnings()
+    (warning,) = installation.setting_warnings()
     assert warning.startswith(f'{setting.name}=')
     assert (
         f'{patch.name} is off. It needs {other.name}, which is off. {other.name}: swift.x:y does not exist' in warning
@@ -55,18 +56,18 @@ def test_an_incompatible_requirement_is_named_with_its_cause(monkeypatch, patch,
 def test_disabling_the_patch_itself_wins_with_a_warning(monkeypatch, patch, by_name):
     turn_on(monkeypatch, patch)
     monkeypatch.setenv('SWIFT_GUARD_DISABLE', patch.name if by_name else 'all')
-    (warning,) = activation.setting_warnings()
+    (warning,) = installation.setting_warnings()
     assert f'has no effect: the patch {patch.name} is off. SWIFT_GUARD_DISABLE names it.' in warning
 
 
 @pytest.mark.parametrize('patch', [patch for patch in PATCHES if patch.tuned_by], ids=lambda patch: patch.name)
 def test_a_setting_that_tunes_a_patch_that_is_off_gets_a_warning(monkeypatch, patch):
     monkeypatch.setenv('SWIFT_GUARD_DISABLE', patch.name)
-    assert activation.setting_warnings() == []
+    assert installation.setting_warnings() == []
     (setting,) = patch.tuned_by
     short_name = setting.name.removeprefix('SWIFT_GUARD_')
     monkeypatch.setenv(setting.name, {**TUNING_VALUES, 'LEFTOVERS': 'keep'}.get(short_name, '77'))
-    (warning,) = activation.setting_warnings()
+    (warning,) = installation.setting_warnings()
     assert warning.startswith(setting.name)
 
 

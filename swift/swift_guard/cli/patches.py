@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from swift_guard import SwiftGuardError, activation, settings
+from swift_guard import SwiftGuardError, installation, settings
 from swift_guard.cli.output import print_json
 from swift_guard.patches import AREAS
 from swift_guard.patching import Patch, status
@@ -22,7 +22,7 @@ _DETAILS = {
 
 
 def run(as_json: bool, detail: bool = False, names: Sequence[str] = ()) -> int:
-    problems = activation.installation_problems()
+    problems = installation.installation_problems()
     rows = _chosen([_describe(area, patch) for area, patches in AREAS.items() for patch in patches], names)
     if as_json:
         print_json({'patches': rows})
@@ -71,6 +71,8 @@ def _describe(area: str, patch: Patch) -> Json:
         'area': area,
         'versions': str(patch.versions),
         'targets': patch.targets(),
+        'events': [event.name for event in patch.events()],
+        'contract': patch.contract,
         'swaps': spelled_out(patch.swaps),
         'needs': spelled_out(patch.needs),
         'reads': patch.members_read(),

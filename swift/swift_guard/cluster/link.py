@@ -36,6 +36,11 @@ class Link:
         self._prefix, self._open_store = prefix, open_store
         self._store: Store | None = None
 
+    @classmethod
+    def over(cls, store: Store) -> 'Link':
+        """Put the time limit on a connection that exists already."""
+        return cls(store.prefix, lambda: store.raw)
+
     def call(self, function: Callable[[Store], T]) -> T:
         store, self._store, done = self._store, None, threading.Event()
         outcome: list[tuple[Store, T]] = []

@@ -65,8 +65,8 @@ class Batches:
 
     share: Share
 
-    def __init__(self, loader: Iterable[Batch], shares: list[Share]) -> None:
-        self._pairs = (pair for _ in itertools.count() for pair in zip(loader, shares, strict=True))
+    def __init__(self, endless_batches: Iterable[Batch], shares: list[Share]) -> None:
+        self._pairs = zip(endless_batches, itertools.cycle(shares))
 
     def __iter__(self) -> Iterator[Batch]:
         return self

@@ -6,9 +6,8 @@ from swift_guard import settings
 from swift_guard.arithmetic import Arithmetic
 from swift_guard.cluster import identity
 from swift_guard.device.accelerator import device_module, device_type, local_rank
-from swift_guard.log import warn_once
 from swift_guard.pace.meter import EVALUATION, SAVE, Counts, Meter
-from swift_guard.upstream import Arguments, Json, Trainer, dist, mpu, torch
+from swift_guard.upstream import Arguments, Json, Trainer
 
 # Dense 16-bit TFLOP/s, by the first pattern that fits the device's name.
 PEAKS = {'H200 NVL|H100 NVL': 835, 'H[18]00 PCIe': 756, 'H200|H[18]00': 989, 'H20': 148, 'A[18]00': 312, 'L40S': 362}
@@ -35,34 +34,17 @@ def operations(model: Arithmetic, counts: Counts, args: Arguments, *, lean: bool
     return (3 if args.tuner_type == 'full' else 2) * weights + 3 * attention + reference * (weights + attention)
 
 
-def _of_all_replicas(own: Counts) -> list[Counts]:
-    """On the last rank, which writes the logs. They meet on the host, in a group that Megatron has made."""
-    last = identity.world_size() - 1
-    if mpu.get_data_parallel_world_size() == 1:
-        return [own] if identity.rank() == last else []
-    try:
-        group = mpu.get_data_parallel_group_gloo()
-    except AssertionError:
-        warn_once('Tokens are not logged: Megatron has no gloo groups to add them up in.')
-        return []
-    if last not in dist.get_process_group_ranks(group):
-        return []
-    values = torch.tensor(list(vars(own).values()), dtype=torch.float64, device='cpu')
-    gathered = [torch.empty_like(values) for _ in range(group.size())] if identity.rank() == last else None
-    dist.gather(values, gathered, last, group)
-    return [Counts(*each.numpy().tolist()) for each in gathered or ()]
-
-
-def _of_the_tokens(trainer: Trainer, model: Arithmetic, whole: Counts, seconds: float) -> Json:
+def _of_the_tokens(trainer: Trainer, model: Arithmetic, whole: Counts, seconds: float, runs_reference: bool) -> Json:
     args, has_a_head = trainer.args, trainer.args.task_type == 'causal_lm'
     found: Json = {'tokens': int(whole.tokens), 'tokens_per_second': round(whole.tokens / seconds, 1)}
     if has_a_head:
         found['supervised_share'] = round(whole.supervised / whole.tokens, 6)
     found['padding_share'] = round(1 - whole.tokens / whole.positions, 6)
     if model.complete:
-        reference = args.rlhf_type == 'dpo' and not hasattr(trainer, 'swift_guard_logps')
         lean = has_a_head and settings.LEAN_HEAD.get()
-        rate = operations(model, whole, args, lean=lean, reference=reference) / seconds / identity.world_size() / 1e12
+        rate = (
+            operations(model, whole, args, lean=lean, reference=runs_reference) / seconds / identity.world_size() / 1e12
+        )
         found['tflops_per_device'] = float(f'{rate:.4g}')
         if peak := peak_tflops(args):
             found['mfu'] = float(f'{rate / peak:.4g}')
@@ -74,15 +56,18 @@ def _still_to_come(every: int | None, step: int, last: int) -> int:
     return 1 + ((last - 1) // every - (step - 1) // every if every else 0)
 
 
-def of_the_log(trainer: Trainer, meter: Meter, steps: int) -> Json:
-    """For the steps since the last call. Every rank must call it."""
-    own, meter.since_the_log, args, step = meter.since_the_log, Counts(), trainer.args, trainer.state.iteration
-    if not own.seconds or not (replicas := _of_all_replicas(own)):
-        return {}
+def of_the_log(trainer: Trainer, meter: Meter, replicas: list[Counts], *, runs_reference: bool) -> Json:
+    """Compute the figures from each replica's counts since the last log. The first counts are this rank's."""
+    args = trainer.args
+    step = trainer.state.iteration
+    steps = meter.steps - meter.steps_logged
+    meter.steps_logged = meter.steps
     whole = Counts()
     for replica in replicas:
         whole.add(replica)
-    found = _of_the_tokens(trainer, meter.model, whole, own.seconds) if whole.tokens else {}
+    found = {}
+    if whole.tokens:
+        found = _of_the_tokens(trainer, meter.model, whole, replicas[0].seconds, runs_reference)
     pauses = {SAVE: _still_to_come(args.save_steps, step, args.train_iters)}
     pauses[EVALUATION] = _still_to_come(args.eval_steps, step, args.train_iters)
     left = meter.seconds_for(max(0, args.train_iters - step), pauses)

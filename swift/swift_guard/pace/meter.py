@@ -1,10 +1,9 @@
 """Count a rank's tokens and seconds, step by step. Batches are counted on the host, as they leave the loader."""
 
-import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from swift_guard.arithmetic import Arithmetic
 from swift_guard.upstream import Batch, np, torch
@@ -26,31 +25,37 @@ class Counts:
     def add(self, other: 'Counts') -> None:
         vars(self).update({name: value + getattr(other, name) for name, value in vars(self).items()})
 
+    def minus(self, other: 'Counts') -> 'Counts':
+        return Counts(**{name: value - getattr(other, name) for name, value in vars(self).items()})
+
+    def copy(self) -> 'Counts':
+        return replace(self)
+
 
 class Meter:
     def __init__(self, model: Arithmetic) -> None:
         self.model, self.in_a_step, self.steps = model, False, 0
-        self.step, self.since_the_log = Counts(), Counts()
+        self.step = Counts()
+        self.since_launch = Counts()
+        self.steps_logged = 0
         self._last_end, self._later_steps = time.perf_counter(), 0.0
         self._pauses: dict[str, tuple[int, float]] = {}  # by kind: how many, and their seconds
         self._paused: dict[str, float] = {}  # since the last step
 
-    def counted(self, batches: Iterator[Batch], *, counting: bool) -> Iterator[Batch]:
-        return map(self._fetch, itertools.repeat(batches), itertools.repeat(counting))
-
-    def _fetch(self, batches: Iterator[Batch], counting: bool) -> Batch:
-        start, batch = time.perf_counter(), next(batches)
-        self.step.data_wait += time.perf_counter() - start
-        self.step.micro_batches += counting
+    def count(self, batch: Batch) -> None:
+        """Add one micro-batch to the current step."""
+        self.step.micro_batches += 1
         # Upstream's collator lists each sequence's length. Rollouts come another way, and are on the device.
-        if counting and isinstance(batch, dict) and isinstance(lengths := batch.get('seq_lens'), list):
-            tokens, labels = batch.get('input_ids'), batch.get('labels')
-            self.step.tokens += sum(lengths)
-            self.step.positions += sum(lengths) if tokens is None else tokens.numel()
-            self.step.attention += float(self.model.attention(np.array(lengths, float)).sum())
-            if torch.is_tensor(labels) and labels.is_cpu and labels.ndim == 2 and not labels.is_floating_point():
-                self.step.supervised += int((labels.numpy()[:, 1:] != -100).sum())
-        return batch
+        lengths = batch.get('seq_lens') if isinstance(batch, dict) else None
+        if not isinstance(lengths, list):
+            return
+        tokens = batch.get('input_ids')
+        labels = batch.get('labels')
+        self.step.tokens += sum(lengths)
+        self.step.positions += sum(lengths) if tokens is None else tokens.numel()
+        self.step.attention += float(self.model.attention(np.array(lengths, float)).sum())
+        if torch.is_tensor(labels) and labels.is_cpu and labels.ndim == 2 and not labels.is_floating_point():
+            self.step.supervised += int((labels.numpy()[:, 1:] != -100).sum())
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -63,7 +68,7 @@ class Meter:
         self.step.seconds = now - self._last_end - paused + self._paused.get(LOG, 0)
         self.step.outside = start - self._last_end - paused
         self._later_steps += self.step.seconds * bool(self.steps)
-        self.since_the_log.add(self.step)
+        self.since_launch.add(self.step)
         self._last_end, self._paused, self.steps = now, {}, self.steps + 1
 
     @contextmanager

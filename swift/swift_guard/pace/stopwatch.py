@@ -4,11 +4,12 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from swift_guard.device.accelerator import device_module, device_type
 from swift_guard.log import warn_once
-from swift_guard.upstream import Batch, Model, T
+from swift_guard.upstream import Model
 
 WAITING = 'waiting'  # for other stages and replicas
 DATA, BACKWARD = 'data', 'backward'
@@ -31,7 +32,9 @@ class _HostEvent:
 
 
 class Stopwatch:
-    def __init__(self) -> None:
+    def __init__(self, from_torch: Callable[..., None]) -> None:
+        """The modules' hooks call `from_torch(method, *arguments)`, which must not raise."""
+        self._from_torch = from_torch
         self._event = _HostEvent if device_type() == 'cpu' else device_module().Event
         self._doing: list[str] = []  # innermost last, and empty between steps
         self._marks: list[tuple[str, Any]] = []
@@ -41,30 +44,33 @@ class Stopwatch:
         (event := self._event(enable_timing=True)).record()
         self._marks.append((self._doing[-1], event))
 
-    def timed(self, part: str, function: Callable[..., T]) -> Callable[..., T]:
-        def call(*args: object, **kwargs: object) -> T:
-            if not (depth := len(self._doing)):
-                return function(*args, **kwargs)
+    @contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        """Count the block towards this part of the step. Between steps, nothing is counted."""
+        depth = len(self._doing)
+        if not depth:
+            yield
+            return
+        self._doing.append(part)
+        self._mark()
+        yield
+        del self._doing[depth:]
+        self._mark()
+
+    def enter_module(self, part: str, within: str) -> None:
+        if self._doing[-1:] == [within]:  # not in a recomputation or an evaluation
             self._doing.append(part)
             self._mark()
-            result = function(*args, **kwargs)
-            del self._doing[depth:]
-            self._mark()
-            return result
 
-        return call
+    def leave_module(self, part: str) -> None:
+        if self._doing[-1:] == [part]:
+            self._doing.pop()
+            self._mark()
 
     def _time_the_calls(self, module: Model, part: str, within: str) -> None:
-        def on(expected: str, change: Callable[[], object]) -> Callable[..., None]:
-            def hook(*_: object) -> None:
-                if self._doing[-1:] == [expected]:  # not in a recomputation or an evaluation
-                    change()
-                    self._mark()
-
-            return hook
-
-        self._hooks.append(module.register_forward_pre_hook(on(within, lambda: self._doing.append(part))))
-        self._hooks.append(module.register_forward_hook(on(part, lambda: self._doing.pop())))
+        before = module.register_forward_pre_hook(lambda *_: self._from_torch(self.enter_module, part, within))
+        after = module.register_forward_hook(lambda *_: self._from_torch(self.leave_module, part))
+        self._hooks += [before, after]
 
     def watch(self, models: list[Model]) -> None:
         for model in models:
@@ -74,9 +80,6 @@ class Stopwatch:
                 kernels = (module for name, module in decoder.named_modules() if name.endswith('.core_attention'))
                 for kernel in itertools.islice(kernels, 1):
                     self._time_the_calls(kernel, KERNEL, LAYERS)
-
-    def waiting_for(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        return map(self.timed(DATA, next), itertools.repeat(batches))
 
     def unwatch(self) -> None:
         while self._hooks:

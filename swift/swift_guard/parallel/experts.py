@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from swift_guard import run_state
 from swift_guard.upstream import Model, Parameter, Tensor
-
-_REPLICATED = 'swift_guard_replicated_expert'
 
 
 def routed(model: Model) -> list[Parameter]:
@@ -23,13 +22,15 @@ def treated_as_dense(model: Model) -> list[Parameter]:
 
 
 def mark_replicated(parameter: Parameter) -> None:
-    vars(parameter).update({_REPLICATED: True, 'tensor_model_parallel': False, 'sequence_parallel': False})
+    run_state.note_on(parameter).is_replicated_expert = True
+    vars(parameter).update(tensor_model_parallel=False, sequence_parallel=False)
 
 
 def replicated_gradients(chunk: Model) -> Iterator[Tensor]:
     """Views of the gradient buffer, one for each run of neighbours: few collectives, and no copy."""
     for buffer in vars(chunk).get('buffers', ()):  # only DDP's: elsewhere the name is torch's method
-        spans = sorted((span[:2], hasattr(weight, _REPLICATED)) for weight, span in buffer.param_index_map.items())
+        places = buffer.param_index_map.items()
+        spans = sorted((span[:2], run_state.notes_of(weight).is_replicated_expert) for weight, span in places)
         for replicated, run in groupby(spans, key=lambda entry: entry[1]):
             if replicated:
                 bounds = [bound for span, _ in run for bound in span]

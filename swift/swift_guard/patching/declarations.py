@@ -1,6 +1,5 @@
 """What a patch says about itself, and the hooks through which it acts."""
 
-import graphlib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
@@ -11,8 +10,9 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from swift_guard import settings
-from swift_guard.log import warn_once
+from swift_guard.log import logger, warn_once
 from swift_guard.patching import compatibility, names, profiles, route, tested
+from swift_guard.patching.listening import Event, Listener, Moment, Observer, check_shape
 from swift_guard.patching.names import Names, spelled_out
 from swift_guard.patching.versions import MS_SWIFT, Versions, installed_version
 from swift_guard.patching.wrapping import Wrap
@@ -67,12 +67,14 @@ class Hooks:
     needs: Names = field(default_factory=dict)
     calls: Names = field(default_factory=dict)  # an upstream function -> what it must call for a swap to take effect
     libraries: tuple[Versions, ...] = ()  # for what a library's source does not show, such as an option's meaning
-    outside: dict[str, str] = field(default_factory=dict)  # hooks whose wrappers these must enclose -> why
     before_ms_swift: bool = False  # acts even if the program has not imported ms-swift
     places: list[Alternatives] = field(default_factory=list, init=False)
     before: list[tuple[str, Callable[[], None]]] = field(default_factory=list, init=False)
     after: list[tuple[str, Callable[[ModuleType], None]]] = field(default_factory=list, init=False)
     providers: list[tuple[str, Callable[[str], ModuleSpec | None]]] = field(default_factory=list, init=False)
+    observers: list[Listener | Observer] = field(default_factory=list, init=False)
+    when_observer_fails: Callable[[], None] | None = None  # puts the rest of the patch into a safe state
+    observer_failed: bool = field(default=False, init=False)
     withdrawn: str | None = field(default=None, init=False)  # why it is off for the rest of this process
     _incompatibilities: list[str] | None = field(default=None, init=False)
 
@@ -87,6 +89,22 @@ class Hooks:
         """Turn all of these hooks off, because one of them could not be applied."""
         self.withdrawn = f'It cannot be applied: {reason}.'
         warn_once(f'{self.name} is off. {self.withdrawn}')
+
+    def can_observe(self) -> bool:
+        return not self.observer_failed
+
+    def stop_observing(self, error: Exception) -> None:
+        """Turn off all observers of these hooks, because the others may rely on the one that has failed."""
+        if self.observer_failed:
+            return
+        self.observer_failed = True
+        logger.warning(
+            f'{self.name} has failed, and stops watching this process. The job goes on. Please report this error, '
+            f'and set SWIFT_GUARD_DISABLE={self.name} if it recurs.',
+            exc_info=error,
+        )
+        if self.when_observer_fails:
+            self.when_observer_fails()
 
     def miss_import(self, module: str) -> None:
         """Stay off from here on. Otherwise a later change of settings would turn on only some of the hooks."""
@@ -105,8 +123,18 @@ class Hooks:
         return [module for module, _ in (*self.providers, *self.before, *self.after)]
 
     def targets(self) -> list[str]:
+        """The modules that these hooks change at import, and the functions that they wrap."""
         modules = [module.removesuffix('?') for module in self.hooked_modules()]
-        return list(dict.fromkeys([*modules, *(wrap.target for wrap in self.wrapped)]))
+        return list(dict.fromkeys([*modules, *(wrap.target for wrap in self.wrapped if not wrap.listener)]))
+
+    def events(self) -> list[Event[Any]]:
+        """The events that these hooks listen to."""
+        return list(dict.fromkeys(wrap.listener.moment.event for wrap in self.wrapped if wrap.listener))
+
+    def watched_modules(self) -> list[str]:
+        """The modules at whose import these hooks have something to do."""
+        modules = [module.removesuffix('?') for module in self.hooked_modules()]
+        return list(dict.fromkeys([*modules, *(wrap.module for wrap in self.wrapped)]))
 
     def members_read(self) -> list[str]:
         return spelled_out(_members_read().get(self.name, {}))
@@ -116,6 +144,7 @@ class Hooks:
         # A hook on another package's module may wait for one that only some releases have.
         modules = [module for module in self.hooked_modules() if module.startswith('swift.')]
         declared = [*modules, *spelled_out(self.swaps), *spelled_out(self.needs), *self.members_read()]
+        declared += [name for event in self.events() for name in spelled_out(event.needs)]
         return [name for name in dict.fromkeys(declared) if not name.endswith('?')]
 
     def incompatibilities(self) -> list[str]:
@@ -146,6 +175,36 @@ class Hooks:
                 place = self.first_of(optional=target.endswith('?'))
                 place.wraps(target.removesuffix('?'), without_setting=without_setting)(wrapper)
             return wrapper
+
+        return declare
+
+    def acts(self, moment: Moment, *, without_setting: bool = False) -> Callable[[F], F]:
+        """Call `function(record)` at this moment of an event. The function may change the job, or stop it."""
+        return self._listening(moment, only_observes=False, without_setting=without_setting)
+
+    def observes(self, moment: Moment) -> Callable[[F], F]:
+        """Call `function(record)` at this moment of an event. An error in the function does not reach the job.
+
+        So the function may stop running on one rank alone, and must not start a collective.
+        """
+        return self._listening(moment, only_observes=True, without_setting=False)
+
+    def observer(self, function: Callable[..., object]) -> Callable[..., None]:
+        """Keep the errors of a function that only watches or warns away from the job, as `observes` does."""
+        contained = Observer(self, function)
+        self.observers.append(contained)
+        return contained
+
+    def _listening(self, moment: Moment, *, only_observes: bool, without_setting: bool) -> Callable[[F], F]:
+        def declare(function: F) -> F:
+            check_shape(moment, function)
+            listener = Listener(self, moment, function, only_observes)
+            if only_observes:
+                self.observers.append(listener)
+            for target in moment.event.targets:
+                wrap = Wrap(self, target, moment.event.announce, without_setting, listener)
+                self.first_of().candidates.append(wrap)
+            return function
 
         return declare
 
@@ -185,13 +244,6 @@ def _appending(hooks: list[Any], modules: tuple[str, ...]) -> Callable[[F], F]:
     return declare
 
 
-def innermost_first(hook_sets: Iterable[Hooks]) -> list[Hooks]:
-    """Sort by `outside`, and then by name. A place in a list decides nothing."""
-    by_name = {hooks.name: hooks for hooks in hook_sets}
-    order = graphlib.TopologicalSorter({name: sorted(by_name[name].outside) for name in sorted(by_name)})
-    return [by_name[name] for name in order.static_order()]
-
-
 @dataclass(eq=False, kw_only=True)
 class Patch(Hooks):
     """Hooks that fix one fault, and that a user can switch off by name."""
@@ -203,23 +255,28 @@ class Patch(Hooks):
     stops_job: str | None = None  # when it stops a job
     deletes: str | None = None  # which files it deletes
     changes_numbers: str | None = None  # which results it changes
+    # A function of upstream -> how its calls, arguments or results differ for a plugin. It is on the same page.
+    contract: dict[str, str] = field(default_factory=dict)
     report: str | None = None
     versions: Versions = MS_SWIFT  # the releases that are known to have the fault
     # For a patch that changes numbers: the faulty functions. Their digests, not `versions`, decide where it applies.
     fault_in: Names = field(default_factory=dict)
     # For a patch that restores something that a release has removed: it applies only where these names are missing.
     restores: Names = field(default_factory=dict)
-    requires: dict[Hooks, str] = field(default_factory=dict)  # -> why
-    some_jobs_require: dict['Patch', str] = field(default_factory=dict)  # -> which jobs, and why
+    # These three map the name of another patch to the reason.
+    requires: dict[str, str] = field(default_factory=dict)  # without these, it is off
+    some_jobs_require: dict[str, str] = field(default_factory=dict)  # without these, it steps aside in some jobs
+    helped_by: dict[str, str] = field(default_factory=dict)  # without these, it does less
     setting: tuple[settings.Setting[Any], str] | None = None  # with the value that turns it on, or N for any but 0
     tuned_by: tuple[settings.Setting[Any], ...] = ()  # settings that have no effect without this patch
     required_by: list['Patch'] = field(default_factory=list, init=False, repr=False)
     _has_fault: bool | None = field(default=None, init=False)
 
-    def __post_init__(self) -> None:
-        for other in (*self.requires, *self.some_jobs_require):
-            if isinstance(other, Patch):
-                other.required_by.append(self)
+    def requirements(self) -> list[Hooks]:
+        return [named(name) for name in self.requires]
+
+    def can_observe(self) -> bool:
+        return super().can_observe() and all(other.can_observe() for other in self.requirements())
 
     def named_in_disable(self) -> bool:
         return profiles.disabled_by_user(self.name, self.group)
@@ -273,7 +330,7 @@ class Patch(Hooks):
     def enabled(self) -> bool:
         if self.switched_off() or self.out_of_scope():
             return False
-        return self.has_fault() and super().enabled() and all(other.enabled() for other in self.requires)
+        return self.has_fault() and super().enabled() and all(other.enabled() for other in self.requirements())
 
     def turned_on(self) -> bool:
         """False only for an opt-in patch whose setting is off."""
@@ -284,3 +341,29 @@ class Patch(Hooks):
 
     def is_on(self) -> bool:
         return self.turned_on() and self.enabled()
+
+
+_BY_NAME: dict[str, Hooks] = {}
+
+
+def register(hook_sets: Iterable[Hooks]) -> None:
+    """Make these hooks known by name, which is how patches refer to each other."""
+    _BY_NAME.update({hooks.name: hooks for hooks in hook_sets})
+    for patch in registered_patches():
+        for other in map(named, (*patch.requires, *patch.some_jobs_require)):
+            if isinstance(other, Patch) and patch not in other.required_by:
+                other.required_by.append(patch)
+
+
+def named(name: str) -> Hooks:
+    return _BY_NAME[name]
+
+
+def patch_named(name: str) -> Patch:
+    patch = named(name)
+    assert isinstance(patch, Patch), f'{name} is always on, and is not a patch'
+    return patch
+
+
+def registered_patches() -> list[Patch]:
+    return [hooks for hooks in _BY_NAME.values() if isinstance(hooks, Patch)]

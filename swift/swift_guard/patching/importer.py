@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from swift_guard.patching import route, wrapping
+from swift_guard.patching import order, route, wrapping
 from swift_guard.patching.declarations import Hooks
 from swift_guard.patching.locating import find_real_spec
 from swift_guard.patching.wrapping import Wrap
@@ -18,19 +18,44 @@ def _covers(pattern: str, module: str) -> bool:
     return module == pattern.removesuffix('?')
 
 
-class SwiftGuardFinder:
-    """Runs the hooks, given innermost first. Most of them wait until the program has imported ms-swift."""
+class Deferred(NamedTuple):
+    """Hooks that are loaded only when a program first imports a module that may need them."""
 
-    def __init__(self, hook_sets: Iterable[Hooks]) -> None:
-        self.hook_sets = list(hook_sets)
+    is_due: Callable[[str], bool]  # given the module's name
+    load: Callable[[], Iterable[Hooks] | None]  # None leaves them deferred
+
+
+class SwiftGuardFinder:
+    """Runs the hooks. Most of them wait until the program has imported ms-swift."""
+
+    def __init__(self, hook_sets: Iterable[Hooks], deferred: Deferred | None = None) -> None:
+        self.hook_sets: list[Hooks] = []
         self._hooks_by_pattern: dict[str, list[Hooks]] = {}
-        for hooks in self.hook_sets:
-            for pattern in dict.fromkeys(target.partition(':')[0] for target in hooks.targets()):
+        self._prefixes: tuple[str, ...] = ()
+        self._imported_before_ms_swift: list[str] = []
+        self._deferred = deferred
+        self._add(hook_sets)
+
+    def _add(self, hook_sets: Iterable[Hooks]) -> None:
+        for hooks in hook_sets:
+            if hooks in self.hook_sets:  # two threads have loaded the deferred hooks at once
+                continue
+            self.hook_sets.append(hooks)
+            for pattern in hooks.watched_modules():
                 self._hooks_by_pattern.setdefault(pattern, []).append(hooks)
         self._prefixes = tuple(pattern[:-1] for pattern in self._hooks_by_pattern if pattern.endswith('.*'))
-        self._imported_before_ms_swift: list[str] = []
+
+    def load_deferred(self) -> None:
+        """After an error the hooks stay deferred, so every later import that needs them fails too."""
+        deferred = self._deferred
+        hook_sets = deferred.load() if deferred else None
+        if hook_sets is not None:
+            self._add(hook_sets)
+            self._deferred = None
 
     def watches(self, name: str) -> bool:
+        if self._deferred and self._deferred.is_due(name):
+            self.load_deferred()
         return name in self._hooks_by_pattern or name.startswith(self._prefixes)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
@@ -66,7 +91,7 @@ class SwiftGuardFinder:
                 self._change(name, sys.modules[name], late)
 
     def wraps_in_place(self) -> list[Wrap]:
-        """The wraps that are applied now, innermost first."""
+        """The wraps that are applied now."""
         return [wrap for hooks in self.hook_sets for wrap in hooks.wrapped if wrap.in_place()]
 
     def rewrap(self, wraps: Iterable[Wrap]) -> None:
@@ -90,7 +115,11 @@ class SwiftGuardFinder:
 
     def _waiting_for(self, name: str) -> list[Hooks]:
         waiting = [each for pattern, sets in self._hooks_by_pattern.items() if _covers(pattern, name) for each in sets]
-        return [hooks for hooks in self.hook_sets if hooks in waiting]
+        names = order.OF_TARGETS.get(name, ())
+        # The hooks that the list does not name, such as the portable backend, come first.
+        unlisted = [hooks for hooks in self.hook_sets if hooks in waiting and hooks.name not in names]
+        listed = {hooks.name: hooks for hooks in waiting if hooks.name in names}
+        return unlisted + [listed[each] for each in names if each in listed]
 
     def _is_due(self, hooks: Hooks) -> bool:
         return hooks.before_ms_swift or route.uses_ms_swift()

@@ -69,7 +69,7 @@ def _obstacle(hooks: Hooks) -> Status | None:
             return _without_fault(hooks)
     if flaws := incompatibility(hooks):
         return Status(INCOMPATIBLE, flaws, expected=False)
-    requirements = hooks.requires if isinstance(hooks, Patch) else {}
+    requirements = hooks.requirements() if isinstance(hooks, Patch) else []
     for other in requirements:
         if cause := _obstacle(other):
             return Status(OFF, f'It needs {other.name}, which is off. {other.name}: {cause.reason}', cause.expected)

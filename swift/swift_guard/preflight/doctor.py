@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from swift_guard import activation, settings
+from swift_guard import installation, settings
 from swift_guard.attention import backends, fa3_layout, operators
 from swift_guard.attention.geometry import Geometry
 from swift_guard.attention.probe import IMPORT_SECONDS, Probe, Result, on_one_node
@@ -32,13 +32,13 @@ def describe_device() -> str:
 
 
 def run_checks(device: str) -> Iterator[Check]:
-    problems = activation.installation_problems()
+    problems = installation.installation_problems()
     yield Check('installation', 'fault' if problems else 'ok', ' '.join(problems) or 'jobs start patched')
     if not problems:
         yield from _check_patches()
-        for warning in filter(None, (activation.caution(), changes.incompatibility(changes.CHECKING))):
+        for warning in filter(None, (installation.caution(), changes.incompatibility(changes.CHECKING))):
             yield Check('ms-swift', 'warning', warning)
-    for warning in activation.setting_warnings():
+    for warning in installation.setting_warnings():
         yield Check('settings', 'warning', warning)
     yield from ascend.check_megatron_copies()
     yield from ascend.check_stack()

@@ -40,6 +40,8 @@ class Activity:
         self._sample: tuple[int, int, float] | None = None
 
     def moved(self) -> bool:
+        if self._shared.blind:
+            return True
         now = time.monotonic()
         if self._beats != (beats := self._shared.beats):
             self._beats, self._sample, self._sampled_at = beats, None, now

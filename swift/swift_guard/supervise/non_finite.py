@@ -1,20 +1,20 @@
 """Find the stage and the micro-batch in which a NaN began. Nothing is read from the device until there is one."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.supervise import samples
 from swift_guard.upstream import Model, Tensor, mcore, mpu, torch
 
 
-class _Pass(NamedTuple):
+@dataclass
+class _Pass:
     """A forward pass, with the sums of what it received and what it gave."""
 
     batch: str
     rows: list[int]
     received: Tensor | None
-    gave: Tensor | None
+    gave: Tensor | None = None
 
 
 def _total(tensor: object) -> Tensor | None:
@@ -35,26 +35,23 @@ class Trail:
     def __init__(self) -> None:
         self._passes: list[_Pass] = []
 
-    def around(self, forward_step: Callable[..., Any]) -> Callable[..., object]:
-        def forward(data_iterator: object, model: Model, *others: object, **options: object) -> object:
-            received = _total(_stage_input(model))
-            output, loss_func = forward_step(data_iterator, model, *others, **options)
-            batch, chunk = (
-                (samples.newest(), samples.newest_rows),
-                mcore.utils.get_attr_wrapped_model(model, 'vp_stage'),
-            )
-            if not mpu.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk):
-                self._passes.append(_Pass(*batch, received, _total(output)))
-                return output, loss_func
+    @staticmethod
+    def input_of(model: Model) -> Tensor | None:
+        """Sum what this pipeline stage has received. Call it before the forward pass, which may replace that."""
+        return _total(_stage_input(model))
 
-            def loss(*args: object, **kwargs: object) -> object:  # not the output, which may be every logit
-                result = loss_func(*args, **kwargs)
-                self._passes.append(_Pass(*batch, received, _total(result[0] if isinstance(result, tuple) else None)))
-                return result
+    def add_forward_pass(self, model: Model, received: Tensor | None, output: object) -> None:
+        new = _Pass(samples.newest(), samples.newest_rows, received)
+        chunk = mcore.utils.get_attr_wrapped_model(model, 'vp_stage')
+        # The last stage's output may be every logit, so its loss is summed instead.
+        if not mpu.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk):
+            new.gave = _total(output)
+        self._passes.append(new)
 
-            return output, loss
-
-        return forward
+    def add_loss(self, result: object) -> None:
+        """Complete the newest forward pass with the result of its loss function."""
+        if self._passes and isinstance(result, tuple):
+            self._passes[-1].gave = _total(result[0])
 
     def micro_batches(self) -> list[tuple[list[int], str, bool]]:
         """The rows and the description of each, and whether its forward pass gave a NaN or an infinity."""

@@ -95,6 +95,12 @@ def watched() -> Iterator[None]:
             _stop_watching()
 
 
+def stop_detecting_hangs() -> None:
+    """The rank can no longer report its progress, so the watchdog must not take its silence for a hang."""
+    if shared:
+        shared.blind = True
+
+
 def leave_on_purpose() -> None:
     """The exit that follows is no failure."""
     if shared:

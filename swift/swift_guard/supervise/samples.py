@@ -1,11 +1,12 @@
 """Keep in the shared state which samples a rank is training on."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from swift_guard.supervise import rank_monitor
-from swift_guard.upstream import T, Tokenizer, np
+from swift_guard.supervise import rank_monitor, shared_state
+from swift_guard.upstream import Tokenizer, np
 
 MAX_MICRO_BATCHES, MAX_ROWS, MAX_ANSWERS, ANSWER_TOKENS = 8, 16, 4, 32
 
@@ -45,10 +46,14 @@ def show(*descriptions: str) -> None:
         rank_monitor.shared.beats += 1
 
 
-def _rows(drawn: deque[list[int]]) -> str:
+def _rows(loader: object) -> str:
     global newest_rows
+    drawn = getattr(getattr(loader, 'batch_sampler', None), 'drawn', None)
     newest_rows = drawn.popleft() if drawn else []
-    return f'rows {newest_rows[:MAX_ROWS]} of the prepared dataset' if newest_rows else 'streamed rows'
+    evaluating = rank_monitor.shared and rank_monitor.shared.read('phase') == shared_state.EVALUATING
+    if not newest_rows:
+        return 'streamed rows'
+    return f'rows {newest_rows[:MAX_ROWS]} of the {"validation" if evaluating else "prepared"} dataset'
 
 
 def _answers(batch: object, tokenizer: Tokenizer) -> str:
@@ -66,12 +71,17 @@ def _answers(batch: object, tokenizer: Tokenizer) -> str:
     return f', {tokens.size} tokens; answers begin {", ".join(map(repr, texts))}'
 
 
-def shown(batches: Iterable[T], loader: object, tokenizer: Tokenizer) -> Iterator[T]:
-    drawn: deque[list[int]] = getattr(getattr(loader, 'batch_sampler', None), 'drawn', deque())
+def add(batch: object, loader: object, tokenizer: Tokenizer) -> None:
+    """Show the micro-batch that this loader has just given, after the earlier ones of the step."""
+    if batch is not None:
+        show(*_this_step, f'  {_rows(loader)}{_answers(batch, tokenizer)}')
+
+
+@contextmanager
+def noting_a_failure(loader: object) -> Iterator[None]:
+    """Show the rows that this loader was loading, if the block raises."""
     try:
-        for batch in batches:
-            show(*_this_step, f'  {_rows(drawn)}{_answers(batch, tokenizer)}')
-            yield batch
+        yield
     except Exception:
-        show(*_this_step, f'  {_rows(drawn)}, which could not be loaded')
+        show(*_this_step, f'  {_rows(loader)}, which could not be loaded')
         raise

@@ -25,6 +25,7 @@ class SharedState(ctypes.Structure):
         ('beats', ctypes.c_int64),
         ('step', ctypes.c_int64),
         ('compiling', ctypes.c_bool),
+        ('blind', ctypes.c_bool),  # the rank no longer reports its beats and phases
         ('raised', ctypes.c_bool),
         ('followed', ctypes.c_bool),
         ('exit_code', ctypes.c_int32),

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from swift_guard import run_state
 from swift_guard.attention.varlen import broken_boundary_rule, broken_position_rule
 from swift_guard.cluster.identity import rank_name
 from swift_guard.errors import SwiftGuardError
@@ -79,7 +80,7 @@ def _host_result_beside(position_ids: Tensor) -> PackedSeqParams:
         return None
     tensors = {name: value for name, value in vars(packed).items() if hasattr(value, 'to')}
     moved = {tensor: tensor.to(position_ids.device, non_blocking=True) for tensor in set(tensors.values())}
-    vars(moved[packed.cu_seqlens_q])['swift_guard_on_the_host'] = packed.cu_seqlens_q.detach()
+    run_state.note_on(moved[packed.cu_seqlens_q]).host_copy = packed.cu_seqlens_q.detach()
     vars(packed).update({name: moved[tensor] for name, tensor in tensors.items()})
     return packed
 

@@ -2,12 +2,11 @@ import copy
 from functools import cache
 from pathlib import Path
 
-from swift_guard import SwiftGuardError, settings
+from swift_guard import SwiftGuardError, run_state, settings
 from swift_guard.checkpoint import checksums, completion, job, resume
 from swift_guard.cluster import attempt, barrier, identity
 from swift_guard.cluster.store import Store
 from swift_guard.log import logger
-from swift_guard.patches.checkpoint import resume_position, whole_checkpoints
 from swift_guard.patching import Patch
 from swift_guard.upstream import Arguments, Dataset, Json, Original, T, swift
 
@@ -20,8 +19,8 @@ PATCH = Patch(
     changes_numbers='The job continues from its newest checkpoint.',
     setting=(settings.RESUME, 'auto'),
     requires={
-        resume_position.PATCH: 'it restores the step, the schedule and the place in a stream',
-        whole_checkpoints.PATCH: 'its completion marker says whether a checkpoint is complete, and of which job',
+        'resume-position': 'it restores the step, the schedule and the place in a stream',
+        'whole-checkpoints': 'its completion marker says whether a checkpoint is complete, and of which job',
     },
     swaps={'swift.dataset.utils:LazyLLMDataset': '_idx'},
     needs={'swift.utils': 'init_process_group check_json_format'},
@@ -110,12 +109,13 @@ def _announce(args: Arguments, checkpoint: Path | None) -> None:
 @PATCH.wraps('swift.dataset.utils:LazyLLMDataset.__init__')
 def note_that_it_may_be_resumed(original: Original[None], self: Dataset, *args: object, **kwargs: object) -> None:
     original(self, *args, **kwargs)
-    self.swift_guard_resumable = _automatic  # on the dataset, which a spawned worker gets a copy of
+    if _automatic:
+        run_state.of(self).resumes_automatically = True
 
 
 @PATCH.wraps('swift.dataset.utils:LazyLLMDataset.__getitem__')
 def replace_a_bad_row_alike_each_time(original: Original[T], self: Dataset, idx: int | str) -> T:
     """Upstream takes the next of a shuffled list, and no checkpoint holds its place in that list."""
-    if getattr(self, 'swift_guard_resumable', False) and not isinstance(idx, str):
+    if run_state.peek(self).resumes_automatically and not isinstance(idx, str):
         self._idx = int(idx) % len(self)
     return original(self, idx)

@@ -1,19 +1,20 @@
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.checkpoint import checksums, completion, resume
-from swift_guard.patches.checkpoint import whole_checkpoints
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, events
 from swift_guard.supervise import rank_monitor
-from swift_guard.upstream import TRAINER, Arguments, Original, T, Trainer
+from swift_guard.upstream import Arguments, Original, T
 
 PATCH = Patch(
     group='supervision',
     fault='A checkpoint that was damaged on its disk is resumed in silence, or crashes every restart.',
     retire_when='Megatron checks what it loads.',
     stops_job='The job would resume from a checkpoint whose files have changed.',
-    requires={whole_checkpoints.PATCH: 'the checksums go into its mark'},
+    helped_by={'preemption': 'after SIGTERM, the wait for the last checksums is cut short'},
+    requires={'whole-checkpoints': 'the checksums go into its mark'},
 )
 resume.checks.append(lambda path: checksums.damage(path, completion.saved_form(path)) if PATCH.enabled() else None)
 
@@ -26,23 +27,22 @@ def compute_afterwards(original: Original[T], checkpoint_dir: str) -> T:
     return link
 
 
-@PATCH.wraps(f'{TRAINER}.save_checkpoint')
-def leave_the_disk_to_the_save(original: Original[None], self: Trainer) -> None:
+@PATCH.acts(events.SAVE.during)
+def leave_the_disk_to_the_save(call: events.TrainerCall) -> Iterator[None]:
     """Upstream deletes old checkpoints after it has moved its link."""
     with checksums.held_back():
-        original(self)
+        yield
 
 
-@PATCH.wraps(f'{TRAINER}.call_event')
-def keep_out_of_a_callbacks_way(original: Original[None], self: Trainer, event: str, **kwargs: object) -> None:
-    """It may be deleting the checkpoint, and would fail on a file that comes back."""
+@PATCH.acts(events.CALLBACK.during)
+def keep_out_of_a_callbacks_way(call: events.TrainerCall) -> Iterator[None]:
+    """A callback may be deleting the checkpoint, and would fail on a file that comes back."""
     with completion.left_alone:
-        original(self, event, **kwargs)
+        yield
 
 
-@PATCH.wraps(f'{TRAINER}.finalize_training')
-def finish_the_last(original: Original[None], self: Trainer) -> None:
-    original(self)
+@PATCH.acts(events.FINISH.after)
+def finish_the_last(call: events.TrainerCall) -> None:
     checksums.wait(settings.GRACE.get() / 10 if rank_monitor.terminated else math.inf)
 
 

@@ -1,6 +1,8 @@
+from collections.abc import Iterator
+
 from swift_guard.checkpoint import offload
-from swift_guard.patching import Patch, Versions, swapped
-from swift_guard.upstream import TRAINER, Optimizer, Original, Tensor, Tensors, Trainer, mcore, torch
+from swift_guard.patching import Patch, Versions, events, swapped
+from swift_guard.upstream import Optimizer, Original, Tensor, Tensors, mcore, torch
 
 _DISTRIBUTED = 'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer'
 _HYBRID = 'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer'
@@ -21,12 +23,12 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps(f'{TRAINER}._load_checkpoint')
-def refresh_after_loading(original: Original[None], self: Trainer) -> None:
+@PATCH.acts(events.LOAD.during)
+def refresh_after_loading(call: events.TrainerCall) -> Iterator[None]:
     # Saved parameter groups name these classes, and are read back with weights_only.
     torch.serialization.add_safe_globals([torch.optim.AdamW, mcore.optimizer.Adam])
-    original(self)
-    for part in offload.offloading_parts(self.optimizer):
+    yield
+    for part in offload.offloading_parts(call.trainer.optimizer):
         offload.refresh_copies(part)
 
 

@@ -6,8 +6,8 @@ from swift_guard.checkpoint import space
 from swift_guard.cluster import barrier, identity
 from swift_guard.device.accelerator import local_rank
 from swift_guard.errors import SwiftGuardError
-from swift_guard.patching import Patch
-from swift_guard.upstream import TRAINER, Arguments, Dataset, Original, Trainer
+from swift_guard.patching import Patch, events
+from swift_guard.upstream import Arguments, Original
 
 PATCH = Patch(
     group='supervision',
@@ -24,18 +24,18 @@ def check_access(original: Original[None], self: Arguments) -> None:
     original(self)
 
 
-@PATCH.wraps(f'{TRAINER}.train')
-def check_space(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
-    args, share = self.args, space.share_of_a_checkpoint(self.args, self.unwrapped_models)
-    to_write = math.ceil(max(0, args.train_iters - self.state.iteration) / (args.save_steps or math.inf)) or 1
+@PATCH.acts(events.TRAIN.before)
+def check_space(call: events.TrainerCall) -> None:
+    trainer = call.trainer
+    args, share = trainer.args, space.share_of_a_checkpoint(trainer.args, trainer.unwrapped_models)
+    to_write = math.ceil(max(0, args.train_iters - trainer.state.iteration) / (args.save_steps or math.inf)) or 1
     if args.save_total_limit:  # one more is written before the oldest goes
         kept = len(list(Path(args.output_dir).glob('checkpoint-*[0-9]')))
         to_write = min(to_write, max(1, args.save_total_limit + 1 - kept))
-    if self.state.iteration < args.train_iters:
+    if trainer.state.iteration < args.train_iters:
         with barrier.meet('space') as ranks:
             if shortage := _shortage(ranks, args.output_dir, share, to_write):
                 raise SwiftGuardError(shortage)
-    original(self, train_dataset, val_dataset)
 
 
 def _shortage(ranks: barrier.Meeting, folder: str, share: float, to_write: int) -> str | None:

@@ -1,6 +1,6 @@
 from swift_guard.checkpoint import offload
-from swift_guard.patching import Patch, Versions
-from swift_guard.upstream import TRAINER, Optimizer, Original, Tensor, Tensors, Trainer
+from swift_guard.patching import Patch, Versions, events
+from swift_guard.upstream import Optimizer, Original, Tensor, Tensors
 
 PATCH = Patch(
     group='results',
@@ -26,10 +26,10 @@ def keep_the_restored_step(original: Original[None], self: Optimizer, model_para
     original(self, model_param, tensors)
 
 
-@PATCH.wraps(f'{TRAINER}._load_checkpoint')
-def let_the_device_count_on(original: Original[None], self: Trainer) -> None:
+@PATCH.acts(events.LOAD.after)
+def let_the_device_count_on(call: events.TrainerCall) -> None:
     """The device's Adam counts in its groups, which are overwritten from these before every step."""
-    original(self)
-    for part in offload.offloading_parts(self.optimizer):
+    trainer = call.trainer
+    for part in offload.offloading_parts(trainer.optimizer):
         for group in part.param_groups:
             group.pop('step', None)

@@ -10,21 +10,23 @@ from pathlib import Path
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.checkpoint import resume
-from swift_guard.patches.checkpoint.auto_resume import PATCH as AUTO_RESUME
-from swift_guard.patching import Hooks, status
+from swift_guard.patching import Hooks, patch_named, status
 from swift_guard.upstream import Arguments, Original
 
-HOOKS = Hooks('resume-guard', outside={'output-dir-check': 'nothing is written before the job is stopped'})
+HOOKS = Hooks('resume-guard')
+_AUTO_RESUME = 'auto-resume'
 
 
 def _cannot_resume() -> bool:
-    return AUTO_RESUME.turned_on() and not AUTO_RESUME.enabled()
+    patch = patch_named(_AUTO_RESUME)
+    return patch.turned_on() and not patch.enabled()
 
 
 def _refusal(danger: str) -> SwiftGuardError:
+    reason = status.of(patch_named(_AUTO_RESUME)).reason
     return SwiftGuardError(
-        f'{settings.RESUME.as_set()} cannot resume this job, because the patch {AUTO_RESUME.name} is off. '
-        f'{status.of(AUTO_RESUME).reason}\n{danger} Remove that cause, or unset {settings.RESUME.name} and resume by '
+        f'{settings.RESUME.as_set()} cannot resume this job, because the patch {_AUTO_RESUME} is off. '
+        f'{reason}\n{danger} Remove that cause, or unset {settings.RESUME.name} and resume by '
         'hand: pass --mcore_model CHECKPOINT (with LoRA, --mcore_adapter) and --finetune false.'
     )
 

@@ -5,7 +5,7 @@ from typing import Any
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.files import read_json
 from swift_guard.log import logger
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, events
 from swift_guard.upstream import TRAINER, Arguments, Original, Trainer
 
 _SAMPLER = 'swift.megatron.trainers.batch_sampler:MegatronPretrainingRandomSampler'
@@ -21,18 +21,18 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps(f'{TRAINER}._load_checkpoint')
-def restore_step_and_schedule(original: Original[None], self: Trainer) -> None:
-    original(self)
-    args, state = self.args, self.state
+@PATCH.acts(events.LOAD.after)
+def restore_step_and_schedule(call: events.TrainerCall) -> None:
+    trainer = call.trainer
+    args, state = trainer.args, trainer.state
     if args.finetune:
         return
     if args.adapters and not args.mcore_adapter:  # loading the base has reset the step
-        state.iteration = self._load_iteration()
+        state.iteration = trainer._load_iteration()
     rows = state.iteration * args.global_batch_size
     state.consumed_train_samples = state.consumed_train_samples or rows
-    if not self.opt_param_scheduler.num_steps:
-        self.opt_param_scheduler.step(increment=rows)
+    if not trainer.opt_param_scheduler.num_steps:
+        trainer.opt_param_scheduler.step(increment=rows)
 
 
 def _has_the_checkpoints_data(args: Arguments) -> bool:

@@ -5,16 +5,15 @@ from swift_guard.checkpoint import schedule
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.flags import given
 from swift_guard.log import logger
-from swift_guard.patches.flags import given_flags
-from swift_guard.patching import Patch, swapped
-from swift_guard.upstream import TRAINER, Original, Trainer
+from swift_guard.patching import Patch, events, swapped
+from swift_guard.upstream import Trainer
 
 PATCH = Patch(
     group='results',
     fault="On a resume the checkpoint's schedule and optimizer settings replace the command's. A finished run that is "
     'given more steps trains at rate 0, and `--vit_lr` and `--lr` become one rate. On megatron-core 0.19, another '
     '`--lr` cannot be loaded.',
-    requires={given_flags.HOOKS: 'it notes which flags the command names'},
+    requires={'given-flags': 'it notes which flags the command names'},
     retire_when="ms-swift lets the command's flags win.",
     changes_numbers="After a resume, the command's schedule replaces the checkpoint's.",
     fault_in={'swift.megatron.utils.megatron_lm_utils': 'get_optimizer_param_scheduler'},
@@ -22,7 +21,6 @@ PATCH = Patch(
         'megatron.core.optimizer.optimizer': 'param_group_identifier_keys',
         'megatron.core.optimizer.distrib_optimizer': 'param_group_identifier_keys?',
     },
-    outside={'resume-position': 'it needs the step'},
 )
 
 
@@ -45,18 +43,20 @@ def _matching_groups_without_their_rates(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-@PATCH.wraps(f'{TRAINER}._load_checkpoint')
-def let_the_command_win(original: Original[None], self: Trainer) -> None:
-    if self.args.finetune:
-        return original(self)
-    commanded = schedule.Commanded(self.opt_param_scheduler, self.optimizer)
-    with _matching_groups_without_their_rates(self):
-        original(self)
-    changed, kept = commanded.restore(given.flags, self.state.iteration * self.args.global_batch_size)
+@PATCH.acts(events.LOAD.during)
+def let_the_command_win(call: events.TrainerCall) -> Iterator[None]:
+    trainer = call.trainer
+    if trainer.args.finetune:
+        yield
+        return
+    commanded = schedule.Commanded(trainer.opt_param_scheduler, trainer.optimizer)
+    with _matching_groups_without_their_rates(trainer):
+        yield
+    changed, kept = commanded.restore(given.flags, trainer.state.iteration * trainer.args.global_batch_size)
     if changed and is_rank_zero():
         logger.warning(
-            f"From step {self.state.iteration + 1} the command's schedule replaces the checkpoint's (steps are counted "
-            f'in rows): {schedule.describe(changed)}.'
+            f"From step {trainer.state.iteration + 1} the command's schedule replaces the checkpoint's (steps are "
+            f'counted in rows): {schedule.describe(changed)}.'
         )
     if kept and is_rank_zero():
         logger.warning(

@@ -1,9 +1,10 @@
 import re
+from collections.abc import Iterator
 from functools import partial
 
 from swift_guard import SwiftGuardError
-from swift_guard.patching import Patch, swapped
-from swift_guard.upstream import TRAINER, Dataset, Original, Trainer, later_flag
+from swift_guard.patching import Patch, events, swapped
+from swift_guard.upstream import TRAINER, later_flag
 
 PATCH = Patch(
     group='convenience',
@@ -25,11 +26,13 @@ def _in_bytes(size: object) -> float:
         raise SwiftGuardError(f'--max_shard_size {size} is not a size. Write it like 5GB or 2.5GB.') from None
 
 
-@PATCH.wraps(f'{TRAINER}.train')
-def pass_it_on(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
+@PATCH.acts(events.TRAIN.during)
+def pass_it_on(call: events.TrainerCall) -> Iterator[None]:
     """Not at the save, so that a size that cannot be read costs no training."""
-    if later_flag(self.args, 'bridge_backend') != 'mcore-bridge':
-        return original(self, train_dataset, val_dataset)
-    gigabytes = _in_bytes(self.args.max_shard_size) / 1e9  # as text, the bridge takes whole GB only
-    with swapped(self.bridge, save_weights=partial(self.bridge.save_weights, max_shard_size=gigabytes)):
-        original(self, train_dataset, val_dataset)
+    trainer = call.trainer
+    if later_flag(trainer.args, 'bridge_backend') != 'mcore-bridge':
+        yield
+        return
+    gigabytes = _in_bytes(trainer.args.max_shard_size) / 1e9  # as text, the bridge takes whole GB only
+    with swapped(trainer.bridge, save_weights=partial(trainer.bridge.save_weights, max_shard_size=gigabytes)):
+        yield

@@ -1,14 +1,15 @@
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from swift_guard import run_state
 from swift_guard.checkpoint import checksums, completion, job, owner, resume
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
-from swift_guard.patching import Patch, swapped
-from swift_guard.upstream import TRAINER, Arguments, Dataset, Json, Original, Trainer
+from swift_guard.patching import Patch, events, swapped
+from swift_guard.upstream import TRAINER, Arguments, Json, Original, Trainer
 
 PATCH = Patch(
     group='results',
@@ -19,32 +20,28 @@ PATCH = Patch(
     stops_job='The job would load a checkpoint whose save did not finish.',
     deletes='Checkpoints whose save did not finish, if `run-owner` is on. It also chooses which '
     'checkpoints `--save_total_limit` deletes.',
+    helped_by={'run-owner': 'an unfinished checkpoint is deleted only in a folder that this job owns'},
     swaps={'swift.megatron.trainers.base': 'update_last_checkpoint_symlink'},
-    outside={
-        'reference-model': 'a folder is marked as unfinished before anything is written to it',
-        'output-dir-check': 'debris goes before the free space is counted',
-        'checkpoint-checksums': 'an unfinished checkpoint is called that, and not damaged',
-        'resume-position': 'it restores the step by which the mark is found',
-    },
 )
 
 _begun: set[Path] = set()  # by this process, and perhaps still being written
 
 
-@PATCH.wraps(f'{TRAINER}.save_checkpoint')
-def mark_first_and_last(original: Original[None], self: Trainer) -> None:
+@PATCH.acts(events.SAVE.during)
+def mark_first_and_last(call: events.TrainerCall) -> Iterator[None]:
     """Upstream moves its link once every rank has written everything, in an async save too."""
+    trainer = call.trainer
     from swift.megatron.trainers import base
 
     if is_rank_zero():
-        folder = Path(self.args.output_dir, f'checkpoint-{self.state.iteration}')
+        folder = Path(trainer.args.output_dir, f'checkpoint-{trainer.state.iteration}')
         checksums.cancel(folder)
         completion.begin(folder)
         _begun.add(folder)
-    best = {'step': self.state.best_global_step, 'metric': self.state.best_metric}
-    facts = {'best': best, 'job': job.current, 'skipped_steps': list(getattr(self, 'swift_guard_skipped_steps', ()))}
+    best = {'step': trainer.state.best_global_step, 'metric': trainer.state.best_metric}
+    facts = {'best': best, 'job': job.current, 'skipped_steps': list(run_state.of(trainer).skipped_steps or ())}
     with swapped(base, update_last_checkpoint_symlink=partial(_finish, base.update_last_checkpoint_symlink, facts)):
-        original(self)
+        yield
 
 
 def _finish(link: Callable[[str], object], facts: Json, folder: str) -> object:
@@ -69,25 +66,25 @@ def _counts(folder: Path) -> bool:
     return not completion.flaw_as_a_whole(folder)
 
 
-@PATCH.wraps(f'{TRAINER}.train')
-def clear_debris_first(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
+@PATCH.acts(events.TRAIN.before)
+def clear_debris_first(call: events.TrainerCall) -> None:
     """Before the free space is counted."""
-    output_dir = Path(self.args.output_dir)
+    trainer = call.trainer
+    output_dir = Path(trainer.args.output_dir)
     if owner.is_held(output_dir):  # otherwise an unfinished checkpoint may be another job's save in progress
         for folder in output_dir.glob('checkpoint-*[0-9]'):
             if completion.is_debris(folder) and folder not in _begun:
                 logger.info(f'Deleting {folder}: its save did not finish.')
                 for debris in (f'{folder}-merged', folder):
                     shutil.rmtree(debris, ignore_errors=True)
-    original(self, train_dataset, val_dataset)
 
 
-@PATCH.wraps(f'{TRAINER}._load_checkpoint')
-def remember_the_best(original: Original[None], self: Trainer) -> None:
-    original(self)
-    resumed = Path(self.args.output_dir, f'checkpoint-{self.state.iteration}')
-    if self.state.iteration and (best := (completion.marker(resumed) or {}).get('best')):
-        self.state.best_global_step, self.state.best_metric = best['step'], best['metric']
+@PATCH.acts(events.LOAD.after)
+def remember_the_best(call: events.TrainerCall) -> None:
+    trainer = call.trainer
+    resumed = Path(trainer.args.output_dir, f'checkpoint-{trainer.state.iteration}')
+    if trainer.state.iteration and (best := (completion.marker(resumed) or {}).get('best')):
+        trainer.state.best_global_step, trainer.state.best_metric = best['step'], best['metric']
 
 
 @PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')

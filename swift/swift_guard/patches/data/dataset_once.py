@@ -32,7 +32,6 @@ PATCH = Patch(
         'swift.utils': 'disable_safe_ddp_context_use_barrier',
         'swift.utils.torch_utils': 'get_cache_dir',
     },
-    outside=dict.fromkeys(('dataset-cache', 'dataset-reader', 'tokenise-once'), 'only a leader reads and writes'),
 )
 
 

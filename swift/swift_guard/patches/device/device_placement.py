@@ -1,9 +1,11 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from swift_guard.device.accelerator import get_device
 from swift_guard.device.redirect import TorchOnOwnDevice, on_own_device
-from swift_guard.patching import Patch, swapped
-from swift_guard.upstream import Model, Original, T
+from swift_guard.patching import Patch, events, swapped
+from swift_guard.upstream import TEACHER_LOADERS, Model, Original, T
 
 _MODULES = {
     'callbacks': 'print',
@@ -14,20 +16,14 @@ _MODULES = {
     'tuners': 'lora',
 }
 MODULES = [f'swift.megatron.{package}.{name}' for package, names in _MODULES.items() for name in names.split()]
-# These call .cuda() or .to('cuda'), which no name in their module can intercept.
+# These call .cuda() or .to('cuda'), which no name in their module can intercept. So does the `build` event.
 MOVERS = [
-    'swift.megatron.utils.megatron_lm_utils:wrap_model',
     'swift.megatron.utils.convert_utils:test_convert_precision?',
     # Only ms-swift 4.0 has these.
     'swift.megatron.model.gpt_bridge:GPTBridge._all_gather_tp?',
     'swift.megatron.model.mm_gpts.utils:HuggingFaceModule.__init__?',
     'swift.megatron.utils.parallel_utils:split_cp_inputs?',
 ]
-# The function that loads a distillation teacher, in ms-swift from 4.4 on and before that.
-TEACHER_LOADERS = (
-    'swift.megatron.trainers.rollout_mixin:MegatronRolloutMixin._load_teacher_model',
-    'swift.megatron.trainers.gkd_trainer:MegatronGKDTrainer.prepare_model',
-)
 PATCH = Patch(
     group='core',
     fault="The Megatron trainers place tensors with `'cuda'` or a bare index, which on an NPU works only as far as "
@@ -59,9 +55,8 @@ def replace_remembered_index(module: ModuleType) -> None:
     vars(module)['device_name'] = get_device()
 
 
-@PATCH.wraps(*MOVERS)
-@PATCH.first_of(optional=True).wraps(*TEACHER_LOADERS)
-def move_to_own_device(original: Original[T], *args: object, **kwargs: object) -> T:
+@contextmanager
+def _moving_to_own_device() -> Iterator[None]:
     from torch import Tensor
     from torch.nn import Module
 
@@ -72,4 +67,17 @@ def move_to_own_device(original: Original[T], *args: object, **kwargs: object) -
         swapped(Tensor, cuda=cuda, to=on_own_device(Tensor.to, position=1)),
         swapped(Module, cuda=cuda, to=on_own_device(Module.to, position=1)),
     ):
+        yield
+
+
+@PATCH.acts(events.BUILD.during)
+def build_on_own_device(build: events.Build) -> Iterator[None]:
+    with _moving_to_own_device():
+        yield
+
+
+@PATCH.wraps(*MOVERS)
+@PATCH.first_of(optional=True).wraps(*TEACHER_LOADERS)
+def move_to_own_device(original: Original[T], *args: object, **kwargs: object) -> T:
+    with _moving_to_own_device():
         return original(*args, **kwargs)

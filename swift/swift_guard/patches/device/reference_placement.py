@@ -1,8 +1,7 @@
 from swift_guard.device.accelerator import get_device
 from swift_guard.device.audit import match_policy
-from swift_guard.patches.device.device_placement import TEACHER_LOADERS
 from swift_guard.patching import Patch
-from swift_guard.upstream import Original, Trainer
+from swift_guard.upstream import TEACHER_LOADERS, Original, Trainer
 
 PATCH = Patch(
     group='core',

@@ -1,6 +1,6 @@
 from typing import Any
 
-from swift_guard import SwiftGuardError, settings
+from swift_guard import SwiftGuardError, run_state, settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
 from swift_guard.patching import Patch, user_code
@@ -17,7 +17,6 @@ PATCH = Patch(
     changes_numbers='DPO trains with the `--loss_type` that was given.',
     fault_in={f'{_DPO}:MegatronDPOTrainer': 'loss_func', 'swift.rlhf_trainers.dpo_trainer:DPOTrainer': 'dpo_loss'},
     needs={_DPO: 'DummyDPOTrainer', 'swift.megatron.trainers.kto_trainer': 'MegatronKTOTrainer DummyKTOTrainer'},
-    outside={'dpo-syncs': 'tokens are counted by the boundaries on the device'},
 )
 
 DPO_LOSSES = (
@@ -71,16 +70,19 @@ def count_tokens(
     from swift_guard.dpo.loss_types import answer_lengths
 
     needed = self.args.loss_type in _NEED_LENGTHS
-    self.dummy_dpo_trainer.swift_guard_lengths = answer_lengths(labels, packed_seq_params) if needed else None
+    state = run_state.of(self.dummy_dpo_trainer)
+    state.counts_response_lengths = True
+    state.response_lengths = answer_lengths(labels, packed_seq_params) if needed else None
     return original(self, output_tensor, labels=labels, packed_seq_params=packed_seq_params)
 
 
 @PATCH.wraps('swift.rlhf_trainers.dpo_trainer:DPOTrainer.dpo_loss')
 def pass_the_type_on(original: Original[T], self: Any, *logps: Tensor, **named: object) -> T:
     """`swift rlhf` and plugins that name a type themselves are left alone."""
-    untyped = len(logps) == 4 and not named and hasattr(self, 'swift_guard_lengths')
+    state = run_state.peek(self)
+    untyped = len(logps) == 4 and not named and state.counts_response_lengths
     if not untyped or self.loss_type not in DPO_LOSSES:
         return original(self, *logps, **named)
     from swift_guard.dpo import loss_types
 
-    return loss_types.compute(original, self, list(logps), self.swift_guard_lengths)
+    return loss_types.compute(original, self, list(logps), state.response_lengths)

@@ -1,37 +1,34 @@
-from typing import Any
-
 from swift_guard.cluster.identity import rank, world_size
 from swift_guard.dpo import reference
 from swift_guard.dpo.first_step import disagreement
 from swift_guard.log import logger
-from swift_guard.patching import Patch, user_code
-from swift_guard.upstream import TRAINER, Arguments, Config, Original, Trainer
+from swift_guard.patching import Patch, events, user_code
+from swift_guard.upstream import Arguments, Config
 
 PATCH = Patch(
     group='convenience',
     fault='A DPO or KTO run whose reference differs from its policy by mistake trains on without a word.',
     retire_when='ms-swift checks its first loss.',
-    outside=dict.fromkeys(('balance', 'dpo-syncs'), "the step's metrics are whole only after these"),
 )
 
 
-@PATCH.wraps(f'{TRAINER}.train_step')
-def check_first_step(original: Original[Any], self: Trainer, train_data_iterator: object) -> Any:
-    result = original(self, train_data_iterator)
-    args, metrics = self.args, result[0]
-    first = self.state.iteration == 0 and args.rlhf_type in reference.METHODS
-    # The step has just read its gradient norm, so the device is idle.
-    if first and rank() == world_size() - 1 and _should_be_equal(args, self.config):
-        if user_code.in_methods(self, ('forward_step', 'loss_func')):  # a plugin's loss need not start at ln 2
-            return result
-        plain = args.loss_type == 'sigmoid' and args.f_divergence_type == 'reverse_kl' and not args.rpo_alpha
-        if problem := disagreement(metrics, plain_dpo_loss=plain):
-            logger.warning(
-                f'\n{"!" * 100}\nTHE REFERENCE MODEL LOOKS WRONG. It should equal the policy, but {problem}.\n'
-                'Stop the job, and check the --ref_* flags, plugins and weights missing from the checkpoint.\n'
-                f'{"!" * 100}'
-            )
-    return result
+@PATCH.observes(events.STEP.after)
+def check_first_step(step: events.Step) -> None:
+    """Read the metrics now, when the step has just read its gradient norm and the device is idle."""
+    trainer = step.trainer
+    args = trainer.args
+    if step.number != 1 or args.rlhf_type not in reference.METHODS or rank() != world_size() - 1:
+        return
+    # A plugin's loss need not start at ln 2.
+    if not _should_be_equal(args, trainer.config) or user_code.in_methods(trainer, ('forward_step', 'loss_func')):
+        return
+    plain = args.loss_type == 'sigmoid' and args.f_divergence_type == 'reverse_kl' and not args.rpo_alpha
+    if problem := disagreement(step.metrics, plain_dpo_loss=plain):
+        logger.warning(
+            f'\n{"!" * 100}\nTHE REFERENCE MODEL LOOKS WRONG. It should equal the policy, but {problem}.\n'
+            'Stop the job, and check the --ref_* flags, plugins and weights missing from the checkpoint.\n'
+            f'{"!" * 100}'
+        )
 
 
 def _should_be_equal(args: Arguments, config: Config) -> bool:

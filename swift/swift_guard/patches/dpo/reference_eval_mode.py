@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from swift_guard import run_state
 from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import Model, Original, Trainer, torch
 
@@ -20,9 +21,10 @@ PATCH = Patch(
 def in_evaluation_mode(original: Original[AbstractContextManager[list[Model]]], self: Trainer) -> Iterator[list[Model]]:
     with original(self) as models, ExitStack() as stack:
         if self.args.tuner_type != 'full':
-            if not hasattr(self, 'swift_guard_mode_dependent'):
-                self.swift_guard_mode_dependent = _mode_dependent(models)
-            for module in self.swift_guard_mode_dependent:
+            state = run_state.of(self)
+            if state.mode_dependent_modules is None:
+                state.mode_dependent_modules = _mode_dependent(models)
+            for module in state.mode_dependent_modules:
                 stack.enter_context(swapped(module, training=False))
         yield models
 

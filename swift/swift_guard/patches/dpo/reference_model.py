@@ -2,12 +2,12 @@ import copy
 import os
 from dataclasses import asdict
 
-from swift_guard import record
+from swift_guard import record, run_state
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.dpo import reference
 from swift_guard.log import logger
-from swift_guard.patching import Patch
-from swift_guard.upstream import TRAINER, Arguments, Original, T, Trainer
+from swift_guard.patching import Patch, events
+from swift_guard.upstream import Arguments, Original, T, Trainer
 
 PATCH = Patch(
     group='results',
@@ -35,7 +35,8 @@ def name_the_reference(original: Original[None], self: Arguments) -> None:
 def log_the_reference(original: Original[None], self: Trainer) -> None:
     original(self)
     if self.args.rlhf_type in reference.METHODS:
-        self.swift_guard_reference = chosen = reference.resolve(vars(self.args))
+        chosen = reference.resolve(vars(self.args))
+        run_state.of(self).reference = chosen
         record.write(self.args.output_dir, reference=asdict(chosen))
         if is_rank_zero():
             logger.info(f'The {self.args.rlhf_type.upper()} reference is {chosen}.')
@@ -50,9 +51,10 @@ def load_only_weights(original: Original[T], args: Arguments, *others: object, *
     return original(args, *others, **kwargs)
 
 
-@PATCH.wraps(f'{TRAINER}.save_checkpoint')
-def save_the_identity(original: Original[None], self: Trainer) -> None:
-    # First, so that no finished checkpoint lacks it.
-    if is_rank_zero() and hasattr(self, 'swift_guard_reference'):
-        self.swift_guard_reference.save(os.path.join(self.args.output_dir, f'checkpoint-{self.state.iteration}'))
-    original(self)
+@PATCH.acts(events.SAVE.before)
+def save_the_identity(call: events.TrainerCall) -> None:
+    """Write it before the weights, so that no finished checkpoint lacks it."""
+    trainer = call.trainer
+    chosen = run_state.of(trainer).reference
+    if is_rank_zero() and chosen:
+        chosen.save(os.path.join(trainer.args.output_dir, f'checkpoint-{trainer.state.iteration}'))

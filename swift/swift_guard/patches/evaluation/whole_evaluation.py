@@ -1,13 +1,15 @@
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
+from swift_guard import run_state
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.evaluation import rounds
 from swift_guard.evaluation.rounds import Batches, Share
 from swift_guard.log import warn_once
-from swift_guard.patching import Overlay, Patch, swapped, user_code
-from swift_guard.upstream import TRAINER, Arguments, Dataset, Model, Original, T, Tensors, Trainer, dist, mpu, torch
+from swift_guard.patching import Overlay, Patch, events, swapped, user_code
+from swift_guard.upstream import TRAINER, Arguments, Dataset, Model, Original, Tensors, Trainer, dist, mpu, torch
 
 _ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
 PATCH = Patch(
@@ -28,13 +30,13 @@ PATCH = Patch(
         'swift.dataset.utils:LazyLLMDataset': '_idx',
     },
     needs={
-        TRAINER: '_create_dataloader data_collator',
+        TRAINER: '_create_dataloader cyclic_iter data_collator',
         'swift.megatron.trainers.kto_trainer:MegatronKTOTrainer': 'dummy_kto_trainer',
     },
 )
 _ROLLOUTS = ('grpo', 'gkd')
 # This patch bypasses upstream's validation loader, and changes how the metrics are reduced.
-_EVALUATION_PATH = ('_prepare_dataloader', *user_code.STEP_PATH)
+_EVALUATION_PATH = ('_prepare_dataloader', 'cyclic_iter', *user_code.STEP_PATH)
 
 
 class _Validation(NamedTuple):
@@ -84,9 +86,10 @@ def deal_the_rows(
     if sized := hasattr(val_dataset, '__len__'):
         count = min(limit, len(val_dataset))
     else:
-        if not hasattr(self, 'swift_guard_validation'):  # once for all virtual stages
-            self.swift_guard_validation = rounds.own_rows(val_dataset, limit, size, rank, ranks)
-        kept, count = self.swift_guard_validation
+        state = run_state.of(self)
+        if state.streamed_validation is None:  # once for all virtual stages
+            state.streamed_validation = rounds.own_rows(val_dataset, limit, size, rank, ranks)
+        kept, count = state.streamed_validation
     args.eval_iters = -(-count // args.global_batch_size)
     compares = args.task_type not in ('causal_lm', 'seq_cls')
     dealt = rounds.deal(count, size, ranks, no_filler=compares and sized)
@@ -98,21 +101,24 @@ def deal_the_rows(
         rows: Dataset = rounds.Kept(kept)
         loader = torch.utils.data.DataLoader(rows, batch_sampler=own, collate_fn=self.data_collator)
     shares = [Share(len(each[rank]), sum(map(bool, each))) for each in dealt]
-    return original(self, train_dataset, None, *others, **options)[0], Batches(loader, shares)
+    return original(self, train_dataset, None, *others, **options)[0], Batches(
+        self.cyclic_iter(loader, use_origin_cyclic=True), shares
+    )
 
 
-@PATCH.wraps(f'{TRAINER}.evaluate')
-def weigh_by_rows(original: Original[T], self: Trainer, val_data_iterator: object) -> T:
-    forward_step = self.forward_step
+@PATCH.acts(events.EVALUATE.during)
+def weigh_by_rows(call: events.TrainerCall) -> Iterator[None]:
+    trainer = call.trainer
+    forward_step = trainer.forward_step
 
     def weighed(data_iterator: object, model: Model) -> object:
         output, loss_func = forward_step(data_iterator, model)
         if isinstance(data_iterator, Batches):  # a plugin may evaluate on batches of its own
-            loss_func = partial(_loss, self, data_iterator.share, loss_func)
+            loss_func = partial(_loss, trainer, data_iterator.share, loss_func)
         return output, loss_func
 
-    with swapped(self, forward_step=weighed):
-        return original(self, val_data_iterator)
+    with swapped(trainer, forward_step=weighed):
+        yield
 
 
 def _loss(trainer: Trainer, share: Share, loss_func: Original[Any], *args: object, **kwargs: object) -> object:

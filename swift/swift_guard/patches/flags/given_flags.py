@@ -7,7 +7,7 @@ from swift_guard.launcher.usage import flag_name
 from swift_guard.patching import Hooks
 from swift_guard.upstream import Arguments, Original, Pipeline, T
 
-HOOKS = Hooks('given-flags', outside={'ignored-flags': 'it reads them'})
+HOOKS = Hooks('given-flags')
 
 
 @HOOKS.wraps('swift.pipelines.base:SwiftPipeline._parse_args')

@@ -1,6 +1,5 @@
 from swift_guard.parallel import experts
-from swift_guard.patching import Patch, Versions
-from swift_guard.upstream import Arguments, Model, Original, T
+from swift_guard.patching import Patch, Versions, events
 
 PATCH = Patch(
     group='results',
@@ -13,11 +12,10 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
-def mark_experts(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
+@PATCH.acts(events.BUILD.before)
+def mark_experts(build: events.Build) -> None:
     """Megatron takes a parameter without the mark for a copy of the first rank's."""
-    sliced = models[0].config.expert_tensor_parallel_size > 1
-    for parameter in (parameter for model in models for parameter in experts.routed(model)):
+    sliced = build.models[0].config.expert_tensor_parallel_size > 1
+    for parameter in (parameter for model in build.models for parameter in experts.routed(model)):
         if sliced or not experts.is_reduced_as_dense(parameter):
             vars(parameter).setdefault('tensor_model_parallel', True)
-    return original(args, models, *others, **kwargs)

@@ -1,6 +1,6 @@
 from swift_guard.parallel import experts
-from swift_guard.patching import Patch, Versions
-from swift_guard.upstream import Arguments, Config, Model, Original, ProcessGroup, T, dist, later_flag, mpu
+from swift_guard.patching import Patch, Versions, events
+from swift_guard.upstream import Config, Model, Original, ProcessGroup, dist, later_flag, mpu
 
 PATCH = Patch(
     group='results',
@@ -10,22 +10,20 @@ PATCH = Patch(
     changes_numbers="The experts' gradients under tensor parallelism.",
     versions=Versions('megatron-core', '0.15', '0.19'),
     fault_in={'megatron.core.extensions.transformer_engine:TEGroupedLinear': '__init__'},
-    outside={'expert-grad-norm': 'it reads the marks that are set here'},
 )
 
 
-@PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
-def mark_experts(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
-    config = models[0].config
+@PATCH.acts(events.BUILD.before)
+def mark_experts(build: events.Build) -> None:
+    config = build.models[0].config
     if config.expert_tensor_parallel_size != config.tensor_model_parallel_size:
         # Moving them to the experts' own group is general, but changes the layout of saved optimizer state.
-        keep_layout = config.expert_tensor_parallel_size == 1 and not later_flag(args, 'use_megatron_fsdp')
-        for parameter in (parameter for model in models for parameter in experts.treated_as_dense(model)):
+        keep_layout = config.expert_tensor_parallel_size == 1 and not later_flag(build.args, 'use_megatron_fsdp')
+        for parameter in (parameter for model in build.models for parameter in experts.treated_as_dense(model)):
             if keep_layout:
                 experts.mark_replicated(parameter)
             else:
                 vars(parameter).update(allreduce=False)
-    return original(args, models, *others, **kwargs)
 
 
 @PATCH.wraps('megatron.core.distributed.finalize_model_grads:_allreduce_non_tensor_model_parallel_grads')

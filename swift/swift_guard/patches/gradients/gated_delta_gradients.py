@@ -1,5 +1,7 @@
-from swift_guard.patching import MCORE_BRIDGE, Patch
-from swift_guard.upstream import Arguments, Model, Original, T
+from collections.abc import Iterator
+
+from swift_guard.patching import MCORE_BRIDGE, Patch, events
+from swift_guard.upstream import Model
 
 _MODULE = 'mcore_bridge.model.modules.gated_delta_net'
 PATCH = Patch(
@@ -14,13 +16,13 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
-def mark_as_run(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
+@PATCH.acts(events.BUILD.during)
+def mark_as_run(build: events.Build) -> Iterator[None]:
     from mcore_bridge.model.modules import gated_delta_net
 
     # mcore-bridge 1.8 has fixed the half of the fault that occurs with sequence parallelism.
     bridge_unmarks_projections = hasattr(gated_delta_net, '_force_sequence_parallel_off')
-    modules = (module for model in models for module in model.modules())
+    modules = (module for model in build.models for module in model.modules())
     layers = [each for each in modules if isinstance(each, gated_delta_net.GatedDeltaNet) and each.tp_size > 1]
     for layer in layers:
         if layer.config.sequence_parallel and not bridge_unmarks_projections:
@@ -28,12 +30,11 @@ def mark_as_run(original: Original[T], args: Arguments, models: list[Model], *ot
     unsummed = [layer for layer in layers if not layer.config.sequence_parallel and not _is_summed(layer.out_norm)]
     for layer in unsummed:
         _scale_output_norm(layer)
-    wrapped = original(args, models, *others, **kwargs)
+    yield
     # Only now: Megatron-FSDP replaces the parameters, and does not copy this mark.
     for layer in unsummed:
         for parameter in layer.out_norm.parameters():
             parameter.average_gradients_across_tp_domain = True
-    return wrapped
 
 
 def _is_summed(norm: Model) -> bool:

@@ -1,5 +1,4 @@
-from swift_guard.patching import Patch, Versions
-from swift_guard.upstream import Arguments, Model, Original, T
+from swift_guard.patching import Patch, Versions, events
 
 PATCH = Patch(
     group='results',
@@ -16,16 +15,15 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
-def unmark_copies(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
+@PATCH.acts(events.BUILD.before)
+def unmark_copies(build: events.Build) -> None:
     """Transformer Engine marks every linear layer's weight as sharded."""
     from mcore_bridge.model.gpt_model import OutputLayerLinear
     from megatron.core.extensions.transformer_engine import TELinear
 
-    for model in models:
+    for model in build.models:
         for name, module in model.named_modules():
             # The row- and column-parallel layers are subclasses. Experts are spread in their own way.
             plain = type(module) in (TELinear, OutputLayerLinear)  # the second is a classifier's head
             if plain and module.parallel_mode in (None, 'duplicated') and '.experts.' not in name:
                 module.weight.tensor_model_parallel = False
-    return original(args, models, *others, **kwargs)

@@ -1,5 +1,4 @@
-from swift_guard.patching import Patch, Versions
-from swift_guard.upstream import Arguments, Model, Original, T
+from swift_guard.patching import Patch, Versions, events
 
 PATCH = Patch(
     group='results',
@@ -13,15 +12,14 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
-def mark_shards(original: Original[T], args: Arguments, models: list[Model], *others: object, **kwargs: object) -> T:
+@PATCH.acts(events.BUILD.before)
+def mark_shards(build: events.Build) -> None:
     """Megatron marks them as it initialises them, which ms-swift skips."""
     from megatron.core import tensor_parallel as layers
 
     split_dims = {layers.VocabParallelEmbedding: 0, layers.ColumnParallelLinear: 0, layers.RowParallelLinear: 1}
-    for module in (module for model in models for module in model.modules()):
+    for module in (module for model in build.models for module in model.modules()):
         for kind, dim in split_dims.items():
             weight = module.weight if isinstance(module, kind) else None
             if weight is not None and not hasattr(weight, 'tensor_model_parallel'):
                 vars(weight).update(tensor_model_parallel=True, partition_dim=dim, partition_stride=1)
-    return original(args, models, *others, **kwargs)

@@ -2,11 +2,10 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
 from subprocess import CompletedProcess
 
 from swift_guard import settings
-from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.patching import Overlay, Patch, patch_named, swapped
 from swift_guard.upstream import Original, swift
 
 PATCH = Patch(
@@ -23,8 +22,6 @@ PATCH = Patch(
         'torch.distributed.elastic.multiprocessing.api': '_terminate_process_handler',
     },
 )
-
-wants_quiet: ContextVar[Callable[[], bool]] = ContextVar('wants_quiet', default=lambda: False)
 
 
 @PATCH.wraps('swift.cli.main:cli_main')
@@ -54,4 +51,4 @@ def _run(words: list[str]) -> CompletedProcess[bytes]:
     # By now a YAML file's ENV block has been read.
     if not PATCH.enabled():
         return subprocess.run(words)
-    return CompletedProcess(words, command.run(words, _steering, quiet=wants_quiet.get()()))
+    return CompletedProcess(words, command.run(words, _steering, quiet=patch_named('quiet-console').is_on()))

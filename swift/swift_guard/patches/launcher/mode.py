@@ -37,6 +37,11 @@ def refuse_the_other_trainers(original: Original[T], *args: object, **kwargs: ob
     return original(*args, **kwargs)
 
 
+def require_hooks() -> None:
+    if not HOOKS.enabled():
+        refuse_to_train('this ms-swift cannot be stopped short of training')
+
+
 def refuse_to_train(obstacle: str = 'this job was started another way') -> None:
     if (mode := settings.MODE.get()) != 'train':
         raise SwiftGuardError(

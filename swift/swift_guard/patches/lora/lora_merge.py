@@ -1,8 +1,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from swift_guard.patching import Patch, swapped
-from swift_guard.upstream import TRAINER, Model, Original, Trainer, torch
+from swift_guard.patching import Patch, events, swapped
+from swift_guard.upstream import TRAINER, Model, torch
 
 PATCH = Patch(
     group='results',
@@ -42,24 +42,26 @@ def _merged_into_copies(layers: list[Model]) -> Iterator[None]:
             layer.merged_adapters.clear()
 
 
-@PATCH.wraps(f'{TRAINER}.save_checkpoint')
-def merge_layer_by_layer(original: Original[None], self: Trainer) -> None:
+@PATCH.acts(events.SAVE.during)
+def merge_layer_by_layer(call: events.TrainerCall) -> Iterator[None]:
     """So the copies need the room of one decoder layer, and of what lies outside the decoder."""
-    layers = _lora_layers(self.unwrapped_models) if self.args.merge_lora else []
+    trainer = call.trainer
+    layers = _lora_layers(trainer.unwrapped_models) if trainer.args.merge_lora else []
     weights = (weight for layer in layers for weight in layer.get_base_layer().parameters())
     if not layers or any(type(weight) is not torch.nn.Parameter for weight in weights):  # FP8 or sharded by FSDP
-        return original(self)
-    export_layer = self.bridge._set_layer_state
+        yield
+        return
+    export_layer = trainer.bridge._set_layer_state
 
     def export_merged(layer: Model | None, *args: object, **kwargs: object) -> object:
         with _merged_into_copies([each for each in _lora_layers(filter(None, [layer])) if not each.merged]):
             return export_layer(layer, *args, **kwargs)
 
     def merge() -> None:
-        decoders = (getattr(model, 'language_model', model).decoder for model in self.unwrapped_models)
+        decoders = (getattr(model, 'language_model', model).decoder for model in trainer.unwrapped_models)
         later = set(_lora_layers(layer for decoder in decoders for layer in decoder.layers))
         merging.enter_context(_merged_into_copies([layer for layer in layers if layer not in later]))
-        merging.enter_context(swapped(self.bridge, _set_layer_state=export_merged))
+        merging.enter_context(swapped(trainer.bridge, _set_layer_state=export_merged))
 
-    with ExitStack() as merging, swapped(self, merge_lora_adapters=merge, unmerge_lora_adapters=merging.close):
-        original(self)
+    with ExitStack() as merging, swapped(trainer, merge_lora_adapters=merge, unmerge_lora_adapters=merging.close):
+        yield

@@ -14,9 +14,14 @@ PATCH = Patch(
 
 @PATCH.wraps('swift.megatron.utils.utils:find_all_linears')
 def say_what_is_left_out(original: Original[list[str]], model: Model, *args: object, **kwargs: object) -> list[str]:
+    if is_rank_zero():
+        _warn_of_missed_layers(model)
+    return original(model, *args, **kwargs)
+
+
+@PATCH.observer
+def _warn_of_missed_layers(model: Model) -> None:
     """Upstream looks for subclasses of TELinear, which MindSpeed's are not."""
-    if not is_rank_zero():
-        return original(model, *args, **kwargs)
     from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, TELinear, TERowParallelLinear
 
     missed = {
@@ -29,4 +34,3 @@ def say_what_is_left_out(original: Original[list[str]], model: Model, *args: obj
             f'On this stack, all-linear gives no LoRA to {", ".join(sorted(missed))}. An adapter that was trained '
             'elsewhere loses those parts when it is loaded here: merge it into its model first.'
         )
-    return original(model, *args, **kwargs)

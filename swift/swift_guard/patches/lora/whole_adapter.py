@@ -4,8 +4,8 @@ from typing import Any
 from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
-from swift_guard.patching import MCORE_BRIDGE, Patch, swapped
-from swift_guard.upstream import TRAINER, Arguments, Model, Original, Tensor, Trainer, mcore
+from swift_guard.patching import MCORE_BRIDGE, Patch, events, swapped
+from swift_guard.upstream import Arguments, Model, Original, Tensor, mcore
 
 _BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
 PATCH = Patch(
@@ -65,11 +65,13 @@ def add_what_was_trained(
     yield from ((f'{_PREFIX}{module}.bias', bias) for module, bias in biases.items())
 
 
-@PATCH.wraps(f'{TRAINER}.save_checkpoint')
-def claim_no_dropout_that_was_not_applied(original: Original[None], self: Trainer) -> None:
+@PATCH.acts(events.SAVE.during)
+def claim_no_dropout_that_was_not_applied(call: events.TrainerCall) -> Iterator[None]:
     """PEFT has no dropout for fused experts."""
-    configs = getattr(self.unwrapped_models[0], 'peft_config', None)
-    if not configs or not self.config.num_moe_experts or settings.LORA_FLAGS.get() == 'apply':
-        return original(self)
+    trainer = call.trainer
+    configs = getattr(trainer.unwrapped_models[0], 'peft_config', None)
+    if not configs or not trainer.config.num_moe_experts or settings.LORA_FLAGS.get() == 'apply':
+        yield
+        return
     with swapped(configs['default'], lora_dropout=0.0):
-        original(self)
+        yield

@@ -1,25 +1,28 @@
+"""Name the rank that slows a job down, and the cause.
+
+Ranks wait for each other in every step, so ms-swift's log shows the same step time on all of them.
+
+We time the parts of each step with device events, which need no sync. A thread sends the times to the last rank.
+"""
+
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 
+from swift_guard import run_state
 from swift_guard.balance.timing import Layout
 from swift_guard.pace import stopwatch
 from swift_guard.pace.comparison import OUTSIDE, SIZES, Place
 from swift_guard.pace.exchange import Exchange
-from swift_guard.patches.pace import throughput
-from swift_guard.patching import Patch, swapped
-from swift_guard.upstream import TRAINER, Batch, Dataset, Model, Original, T, Trainer, mpu
+from swift_guard.patching import Patch, events
+from swift_guard.upstream import Model, Trainer, mpu
 
 PATCH = Patch(
     group='convenience',
     fault='One slow rank sets the pace of all, and nothing says which one it is, or why.',
     retire_when="ms-swift compares its ranks' work.",
-    requires={throughput.PATCH: "it counts each rank's tokens"},
-    swaps={TRAINER: 'forward_step'},
-    outside={
-        'throughput': "a step's counts are read once it has been measured",
-        'watchdog': 'an error is noted before the last times are waited for',
-    },
+    requires={'throughput': "it counts each rank's tokens"},
 )
 
 _watch: ContextVar[stopwatch.Stopwatch | None] = ContextVar('watch', default=None)
@@ -41,46 +44,62 @@ def _place(trainer: Trainer) -> Place:
     )
 
 
-@PATCH.wraps(f'{TRAINER}.train')
-def compare_while_training(
-    original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset
-) -> None:
+@PATCH.observer
+def _run_module_hook(method: Callable[..., None], *arguments: str) -> None:
+    method(*arguments)
+
+
+def _timing(part: str) -> AbstractContextManager[None]:
+    watch = _watch.get()
+    return watch.timing(part) if watch else nullcontext()
+
+
+@PATCH.observes(events.TRAIN.during)
+def compare_while_training(call: events.TrainerCall) -> Iterator[None]:
+    trainer = call.trainer
     # A rollout's work is not in these passes, and a captured graph takes no hooks.
-    if self.args.rlhf_type in ('grpo', 'gkd') or getattr(self.config, 'cuda_graph_impl', 'none') != 'none':
-        return original(self, train_dataset, val_dataset)
-    watch, exchange = stopwatch.Stopwatch(), Exchange(_place(self), self.args.output_dir)
-    watch.watch([*self.unwrapped_models, *getattr(self, 'ref_models', ())])
-    self.swift_guard_exchange, token = exchange, _watch.set(watch)
-    try:
-        original(self, train_dataset, val_dataset)
-    finally:
-        _watch.reset(token)
-        watch.unwatch()
-        exchange.close()
+    if trainer.args.rlhf_type in ('grpo', 'gkd') or getattr(trainer.config, 'cuda_graph_impl', 'none') != 'none':
+        yield
+        return
+    with ExitStack() as stack:
+        exchange = Exchange(_place(trainer), trainer.args.output_dir)
+        stack.callback(exchange.close)
+        run_state.of(trainer).exchange = exchange
+        watch = stopwatch.Stopwatch(_run_module_hook)
+        stack.callback(watch.unwatch)
+        watch.watch([*trainer.unwrapped_models, *getattr(trainer, 'ref_models', ())])
+        stack.callback(_watch.reset, _watch.set(watch))
+        yield
 
 
-@PATCH.wraps(f'{TRAINER}.train_step')
-def time_the_parts(original: Original[T], self: Trainer, train_data_iterator: object) -> T:
-    if not (watch := _watch.get()) or not (meter := throughput.meter_of(self)):
-        return original(self, train_data_iterator)
+@PATCH.observes(events.STEP.during)
+def time_the_parts(step: events.Step) -> Iterator[None]:
+    watch = _watch.get()
+    state = run_state.of(step.trainer)
+    if not watch or not state.meter or not state.exchange:
+        yield
+        return
     watch.begin_step()
-    with swapped(self, forward_step=watch.timed(stopwatch.AROUND, self.forward_step)):
-        result = original(self, train_data_iterator)
-    counts, step = {name: getattr(meter.step, name) for name in (*SIZES, OUTSIDE)}, self.state.iteration + 1
-    parts = watch.end_step()
-    self.swift_guard_exchange.add(step, parts and {**parts, **counts}, last=step >= self.args.train_iters)
-    return result
+    yield
+    times = watch.end_step()
+    if times:
+        times.update({name: getattr(state.meter.step, name) for name in (*SIZES, OUTSIDE)})
+    state.exchange.add(step.number, times, last=step.number >= step.trainer.args.train_iters)
 
 
-@PATCH.wraps(f'{TRAINER}.get_batch')
-def time_the_loader(
-    original: Original[T], self: Trainer, data_iterator: Iterator[Batch], vp_stage: int | None = None
-) -> T:
-    watch = _watch.get()
-    return original(self, watch.waiting_for(data_iterator) if watch else data_iterator, vp_stage)
+@PATCH.observes(events.FORWARD.during)
+def time_the_forward_pass(forward: events.Forward) -> Iterator[None]:
+    with _timing(stopwatch.AROUND):
+        yield
 
 
-@PATCH.wraps('megatron.core.pipeline_parallel.schedules:backward_step')
-def time_the_backward_pass(original: Original[T], *args: object, **kwargs: object) -> T:
-    watch = _watch.get()
-    return (watch.timed(stopwatch.BACKWARD, original) if watch else original)(*args, **kwargs)
+@PATCH.observes(events.FETCH.during)
+def time_the_loader(fetch: events.Fetch) -> Iterator[None]:
+    with _timing(stopwatch.DATA):
+        yield
+
+
+@PATCH.observes(events.BACKWARD.during)
+def time_the_backward_pass(call: events.Call) -> Iterator[None]:
+    with _timing(stopwatch.BACKWARD):
+        yield

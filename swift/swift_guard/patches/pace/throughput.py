@@ -1,12 +1,21 @@
+"""Log tokens per second, MFU, the wait for data and a better estimate of the time left.
+
+ms-swift logs only the mean seconds per step, in which saves and evaluations count as if every step had one.
+
+We count each batch on the host as the trainer fetches it, and add the figures to upstream's own log.
+"""
+
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from swift_guard import arithmetic, settings
+from swift_guard import arithmetic, run_state, settings
 from swift_guard.log import duration
 from swift_guard.pace import figures
 from swift_guard.pace.meter import EVALUATION, LOG, SAVE, Meter
-from swift_guard.patching import Patch
-from swift_guard.upstream import TRAINER, Batch, Dataset, Json, Original, T, Trainer
+from swift_guard.pace.totals import Totals
+from swift_guard.patching import Patch, events
+from swift_guard.upstream import TRAINER, Json, Original, Trainer
 
 PATCH = Patch(
     group='convenience',
@@ -16,69 +25,90 @@ PATCH = Patch(
     retire_when='ms-swift logs its throughput.',
     tuned_by=(settings.PEAK_TFLOPS,),
     needs={TRAINER: '_train_metrics'},
-    outside={
-        'precompute-reference': "the reference's pass is no part of the first step",
-        'whole-checkpoints': 'all of a save counts',
-    },
 )
 
 
-def meter_of(trainer: Trainer) -> Meter | None:
-    return getattr(trainer, 'swift_guard_meter', None)
+@PATCH.observes(events.READY.after)
+def start_the_clock(ready: events.Ready) -> None:
+    state = run_state.of(ready.trainer)
+    state.meter = Meter(arithmetic.of(ready.trainer.config))
+    state.totals = Totals()
 
 
-def _pause(trainer: Trainer, kind: str) -> AbstractContextManager[None]:
-    return meter.pause(kind) if (meter := meter_of(trainer)) else nullcontext()
+@PATCH.observes(events.STEP.during)
+def measure_the_step(step: events.Step) -> Iterator[None]:
+    state = run_state.of(step.trainer)
+    if not state.meter or not state.totals:
+        yield
+        return
+    with state.meter.stepping():
+        yield
+    state.totals.post(state.meter.steps, state.meter.since_launch)
 
 
-@PATCH.wraps(f'{TRAINER}.setup_training')
-def start_the_clock(original: Original[T], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> T:
-    iterators = original(self, train_dataset, val_dataset)
-    self.swift_guard_meter = Meter(arithmetic.of(self.config))
-    return iterators
+@PATCH.observes(events.FETCH.during)
+def count_the_batch(fetch: events.Fetch) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    meter = run_state.of(fetch.trainer).meter
+    if meter and meter.in_a_step:
+        meter.step.data_wait += time.perf_counter() - start
+        if not fetch.virtual_stage:  # each virtual stage loads the same batches
+            meter.count(fetch.result)
 
 
-@PATCH.wraps(f'{TRAINER}.train_step')
-def measure_the_step(original: Original[T], self: Trainer, train_data_iterator: object) -> T:
-    with meter.stepping() if (meter := meter_of(self)) else nullcontext():
-        return original(self, train_data_iterator)
+@PATCH.observes(events.LOG.during)
+def add_the_figures(log: events.Log) -> Iterator[None]:
+    trainer = log.trainer
+    state = run_state.of(trainer)
+    # Evaluations and callbacks log through the same method.
+    if not state.meter or not state.totals or log.logs is not trainer._train_metrics:
+        yield
+        return
+    with state.meter.pause(LOG):
+        replicas = state.totals.since_last_log(state.meter.steps, state.meter.since_launch)
+        if replicas and replicas[0].seconds:
+            runs_reference = trainer.args.rlhf_type == 'dpo' and state.reference_logps is None
+            added = figures.of_the_log(trainer, state.meter, replicas, runs_reference=runs_reference)
+            log.logs.update({name: value for name, value in added.items() if name not in log.logs})
+        yield
 
 
-@PATCH.wraps(f'{TRAINER}.get_batch')
-def count_the_batch(
-    original: Original[T], self: Trainer, data_iterator: Iterator[Batch], vp_stage: int | None = None
-) -> T:
-    if (meter := meter_of(self)) and meter.in_a_step:  # each virtual stage loads the same batches
-        data_iterator = meter.counted(data_iterator, counting=not vp_stage)
-    return original(self, data_iterator, vp_stage)
-
-
-@PATCH.wraps(f'{TRAINER}.on_log')
-def add_the_figures(original: Original[None], self: Trainer, logs: Json, prefix: str = '') -> None:
-    # A callback may log figures of its own on one rank, where the others would not join a collective.
-    if logs is not self._train_metrics or not (meter := meter_of(self)):
-        return original(self, logs, prefix)
-    with meter.pause(LOG):
-        added = figures.of_the_log(self, meter, logs.get('n_steps', 1))
-        logs.update({name: value for name, value in added.items() if name not in logs})  # a plugin's own stay
-        original(self, logs, prefix)
+@PATCH.observer
+def _spell_out_the_time_left(logs: Json) -> None:
+    if 'eta_seconds' in logs:
+        logs.setdefault('eta', duration(logs['eta_seconds']))
 
 
 @PATCH.wraps('swift.megatron.callbacks.print:PrintCallback.on_log')
-def spell_out_the_time_left(original: Original[None], self: object, logs: Json) -> None:
-    """Only here, because the callbacks that run before this one expect numbers."""
-    if 'eta_seconds' in logs:
-        logs.setdefault('eta', duration(logs['eta_seconds']))
+def add_text_to_the_printed_log(original: Original[None], self: object, logs: Json) -> None:
+    """Add text only here, because the callbacks that run before this one expect numbers."""
+    _spell_out_the_time_left(logs)
     original(self, logs)
 
 
-@PATCH.wraps(f'{TRAINER}.evaluate')
-def time_the_evaluation(original: Original[T], self: Trainer, val_data_iterator: object) -> T:
-    with _pause(self, EVALUATION):
-        return original(self, val_data_iterator)
+def _pause(trainer: Trainer, kind: str) -> AbstractContextManager[None]:
+    meter = run_state.of(trainer).meter
+    return meter.pause(kind) if meter else nullcontext()
 
 
-@PATCH.wraps(f'{TRAINER}.save_checkpoint')
-def time_the_save(original: Original[None], self: Trainer) -> None:
-    with _pause(self, SAVE):
-        original(self)
+@PATCH.observes(events.EVALUATE.during)
+def time_the_evaluation(call: events.TrainerCall) -> Iterator[None]:
+    with _pause(call.trainer, EVALUATION):
+        yield
+
+
+@PATCH.observes(events.SAVE.during)
+def time_the_save(call: events.TrainerCall) -> Iterator[None]:
+    with _pause(call.trainer, SAVE):
+        yield
+
+
+@PATCH.acts(events.TRAIN.during)
+def end_the_posting(call: events.TrainerCall) -> Iterator[None]:
+    """End the background thread. This is no observer, so that it also runs after an observer has failed."""
+    try:
+        yield
+    finally:
+        if totals := run_state.of(call.trainer).totals:
+            totals.close()

@@ -1,14 +1,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from swift_guard import settings
+from swift_guard import run_state, settings
 from swift_guard.balance import limits, stored_lengths, weights
 from swift_guard.balance.run import BalancedRun
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger, warn_once
-from swift_guard.patches.gradients import mtp_context_parallel
-from swift_guard.patches.methods import loss_normalisation
-from swift_guard.patching import Patch, swapped, user_code
+from swift_guard.patching import Patch, events, patch_named, swapped, user_code
 from swift_guard.upstream import (
     TRAINER,
     Arguments,
@@ -37,8 +35,8 @@ PATCH = Patch(
     tuned_by=(settings.BALANCE_TOKENS,),
     setting=(settings.BALANCE, '1'),
     some_jobs_require={
-        loss_normalisation.PATCH: "a micro-batch's weight assumes its loss under context parallelism",
-        mtp_context_parallel.PATCH: "the MTP heads' weights assume their loss under context parallelism",
+        'loss-normalisation': "a micro-batch's weight assumes its loss under context parallelism",
+        'mtp-context-parallel': "the MTP heads' weights assume their loss under context parallelism",
     },
     fault_in={
         'swift.megatron.trainers.batch_sampler:MegatronPretrainingRandomSampler': '__iter__',
@@ -51,16 +49,12 @@ PATCH = Patch(
         'megatron.core.models.gpt:GPTModel': 'compute_language_model_loss',
     },
     needs={TRAINER: 'data_collator', 'datasets:Dataset': '_indices', 'mcore_bridge.model': 'GPTModel'},
-    outside={
-        'mtp-context-parallel': 'it keeps the results of the loss that is put in here',
-        'dpo-syncs': "the step's metrics are summed over the ranks before they are averaged here",
-    },
 )
 _SUMMED_OVER_MICRO_BATCHES = ('load_balancing_loss', 'z_loss', 'indexer_loss')
 
 
 def _run(trainer: Trainer) -> BalancedRun | None:
-    return getattr(trainer, 'swift_guard_balance', None)
+    return run_state.of(trainer).balance
 
 
 def _other_code(trainer: Trainer, sampler: object) -> str | None:
@@ -70,10 +64,13 @@ def _other_code(trainer: Trainer, sampler: object) -> str | None:
         return f'the loss or the order of the rows comes from {plugin}'
     per_token = args.calculate_per_token_loss
     needed = {
-        mtp_context_parallel.PATCH: shared and args.mtp_num_layers,
-        loss_normalisation.PATCH: per_token if args.rlhf_type else shared and not per_token,
+        'mtp-context-parallel': shared and args.mtp_num_layers,
+        'loss-normalisation': per_token if args.rlhf_type else shared and not per_token,
     }
-    return next((f'this job needs {patch.name}' for patch in needed if needed[patch] and not patch.enabled()), None)
+    for name, is_needed in needed.items():
+        if is_needed and not patch_named(name).enabled():
+            return f'this job needs {name}'
+    return None
 
 
 def _start(trainer: Trainer, dataset: Dataset, sampler: object) -> BalancedRun | None:
@@ -90,7 +87,7 @@ def _start(trainer: Trainer, dataset: Dataset, sampler: object) -> BalancedRun |
 
 
 def _decline(trainer: Trainer, reason: str) -> None:
-    trainer.swift_guard_not_balanced = reason
+    run_state.of(trainer).why_not_balanced = reason
     if is_rank_zero():
         warn_once(f'{settings.BALANCE.name} has no effect: {reason}.')
 
@@ -104,12 +101,13 @@ def load_by_the_plan(
     if not PATCH.turned_on() or reason:
         return original(self, train_dataset, *others, **options)
     create: Original[Any] = self._create_dataloader
+    state = run_state.of(self)
 
     def create_balanced(dataset: Dataset, batch_sampler: object) -> Iterator[Batch]:
         if dataset is not train_dataset or not hasattr(batch_sampler, 'shuffle'):  # the validation's, or a plugin's
             return create(dataset, batch_sampler)
-        if not hasattr(self, 'swift_guard_balance'):  # once for all virtual stages
-            self.swift_guard_balance = _start(self, dataset, batch_sampler)
+        if not state.balance and not state.why_not_balanced:  # once for all virtual stages
+            state.balance = _start(self, dataset, batch_sampler)
         if not (run := _run(self)):
             return create(dataset, batch_sampler)
         if not run.loss.needs_weights:
@@ -120,30 +118,36 @@ def load_by_the_plan(
 
     with swapped(self, _create_dataloader=create_balanced):
         iterators = original(self, train_dataset, *others, **options)
-    if not hasattr(self, 'swift_guard_balance'):
+    if not state.balance and not state.why_not_balanced:
         _decline(self, 'a plugin chooses the rows')
     return iterators
 
 
-@PATCH.wraps(f'{TRAINER}.train')
-def end_the_planning(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
+@PATCH.acts(events.TRAIN.during)
+def end_the_planning(call: events.TrainerCall) -> Iterator[None]:
+    state = run_state.of(call.trainer)
     try:
-        original(self, train_dataset, val_dataset)
+        yield
     finally:
-        if run := vars(self).pop('swift_guard_balance', None):
-            run.schedule.close()
+        if state.balance:
+            state.balance.schedule.close()
+            state.balance = None
 
 
-@PATCH.wraps(f'{TRAINER}.train_step')
-def run_the_planned_count(original: Original[Any], self: Trainer, train_data_iterator: object) -> Any:
-    if not (run := _run(self)):
-        return original(self, train_data_iterator)
-    with run.step() as count, swapped(self.args, num_microbatches=count):
-        metrics, *others = original(self, train_data_iterator)
-    if metrics and run.loss.pairs:  # they are averaged over the micro-batches of all steps since the last log
+@PATCH.acts(events.STEP.during)
+def run_the_planned_count(step: events.Step) -> Iterator[None]:
+    args = step.trainer.args
+    run = _run(step.trainer)
+    if not run:
+        yield
+        return
+    with run.step() as count, swapped(args, num_microbatches=count):
+        yield
+    metrics = step.metrics
+    # Upstream averages DPO's metrics over the micro-batches of all steps since the last log.
+    if metrics and run.loss.pairs:
         means = {name: torch.stack([each[name] for each in metrics]).mean() for name in metrics[0]}
-        metrics = [means] * self.args.num_microbatches
-    return metrics, *others
+        metrics[:] = [means] * args.num_microbatches
 
 
 @PATCH.wraps(f'{TRAINER}._log_callback')
@@ -158,14 +162,14 @@ def average_over_what_ran(original: Original[None], self: Trainer, logs: Json, n
 def keep_with_the_labels(original: Original[Batch], args: Arguments, data: Batch, vp_stage: int | None = None) -> Batch:
     batch = original(args, data, vp_stage)
     if (found := batch.pop(weights.KEY, None)) is not None and (labels := batch['labels']) is not None:
-        labels.swift_guard_weights = weights.by_token(found, labels, batch.get('packed_seq_params'), args)
+        run_state.note_on(labels).loss_weights = weights.by_token(found, labels, batch.get('packed_seq_params'), args)
     return batch
 
 
 @PATCH.wraps('mcore_bridge.model.gpt_model:GPTModel._postprocess')
 def weigh_the_mtp_heads(original: Original[T], self: Model, *args: object, **kwargs: object) -> T:
     labels = kwargs.get('labels')
-    if (found := getattr(labels, 'swift_guard_weights', None)) is None or not self.mtp_process:
+    if (found := run_state.notes_of(labels).loss_weights) is None or not self.mtp_process:
         return original(self, *args, **kwargs)
     compute, heads = self.compute_language_model_loss, iter(found[1:])
 
@@ -181,7 +185,7 @@ def weigh_the_mtp_heads(original: Original[T], self: Model, *args: object, **kwa
 
 @PATCH.wraps(f'{_SFT}.loss_func')
 def weigh_the_tokens(original: Original[T], self: Trainer, output_tensor: Tensor, **inputs: object) -> T:
-    found = getattr(inputs.get('labels'), 'swift_guard_weights', None)
+    found = run_state.notes_of(inputs.get('labels')).loss_weights
     if found is not None and not self.args.calculate_per_token_loss:
         output_tensor = weights.with_gradient_times(output_tensor, found[0, 1])
     return original(self, output_tensor, **inputs)
@@ -196,7 +200,8 @@ def weigh_the_pairs(
     pairs = len(labels if packed_seq_params is None else packed_seq_params.seq_lens) // 2
     share, alpha, reduce = pairs * run.stretch / self.args.micro_batch_size, run.loss.rpo_alpha, self._all_reduce_metric
     if alpha:  # the policy's output follows the reference's
-        nll = (output_tensor[len(labels) :] * (labels != -100) * labels.swift_guard_weights[0, 0]).sum()
+        token_weights: Any = run_state.notes_of(labels).loss_weights
+        nll = (output_tensor[len(labels) :] * (labels != -100) * token_weights[0, 0]).sum()
 
     def reduce_weighed(metrics: Tensors) -> Tensors:
         metrics = {name: value * share for name, value in metrics.items()}

@@ -1,8 +1,10 @@
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from swift_guard.patching import Overlay, Patch, user_code
-from swift_guard.upstream import TRAINER, Original, PackedSeqParams, T, Tensor, Tensors, Trainer, torch
+from swift_guard import get_device, run_state
+from swift_guard.patching import Overlay, Patch, events, user_code
+from swift_guard.upstream import TRAINER, Original, PackedSeqParams, T, Tensor, Tensors, Trainer, dist, mpu, torch
 
 _DPO = 'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer'
 _RLHF = 'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer'
@@ -11,6 +13,7 @@ PATCH = Patch(
     fault='DPO reads the device eight times for each pair, and all-reduces its metrics in every micro-batch, which '
     'makes each rank wait for the longest pair of any.',
     retire_when='ms-swift slices on the host, and reduces the metrics once a step.',
+    helped_by={'varlen-check': 'it keeps the boundaries of packed sequences on the host'},
     fault_in={_DPO: 'loss_func', _RLHF: 'get_logps'},
 )
 
@@ -20,7 +23,7 @@ _deferring: ContextVar[list[Tensor] | None] = ContextVar('deferring', default=No
 
 def _with_bounds_on_the_host(packed: PackedSeqParams) -> PackedSeqParams:
     """`varlen-check` keeps them. Upstream only slices by them here."""
-    bounds = packed and getattr(packed.cu_seqlens_q, 'swift_guard_on_the_host', None)
+    bounds = packed and run_state.notes_of(packed.cu_seqlens_q).host_copy
     return packed if bounds is None else Overlay(packed, cu_seqlens_q=bounds)
 
 
@@ -60,18 +63,31 @@ def keep_for_later(original: Original[Tensors], self: Trainer, metric: Tensors, 
     return dict(zip(metric, values, strict=True))  # views, which get the reduced values when the step ends
 
 
-@PATCH.wraps(f'{TRAINER}.train_step')
-def reduce_once(original: Original[T], self: Trainer, train_data_iterator: object) -> T:
+@PATCH.acts(events.READY.after)
+def open_the_group(ready: events.Ready) -> None:
+    """Use the data-parallel group once while memory is free, because NCCL allocates its buffers at the first use.
+
+    Upstream first uses the group in the first micro-batch. We would first use it after Adam has allocated its state.
+    """
+    is_dpo = ready.trainer.args.rlhf_type == 'dpo'
+    if is_dpo and mpu.is_pipeline_last_stage(ignore_virtual=True):
+        dist.all_reduce(torch.zeros(1, device=get_device()), group=mpu.get_data_parallel_group())
+
+
+@PATCH.acts(events.STEP.during)
+def reduce_once(step: events.Step) -> Iterator[None]:
+    trainer = step.trainer
     # A plugin may use the reduced values at once.
-    if self.args.rlhf_type != 'dpo' or user_code.in_methods(self, user_code.STEP_PATH):
-        return original(self, train_data_iterator)
+    if trainer.args.rlhf_type != 'dpo' or user_code.in_methods(trainer, user_code.STEP_PATH):
+        yield
+        return
     pending: list[Tensor] = []
     token = _of_this_step.set(pending)
     try:
-        result = original(self, train_data_iterator)
+        yield
     finally:
         _of_this_step.reset(token)
     if pending:
-        for own, reduced in zip(pending, self._all_reduce_metric(dict(enumerate(pending))).values(), strict=True):
-            own.copy_(reduced)
-    return result
+        reduced = trainer._all_reduce_metric(dict(enumerate(pending)))
+        for own, of_all_ranks in zip(pending, reduced.values(), strict=True):
+            own.copy_(of_all_ranks)

@@ -1,7 +1,8 @@
 import gc
+from collections.abc import Iterator
 
-from swift_guard.patching import Patch
-from swift_guard.upstream import TRAINER, Dataset, Original, T, Trainer
+from swift_guard import run_state
+from swift_guard.patching import Patch, events
 
 PATCH = Patch(
     group='speed',
@@ -11,23 +12,22 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps(f'{TRAINER}.train_step')
-def set_aside_what_lasts(original: Original[T], self: Trainer, train_data_iterator: object) -> T:
-    """After the first step, which imports and compiles. Rollouts drop engines and batches that were there by then."""
-    result = original(self, train_data_iterator)
-    if not hasattr(self, 'swift_guard_frozen') and self.args.rlhf_type not in ('grpo', 'gkd'):
-        self.swift_guard_frozen = True
+@PATCH.observes(events.STEP.after)
+def set_aside_what_lasts(step: events.Step) -> None:
+    """Freeze after the first step, which imports and compiles. Rollouts free engines and batches that exist by then."""
+    state = run_state.of(step.trainer)
+    if not state.gc_frozen and step.trainer.args.rlhf_type not in ('grpo', 'gkd'):
+        state.gc_frozen = True
         gc.collect()
         gc.freeze()
-    return result
 
 
-@PATCH.wraps(f'{TRAINER}.train')
-def let_the_model_be_collected(
-    original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset
-) -> None:
+@PATCH.observes(events.TRAIN.during)
+def let_the_model_be_collected(call: events.TrainerCall) -> Iterator[None]:
+    state = run_state.of(call.trainer)
     try:
-        original(self, train_dataset, val_dataset)
+        yield
     finally:
-        if vars(self).pop('swift_guard_frozen', False):
+        if state.gc_frozen:
+            state.gc_frozen = False
             gc.unfreeze()

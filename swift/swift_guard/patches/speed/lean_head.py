@@ -1,7 +1,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from swift_guard import settings
+from swift_guard import run_state, settings
 from swift_guard.cluster import identity
 from swift_guard.log import warn_once
 from swift_guard.patching import Patch, swapped, user_code
@@ -24,11 +24,6 @@ PATCH = Patch(
         'mcore_bridge.utils': 'split_cp_inputs',
         'swift.megatron.utils': 'get_packed_seq_params',
     },
-    outside={
-        'mtp-context-parallel': 'it keeps the results of the loss that is put in here',
-        'balance': 'it weighs the results of the loss that is put in here',
-        'varlen-check': 'tokens are counted before it hands its boundaries to upstream',
-    },
 )
 
 
@@ -43,7 +38,7 @@ def count_on_the_host(original: Original[Batch], args: Arguments, data: Batch, v
     supervised = Supervised.count(args, data)
     batch = original(args, data, vp_stage)
     if batch['labels'] is not None:
-        batch['labels'].swift_guard_supervised = supervised
+        run_state.note_on(batch['labels']).supervised = supervised
     return batch
 
 
@@ -66,7 +61,7 @@ def skip_the_logits(original: Original[T], self: Model, *args: object, **kwargs:
     from swift_guard.lean_head import deferred_logits
 
     labels = kwargs.get('labels')
-    supervised: Any = getattr(labels, 'swift_guard_supervised', None)
+    supervised: Any = run_state.notes_of(labels).supervised
     reason = deferred_logits.obstacle(self) or _reader_of_the_logits(self)
     if not reason and not supervised:
         reason = 'this trainer needs the logits themselves'

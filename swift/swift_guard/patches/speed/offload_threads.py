@@ -3,7 +3,7 @@ import functools
 import os
 from pathlib import Path
 
-from swift_guard.patching import MEGATRON_CORE, Patch
+from swift_guard.patching import MEGATRON_CORE, Patch, events
 from swift_guard.upstream import Optimizer, Original, T, torch
 
 PATCH = Patch(
@@ -25,6 +25,12 @@ def _share_of_the_cores() -> int:
             quota, period = (int(word) for file in files for word in Path(file).read_text().split())
             cores += [quota // period] if quota > 0 else []
     return max(1, min(MAX_THREADS, min(cores) // int(os.environ.get('LOCAL_WORLD_SIZE', 1))))
+
+
+@PATCH.acts(events.TRAIN.before)
+def count_the_cores(call: events.TrainerCall) -> None:
+    """Read the quota now, so that no step opens a file."""
+    _share_of_the_cores()
 
 
 @PATCH.wraps('megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer.step')

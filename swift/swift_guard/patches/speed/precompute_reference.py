@@ -1,10 +1,10 @@
-from swift_guard import SwiftGuardError, settings
+from swift_guard import SwiftGuardError, run_state, settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.dpo.reference import cannot_be_precomputed
 from swift_guard.log import logger
-from swift_guard.patching import Patch, swapped, user_code
+from swift_guard.patching import Patch, events, swapped, user_code
 from swift_guard.supervise import rank_monitor, stopping
-from swift_guard.upstream import TRAINER, Batch, Dataset, Model, Original, T, Tensor, Trainer, torch
+from swift_guard.upstream import TRAINER, Batch, Model, Original, Tensor, Trainer, torch
 
 PATCH = Patch(
     group='speed',
@@ -13,6 +13,7 @@ PATCH = Patch(
     stops_job='A pair has other tokens than when the reference saw it.',
     changes_numbers="Rounding of the reference's log-probabilities.",
     setting=(settings.PRECOMPUTE_REFERENCE, '1'),
+    helped_by={'preemption': "after SIGTERM, the reference's results so far are stored"},
     fault_in={'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer': 'forward_step loss_func'},
     swaps={'swift.megatron.trainers.dpo_trainer:DummyDPOTrainer': 'dpo_loss'},
     needs={
@@ -36,36 +37,38 @@ def name_each_pair(original: Original[Original[Batch]], self: Trainer) -> Origin
         return original(self)
     from swift_guard.dpo.stored_reference import KeyedCollator
 
-    self.swift_guard_logps = {}
+    run_state.of(self).reference_logps = {}
     return KeyedCollator(original(self))
 
 
-@PATCH.wraps(f'{TRAINER}.setup_training')
-def ask_the_reference_once(original: Original[T], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> T:
-    iterators = original(self, train_dataset, val_dataset)
-    if hasattr(self, 'swift_guard_logps') and self.state.iteration < self.args.train_iters:
-        from swift.utils import gc_collect
+@PATCH.acts(events.READY.after)
+def ask_the_reference_once(ready: events.Ready) -> None:
+    trainer = ready.trainer
+    state = run_state.of(trainer)
+    if state.reference_logps is None or trainer.state.iteration >= trainer.args.train_iters:
+        return
+    from swift.utils import gc_collect
 
-        from swift_guard.dpo import precompute
+    from swift_guard.dpo import precompute
 
-        table = precompute.fill_table(self, train_dataset, val_dataset, lambda: rank_monitor.terminated)
-        if table is None:
-            rank_monitor.leave_on_purpose()
-            stopping.exit_stopped("before training, and stored the reference's results so far")
-        self.swift_guard_logps = table
-        self.ref_models.clear()
-        gc_collect()
-    return iterators
+    table = precompute.fill_table(trainer, ready.train_dataset, ready.val_dataset, lambda: rank_monitor.terminated)
+    if table is None:
+        rank_monitor.leave_on_purpose()
+        stopping.exit_stopped("before training, and stored the reference's results so far")
+    state.reference_logps = table
+    trainer.ref_models.clear()
+    gc_collect()
 
 
 @PATCH.wraps('swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer.forward_step')
 def run_the_policy_alone(original: Original[object], self: Trainer, data_iterator: object, model: Model) -> object:
-    if not hasattr(self, 'swift_guard_logps'):
+    table = run_state.of(self).reference_logps
+    if table is None:
         return original(self, data_iterator, model)
 
     from swift_guard.dpo import precompute
 
-    table, (_, inputs, keys) = self.swift_guard_logps, precompute.take_batch(self, data_iterator, model)
+    _, inputs, keys = precompute.take_batch(self, data_iterator, model)
     if any(key not in table for key in keys):
         raise SwiftGuardError(
             'A pair has other tokens than when the reference saw it, so its template or preprocessing is random. '

@@ -1,9 +1,9 @@
 import sys
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from swift_guard import settings
-from swift_guard.patches.supervise import watchdog
-from swift_guard.patching import Patch, swapped
+from swift_guard.patching import Patch, events, swapped
 from swift_guard.supervise import rank_monitor, stopping
 from swift_guard.upstream import TRAINER, Arguments, Dataset, Original, T, Trainer, swift
 
@@ -14,7 +14,8 @@ PATCH = Patch(
     retire_when='ms-swift saves when it is told to stop.',
     stops_job='SIGTERM arrives. The job saves first.',
     tuned_by=(settings.GRACE,),
-    requires={watchdog.PATCH: 'the watchdogs agree on the step after which to stop'},
+    requires={'watchdog': 'the watchdogs agree on the step after which to stop'},
+    helped_by={'launcher-signals': 'it passes a signal on from the `megatron` command to the ranks'},
     swaps={
         TRAINER: '_pre_hook_enabled',
         'swift.megatron.arguments.megatron_args:MegatronArguments': 'merge_lora',
@@ -22,14 +23,13 @@ PATCH = Patch(
         _WRITER: '_results_queue?',
     },
     needs={'swift.megatron.trainers.base': 'disable_forward_pre_hook'},
-    outside={'watchdog': 'the step is over, and noted as that, before its save begins'},
 )
 
 
-@PATCH.wraps(f'{TRAINER}.train')
-def catch_sigterm(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
+@PATCH.acts(events.TRAIN.during)
+def catch_sigterm(call: events.TrainerCall) -> Iterator[None]:
     with rank_monitor.stopping_on_sigterm():
-        original(self, train_dataset, val_dataset)
+        yield
 
 
 @PATCH.wraps(f'{TRAINER}._create_dataloader')
@@ -62,20 +62,18 @@ def keep_the_packing_workers(original: Original[None], self: Dataset, *args: obj
         original(self, *args, **kwargs)
 
 
-@PATCH.wraps(f'{TRAINER}.save_checkpoint')
-def replace_the_helper(original: Original[None], self: Trainer) -> None:
+@PATCH.acts(events.SAVE.before)
+def replace_the_helper(call: events.TrainerCall) -> None:
     """Megatron keeps a process from one save to the next, which the same signal may have ended."""
     if rank_monitor.terminated and (writer := sys.modules.get(_WRITER)):
         vars(writer)['_results_queue'] = None
-    original(self)
 
 
-@PATCH.wraps(f'{TRAINER}.run_train_step')
-def stop_if_due(original: Original[bool], self: Trainer, *iterators: object, **named: object) -> bool:
-    more = original(self, *iterators, **named)
-    if more and rank_monitor.shared and stopping.due(rank_monitor.shared, self.state.iteration):
-        _save_and_exit(self)
-    return more
+@PATCH.acts(events.ITERATION.after)
+def stop_if_due(call: events.TrainerCall) -> None:
+    has_more_steps = call.result
+    if has_more_steps and rank_monitor.shared and stopping.due(rank_monitor.shared, call.trainer.state.iteration):
+        _save_and_exit(call.trainer)
 
 
 def _save_and_exit(trainer: Trainer) -> NoReturn:

@@ -5,35 +5,38 @@ from swift_guard import record, settings
 from swift_guard.cluster import mailbox, node_facts
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
-from swift_guard.patches import PATCHES
-from swift_guard.patching import Hooks, source, status
-from swift_guard.upstream import Original, Pipeline, T, swift
+from swift_guard.patching import Hooks, events, registered_patches, source, status
+from swift_guard.upstream import swift
 
 HOOKS = Hooks(
-    'run-record',
-    needs={'swift.pipelines': 'SwiftSft', 'torch.distributed.distributed_c10d': '_get_default_store'},
-    outside={'same-stack': 'a node gives its facts before it waits for those of the others'},
+    'run-record', needs={'swift.pipelines': 'SwiftSft', 'torch.distributed.distributed_c10d': '_get_default_store'}
 )
 
 
-@HOOKS.wraps('swift.pipelines.base:SwiftPipeline.main')
-def announce(original: Original[T], self: Pipeline) -> T:
-    patches = record.active_patches()
-    trains = isinstance(self, swift.pipelines.SwiftSft)
+@HOOKS.observer
+def _log_the_patches(run: events.PipelineCall) -> None:
+    patches = registered_patches()
+    logger.info(
+        f'swift-guard {swift_guard.__version__} is active: {len(record.active_patches())} patches on, '
+        f'profile {settings.PROFILE.get()}; '
+        f'device {swift_guard.get_device()}, {record.kernels()} kernels; off: {status.summary_of_off(patches)}.'
+    )
+    for warning in status.setting_warnings(patches):
+        logger.warning(warning)
+    if isinstance(run.pipeline, swift.pipelines.SwiftSft) and not run.is_megatron_training:
+        for setting in status.turned_on_settings(patches):
+            logger.warning(f'{setting.as_set()} has no effect: only the `megatron` training commands use it.')
+
+
+@HOOKS.acts(events.RUN.before)
+def announce(run: events.PipelineCall) -> None:
+    """Answer the other nodes too. That is why this is no observer: they would wait for a missing answer."""
     if is_rank_zero():
-        logger.info(
-            f'swift-guard {swift_guard.__version__} is active: {len(patches)} patches on, '
-            f'profile {settings.PROFILE.get()}; '
-            f'device {swift_guard.get_device()}, {record.kernels()} kernels; off: {status.summary_of_off(PATCHES)}.'
-        )
-        for warning in status.setting_warnings(PATCHES):
-            logger.warning(warning)
-        if trains and not hasattr(self, 'prepare_trainer'):
-            for setting in status.turned_on_settings(PATCHES):
-                logger.warning(f'{setting.as_set()} has no effect: only the `megatron` training commands use it.')
-    if trains:
-        record.write(self.args.output_dir)
-        mailbox.leave(mailbox.OUTPUT_DIR, self.args.output_dir)
-        node_facts.answer({'versions': record.versions(), 'patches': patches, 'settings': settings.values()})
+        _log_the_patches(run)
+    if isinstance(run.pipeline, swift.pipelines.SwiftSft):
+        output_dir = run.pipeline.args.output_dir
+        record.write(output_dir)
+        mailbox.leave(mailbox.OUTPUT_DIR, output_dir)
+        facts = {'versions': record.versions(), 'patches': record.active_patches(), 'settings': settings.values()}
+        node_facts.answer(facts)
     source.forget(answers=False)
-    return original(self)

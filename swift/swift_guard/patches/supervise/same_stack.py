@@ -2,9 +2,8 @@ from swift_guard import SwiftGuardError
 from swift_guard.cluster import identity, node_facts
 from swift_guard.device.accelerator import local_rank
 from swift_guard.log import logger
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, events
 from swift_guard.supervise import stack_differences
-from swift_guard.upstream import Original, Pipeline, T
 
 PATCH = Patch(
     group='supervision',
@@ -14,13 +13,14 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps('swift.pipelines.base:SwiftPipeline.main')
-def compare_nodes(original: Original[T], self: Pipeline) -> T:
-    if local_rank() == 0:
-        with node_facts.answers() as answers:
-            fault, warnings = stack_differences.between(answers)
-            if fault:
-                raise SwiftGuardError(fault)
-        for warning in warnings if identity.is_rank_zero() else ():
+@PATCH.acts(events.RUN.before)
+def compare_nodes(run: events.PipelineCall) -> None:
+    if local_rank() != 0:
+        return
+    with node_facts.answers() as answers:
+        fault, warnings = stack_differences.between(answers)
+        if fault:
+            raise SwiftGuardError(fault)
+    if identity.is_rank_zero():
+        for warning in warnings:
             logger.warning(warning)
-    return original(self)

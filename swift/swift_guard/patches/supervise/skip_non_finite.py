@@ -1,21 +1,27 @@
+"""Skip a step whose gradient is not finite, up to SWIFT_GUARD_SKIP_NON_FINITE times in a job.
+
+Megatron ends the job at such a step, and every resume runs into the same batch.
+
+We let the NaN reach the global gradient norm, on which all ranks agree. The optimizer then skips the update, as it does
+after an overflow in fp16.
+"""
+
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from swift_guard import settings
+from swift_guard import run_state, settings
 from swift_guard.checkpoint import completion, resume
 from swift_guard.cluster.barrier import gathered
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.data import origins
 from swift_guard.log import logger
-from swift_guard.patches.checkpoint import whole_checkpoints
-from swift_guard.patches.gradients import fp16_overflow
-from swift_guard.patching import Patch, swapped
-from swift_guard.supervise import rank_monitor, samples, skipped_steps
+from swift_guard.patching import Patch, events, swapped
+from swift_guard.supervise import skipped_steps
 from swift_guard.supervise.non_finite import Trail
-from swift_guard.upstream import TRAINER, Arguments, Batch, Dataset, Model, Optimizer, Original, T, Trainer
+from swift_guard.upstream import Arguments, Optimizer
 
 PATCH = Patch(
     group='supervision',
@@ -25,18 +31,15 @@ PATCH = Patch(
     changes_numbers='A step whose gradient is not finite is skipped.',
     setting=(settings.SKIP_NON_FINITE, 'N'),
     requires={
-        fp16_overflow.PATCH: 'it lets a step have no gradient norm',
-        whole_checkpoints.PATCH: 'its mark in a checkpoint holds the count',
+        'fp16-overflow': 'it lets a step have no gradient norm',
+        'whole-checkpoints': 'its mark in a checkpoint holds the count',
     },
-    swaps={
-        TRAINER: 'forward_step',
-        'megatron.core.optimizer.optimizer:MegatronOptimizer': 'prepare_grads get_grad_norm',
-    },
+    some_jobs_require={'nan-origin': "it finds a skipped step's samples"},
+    swaps={'megatron.core.optimizer.optimizer:MegatronOptimizer': 'prepare_grads get_grad_norm'},
     needs={
         'megatron.core.distributed:DistributedDataParallelConfig': 'check_for_nan_in_grad',
         'swift.dataset.packing:PackingDataset': 'packed_idx',
     },
-    outside={'nan-origin': 'what is raised here needs no other explanation'},
 )
 
 
@@ -45,41 +48,31 @@ def _applies(args: Arguments) -> bool:
     return PATCH.turned_on() and not args.fp16
 
 
-@PATCH.wraps('swift.megatron.utils.megatron_lm_utils:wrap_model')
-def let_it_reach_the_norm(original: Original[list[Model]], args: Arguments, *others: object, **kwargs: object) -> Any:
-    models = original(args, *others, **kwargs)
-    for model in models:
-        if _applies(args) and hasattr(model, 'ddp_config'):
+@PATCH.acts(events.BUILD.after)
+def let_it_reach_the_norm(build: events.Build) -> None:
+    for model in build.result:
+        if _applies(build.args) and hasattr(model, 'ddp_config'):
             model.ddp_config.check_for_nan_in_grad = False
-    return models
 
 
-@PATCH.wraps(f'{TRAINER}.setup_training', without_setting=True)
-def remember_the_count(original: Original[T], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> T:
-    """Also with the option off, so that the next checkpoint passes it on."""
-    if PATCH.turned_on() and self.args.fp16 and is_rank_zero():
+@PATCH.acts(events.READY.before, without_setting=True)
+def remember_the_count(ready: events.Ready) -> None:
+    """Read the earlier launches' skipped steps. Even with the setting off, the next checkpoint must have them."""
+    trainer = ready.trainer
+    args = trainer.args
+    if PATCH.turned_on() and args.fp16 and is_rank_zero():
         logger.warning(f'{settings.SKIP_NON_FINITE.as_set()} has no effect: in fp16 the loss scaler skips such steps.')
-    folders = (folder for _, folder, _ in resume.named_weights(self.args))
-    marks = (completion.marker(each) for each in folders if 0 < self.state.iteration == completion.step_of(each))
-    steps = [step for mark in marks for step in (mark or {}).get('skipped_steps', ())]
-    everywhere = gathered(steps) if _applies(self.args) else [steps]  # not every node need see the mark
-    self.swift_guard_skipped_steps = sorted({step for each in everywhere for step in each})
-    self.swift_guard_origins = partial(origins.of, train_dataset)
-    return original(self, train_dataset, val_dataset)
-
-
-@PATCH.wraps(f'{TRAINER}._create_dataloader')
-def remember_rows(original: Original[T], self: Trainer, dataset: Dataset, batch_sampler: object) -> T:
-    """Follow the rows in a job without the watchdog, which otherwise does that."""
-    return original(self, dataset, batch_sampler if rank_monitor.shared else samples.RememberingSampler(batch_sampler))
-
-
-@PATCH.wraps(f'{TRAINER}.cyclic_iter')
-def note_each_batch(
-    original: Original[Iterator[Batch]], self: Trainer, iterable: object, use_origin_cyclic: bool = False
-) -> Iterator[Batch]:
-    batches = original(self, iterable, use_origin_cyclic)
-    return batches if rank_monitor.shared else samples.shown(batches, iterable, self.template.tokenizer)
+    steps = []
+    for _, folder, _ in resume.named_weights(args):
+        if 0 < trainer.state.iteration == completion.step_of(folder):
+            steps += (completion.marker(folder) or {}).get('skipped_steps', [])
+    if _applies(args):  # some nodes may not see the completion marker
+        steps = [step for of_a_rank in gathered(steps) for step in of_a_rank]
+    state = run_state.of(trainer)
+    state.skipped_steps = sorted(set(steps))
+    state.train_dataset = ready.train_dataset
+    modules = (module for model in trainer.unwrapped_models for module in model.modules())
+    state.biased_routers = [module for module in modules if getattr(module, 'expert_bias', None) is not None]
 
 
 @contextmanager
@@ -97,24 +90,28 @@ def _stepping_only_if_finite(optimizer: Optimizer) -> Iterator[list[Any]]:
         yield norm
 
 
-@PATCH.wraps(f'{TRAINER}.train_step')
-def skip_it(original: Original[T], self: Trainer, train_data_iterator: object) -> T:
-    if not _applies(self.args) or not hasattr(self, 'swift_guard_skipped_steps'):
-        return original(self, train_data_iterator)
-    if not hasattr(self, 'swift_guard_biases'):  # a router's is updated beside the optimizer
-        modules = (module for model in self.unwrapped_models for module in model.modules())
-        self.swift_guard_biases = [each for each in modules if getattr(each, 'expert_bias', None) is not None]
-    trail, biases = Trail(), [module.expert_bias.clone() for module in self.swift_guard_biases]
-    with _stepping_only_if_finite(self.optimizer) as norm, swapped(self, forward_step=trail.around(self.forward_step)):
-        result = original(self, train_data_iterator)
+@PATCH.acts(events.STEP.during)
+def skip_it(step: events.Step) -> Iterator[None]:
+    trainer = step.trainer
+    state = run_state.of(trainer)
+    if not _applies(trainer.args) or state.skipped_steps is None:
+        yield
+        return
+    # A router's bias is updated outside the optimizer, so it must be put back.
+    biases = [router.expert_bias.clone() for router in state.biased_routers]
+    with _stepping_only_if_finite(trainer.optimizer) as norm:
+        yield
     if all(math.isfinite(each or 0) for each in norm):
-        return result
-    step, skipped, limit = self.state.iteration + 1, self.swift_guard_skipped_steps, settings.SKIP_NON_FINITE.get()
-    if len(skipped) >= limit:
-        raise trail.explanation(step, f' {settings.SKIP_NON_FINITE.name}={limit} allows no more steps to be skipped.')
-    skipped.append(step)
-    for module, bias in zip(self.swift_guard_biases, biases, strict=True):
-        module.expert_bias.copy_(bias)
-    headline = f'Step {step} is skipped ({len(skipped)} of at most {limit}): its gradient is not finite.'
-    skipped_steps.announce(headline, step, trail, self.swift_guard_origins, origins.in_words, self.args.output_dir)
-    return result
+        return
+    trail = state.trail or Trail()
+    limit = settings.SKIP_NON_FINITE.get()
+    if len(state.skipped_steps) >= limit:
+        addition = f' {settings.SKIP_NON_FINITE.name}={limit} allows no more steps to be skipped.'
+        raise trail.explanation(step.number, addition)
+    state.skipped_steps.append(step.number)
+    for router, bias in zip(state.biased_routers, biases, strict=True):
+        router.expert_bias.copy_(bias)
+    count = f'{len(state.skipped_steps)} of at most {limit}'
+    headline = f'Step {step.number} is skipped ({count}): its gradient is not finite.'
+    origins_of = partial(origins.of, state.train_dataset)
+    skipped_steps.announce(headline, step.number, trail, origins_of, origins.in_words, trainer.args.output_dir)

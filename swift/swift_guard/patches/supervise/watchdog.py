@@ -1,9 +1,16 @@
+"""End a job that hangs, and say which rank failed first.
+
+ms-swift sets the collective timeout to 208 days. After a crash, every rank prints an error of its own, or none.
+
+Each rank forks a watchdog process. The observers here tell it, through shared memory, what the rank is doing.
+"""
+
 from collections.abc import Iterator
 
 from swift_guard import settings
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, events
 from swift_guard.supervise import rank_monitor, samples, shared_state
-from swift_guard.upstream import TRAINER, Arguments, Batch, Dataset, Original, Pipeline, T, Template, Trainer
+from swift_guard.upstream import TRAINER, Dataset, Original, T, Trainer
 
 PATCH = Patch(
     group='supervision',
@@ -13,85 +20,77 @@ PATCH = Patch(
     retire_when='ms-swift detects hangs and reports the first failure.',
     stops_job='No rank makes progress for `SWIFT_GUARD_HANG_TIMEOUT`, or another rank has failed.',
     tuned_by=(settings.HANG_TIMEOUT,),
-    needs={'swift.megatron.pipelines.train.sft:MegatronSft': 'prepare_trainer'},
-    outside=dict.fromkeys(
-        ('same-stack', 'output-dir-check', 'whole-checkpoints', 'checkpoint-checksums', 'attention-errors'),
-        'what these wait for or raise is watched too',
-    ),
+    when_observer_fails=rank_monitor.stop_detecting_hangs,
 )
 
 
-@PATCH.wraps(
-    'swift.megatron.pipelines.train.sft:megatron_sft_main',
-    'swift.megatron.pipelines.train.rlhf:megatron_rlhf_main',
-    'swift.megatron.pipelines.train.pretrain:megatron_pretrain_main',
-)
-def watch_from_the_start(original: Original[T], args: object = None) -> T:
-    """Parsing the flags already joins the process group, where jobs can hang too."""
+@PATCH.observes(events.COMMAND.during)
+def watch_from_the_start(command: events.Call) -> Iterator[None]:
+    """Start before the flags are parsed, because that already joins the process group, where jobs can hang too."""
     with rank_monitor.watched():
-        return original(args)
+        yield
 
 
-@PATCH.wraps('swift.pipelines.base:SwiftPipeline.main')
-def watch_the_run(original: Original[T], self: Pipeline) -> T:
-    if not hasattr(self, 'prepare_trainer'):  # not a Megatron training
-        return original(self)
+@PATCH.observes(events.RUN.during)
+def watch_the_run(run: events.PipelineCall) -> Iterator[None]:
+    if not run.is_megatron_training:
+        yield
+        return
     with rank_monitor.watched():
         if rank_monitor.shared:
-            rank_monitor.shared.write('output_dir', self.args.output_dir)
+            rank_monitor.shared.write('output_dir', run.pipeline.args.output_dir)
         rank_monitor.enter(shared_state.PREPARING)
-        return original(self)
+        yield
 
 
-@PATCH.wraps(f'{TRAINER}.__init__')
-def loading(original: Original[None], self: Trainer, args: Arguments, template: Template) -> None:
+@PATCH.observes(events.CONSTRUCT.before)
+def loading(call: events.TrainerCall) -> None:
     rank_monitor.enter(shared_state.LOADING)
-    original(self, args, template)
 
 
-@PATCH.wraps(f'{TRAINER}.train')
-def training(original: Original[None], self: Trainer, train_dataset: Dataset, val_dataset: Dataset) -> None:
+@PATCH.observes(events.TRAIN.during)
+def training(call: events.TrainerCall) -> Iterator[None]:
     rank_monitor.enter(shared_state.FIRST_STEP)
     with rank_monitor.noting_errors():
-        original(self, train_dataset, val_dataset)
+        yield
 
 
-@PATCH.wraps(f'{TRAINER}.run_train_step')
-def stepping(original: Original[bool], self: Trainer, train_data_iterator: object, val_data_iterator: object) -> bool:
+@PATCH.observes(events.ITERATION.during)
+def stepping(call: events.TrainerCall) -> Iterator[None]:
     if rank_monitor.shared:
-        rank_monitor.shared.step = self.state.iteration + 1
+        rank_monitor.shared.step = call.trainer.state.iteration + 1
     samples.show()
-    more = original(self, train_data_iterator, val_data_iterator)
+    yield
     rank_monitor.enter(shared_state.TRAINING)
-    return more
 
 
-@PATCH.wraps(f'{TRAINER}.evaluate')
-def evaluating(original: Original[T], self: Trainer, val_data_iterator: object) -> T:
+@PATCH.observes(events.EVALUATE.during)
+def evaluating(call: events.TrainerCall) -> Iterator[None]:
+    samples.show()
     with rank_monitor.phase(shared_state.EVALUATING):
-        return original(self, val_data_iterator)
+        yield
 
 
-@PATCH.wraps(f'{TRAINER}.save_checkpoint')
-def saving(original: Original[None], self: Trainer) -> None:
+@PATCH.observes(events.SAVE.during)
+def saving(call: events.TrainerCall) -> Iterator[None]:
     samples.show()
     with rank_monitor.phase(shared_state.SAVING):
-        original(self)
+        yield
 
 
-@PATCH.wraps(f'{TRAINER}.call_event')
-def calling_back(original: Original[None], self: Trainer, event: str, **kwargs: object) -> None:
-    """An upload, say, moves bytes and no micro-batches."""
+@PATCH.observes(events.CALLBACK.during)
+def calling_back(call: events.TrainerCall) -> Iterator[None]:
+    """Count any I/O as progress here. A callback that uploads a checkpoint runs no micro-batches."""
     if not rank_monitor.shared or rank_monitor.shared.read('phase') not in shared_state.STEADY:
-        return original(self, event, **kwargs)
+        yield
+        return
     with rank_monitor.phase(shared_state.IN_A_CALLBACK):
-        original(self, event, **kwargs)
+        yield
 
 
-@PATCH.wraps(f'{TRAINER}.finalize_training')
-def finishing(original: Original[None], self: Trainer) -> None:
+@PATCH.observes(events.FINISH.before)
+def finishing(call: events.TrainerCall) -> None:
     rank_monitor.enter(shared_state.FINISHING)
-    original(self)
 
 
 @PATCH.wraps(f'{TRAINER}._create_dataloader')
@@ -99,9 +98,11 @@ def remember_rows(original: Original[T], self: Trainer, dataset: Dataset, batch_
     return original(self, dataset, samples.RememberingSampler(batch_sampler) if rank_monitor.shared else batch_sampler)
 
 
-@PATCH.wraps(f'{TRAINER}.cyclic_iter')
-def show_each_batch(
-    original: Original[Iterator[Batch]], self: Trainer, iterable: object, use_origin_cyclic: bool = False
-) -> Iterator[Batch]:
-    batches = original(self, iterable, use_origin_cyclic)
-    return samples.shown(batches, iterable, self.template.tokenizer) if rank_monitor.shared else batches
+@PATCH.observes(events.DRAW.during)
+def show_each_batch(draw: events.Draw) -> Iterator[None]:
+    if not rank_monitor.shared:
+        yield
+        return
+    with samples.noting_a_failure(draw.loader):
+        yield
+    samples.add(draw.result, draw.loader, draw.trainer.template.tokenizer)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from types import SimpleNamespace
 
-from swift_guard import activation
+from swift_guard import installation
 from swift_guard.checkpoint.resume import what_is_lost
 from swift_guard.preflight.job import EP, TP, Job
 
@@ -47,7 +47,7 @@ def names_ascend(environment: dict[str, str]) -> bool:
 
 
 def of_the_command(job: Job, environment: dict[str, str]) -> Iterator[str]:
-    yield from filter(None, [activation.caution(), *activation.setting_warnings()])
+    yield from filter(None, [installation.caution(), *installation.setting_warnings()])
     if job.nodes > 1 and _is_loopback(address := environment.get('MASTER_ADDR', '')):
         yield (
             f'MASTER_ADDR is {address or "not set"}, so each of the {job.nodes} nodes would wait for the others on '

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from swift_guard import settings
+from swift_guard import run_state, settings
 from swift_guard.cluster.barrier import gathered
 from swift_guard.patching import swapped
 from swift_guard.preflight.checks import Check
@@ -138,7 +138,7 @@ def observe(
         if save_routes:
             save_routes()
         seen: Json = {name: watching.series(logged, name)[0] for name in ('loss', 'grad_norm')}
-        seen.update(micro_batches=counts, not_balanced=getattr(trainer, 'swift_guard_not_balanced', None))
+        seen.update(micro_batches=counts, not_balanced=run_state.of(trainer).why_not_balanced)
         updates = {name: weight - before[name] for name, weight in gradients.weights(trainer).items()}
         whole: Tensors = {}
         if not later_flag(trainer.args, 'use_megatron_fsdp'):

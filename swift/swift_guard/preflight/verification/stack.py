@@ -2,7 +2,7 @@
 
 import typing
 
-from swift_guard import activation, record, settings
+from swift_guard import installation, record, settings
 from swift_guard.cluster import identity
 from swift_guard.preflight import ascend
 from swift_guard.preflight.checks import Check
@@ -33,7 +33,7 @@ def facts(job: Job, sandbox: Sandbox) -> Json:
         # The later checks show whether the doctor's doubts matter.
         suspect = (*ascend.check_megatron_copies(), *ascend.check_stack())
         doubts = [{**vars(check), 'status': 'warning'} for check in suspect if check.status != 'ok']
-    doubts += [vars(Check('installation', 'fault', problem)) for problem in activation.installation_problems()]
+    doubts += [vars(Check('installation', 'fault', problem)) for problem in installation.installation_problems()]
     flags = {'command': job.command, 'NPROC_PER_NODE': job.ranks_per_node, 'NNODES': job.nodes, **public_flags(job)}
     return {'node': identity.node_name(), 'versions': record.versions(), **own, 'flags': flags, 'doubts': doubts}
 

@@ -1,0 +1,108 @@
+"""The name of every patch. Checking the user's choice against these names loads no patch."""
+
+from swift_guard import settings
+from swift_guard.errors import SwiftGuardError
+from swift_guard.patching.profiles import GROUPS
+
+# Area -> its patches. They are listed, and not searched for, so that a missing file is an error.
+NAMES = {
+    'device': [
+        'device-placement',
+        'device-binding',
+        'reference-placement',
+        'placement-audit',
+        'backend-check',
+        'mindspeed-repatch',
+    ],
+    'data': ['dataset-once', 'dataset-cache', 'dataset-reader', 'dataset-reuse', 'tokenise-once', 'message-fields'],
+    'attention': [
+        'flash-attn-single-load',
+        'flash-attn-live-operators',
+        'attention-probe',
+        'attention-errors',
+        'varlen-check',
+        'flash-version-flag',
+        'fused-padding',
+        'fla-modules',
+    ],
+    'gradients': [
+        'sharded-grad-norm',
+        'replicated-grad-norm',
+        'expert-grad-norm',
+        'expert-gradients',
+        'gated-delta-gradients',
+        'fsdp-lone-shard',
+        'mtp-context-parallel',
+        'fp32-optimizer-shards',
+        'fp32-model-access',
+        'offload-fp32-gradients',
+        'fp16-overflow',
+    ],
+    'dpo': ['reference-model', 'reference-check', 'reference-eval-mode', 'loss-type'],
+    'methods': ['score-head', 'score-head-loading', 'reward-margin', 'loss-normalisation'],
+    'flags': ['ignored-flags', 'job-checks'],
+    'evaluation': ['whole-evaluation', 'epoch-ends'],
+    'lora': [
+        'lora-flags',
+        'lora-replicas',
+        'lora-targets',
+        'lora-merge',
+        'lora-reshard',
+        'whole-adapter',
+        'expert-adapter',
+    ],
+    'checkpoint': [
+        'whole-checkpoints',
+        'checkpoint-checksums',
+        'checkpoint-links',
+        'best-checkpoint',
+        'auto-resume',
+        'run-owner',
+        'output-dir-check',
+        'offload-checkpoint',
+        'resume-adam-step',
+        'resume-precision-aware',
+        'resume-remainders',
+        'resume-rng',
+        'resume-layout',
+        'resume-virtual-stages',
+        'resume-position',
+        'resume-schedule',
+        'export-mtp',
+        'shard-size',
+    ],
+    'supervise': ['watchdog', 'preemption', 'nan-origin', 'skip-non-finite', 'restart-keys', 'same-stack'],
+    'launcher': ['launcher-signals', 'launcher-usage', 'quiet-console'],
+    'speed': [
+        'balance',
+        'lean-head',
+        'precompute-reference',
+        'dpo-syncs',
+        'offload-threads',
+        'gc-freeze',
+        'mask-on-device',
+    ],
+    'releases': [
+        'torch-jit-script',
+        'bridge-unwrap-model',
+        'async-save-module',
+        'tensor-pickles',
+        'padding-mask-split',
+        'mtp-refusal',
+        'fsdp-refusal',
+    ],
+    'pace': ['throughput', 'slow-ranks', 'timeline'],
+}
+# The names of patches that have been removed, each with the reason. SWIFT_GUARD_DISABLE accepts them for ever.
+RETIRED: dict[str, str] = {}
+
+
+def check_chosen_names() -> None:
+    """Refuse a word in SWIFT_GUARD_ENABLE or SWIFT_GUARD_DISABLE that is neither a patch nor a group."""
+    names = [*(name for of_an_area in NAMES.values() for name in of_an_area), *GROUPS]
+    for setting, also_accepted in ((settings.ENABLE, {*RETIRED}), (settings.DISABLE, {*RETIRED, 'all'})):
+        for name in sorted(setting.get() - {*names, *also_accepted}):
+            raise SwiftGuardError(
+                f'{setting.name} names {name!r}, which is not a patch.{settings.did_you_mean(name, names)} '
+                '`swift-guard patches` lists the patches and their groups.'
+            )

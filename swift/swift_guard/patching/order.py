@@ -1,0 +1,180 @@
+"""The order of patches that meet at one place.
+
+Each list is outermost first: the first patch begins first and ends last. Every place that two patches share must be
+listed here, and a test checks that. Hooks that are not listed, such as the portable backend, are innermost. An event's
+listeners are outside any wrapper of the same function.
+"""
+
+from swift_guard.upstream import PIPELINE, TRAINER
+
+_ARGUMENTS = 'swift.megatron.arguments'
+_TRAINERS = 'swift.megatron.trainers'
+_OPTIMIZER = 'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer'
+
+OF_EVENTS: dict[str, tuple[str, ...]] = {
+    'run': (
+        'run-owner',  # a refused copy of the job writes nothing into the owner's folder
+        'timeline',
+        'watchdog',  # watches the wait of same-stack
+        'run-record',  # a node gives its facts before it waits for those of the others
+        'same-stack',
+    ),
+    'build': (
+        'skip-non-finite',
+        'fp16-overflow',
+        'expert-gradients',  # sets marks that expert-grad-norm reads
+        'sharded-grad-norm',
+        'replicated-grad-norm',
+        'gated-delta-gradients',
+        'expert-grad-norm',
+        'device-placement',  # redirects only upstream's own moves
+    ),
+    'load': (
+        'whole-checkpoints',  # needs the step that resume-position restores
+        'resume-schedule',  # needs the step too
+        'resume-position',
+        'resume-adam-step',
+        'offload-checkpoint',
+    ),
+    'train': (
+        'slow-ranks',  # waits for its last step times only after the watchdog has noted an error
+        'preemption',
+        'watchdog',  # watches what the patches below wait for or raise
+        'whole-checkpoints',  # deletes unfinished checkpoints before the free space is counted
+        'throughput',
+        'balance',
+        'shard-size',
+        'output-dir-check',
+        'offload-threads',
+        'gc-freeze',
+    ),
+    'ready': (
+        'timeline',  # reads the meter that throughput creates
+        'throughput',  # starts its clock after the reference's pass
+        'skip-non-finite',
+        'dpo-syncs',
+        'precompute-reference',
+    ),
+    'iteration': (
+        'preemption',  # saves only when the watchdog has noted the step as finished
+        'watchdog',
+    ),
+    'step': (
+        'slow-ranks',  # reads the counts of throughput
+        'timeline',  # reads them too
+        'throughput',
+        'reference-check',  # reads the metrics, which balance and dpo-syncs complete
+        'skip-non-finite',  # raises an error that nan-origin need not explain again
+        'balance',  # averages the metrics after dpo-syncs has summed them over the ranks
+        'nan-origin',
+        'gc-freeze',
+        'fp16-overflow',
+        'dpo-syncs',
+    ),
+    'forward': (
+        'slow-ranks',  # all work of the rank counts towards its time
+        'nan-origin',
+    ),
+    'fetch': (
+        'throughput',
+        'slow-ranks',  # times the wait for the loader alone, without the counting
+    ),
+    'draw': ('watchdog', 'nan-origin'),  # only one of the two acts in a job
+    'callback': ('watchdog', 'checkpoint-checksums'),  # the wait for a checksum task's lock is watched
+    'evaluate': ('timeline', 'watchdog', 'throughput', 'whole-evaluation'),
+    'save': (
+        'preemption',
+        'timeline',  # these three measure or watch the whole save
+        'watchdog',
+        'throughput',
+        'whole-checkpoints',  # marks the folder as unfinished before anything is written to it
+        'whole-adapter',
+        'reference-model',
+        'lora-merge',
+        'checkpoint-checksums',
+    ),
+    'finish': ('watchdog', 'checkpoint-checksums'),  # the wait for the last checksums is watched
+}
+
+# By the wrapped function, or by the module at whose import the hooks run.
+OF_TARGETS: dict[str, tuple[str, ...]] = {
+    'swift.megatron': ('backend-check', 'device-binding'),  # a missing accelerator is reported before binding fails
+    'swift.megatron.utils.megatron_lm_utils': ('bridge-unwrap-model', 'device-placement'),
+    'swift.cli.main:cli_main': ('mode', 'launcher-usage', 'launcher-signals'),
+    f'{_ARGUMENTS}.megatron_base_args:MegatronBaseArguments.__post_init__': (
+        'whole-checkpoints',  # an unfinished checkpoint is called unfinished, not damaged
+        'checkpoint-checksums',
+        'backend-check',
+        'async-save-module',
+    ),
+    f'{_ARGUMENTS}.sft_args:MegatronSftArguments.__post_init__': (
+        'given-flags',  # ignored-flags reads what it notes
+        'loss-type',
+        'ignored-flags',
+        'auto-resume',
+    ),
+    # A second copy of the job is refused before it touches a checkpoint.
+    f'{_ARGUMENTS}.sft_args:MegatronSftArguments._init_megatron_args': ('run-owner', 'auto-resume'),
+    # Nothing is written before the job is stopped.
+    f'{_ARGUMENTS}.sft_args:MegatronSftArguments._init_output_dir': ('resume-guard', 'output-dir-check'),
+    f'{_ARGUMENTS}.megatron_args:MegatronArguments._init_attention_backend': ('flash-version-flag', 'attention-probe'),
+    f'{_ARGUMENTS}.megatron_args:MegatronArguments.init_iters': ('whole-evaluation', 'job-checks', 'epoch-ends'),
+    f'{PIPELINE}._prepare_dataset': (
+        'dataset-once',  # only the preparing rank reads and writes
+        'tokenise-once',
+        'dataset-reader',
+        'dataset-cache',
+    ),
+    'swift.dataset.loader:DatasetLoader._load_repo_dataset': ('dataset-once', 'dataset-reader'),
+    f'{TRAINER}.prepare_model': (
+        'mtp-refusal',  # a job is refused before it waits for the probe
+        'fsdp-refusal',
+        'lora-flags',
+        'flash-attn-live-operators',
+        'attention-probe',
+    ),
+    f'{TRAINER}.setup_model_training': ('placement-audit', 'flash-attn-live-operators'),
+    f'{TRAINER}.train': ('placement-audit', 'flash-attn-live-operators'),
+    f'{TRAINER}._prepare_data_iterator': ('balance', 'whole-evaluation', 'resume-position'),
+    f'{TRAINER}._create_dataloader': ('preemption', 'watchdog', 'nan-origin'),
+    f'{_TRAINERS}.utils:prepare_batch': (
+        'lean-head',  # counts tokens before varlen-check hands its boundaries to upstream
+        'balance',
+        'mask-on-device',
+        'varlen-check',
+    ),
+    f'{_TRAINERS}.trainer:MegatronTrainer.loss_func': ('balance', 'loss-normalisation'),
+    f'{_TRAINERS}.dpo_trainer:MegatronDPOTrainer.loss_func': (
+        'balance',
+        'loss-type',  # counts tokens by the boundaries on the device, which dpo-syncs replaces
+        'dpo-syncs',
+    ),
+    f'{_TRAINERS}.dpo_trainer:MegatronDPOTrainer.forward_step': ('precompute-reference', 'fp32-model-access'),
+    f'{_TRAINERS}.reward_trainer:MegatronRewardTrainer.forward_step': ('reward-margin', 'fp32-model-access'),
+    f'{_TRAINERS}.rlhf_mixin:MegatronRLHFTrainer.prepare_model': ('reference-placement', 'reference-model'),
+    f'{_TRAINERS}.rollout_mixin:MegatronRolloutMixin._load_teacher_model': ('reference-placement', 'device-placement'),
+    f'{_TRAINERS}.gkd_trainer:MegatronGKDTrainer.prepare_model': ('reference-placement', 'device-placement'),
+    'mcore_bridge.model.gpt_model:GPTModel._postprocess': (
+        'lean-head',  # supplies the loss whose results the other two weigh and keep
+        'balance',
+        'mtp-context-parallel',
+    ),
+    'swift.megatron.utils.megatron_lm_utils:load_mcore_checkpoint': (
+        'resume-virtual-stages',
+        'resume-rng',
+        'resume-layout',
+        'reference-model',
+        'lora-reshard',
+    ),
+    f'{_OPTIMIZER}._set_main_param_and_optimizer_states': (
+        'resume-remainders',  # converts the tensor that offload-checkpoint then passes under a second name
+        'resume-precision-aware',
+        'resume-adam-step',
+        'offload-checkpoint',
+    ),
+}
+
+
+def position(order: tuple[str, ...], name: str) -> int:
+    """A key that sorts patches outermost first."""
+    return order.index(name) if name in order else len(order)
