@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from tests.harness import datasets, tiny_models
+from tests.harness.probes import count_as_upstream
 from tests.harness.ranks import in_process
 from tests.harness.training import EXACT, train, without
 
@@ -38,6 +39,7 @@ def time_steps() -> Callable[[], tuple[float, float]]:
         times.append(time.perf_counter() - start)
         return more
 
+    count_as_upstream(__file__)
     BaseMegatronTrainer.run_train_step = timed
     return lambda: (statistics.median(times), background[0])
 

@@ -79,6 +79,25 @@ def effects_page() -> str:
         for patch in by_group:
             if text := getattr(patch, field):
                 lines.append(f'| [`{patch.name}`](patches.md#{patch.name}) | {patch.group} | {text} |')
+    lines += [
+        '',
+        '## What a plugin sees',
+        '',
+        "These patches change what passes between upstream's functions. Where a patch steps aside for a plugin, the",
+        'job runs that part as unpatched ms-swift does. [Plugins](profiles.md#plugins) says how this is tested.',
+        '',
+        '| Patch | Function or object | What differs |',
+        '|---|---|---|',
+    ]
+    for patch in by_group:
+        link = f'[`{patch.name}`](patches.md#{patch.name})'
+        lines += [f'| {link} | `{name}` | {text} |' for name, text in patch.contract.items()]
+    unchanged = ', '.join(f'`{patch.name}`' for patch in by_group if not patch.contract)
+    lines += [
+        '',
+        'The other patches add no call and change no argument or return type that a plugin can see. They only',
+    ]
+    lines += [f'check, warn, or correct the values named above: {unchanged}.']
     return '\n'.join(lines)
 
 

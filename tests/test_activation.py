@@ -16,6 +16,23 @@ def test_other_programs_import_nothing_of_ours():
     assert result.stdout.split() == ['[]', '1']
 
 
+def test_a_plain_import_of_swift_loads_no_patch():
+    is_loaded = 'print("swift_guard.patches" in sys.modules)'
+    result = run_python(f'import sys, swift; {is_loaded}; import swift.utils.env; {is_loaded}')
+    assert result.stdout.split() == ['False', 'True'], result.stderr
+
+
+def test_a_patch_that_cannot_be_loaded_stops_ms_swift_but_not_megatron(tmp_path):
+    program = (
+        'import sys; sys.modules["swift_guard.patches.data.dataset_once"] = None\n'
+        'import megatron.core; print("alone")\n'
+        'try: import swift.utils.env\nexcept ImportError: pass'
+    )
+    result = run_python(program, env=pretend_clone(tmp_path, 'megatron-core', '0.11.0'))
+    assert result.stdout == 'alone\n'
+    assert 'swift-guard is installed but cannot be loaded' in result.stderr
+
+
 def test_a_program_with_an_old_megatron_and_no_ms_swift_is_left_alone(tmp_path):
     env = {**pretend_clone(tmp_path, 'megatron-core', '0.11.0'), **without('no-such-patch')}
     result = run_python('import megatron.core', env=env)

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tests.harness.probes import count_as_upstream
 from tests.harness.ranks import Job
 from tests.harness.training import BF16, EXACT, FP32, ON_GPU, megatron_main
 from tests.harness.waiting import wait_until
@@ -134,6 +135,7 @@ def measure_ranks(turns: Turns, skip: int) -> Callable[[], Measured]:
         turns.after_step(len(steps))
         return more
 
+    count_as_upstream(__file__)
     BaseMegatronTrainer.run_train_step = timed
     schedules.backward_step = lambda *args, **kwargs: sizes.append(_allocated()) or backward(*args, **kwargs)
     return lambda: Measured(statistics.mean(steps[skip:]), min(sizes), max(*sizes, _allocated()))

@@ -12,7 +12,14 @@ GATE = LenientHooks('activation')
 # The packages at whose import swift_guard.pth loads us. `activate` must be called before any of them is imported.
 _WATCHED_PACKAGES = ('swift', 'mcore_bridge', 'megatron', 'transformer_engine', 'flash_attn_3', 'flash_attn_interface')
 # A plain `import swift` runs only these modules, and no patch changes them.
-_UNPATCHED_MODULES = ('swift', 'swift.version', 'swift.utils', 'swift.utils.import_utils')
+_UNPATCHED_MODULES = (
+    'swift',
+    'swift.cli',
+    'swift.cli.utils',
+    'swift.version',
+    'swift.utils',
+    'swift.utils.import_utils',
+)
 
 
 def _backend() -> list[Hooks]:

@@ -33,8 +33,9 @@ class RunState:
     # balance
     balance: 'BalancedRun | None' = None
     why_not_balanced: str | None = None
-    # reference-model, reference-eval-mode, precompute-reference and loss-type
+    # reference-model, reference-check, reference-eval-mode, precompute-reference and loss-type
     reference: 'Reference | None' = None
+    reference_should_equal_policy: bool = False
     mode_dependent_modules: list[Model] | None = None
     reference_logps: dict[Any, Any] | None = None  # by pair. None unless the reference is precomputed
     counts_response_lengths: bool = False

@@ -12,8 +12,15 @@ PLUGINS = Path(__file__).with_name('plugins')
 OPTIONS = {'default': {}, 'balance': BALANCED, 'lean-head': LEAN, 'precompute': PRECOMPUTED}
 CALLBACK = {'callbacks': 'mine'}
 PADDED = {'padding_free': False}
-# Plugin -> its job, its flags, and the option that it once differed under. `make test` runs that one.
+# Plugin -> its job, its flags, and the option that it once differed under. `make test` runs that one, if it is named.
 JOBS = {
+    'changes_save_steps': ('sft', {**CALLBACK, 'save_strategy': 'epoch'}, None),
+    'collates_in_a_callback': ('sft', {**CALLBACK, **PADDED}, None),
+    'own_merge': ('sft', {'tuner_type': 'lora', 'lora_dropout': 0, 'merge_lora': True}, None),
+    'own_train_step': ('sft', {'global_batch_size': 8}, 'balance'),
+    'saves_its_batches': ('sft', {}, None),
+    'steers_the_sampler': ('sft', {}, 'default'),
+    'wraps_iterators': ('sft', {'global_batch_size': 12, 'micro_batch_size': 3}, None),
     'derived_metric': ('dpo', {}, 'default'),
     'dpo_forward_metric': ('dpo', {}, 'default'),
     'dpo_own_forward': ('dpo', {'lr': 1e-2}, 'precompute'),
@@ -52,8 +59,8 @@ def outcome(flags, folder, env):
 @pytest.mark.parametrize('plugin, option', CASES)
 def test_the_result_is_that_of_unpatched_ms_swift(request, tmp_path, plugin, option):
     job, changes, _ = JOBS[plugin]
-    # Two full global batches, which unpatched ms-swift evaluates correctly too.
-    validation = datasets.write_jsonl(tmp_path / 'validation.jsonl', datasets.preference_rows(8))
+    # Full global batches, which unpatched ms-swift evaluates correctly too. With a batch of 12 they are not full.
+    validation = datasets.write_jsonl(tmp_path / 'validation.jsonl', datasets.preference_rows(16))
     flags = {**request.getfixturevalue(job), 'train_iters': 3, 'val_dataset': validation, **changes}
     flags['external_plugins'] = PLUGINS / f'{plugin}.py'
 

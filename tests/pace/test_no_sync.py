@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness import long
 from tests.harness.fake_npu import on_npu
+from tests.harness.probes import count_as_upstream
 from tests.harness.training import BALANCED, train, without
 
 
@@ -23,6 +24,7 @@ def count_reads():
         return device_of(operator, args, kwargs)
 
     runtime._device_of = counting
+    count_as_upstream(__file__)
     BaseMegatronTrainer.run_train_step = lambda *args: reads.append(0) or step(*args)
     return lambda: reads[3]
 

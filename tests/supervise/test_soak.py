@@ -17,6 +17,7 @@ from tests.harness import ROOT
 from tests.harness.faults import start
 from tests.harness.mounts import mount_privately
 from tests.harness.nodes import launch, processes_with
+from tests.harness.probes import count_as_upstream
 from tests.harness.training import RESUMABLE, logged_steps, train
 from tests.harness.waiting import wait_until
 
@@ -155,6 +156,7 @@ def measure_memory():
             readings.append([each.memory_info().rss for each in (psutil.Process(), watchdog)])
         return step(trainer, batches)
 
+    count_as_upstream(__file__)
     BaseMegatronTrainer.train_step = step_and_measure
     return lambda: readings
 

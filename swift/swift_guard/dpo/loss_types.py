@@ -4,11 +4,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
-
-from swift_guard.upstream import PackedSeqParams, T, mpu
+from swift_guard.upstream import PackedSeqParams, T, Tensor, dist, mpu, torch
 
 DISCOPOP_TAU = 0.05  # the default of `swift rlhf`; Megatron's arguments have no such flag
 

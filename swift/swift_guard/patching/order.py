@@ -20,7 +20,6 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'same-stack',
     ),
     'build': (
-        'skip-non-finite',
         'fp16-overflow',
         'expert-gradients',  # sets marks that expert-grad-norm reads
         'sharded-grad-norm',
@@ -46,6 +45,8 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'shard-size',
         'output-dir-check',
         'offload-threads',
+        'lean-head',
+        'reference-check',
         'gc-freeze',
     ),
     'ready': (
@@ -88,6 +89,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'watchdog',
         'throughput',
         'whole-checkpoints',  # marks the folder as unfinished before anything is written to it
+        'shard-size',
         'whole-adapter',
         'reference-model',
         'lora-merge',

@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
 
 from swift_guard.patching.locating import package_folder
@@ -27,6 +27,8 @@ STEP_PATH = (
 )
 # The trainer's methods that build a data loader.
 LOADER_PATH = ('_get_data_collator', 'data_collator', '_prepare_dataloader', '_create_dataloader')
+# The trainer's methods that create the data iterators, or that hold them and so can wrap them or take a batch.
+ITERATOR_PATH = ('cyclic_iter', '_prepare_data_iterator', 'setup_training', 'run_train_step')
 
 _KNOWN_PACKAGES = (
     'swift',
@@ -87,13 +89,27 @@ def _first_unknown(callables: Iterable[object]) -> str | None:
     return next((file for each in callables for file in files_of(each) if not is_known(file)), None)
 
 
-def in_methods(holder: object, names: Iterable[str]) -> str | None:
-    """Return the file of a user's code that defines or wraps one of these methods.
+def _namespaces(holder: object) -> list[Mapping[str, object]]:
+    """Return the instance's and every class's, because upstream's subclass may call a base method that was replaced."""
+    return [getattr(holder, '__dict__', {}), *map(vars, type(holder).__mro__)]
 
-    It looks at the instance and at every class, because upstream's subclass may call a base method that was replaced.
-    """
-    namespaces = [getattr(holder, '__dict__', {}), *map(vars, type(holder).__mro__)]
+
+def in_methods(holder: object, names: Iterable[str]) -> str | None:
+    """Return the file of a user's code that defines or wraps one of these methods."""
+    namespaces = _namespaces(holder)
     return _first_unknown(namespace.get(name) for name in names for namespace in namespaces)
+
+
+def in_callbacks(names: Iterable[str]) -> str | None:
+    """Return the file of a user's code in one of the callbacks with these names. A callback holds the whole trainer."""
+    from swift.megatron.callbacks import megatron_callbacks_map
+
+    for name in names:
+        callback = megatron_callbacks_map.get(name)
+        classes = getattr(callback, '__mro__', ())
+        if file := _first_unknown([callback, *(value for kind in classes for value in vars(kind).values())]):
+            return file
+    return None
 
 
 def in_hooks(module: Model) -> str | None:

@@ -10,27 +10,47 @@ from swift_guard.upstream import Tokenizer, np
 
 MAX_MICRO_BATCHES, MAX_ROWS, MAX_ANSWERS, ANSWER_TOKENS = 8, 16, 4, 32
 
+MAX_DRAWN_AHEAD = 10_000  # micro-batches. The queue of a loader that only a plugin reads is never emptied
+
 _this_step: deque[str] = deque(maxlen=MAX_MICRO_BATCHES)
 newest_rows: list[int] = []  # of the micro-batch that was loaded last
 
 
 class RememberingSampler:
-    """Data-loading workers draw ahead of the trainer, so the rows queue up here."""
+    """Stands in for a batch sampler. Data loader workers draw ahead of the trainer, so the drawn rows queue up here.
+
+    A plugin that reads or sets an attribute of `loader.batch_sampler`, or checks its class, reaches the real sampler.
+    """
 
     def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
-        self.drawn: deque[list[int]] = deque()
+        vars(self).update(_sampler=sampler, drawn=deque(maxlen=MAX_DRAWN_AHEAD))
 
-    def __getattr__(self, name: str) -> object:
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, '_sampler'), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._sampler, name, value)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return remembering, (self._sampler,)
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[list[int]]:
+        self.drawn.clear()  # an earlier pass over the loader may have been abandoned
         for rows in self._sampler:
             self.drawn.append(rows)
             yield rows
+
+
+def remembering(sampler: object) -> object:
+    """Wrap a loader's batch sampler, if it has one."""
+    return None if sampler is None else RememberingSampler(sampler)
 
 
 def newest() -> str:

@@ -127,7 +127,7 @@ def own_loss():
 @pytest.mark.parametrize(
     'changes, setups, reason',
     [
-        ({}, [own_loss], 'the loss or the order of the rows comes from'),
+        ({}, [own_loss], 'the loss or the order of the rows may come from'),
         long({'streaming': True}, [], 'streamed rows have no stored lengths'),
         long({'lazy_tokenize': True}, [], 'the rows have no stored lengths'),
         long({'packing': True, 'micro_batch_size': 1}, [], 'packs are even already'),

@@ -1,5 +1,8 @@
 import copy
 
+import pytest
+
+from tests.harness import long
 from tests.harness.probes import count_as_upstream
 from tests.harness.training import train, without
 
@@ -43,3 +46,24 @@ def test_the_same_bits_without_waiting(dpo, tmp_path):
         assert patched.metric(name) == stock.metric(name)
     assert stock.job.results[0]['reads'] >= 8 * 12
     assert (stock.job.results[0]['reductions'], patched.job.results[0]) == (6, {'reads': 0, 'reductions': 2})
+
+
+def note_the_first_use_of_the_group():
+    """The rank's result is whether the data-parallel group had been used when Adam first allocated its state."""
+    from megatron.core import mpu
+    from megatron.core.optimizer import ChainedOptimizer
+
+    step, uses = ChainedOptimizer.step, []
+
+    def noted(optimizer):
+        uses.append(mpu.get_data_parallel_group()._get_sequence_number_for_group())
+        return step(optimizer)
+
+    ChainedOptimizer.step = noted
+    return lambda: uses[0] > 0
+
+
+@pytest.mark.parametrize('job, is_used', [('dpo', True), long('sft', False)])
+def test_the_group_is_opened_before_the_optimizer_allocates(request, tmp_path, job, is_used):
+    run = train({**request.getfixturevalue(job), 'train_iters': 1}, tmp_path, note_the_first_use_of_the_group, ranks=2)
+    assert run.job.succeeded().results == [is_used] * 2

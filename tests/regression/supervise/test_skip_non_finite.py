@@ -5,6 +5,7 @@ import pytest
 
 from swift_guard.supervise import report
 from tests.harness import datasets, long
+from tests.harness.probes import count_as_upstream
 from tests.harness.training import BALANCED, OFFLOAD, resume_flags, train, without
 
 POISON, LINE = '#', 7
@@ -48,6 +49,7 @@ def poison():
         digests.append((digest(weights), digest(states), self.opt_param_scheduler.num_steps))
         return more
 
+    count_as_upstream(__file__)
     Trainer.run_train_step = watched
     return lambda: digests
 

@@ -7,6 +7,8 @@ import pytest
 from swift_guard.cli.main import main
 from swift_guard.supervise import report
 from tests.harness import faults, long
+from tests.harness.datasets import chat_rows, write_jsonl
+from tests.harness.probes import count_as_upstream
 from tests.harness.training import train, without
 from tests.harness.waiting import wait_until
 
@@ -59,6 +61,34 @@ def test_a_hang_is_named_and_ended(sft, tmp_path, why, action, seen):
     for first_of_its_node in (0, 2):
         assert re.search(rf'(?s)WARNING[^\n]*No progress.*ERROR[^\n]*{verdict}', run.job.log(first_of_its_node))
     assert re.search(verdict, why(run))
+
+
+def crash_in_evaluation():
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    from swift_guard.supervise import rank_monitor
+
+    get_batch, beats = BaseMegatronTrainer.get_batch, []
+
+    def get_batch_and_crash(trainer, *args):
+        batch = get_batch(trainer, *args)
+        if not trainer.unwrapped_models[0].training:
+            beats.append(rank_monitor.shared.beats)
+            if len(beats) == 2:
+                raise ValueError(f'{beats[1] - beats[0]} beat per micro-batch')
+        return batch
+
+    count_as_upstream(__file__)
+    BaseMegatronTrainer.get_batch = get_batch_and_crash
+
+
+def test_a_crash_in_evaluation_names_validation_rows(sft, tmp_path, why):
+    rows = [{'messages': [row['messages'][0], {'role': 'assistant', 'content': 'held out'}]} for row in chat_rows(6)]
+    flags = {**sft, 'train_iters': 1, 'val_dataset': write_jsonl(tmp_path / 'val.jsonl', rows)}
+    said = why(train(flags, tmp_path / 'out', crash_in_evaluation))
+    assert '1 beat per micro-batch' in said
+    assert re.search(r'rows \[2, 3\] of the validation dataset.*held out', said)
+    assert 'of the prepared dataset' not in said
 
 
 @pytest.mark.long

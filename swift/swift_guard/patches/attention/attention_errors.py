@@ -9,6 +9,10 @@ PATCH = Patch(
     fault='A native failure inside an attention kernel names neither the backend, its inputs nor a remedy.',
     report='https://github.com/modelscope/ms-swift/issues/9123',
     retire_when='Transformer Engine adds this context itself.',
+    contract={
+        'run_train_step': "An attention kernel's error is raised as a `SwiftGuardError`, with the original as its "
+        'cause.'
+    },
 )
 
 

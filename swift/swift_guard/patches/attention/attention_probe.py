@@ -21,6 +21,7 @@ PATCH = Patch(
     'or never.',
     report='https://github.com/modelscope/ms-swift/issues/9123',
     retire_when='Transformer Engine tests a backend before it selects it.',
+    contract={'prepare_model': '`args.attention_backend` is another backend if the requested one has failed its test.'},
     stops_job='No attention backend works on every node, or a pinned one fails its test.',
     changes_numbers='If the requested backend fails its test, another backend runs, which rounds differently.',
     tuned_by=(settings.PROBE_TIMEOUT,),

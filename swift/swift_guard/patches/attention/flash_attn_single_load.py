@@ -13,6 +13,7 @@ PATCH = Patch(
     'operator: `ValueError: basic_string::_M_create`, a segfault, or no error at all.',
     report='https://github.com/modelscope/ms-swift/issues/9123',
     retire_when='Transformer Engine, Megatron and mcore-bridge all import one name.',
+    contract={'flash_attn_interface': "Both of FlashAttention-3's module names give the same module."},
     before_ms_swift=True,  # a script may import Transformer Engine first
 )
 

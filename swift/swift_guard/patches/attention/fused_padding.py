@@ -9,6 +9,7 @@ PATCH = Patch(
     fault='The padding to a multiple of 64 that ms-swift intends for cuDNN attention never applies, '
     'as it compares an enum with a string.',
     retire_when='`get_padding_to` compares like with like.',
+    contract={'get_padding_to': 'With cuDNN attention it returns a multiple of 64.'},
     changes_numbers='Batches for cuDNN attention are padded, which changes rounding.',
     tuned_by=(settings.FUSED_PADDING,),
     fault_in={'swift.megatron.utils.utils': 'get_padding_to'},

@@ -23,6 +23,10 @@ PATCH = Patch(
     fault='Nothing checks the boundaries of packed sequences, and finding them on the device costs three syncs '
     'a micro-batch.',
     retire_when='ms-swift builds and checks them on the host.',
+    contract={
+        'get_packed_seq_params': 'For each micro-batch it is called on the host first. The call on the device reuses '
+        'that result.'
+    },
     stops_job='A packed batch has invalid sequence boundaries.',
 )
 _PREPARES_A_BATCH = PATCH.first_of()

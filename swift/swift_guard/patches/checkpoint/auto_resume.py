@@ -15,6 +15,7 @@ PATCH = Patch(
     fault='Starting the same command again begins at step 0.',
     report='https://github.com/modelscope/ms-swift/issues/9438',
     retire_when='ms-swift can continue from its own newest checkpoint.',
+    contract={'LazyLLMDataset.__getitem__': 'A sample that fails is always replaced by the same other sample.'},
     stops_job='The checkpoints belong to a different job, or all of them are damaged.',
     changes_numbers='The job continues from its newest checkpoint.',
     setting=(settings.RESUME, 'auto'),

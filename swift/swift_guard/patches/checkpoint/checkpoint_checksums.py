@@ -12,6 +12,7 @@ PATCH = Patch(
     group='supervision',
     fault='A checkpoint that was damaged on its disk is resumed in silence, or crashes every restart.',
     retire_when='Megatron checks what it loads.',
+    contract={'finalize_training': 'It returns only when the last checksums are written.'},
     stops_job='The job would resume from a checkpoint whose files have changed.',
     helped_by={'preemption': 'after SIGTERM, the wait for the last checksums is cut short'},
     requires={'whole-checkpoints': 'the checksums go into its mark'},

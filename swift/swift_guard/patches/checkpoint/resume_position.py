@@ -15,6 +15,9 @@ PATCH = Patch(
     'from an adapter on an mcore model, the whole run. At the end of an epoch it skips the rows that were left over.',
     report='https://github.com/modelscope/ms-swift/issues/4505',
     retire_when='ms-swift restores the step, the schedule and the place in a stream from every checkpoint.',
+    contract={
+        'cyclic_iter': 'After a resume, the samples of a stream that were trained on are read from it and discarded.'
+    },
     changes_numbers='The step, the learning rate and the position in the data after a resume.',
     fault_in={TRAINER: '_load_checkpoint _prepare_dataloader', _SAMPLER: '__iter__'},
     needs={TRAINER: '_load_iteration'},

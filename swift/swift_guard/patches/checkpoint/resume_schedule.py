@@ -15,6 +15,9 @@ PATCH = Patch(
     '`--lr` cannot be loaded.',
     requires={'given-flags': 'it notes which flags the command names'},
     retire_when="ms-swift lets the command's flags win.",
+    contract={
+        'load_mcore_checkpoint': "After it, the command's learning-rate schedule replaces the one that it has loaded."
+    },
     changes_numbers="After a resume, the command's schedule replaces the checkpoint's.",
     fault_in={'swift.megatron.utils.megatron_lm_utils': 'get_optimizer_param_scheduler'},
     swaps={

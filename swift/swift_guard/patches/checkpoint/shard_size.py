@@ -10,6 +10,7 @@ PATCH = Patch(
     group='convenience',
     fault="Training's saves ignore `--max_shard_size`.",
     retire_when='ms-swift passes it on.',
+    contract={'save_weights': "During a save, the bridge's method gets `max_shard_size`."},
     stops_job='`--max_shard_size` cannot be read.',
     swaps={'mcore_bridge.bridge.gpt_bridge:GPTBridge': 'save_weights'},
     needs={TRAINER: 'bridge'},
@@ -26,9 +27,16 @@ def _in_bytes(size: object) -> float:
         raise SwiftGuardError(f'--max_shard_size {size} is not a size. Write it like 5GB or 2.5GB.') from None
 
 
-@PATCH.acts(events.TRAIN.during)
+@PATCH.acts(events.TRAIN.before)
+def check_the_size(call: events.TrainerCall) -> None:
+    """Refuse a size that cannot be read now, and not at the first save."""
+    args = call.trainer.args
+    if later_flag(args, 'bridge_backend') == 'mcore-bridge':
+        _in_bytes(args.max_shard_size)
+
+
+@PATCH.acts(events.SAVE.during)
 def pass_it_on(call: events.TrainerCall) -> Iterator[None]:
-    """Not at the save, so that a size that cannot be read costs no training."""
     trainer = call.trainer
     if later_flag(trainer.args, 'bridge_backend') != 'mcore-bridge':
         yield

@@ -17,6 +17,10 @@ PATCH = Patch(
     'or after a resume the best one, in its favour.',
     report='https://github.com/modelscope/ms-swift/issues/9188',
     retire_when='ms-swift marks a checkpoint as complete, and heeds the mark.',
+    contract={
+        'save_checkpoint': 'The folder exists before upstream writes to it, and holds a completion marker.',
+        '_sorted_checkpoints': 'Unfinished and damaged checkpoints are left out.',
+    },
     stops_job='The job would load a checkpoint whose save did not finish.',
     deletes='Checkpoints whose save did not finish, if `run-owner` is on. It also chooses which '
     'checkpoints `--save_total_limit` deletes.',

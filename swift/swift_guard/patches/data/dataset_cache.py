@@ -15,6 +15,7 @@ PATCH = Patch(
     'and reports a full or read-only disk obscurely.',
     report='https://github.com/modelscope/ms-swift/issues/8269',
     retire_when='`datasets` builds its cache without locks and cleans up after a kill.',
+    contract={'FileLock': 'During dataset preparation, a lock inside the cache works without `flock`.'},
     stops_job='The cache is on a full or read-only disk.',
     deletes='Temporary files and locks that a killed job has left in the dataset cache.',
     swaps={'filelock:BaseFileLock': '__enter__ __exit__', 'datasets.arrow_dataset': 'tempfile'},

@@ -18,6 +18,11 @@ PATCH = Patch(
     'When the preparing rank dies the others wait for days, and nodes with different data train on.',
     report='https://github.com/modelscope/ms-swift/issues/8234',
     retire_when='ms-swift prepares datasets on one rank and hands them over.',
+    contract={
+        '_prepare_dataset': "Only the preparing rank of each cache runs a plugin's preprocessor. The other ranks open"
+        ' its result.',
+        '_post_process_datasets': 'It runs after the ranks have shared the datasets.',
+    },
     stops_job='A rank fails or falls silent during dataset preparation, or the nodes hold different data.',
     tuned_by=(settings.FILE_WAIT,),
     swaps={

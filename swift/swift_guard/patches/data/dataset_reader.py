@@ -16,6 +16,10 @@ PATCH = Patch(
     fault='Local dataset files are misread in silence (mojibake, "007" as 7.0, an answer column ignored for a stray '
     'space, an answer with `"weight": 0` trained), or refused with an error that names neither the cause nor the line.',
     retire_when='ms-swift reads local files as they are written.',
+    contract={
+        '_load_dataset_path': "A local file is parsed by our reader. A plugin's preprocessor gets the file's columns "
+        'as they are.'
+    },
     stops_job='A dataset file is malformed or has no usable row. With `--strict true`, any row is refused.',
     changes_numbers='Misread rows are read correctly, and unusable rows are dropped.',
     tuned_by=(settings.ENCODING,),

@@ -11,6 +11,9 @@ PATCH = Patch(
     group='speed',
     fault='Each launch reads and tokenises the same data again, unless it is told to trust a cache that can be stale.',
     retire_when='ms-swift keys its cache by content, and uses it by default.',
+    contract={
+        'get_dataset_kwargs': 'Where `--load_from_cache_file` is not given, its value is a marker that counts as false.'
+    },
     swaps={f'{_MODULE}:DataArguments': f'{_FLAG} __post_init__'},
 )
 

@@ -12,6 +12,7 @@ PATCH = Patch(
     fault="A message's `reasoning_content` vanishes, and so does its `loss_scale` under the default `--loss_scale`. "
     'A last answer with `"loss": false` still trains its end token.',
     retire_when="ms-swift's templates honour these keys, or say that they do not.",
+    contract={'_check_messages': 'A message keeps its `reasoning_content`.'},
     changes_numbers='Reasoning text is trained, and a masked last response is not.',
     fault_in={_TEMPLATE: '_swift_encode'},
     needs={

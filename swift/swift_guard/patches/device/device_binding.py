@@ -12,6 +12,7 @@ PATCH = Patch(
     '"Could not compute stream ID on device -1", or stray memory on device 0.',
     report='https://github.com/Ascend/pytorch/issues/20',
     retire_when='ms-swift binds first, and in every thread and child process.',
+    contract={'_import_external_plugins': 'The device is bound before a plugin is imported.'},
     stops_job='A local rank has no device.',
     swaps={'swift.megatron.init': 'concurrent', 'megatron.core.dist_checkpointing.strategies.async_utils': 'torch?'},
 )

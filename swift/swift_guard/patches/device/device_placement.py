@@ -30,6 +30,10 @@ PATCH = Patch(
     '`transfer_to_npu` rewrites it.',
     report='https://github.com/modelscope/ms-swift/issues/8459',
     retire_when='ms-swift places everything through `get_device()`.',
+    contract={
+        'wrap_model': 'While it runs, `.cuda()` and `.to("cuda")` move to this rank\'s device.',
+        'get_current_device': "In the trainers' own modules it returns a name such as `npu:3`, not an index.",
+    },
     swaps={
         **dict.fromkeys(MODULES, 'torch? get_current_device? to_device?'),
         'swift.megatron.utils.router_replay_utils': 'device_name?',

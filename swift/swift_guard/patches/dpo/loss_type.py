@@ -2,6 +2,7 @@ from typing import Any
 
 from swift_guard import SwiftGuardError, run_state, settings
 from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.dpo import loss_types
 from swift_guard.log import logger
 from swift_guard.patching import Patch, user_code
 from swift_guard.upstream import Arguments, Original, PackedSeqParams, T, Tensor, Trainer
@@ -13,6 +14,7 @@ PATCH = Patch(
     'for the default. KTO dies in its first step on a type that it does not know.',
     report='https://github.com/modelscope/ms-swift/pull/10167',
     retire_when="ms-swift's Megatron DPO passes the type on, with what each type needs.",
+    contract={'dpo_loss': "Upstream's call gets the `loss_type`. A call that names a type itself is left alone."},
     stops_job='`--loss_type` or `--f_divergence_type` is unknown.',
     changes_numbers='DPO trains with the `--loss_type` that was given.',
     fault_in={f'{_DPO}:MegatronDPOTrainer': 'loss_func', 'swift.rlhf_trainers.dpo_trainer:DPOTrainer': 'dpo_loss'},
@@ -67,12 +69,10 @@ def _warn_of_limits(args: Arguments) -> None:
 def count_tokens(
     original: Original[T], self: Trainer, output_tensor: Tensor, *, labels: Tensor, packed_seq_params: PackedSeqParams
 ) -> T:
-    from swift_guard.dpo.loss_types import answer_lengths
-
     needed = self.args.loss_type in _NEED_LENGTHS
     state = run_state.of(self.dummy_dpo_trainer)
     state.counts_response_lengths = True
-    state.response_lengths = answer_lengths(labels, packed_seq_params) if needed else None
+    state.response_lengths = loss_types.answer_lengths(labels, packed_seq_params) if needed else None
     return original(self, output_tensor, labels=labels, packed_seq_params=packed_seq_params)
 
 
@@ -83,6 +83,4 @@ def pass_the_type_on(original: Original[T], self: Any, *logps: Tensor, **named: 
     untyped = len(logps) == 4 and not named and state.counts_response_lengths
     if not untyped or self.loss_type not in DPO_LOSSES:
         return original(self, *logps, **named)
-    from swift_guard.dpo import loss_types
-
     return loss_types.compute(original, self, list(logps), state.response_lengths)

@@ -1,3 +1,4 @@
+from swift_guard import run_state
 from swift_guard.cluster.identity import rank, world_size
 from swift_guard.dpo import reference
 from swift_guard.dpo.first_step import disagreement
@@ -12,15 +13,22 @@ PATCH = Patch(
 )
 
 
+@PATCH.observes(events.TRAIN.before)
+def compare_the_sources(call: events.TrainerCall) -> None:
+    """Do this before the first step, because it reads the weight files."""
+    trainer = call.trainer
+    if trainer.state.iteration == 0 and trainer.args.rlhf_type in reference.METHODS and rank() == world_size() - 1:
+        run_state.of(trainer).reference_should_equal_policy = _should_be_equal(trainer.args, trainer.config)
+
+
 @PATCH.observes(events.STEP.after)
 def check_first_step(step: events.Step) -> None:
     """Read the metrics now, when the step has just read its gradient norm and the device is idle."""
     trainer = step.trainer
     args = trainer.args
-    if step.number != 1 or args.rlhf_type not in reference.METHODS or rank() != world_size() - 1:
+    if step.number != 1 or not run_state.of(trainer).reference_should_equal_policy:
         return
-    # A plugin's loss need not start at ln 2.
-    if not _should_be_equal(args, trainer.config) or user_code.in_methods(trainer, ('forward_step', 'loss_func')):
+    if user_code.in_methods(trainer, ('forward_step', 'loss_func')):  # a plugin's loss need not start at ln 2
         return
     plain = args.loss_type == 'sigmoid' and args.f_divergence_type == 'reverse_kl' and not args.rpo_alpha
     if problem := disagreement(step.metrics, plain_dpo_loss=plain):

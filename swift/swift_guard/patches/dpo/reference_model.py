@@ -14,6 +14,7 @@ PATCH = Patch(
     fault='DPO and KTO silently use the wrong reference: the model before SFT with `--mcore_model` or `--adapters`, '
     'and the checkpoint itself after a resume.',
     retire_when='ms-swift takes the model that training started from, and remembers it.',
+    contract={'load_mcore_checkpoint': 'For the reference it gets a copy of the arguments, with `finetune` set.'},
     stops_job='The reference that a resumed run began with is missing or has changed.',
     changes_numbers='The reference of DPO and KTO, after SFT or a resume.',
     fault_in={'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer': 'prepare_model _load_checkpoint'},

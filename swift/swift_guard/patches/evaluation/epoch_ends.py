@@ -9,18 +9,24 @@ PATCH = Patch(
     fault='`--save_strategy epoch` rounds an epoch down to whole steps once, so saves and evaluations drift from the '
     "epochs' ends by up to a step with each epoch.",
     retire_when='ms-swift counts epochs in rows.',
+    contract={
+        'DefaultFlowCallback.on_step_end': 'It sees `save_steps` and `eval_steps` of 1 or 0. The patch steps aside '
+        'once a plugin changes either.'
+    },
     changes_numbers='The steps at which `--save_strategy epoch` saves and evaluates.',
     fault_in={_ARGUMENTS: 'init_iters'},
     swaps={_ARGUMENTS: 'save_steps eval_steps'},
 )
 
 _rows_in_an_epoch = 0
+_upstream_intervals = (0, 0)  # save_steps and eval_steps, as upstream has derived them from the epoch
 
 
 @PATCH.wraps(f'{_ARGUMENTS}.init_iters')
 def count_the_rows(original: Original[None], self: Arguments, train_dataset: Dataset, val_dataset: Dataset) -> None:
-    global _rows_in_an_epoch
+    global _rows_in_an_epoch, _upstream_intervals
     original(self, train_dataset, val_dataset)
+    _upstream_intervals = (self.save_steps, self.eval_steps)
     _rows_in_an_epoch = 0
     if self.save_strategy == 'epoch' and self.rlhf_type not in ('grpo', 'gkd'):
         at_once = self.micro_batch_size * mpu.get_data_parallel_world_size()
@@ -30,7 +36,8 @@ def count_the_rows(original: Original[None], self: Arguments, train_dataset: Dat
 @PATCH.wraps('swift.megatron.callbacks.default_flow:DefaultFlowCallback.on_step_end')
 def stop_at_the_last_whole_step(original: Original[None], self: Any) -> None:
     """As the run's own last step is chosen."""
-    if not _rows_in_an_epoch:
+    changed_by_a_plugin = (self.args.save_steps, self.args.eval_steps) != _upstream_intervals
+    if not _rows_in_an_epoch or changed_by_a_plugin:
         return original(self)
     size = self.args.global_batch_size
     every = int(-(self.state.consumed_train_samples + size) % _rows_in_an_epoch < size)

@@ -17,6 +17,13 @@ PATCH = Patch(
     fault='An evaluation scores whole global batches from wherever the last one stopped, so each sees other rows, some '
     'twice and some never, and a small validation set is skipped. The best checkpoint is chosen from these losses.',
     retire_when='ms-swift scores each validation row once.',
+    contract={
+        'init_iters': '`eval_iters` is rounded up, not down.',
+        '_create_dataloader': 'For validation it gets a view of the dataset, and a list of index lists as the '
+        'sampler. It may get them before the training data.',
+        '_prepare_dataloader': 'It gets no validation dataset. The patch steps aside if a plugin wraps this method, '
+        '`evaluate` or the step.',
+    },
     changes_numbers='The evaluation loss, and so the choice of the best checkpoint.',
     fault_in={
         TRAINER: 'evaluate',
@@ -36,7 +43,13 @@ PATCH = Patch(
 )
 _ROLLOUTS = ('grpo', 'gkd')
 # This patch bypasses upstream's validation loader, and changes how the metrics are reduced.
-_EVALUATION_PATH = ('_prepare_dataloader', 'cyclic_iter', *user_code.STEP_PATH)
+_EVALUATION_PATH = (
+    '_prepare_dataloader',
+    *user_code.ITERATOR_PATH,
+    'evaluate',
+    *user_code.STEP_PATH,
+    '_aggregated_metrics',
+)
 
 
 class _Validation(NamedTuple):

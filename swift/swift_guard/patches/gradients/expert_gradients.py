@@ -7,6 +7,9 @@ PATCH = Patch(
     fault="Without expert parallelism, and with an expert tensor-parallel size unlike the model's (as by default under "
     "TP), the experts' gradients are summed over the wrong ranks. Each copy of an expert learns from part of the data.",
     retire_when='megatron-core 0.19 is the oldest supported.',
+    contract={
+        'finalize_model_grads': 'It also sums the gradients of replicated experts over the tensor-parallel ranks.'
+    },
     changes_numbers="The experts' gradients under tensor parallelism.",
     versions=Versions('megatron-core', '0.15', '0.19'),
     fault_in={'megatron.core.extensions.transformer_engine:TEGroupedLinear': '__init__'},

@@ -9,6 +9,7 @@ PATCH = Patch(
     fault='In fp16, which an fp32 checkpoint gets by default, the first overflow of the loss scale ends the job as a '
     'NaN, though the scale is meant to back off.',
     retire_when='ms-swift leaves overflows to the loss scaler.',
+    contract={'optimizer.step': 'In fp16 it is reached with gradients that are not finite, and skips the update.'},
     stops_job='The gradient is not finite in 50 steps in a row.',
     needs={'megatron.core.distributed:DistributedDataParallelConfig': 'check_for_nan_in_grad'},
 )

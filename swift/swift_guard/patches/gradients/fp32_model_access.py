@@ -5,6 +5,10 @@ PATCH = Patch(
     group='crashes',
     fault='In fp32, and with FSDP, the trainers crash with "has no attribute", as they expect exactly two wrappers.',
     retire_when='ms-swift 4.6.0 is the oldest supported.',
+    contract={
+        'get_attr_wrapped_model': "Upstream's `forward_step` passes it a view of the model. A plugin's `forward_step`"
+        ' gets the model itself.'
+    },
     versions=Versions('ms-swift', '4.0', '4.6'),
 )
 _TRAINERS = {

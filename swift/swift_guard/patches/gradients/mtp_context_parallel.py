@@ -9,6 +9,9 @@ PATCH = Patch(
     fault="Under context parallelism MTP depends on where a sequence is cut: its loss is weighed by each shard's own "
     'tokens, and the tokens at a cut get the wrong position and no gradient.',
     retire_when='mcore-bridge counts tokens, and shifts positions and embeddings, across the shards.',
+    contract={
+        'GPTModel._postprocess': 'Under context parallelism, the MTP loss is weighted by the tokens of all shards.'
+    },
     changes_numbers='The MTP loss and its gradients under context parallelism.',
     versions=Versions('mcore-bridge', '1.0', '1.8'),  # `mtp-refusal` covers the later ones
     fault_in={

@@ -13,6 +13,7 @@ PATCH = Patch(
     fault='A signal ends the `megatron` command and leaves torchrun and the ranks running, and every crash has exit '
     'code 1.',
     retire_when="ms-swift's launcher passes signals on and outlives its ranks.",
+    contract={'cli_main': 'torchrun runs inside the `megatron` process, not as its child.'},
     stops_job='A signal arrives or the job fails. It then ends the processes that the job has left running.',
     tuned_by=(settings.LEFTOVERS,),
     calls={'swift.cli.main:cli_main': 'subprocess.run'},

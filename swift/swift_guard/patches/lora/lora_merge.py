@@ -1,7 +1,9 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from swift_guard.patching import Patch, events, swapped
+from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.log import warn_once
+from swift_guard.patching import Patch, events, swapped, user_code
 from swift_guard.upstream import TRAINER, Model, torch
 
 PATCH = Patch(
@@ -9,6 +11,7 @@ PATCH = Patch(
     fault='To save a merged copy, LoRA is added to the weights in training and subtracted again, which rounds them at '
     "each save. The copy lacks a vision tower's LoRA.",
     retire_when='ms-swift merges every LoRA layer, and into a copy.',
+    contract={'merge_lora_adapters': 'A save does not call it. The patch steps aside if a plugin wraps it.'},
     changes_numbers="Saving no longer rounds the base weights, and the merged copy has the vision tower's LoRA.",
     fault_in={TRAINER: 'merge_lora_adapters unmerge_lora_adapters'},
     swaps={
@@ -49,6 +52,14 @@ def merge_layer_by_layer(call: events.TrainerCall) -> Iterator[None]:
     layers = _lora_layers(trainer.unwrapped_models) if trainer.args.merge_lora else []
     weights = (weight for layer in layers for weight in layer.get_base_layer().parameters())
     if not layers or any(type(weight) is not torch.nn.Parameter for weight in weights):  # FP8 or sharded by FSDP
+        yield
+        return
+    if plugin := user_code.in_methods(trainer, ('merge_lora_adapters', 'unmerge_lora_adapters')):
+        if is_rank_zero():
+            warn_once(
+                f'LoRA is merged as in unpatched ms-swift, because {plugin} takes part in that. Each save may round '
+                'the base weights. To avoid that, pass --merge_lora false and merge with `megatron export`.'
+            )
         yield
         return
     export_layer = trainer.bridge._set_layer_state

@@ -14,6 +14,7 @@ PATCH = Patch(
     'MoE adapter for a dropout that was never applied. Training one end of a tied pair hangs a pipeline.',
     report='https://github.com/modelscope/ms-swift/issues/5998',
     retire_when='mcore-bridge saves all that was trained.',
+    contract={'export_weights': 'For a saved adapter it also yields the tied head and the trained biases.'},
     changes_numbers='The saved adapter. Under pipeline parallelism, both ends of a tied embedding are trained.',
     versions=MCORE_BRIDGE,
     fault_in={_BRIDGE: 'export_weights'},

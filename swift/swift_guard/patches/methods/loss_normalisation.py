@@ -11,6 +11,10 @@ PATCH = Patch(
     fault='`--calculate_per_token_loss true` multiplies the gradient of a loss that counts no tokens, such as DPO, by '
     'the number of data- and context-parallel ranks. With `false`, context parallelism weighs a token by its shard.',
     retire_when='ms-swift normalises these losses alike in every layout.',
+    contract={
+        'MegatronTrainer.loss_func': 'Under context parallelism without a per-token loss, it returns the token count '
+        'of all shards, and a loss scaled to match.'
+    },
     changes_numbers='The scale of the gradient, with `--calculate_per_token_loss` or context parallelism.',
     fault_in={_TRAINER: 'loss_func', 'swift.megatron.arguments.megatron_args:MegatronArguments': '_set_default'},
 )

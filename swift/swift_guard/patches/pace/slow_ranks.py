@@ -22,6 +22,10 @@ PATCH = Patch(
     group='convenience',
     fault='One slow rank sets the pace of all, and nothing says which one it is, or why.',
     retire_when="ms-swift compares its ranks' work.",
+    contract={
+        'Module.forward': 'The model, its decoder and its first attention kernel have forward hooks, which return '
+        'nothing.'
+    },
     requires={'throughput': "it counts each rank's tokens"},
 )
 

@@ -23,6 +23,11 @@ PATCH = Patch(
     'the time left as if every step had one.',
     report='https://github.com/modelscope/ms-swift/issues/5275',
     retire_when='ms-swift logs its throughput.',
+    contract={
+        '_log_callback': 'The logs have more keys, all with numbers, such as `tokens` and `eta_seconds`.',
+        'call_event': '`on_log` gets those keys too.',
+        'on_log': 'The dictionary has those keys after the call.',
+    },
     tuned_by=(settings.PEAK_TFLOPS,),
     needs={TRAINER: '_train_metrics'},
 )

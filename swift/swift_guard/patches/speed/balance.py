@@ -31,6 +31,11 @@ PATCH = Patch(
     fault='Every micro-batch has the same number of rows, however long they are. Ranks and stages wait for the '
     'longest row, and short ones leave the device idle.',
     retire_when="ms-swift deals a step's rows by their cost.",
+    contract={
+        '_log_callback': 'The losses that Megatron sums over micro-batches are rescaled after it returns.',
+        '_aggregated_metrics': 'It gets another number of micro-batches. The patch steps aside if a plugin wraps the '
+        'loader or the step.',
+    },
     changes_numbers='Rounding, and losses that depend on the micro-batch, such as the balancing loss of a MoE model.',
     tuned_by=(settings.BALANCE_TOKENS,),
     setting=(settings.BALANCE, '1'),
@@ -50,6 +55,8 @@ PATCH = Patch(
     },
     needs={TRAINER: 'data_collator', 'datasets:Dataset': '_indices', 'mcore_bridge.model': 'GPTModel'},
 )
+# A balanced step has other micro-batches, and another number of them, from the loader to the loss.
+_BALANCED_PATH = (*user_code.LOADER_PATH, *user_code.ITERATOR_PATH, 'train_step', *user_code.STEP_PATH)
 _SUMMED_OVER_MICRO_BATCHES = ('load_balancing_loss', 'z_loss', 'indexer_loss')
 
 
@@ -60,8 +67,8 @@ def _run(trainer: Trainer) -> BalancedRun | None:
 def _other_code(trainer: Trainer, sampler: object) -> str | None:
     """The weights are worked out for upstream's losses as the patches leave them."""
     args, shared = trainer.args, trainer.args.context_parallel_size > 1
-    if plugin := user_code.in_methods(trainer, user_code.STEP_PATH) or user_code.in_methods(sampler, ['__iter__']):
-        return f'the loss or the order of the rows comes from {plugin}'
+    if plugin := user_code.in_methods(trainer, _BALANCED_PATH) or user_code.in_methods(sampler, ['__iter__']):
+        return f'the loss or the order of the rows may come from {plugin}'
     per_token = args.calculate_per_token_loss
     needed = {
         'mtp-context-parallel': shared and args.mtp_num_layers,

@@ -13,6 +13,10 @@ PATCH = Patch(
     fault='DPO reads the device eight times for each pair, and all-reduces its metrics in every micro-batch, which '
     'makes each rank wait for the longest pair of any.',
     retire_when='ms-swift slices on the host, and reduces the metrics once a step.',
+    contract={
+        'MegatronDPOTrainer.loss_func': 'Its metrics are summed over the ranks only when the step ends. The patch '
+        'steps aside if a plugin wraps the step.'
+    },
     helped_by={'varlen-check': 'it keeps the boundaries of packed sequences on the host'},
     fault_in={_DPO: 'loss_func', _RLHF: 'get_logps'},
 )

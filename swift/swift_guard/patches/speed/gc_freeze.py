@@ -9,6 +9,7 @@ PATCH = Patch(
     fault='Python now and then walks all the objects of its libraries for garbage. Each rank does so in another step, '
     'and all wait for it.',
     retire_when='ms-swift sets its lasting objects aside.',
+    contract={'gc.collect': 'Until training ends, it does not collect the objects that existed after the first step.'},
 )
 
 

@@ -1,16 +1,21 @@
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 from swift_guard import run_state, settings
 from swift_guard.cluster import identity
 from swift_guard.log import warn_once
-from swift_guard.patching import Patch, swapped, user_code
+from swift_guard.patching import Patch, events, swapped, user_code
 from swift_guard.upstream import Arguments, Batch, Model, Original, T, Tensor
 
 PATCH = Patch(
     group='speed',
     fault='Logits are computed for every token, supervised or not, and all are held in fp32.',
     retire_when='Megatron fuses its output layer with its loss, on every device.',
+    contract={
+        'output_layer': 'It returns a placeholder, not logits. The patch steps aside if a plugin hooks or wraps the '
+        'layer.'
+    },
     changes_numbers='Rounding of the loss and its gradient.',
     setting=(settings.LEAN_HEAD, '1'),
     fault_in={'swift.megatron.trainers.utils': 'prepare_batch'},
@@ -25,6 +30,12 @@ PATCH = Patch(
         'swift.megatron.utils': 'get_packed_seq_params',
     },
 )
+
+
+@PATCH.acts(events.TRAIN.before)
+def import_the_loss(call: events.TrainerCall) -> None:
+    """Import it now, so that no step opens a file. It needs torch, so this file cannot import it at the top."""
+    import_module('swift_guard.lean_head.deferred_logits')
 
 
 @PATCH.wraps('swift.megatron.trainers.utils:prepare_batch')

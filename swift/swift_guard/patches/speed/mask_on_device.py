@@ -2,7 +2,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from swift_guard import get_device
+from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.data.tokens.known_code import foreign_file
+from swift_guard.log import logger
 from swift_guard.patching import Overlay, Patch, swapped, user_code
 from swift_guard.upstream import TRAINER, Arguments, Batch, Original, Row, Template, Tensor, Trainer, swift, torch
 
@@ -11,12 +13,19 @@ PATCH = Patch(
     fault='Without `--padding_free`, the collator builds a mask of rows x length x length on the host. Long batches '
     'spend seconds and gigabytes on it, in the loader and on the way to the device.',
     retire_when='ms-swift passes lengths, and no dense mask.',
+    contract={
+        'data_collator': 'A padded batch has no `attention_mask` until `get_batch`. The patch steps aside for a '
+        "plugin's callback, template, loader or step."
+    },
     fault_in={'swift.template.base:Template': '_data_collator', 'swift.megatron.trainers.utils': 'prepare_batch'},
     swaps={'swift.template.base': 'torch'},
-    needs={'swift.megatron.trainers.utils': '_should_use_npu_generated_attention_mask'},
+    needs={
+        'swift.megatron.trainers.utils': '_should_use_npu_generated_attention_mask',
+        'swift.megatron.callbacks': 'megatron_callbacks_map',
+    },
 )
 _WIDTH = 'swift_guard_mask_width'
-_MASK_PATH = (*user_code.LOADER_PATH, *user_code.STEP_PATH, 'train_step', '_prepare_data_iterator', 'cyclic_iter')
+_MASK_PATH = (*user_code.LOADER_PATH, *user_code.ITERATOR_PATH, *user_code.STEP_PATH, 'train_step', 'evaluate')
 
 
 def _ones(*args: Any, **options: Any) -> Tensor:
@@ -49,8 +58,16 @@ def leave_the_mask_out(original: Original[Original[Batch]], self: Trainer) -> Or
     args, template = self.args, self.template
     if args.padding_free or args.task_type != 'causal_lm' or args.rlhf_type not in (None, 'dpo'):
         return original(self)
-    may_need_it = user_code.in_methods(self, _MASK_PATH) or foreign_file(template, args.external_plugins)
-    return original(self) if may_need_it or _reads_the_mask(template) else WithoutMask(original(self))
+    plugin = (
+        user_code.in_methods(self, _MASK_PATH)
+        or user_code.in_callbacks(args.callbacks)
+        or foreign_file(template, args.external_plugins)
+    )
+    if plugin and is_rank_zero():
+        logger.info(f'Attention masks are built on the host, as in unpatched ms-swift, because {plugin} may read them.')
+    if plugin or _reads_the_mask(template):
+        return original(self)
+    return WithoutMask(original(self))
 
 
 @PATCH.wraps('swift.megatron.trainers.utils:prepare_batch')

@@ -18,6 +18,7 @@ PATCH = Patch(
     group='supervision',
     fault='A NaN is reported alike by every pipeline stage that it reaches, and without the samples that caused it.',
     retire_when='megatron-core says where a NaN began.',
+    contract={'forward_step': "Within `train_step`, the trainer's attribute is a function that calls the real method."},
     needs={'megatron.core.utils': 'get_attr_wrapped_model unwrap_model'},
 )
 
@@ -52,7 +53,7 @@ def keep_the_loss(loss: events.TrainerCall) -> None:
 @PATCH.wraps(f'{TRAINER}._create_dataloader')
 def remember_rows(original: Original[T], self: Trainer, dataset: Dataset, batch_sampler: object) -> T:
     """Follow the rows in a job without the watchdog, which otherwise does that."""
-    return original(self, dataset, batch_sampler if rank_monitor.shared else samples.RememberingSampler(batch_sampler))
+    return original(self, dataset, batch_sampler if rank_monitor.shared else samples.remembering(batch_sampler))
 
 
 @PATCH.observes(events.DRAW.during)

@@ -12,6 +12,10 @@ PATCH = Patch(
     group='supervision',
     fault='SIGTERM kills the ranks on the spot, and every step since the last checkpoint is lost.',
     retire_when='ms-swift saves when it is told to stop.',
+    contract={
+        'DataLoader.worker_init_fn': "It is wrapped, so that a worker outlives a scheduler's SIGTERM.",
+        'signal': 'SIGTERM is caught during `train`, unless the program has a handler of its own.',
+    },
     stops_job='SIGTERM arrives. The job saves first.',
     tuned_by=(settings.GRACE,),
     requires={'watchdog': 'the watchdogs agree on the step after which to stop'},

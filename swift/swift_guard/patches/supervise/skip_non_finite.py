@@ -8,7 +8,7 @@ after an overflow in fp16.
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -21,12 +21,13 @@ from swift_guard.log import logger
 from swift_guard.patching import Patch, events, swapped
 from swift_guard.supervise import skipped_steps
 from swift_guard.supervise.non_finite import Trail
-from swift_guard.upstream import Arguments, Optimizer
+from swift_guard.upstream import Arguments, Model, Optimizer
 
 PATCH = Patch(
     group='supervision',
     fault='A batch whose gradient is not finite ends the job, and every resume runs into the same batch.',
     retire_when='ms-swift can skip such a step.',
+    contract={'optimizer.get_grad_norm': 'Within `train_step`, it returns the norm that was taken before the update.'},
     stops_job='More steps are not finite than the setting allows.',
     changes_numbers='A step whose gradient is not finite is skipped.',
     setting=(settings.SKIP_NON_FINITE, 'N'),
@@ -35,24 +36,17 @@ PATCH = Patch(
         'whole-checkpoints': 'its mark in a checkpoint holds the count',
     },
     some_jobs_require={'nan-origin': "it finds a skipped step's samples"},
-    swaps={'megatron.core.optimizer.optimizer:MegatronOptimizer': 'prepare_grads get_grad_norm'},
-    needs={
+    swaps={
         'megatron.core.distributed:DistributedDataParallelConfig': 'check_for_nan_in_grad',
-        'swift.dataset.packing:PackingDataset': 'packed_idx',
+        'megatron.core.optimizer.optimizer:MegatronOptimizer': 'prepare_grads get_grad_norm',
     },
+    needs={'swift.dataset.packing:PackingDataset': 'packed_idx'},
 )
 
 
 def _applies(args: Arguments) -> bool:
     """In fp16 the loss scaler skips."""
     return PATCH.turned_on() and not args.fp16
-
-
-@PATCH.acts(events.BUILD.after)
-def let_it_reach_the_norm(build: events.Build) -> None:
-    for model in build.result:
-        if _applies(build.args) and hasattr(model, 'ddp_config'):
-            model.ddp_config.check_for_nan_in_grad = False
 
 
 @PATCH.acts(events.READY.before, without_setting=True)
@@ -73,6 +67,16 @@ def remember_the_count(ready: events.Ready) -> None:
     state.train_dataset = ready.train_dataset
     modules = (module for model in trainer.unwrapped_models for module in model.modules())
     state.biased_routers = [module for module in modules if getattr(module, 'expert_bias', None) is not None]
+
+
+@contextmanager
+def _letting_a_nan_reach_the_norm(models: list[Model]) -> Iterator[None]:
+    """Turn Megatron's check off for this step only. A plugin's own `train_step` skips nothing, and needs the check."""
+    with ExitStack() as stack:
+        for model in models:
+            if hasattr(model, 'ddp_config'):
+                stack.enter_context(swapped(model.ddp_config, check_for_nan_in_grad=False))
+        yield
 
 
 @contextmanager
@@ -99,7 +103,7 @@ def skip_it(step: events.Step) -> Iterator[None]:
         return
     # A router's bias is updated outside the optimizer, so it must be put back.
     biases = [router.expert_bias.clone() for router in state.biased_routers]
-    with _stepping_only_if_finite(trainer.optimizer) as norm:
+    with _letting_a_nan_reach_the_norm(trainer.wrapped_models), _stepping_only_if_finite(trainer.optimizer) as norm:
         yield
     if all(math.isfinite(each or 0) for each in norm):
         return

@@ -18,6 +18,9 @@ PATCH = Patch(
     'so nobody can tell which one failed.',
     report='https://github.com/modelscope/ms-swift/issues/8081',
     retire_when='ms-swift detects hangs and reports the first failure.',
+    contract={
+        'DataLoader.batch_sampler': 'It is a proxy, which passes attributes and `isinstance` on to the real sampler.'
+    },
     stops_job='No rank makes progress for `SWIFT_GUARD_HANG_TIMEOUT`, or another rank has failed.',
     tuned_by=(settings.HANG_TIMEOUT,),
     when_observer_fails=rank_monitor.stop_detecting_hangs,
@@ -95,7 +98,7 @@ def finishing(call: events.TrainerCall) -> None:
 
 @PATCH.wraps(f'{TRAINER}._create_dataloader')
 def remember_rows(original: Original[T], self: Trainer, dataset: Dataset, batch_sampler: object) -> T:
-    return original(self, dataset, samples.RememberingSampler(batch_sampler) if rank_monitor.shared else batch_sampler)
+    return original(self, dataset, samples.remembering(batch_sampler) if rank_monitor.shared else batch_sampler)
 
 
 @PATCH.observes(events.DRAW.during)
