@@ -11,8 +11,8 @@ from scripts import members_read
 from swift_guard import settings
 from swift_guard.checkpoint import changeable
 from swift_guard.flags import effects, ledger
-from swift_guard.patches import AREAS, PATCHES
-from swift_guard.patching import Patch
+from swift_guard.patches import ALWAYS, AREAS, PATCHES
+from swift_guard.patching import Patch, events, order
 from swift_guard.patching.declarations import MEMBERS_FILE
 from swift_guard.patching.names import spelled_out
 from swift_guard.patching.profiles import GROUPS
@@ -32,7 +32,30 @@ def patches_page() -> str:
     for area, patches in AREAS.items():
         lines += ['', f'## {import_module(f"swift_guard.patches.{area}").__doc__}']
         lines += [line for patch in patches for line in entry(area, patch)]
-    return '\n'.join(lines)
+    return '\n'.join([*lines, '', *events_section()])
+
+
+def events_section() -> list[str]:
+    lines = [
+        '## Events',
+        '',
+        'Patches [listen to these events](architecture.md#events-observers-and-the-run-state). The listeners are given',
+        'outermost first. Those in italics only observe.',
+        '',
+        '| Event | Meaning | Listeners |',
+        '|---|---|---|',
+    ]
+    for event in events.ALL:
+        names = order.OF_EVENTS.get(event.name, ())
+        listening = [hooks for hooks in (*PATCHES, *ALWAYS) if event in hooks.events()]
+        listening.sort(key=lambda hooks: order.position(names, hooks.name))
+        cells = []
+        for hooks in listening:
+            listeners = [wrap.listener for wrap in hooks.wrapped if wrap.listener]
+            acts = any(each.moment.event is event and not each.only_observes for each in listeners)
+            cells.append(hooks.name if acts else f'*{hooks.name}*')
+        lines.append(f'| `{event.name}` | {event.meaning} | {", ".join(cells)} |')
+    return lines
 
 
 def entry(area: str, patch: Patch) -> list[str]:

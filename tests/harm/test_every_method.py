@@ -155,5 +155,5 @@ def test_one_method(flags_of, unpatched, tmp_path, job, method, way, options):
 def test_a_difference_that_no_patch_declares_is_found(unpatched):
     _, calls = unpatched('sft', 'subclass')
     assert undeclared_differences(calls, calls, 'defaults') == ''
-    twice = {'finalize_training': calls['finalize_training'] + calls['finalize_training']}
-    assert undeclared_differences(twice, calls, 'defaults').startswith('finalize_training:')
+    twice = {'compute_eval_metrics': calls['compute_eval_metrics'] + calls['compute_eval_metrics']}
+    assert undeclared_differences(twice, calls, 'defaults').startswith('compute_eval_metrics:')

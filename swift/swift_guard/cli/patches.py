@@ -70,7 +70,7 @@ def _describe(area: str, patch: Patch) -> Json:
         'reason': found.reason,
         'area': area,
         'versions': str(patch.versions),
-        'targets': patch.targets(),
+        'targets': [*dict.fromkeys([*patch.targets(), *(wrap.target for wrap in patch.wrapped)])],
         'events': [event.name for event in patch.events()],
         'contract': patch.contract,
         'swaps': spelled_out(patch.swaps),

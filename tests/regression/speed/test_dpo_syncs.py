@@ -2,6 +2,7 @@ import copy
 
 import pytest
 
+from swift_guard import run_state
 from tests.harness import long
 from tests.harness.probes import count_as_upstream
 from tests.harness.training import train, without
@@ -26,7 +27,7 @@ def count_waits():
         packed = loss.keywords['packed_seq_params']
         loss.keywords['packed_seq_params'] = own = copy.copy(packed)
         own.cu_seqlens_q = packed.cu_seqlens_q.as_subclass(OnTheDevice)
-        vars(own.cu_seqlens_q).update(vars(packed.cu_seqlens_q))
+        run_state.note_on(own.cu_seqlens_q).host_copy = run_state.notes_of(packed.cu_seqlens_q).host_copy
         return output, loss
 
     def counted(tensor, *args, **kwargs):
