@@ -49,14 +49,18 @@ def outcomes(tmp_path_factory):
     return run
 
 
+def with_the_patch_off(outcomes, program):
+    """In some processes the new operator lands at the freed one's address, which hides the fault. So try several."""
+    return (outcome for _ in range(8) for outcome in outcomes(program, OFF))
+
+
 def test_the_reported_error_appears_with_the_patch_off(outcomes):
-    found = outcomes(THE_TWO_IMPORTS, OFF)
-    assert any('ValueError: basic_string::_M_create' in outcome for outcome in found), found
+    found = with_the_patch_off(outcomes, THE_TWO_IMPORTS)
+    assert any('ValueError: basic_string::_M_create' in outcome for outcome in found)
 
 
 def test_ms_swifts_own_imports_crash_with_the_patch_off(outcomes):
-    # In some processes the new operator lands at the freed one's address, which hides the fault. So try several.
-    found = (outcome for _ in range(8) for outcome in outcomes(THE_REAL_IMPORTS, OFF))
+    found = with_the_patch_off(outcomes, THE_REAL_IMPORTS)
     # Which one appears depends on what has overwritten the freed operator. The last one means that nothing has.
     crashes = ('signal', 'basic_string', 'std::bad_alloc', 'schema_.has_value() INTERNAL ASSERT FAILED')
     assert any(crash in outcome for outcome in found for crash in crashes)
