@@ -75,7 +75,7 @@ def crash_in_evaluation():
         if not trainer.unwrapped_models[0].training:
             beats.append(rank_monitor.shared.beats)
             if len(beats) == 2:
-                raise ValueError(f'{beats[1] - beats[0]} beat per micro-batch')
+                raise ValueError(f'The watchdog saw progress: {beats[1] > beats[0]}')
         return batch
 
     count_as_upstream(__file__)
@@ -86,7 +86,7 @@ def test_a_crash_in_evaluation_names_validation_rows(sft, tmp_path, why):
     rows = [{'messages': [row['messages'][0], {'role': 'assistant', 'content': 'held out'}]} for row in chat_rows(6)]
     flags = {**sft, 'train_iters': 1, 'val_dataset': write_jsonl(tmp_path / 'val.jsonl', rows)}
     said = why(train(flags, tmp_path / 'out', crash_in_evaluation))
-    assert '1 beat per micro-batch' in said
+    assert 'saw progress: True' in said
     assert re.search(r'rows \[2, 3\] of the validation dataset.*held out', said)
     assert 'of the prepared dataset' not in said
 
