@@ -1,35 +1,56 @@
 """Keep in the shared state which samples a rank is training on."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from swift_guard.supervise import rank_monitor
-from swift_guard.upstream import T, Tokenizer, np
+from swift_guard.supervise import rank_monitor, shared_state
+from swift_guard.upstream import Tokenizer, np
 
 MAX_MICRO_BATCHES, MAX_ROWS, MAX_ANSWERS, ANSWER_TOKENS = 8, 16, 4, 32
+
+MAX_DRAWN_AHEAD = 10_000  # micro-batches. The queue of a loader that only a plugin reads is never emptied
 
 _this_step: deque[str] = deque(maxlen=MAX_MICRO_BATCHES)
 newest_rows: list[int] = []  # of the micro-batch that was loaded last
 
 
 class RememberingSampler:
-    """Data-loading workers draw ahead of the trainer, so the rows queue up here."""
+    """Stands in for a batch sampler. Data loader workers draw ahead of the trainer, so the drawn rows queue up here.
+
+    A plugin that reads or sets an attribute of `loader.batch_sampler`, or checks its class, reaches the real sampler.
+    """
 
     def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
-        self.drawn: deque[list[int]] = deque()
+        vars(self).update(_sampler=sampler, drawn=deque(maxlen=MAX_DRAWN_AHEAD))
 
-    def __getattr__(self, name: str) -> object:
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, '_sampler'), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._sampler, name, value)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return remembering, (self._sampler,)
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[list[int]]:
+        self.drawn.clear()  # an earlier pass over the loader may have been abandoned
         for rows in self._sampler:
             self.drawn.append(rows)
             yield rows
+
+
+def remembering(sampler: object) -> object:
+    """Wrap a loader's batch sampler, if it has one."""
+    return None if sampler is None else RememberingSampler(sampler)
 
 
 def newest() -> str:
@@ -45,10 +66,14 @@ def show(*descriptions: str) -> None:
         rank_monitor.shared.beats += 1
 
 
-def _rows(drawn: deque[list[int]]) -> str:
+def _rows(loader: object) -> str:
     global newest_rows
+    drawn = getattr(getattr(loader, 'batch_sampler', None), 'drawn', None)
     newest_rows = drawn.popleft() if drawn else []
-    return f'rows {newest_rows[:MAX_ROWS]} of the prepared dataset' if newest_rows else 'streamed rows'
+    evaluating = rank_monitor.shared and rank_monitor.shared.read('phase') == shared_state.EVALUATING
+    if not newest_rows:
+        return 'streamed rows'
+    return f'rows {newest_rows[:MAX_ROWS]} of the {"validation" if evaluating else "prepared"} dataset'
 
 
 def _answers(batch: object, tokenizer: Tokenizer) -> str:
@@ -66,12 +91,17 @@ def _answers(batch: object, tokenizer: Tokenizer) -> str:
     return f', {tokens.size} tokens; answers begin {", ".join(map(repr, texts))}'
 
 
-def shown(batches: Iterable[T], loader: object, tokenizer: Tokenizer) -> Iterator[T]:
-    drawn: deque[list[int]] = getattr(getattr(loader, 'batch_sampler', None), 'drawn', deque())
+def add(batch: object, loader: object, tokenizer: Tokenizer) -> None:
+    """Show the micro-batch that this loader has just given, after the earlier ones of the step."""
+    if batch is not None:
+        show(*_this_step, f'  {_rows(loader)}{_answers(batch, tokenizer)}')
+
+
+@contextmanager
+def noting_a_failure(loader: object) -> Iterator[None]:
+    """Show the rows that this loader was loading, if the block raises."""
     try:
-        for batch in batches:
-            show(*_this_step, f'  {_rows(drawn)}{_answers(batch, tokenizer)}')
-            yield batch
+        yield
     except Exception:
-        show(*_this_step, f'  {_rows(drawn)}, which could not be loaded')
+        show(*_this_step, f'  {_rows(loader)}, which could not be loaded')
         raise
