@@ -45,6 +45,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'shard-size',
         'output-dir-check',
         'offload-threads',
+        'dataset-reader',
         'lean-head',
         'reference-check',
         'gc-freeze',
@@ -127,6 +128,9 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
         'dataset-reader',
         'dataset-cache',
     ),
+    # dataset-reader watches the lazy dataset that tokenise-once has chosen.
+    f'{PIPELINE}._post_process_datasets': ('dataset-reader', 'tokenise-once'),
+    'swift.dataset.utils:LazyLLMDataset.__getitem__': ('dataset-reader', 'auto-resume'),
     'swift.dataset.loader:DatasetLoader._load_repo_dataset': ('dataset-once', 'dataset-reader'),
     f'{TRAINER}.prepare_model': (
         'mtp-refusal',  # a job is refused before it waits for the probe

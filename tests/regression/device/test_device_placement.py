@@ -8,6 +8,7 @@ import pytest
 
 from swift_guard.device.redirect import FACTORIES
 from swift_guard.patches.device.device_placement import MODULES, MOVERS, TEACHER_LOADERS
+from swift_guard.patching import events
 from tests.harness.fake_npu import on_npu
 from tests.harness.ranks import in_process
 from tests.harness.reference import assert_matches, reference_history
@@ -83,7 +84,7 @@ def cuda_uses(node, function='', factory_arguments=()):
 
 
 def unhandled(sources):
-    targets = (target.removesuffix('?') for target in (*MOVERS, *TEACHER_LOADERS))
+    targets = (target.removesuffix('?') for target in (*MOVERS, *TEACHER_LOADERS, *events.BUILD.targets))
     movers = {(target.partition(':')[0], target.replace(':', '.').rpartition('.')[2]) for target in targets}
     return {
         (module.removeprefix('swift.megatron.'), function)

@@ -6,6 +6,7 @@ ourselves. Under lazy tokenisation upstream also replaces a failing row without 
 
 import glob
 import os
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.data import cache, findings, lazy_rows, options
 from swift_guard.data.reading import damaged, elsewhere
 from swift_guard.data.reading.rows import CHECKS
-from swift_guard.patching import Patch, Versions, swapped
-from swift_guard.upstream import PIPELINE, TRAINER, Arguments, Dataset, Original, Pipeline, T, Trainer, swift
+from swift_guard.patching import Patch, Versions, events, swapped
+from swift_guard.upstream import PIPELINE, Arguments, Dataset, Original, Pipeline, T, swift
 
 _LOADER = 'swift.dataset.loader:DatasetLoader'
 _LAZY_DATASET = 'swift.dataset.utils:LazyLLMDataset'
@@ -26,8 +27,9 @@ PATCH = Patch(
     'space, an answer with `"weight": 0` trained), or refused with an error that names neither the cause nor the line.',
     retire_when='ms-swift reads local files as they are written.',
     contract={
+        'LazyLLMDataset': 'Its `encode_func` is wrapped, and the rows under it have one more column, with their line.',
         '_load_dataset_path': "A local file is parsed by our reader. A plugin's preprocessor gets the file's columns "
-        'as they are.'
+        'as they are.',
     },
     stops_job='A dataset file is malformed or has no usable row. With `--strict true`, any row is refused.',
     changes_numbers='Misread rows are read correctly, and unusable rows are dropped.',
@@ -155,10 +157,10 @@ def record_the_rows_that_fail(original: Original[Any], self: Dataset, idx: int |
     return lazy_rows.fetch(partial(original, self, idx), self, int(idx) % len(self))
 
 
-@PATCH.wraps(f'{TRAINER}.train')
-def list_the_rows_that_failed(original: Original[T], self: Trainer, *args: object, **kwargs: object) -> T:
+@PATCH.observes(events.TRAIN.during)
+def list_the_rows_that_failed(call: events.TrainerCall) -> Iterator[None]:
     """Write the rows that failed in the training thread, which must not open a file within a step."""
     try:
-        return original(self, *args, **kwargs)
+        yield
     finally:
         lazy_rows.flush()

@@ -53,7 +53,12 @@ PATCH = Patch(
         'swift.megatron.arguments.rlhf_args:MegatronRLHFArguments': 'num_microbatches rpo_alpha',
         'megatron.core.models.gpt:GPTModel': 'compute_language_model_loss',
     },
-    needs={TRAINER: 'data_collator', 'datasets:Dataset': '_indices', 'mcore_bridge.model': 'GPTModel'},
+    needs={
+        TRAINER: 'data_collator',
+        'swift.megatron.utils': 'get_padding_to',
+        'datasets:Dataset': '_indices',
+        'mcore_bridge.model': 'GPTModel',
+    },
 )
 # A balanced step has other micro-batches, and another number of them, from the loader to the loss.
 _BALANCED_PATH = (*user_code.LOADER_PATH, *user_code.ITERATOR_PATH, 'train_step', *user_code.STEP_PATH)
