@@ -4,8 +4,7 @@ import sys
 from importlib import import_module
 
 from swift_guard import SwiftGuardError, settings
-from swift_guard.patching import Hooks, LenientHooks, route
-from swift_guard.patching.catalogue import check_chosen_names
+from swift_guard.patching import Hooks, LenientHooks, catalogue, route
 from swift_guard.patching.importer import Deferred, SwiftGuardFinder, installed_finder
 
 GATE = LenientHooks('activation')
@@ -30,6 +29,16 @@ def _backend() -> list[Hooks]:
     return portable.hooks()
 
 
+def caution() -> str | None:
+    """Call the function of this name in `installation`, which loads the patches."""
+    return import_module('swift_guard.installation').caution()
+
+
+def installation_problems() -> list[str]:
+    """Call the function of this name in `installation`, which loads the patches."""
+    return import_module('swift_guard.installation').installation_problems()
+
+
 def may_be_patched(module: str) -> bool:
     return module.partition('.')[0] in (*_WATCHED_PACKAGES, 'fla') and module not in _UNPATCHED_MODULES
 
@@ -51,7 +60,9 @@ def _load_patches() -> list[Hooks] | None:
 def _start() -> None:
     for setting in settings.ALL:
         setting.get()
-    check_chosen_names()
+    catalogue.check_chosen_names()
+    if not catalogue.has_every_file():
+        _load_patches()  # which reports the damaged install
     if settings.MODE.get() != 'train':
         from swift_guard.patches.launcher import mode
 

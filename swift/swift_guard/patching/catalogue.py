@@ -1,5 +1,7 @@
 """The name of every patch. Checking the user's choice against these names loads no patch."""
 
+from pathlib import Path
+
 from swift_guard import settings
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching.profiles import GROUPS
@@ -95,6 +97,13 @@ NAMES = {
 }
 # The names of patches that have been removed, each with the reason. SWIFT_GUARD_DISABLE accepts them for ever.
 RETIRED: dict[str, str] = {}
+
+
+def has_every_file() -> bool:
+    """Whether each patch's source file is installed."""
+    folder = Path(__file__).parents[1] / 'patches'
+    files = (folder / area / f'{name.replace("-", "_")}.py' for area, names in NAMES.items() for name in names)
+    return all(file.is_file() for file in files)
 
 
 def check_chosen_names() -> None:
