@@ -62,6 +62,7 @@ class TensorNotes:
 
     loss_weights: Tensor | None = None  # of labels, from balance
     supervised: 'Supervised | None' = None  # of labels, from lean-head
+    plugin_in_the_loss: str | None = None  # of labels, from lean-head
     host_copy: Tensor | None = None  # of sequence boundaries, from varlen-check
     is_replicated_expert: bool = False  # of a parameter, from expert-gradients
 

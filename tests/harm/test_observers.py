@@ -11,7 +11,7 @@ import pytest
 
 from swift_guard.patches import ALWAYS, PATCHES
 from tests.harness import datasets, long
-from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, logged_steps, train, without
+from tests.harness.training import BALANCED, BF16, LEAN, PRECOMPUTED, logged_steps, train, without
 from tests.regression.supervise.test_watchdog import set_timeout_after_start_up
 
 OBSERVERS = {
@@ -170,7 +170,7 @@ def added_to_the_steps(flags, folder, env, setup=count_files_and_collectives):
         long('sft', {}, ALL_OPTIONS),
         long('sft', {'padding_free': False, 'pipeline_model_parallel_size': 2}, {}),
         long('dpo', {'tuner_type': 'lora', 'tensor_model_parallel_size': 2}, {}),
-        long('sft', {'optimizer_cpu_offload': True}, {}),
+        long('sft', {**BF16, 'optimizer_cpu_offload': True}, {}),
     ],
     ids=lambda value: value if isinstance(value, str) else '+'.join(value).replace('SWIFT_GUARD_', ''),
 )

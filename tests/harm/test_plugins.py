@@ -21,7 +21,7 @@ JOBS = {
     'saves_its_batches': ('sft', {}, None),
     'steers_the_sampler': ('sft', {}, 'default'),
     'wraps_iterators': ('sft', {'global_batch_size': 12, 'micro_batch_size': 3}, None),
-    'derived_metric': ('dpo', {}, 'default'),
+    'derived_metric': ('dpo', {}, 'lean-head'),
     'dpo_forward_metric': ('dpo', {}, 'default'),
     'dpo_own_forward': ('dpo', {'lr': 1e-2}, 'precompute'),
     'early_stop_exit': ('sft', CALLBACK, 'default'),

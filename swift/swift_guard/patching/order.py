@@ -142,6 +142,7 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     f'{TRAINER}.setup_model_training': ('placement-audit', 'flash-attn-live-operators'),
     f'{TRAINER}.train': ('placement-audit', 'flash-attn-live-operators'),
     f'{TRAINER}._prepare_data_iterator': ('balance', 'whole-evaluation', 'resume-position'),
+    f'{TRAINER}._prepare_batch': ('lean-head', 'varlen-check'),
     f'{TRAINER}._create_dataloader': ('preemption', 'watchdog', 'nan-origin'),
     f'{_TRAINERS}.utils:prepare_batch': (
         'lean-head',  # counts tokens before varlen-check hands its boundaries to upstream

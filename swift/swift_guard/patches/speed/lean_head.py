@@ -6,15 +6,16 @@ from swift_guard import run_state, settings
 from swift_guard.cluster import identity
 from swift_guard.log import warn_once
 from swift_guard.patching import Patch, events, swapped, user_code
-from swift_guard.upstream import Arguments, Batch, Model, Original, T, Tensor
+from swift_guard.upstream import TRAINER, Arguments, Batch, Model, Original, T, Tensor, Trainer
 
 PATCH = Patch(
     group='speed',
     fault='Logits are computed for every token, supervised or not, and all are held in fp32.',
     retire_when='Megatron fuses its output layer with its loss, on every device.',
     contract={
+        'GPTModel.forward': 'The loss of a masked token is 0. The patch steps aside if a plugin wraps the loss.',
         'output_layer': 'It returns a placeholder, not logits. The patch steps aside if a plugin hooks or wraps the '
-        'layer.'
+        'layer.',
     },
     changes_numbers='Rounding of the loss and its gradient.',
     setting=(settings.LEAN_HEAD, '1'),
@@ -53,6 +54,16 @@ def count_on_the_host(original: Original[Batch], args: Arguments, data: Batch, v
     return batch
 
 
+@PATCH.wraps(f'{TRAINER}._prepare_batch')
+def note_a_plugin_in_the_loss(original: Original[Batch], self: Trainer, *args: object, **kwargs: object) -> Batch:
+    """Upstream returns a loss for masked tokens too, where we return 0. A plugin may use those values."""
+    batch = original(self, *args, **kwargs)
+    if batch.get('labels') is not None:
+        plugin = user_code.in_methods(self, ('forward_step', 'loss_func', 'get_logps'))
+        run_state.note_on(batch['labels']).plugin_in_the_loss = plugin
+    return batch
+
+
 def _reader_of_the_logits(model: Model) -> str | None:
     layer = model.output_layer
     plugin = (
@@ -74,6 +85,8 @@ def skip_the_logits(original: Original[T], self: Model, *args: object, **kwargs:
     labels = kwargs.get('labels')
     supervised: Any = run_state.notes_of(labels).supervised
     reason = deferred_logits.obstacle(self) or _reader_of_the_logits(self)
+    if not reason and (plugin := run_state.notes_of(labels).plugin_in_the_loss):
+        reason = f'{plugin} may read the losses of masked tokens'
     if not reason and not supervised:
         reason = 'this trainer needs the logits themselves'
     if reason:
