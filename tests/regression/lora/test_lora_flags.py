@@ -1,5 +1,6 @@
 import pytest
 
+from tests.harness import long
 from tests.harness.ranks import in_process
 from tests.harness.releases import needs_fault
 from tests.harness.training import train, without
@@ -31,3 +32,9 @@ def test_dropout_is_applied_on_request_and_otherwise_warned_of(lora, tmp_path):
     assert warned.losses == plain.losses
     assert ['Upstream ignores --lora_dropout' in run.job.output for run in (plain, warned)] == [False, True]
     assert train({**lora, 'lora_dropout': 0.5}, tmp_path / 'applied', env=APPLY).losses[1] != plain.losses[1]
+
+
+@pytest.mark.parametrize('dropout, warned', [(None, False), long(0.05, True)], ids=['left-out', 'named'])
+def test_the_default_dropout_is_warned_of_only_if_the_command_names_it(lora, tmp_path, dropout, warned):
+    run = train({**lora, 'lora_dropout': dropout, 'train_iters': 1, 'save_safetensors': False}, tmp_path)
+    assert ('Upstream ignores --lora_dropout' in run.job.succeeded().output) == warned

@@ -2,9 +2,10 @@ from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.flags import given
 from swift_guard.log import logger
 from swift_guard.patching import Patch, Versions
-from swift_guard.upstream import TRAINER, Model, Original, Trainer
+from swift_guard.upstream import TRAINER, Arguments, Model, Original, Trainer
 
 PATCH = Patch(
     group='results',
@@ -28,14 +29,25 @@ def read_the_config(original: Original[None], self: Model, *args: object, **kwar
     original(self, *args, **kwargs)
 
 
+def _warn_of_ignored_flags(args: Arguments) -> None:
+    ignored = []
+    consequence = ''
+    # `--lora_dropout` is 0.05 by default. A user who never set it has nothing to correct.
+    if args.lora_dropout and 'lora_dropout' in given.flags:
+        ignored.append(f'--lora_dropout {args.lora_dropout}')
+    # A loaded adapter can turn rsLoRA on too, and its scale is then wrong whether or not the command names the flag.
+    if args.use_rslora:
+        ignored.append('--use_rslora true')
+        consequence = ' PEFT will load the adapter at another strength than it was trained with.'
+    if ignored:
+        logger.warning(
+            f'Upstream ignores {" and ".join(ignored)}.{consequence} Set SWIFT_GUARD_LORA_FLAGS=apply to fix that.'
+        )
+
+
 @PATCH.wraps(f'{TRAINER}.prepare_model')
 def say_what_is_ignored(original: Original[None], self: Trainer) -> None:
-    if not _PASSES_ONLY_ITS_CONFIG.match():
-        return original(self)
-    args = self.args
-    ignored = [f'--lora_dropout {args.lora_dropout}'] if args.lora_dropout else []
-    ignored += ['--use_rslora true'] if args.use_rslora else []
-    if args.tuner_type != 'full' and ignored and settings.LORA_FLAGS.get() == 'warn' and is_rank_zero():
-        harm = ' PEFT will load the adapter at another strength than it was trained with.' if args.use_rslora else ''
-        logger.warning(f'Upstream ignores {" and ".join(ignored)}.{harm} Set SWIFT_GUARD_LORA_FLAGS=apply to fix that.')
+    flags_are_ignored = _PASSES_ONLY_ITS_CONFIG.match() and settings.LORA_FLAGS.get() == 'warn'
+    if flags_are_ignored and self.args.tuner_type != 'full' and is_rank_zero():
+        _warn_of_ignored_flags(self.args)
     original(self)
