@@ -1,8 +1,10 @@
 """One DPO job, stopped by a crash in step 4, as each of our releases stored it. scripts/record_release.py adds one."""
 
+import json
 import tarfile
 from pathlib import Path
 
+from swift_guard.checkpoint import completion
 from tests.harness import ROOT
 from tests.harness.preparing import caches
 from tests.harness.training import EXACT, PRECOMPUTED, RESUMABLE
@@ -32,6 +34,10 @@ def unpack(archive, folder):
         tar.extractall(folder, filter='fully_trusted')
     for path in folder.rglob('*.json'):
         path.write_text(path.read_text().replace(str(WRITTEN_IN), str(folder)))
+    for path in folder.rglob(completion.FILE_NAME):
+        marker = json.loads(path.read_text())
+        if completion.OWN_CHECKSUM in marker:  # which covers the paths that were just replaced
+            path.write_text(json.dumps(completion.with_checksum(marker)))
     (link := folder / 'out/last-checkpoint').unlink()
     link.symlink_to('checkpoint-2')
     return folder

@@ -1,8 +1,14 @@
-"""Whether a checkpoint is whole. Ours say so in a file written first and last; stock's are judged by their files."""
+"""Decide whether a checkpoint is complete.
 
+swift-guard writes a completion marker before and after each save. A checkpoint without a marker, such as one from
+unpatched ms-swift, is judged by its files.
+"""
+
+import json
 import os
 import re
 import threading
+import zlib
 from pathlib import Path
 
 from swift_guard.errors import SwiftGuardError
@@ -11,6 +17,20 @@ from swift_guard.upstream import Json
 
 FILE_NAME = 'swift_guard_checkpoint.json'
 FORMAT_VERSION = 1
+# The key under which a marker holds the checksum of its other keys. Later formats must keep it.
+OWN_CHECKSUM = 'marker_crc32'
+# Earlier releases wrote no such checksum. Their markers have only these keys, with values of these types.
+_KEYS_WITHOUT_CHECKSUM = {
+    'format_version': int,
+    'complete': bool,
+    'sizes': dict,
+    'best': dict,
+    'job': (dict, type(None)),
+    'skipped_steps': list,
+    'xxh3_128': dict,
+    'damaged': str,
+}
+DAMAGED_MARKER = f'its completion marker {FILE_NAME} is damaged'
 TRACKER = 'latest_checkpointed_iteration.txt'
 # The two forms in which upstream saves weights, by the files that hold them.
 MCORE, SAFETENSORS = 'iter_*/*', '*.safetensors'
@@ -23,15 +43,23 @@ def step_of(folder: Path) -> int | None:
     return int(numbered[1]) if numbered else None
 
 
+def with_checksum(content: Json) -> Json:
+    """Return the marker's content with a checksum of that content."""
+    facts = {key: value for key, value in content.items() if key != OWN_CHECKSUM}
+    as_read_back = json.loads(json.dumps(facts))
+    text = json.dumps(as_read_back, sort_keys=True)
+    return {**facts, OWN_CHECKSUM: f'{zlib.crc32(text.encode()):08x}'}
+
+
 def begin(folder: Path) -> None:
-    write_json(folder / FILE_NAME, {'format_version': FORMAT_VERSION, 'complete': False})
+    write_json(folder / FILE_NAME, with_checksum({'format_version': FORMAT_VERSION, 'complete': False}))
 
 
 def finish(folder: Path, **facts: object) -> None:
     files = (path for form in (MCORE, SAFETENSORS) for path in sorted(folder.glob(form)) if path.is_file())
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
     mark = {'format_version': FORMAT_VERSION, 'complete': True, 'sizes': sizes, **facts}
-    write_json(folder / FILE_NAME, mark, durable=True)
+    write_json(folder / FILE_NAME, with_checksum(mark), durable=True)
 
 
 def amend(folder: Path, **facts: object) -> None:
@@ -40,7 +68,7 @@ def amend(folder: Path, **facts: object) -> None:
         return
     draft = folder.with_name(f'.{folder.name}.{FILE_NAME}')
     try:
-        write_json(draft, {**saved, **facts}, durable=True)
+        write_json(draft, with_checksum({**saved, **facts}), durable=True)
         with left_alone:
             if marker(folder) == saved:
                 # Upstream's rotation deletes the folder that was modified first, so the folder keeps its time.
@@ -56,10 +84,40 @@ def is_debris(folder: Path) -> bool:
     return (marker(folder) or {}).get('complete') is False
 
 
+def _is_intact(content: Json) -> bool:
+    """Check a marker against its checksum or, if it has none, against the keys that earlier releases wrote."""
+    if OWN_CHECKSUM in content:
+        return content[OWN_CHECKSUM] == with_checksum(content)[OWN_CHECKSUM]
+    for key, value in content.items():
+        if not isinstance(value, _KEYS_WITHOUT_CHECKSUM.get(key, ())):
+            return False
+    if content.get('best', {}).keys() not in (set(), {'step', 'metric'}):
+        return False
+    sizes = content.get('sizes', {}).values()
+    return 'complete' in content and all(isinstance(size, int) for size in sizes)
+
+
+def _is_newer(content: Json) -> bool:
+    """Tell a marker in a later format from one of today's whose version number has a flipped bit."""
+    version = content.get('format_version')
+    if not isinstance(version, int) or version <= FORMAT_VERSION:
+        return False
+    differs_in_one_bit = (version ^ FORMAT_VERSION).bit_count() == 1
+    return not (differs_in_one_bit and _is_intact({**content, 'format_version': FORMAT_VERSION}))
+
+
 def marker(folder: Path) -> Json | None:
+    """Return the checkpoint's completion marker: None if it has none, and an empty dict if the marker is damaged."""
     content = read_json(folder / FILE_NAME)
-    if content and content.get('format_version') != FORMAT_VERSION:
-        raise SwiftGuardError(f'{folder} was saved by a newer swift-guard. Upgrade it.')
+    if not content:
+        return content
+    if _is_newer(content):
+        raise SwiftGuardError(
+            f'{folder} was saved by a newer swift-guard: its completion marker has format '
+            f'{content["format_version"]}, and this release reads format {FORMAT_VERSION}. Upgrade swift-guard.'
+        )
+    if content.get('format_version') != FORMAT_VERSION or not _is_intact(content):
+        return {}
     return content
 
 
@@ -73,6 +131,8 @@ def flaw(folder: Path, form: str) -> str | None:
         adapter = marker(folder.with_name(folder.name.removesuffix('-merged')))
         return 'its save did not finish' if adapter and not adapter.get('complete') else None
     ours = marker(folder)
+    if ours == {}:
+        return DAMAGED_MARKER
     if ours is not None and not ours.get('complete'):
         return 'its save did not finish'
     for name, size in (ours or {}).get('sizes', {}).items():

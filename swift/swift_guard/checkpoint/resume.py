@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from swift_guard.checkpoint import completion
+from swift_guard.errors import SwiftGuardError
 from swift_guard.files import read_json
 from swift_guard.log import logger
 from swift_guard.upstream import Arguments, Json
@@ -42,15 +43,35 @@ def run_folders(output_dir: Path, versioned: bool) -> list[Path]:
     return [path for _, path in sorted(numbered, reverse=True)]
 
 
-def newest_whole(output_dir: Path, versioned: bool, but: Container[Path] = ()) -> Path | None:
+def _checkpoints_newest_first(output_dir: Path, versioned: bool) -> Iterator[Path]:
     for run in run_folders(output_dir, versioned):
-        steps = (
-            (completion.step_of(path), path) for path in run.glob('checkpoint-*') if path.is_dir() and path not in but
+        by_step = {}
+        for path in run.glob('checkpoint-*'):
+            step = completion.step_of(path)
+            if step is not None and path.is_dir():
+                by_step[step] = path
+        for step in sorted(by_step, reverse=True):
+            yield by_step[step]
+
+
+def newest_whole(output_dir: Path, versioned: bool, but: Container[Path] = ()) -> Path | None:
+    """Return the newest complete checkpoint that is not in `but`, or None if the job is to start at step 0."""
+    damaged = None
+    for checkpoint in _checkpoints_newest_first(output_dir, versioned):
+        if checkpoint in but:
+            continue
+        flaw = completion.flaw_as_a_whole(checkpoint)
+        if not flaw:
+            return checkpoint
+        logger.warning(f'Ignoring {checkpoint}: {flaw}.')
+        # A power cut early in a save can leave an empty marker too, but then there is no tracker file to go with it.
+        if flaw == completion.DAMAGED_MARKER and (checkpoint / completion.TRACKER).is_file():
+            damaged = damaged or checkpoint
+    if damaged:
+        raise SwiftGuardError(
+            f'Cannot resume from {damaged}: {completion.DAMAGED_MARKER}, and there is no intact checkpoint before it. '
+            'If you know that its save finished, delete the marker. To start at step 0, move the run away.'
         )
-        for _, checkpoint in sorted(((step, path) for step, path in steps if step is not None), reverse=True):
-            if not (flaw := completion.flaw_as_a_whole(checkpoint)):
-                return checkpoint
-            logger.warning(f'Ignoring {checkpoint}: {flaw}.')
     return None
 
 

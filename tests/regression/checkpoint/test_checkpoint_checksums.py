@@ -59,6 +59,16 @@ def test_a_checkpoint_from_before_checksums_resumes(resumable, unbroken, stopped
     path = stopped / 'checkpoint-4' / completion.FILE_NAME
     marker = json.loads(path.read_text())
     assert marker.pop(checksums.KEY).keys() == marker['sizes'].keys()
+    del marker[completion.OWN_CHECKSUM]
     path.write_text(json.dumps({**marker, 'job': {name: marker['job'][name] for name in ('origin', 'files')}}))
     assert 'checkpoint-4.' in train(resumable, stopped, nodes=2, env=AUTO).job.succeeded().output
     assert logged_steps(stopped)[-1]['loss'] == unbroken.losses[-1]
+
+
+def test_a_resume_falls_back_from_a_flipped_bit_in_the_marker(resumable, unbroken, stopped):
+    path = stopped / 'checkpoint-4' / completion.FILE_NAME
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
+    output = train(resumable, stopped, nodes=2, env=AUTO).job.succeeded().output
+    assert completion.DAMAGED_MARKER in output
+    assert f'Resuming from {stopped}/checkpoint-2.' in output
+    assert [step['loss'] for step in logged_steps(stopped)[-3:]] == unbroken.losses[2:]
