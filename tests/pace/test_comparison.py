@@ -55,3 +55,65 @@ def test_each_cause(fault, expected):
 def test_more_tokens_are_not_blamed_on_the_device():
     slow = found(tokens=dict.fromkeys((2, 3, 18, 19), 3.5))
     assert [each[:2] for each in slow] == [([2, 3], 'lengths'), ([18, 19], 'lengths')]
+
+
+def named_with_experts_over_the_stage(seed, *, packed, between_steps=0.0, device=1.0, tokens=1.0, ranks=8):
+    """Return the ranks that 200 steps name, where all ranks share their experts and so wait for each other.
+
+    The last rank spends `between_steps` more seconds between steps, and gets `tokens` times as many tokens. Rank 0's
+    device takes `device` times as long.
+    """
+    rng = np.random.default_rng(seed)
+    shape = (ranks, 200)
+    lengths = rng.lognormal(np.log(1500), 0.9, (*shape, 2, 40 if packed else 1))
+    lengths[-1] *= tokens
+    overflow = (lengths.cumsum(-1) - 16384).clip(min=0)
+    lengths = (lengths - overflow).clip(min=0)
+    positions = lengths.sum(-1)
+    attention = (lengths**2).sum(-1)
+    speed = np.ones((ranks, 1, 1))
+    speed[0] = device
+    kernel = speed * np.maximum(0.25e-3, attention * 1.6e-11)  # a short sample takes the time of a launch
+    layers = (48 * kernel + speed * (0.07 + positions * 2e-5)).max(0).sum(-1)
+    outside = 1e-3 * rng.normal(1, 0.03, shape)
+    outside[-1] += between_steps
+    fields = {
+        'micro_batches': 2,
+        'positions': positions.sum(-1),
+        'attention': attention.sum(-1),
+        'data': 1e-4,
+        'outside': outside,
+        'around': 2e-3 * rng.normal(1, 0.03, shape),
+        'ends': positions.sum(-1) * 1.5e-6,
+        'layers': layers,
+        'kernel': kernel.sum(-1) * rng.normal(1, 0.03, shape),
+        'backward': 3 * layers,
+    }
+    steps = np.stack([np.broadcast_to(fields[name], shape) for name in FIELDS], -1)
+    places = [Place('host', 0, 0, ['moe'] * 48)] * ranks
+    named = set()
+    for end in range(40, 201, 8):
+        for slow in Comparison(steps[:, end - 40 : end], places).slow():
+            if slow.cause == 'device':
+                named.update(slow.ranks)
+    return named
+
+
+@pytest.mark.parametrize('packed', [False, True], ids=['ragged', 'packed'])
+@pytest.mark.parametrize(
+    'changes, expected',
+    [
+        ({}, set()),
+        ({'between_steps': 0.001}, set()),
+        ({'between_steps': 0.01}, set()),
+        ({'between_steps': 0.01, 'ranks': 2}, set()),
+        ({'between_steps': 0.001, 'tokens': 3}, set()),
+        ({'between_steps': 0.001, 'tokens': 0.3}, set()),
+        ({'between_steps': 0.01, 'device': 1.5}, {0}),
+        ({'between_steps': 3}, {7}),
+    ],
+    ids=str,
+)
+def test_ranks_that_share_experts_are_compared_for_the_same_work(packed, changes, expected):
+    for seed in range(5):
+        assert named_with_experts_over_the_stage(seed, packed=packed, **changes) == expected

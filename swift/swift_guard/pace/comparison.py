@@ -92,18 +92,53 @@ class Comparison:
         work = self._of_its_tokens[self._stages == self._stages.max()]
         return float(1 - work.mean(0).sum() / work.max(0).sum())
 
-    def _singled_out(self, ranks: Array, least: float) -> list[int]:
-        """Among a team, by the parts of a step in which its ranks do not wait for each other."""
-        factors = _lasting(self._sum(OUTSIDE, AROUND, KERNEL)[ranks] / self._of_its_tokens[ranks], least)
-        return ranks[factors > 0].tolist()
+    def _for_its_work(self, ranks: Array, *parts: str) -> tuple[Array, Array]:
+        """Return the ranks' seconds in these parts of each step, and the seconds that their own tokens explain.
 
-    def _cost_to_its_team(self, rank: int, team: Array) -> float:
-        """Its kernel's factor, or what its extra time adds to the forward pass or the step of all."""
-        seconds = self._steps[team].mean(1)
-        own, usual = (dict(zip(FIELDS, each, strict=True)) for each in (self._steps[rank].mean(0), seconds.min(0)))
-        forward = own[ENDS] + own[LAYERS] + own[KERNEL] + usual[AROUND]
-        added = (own[AROUND] - usual[AROUND]) / forward, (own[OUTSIDE] - usual[OUTSIDE]) / (forward + own[BACKWARD])
-        return max(own[KERNEL] / usual[KERNEL] if usual[KERNEL] else 1, 1 + max(added))
+        The fit covers the whole pipeline stage. It minimises the relative error, so that a few long samples do not
+        decide it.
+        """
+        seconds = self._sum(*parts)
+        stage = self._stages == self._stages[ranks[0]]
+        sizes = self._steps[..., : len(SIZES)]
+        sizes = sizes / sizes[stage].mean((0, 1)).clip(min=1e-9)
+        relative_sizes = sizes[stage] / seconds[stage].clip(min=1e-9)[..., None]
+        rows = relative_sizes.reshape(-1, len(SIZES))
+        weights = np.linalg.lstsq(rows, np.ones(len(rows)), rcond=1e-6)[0]
+        least = max(seconds[stage].min() / 2, 1e-9)
+        return seconds[ranks], (sizes[ranks] @ weights).clip(min=least)
+
+    def _slowdown(self, ranks: Array, least: float, *parts: str) -> Array:
+        """Return how many times longer each rank takes in these parts for the same work, or 0 if below `least`."""
+        seconds, expected = self._for_its_work(ranks, *parts)
+        return _lasting(seconds / expected, least)
+
+    def _cost_between_steps(self, ranks: Array) -> Array:
+        """Return the factor by which each rank's time between steps lengthens a step, or 0 if that is small."""
+        outside = self._sum(OUTSIDE)[ranks]
+        step = self.own[ranks].clip(min=1e-9)
+        extra = outside - outside.min(0)
+        return _lasting(1 + extra / (step - extra).clip(min=1e-9), AMONG_PEERS)
+
+    def _cost_around_the_model(self, ranks: Array) -> Array:
+        """Return the factor by which each rank's time around the model lengthens a forward pass, or 0 if small."""
+        seconds, expected = self._for_its_work(ranks, AROUND)
+        usual = expected * (seconds / expected).min(0)
+        forward = self._sum(ENDS, LAYERS, KERNEL)[ranks] + usual
+        return _lasting(1 + (seconds - usual) / forward.clip(min=1e-9), AMONG_PEERS)
+
+    def _singled_out(self, ranks: Array, least: float) -> list[int]:
+        """Find the slow ones among ranks that wait for each other, by the parts of a step in which they do not wait."""
+        slow_kernel = self._slowdown(ranks, least, KERNEL) > 0
+        slow_device = self._slowdown(ranks, least, AROUND, KERNEL) > 0
+        slow_host = self._cost_between_steps(ranks) > 0
+        return ranks[slow_kernel | slow_device | slow_host].tolist()
+
+    def _cost_to_the_others(self, ranks: Array) -> dict[int, float]:
+        """Return the factor by which each of these ranks holds up the others, or 0 if that is small."""
+        kernel = self._slowdown(ranks, AMONG_PEERS, KERNEL)
+        factors = np.max([kernel, self._cost_around_the_model(ranks), self._cost_between_steps(ranks)], 0)
+        return dict(zip(ranks.tolist(), factors.tolist(), strict=True))
 
     def _within(self, ranks: Array) -> Iterator[Slow]:
         own, data, expected = self.own[ranks], self.data[ranks], self.expected[ranks]
@@ -118,9 +153,10 @@ class Comparison:
             named = self._singled_out(ranks[teams == team], AMONG_PEERS) if cause == 'device' else []
             yield Slow(named or slow, factors[cause][teams == team].max(), cause)
         if len(set(teams)) == 1 < len(ranks) and not factors['data'].any():
+            costs = self._cost_to_the_others(ranks)
             for rank in self._singled_out(ranks, AMONG_OTHERS):
-                if (factor := self._cost_to_its_team(rank, ranks)) >= AMONG_PEERS:
-                    yield Slow([rank], factor, 'device')
+                if costs[rank]:
+                    yield Slow([rank], costs[rank], 'device')
 
     def _across(self, stages: list[Array]) -> Iterator[Slow]:
         def typical(values: Array) -> Array:
