@@ -5,9 +5,16 @@ from pathlib import Path
 import swift_guard
 from swift_guard import SwiftGuardError, settings
 from swift_guard.cli import cache, data, doctor, patches, plan, rehearse, report, verify, why
+from swift_guard.cli.output import surviving_closed_pipes
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the `swift-guard` command, and return its exit code."""
+    with surviving_closed_pipes():
+        return _parse_and_run(argv)
+
+
+def _parse_and_run(argv: list[str] | None) -> int:
     parser = argparse.ArgumentParser(
         prog='swift-guard', description='ms-swift with its Megatron faults fixed. Train with `megatron ...` as before.'
     )

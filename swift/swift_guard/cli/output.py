@@ -1,8 +1,12 @@
 """What the commands print alike."""
 
+import contextlib
 import json
+import os
+import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import printable
@@ -12,6 +16,53 @@ from swift_guard.upstream import Json
 
 FORMAT_VERSION, NOT_CHECKED = 1, 3
 _PAGE_WIDTH, _LABEL_WIDTH = 110, 9
+
+
+class _OutlivingItsReader:
+    """A text stream that discards its output once the reader, such as `head`, has closed the pipe."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._discarding_after_a_broken_pipe():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._discarding_after_a_broken_pipe():
+            self._stream.flush()
+
+    @contextlib.contextmanager
+    def _discarding_after_a_broken_pipe(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            with open(os.devnull, 'w') as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextlib.contextmanager
+def surviving_closed_pipes() -> Iterator[None]:
+    """Let a command finish its work, and keep its exit code, when nobody reads its output any more."""
+    with contextlib.ExitStack() as stack:
+        for stream, redirect in ((sys.stdout, contextlib.redirect_stdout), (sys.stderr, contextlib.redirect_stderr)):
+            if stream is not None:  # None if the shell closed it
+                tolerant: Any = _OutlivingItsReader(stream)
+                stack.enter_context(redirect(tolerant))
+                stack.callback(tolerant.flush)
+        yield
+
+
+@contextlib.contextmanager
+def progress_messages() -> Iterator[Callable[[str], None]]:
+    """Yield a function that prints a line on today's stderr, even after a sandbox has redirected it."""
+    with open(os.dup(2), 'w') as terminal:
+        tolerant: Any = _OutlivingItsReader(terminal)
+        yield lambda message: print(message, file=tolerant, flush=True)
 
 
 def say(label: str, text: str) -> None:

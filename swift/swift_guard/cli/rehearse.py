@@ -1,8 +1,6 @@
 """Run a job on CPU ranks with a shrunken model: train, evaluate, save and resume. Takes the job's own command."""
 
-import os
-
-from swift_guard.cli.output import check_and_show, say, show_checks
+from swift_guard.cli.output import check_and_show, progress_messages, say, show_checks
 from swift_guard.errors import SwiftGuardError
 from swift_guard.upstream import Json
 
@@ -22,8 +20,8 @@ def _rehearse(words: list[str], max_ranks: int | None) -> Json:
 
     if max_ranks is not None and not 1 <= max_ranks <= 256:
         raise SwiftGuardError('--max-ranks must be from 1 to 256.')
-    with open(os.dup(2), 'w', buffering=1) as terminal, sandbox.entered(words) as (job, box):
-        return rehearse.perform(job, max_ranks, box, tell=lambda news: print(news, file=terminal))
+    with progress_messages() as tell, sandbox.entered(words) as (job, box):
+        return rehearse.perform(job, max_ranks, box, tell=tell)
 
 
 def run(as_json: bool, max_ranks: int | None, words: list[str]) -> int:

@@ -1,8 +1,6 @@
 """Prove a job on its own ranks and kernels, with a shrunken model. Run it on every node, with the job's own command."""
 
-import os
-
-from swift_guard.cli.output import check_and_show, say, show_checks
+from swift_guard.cli.output import check_and_show, progress_messages, say, show_checks
 from swift_guard.upstream import Json
 
 
@@ -22,8 +20,8 @@ def _verify(words: list[str]) -> Json:
     from swift_guard.preflight import sandbox
     from swift_guard.preflight.verification.verify import Verification
 
-    with open(os.dup(2), 'w', buffering=1) as terminal, sandbox.entered(words) as (job, box):
-        return Verification(job, box, tell=lambda news: print(news, file=terminal)).perform()
+    with progress_messages() as tell, sandbox.entered(words) as (job, box):
+        return Verification(job, box, tell=tell).perform()
 
 
 def run(as_json: bool, words: list[str]) -> int:
