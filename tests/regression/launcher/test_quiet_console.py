@@ -1,6 +1,7 @@
 import pytest
 
-from tests.harness.nodes import launch
+from tests.harness.launching import launch_source
+from tests.harness.nodes import launch, run_python
 from tests.harness.training import without
 
 QUIET = {'SWIFT_GUARD_CONSOLE': 'quiet'}
@@ -45,3 +46,48 @@ def test_without_it_all_is_shown_and_the_verdict_still_comes_last(sft, tmp_path)
 def test_a_job_that_fails_before_it_has_a_folder_shows_all(sft, tmp_path):
     job = launch({**sft, 'output_dir': tmp_path / 'out', 'global_batch_size': 3}, QUIET).wait()
     assert ('Traceback' in job.output, 'global batch size' in last_message(job.output)[0]) == (True, True)
+
+
+KILLS_THE_FILTER = """
+import os, psutil
+pipe = os.readlink('/proc/self/fd/1')
+for helper in psutil.Process().parent().children():
+    if helper.name() == 'swift-guard':
+        links = [f'/proc/{helper.pid}/fd/{number}' for number in os.listdir(f'/proc/{helper.pid}/fd')]
+        if any(os.readlink(link) == pipe and os.lstat(link).st_mode & 0o400 for link in links):
+            print('the filter is found')
+            helper.kill()
+            while helper.status() != psutil.STATUS_ZOMBIE:
+                pass
+for number in range(20_000):  # more than a pipe holds
+    print('line', number)
+"""
+
+
+def test_the_job_goes_on_when_the_filter_dies(tmp_path):
+    job = launch_source(KILLS_THE_FILTER, tmp_path, QUIET).wait(120).succeeded()
+    assert job.output.count('filter has died') == 1
+    assert 'line 19999' in job.output
+
+
+LONG_LINES = """
+import os
+from swift_guard.launcher import console
+os.environ['_SWIFT_GUARD_LAUNCH'] = os.getcwd()
+console.mailbox.leave(console.mailbox.OUTPUT_DIR, os.getcwd())
+console.DRAIN_SECONDS = 60
+with console.quiet():
+    for _ in range(200):
+        print("{'a': 1}, " * 30_000)
+    print('[WARNING:swift] a long warning ' + 'x' * 300_000)
+    print("{'loss': 1.5, 'iteration': '2/5'}")
+"""
+
+
+def test_very_long_lines_pass_through_the_filter(tmp_path):
+    """A pattern that backtracks needs hours for these lines."""
+    shown = run_python(LONG_LINES, cwd=tmp_path).stdout
+    assert '[WARNING:swift] a long warning' in shown
+    assert shown.endswith('step 2/5  loss 1.5\n')
+    assert 'filter has died' not in shown
+    assert (tmp_path / 'swift_guard_console-0.log').stat().st_size > 60_000_000
