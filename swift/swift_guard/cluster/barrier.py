@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from swift_guard.cluster import attempt, identity
+from swift_guard.cluster import attempt, connections, identity
 from swift_guard.cluster.heartbeat import ALARM, FAILURE, LOST_STORE, MAX_MESSAGE_BYTES, Heartbeat
 from swift_guard.cluster.store import Store
 from swift_guard.cluster.waiting import wait_until
@@ -122,7 +122,8 @@ def meet(name: str) -> Iterator[Meeting]:
 @contextlib.contextmanager
 def watched(meeting: Meeting) -> Iterator[Meeting]:
     """If one member fails or dies in the block, all leave it with that reason."""
-    heartbeat = Heartbeat(meeting.store, meeting.rank, meeting.world_size)
+    beating = connections.have_room_for(connections.HEARTBEAT)
+    heartbeat = Heartbeat(meeting.store, meeting.rank, meeting.world_size, beating=beating)
     try:
         with _interruptible(heartbeat):
             yield meeting

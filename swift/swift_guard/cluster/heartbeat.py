@@ -35,13 +35,13 @@ def killed(name: str) -> str:
 class Heartbeat:
     """On a failure anywhere in the job, it leaves a message and sends this rank the ALARM signal."""
 
-    def __init__(self, store: Store, rank: int, world_size: int) -> None:
+    def __init__(self, store: Store, rank: int, world_size: int, *, beating: bool = True) -> None:
         self._store, self._rank, self._next_rank = store, rank, (rank + 1) % world_size
         self._timeout = settings.HEARTBEAT_TIMEOUT.get()
         self._parent = os.getpid()
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._reader, False)
-        self._process = Helper(self._run, 'heartbeat process')
+        self._process = Helper(self._run, 'heartbeat process') if beating else None
 
     def message(self) -> str | None:
         with contextlib.suppress(BlockingIOError):
@@ -49,7 +49,8 @@ class Heartbeat:
         return None
 
     def stop(self) -> None:
-        self._process.stop()
+        if self._process:
+            self._process.stop()
         os.close(self._reader)
         os.close(self._writer)
 

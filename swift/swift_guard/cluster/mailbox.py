@@ -15,6 +15,8 @@ VARIABLE = '_SWIFT_GUARD_LAUNCH'
 EXIT_CODE = 'exit-code'
 STOPPED = 'stopped'
 LAUNCHER_KILLED = 'launcher-killed'
+LAUNCHER_SIGNAL = 'launcher-signal'  # the name of a signal that the launcher got, and passes on to its ranks
+STORE_FILE_LIMIT = 'store-file-limit'
 OUTPUT_DIR, TIMELINE, VERDICT = 'output-dir', 'timeline', 'verdict'
 MAX_BYTES = 4000 if sys.platform == 'linux' else 1000  # of a link
 

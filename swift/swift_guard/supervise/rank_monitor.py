@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from swift_guard.cluster import attempt
+from swift_guard.cluster import attempt, connections
 from swift_guard.cluster.children import Helper, detach
 from swift_guard.cluster.identity import rank_name
 from swift_guard.cluster.link import Link
@@ -65,6 +65,9 @@ def _watch(own: SharedState, dumps: Dumps, inspector: Any, link: Link) -> None:
 def watched() -> Iterator[None]:
     global shared, _dumps, _watchdog
     if shared or 'RANK' not in os.environ or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    if not connections.have_room_for(connections.WATCHDOG):
         yield
         return
     from swift_guard.supervise.inspector import RankInspector  # only now: it needs psutil

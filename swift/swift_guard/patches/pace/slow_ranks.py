@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 from swift_guard.balance.timing import Layout
+from swift_guard.cluster import connections
 from swift_guard.pace import stopwatch
 from swift_guard.pace.comparison import OUTSIDE, SIZES, Place
 from swift_guard.pace.exchange import Exchange
@@ -47,6 +48,8 @@ def compare_while_training(
 ) -> None:
     # A rollout's work is not in these passes, and a captured graph takes no hooks.
     if self.args.rlhf_type in ('grpo', 'gkd') or getattr(self.config, 'cuda_graph_impl', 'none') != 'none':
+        return original(self, train_dataset, val_dataset)
+    if not connections.have_room_for(connections.SLOW_RANKS):
         return original(self, train_dataset, val_dataset)
     watch, exchange = stopwatch.Stopwatch(), Exchange(_place(self), self.args.output_dir)
     watch.watch([*self.unwrapped_models, *getattr(self, 'ref_models', ())])
