@@ -44,6 +44,7 @@ class RankStatus:
     stack: stacks.Stack = field(default_factory=list)
     device: str = ''
     aborted_while_idle: bool = False
+    launcher_signal: str = ''  # set if the rank ended only because its launcher got this signal
 
 
 def _out_of_memory_kills() -> int:
@@ -54,6 +55,14 @@ def _out_of_memory_kills() -> int:
             if path.is_file() and (count := re.search(r'^oom_kill (\d+)', path.read_text(), re.MULTILINE)):
                 return int(count[1])
     return 0
+
+
+def _signal_from_the_launcher(status: RankStatus) -> str:
+    """Return the signal that ended the rank, if the rank got it only because its launcher did."""
+    own = 'SIGINT' if status.error.startswith('KeyboardInterrupt') else status.signal
+    if own == 'SIGKILL' and mailbox.read(mailbox.LAUNCHER_KILLED) is not None:
+        return own
+    return own if own == mailbox.read(mailbox.LAUNCHER_SIGNAL) else ''
 
 
 class RankInspector:
@@ -124,6 +133,7 @@ class RankInspector:
                 status.followed, status.exit_code = shared.followed, shared.exit_code
             else:
                 self._examine(status, idle)
+            status.launcher_signal = _signal_from_the_launcher(status)
         status.batch = shared.read('batch')
         return status
 

@@ -158,7 +158,8 @@ class Watchdog:
         if not cut_off and (not concern or concern['kind'] == verdict.STALL):
             return 0
         status = self._status(ending=True)
-        own_fault = self._inspector.failed() and not verdict.follows(status, cut_off=True)
+        followed = verdict.follows(status, cut_off=True) and not status.launcher_signal
+        own_fault = self._inspector.failed() and not followed
         judged = verdict.judge(verdict.HANG, self._clock.seconds, [status], [])
         if not own_fault:
             judged.update(kind=verdict.FAILURE, verdict=LOST_STORE, exit_code=1)
