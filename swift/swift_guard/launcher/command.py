@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from swift_guard import settings
-from swift_guard.cluster import mailbox
+from swift_guard.cluster import connections, mailbox
 from swift_guard.cluster.waiting import Deadline
 from swift_guard.launcher.peers import HEAR_SECONDS, Peers
 from swift_guard.launcher.reaper import replacing_the_ranks, run_and_clear_up
@@ -75,6 +75,8 @@ class _Agent:
         end_now = api._terminate_process_handler
 
         def on_signal(number: int, frame: Any) -> None:
+            if number != signal.SIGALRM:  # which is our own
+                mailbox.leave(mailbox.LAUNCHER_SIGNAL, signal.Signals(number).name)
             if number == signal.SIGTERM:
                 self._terminated = True
             elif not self._over.is_set():
@@ -88,6 +90,7 @@ class _Agent:
             return replacing_the_ranks()
 
         options = torchrun.parse_args(arguments)
+        connections.raise_soft_limit()  # on node 0, this process hosts the store
         ending = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
         replaced_by_torchrun: dict[int, Any] = {number: signal.getsignal(number) for number in ending}
         with (
@@ -124,6 +127,7 @@ class _Agent:
 
     def _talk_to(self, peers: Peers) -> None:
         while not self._terminated and not self._over.wait(_POLL_SECONDS):
+            peers.share_the_file_limit()
             if peers.any_is_stopping():
                 self._terminated = True
         if self._terminated:

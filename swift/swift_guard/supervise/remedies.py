@@ -54,6 +54,11 @@ REMEDIES = {
         'Native code crashed under the innermost frame. Run `swift-guard doctor` on that node, and check that the '
         'library was built for the installed torch. If the same samples fail again, suspect them or their media.',
     ),
+    'The launcher on node N was killed, or got a signal': (
+        r'The launcher on .* which ended the job',
+        "A user, the scheduler or the kernel ended the `megatron` command. If that was not intended, see the scheduler's "
+        'log and `dmesg` on that node. To save a checkpoint first, stop a job with SIGTERM while it trains.',
+    ),
     'killed by SIGKILL': (
         r'killed by SIGKILL',
         "Something outside the job ended it. See the scheduler's log and `dmesg` on that node.",

@@ -5,7 +5,7 @@ import itertools
 import re
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from swift_guard.errors import SwiftGuardError
@@ -66,15 +66,25 @@ def with_repeats(report: Report, output_dir: Path, before: float) -> Report:
     return report if report['kind'] == 'stall' else {**report, 'repeats': repeats}
 
 
-def newest(output_dir: Path) -> Report | None:
+def most_telling(reports: Iterable[Report]) -> Report | None:
+    """Choose among the reports of one launch, given newest first. `why` and `report` both use this choice.
+
+    A rank that was cut off reports only that, so a conclusive report from shortly before it says more.
+    """
     best = None
-    for report in newest_first(output_dir):
+    for report in reports:
         best = best or report
         if best['time'] - report['time'] > SAME_FAILURE_SECONDS:
             break
         if report['conclusive'] and (report is best or report['kind'] != 'stall'):
             return report
     return best
+
+
+def newest(output_dir: Path, launched: float = 0) -> Report | None:
+    """Return the report of the latest failure. One from after the time `launched` is preferred to any before it."""
+    since_the_launch = itertools.takewhile(lambda each: each['time'] >= launched, newest_first(output_dir))
+    return most_telling(since_the_launch) or most_telling(newest_first(output_dir))
 
 
 def render(report: Report, *, brief: bool = False) -> str:

@@ -63,6 +63,8 @@ def _as_a_hang(statuses: list[RankStatus]) -> list[RankStatus]:
 
 def _doing(status: RankStatus, several: bool = False) -> str:
     verb = 'are' if several else 'is'
+    if status.launcher_signal:
+        return f'ended after the launcher got {status.launcher_signal}'
     if status.state in (RAISED, DEAD):
         return 'failed after it' if status.followed else 'failed'
     if status.state == FINISHED:
@@ -112,15 +114,36 @@ def _groups(statuses: list[RankStatus]) -> list[Json]:
     return [{'ranks': spans(ranks), 'doing': key[0], 'when': key[1], 'stack': key[2]} for key, ranks in fewest_first]
 
 
+def _own_faults_first(status: RankStatus) -> tuple[bool, float]:
+    return status.followed or bool(status.launcher_signal), status.time
+
+
+def _ended_by_a_launcher(failed: list[RankStatus]) -> RankStatus | None:
+    """Return a rank that its launcher has ended, unless another rank had a fault of its own."""
+    if any(not status.followed and not status.launcher_signal for status in failed):
+        return None
+    return next((status for status in failed if status.launcher_signal), None)
+
+
+def _what_the_launcher_got(status: RankStatus) -> str:
+    event = 'was killed' if status.launcher_signal == 'SIGKILL' else f'got {status.launcher_signal}'
+    return f'The launcher on {status.node} {event} {when(status)}, which ended the job. No rank had failed.'
+
+
 def judge(kind: str, seconds: float, statuses: list[RankStatus], silent: list[int]) -> Json:
     """`seconds` is how long the job has stood still, or had to stop. `silent` ranks gave no status."""
     statuses = [replace(status, followed=follows(status, cut_off=bool(silent))) for status in statuses]
-    failed = sorted((a for a in statuses if a.state in (RAISED, DEAD)), key=lambda a: (a.followed, a.time))
-    if failed and failed[0].followed and not silent and (before_the_timeout := _as_a_hang(statuses)):
+    failed = sorted((a for a in statuses if a.state in (RAISED, DEAD)), key=_own_faults_first)
+    ended = _ended_by_a_launcher(failed)
+    all_followed = failed and failed[0].followed and not ended
+    if all_followed and not silent and (before_the_timeout := _as_a_hang(statuses)):
         kind, statuses, failed = HANG, before_the_timeout, []
     cause: RankStatus | None
     gone = f'No answer from {"rank" if len(silent) == 1 else "ranks"} {spans(silent)}: their node is down or cut off.'
-    if failed and not (failed[0].followed and silent):
+    if ended:
+        kind, cause = FAILURE, None
+        verdict, exit_code = _what_the_launcher_got(ended), ended.exit_code
+    elif failed and not (failed[0].followed and silent):
         kind, cause = FAILURE, failed[0]
         verdict, exit_code = f'{_name(cause)} failed first, {when(cause)}: it {_how_it_failed(cause)}', cause.exit_code
     elif silent and (kind != STALL or any(status.phase not in START_UP for status in statuses)):
