@@ -25,7 +25,7 @@ def test_every_second_goes_to_one_part(tmp_path, capsys):
     assert found['time'] == pytest.approx({**expected, 'between_starts': 500}, abs=0.01)
     assert (found['restarts'], [each['step'] for each in found['spikes']]) == ([500], [333])
     assert [each['rank'] for each in found['slow_ranks']] == [1]
-    assert [round(each['saves_seconds']) for each in found['changes']] == [500, 438, 400]
+    assert [round(each['saves_seconds']) for each in found['changes']] == [500, 438, 360]
 
 
 def test_a_large_run_gives_a_small_page_that_keeps_its_spike(tmp_path, capsys):

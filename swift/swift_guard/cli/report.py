@@ -14,12 +14,12 @@ _BAR_WIDTH, _MAX_LISTED = 40, 3
 def _show(found: Json) -> None:
     from swift_guard.reporting import wording
 
-    print(printable(f'{wording.headline(found)}\n{wording.figures(found)}\n'))
+    print(printable(f'{wording.headline(found)}\n{wording.origin(found)}\n{wording.figures(found)}\n'))
     for name, time, share in wording.shares(found):
         print(f'  {name:18}{time:>12} {share:4.0%}  {"#" * round(share * _BAR_WIDTH)}'.rstrip())
     print()
     notes = {
-        'note': [] if found['time_is_complete'] else [wording.INCOMPLETE],
+        'note': wording.notes(found),
         'failed': [found['verdict']] if found['verdict'] else [],
         'slow': [each['message'] for each in found['slow_ranks']],
         'skipped': wording.skipped(found),

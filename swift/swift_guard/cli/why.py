@@ -7,13 +7,15 @@ from pathlib import Path
 from swift_guard.checkpoint import completion
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import printable
+from swift_guard.reporting import jobs
 from swift_guard.supervise import report
 
 
 def run(as_json: bool, output_dir: Path, full: bool = False) -> int:
     if not output_dir.is_dir():
         raise SwiftGuardError(f"{output_dir} is not a folder. Give the job's --output_dir.")
-    found = report.newest(output_dir)
+    launched = jobs.last_launch(output_dir) or 0
+    found = report.newest(output_dir, launched)
     if found is None:
         raise SwiftGuardError(
             f'No failure is on record in {output_dir}. If the job did fail, it was killed as a whole, its disk was '
@@ -29,4 +31,6 @@ def run(as_json: bool, output_dir: Path, full: bool = False) -> int:
     markers = output_dir.glob(f'**/checkpoint-*/{completion.FILE_NAME}')
     if any(path.stat().st_mtime > found['time'] for path in markers):
         print('The run went on to save a checkpoint after this.')
+    elif launched > found['time']:
+        print('There has been another launch since, and no failure is on record for it.')
     return 0

@@ -18,7 +18,9 @@ _LEAST_FACTOR = {'loss': 1.25, 'grad_norm': 3}
 def kept_lines(job: list[Start]) -> dict[int, Json]:
     """By step, with its evaluation. Where a step was trained again, its last time counts."""
     kept: dict[int, Json] = {}
-    folders: dict[Path, None] = dict.fromkeys(start.folder for start in job)
+    # Until a launch has finished a step, the lines in its folder are an earlier job's.
+    trained_in = [start.folder for start in job if start.last_step > (start.first_step or 0) or not start.began]
+    folders: dict[Path, None] = dict.fromkeys(trained_in)
     for step, _, line in itertools.chain.from_iterable(map(records.logged, folders)):
         trained = 'grad_norm' in line or 'loss' in line
         while trained and kept and next(reversed(kept)) >= step:
@@ -28,7 +30,8 @@ def kept_lines(job: list[Start]) -> dict[int, Json]:
             seconds = records.elapsed(line, step, 0) - records.elapsed(before[1], before[0], 0)
             line['steps_per_second'] = (step - before[0]) / seconds if seconds > 0 and kept else None
         kept[step] = {**line, **kept.get(step, {})}
-    return kept
+    resumed_at = job[0].first_step if job[0].began else None
+    return {step: line for step, line in kept.items() if not resumed_at or step > resumed_at}
 
 
 def _thinned(steps: Array, values: Array) -> list[list[float]]:

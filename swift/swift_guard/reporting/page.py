@@ -45,7 +45,7 @@ def _time(found: Json) -> str:
         f'<span class="key"><i style="background:{_COLORS[name]}"></i>{name} {time} ({share:.0%})</span>'
         for name, time, share in shares
     )
-    note = _each('p', [] if found['time_is_complete'] else [wording.INCOMPLETE], ' class="note"')
+    note = _each('p', wording.notes(found), ' class="note"')
     return f'<h2>Where the time went</h2><div class="bar">{bar}</div>{"".join(keys)}{note}'
 
 
@@ -77,7 +77,7 @@ def render(found: Json) -> str:
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
         f'<title>swift-guard report</title><style>{_STYLE}</style>',
         _each('h1', [wording.headline(found)]),
-        _each('p', [found['folder']], ' class="folder"'),
+        _each('p', [wording.origin(found)], ' class="folder"'),
         _each('p', filter(None, [found['verdict']]), ' class="bad"'),
         _each('p', [wording.figures(found)]),
         _time(found),

@@ -15,8 +15,12 @@ LOG = 'logging.jsonl'
 _UNITS = {'d': 86400, 'h': 3600, 'm': 60, 's': 1}
 
 
+def _is_newer(content: Json) -> bool:
+    return (number(content.get('format_version')) or 0) > FORMAT_VERSION
+
+
 def require_known(content: Json, path: Path) -> None:
-    if (number(content.get('format_version')) or 0) > FORMAT_VERSION:
+    if _is_newer(content):
         raise SwiftGuardError(f'{path} was written by a newer swift-guard. Upgrade it.')
 
 
@@ -25,15 +29,26 @@ def lines(path: Path) -> Iterator[Json]:
         return
     if path.stat().st_size > MAX_FILE_BYTES:
         raise SwiftGuardError(f'{path} has over {MAX_FILE_BYTES >> 30} GiB. Report on a copy that has only its end.')
+    known = 0
+    newer = []
     with path.open('rb') as file:
         while line := file.readline(MAX_LINE_BYTES):
             try:
                 content = json.loads(line)
             except (ValueError, RecursionError):
                 continue
-            if isinstance(content, dict):
-                require_known(content, path)
+            if not isinstance(content, dict):
+                continue
+            if not _is_newer(content):
+                known += 1
                 yield content
+                continue
+            # One such line among known ones has a damaged version number. A newer release writes several.
+            newer.append(content)
+            if len(newer) > 1:
+                require_known(content, path)
+    if newer and not known:
+        require_known(newer[0], path)
 
 
 def number(value: Any) -> float | None:

@@ -1,12 +1,12 @@
 """A job's starts, and what each spent its time on."""
 
-import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from swift_guard import timeline
 from swift_guard.reporting import records
+from swift_guard.reporting.command import Command
 from swift_guard.reporting.records import number
 from swift_guard.upstream import Json
 
@@ -28,6 +28,7 @@ class Start:
     saves: list[int] = field(default_factory=list)
     slow: list[Json] = field(default_factory=list)
     facts: Json = field(default_factory=dict)
+    command: Command = field(default_factory=lambda: Command({}, {}))  # known only for a folder's last launch
 
     def spend(self, time: float, part: str) -> None:
         self.spent.append((self.last_step, part, max(0, time - self.ended)))
@@ -103,24 +104,10 @@ def _from_the_log(folder: Path, before: int | None) -> list[Start]:
     return starts
 
 
-def _of_a_folder(folder: Path) -> list[Start]:
-    """Starts under stock, or under a release without a timeline, come first."""
+def of_a_folder(folder: Path) -> list[Start]:
+    """Return the folder's launches, oldest first. Any that only upstream's log tells of come first."""
     ours = _from_the_timeline(folder)
     resumed = next((start.first_step for start in ours if start.first_step is not None), None)
-    return [*(_from_the_log(folder, resumed) if not ours or resumed else []), *ours]
-
-
-def of_the_newest_job(output_dir: Path) -> list[Start]:
-    """A start from step 0 is another job's, unless one in the same folder had ended early."""
-    versions = [path for path in output_dir.glob('v[0-9]*-*') if path.name[1:].partition('-')[0].isdecimal()]
-    starts = _of_a_folder(output_dir)
-    for folder in sorted(versions, key=lambda path: -int(path.name[1:].partition('-')[0])) if not starts else ():
-        if next((start.first_step for start in starts if start.first_step is not None), None) == 0:
-            break
-        starts = [*_of_a_folder(folder), *starts]
-    fresh = (
-        index
-        for index, (before, start) in enumerate(itertools.pairwise(starts), 1)
-        if start.first_step == 0 and before.outcome == 'finished'
-    )
-    return starts[max(fresh, default=0) :]
+    if ours and not resumed:
+        return ours
+    return [*_from_the_log(folder, resumed), *ours]

@@ -12,7 +12,7 @@ from swift_guard.checkpoint import completion, owner
 from swift_guard.data import findings
 from swift_guard.errors import SwiftGuardError
 from swift_guard.files import read_json
-from swift_guard.reporting import advice, curves, records, starts
+from swift_guard.reporting import advice, curves, jobs, records, starts
 from swift_guard.reporting.records import number
 from swift_guard.reporting.starts import Start
 from swift_guard.supervise import report, skipped_steps
@@ -34,17 +34,23 @@ def _failures(output_dir: Path) -> list[Json]:
 
 
 def _settle(job: list[Start], failures: list[Json]) -> str | None:
-    """A start that was killed or hung lasted until its verdict. Returns the last start's."""
-    verdict = None
+    """Extend each launch that was killed or hung until its diagnosis, and return the last launch's diagnosis."""
+    diagnosis = None
     for start, following in itertools.zip_longest(job, job[1:]):
         limit = (following and following.began) or float('inf')
-        logged = start.folder / records.LOG
-        since = start.began or (logged.stat().st_mtime - report.SAME_FAILURE_SECONDS if not following else limit)
-        own = [each for each in failures if since <= each['time'] <= limit and start.outcome != 'finished']
-        verdict = next((each['verdict'] for each in own if each['conclusive']), own[0]['verdict'] if own else None)
-        if own:
+        if start.began:
+            since = start.began
+        elif following:
+            since = limit
+        else:
+            since = (start.folder / records.LOG).stat().st_mtime - report.SAME_FAILURE_SECONDS
+        own = [each for each in failures if jobs.folder_of(each) == start.folder and since <= each['time'] <= limit]
+        chosen = report.most_telling(reversed(own))
+        diagnosis = None
+        if chosen and start.outcome != 'finished':
+            diagnosis = chosen['verdict']
             start.fail_at(own[-1]['time'] if start.began else start.ended)
-    return verdict
+    return diagnosis
 
 
 def _status(last: Start) -> str:
@@ -57,10 +63,21 @@ def _status(last: Start) -> str:
     return 'running' if fresh else 'ended without a word'
 
 
+def _predates(path: Path, began: float | None) -> bool:
+    """Say whether the file was last written before this time, and so by an earlier job in the same folder."""
+    with contextlib.suppress(OSError):
+        return began is not None and path.stat().st_mtime < began
+    return False
+
+
 def _saves(job: list[Start]) -> list[int]:
-    folders = (path for folder in {start.folder for start in job} for path in folder.glob('checkpoint-*'))
-    whole = (completion.step_of(path) for path in folders if not completion.is_debris(path))
-    return sorted({*(step for start in job for step in start.saves), *filter(None, whole)})
+    steps = {step for start in job for step in start.saves}
+    for folder in {start.folder for start in job if start.first_step is not None}:
+        for path in folder.glob('checkpoint-*'):
+            step = completion.step_of(path)
+            if step and not _predates(path, job[0].began) and not completion.is_debris(path):
+                steps.add(step)
+    return sorted(steps)
 
 
 def _time(job: list[Start], status: str, saves: list[int]) -> dict[str, float]:
@@ -75,8 +92,17 @@ def _time(job: list[Start], status: str, saves: list[int]) -> dict[str, float]:
     return {part: round(totals[part], 3) for part in starts.PARTS}
 
 
-def _ranks(folder: Path) -> tuple[list[Json], float]:
-    found = read_json(path := folder / timeline.RANKS_FILE_NAME) or {}
+def _repeated_work(job: list[Start], parts: dict[str, float]) -> float:
+    """Return the seconds of lost work that more frequent saves could have kept. A hang is not among them."""
+    until_the_end = sum(seconds for start in job for _, part, seconds in start.spent if part == starts.LOST)
+    return parts[starts.LOST] - until_the_end
+
+
+def _ranks(folder: Path, since: float | None) -> tuple[list[Json], float]:
+    path = folder / timeline.RANKS_FILE_NAME
+    if _predates(path, since):
+        return [], 0
+    found = read_json(path) or {}
     records.require_known(found, path)
     if not all(isinstance(found.get(name), list) for name in _COLUMNS):
         return [], 0
@@ -113,7 +139,9 @@ def _slow_ranks(job: list[Start]) -> list[Json]:
     ]
 
 
-def _dropped(folder: Path) -> Json:
+def _dropped(folder: Path, since: float | None) -> Json:
+    if _predates(folder / findings.FILE_NAME, since):
+        return {'rows': 0, 'groups': []}
     counts: Counter[tuple[str, str]] = Counter()
     first: dict[tuple[str, str], list[object]] = {}
     for row in records.lines(folder / findings.FILE_NAME):
@@ -125,9 +153,11 @@ def _dropped(folder: Path) -> Json:
     return {'rows': counts.total(), 'groups': groups}
 
 
-def _skipped(job: list[Start]) -> list[Json]:
-    folders, found = dict.fromkeys(start.folder for start in job), {}
-    for line in (line for folder in folders for line in records.lines(folder / skipped_steps.FILE_NAME)):
+def _skipped(job: list[Start], since: float | None) -> list[Json]:
+    paths = dict.fromkeys(start.folder / skipped_steps.FILE_NAME for start in job)
+    own_paths = [path for path in paths if not _predates(path, since)]
+    found = {}
+    for line in itertools.chain.from_iterable(map(records.lines, own_paths)):
         if (step := number(line.get('step'))) and isinstance(line.get('rows'), list):
             suspects = [row for row in line['rows'] if isinstance(row, dict) and row.get('suspect')][:8]
             places = [{'file': str(row.get('file'))[:1000], 'line': number(row.get('line'))} for row in suspects]
@@ -138,20 +168,32 @@ def _skipped(job: list[Start]) -> list[Json]:
 def make(output_dir: Path) -> Json:
     if not output_dir.is_dir():
         raise SwiftGuardError(f"{output_dir} is not a folder. Give the job's --output_dir.")
-    if not (job := starts.of_the_newest_job(output_dir)):
+    failures = _failures(output_dir)
+    launches = jobs.all_launches(output_dir, failures)
+    job = jobs.newest(launches)
+    if not job:
         raise SwiftGuardError(
             f"{output_dir} holds no log of a training. Give the job's --output_dir, as the last node sees it. "
             'If the job failed before it began to train, `swift-guard why` says why.'
         )
-    verdict, last, saves = _settle(job, _failures(output_dir)), job[-1], _saves(job)
+    verdict = _settle(job, failures)
+    last = job[-1]
+    saves = _saves(job)
+    # File times are trusted only where they must be: if an earlier job has used the same folder.
+    first_in_the_folder = next(launch for launch in launches if launch.folder == job[0].folder)
+    since = None if first_in_the_folder is job[0] else job[0].began
+    later_folder = jobs.later_folder_without_a_log(output_dir, launches)
     trained = next((start for start in reversed(job) if start.first_step is not None), last)
     status, logs = _status(last), curves.kept_lines(job)
-    parts, (ranks, lost_to_lengths) = _time(job, status, saves), _ranks(trained.folder)
+    parts = _time(job, status, saves)
+    ranks, lost_to_lengths = _ranks(trained.folder, since)
     means = {
         name: [value for line in logs.values() if (value := number(line.get(name))) is not None] for name in _MEANS
     }
     found = {
         'folder': str(last.folder),
+        'launched': job[0].began,
+        'later_folder': str(later_folder) if later_folder else None,
         'status': status,
         'verdict': verdict,
         'step': trained.last_step,
@@ -167,8 +209,9 @@ def make(output_dir: Path) -> Json:
         **curves.of(logs),
         'ranks': ranks,
         'slow_ranks': _slow_ranks(job),
-        'dropped_rows': _dropped(trained.folder),
-        'skipped_steps': _skipped(job),
+        'dropped_rows': _dropped(trained.folder, since),
+        'skipped_steps': _skipped(job, since),
     }
-    preparing = min(parts[starts.DATA], sum(start.preparing for start in job))
-    return {**found, 'changes': advice.best(found, trained.facts, preparing, lost_to_lengths)}
+    repeated_work = _repeated_work(job, parts)
+    changes = advice.best(found, job, trained.facts, repeated_work=repeated_work, lost_to_lengths=lost_to_lengths)
+    return {**found, 'changes': changes}

@@ -1,5 +1,9 @@
 """What the terminal and the page say alike."""
 
+import contextlib
+import time
+from pathlib import Path
+
 from swift_guard.log import duration
 from swift_guard.upstream import Json
 
@@ -21,6 +25,25 @@ def headline(found: Json) -> str:
     left = f' About {duration(found["eta_seconds"])} to go.' if found['eta_seconds'] else ''
     where = f'{found["status"].capitalize()} at step {found["step"]:,}{planned}'
     return f'{where}, after {duration(found["wall_seconds"])}{starts}.{left}'
+
+
+def origin(found: Json) -> str:
+    """Say which job the report is about."""
+    if found['launched']:
+        with contextlib.suppress(OverflowError, OSError, ValueError):  # a damaged timeline can hold any number
+            return f'Launched on {time.ctime(found["launched"])}, in {found["folder"]}'
+    return f'In {found["folder"]}'
+
+
+def notes(found: Json) -> list[str]:
+    """List what the report leaves out."""
+    lines = [] if found['time_is_complete'] else [INCOMPLETE]
+    if found['later_folder']:
+        lines.append(
+            f'{Path(found["later_folder"]).name} holds no log of a training, and is not in this report. '
+            'Its job is still starting, or it ended during start-up: see its console output.'
+        )
+    return lines
 
 
 def figures(found: Json) -> str:

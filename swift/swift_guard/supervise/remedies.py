@@ -56,8 +56,8 @@ REMEDIES = {
     ),
     'The launcher on node N was killed, or got a signal': (
         r'The launcher on .* which ended the job',
-        "A user, the scheduler or the kernel ended the `megatron` command. If that was not intended, see the scheduler's "
-        'log and `dmesg` on that node. To save a checkpoint first, stop a job with SIGTERM while it trains.',
+        'A user, the scheduler or the kernel ended the `megatron` command. If that was not intended, see the '
+        "scheduler's log and `dmesg` on that node. To save a checkpoint first, send SIGTERM while the job trains.",
     ),
     'killed by SIGKILL': (
         r'killed by SIGKILL',

@@ -1,0 +1,242 @@
+"""Which launches the report counts as one job, and what it advises."""
+
+import json
+import signal
+
+import pytest
+
+from swift_guard.cli.main import main
+from swift_guard.reporting import summary
+from swift_guard.supervise import report, shared_state, verdict
+from swift_guard.supervise.inspector import DEAD, RAISED, RankStatus
+from tests.harness import simulated_run
+from tests.harness.nodes import launch, processes_with
+from tests.harness.training import train
+from tests.harness.waiting import wait_until
+
+WEEK = 7 * 86400
+V0, V1 = 'v0-20260101-000000', 'v1-20260108-000000'
+TIMELINE = 'swift_guard_timeline.jsonl'
+
+
+def add_launch(folder, began, steps=None, outcome='failed', planned=100, **flags):
+    """Record a launch that trains the given steps, 10 s each, and saves every fifth. Without steps it dies early."""
+    folder.mkdir(parents=True, exist_ok=True)
+    events = [{'event': 'start', 'time': began + 10, 'launched': began}]
+    if steps is not None:
+        events.append({'event': 'ready', 'time': began + 20, 'step': steps.start - 1, 'last_step': planned})
+    for step in steps or ():
+        events.append({'event': 'step', 'time': events[-1]['time'] + 10, 'step': step})
+        with (folder / 'logging.jsonl').open('a') as log:
+            print(json.dumps({'loss': 1.0, 'grad_norm': 1.0, 'iteration': f'{step}/{planned}'}), file=log)
+        if step % 5 == 0:
+            events.append({'event': 'save', 'time': events[-1]['time'] + 4, 'seconds': 4, 'step': step})
+    events.append({'event': 'end', 'time': events[-1]['time'] + 1, 'outcome': outcome})
+    with (folder / TIMELINE).open('a') as file:
+        file.writelines(f'{json.dumps(event)}\n' for event in events)
+    (folder / 'args.json').write_text(json.dumps({'finetune': True, 'output_dir': str(folder), **flags}, default=str))
+
+
+def resuming(checkpoint):
+    return {'finetune': False, 'mcore_model': checkpoint}
+
+
+def add_failure(folder, when, rank=0, **fields):
+    status = RankStatus(rank, 'node 0 (h)', **{'state': RAISED, 'error': 'ValueError: x', **fields})
+    found = report.stamped(verdict.judge(verdict.FAILURE, 0, [status], []), rank, conclusive=True)
+    report.save({**found, 'time': when, 'name': f'{when:.0f}-failure-{rank}.json'}, folder)
+
+
+def test_a_real_job_that_dies_in_start_up_gets_nothing_of_the_finished_one(sft, tmp_path):
+    flags = {**sft, 'save_safetensors': False, 'train_iters': 2}
+    train(flags, tmp_path).job.succeeded()
+    assert summary.make(tmp_path)['saves'] == [2]
+    assert train({**flags, 'dataset': tmp_path / 'missing.jsonl'}, tmp_path).job.exit_codes == [1]
+    found = summary.make(tmp_path)
+    assert found['status'] == 'failed'
+    assert found['starts'] == 1
+    assert found['step'] == 0
+    assert found['saves'] == []
+    assert found['series']['loss'] == []
+    assert found['ranks'] == []
+
+
+@pytest.mark.parametrize('outcome', ['finished', 'failed'])
+@pytest.mark.parametrize('folder', [V0, V1])
+@pytest.mark.parametrize('steps', [None, range(1, 4)], ids=['dies-in-start-up', 'trains'])
+def test_last_weeks_job_is_another_job(tmp_path, outcome, folder, steps):
+    add_launch(tmp_path / V0, 1e9, range(1, 9), outcome)
+    add_launch(tmp_path / folder, 1e9 + WEEK, steps)
+    found = summary.make(tmp_path)
+    assert found['starts'] == 1
+    assert found['wall_seconds'] < 100
+    assert len(found['series']['loss']) == len(steps or ())
+
+
+@pytest.mark.parametrize('folder', [V0, V1])
+@pytest.mark.parametrize('steps', [None, range(6, 9)], ids=['dies-in-start-up', 'trains'])
+def test_a_resume_a_week_later_is_the_same_job(tmp_path, folder, steps):
+    add_launch(tmp_path / V0, 1e9, range(1, 9))
+    add_launch(tmp_path / folder, 1e9 + WEEK, steps, **resuming(tmp_path / V0 / 'checkpoint-5'))
+    found = summary.make(tmp_path)
+    assert found['starts'] == 2
+    assert len(found['series']['loss']) == 8
+
+
+@pytest.mark.parametrize('planned, launches', [(100, 2), (50, 1)], ids=['same-length', 'other-length'])
+def test_a_prompt_launch_from_step_0_is_another_try_unless_it_differs(tmp_path, planned, launches):
+    add_launch(tmp_path, 1e9, range(1, 3))
+    add_launch(tmp_path, 1e9 + 600, range(1, 3), planned=planned)
+    assert summary.make(tmp_path)['starts'] == launches
+
+
+def test_a_resume_of_a_checkpoint_from_elsewhere_is_another_job(tmp_path):
+    add_launch(tmp_path / V0, 1e9, range(1, 9), 'finished')
+    add_launch(tmp_path / V1, 1e9 + WEEK, range(6, 9), **resuming('/elsewhere/checkpoint-5'))
+    assert summary.make(tmp_path)['starts'] == 1
+
+
+def test_a_job_that_ran_between_a_launch_and_its_resume_is_left_out(tmp_path):
+    add_launch(tmp_path / V0, 1e9, range(1, 9))
+    add_launch(tmp_path / V1, 1e9 + 1000, range(1, 4))
+    add_launch(tmp_path / V0, 1e9 + 2000, range(6, 12), **resuming(tmp_path / V0 / 'checkpoint-5'))
+    found = summary.make(tmp_path)
+    assert found['restarts'] == [5]
+    assert found['step'] == 11
+
+
+@pytest.mark.parametrize('folder', [V0, V1])
+def test_a_launch_that_left_only_a_failure_report_is_reported(tmp_path, folder):
+    add_launch(tmp_path / V0, 1e9, range(1, 9))
+    add_failure(tmp_path / folder, 1e9 + WEEK, phase=shared_state.PREPARING)
+    found = summary.make(tmp_path)
+    assert 'while preparing data' in found['verdict']
+    assert found['step'] == 0
+    assert found['time']['lost_work'] == 0
+
+
+def test_a_later_folder_without_a_log_is_named(tmp_path, capsys):
+    add_launch(tmp_path / V0, 1e9, range(1, 9), 'finished')
+    assert summary.make(tmp_path)['later_folder'] is None
+    (tmp_path / V1).mkdir()
+    assert main(['report', str(tmp_path)]) == 0
+    assert f'{V1} holds no log of a training' in capsys.readouterr().out
+
+
+def test_one_damaged_version_number_does_not_stop_the_report(tmp_path):
+    path = simulated_run.write(tmp_path / 'run', 100, 2) / TIMELINE
+    earlier, _, later = path.read_text().partition('"format_version": 1, "event": "step"')
+    path.write_text(f'{earlier}"format_version": 3, "event": "step"{later}')
+    assert summary.make(path.parent)['status'] == 'finished'
+
+
+def advice(folder):
+    return ' '.join(change['change'] for change in summary.make(folder)['changes'])
+
+
+@pytest.mark.parametrize(
+    'flags, advised',
+    [
+        ({}, True),
+        ({'save_safetensors': True}, True),
+        ({'async_save': True}, False),
+        ({'save_total_limit': 2}, False),
+        ({'use_megatron_fsdp': True}, False),
+        ({'save_safetensors': True, 'no_save_optim': True}, False),
+    ],
+    ids=str,
+)
+def test_saving_in_the_background_is_advised_only_where_it_would_help(tmp_path, flags, advised):
+    add_launch(tmp_path, 1e9, range(1, 21), 'finished', **{'async_save': False, **flags})
+    assert ('--async_save' in advice(tmp_path)) == advised
+
+
+@pytest.mark.parametrize(
+    'last_step, outcome, advised',
+    [(5, 'finished', []), (14, 'failed', ['lower']), (101, 'failed', ['raise'])],
+    ids=['one-save', 'much-lost', 'little-lost'],
+)
+def test_the_save_interval_is_advised_in_one_direction(tmp_path, last_step, outcome, advised):
+    add_launch(tmp_path, 1e9, range(1, last_step + 1), outcome)
+    assert [verb for verb in ('lower', 'raise') if f'{verb} --save_steps' in advice(tmp_path)] == advised
+
+
+@pytest.mark.parametrize(
+    'settings, flags, name, advised',
+    [
+        ({}, {}, 'SWIFT_GUARD_RESUME', True),
+        ({'SWIFT_GUARD_RESUME': 'auto'}, {}, 'SWIFT_GUARD_RESUME', False),
+        ({}, {}, 'SWIFT_GUARD_BALANCE', True),
+        ({'SWIFT_GUARD_BALANCE': True}, {}, 'SWIFT_GUARD_BALANCE', False),
+        ({}, {'packing': True}, 'SWIFT_GUARD_BALANCE', False),
+        ({}, {'rlhf_type': 'kto'}, 'SWIFT_GUARD_BALANCE', False),
+    ],
+    ids=str,
+)
+def test_a_setting_is_advised_only_if_it_is_off_and_would_apply(tmp_path, settings, flags, name, advised):
+    folder = simulated_run.write(tmp_path / 'run', 1000, 2)
+    log = folder / 'logging.jsonl'
+    log.write_text(log.read_text().replace('"padding_share": 0.0', '"padding_share": 0.5'))
+    (folder / 'swift_guard.json').write_text(json.dumps({'settings': settings}))
+    (folder / 'args.json').write_text(json.dumps(flags))
+    assert (name in advice(folder)) == advised
+
+
+def diagnoses(folder, capsys):
+    """Return what `why` and `report` each say went wrong."""
+    found = []
+    for command in ('why', 'report'):
+        assert main([command, '--json', str(folder)]) == 0
+        found.append(json.loads(capsys.readouterr().out)['verdict'])
+    return found
+
+
+def test_why_and_report_choose_the_same_of_several_reports(tmp_path, capsys):
+    add_launch(tmp_path, 1e9, range(1, 3))
+    for rank in (0, 1):
+        add_failure(tmp_path, 1e9 + 41 + rank, rank, state=DEAD, signal='SIGSEGV', phase=shared_state.TRAINING)
+    of_why, of_report = diagnoses(tmp_path, capsys)
+    assert of_why == of_report
+
+
+def test_why_says_that_a_failure_is_from_before_the_last_launch(tmp_path, capsys):
+    add_launch(tmp_path, 1e9, range(1, 3))
+    add_failure(tmp_path, 1e9 + 41, phase=shared_state.TRAINING)
+    assert main(['why', str(tmp_path)]) == 0
+    assert 'another launch since' not in capsys.readouterr().out
+    add_launch(tmp_path, 1e9 + WEEK, range(1, 3))
+    assert main(['why', str(tmp_path)]) == 0
+    assert 'another launch since' in capsys.readouterr().out
+
+
+def test_no_rank_is_blamed_for_a_signal_to_its_launcher_unless_one_had_failed():
+    ended = RankStatus(0, 'node 0 (h)', DEAD, 'training', 3, time=1, signal='SIGKILL', launcher_signal='SIGKILL')
+    crashed = RankStatus(1, 'node 1 (h)', DEAD, 'training', 3, time=2, signal='SIGSEGV')
+    assert verdict.judge(verdict.FAILURE, 0, [ended], [])['cause'] is None
+    assert verdict.judge(verdict.FAILURE, 0, [ended, crashed], [])['cause']['rank'] == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    'number, node, layout, event',
+    [
+        (signal.SIGKILL, 0, {'ranks': 2}, 'was killed'),
+        (signal.SIGKILL, 1, {'nodes': 2}, 'was killed'),
+        (signal.SIGINT, 0, {'ranks': 2}, 'got SIGINT'),
+        (signal.SIGHUP, 0, {'ranks': 2}, 'got SIGHUP'),
+    ],
+    ids=['kill', 'kill-on-node-1', 'ctrl-c', 'hang-up'],
+)
+def test_both_name_the_launcher_that_got_a_signal(sft, tmp_path, capsys, number, node, layout, event):
+    (tmp_path / 'hold-3').touch()
+    out = tmp_path / 'out'
+    nodes = launch({**sft, 'output_dir': out}, {'HOLDS': tmp_path}, **layout)
+    try:
+        wait_until((tmp_path / 'held').exists, 300)
+        nodes.launchers[node].send_signal(number)
+    finally:
+        nodes.wait(120)
+    wait_until(lambda: not processes_with('JOB', out), 60)
+    for diagnosis in diagnoses(out, capsys):
+        assert diagnosis.startswith(f'The launcher on node {node} '), nodes.output[-5000:]
+        assert event in diagnosis
