@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 # The key under which a marker holds the checksum of its other keys. Later formats must keep it.
 OWN_CHECKSUM = 'marker_crc32'
 # Earlier releases wrote no such checksum. Their markers have only these keys, with values of these types.
-_KEYS_WITHOUT_CHECKSUM = {
+_KEYS_WITHOUT_CHECKSUM: dict[str, type | tuple[type, ...]] = {
     'format_version': int,
     'complete': bool,
     'sizes': dict,
