@@ -131,8 +131,8 @@ def changeable_page() -> str:
 
 
 def flags_page() -> str:
-    def listed(names: str) -> str:
-        return ', '.join(f'`--{name}`' for name in sorted(names.split()))
+    def listed(names: list[str]) -> str:
+        return ', '.join(f'`--{name}`' for name in sorted(names))
 
     def table(rules: list[effects.Rule]) -> list[str]:
         return ['| Flags | Why |', '|---|---|', *(f'| {listed(rule.flags)} | {rule.why} |' for rule in rules)]

@@ -1,19 +1,24 @@
 """Every flag is in the ledger, and does what the ledger says of it."""
 
 import dataclasses
+import importlib.util
 import json
+import re
 import sys
 from collections import Counter
 from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from swift_guard.flags import effects, ledger
 from swift_guard.launcher.usage import known_flags
-from tests.flags.changes import CHANGES
+from tests.flags.changes import CHANGES, IGNORED, LORA, WITH_THE_SETTING
 from tests.harness import datasets
 from tests.harness.methods import RERANKER_TOKENS, method_job
 from tests.harness.ranks import in_process
+from tests.harness.releases import needs_fault
 from tests.harness.supervised import say
 from tests.harness.training import RESUMABLE, train
 
@@ -23,8 +28,17 @@ CASES = [
     for first, values in groups
     for flag, value in values.items()
 ]
-TIMES = ('elapsed_time', 'remaining_time', 'memory(GiB)', 'train_speed(s/it)')
-ENV = {**RERANKER_TOKENS, 'SWIFT_GUARD_LORA_FLAGS': 'apply'}
+JOBS = [
+    pytest.param(job, first, id=f'{job}-{"-".join(first)}')
+    for job, first in {json.dumps([job, first]): (job, first) for job in CHANGES for first, _ in CHANGES[job]}.values()
+]
+# The logged values that are compared. A time differs between any two runs, so none may be listed here.
+COMPARED = [
+    *('iteration', 'loss', 'grad_norm', 'learning_rate', 'eval_loss'),
+    *('tokens', 'supervised_share', 'padding_share'),
+    *('load_balancing_loss', 'z_loss', 'mtp_1_loss', 'loss_None'),
+]
+APPLY_LORA_FLAGS = {'SWIFT_GUARD_LORA_FLAGS': 'apply'}
 
 
 def upstreams_flags():
@@ -36,13 +50,24 @@ def upstreams_flags():
 
 
 def test_each_flag_stands_once():
-    listed = Counter(name for names in ledger.KINDS.values() for name in names.split())
+    listed = Counter(name for names in ledger.KINDS.values() for name in names)
     assert listed == Counter(in_process(upstreams_flags))
-    assert {name for rule in (*effects.CONDITIONS, *effects.IGNORED_BY_ALL) for name in rule.flags.split()} <= set(
-        listed
-    )
+    assert {name for rule in (*effects.CONDITIONS, *effects.IGNORED_BY_ALL) for name in rule.flags} <= set(listed)
     assert set(listed) <= known_flags('rlhf')
-    assert sorted(case.id for case in CASES) == sorted(ledger.WORKS.split())
+    assert sorted(case.id for case in CASES) == sorted(ledger.WORKS)
+    assert sorted(WITH_THE_SETTING) == sorted(ledger.WORKS_WITH_A_SETTING)
+
+
+def compared_values(output_dir):
+    rows = [json.loads(line) for line in (output_dir / 'logging.jsonl').read_text().splitlines()]
+    # As text, because NaN differs from itself.
+    return [{key: repr(row[key]) for key in COMPARED if key in row} for row in rows if 'iteration' in row]
+
+
+def saved_files(output_dir):
+    """List the checkpoints, their files and the links to them."""
+    paths = [*output_dir.glob('checkpoint-*/**/*'), *output_dir.glob('*-checkpoint'), *output_dir.glob('last')]
+    return sorted(str(path.relative_to(output_dir)) for path in paths)
 
 
 @pytest.fixture(scope='module')
@@ -79,35 +104,78 @@ def outcome(sft, dpo, vision_sft, tiny, data, tmp_path_factory):
         return known[job]() if job in known else method_job(job, sft, tmp_path_factory.mktemp(job))
 
     @cache
-    def of(job, changes):
+    def of(job, changes, env, repeat):
         changes = json.loads(changes)
         changes = {key: made(v[1:-1]) if str(v)[:1] == '{' and v[1:-1].isalpha() else v for key, v in changes.items()}
-        ranks, out = changes.pop('ranks', 1), tmp_path_factory.mktemp('run')
-        run = train({**job_flags(job), **usual, **changes}, out, ranks=ranks, env=ENV)
-        if changes.get('strict'):
-            return 'longer than --max_length' in run.job.errors[0]
+        ranks = changes.pop('ranks', 1)
+        out = tmp_path_factory.mktemp('run')
+        run = train({**job_flags(job), **usual, **changes}, out, ranks=ranks, env=RERANKER_TOKENS | json.loads(env))
+        if changes.get('strict') and 'longer than --max_length' in str(run.job.errors[0]):
+            return {'refused': True}
         run.job.succeeded()
-        logged = [json.loads(line) for line in (out / 'logging.jsonl').read_text().splitlines()]
-        numbers = [
-            {key: value for key, value in row.items() if key not in TIMES} for row in logged if 'iteration' in row
-        ]
-        return numbers, sorted(str(path.relative_to(out)) for path in out.rglob('*') if 'runs' not in path.parts)
+        return {'logged': compared_values(out), 'saved': saved_files(out)}
 
-    return lambda job, changes: of(job, json.dumps(changes))
+    def outcome(job, changes, env=None, repeat=False):
+        """Return what the job logged and saved. With `repeat`, the result is from a second run."""
+        return of(job, json.dumps(changes), json.dumps(env or {}), repeat)
+
+    return outcome
+
+
+def assert_changes_the_run(outcome, job, first, flag, value, env=None):
+    assert outcome(job, {**first, flag: value}, env) != outcome(job, first, env), f'--{flag} has no effect'
+
+
+@pytest.mark.long
+@pytest.mark.parametrize('job, first', JOBS)
+def test_a_job_equals_itself(outcome, job, first):
+    assert outcome(job, first) == outcome(job, first, repeat=True)
+
+
+def test_a_flag_without_effect_fails_the_check_and_one_with_an_effect_passes(outcome):
+    assert_changes_the_run(outcome, 'sft', {}, 'lr', 1e-3)
+    with pytest.raises(AssertionError, match='--max_new_tokens has no effect'):
+        assert_changes_the_run(outcome, 'sft', {}, 'max_new_tokens', 3)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize('job, first, flag, value', CASES)
 def test_a_working_flag_changes_the_run(outcome, job, first, flag, value):
-    changed = outcome(job, {**first, flag: value})
-    assert changed and changed != outcome(job, first)
+    assert_changes_the_run(outcome, job, first, flag, value)
+
+
+@pytest.mark.long
+@needs_fault('lora-flags')
+@pytest.mark.parametrize('flag, value', WITH_THE_SETTING.items())
+def test_a_flag_that_needs_the_setting_works_only_with_it(outcome, flag, value):
+    assert_changes_the_run(outcome, 'sft', LORA, flag, value, APPLY_LORA_FLAGS)
+    assert outcome('sft', {**LORA, flag: value}) == outcome('sft', LORA)
 
 
 @pytest.mark.long
 def test_ignored_flags_change_nothing(outcome):
-    idle = {'attn_impl': 'eager', 'max_new_tokens': 3, 'init_strategy': 'zero', 'sequence_parallel_size': 2}
-    idle.update(sequence_packing_scheduler='dp_balanced', ref_model_sync_steps=1, lora_rank=2, temperature=5, beta=9)
+    assert sorted(IGNORED) == sorted(ledger.KINDS['Ignored'])
+    idle = {**IGNORED, 'ref_model_sync_steps': 1, 'lora_rank': 2, 'temperature': 5, 'beta': 9}
     assert outcome('sft', idle) == outcome('sft', {})
+
+
+def test_a_flag_that_is_said_to_be_never_read_is_not_read():
+    package = Path(importlib.util.find_spec('swift').origin).parent
+    source = ''.join(path.read_text() for path in (package / 'megatron').rglob('*.py'))
+    read = set(re.findall(r"(?:\b(?:self|args)\.|getattr\([\w.]+, ')(\w+)", source))
+    assert 'teacher_model_type' in read
+    assert read.isdisjoint(ledger.NEVER_READ)
+
+
+def test_a_flag_has_one_reason_to_be_ignored_by_every_method():
+    listed = Counter(name for rule in effects.IGNORED_BY_ALL for name in rule.flags)
+    assert [name for name, count in listed.items() if count > 1] == []
+
+
+@pytest.mark.parametrize('method, warned', [('gkd', False), (None, True)])
+def test_the_teachers_model_type_is_for_gkd(method, warned):
+    warnings = effects.warnings(['teacher_model_type'], SimpleNamespace(rlhf_type=method))
+    assert bool(list(warnings)) == warned
 
 
 def note_what_upstream_reads():
@@ -137,5 +205,5 @@ def test_what_is_passed_on_is_read_by_a_real_run(resumable, vision_sft, tmp_path
     runs = (train(job, tmp_path / str(index), note_what_upstream_reads) for index, job in enumerate(jobs))
     first, from_saved_flags, last = (run.job.succeeded().results[0] for run in runs)
     read = first | last
-    assert set(ledger.PASSED_ON.split()) - read - from_saved_flags == set()
-    assert read.intersection(ledger.FOR_GRPO_AND_GKD.split()) <= {'teacher_model', 'router_replay_mode'}
+    assert set(ledger.PASSED_ON) - read - from_saved_flags == set()
+    assert read.intersection(ledger.FOR_GRPO_AND_GKD) <= {'teacher_model', 'router_replay_mode'}
