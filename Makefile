@@ -47,7 +47,8 @@ test-stacks: install
 # The cases that `make test` samples: each loss type, resume, signal and broken kernel.
 test-variants: install
 	$(BIN)/python -m pytest -m long -n 2 tests/data/test_leader_faults.py --ignore tests/regression/pace/test_slow_ranks.py \
-		$(addprefix tests/,regression checkpoint contracts compatibility cli portable flags matrix/test_methods.py)
+		$(addprefix tests/,regression checkpoint contracts compatibility cli portable flags matrix/test_methods.py) \
+		tests/supervise/test_open_files.py
 
 # One at a time: each rank needs a core of its own.
 test-slow-ranks: install

@@ -47,6 +47,7 @@ def add_failure(folder, when, rank=0, **fields):
     report.save({**found, 'time': when, 'name': f'{when:.0f}-failure-{rank}.json'}, folder)
 
 
+@pytest.mark.long
 def test_a_real_job_that_dies_in_start_up_gets_nothing_of_the_finished_one(sft, tmp_path):
     flags = {**sft, 'save_safetensors': False, 'train_iters': 2}
     train(flags, tmp_path).job.succeeded()

@@ -65,6 +65,7 @@ def test_a_checkpoint_from_before_checksums_resumes(resumable, unbroken, stopped
     assert logged_steps(stopped)[-1]['loss'] == unbroken.losses[-1]
 
 
+@pytest.mark.long
 def test_a_resume_falls_back_from_a_flipped_bit_in_the_marker(resumable, unbroken, stopped):
     path = stopped / 'checkpoint-4' / completion.FILE_NAME
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
