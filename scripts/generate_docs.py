@@ -11,8 +11,8 @@ from scripts import members_read
 from swift_guard import settings
 from swift_guard.checkpoint import changeable
 from swift_guard.flags import effects, ledger
-from swift_guard.patches import AREAS, PATCHES
-from swift_guard.patching import Patch
+from swift_guard.patches import ALWAYS, AREAS, PATCHES
+from swift_guard.patching import Patch, events, order
 from swift_guard.patching.declarations import MEMBERS_FILE
 from swift_guard.patching.names import spelled_out
 from swift_guard.patching.profiles import GROUPS
@@ -32,7 +32,30 @@ def patches_page() -> str:
     for area, patches in AREAS.items():
         lines += ['', f'## {import_module(f"swift_guard.patches.{area}").__doc__}']
         lines += [line for patch in patches for line in entry(area, patch)]
-    return '\n'.join(lines)
+    return '\n'.join([*lines, '', *events_section()])
+
+
+def events_section() -> list[str]:
+    lines = [
+        '## Events',
+        '',
+        'Patches [listen to these events](architecture.md#events-observers-and-the-run-state). The listeners are given',
+        'outermost first. Those in italics only observe.',
+        '',
+        '| Event | Meaning | Listeners |',
+        '|---|---|---|',
+    ]
+    for event in events.ALL:
+        names = order.OF_EVENTS.get(event.name, ())
+        listening = [hooks for hooks in (*PATCHES, *ALWAYS) if event in hooks.events()]
+        listening.sort(key=lambda hooks: order.position(names, hooks.name))
+        cells = []
+        for hooks in listening:
+            listeners = [wrap.listener for wrap in hooks.wrapped if wrap.listener]
+            acts = any(each.moment.event is event and not each.only_observes for each in listeners)
+            cells.append(hooks.name if acts else f'*{hooks.name}*')
+        lines.append(f'| `{event.name}` | {event.meaning} | {", ".join(cells)} |')
+    return lines
 
 
 def entry(area: str, patch: Patch) -> list[str]:
@@ -41,6 +64,7 @@ def entry(area: str, patch: Patch) -> list[str]:
     links += f'[test](../tests/regression/{area}/test_{file}.py)'
     names = {
         'Changes': [*patch.targets(), *spelled_out(patch.swaps)],
+        'Listens to': [event.name for event in patch.events()],
         'Acts where this is as tested': spelled_out(patch.fault_in),
         'Acts where this is missing': spelled_out(patch.restores),
     }
@@ -49,9 +73,9 @@ def entry(area: str, patch: Patch) -> list[str]:
         f'Group: `{patch.group}`',
         f'Applies to: `{patch.versions}`',
         *([f'Turned on by: `{patch.setting[0].name}={patch.setting[1]}`'] if patch.setting else []),
-        *(f'Needs `{other.name}`: {reason}.' for other, reason in patch.requires.items()),
-        *(f'Some jobs need `{other.name}`: {reason}.' for other, reason in patch.some_jobs_require.items()),
-        *(f'Runs outside `{other}`: {reason}.' for other, reason in patch.outside.items()),
+        *(f'Needs `{other}`: {reason}.' for other, reason in patch.requires.items()),
+        *(f'Some jobs need `{other}`: {reason}.' for other, reason in patch.some_jobs_require.items()),
+        *(f'Does more with `{other}`: {reason}.' for other, reason in patch.helped_by.items()),
         f'Can retire when: {patch.retire_when}',
     ]
     for title, found in names.items():
@@ -78,6 +102,25 @@ def effects_page() -> str:
         for patch in by_group:
             if text := getattr(patch, field):
                 lines.append(f'| [`{patch.name}`](patches.md#{patch.name}) | {patch.group} | {text} |')
+    lines += [
+        '',
+        '## What a plugin sees',
+        '',
+        "These patches change what passes between upstream's functions. Where a patch steps aside for a plugin, the",
+        'job runs that part as unpatched ms-swift does. [Plugins](profiles.md#plugins) says how this is tested.',
+        '',
+        '| Patch | Function or object | What differs |',
+        '|---|---|---|',
+    ]
+    for patch in by_group:
+        link = f'[`{patch.name}`](patches.md#{patch.name})'
+        lines += [f'| {link} | `{name}` | {text} |' for name, text in patch.contract.items()]
+    unchanged = ', '.join(f'`{patch.name}`' for patch in by_group if not patch.contract)
+    lines += [
+        '',
+        'The other patches add no call and change no argument or return type that a plugin can see. They only',
+    ]
+    lines += [f'check, warn, or correct the values named above: {unchanged}.']
     return '\n'.join(lines)
 
 

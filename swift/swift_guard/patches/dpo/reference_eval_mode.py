@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from swift_guard import run_state
 from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import Model, Original, Trainer, torch
 
@@ -9,6 +10,7 @@ PATCH = Patch(
     fault='With LoRA the reference runs in training mode: its MTP loss is added to the logged one, and a reference '
     "adapter's output gets dropout.",
     retire_when='ms-swift runs a LoRA reference in evaluation mode, as it does a full one.',
+    contract={'null_ref_context': 'Inside it, the dropout and MTP modules of a LoRA model are in evaluation mode.'},
     changes_numbers='A LoRA reference runs without dropout, and without its MTP loss.',
     fault_in={'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer': 'null_ref_context'},
     swaps={'torch.nn.modules.module:Module': 'training?'},
@@ -20,9 +22,10 @@ PATCH = Patch(
 def in_evaluation_mode(original: Original[AbstractContextManager[list[Model]]], self: Trainer) -> Iterator[list[Model]]:
     with original(self) as models, ExitStack() as stack:
         if self.args.tuner_type != 'full':
-            if not hasattr(self, 'swift_guard_mode_dependent'):
-                self.swift_guard_mode_dependent = _mode_dependent(models)
-            for module in self.swift_guard_mode_dependent:
+            state = run_state.of(self)
+            if state.mode_dependent_modules is None:
+                state.mode_dependent_modules = _mode_dependent(models)
+            for module in state.mode_dependent_modules:
                 stack.enter_context(swapped(module, training=False))
         yield models
 

@@ -1,16 +1,21 @@
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
-from swift_guard import settings
+from swift_guard import run_state, settings
 from swift_guard.cluster import identity
 from swift_guard.log import warn_once
-from swift_guard.patching import Patch, swapped, user_code
+from swift_guard.patching import Patch, events, swapped, user_code
 from swift_guard.upstream import Arguments, Batch, Model, Original, T, Tensor
 
 PATCH = Patch(
     group='speed',
     fault='Logits are computed for every token, supervised or not, and all are held in fp32.',
     retire_when='Megatron fuses its output layer with its loss, on every device.',
+    contract={
+        'output_layer': 'It returns a placeholder, not logits. The patch steps aside if a plugin hooks or wraps the '
+        'layer.'
+    },
     changes_numbers='Rounding of the loss and its gradient.',
     setting=(settings.LEAN_HEAD, '1'),
     fault_in={'swift.megatron.trainers.utils': 'prepare_batch'},
@@ -24,12 +29,13 @@ PATCH = Patch(
         'mcore_bridge.utils': 'split_cp_inputs',
         'swift.megatron.utils': 'get_packed_seq_params',
     },
-    outside={
-        'mtp-context-parallel': 'it keeps the results of the loss that is put in here',
-        'balance': 'it weighs the results of the loss that is put in here',
-        'varlen-check': 'tokens are counted before it hands its boundaries to upstream',
-    },
 )
+
+
+@PATCH.acts(events.TRAIN.before)
+def import_the_loss(call: events.TrainerCall) -> None:
+    """Import it now, so that no step opens a file. It needs torch, so this file cannot import it at the top."""
+    import_module('swift_guard.lean_head.deferred_logits')
 
 
 @PATCH.wraps('swift.megatron.trainers.utils:prepare_batch')
@@ -43,7 +49,7 @@ def count_on_the_host(original: Original[Batch], args: Arguments, data: Batch, v
     supervised = Supervised.count(args, data)
     batch = original(args, data, vp_stage)
     if batch['labels'] is not None:
-        batch['labels'].swift_guard_supervised = supervised
+        run_state.note_on(batch['labels']).supervised = supervised
     return batch
 
 
@@ -66,7 +72,7 @@ def skip_the_logits(original: Original[T], self: Model, *args: object, **kwargs:
     from swift_guard.lean_head import deferred_logits
 
     labels = kwargs.get('labels')
-    supervised: Any = getattr(labels, 'swift_guard_supervised', None)
+    supervised: Any = run_state.notes_of(labels).supervised
     reason = deferred_logits.obstacle(self) or _reader_of_the_logits(self)
     if not reason and not supervised:
         reason = 'this trainer needs the logits themselves'

@@ -3,13 +3,14 @@ import functools
 import os
 from pathlib import Path
 
-from swift_guard.patching import MEGATRON_CORE, Patch
+from swift_guard.patching import MEGATRON_CORE, Patch, events
 from swift_guard.upstream import Optimizer, Original, T, torch
 
 PATCH = Patch(
     group='speed',
     fault='torchrun gives each rank one thread, so an offloaded Adam leaves most cores idle while the devices wait.',
     retire_when='Megatron runs its host optimizer on the cores that a rank has.',
+    contract={'HybridDeviceOptimizer.step': '`torch.get_num_threads()` is higher while it runs.'},
     versions=MEGATRON_CORE,
 )
 MAX_THREADS = 8  # Adam is bound by memory, and the data loaders need cores too
@@ -25,6 +26,12 @@ def _share_of_the_cores() -> int:
             quota, period = (int(word) for file in files for word in Path(file).read_text().split())
             cores += [quota // period] if quota > 0 else []
     return max(1, min(MAX_THREADS, min(cores) // int(os.environ.get('LOCAL_WORLD_SIZE', 1))))
+
+
+@PATCH.acts(events.TRAIN.before)
+def count_the_cores(call: events.TrainerCall) -> None:
+    """Read the quota now, so that no step opens a file."""
+    _share_of_the_cores()
 
 
 @PATCH.wraps('megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer.step')
