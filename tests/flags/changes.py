@@ -127,7 +127,6 @@ IGNORED = {
     'device_map': 'cpu',
     'max_memory': '{"cpu": "1GB"}',
     'init_strategy': 'zero',
-    'tuner_backend': 'unsloth',
     'use_swift_lora': True,
     'sequence_parallel_size': 2,
     'sequence_packing_scheduler': 'dp_balanced',

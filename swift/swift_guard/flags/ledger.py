@@ -63,7 +63,7 @@ NEEDS_HARDWARE = [
     'fp8_amax_history_len', 'fp8_amax_compute_algo', 'fp4_format', 'fp4_recipe', 'fp4_param_gather',
     'enable_npu_model_patch', 'bridge_backend', 'use_ray', 'ray_exp_name', 'device_groups', 'wandb_project',
     'wandb_exp_name', 'swanlab_project', 'swanlab_exp_name', 'engram_tokenizer_map', 'dsa_indexer_loss_coeff',
-    'dsa_indexer_use_sparse_loss', 'use_fused_mhc',
+    'dsa_indexer_use_sparse_loss', 'use_fused_mhc', 'tuner_backend',
 ]
 NEEDS_A_NEWER_MEGATRON = [
     'optimizer_cuda_graph', 'muon_coefficient_type', 'muon_scalar_optimizer', 'apply_dsa_kernel_fusion',
@@ -105,7 +105,7 @@ IGNORED = {
     "it is for transformers' models. See --moe_grouped_gemm": ['experts_impl'],
     'Megatron places the model by its parallel sizes': ['device_map', 'max_memory'],
     "it is for transformers' models. See --perform_initialization": ['init_strategy'],
-    'Megatron has LoRA layers of its own': ['tuner_backend', 'use_swift_lora'],
+    'Megatron has LoRA layers of its own': ['use_swift_lora'],
     'use --context_parallel_size, or --sequence_parallel true': ['sequence_parallel_size'],
     'Megatron has no decision task': [
         'decision_drop_instructions', 'decision_subsample_options', 'decision_state_as_text', 'decision_shuffle_fields',
@@ -118,7 +118,7 @@ KINDS = {
     'Works: a test changes it, and the run changes': WORKS,
     'Works only with `SWIFT_GUARD_LORA_FLAGS=apply`, unless PEFT is older than 0.19': WORKS_WITH_A_SETTING,
     'Passed on: a real run reads it, for Megatron or a library': PASSED_ON,
-    'Needs hardware, a service or a model that the tests lack': NEEDS_HARDWARE,
+    'Needs hardware, a library, a service or a model that the tests lack': NEEDS_HARDWARE,
     'Passed on to a megatron-core that has it, and otherwise ignored': NEEDS_A_NEWER_MEGATRON,
     'For GRPO and GKD only': FOR_GRPO_AND_GKD,
     'Declared for GRPO and GKD, but never read': NEVER_READ,
