@@ -114,7 +114,10 @@ def _usable(reference: Reference) -> Reference:
 
 def _restored(saved: Json, checkpoint: str) -> Reference:
     if saved.get('format_version') != FORMAT_VERSION:
-        raise SwiftGuardError(f'{checkpoint}/{FILE_NAME} is from a newer swift-guard. Upgrade it. Or: {_NAME_IT}')
+        raise SwiftGuardError(
+            f'{checkpoint}/{FILE_NAME} is damaged, or is from a newer swift-guard. Restore the file, or upgrade. '
+            f'Or: {_NAME_IT}'
+        )
     reference = _usable(Reference.at(saved['flag'], saved['path']))
     if reference.flag and reference.fingerprint != saved['fingerprint']:
         raise SwiftGuardError(f'The reference model {reference.path} has changed since {checkpoint}. {_NAME_IT}')

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 
 from swift_guard import run_state
 from swift_guard.balance.timing import Layout
+from swift_guard.cluster import connections
 from swift_guard.pace import stopwatch
 from swift_guard.pace.comparison import OUTSIDE, SIZES, Place
 from swift_guard.pace.exchange import Exchange
@@ -63,6 +64,9 @@ def compare_while_training(call: events.TrainerCall) -> Iterator[None]:
     trainer = call.trainer
     # A rollout's work is not in these passes, and a captured graph takes no hooks.
     if trainer.args.rlhf_type in ('grpo', 'gkd') or getattr(trainer.config, 'cuda_graph_impl', 'none') != 'none':
+        yield
+        return
+    if not connections.have_room_for(connections.SLOW_RANKS):
         yield
         return
     with ExitStack() as stack:
