@@ -13,6 +13,7 @@ from swift_guard.upstream import Dataset, Model, Tensor
 if TYPE_CHECKING:
     from swift_guard.balance.run import BalancedRun
     from swift_guard.dpo.reference import Reference
+    from swift_guard.dpo.stored_reference import KeyedCollator
     from swift_guard.lean_head.deferred_logits import Supervised
     from swift_guard.pace.exchange import Exchange
     from swift_guard.pace.meter import Meter
@@ -38,6 +39,7 @@ class RunState:
     reference_should_equal_policy: bool = False
     mode_dependent_modules: list[Model] | None = None
     reference_logps: dict[Any, Any] | None = None  # by pair. None unless the reference is precomputed
+    keyed_collator: 'KeyedCollator | None' = None
     counts_response_lengths: bool = False
     response_lengths: Tensor | None = None  # of the current micro-batch
     # whole-evaluation: this rank's samples of a validation stream, and the number of samples on all ranks

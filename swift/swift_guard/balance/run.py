@@ -18,7 +18,7 @@ class BalancedRun:
     def __init__(self, trainer: Trainer, rows: Rows, sampler: object) -> None:
         args, config = trainer.args, trainer.config
         self.loss = Loss.of(args, (args.mtp_num_layers and getattr(config, 'mtp_unroll_steps', 1)) or 0)
-        self._usual_count = count = args.num_microbatches
+        self.usual_count = count = args.num_microbatches
         order, layout = StockOrder(sampler, count), timing.Layout.of(args, bool(config.num_moe_experts))
         device = timing.CPU if get_device() == 'cpu' else timing.ACCELERATOR
         costs = timing.Timing(arithmetic.of(config), layout, device)
@@ -34,7 +34,7 @@ class BalancedRun:
     def step(self) -> Iterator[int]:
         """Gives the number of micro-batches."""
         count = self.schedule.begin_step()
-        self.stretch = count / self._usual_count
+        self.stretch = count / self.usual_count
         self._stretches.append(self.stretch)
         try:
             yield count

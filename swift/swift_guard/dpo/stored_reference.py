@@ -53,11 +53,14 @@ class KeyedCollator:
     """Adds each pair's key to its batch, in the loader's workers."""
 
     collate: Callable[..., Batch]
+    adds_keys: bool = True
 
-    def __call__(self, rows: list[Row | list[Row]]) -> Batch:
+    def __call__(self, rows: list[Row | list[Row]], **options: object) -> Batch:
+        if not self.adds_keys:
+            return self.collate(rows, **options)
         pairs = [pair for row in rows for pair in (row if isinstance(row, list) else [row])]
         keys = [_pair_key(pair) for pair in pairs]  # first: collating changes the rows
-        return {**self.collate(rows), KEYS: keys}
+        return {**self.collate(rows, **options), KEYS: keys}
 
 
 def reference_digest(trainer: Trainer) -> str:

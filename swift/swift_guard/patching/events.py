@@ -106,7 +106,7 @@ class Log(TrainerCall):
     logs: Json
 
 
-def _announce_call(listeners: Listeners, original: Original[Any], *args: object, **kwargs: object) -> Any:
+def _announce_call(listeners: Listeners, original: Original[Any], /, *args: object, **kwargs: object) -> Any:
     call = Call()
     with listeners.told_of(call):
         call.result = original(*args, **kwargs)
@@ -121,7 +121,7 @@ def _announce_pipeline_call(listeners: Listeners, original: Original[Any], self:
 
 
 def _announce_trainer_call(
-    listeners: Listeners, original: Original[Any], self: Trainer, *args: object, **kwargs: object
+    listeners: Listeners, original: Original[Any], /, self: Trainer, *args: object, **kwargs: object
 ) -> Any:
     call = TrainerCall(self)
     with listeners.told_of(call):

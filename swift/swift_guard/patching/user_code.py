@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
 
 from swift_guard.patching.locating import package_folder
-from swift_guard.upstream import Model, torch
+from swift_guard.upstream import TRAINER, Model, torch
 
 # The trainer's methods that a micro-batch passes through, from the data iterator to the logged metrics.
 STEP_PATH = (
@@ -25,6 +25,8 @@ STEP_PATH = (
     'get_logps',
     '_all_reduce_metric',
 )
+# The functions on that path, by their names in the base trainer's module.
+_STEP_FUNCTIONS = ('prepare_batch', 'get_forward_backward_func')
 # The trainer's methods that build a data loader.
 LOADER_PATH = ('_get_data_collator', 'data_collator', '_prepare_dataloader', '_create_dataloader')
 # The trainer's methods that create the data iterators, or that hold them and so can wrap them or take a batch.
@@ -40,6 +42,8 @@ _KNOWN_PACKAGES = (
     'huggingface_hub',
     'tokenizers',
     'torch',
+    'transformer_engine',
+    'peft',
     'trl',
 )
 _MAX_WRAPPERS = 64
@@ -100,14 +104,26 @@ def in_methods(holder: object, names: Iterable[str]) -> str | None:
     return _first_unknown(namespace.get(name) for name in names for namespace in namespaces)
 
 
-def in_callbacks(names: Iterable[str]) -> str | None:
-    """Return the file of a user's code in one of the callbacks with these names. A callback holds the whole trainer."""
+def in_step(trainer: object, also: Iterable[str] = ()) -> str | None:
+    """Return the file of a user's code that a micro-batch passes through, or that is in one of the methods `also`."""
+    functions = vars(sys.modules[TRAINER.partition(':')[0]])
+    return in_methods(trainer, (*STEP_PATH, *also)) or _first_unknown(map(functions.get, _STEP_FUNCTIONS))
+
+
+def in_callbacks(names: Iterable[str], mentioning: str | None = None) -> str | None:
+    """Return the file of a user's code in one of the callbacks with these names. A callback holds the whole trainer.
+
+    With `mentioning`, only code that uses an attribute of that name counts.
+    """
     from swift.megatron.callbacks import megatron_callbacks_map
 
     for name in names:
         callback = megatron_callbacks_map.get(name)
         classes = getattr(callback, '__mro__', ())
-        if file := _first_unknown([callback, *(value for kind in classes for value in vars(kind).values())]):
+        parts = [callback, *(value for kind in classes for value in vars(kind).values())]
+        if mentioning:
+            parts = [part for part in parts if isinstance(part, FunctionType) and mentioning in part.__code__.co_names]
+        if file := _first_unknown(parts):
             return file
     return None
 

@@ -43,13 +43,7 @@ PATCH = Patch(
 )
 _ROLLOUTS = ('grpo', 'gkd')
 # This patch bypasses upstream's validation loader, and changes how the metrics are reduced.
-_EVALUATION_PATH = (
-    '_prepare_dataloader',
-    *user_code.ITERATOR_PATH,
-    'evaluate',
-    *user_code.STEP_PATH,
-    '_aggregated_metrics',
-)
+_EVALUATION_PATH = ('_prepare_dataloader', *user_code.ITERATOR_PATH, 'evaluate', '_aggregated_metrics')
 
 
 class _Validation(NamedTuple):
@@ -86,7 +80,7 @@ def deal_the_rows(
     is_the_jobs_own = val_dataset is not None and val_dataset is _validation.dataset
     if not is_the_jobs_own or args.rlhf_type in _ROLLOUTS or not args.eval_iters:
         return original(self, train_dataset, val_dataset, *others, **options)
-    if plugin := user_code.in_methods(self, _EVALUATION_PATH):
+    if plugin := user_code.in_step(self, also=_EVALUATION_PATH):
         if is_rank_zero():
             warn_once(
                 f'Evaluation runs as in unpatched ms-swift, because {plugin} takes part in it. It scores full global '

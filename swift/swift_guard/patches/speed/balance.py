@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from swift_guard import run_state, settings
+from swift_guard import SwiftGuardError, run_state, settings
 from swift_guard.balance import limits, stored_lengths, weights
 from swift_guard.balance.run import BalancedRun
 from swift_guard.cluster.identity import is_rank_zero
@@ -36,6 +36,7 @@ PATCH = Patch(
         '_aggregated_metrics': 'It gets another number of micro-batches. The patch steps aside if a plugin wraps the '
         'loader or the step.',
     },
+    stops_job='A plugin changes the number of micro-batches during training, in code that is not found beforehand.',
     changes_numbers='Rounding, and losses that depend on the micro-batch, such as the balancing loss of a MoE model.',
     tuned_by=(settings.BALANCE_TOKENS,),
     setting=(settings.BALANCE, '1'),
@@ -54,6 +55,7 @@ PATCH = Patch(
         'megatron.core.models.gpt:GPTModel': 'compute_language_model_loss',
     },
     needs={
+        'swift.megatron.callbacks': 'megatron_callbacks_map',
         TRAINER: 'data_collator',
         'swift.megatron.utils': 'get_padding_to',
         'datasets:Dataset': '_indices',
@@ -61,7 +63,9 @@ PATCH = Patch(
     },
 )
 # A balanced step has other micro-batches, and another number of them, from the loader to the loss.
-_BALANCED_PATH = (*user_code.LOADER_PATH, *user_code.ITERATOR_PATH, 'train_step', *user_code.STEP_PATH)
+_BALANCED_PATH = (*user_code.LOADER_PATH, *user_code.ITERATOR_PATH, 'train_step')
+_MODEL_PATH = ('forward', '_postprocess', 'compute_language_model_loss')
+_COLLATORS = ('data_collator', '_data_collator', '_rlhf_data_collator')
 _SUMMED_OVER_MICRO_BATCHES = ('load_balancing_loss', 'z_loss', 'indexer_loss')
 
 
@@ -69,10 +73,23 @@ def _run(trainer: Trainer) -> BalancedRun | None:
     return run_state.of(trainer).balance
 
 
+def _plugin_on_the_path(trainer: Trainer, sampler: object) -> str | None:
+    """Return the file of a user's code that may depend on which samples share a micro-batch, or on how many there are."""
+    found = [
+        user_code.in_step(trainer, also=_BALANCED_PATH),
+        user_code.in_methods(sampler, ['__iter__']),
+        user_code.in_methods(trainer.template, _COLLATORS),
+        user_code.in_callbacks(trainer.args.callbacks, mentioning='num_microbatches'),
+    ]
+    for model in trainer.unwrapped_models:
+        found += [user_code.in_methods(model, _MODEL_PATH), user_code.in_hooks(model)]
+    return next(filter(None, found), None)
+
+
 def _other_code(trainer: Trainer, sampler: object) -> str | None:
     """The weights are worked out for upstream's losses as the patches leave them."""
     args, shared = trainer.args, trainer.args.context_parallel_size > 1
-    if plugin := user_code.in_methods(trainer, _BALANCED_PATH) or user_code.in_methods(sampler, ['__iter__']):
+    if plugin := _plugin_on_the_path(trainer, sampler):
         return f'the loss or the order of the rows may come from {plugin}'
     per_token = args.calculate_per_token_loss
     needed = {
@@ -153,6 +170,11 @@ def run_the_planned_count(step: events.Step) -> Iterator[None]:
     if not run:
         yield
         return
+    if args.num_microbatches != run.usual_count:
+        raise SwiftGuardError(
+            f'A plugin has changed the number of micro-batches from {run.usual_count} to {args.num_microbatches}, but '
+            f'the balanced steps are planned ahead. Unset {settings.BALANCE.name}.'
+        )
     with run.step() as count, swapped(args, num_microbatches=count):
         yield
     metrics = step.metrics

@@ -49,7 +49,7 @@ def defer_the_metrics(
     original: Original[T], self: Trainer, output_tensor: Tensor, *, labels: Tensor, packed_seq_params: PackedSeqParams
 ) -> T:
     pending = _of_this_step.get()
-    if pending is None and user_code.in_methods(self, user_code.STEP_PATH):
+    if pending is None and user_code.in_step(self):
         return original(self, output_tensor, labels=labels, packed_seq_params=packed_seq_params)
     packed = _with_bounds_on_the_host(packed_seq_params)
     token = _deferring.set(pending)
@@ -82,7 +82,7 @@ def open_the_group(ready: events.Ready) -> None:
 def reduce_once(step: events.Step) -> Iterator[None]:
     trainer = step.trainer
     # A plugin may use the reduced values at once.
-    if trainer.args.rlhf_type != 'dpo' or user_code.in_methods(trainer, user_code.STEP_PATH):
+    if trainer.args.rlhf_type != 'dpo' or user_code.in_step(trainer):
         yield
         return
     pending: list[Tensor] = []

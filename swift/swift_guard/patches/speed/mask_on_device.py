@@ -25,7 +25,7 @@ PATCH = Patch(
     },
 )
 _WIDTH = 'swift_guard_mask_width'
-_MASK_PATH = (*user_code.LOADER_PATH, *user_code.ITERATOR_PATH, *user_code.STEP_PATH, 'train_step', 'evaluate')
+_MASK_PATH = (*user_code.LOADER_PATH, *user_code.ITERATOR_PATH, 'train_step', 'evaluate')
 
 
 def _ones(*args: Any, **options: Any) -> Tensor:
@@ -59,7 +59,7 @@ def leave_the_mask_out(original: Original[Original[Batch]], self: Trainer) -> Or
     if args.padding_free or args.task_type != 'causal_lm' or args.rlhf_type not in (None, 'dpo'):
         return original(self)
     plugin = (
-        user_code.in_methods(self, _MASK_PATH)
+        user_code.in_step(self, also=_MASK_PATH)
         or user_code.in_callbacks(args.callbacks)
         or foreign_file(template, args.external_plugins)
     )

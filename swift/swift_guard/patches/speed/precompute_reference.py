@@ -33,24 +33,36 @@ PATCH = Patch(
 def name_each_pair(original: Original[Original[Batch]], self: Trainer) -> Original[Batch]:
     if not PATCH.turned_on():
         return original(self)
-    reason = cannot_be_precomputed(self.args)
-    if not reason and (plugin := user_code.in_methods(self, user_code.STEP_PATH)):
-        reason = f"{plugin} takes part in each step, and may need the reference's own output"
-    if reason:
-        if is_rank_zero():
-            logger.warning(f'{settings.PRECOMPUTE_REFERENCE.name} has no effect: {reason}.')
+    if _steps_aside(self):
         return original(self)
     from swift_guard.dpo.stored_reference import KeyedCollator
 
-    run_state.of(self).reference_logps = {}
-    return KeyedCollator(original(self))
+    state = run_state.of(self)
+    state.reference_logps = {}
+    state.keyed_collator = KeyedCollator(original(self))
+    return state.keyed_collator
+
+
+def _steps_aside(trainer: Trainer) -> bool:
+    """Say whether the reference must run in every step. If so, rank 0 warns of it."""
+    reason = cannot_be_precomputed(trainer.args)
+    plugin = user_code.in_step(trainer, also=(*user_code.LOADER_PATH, *user_code.ITERATOR_PATH))
+    if plugin and not reason:
+        reason = f"{plugin} takes part in each step, and may change its pairs or need the reference's own output"
+    if reason and is_rank_zero():
+        logger.warning(f'{settings.PRECOMPUTE_REFERENCE.name} has no effect: {reason}.')
+    return bool(reason)
 
 
 @PATCH.acts(events.READY.after)
 def ask_the_reference_once(ready: events.Ready) -> None:
     trainer = ready.trainer
     state = run_state.of(trainer)
-    if state.reference_logps is None or trainer.state.iteration >= trainer.args.train_iters:
+    if state.keyed_collator is None or trainer.state.iteration >= trainer.args.train_iters:
+        return
+    if _steps_aside(trainer):  # a callback may have replaced a method since the trainer was created
+        state.keyed_collator.adds_keys = False
+        state.reference_logps = None
         return
     from swift.utils import gc_collect
 
