@@ -74,7 +74,7 @@ def _run(trainer: Trainer) -> BalancedRun | None:
 
 
 def _plugin_on_the_path(trainer: Trainer, sampler: object) -> str | None:
-    """Return the file of a user's code that may depend on which samples share a micro-batch, or on how many there are."""
+    """Return the file of a user's code that may depend on how the samples are split into micro-batches."""
     found = [
         user_code.in_step(trainer, also=_BALANCED_PATH),
         user_code.in_methods(sampler, ['__iter__']),
