@@ -22,6 +22,8 @@ from tests.harness.training import as_stock, logged_steps, train
 OPTIONS = {'defaults': {}, 'all-options': {**ALL_OPTIONS, 'SWIFT_GUARD_RESUME': 'auto'}}
 WAYS = ('subclass', 'assignment')
 _BASES = {'base': 'BaseMegatronTrainer', 'rlhf_mixin': 'MegatronRLHFTrainer'}
+# The methods whose calls or shapes differ from unpatched ms-swift's, each with the patch that lists the reason.
+DIFFERING = {'call_event': 'throughput', '_log_callback': 'throughput', '_aggregated_metrics': 'balance'}
 QUICK = {
     ('lora', 'merge_lora_adapters', 'subclass', 'defaults'),
     ('dpo', '_create_dataloader', 'assignment', 'defaults'),
@@ -104,10 +106,9 @@ def unpatched(flags_of, tmp_path_factory):
 
 
 def declared(method, options):
-    """The patches of this job that say that they change this method's calls."""
-    with_settings = options == 'all-options'
-    patches = (patch for patch in PATCHES if patch.enabled() and (with_settings or not patch.setting))
-    return [patch.name for patch in patches if method in patch.contract]
+    """Whether this method's calls are known to differ, and the patch that causes that says so in its contract."""
+    patch = next((patch for patch in PATCHES if patch.name == DIFFERING.get(method)), None)
+    return bool(patch and method in patch.contract and (options == 'all-options' or not patch.setting))
 
 
 def undeclared_differences(calls, expected_calls, options):

@@ -16,7 +16,8 @@ PATCH = Patch(
     requires={'given-flags': 'it notes which flags the command names'},
     retire_when="ms-swift lets the command's flags win.",
     contract={
-        'load_mcore_checkpoint': "After it, the command's learning-rate schedule replaces the one that it has loaded."
+        'load_mcore_checkpoint': "After loading, the command's learning-rate schedule replaces the one in the "
+        'checkpoint.'
     },
     changes_numbers="After a resume, the command's schedule replaces the checkpoint's.",
     fault_in={'swift.megatron.utils.megatron_lm_utils': 'get_optimizer_param_scheduler'},

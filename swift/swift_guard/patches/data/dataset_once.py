@@ -21,7 +21,7 @@ PATCH = Patch(
     contract={
         '_prepare_dataset': "Only the preparing rank of each cache runs a plugin's preprocessor. The other ranks open"
         ' its result.',
-        '_post_process_datasets': 'It runs after the ranks have shared the datasets.',
+        '_post_process_datasets': 'The function runs after the ranks have shared the datasets.',
     },
     stops_job='A rank fails or falls silent during dataset preparation, or the nodes hold different data.',
     tuned_by=(settings.FILE_WAIT,),

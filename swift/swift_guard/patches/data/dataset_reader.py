@@ -27,7 +27,8 @@ PATCH = Patch(
     'space, an answer with `"weight": 0` trained), or refused with an error that names neither the cause nor the line.',
     retire_when='ms-swift reads local files as they are written.',
     contract={
-        'LazyLLMDataset': 'Its `encode_func` is wrapped, and the rows under it have one more column, with their line.',
+        'LazyLLMDataset': "The dataset's `encode_func` is wrapped, and the rows under it have one more column, with "
+        'their line.',
         '_load_dataset_path': "A local file is parsed by our reader. A plugin's preprocessor gets the file's columns "
         'as they are.',
     },

@@ -16,8 +16,8 @@ PATCH = Patch(
     'number, and rows with nothing to learn are trained on.',
     retire_when='ms-swift keeps the tokens, and lists what it drops.',
     contract={
-        '_post_process_datasets': 'It returns a subclass of `LazyLLMDataset`, which does not call the template again.'
-        " It steps aside for a plugin's template."
+        '_post_process_datasets': 'The function returns a subclass of `LazyLLMDataset`, which does not call the '
+        "template again. The patch steps aside for a plugin's template."
     },
     stops_job='No training row is usable. With `--strict true`, any row is refused.',
     changes_numbers='Rows without a supervised token are dropped.',

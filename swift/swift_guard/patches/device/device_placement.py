@@ -31,7 +31,7 @@ PATCH = Patch(
     report='https://github.com/modelscope/ms-swift/issues/8459',
     retire_when='ms-swift places everything through `get_device()`.',
     contract={
-        'wrap_model': 'While it runs, `.cuda()` and `.to("cuda")` move to this rank\'s device.',
+        'wrap_model': 'While the function runs, `.cuda()` and `.to("cuda")` move to this rank\'s device.',
         'get_current_device': "In the trainers' own modules it returns a name such as `npu:3`, not an index.",
     },
     swaps={

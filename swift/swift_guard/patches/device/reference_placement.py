@@ -9,7 +9,9 @@ PATCH = Patch(
     'keeps fp32 tensors that the policy has in half precision.',
     report='https://github.com/modelscope/ms-swift/issues/8459',
     retire_when='ms-swift moves and casts the reference as it does the policy.',
-    contract={'prepare_model': "Afterwards the reference is on the device, and has the policy's data types."},
+    contract={
+        'prepare_model': "When the method returns, the reference is on the device, and has the policy's data types."
+    },
     changes_numbers="The reference model computes in the policy's data types.",
     # No `fault_in`: each tensor is compared with the policy's, so a release without the fault is left as it is.
     needs={'swift.megatron.trainers.gkd_trainer:MegatronGKDTrainer': 'teacher_models offload_teacher_model'},

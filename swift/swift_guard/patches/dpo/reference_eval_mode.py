@@ -10,7 +10,9 @@ PATCH = Patch(
     fault='With LoRA the reference runs in training mode: its MTP loss is added to the logged one, and a reference '
     "adapter's output gets dropout.",
     retire_when='ms-swift runs a LoRA reference in evaluation mode, as it does a full one.',
-    contract={'null_ref_context': 'Inside it, the dropout and MTP modules of a LoRA model are in evaluation mode.'},
+    contract={
+        'null_ref_context': 'Inside the context, the dropout and MTP modules of a LoRA model are in evaluation mode.'
+    },
     changes_numbers='A LoRA reference runs without dropout, and without its MTP loss.',
     fault_in={'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer': 'null_ref_context'},
     swaps={'torch.nn.modules.module:Module': 'training?'},

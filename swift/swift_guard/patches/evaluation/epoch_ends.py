@@ -10,8 +10,8 @@ PATCH = Patch(
     "epochs' ends by up to a step with each epoch.",
     retire_when='ms-swift counts epochs in rows.',
     contract={
-        'DefaultFlowCallback.on_step_end': 'It sees `save_steps` and `eval_steps` of 1 or 0. The patch steps aside '
-        'once a plugin changes either.'
+        'DefaultFlowCallback.on_step_end': 'The function sees `save_steps` and `eval_steps` of 1 or 0. The patch '
+        'steps aside once a plugin changes either.'
     },
     changes_numbers='The steps at which `--save_strategy epoch` saves and evaluates.',
     fault_in={_ARGUMENTS: 'init_iters'},

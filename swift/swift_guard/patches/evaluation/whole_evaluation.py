@@ -18,11 +18,9 @@ PATCH = Patch(
     'twice and some never, and a small validation set is skipped. The best checkpoint is chosen from these losses.',
     retire_when='ms-swift scores each validation row once.',
     contract={
-        'init_iters': '`eval_iters` is rounded up, not down.',
-        '_create_dataloader': 'For validation it gets a view of the dataset, and a list of index lists as the '
-        'sampler. It may get them before the training data.',
-        '_prepare_dataloader': 'It gets no validation dataset. The patch steps aside if a plugin wraps this method, '
-        '`evaluate` or the step.',
+        'args.eval_iters': 'The number of evaluation rounds is rounded up, not down.',
+        'val_data_iterator': 'The validation iterator ends with filler batches that count for nothing. The patch '
+        "steps aside for a plugin's code in the loader, the iterators, `evaluate` or the step.",
     },
     changes_numbers='The evaluation loss, and so the choice of the best checkpoint.',
     fault_in={
@@ -43,7 +41,13 @@ PATCH = Patch(
 )
 _ROLLOUTS = ('grpo', 'gkd')
 # This patch bypasses upstream's validation loader, and changes how the metrics are reduced.
-_EVALUATION_PATH = ('_prepare_dataloader', *user_code.ITERATOR_PATH, 'evaluate', '_aggregated_metrics')
+_EVALUATION_PATH = (
+    '_prepare_dataloader',
+    '_create_dataloader',
+    *user_code.ITERATOR_PATH,
+    'evaluate',
+    '_aggregated_metrics',
+)
 
 
 class _Validation(NamedTuple):

@@ -8,7 +8,8 @@ PATCH = Patch(
     "TP), the experts' gradients are summed over the wrong ranks. Each copy of an expert learns from part of the data.",
     retire_when='megatron-core 0.19 is the oldest supported.',
     contract={
-        'finalize_model_grads': 'It also sums the gradients of replicated experts over the tensor-parallel ranks.'
+        'finalize_model_grads': 'The function also sums the gradients of replicated experts over the tensor-parallel '
+        'ranks.'
     },
     changes_numbers="The experts' gradients under tensor parallelism.",
     versions=Versions('megatron-core', '0.15', '0.19'),

@@ -11,7 +11,7 @@ PATCH = Patch(
     fault='To save a merged copy, LoRA is added to the weights in training and subtracted again, which rounds them at '
     "each save. The copy lacks a vision tower's LoRA.",
     retire_when='ms-swift merges every LoRA layer, and into a copy.',
-    contract={'merge_lora_adapters': 'A save does not call it. The patch steps aside if a plugin wraps it.'},
+    contract={'merge_lora_adapters': 'A save does not call this method. The patch steps aside if a plugin wraps it.'},
     changes_numbers="Saving no longer rounds the base weights, and the merged copy has the vision tower's LoRA.",
     fault_in={TRAINER: 'merge_lora_adapters unmerge_lora_adapters'},
     swaps={

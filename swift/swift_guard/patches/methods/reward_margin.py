@@ -6,7 +6,7 @@ PATCH = Patch(
     group='crashes',
     fault="A reward model's `margin` column is passed to the model instead of the loss alone, and the job crashes.",
     retire_when='ms-swift takes it out of the batch first.',
-    contract={'GPTModel.forward': 'It does not get the `margin` column.'},
+    contract={'GPTModel.forward': 'The function does not get the `margin` column.'},
     # Before ms-swift 4.5.3 the loss pairs the margins with the wrong rewards, so there the crash is the lesser harm.
     fault_in={_TRAINER: 'loss_func'},
 )

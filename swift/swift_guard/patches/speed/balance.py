@@ -33,8 +33,8 @@ PATCH = Patch(
     retire_when="ms-swift deals a step's rows by their cost.",
     contract={
         '_log_callback': 'The losses that Megatron sums over micro-batches are rescaled after it returns.',
-        '_aggregated_metrics': 'It gets another number of micro-batches. The patch steps aside if a plugin wraps the '
-        'loader or the step.',
+        '_aggregated_metrics': 'The function gets another number of micro-batches. The patch steps aside if a plugin '
+        'wraps the loader or the step.',
     },
     stops_job='A plugin changes the number of micro-batches during training, in code that is not found beforehand.',
     changes_numbers='Rounding, and losses that depend on the micro-batch, such as the balancing loss of a MoE model.',

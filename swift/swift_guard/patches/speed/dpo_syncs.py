@@ -14,7 +14,7 @@ PATCH = Patch(
     'makes each rank wait for the longest pair of any.',
     retire_when='ms-swift slices on the host, and reduces the metrics once a step.',
     contract={
-        'MegatronDPOTrainer.loss_func': 'Its metrics are summed over the ranks only when the step ends. The patch '
+        'MegatronDPOTrainer.loss_func': 'The metrics are summed over the ranks only when the step ends. The patch '
         'steps aside if a plugin wraps the step.'
     },
     helped_by={'varlen-check': 'it keeps the boundaries of packed sequences on the host'},

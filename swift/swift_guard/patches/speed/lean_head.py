@@ -14,8 +14,8 @@ PATCH = Patch(
     retire_when='Megatron fuses its output layer with its loss, on every device.',
     contract={
         'GPTModel.forward': 'The loss of a masked token is 0. The patch steps aside if a plugin wraps the loss.',
-        'output_layer': 'It returns a placeholder, not logits. The patch steps aside if a plugin hooks or wraps the '
-        'layer.',
+        'output_layer': 'The layer returns a placeholder, not logits. The patch steps aside if a plugin hooks or '
+        'wraps the layer.',
     },
     changes_numbers='Rounding of the loss and its gradient.',
     setting=(settings.LEAN_HEAD, '1'),

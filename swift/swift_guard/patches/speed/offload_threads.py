@@ -10,7 +10,7 @@ PATCH = Patch(
     group='speed',
     fault='torchrun gives each rank one thread, so an offloaded Adam leaves most cores idle while the devices wait.',
     retire_when='Megatron runs its host optimizer on the cores that a rank has.',
-    contract={'HybridDeviceOptimizer.step': '`torch.get_num_threads()` is higher while it runs.'},
+    contract={'HybridDeviceOptimizer.step': '`torch.get_num_threads()` is higher during the update.'},
     versions=MEGATRON_CORE,
 )
 MAX_THREADS = 8  # Adam is bound by memory, and the data loaders need cores too

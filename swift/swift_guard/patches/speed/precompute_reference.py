@@ -11,9 +11,9 @@ PATCH = Patch(
     fault='DPO holds a second model and repeats its forward pass in every epoch.',
     retire_when="ms-swift's Megatron DPO can precompute its reference.",
     contract={
-        '_get_data_collator': 'The collator adds a key for each pair.',
-        '_create_dataloader': "It is also called for the reference's pass over the data.",
-        'ref_models': 'The list is empty during training. The patch steps aside if a plugin wraps the step.',
+        'data_collator': 'The collator adds a key for each pair.',
+        'ref_models': "The list is empty during training. The patch steps aside for a plugin's code in the loader, "
+        'the iterators or the step.',
     },
     stops_job='A pair has other tokens than when the reference saw it.',
     changes_numbers="Rounding of the reference's log-probabilities.",

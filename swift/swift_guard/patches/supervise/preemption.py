@@ -13,7 +13,7 @@ PATCH = Patch(
     fault='SIGTERM kills the ranks on the spot, and every step since the last checkpoint is lost.',
     retire_when='ms-swift saves when it is told to stop.',
     contract={
-        'DataLoader.worker_init_fn': "It is wrapped, so that a worker outlives a scheduler's SIGTERM.",
+        'DataLoader.worker_init_fn': "The function is wrapped, so that a worker outlives a scheduler's SIGTERM.",
         'signal': 'SIGTERM is caught during `train`, unless the program has a handler of its own.',
     },
     stops_job='SIGTERM arrives. The job saves first.',

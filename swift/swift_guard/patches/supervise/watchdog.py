@@ -19,7 +19,8 @@ PATCH = Patch(
     report='https://github.com/modelscope/ms-swift/issues/8081',
     retire_when='ms-swift detects hangs and reports the first failure.',
     contract={
-        'DataLoader.batch_sampler': 'It is a proxy, which passes attributes and `isinstance` on to the real sampler.'
+        'DataLoader.batch_sampler': 'The sampler is a proxy, which passes attributes and `isinstance` on to the real '
+        'sampler.'
     },
     stops_job='No rank makes progress for `SWIFT_GUARD_HANG_TIMEOUT`, or another rank has failed.',
     tuned_by=(settings.HANG_TIMEOUT,),
