@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.harness import datasets
+from tests.harness.probes import count_as_upstream
 from tests.harness.training import BALANCED, train
 
 BLOCKWISE = {'fp8_recipe': 'blockwise'}  # upstream then pads to a multiple of 128, with or without --fp8_format
@@ -21,6 +22,7 @@ def print_the_collated_sizes():
         print(f'Collated {collated["input_ids"].numel()} tokens', flush=True)
         return collated
 
+    count_as_upstream(__file__)
     Template.data_collator = printing
 
 
