@@ -12,7 +12,7 @@ from pathlib import Path
 
 PTH = Path(__file__).parents[1] / 'swift/swift_guard.pth'
 RUNS = 200
-IMPORTS = 10
+IMPORTS = 4
 WITHOUT_US = 'import sys; sys.meta_path[:] = [f for f in sys.meta_path if "SwiftGuard" not in type(f).__name__]'
 
 
