@@ -7,8 +7,8 @@ KIT ?= .venv-bundle
 # gpu-check and bench use the bundle in .whl where there is no .venv, and otherwise the machine's own stack.
 NODE_KIT := $(if $(wildcard $(INSTALLED)),,$(if $(wildcard .whl),$(KIT)/.installed))
 NODE_PYTHON := $(if $(NODE_KIT),$(abspath $(KIT))/bin/python,$(or $(wildcard $(BIN)/python),$(PYTHON)))
-QUICK := device/test_device_placement.py data/test_dataset_once.py attention/test_flash_attn_single_load.py \
-	attention/test_varlen_check.py
+QUICK := placement/test_patch_device_placement.py datasets/test_patch_dataset_once.py \
+	attention/test_patch_flash_attn_single_load.py attention/test_patch_varlen_check.py
 export PATH := $(BIN):$(PATH)
 
 .PHONY: install fixtures demo demo-dpo test test-quick test-stacks test-variants test-slow-ranks test-py312 matrix soak bench bench-preflight compare-memory audio architectures test-preflight test-verify bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-bundle gpu-check
@@ -38,7 +38,7 @@ test: install
 # The three core fixes and the patch engine.
 test-quick: install
 	$(BIN)/python -m pytest -n 2 tests/patching/test_hooks.py tests/patching/test_declarations.py \
-		$(addprefix tests/regression/,$(QUICK))
+		$(addprefix tests/,$(QUICK))
 
 # Older and newer releases, each in an environment of its own. STACKS names some of those in docs/stacks.md.
 test-stacks: install
@@ -46,13 +46,13 @@ test-stacks: install
 
 # The cases that `make test` samples: each loss type, resume, signal and broken kernel.
 test-variants: install
-	$(BIN)/python -m pytest -m long -n 2 tests/data/test_leader_faults.py --ignore tests/regression/pace/test_slow_ranks.py \
-		$(addprefix tests/,regression checkpoint contracts compatibility cli portable flags matrix/test_methods.py) \
-		tests/supervise/test_open_files.py
+	$(BIN)/python -m pytest -m long -n 2 tests/datasets/test_leader_faults.py --ignore tests/telemetry/test_patch_slow_ranks.py \
+		$(addprefix tests/,attention checkpoints datasets placement releases speed supervision telemetry training contracts compatibility cli portable flags matrix/test_methods.py) \
+		tests/supervision/test_open_files.py
 
 # One at a time: each rank needs a core of its own.
 test-slow-ranks: install
-	$(BIN)/python -m pytest -m long tests/regression/pace/test_slow_ranks.py
+	$(BIN)/python -m pytest -m long tests/telemetry/test_patch_slow_ranks.py
 
 test-py312:
 	$(MAKE) test PYTHON=$(PYTHON312) VENV=.venv-py312
@@ -63,7 +63,7 @@ matrix: install
 
 # The full disk needs root.
 soak: install
-	$(BIN)/python -m pytest -m long -s tests/supervise/test_soak.py
+	$(BIN)/python -m pytest -m long -s tests/supervision/test_soak.py
 
 # On a GPU if there is one.
 bench: $(NODE_KIT)
@@ -122,7 +122,7 @@ test-harm: install
 
 # PYTHONS lists the interpreters to try. The default is the environment's own.
 test-stalls: install
-	$(BIN)/python -m pytest -m long tests/supervise/test_stall_warnings.py
+	$(BIN)/python -m pytest -m long tests/supervision/test_stall_warnings.py
 
 # Needs root and Slurm (Debian: slurmctld, slurmd and iproute2).
 test-slurm: install
@@ -130,7 +130,7 @@ test-slurm: install
 
 # Needs root and libfuse (Debian: fuse3).
 test-fuse: install
-	$(BIN)/python -m pytest -m long tests/data/test_on_fuse.py
+	$(BIN)/python -m pytest -m long tests/datasets/test_on_fuse.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -150,4 +150,4 @@ $(KIT)/.installed: $(wildcard .whl/*.whl)
 	PYTHON='$(PYTHON)' KIT='$(KIT)' bash scripts/gpu_bundle.sh install
 
 gpu-check: $(NODE_KIT)
-	$(NODE_PYTHON) -m pytest -m accelerator -v -rs $(PYTEST_FLAGS) tests/attention tests/loss tests/portable
+	$(NODE_PYTHON) -m pytest -m accelerator -v -rs $(PYTEST_FLAGS) tests/attention tests/speed tests/portable

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from swift_guard.checkpoint import checksums, completion
+from swift_guard.checkpoints import checksums
 from swift_guard.patching.temporary import swapped
+from swift_guard.run import completion
 from tests.harness import datasets, tiny_models
 from tests.harness.ranks import in_process
 from tests.harness.training import EXACT, RESUMABLE, train

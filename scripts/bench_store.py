@@ -13,10 +13,10 @@ import psutil
 from torch.distributed import TCPStore
 
 from swift_guard.cluster.link import Link
-from swift_guard.supervise import verdict
-from swift_guard.supervise.diagnosis import Diagnosis
-from swift_guard.supervise.inspector import RUNNING, RankStatus
-from swift_guard.supervise.watchdog import check_in, tick_seconds
+from swift_guard.supervision import verdict
+from swift_guard.supervision.diagnosis import Diagnosis
+from swift_guard.supervision.inspector import RUNNING, RankStatus
+from swift_guard.supervision.watchdog import check_in, tick_seconds
 
 RANKS, SECONDS = 1024, 20
 TICK = tick_seconds(RANKS)

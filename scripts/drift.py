@@ -9,8 +9,9 @@ import sys
 import tempfile
 from xml.etree import ElementTree
 
+from scripts.locations import regression_test_of
 from scripts.record_tested import candidates, record
-from swift_guard import installation
+from swift_guard.activation import installation
 from swift_guard.patches import ALWAYS, PATCHES
 from swift_guard.patching import status
 from swift_guard.patching.versions import installed_version
@@ -22,14 +23,16 @@ _SHOWS_THE_FAULT = re.compile(r'stock|\bOFF\b|without\(')
 def failing_regression_tests() -> dict[str, str]:
     with tempfile.NamedTemporaryFile(suffix='.xml') as results:
         command = [sys.executable, '-m', 'pytest', '-n', '2', '--tb=short', f'--junitxml={results.name}']
-        finished = subprocess.run([*command, 'tests/regression'], stdout=sys.stderr).returncode in (0, 1)
+        finished = subprocess.run(
+            [*command, *(regression_test_of(patch.name) for patch in PATCHES)], stdout=sys.stderr
+        ).returncode in (0, 1)
         if not finished:
             sys.exit('The regression tests did not run.')
         cases = ElementTree.parse(results.name).iter('testcase')
     found = {}
     for case in cases:
         for failure in (*case.iter('failure'), *case.iter('error')):
-            patch = case.attrib['classname'].rpartition('.test_')[2].replace('_', '-')
+            patch = case.attrib['classname'].rpartition('.test_patch_')[2].replace('_', '-')
             statement = next((line for line in (failure.text or '').splitlines() if line.startswith('    ')), '')
             gone = _SHOWS_THE_FAULT.search(statement + case.attrib['name'].partition('[')[2])
             found[patch] = f'{"may retire: stock no longer fails in" if gone else "fails"} `{case.attrib["name"]}`'

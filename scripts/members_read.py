@@ -12,8 +12,8 @@ from functools import cache
 from pathlib import Path
 
 from swift_guard import upstream
-from swift_guard.patches import ALWAYS, AREAS
-from swift_guard.patching import Hooks
+from swift_guard.patches import ALWAYS, PATCHES
+from swift_guard.patching import Hooks, catalogue
 from swift_guard.patching.names import spelled_out
 
 SOURCE = Path(upstream.__file__).parents[1]
@@ -115,8 +115,8 @@ def file_text() -> str:
     for hooks in ALWAYS:
         wrap = hooks.wrapped[0]
         modules[hooks] = (wrap.listener.function if wrap.listener else wrap.wrapper).__module__
-    for area, patches in AREAS.items():
-        modules.update({patch: f'swift_guard.patches.{area}.{patch.name.replace("-", "_")}' for patch in patches})
+    for patch in PATCHES:
+        modules[patch] = catalogue.module_name(patch.name)
     members = {hooks.name: members_of(hooks, module) for hooks, module in modules.items()}
     content = {'format_version': 1, 'members': {name: found for name, found in sorted(members.items()) if found}}
     return json.dumps(content, indent=1) + '\n'

@@ -12,6 +12,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from scripts.locations import regression_test_of
 from swift_guard.patches import AREAS
 from tests.harness import ROOT
 from tests.stacks.definitions import CORE_PATCHES, STACKS, Stack
@@ -72,7 +73,7 @@ def regression_tests() -> list[str]:
     files = []
     for area, patches in AREAS.items():
         names = (patch.name for patch in patches if patch.name in CORE_PATCHES or area == 'releases')
-        files += [f'tests/regression/{area}/test_{name.replace("-", "_")}.py' for name in names]
+        files += [regression_test_of(name) for name in names]
     return files
 
 

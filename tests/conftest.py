@@ -34,6 +34,20 @@ def isolated_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope='module', autouse=True)
+def skip_where_the_patch_is_off(request):
+    """On another stack, a patch may be off because of the installed releases. On the tested stack, none is."""
+    if not request.path.name.startswith('test_patch_'):
+        return
+    from swift_guard.patches import PATCHES
+    from swift_guard.patching import status
+
+    name = request.path.stem.removeprefix('test_patch_').replace('_', '-')
+    found = status.of(next(patch for patch in PATCHES if patch.name == name))
+    if not found.expected:
+        pytest.skip(f'{name} is off here. {found.reason}')
+
+
 @pytest.fixture(scope='session')
 def tiny(tmp_path_factory):
     """tiny('qwen3') gives the flags that name that model."""

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from scripts.locations import regression_test_of
 from swift_guard.patches import AREAS
 from tests.harness import ROOT
 from tests.harness.checkouts import checkout
@@ -12,7 +13,7 @@ from tests.harness.nodes import run_python
 @pytest.mark.parametrize('area', AREAS)
 def test_each_patch_has_a_regression_test_that_switches_it_off(area):
     for patch in AREAS[area]:
-        source = (ROOT / f'tests/regression/{area}/test_{patch.name.replace("-", "_")}.py').read_text()
+        source = (ROOT / regression_test_of(patch.name)).read_text()
         assert f"without('{patch.name}'" in source
 
 

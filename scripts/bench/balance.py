@@ -15,8 +15,8 @@ import numpy as np
 from scripts import model_source
 from scripts.bench import options
 from scripts.bench.measuring import MIB, Turns, body, measure_ranks, on_gpu, save_random_model, start_megatron
-from swift_guard import arithmetic
-from swift_guard.balance import planner, timing
+from swift_guard.common import arithmetic, timing
+from swift_guard.speed.balance import planner
 from tests.harness import datasets
 from tests.harness.ranks import in_process
 from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, as_stock

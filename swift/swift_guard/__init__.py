@@ -15,9 +15,9 @@ def activate() -> None:
 
 def active_patches() -> list[str]:
     """The names of the fixes that are on in this process."""
-    return import_module('swift_guard.record').active_patches()
+    return import_module('swift_guard.run.record').active_patches()
 
 
 def get_device() -> str:
     """This rank's device in full: `cuda:3`, `npu:3` or `cpu`."""
-    return import_module('swift_guard.device.accelerator').get_device()
+    return import_module('swift_guard.device').get_device()

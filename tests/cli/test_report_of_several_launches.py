@@ -6,9 +6,10 @@ import signal
 import pytest
 
 from swift_guard.cli.main import main
-from swift_guard.reporting import summary
-from swift_guard.supervise import report, shared_state, verdict
-from swift_guard.supervise.inspector import DEAD, RAISED, RankStatus
+from swift_guard.run import report
+from swift_guard.supervision import shared_state, verdict
+from swift_guard.supervision.inspector import DEAD, RAISED, RankStatus
+from swift_guard.telemetry.reporting import summary
 from tests.harness import simulated_run
 from tests.harness.nodes import launch, processes_with
 from tests.harness.training import train

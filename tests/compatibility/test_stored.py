@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from swift_guard.cli.main import main
-from swift_guard.data.reading.source import PLACE
+from swift_guard.datasets.reading.source import PLACE
 from tests.harness import released
 from tests.harness.ranks import in_process
 from tests.harness.training import logged_steps, train
@@ -20,7 +20,7 @@ def stored(request, tmp_path):
 def cached_tables():
     import pyarrow as pa
 
-    from swift_guard.data import cache
+    from swift_guard.datasets import cache
 
     files = cache.folder().glob('*.arrow')
     return cache.entries(), {path.name: pa.ipc.open_stream(path).read_all().to_pylist() for path in files}

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from swift_guard.flags import effects, ledger
-from swift_guard.launcher.usage import known_flags
+from swift_guard.flags.usage import known_flags
 from tests.flags.changes import CHANGES, IGNORED, LORA, WITH_THE_SETTING
 from tests.harness import datasets
 from tests.harness.methods import RERANKER_TOKENS, method_job

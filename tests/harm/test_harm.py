@@ -10,7 +10,7 @@ from tests.harm.habits import each_batch, each_save, each_step
 from tests.harness import faults
 from tests.harness.mounts import needs_mounts
 from tests.harness.training import train, without
-from tests.regression.supervise.test_watchdog import set_timeout_after_start_up
+from tests.supervision.test_patch_watchdog import set_timeout_after_start_up
 
 WORKER = {'dataloader_num_workers': 1, 'dataloader_multiprocessing_context': 'fork'}
 IMPATIENT = {'SWIFT_GUARD_HANG_TIMEOUT': 10}

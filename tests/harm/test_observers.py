@@ -12,7 +12,7 @@ import pytest
 from swift_guard.patches import ALWAYS, PATCHES
 from tests.harness import datasets, long
 from tests.harness.training import BALANCED, BF16, LEAN, PRECOMPUTED, logged_steps, train, without
-from tests.regression.supervise.test_watchdog import set_timeout_after_start_up
+from tests.supervision.test_patch_watchdog import set_timeout_after_start_up
 
 OBSERVERS = {
     f'{hooks.name}.{observer.function.__name__}': observer

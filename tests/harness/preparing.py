@@ -65,7 +65,7 @@ def before_each_row(action):
     """A setup: `action()` runs wherever a row is tokenised during preparation, in workers too."""
     from swift.dataset import AddLengthPreprocessor
 
-    from swift_guard.data.tokens import encoder
+    from swift_guard.datasets.tokens import encoder
 
     def preceded(function):
         return lambda *args, **kwargs: (action(), function(*args, **kwargs))[1]

@@ -4,7 +4,7 @@ import json
 import tarfile
 from pathlib import Path
 
-from swift_guard.checkpoint import completion
+from swift_guard.run import completion
 from tests.harness import ROOT
 from tests.harness.preparing import caches
 from tests.harness.training import EXACT, PRECOMPUTED, RESUMABLE

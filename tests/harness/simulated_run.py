@@ -4,7 +4,7 @@ import json
 import math
 import random
 
-from swift_guard import timeline
+from swift_guard.run import timeline
 
 
 def write(folder, steps, ranks, host='node'):

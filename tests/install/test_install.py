@@ -134,7 +134,7 @@ def test_the_wheel_brings_the_stack_and_all_that_we_import(wheel):
 def test_a_broken_install_stops_ms_swift_and_no_other_program(wheel, tmp_path):
     python, site = install(tmp_path / 'venv', wheel)
     assert not (site / 'transformer_engine').exists()
-    (site / 'swift_guard/patches/device/backend_check.py').unlink()
+    (site / 'swift_guard/placement/patch_backend_check.py').unlink()
     unrelated = run_python('import json', python=python, cwd=tmp_path)
     assert (unrelated.returncode, unrelated.stderr) == (0, '')
     assert run_python('import megatron', python=python, cwd=tmp_path).returncode == 0

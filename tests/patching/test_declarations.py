@@ -17,16 +17,20 @@ PACKAGE = ROOT / 'swift/swift_guard'
 OTHERS = [*ALWAYS, changes.PREPARING, changes.CHECKING]
 LIBRARIES = ('swift', 'mcore_bridge', 'megatron', 'torch', 'datasets', 'filelock', 'transformers')
 LAZY = {'mcore': 'megatron.core', 'dist': 'torch.distributed', **{name: name for name in LIBRARIES}}
-HELPERS = {'encoding_shortcuts': 'tokenise_once', 'probe_child': 'attention_probe'}
+HELPERS = {'encoding_shortcuts': 'patch_tokenise_once', 'probe_child': 'patch_attention_probe'}
 OF_PYTHON = {'_exit', '_replace', '_asdict', '_current_frames', '_register_atexit', '_processes', '_actions'}
 FILES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob('*.py')}
+
+
+def is_part_of_a_patch(path):
+    return path.stem.startswith(('patch_', 'hook_')) or path.stem in HELPERS
 
 
 def owners(path):
     """The hooks that answer for what a file changes. None where any change is in order."""
     area = path.relative_to(PACKAGE).parts[0]
-    if area == 'patches' and path.stem != '__init__':
-        module = import_module(f'swift_guard.patches.{path.parent.name}.{HELPERS.get(path.stem, path.stem)}')
+    if is_part_of_a_patch(path):
+        module = import_module(f'swift_guard.{area}.{HELPERS.get(path.stem, path.stem)}')
         return [getattr(module, 'PATCH', None) or module.HOOKS]
     return {'preflight': [changes.PREPARING, changes.CHECKING], 'portable': None, 'patching': None}.get(area, [])
 
@@ -94,11 +98,11 @@ def test_upstream_is_changed_only_by_what_declares_it():
 @pytest.mark.parametrize(
     'file, addition',
     [
-        ('patches/checkpoint/best_checkpoint.py', 'swapped(swift.megatron.trainers.base, logger=None)'),
-        ('patches/checkpoint/best_checkpoint.py', 'swapped(swift.megatron.trainers.utils, torch=None)'),
-        ('patches/checkpoint/best_checkpoint.py', 'swapped(self, train_step=None)'),
-        ('patches/checkpoint/best_checkpoint.py', 'from swift.utils import env\nenv.is_master = None'),
-        ('data/cache.py', 'swapped(template, encode=None)'),
+        ('checkpoints/patch_best_checkpoint.py', 'swapped(swift.megatron.trainers.base, logger=None)'),
+        ('checkpoints/patch_best_checkpoint.py', 'swapped(swift.megatron.trainers.utils, torch=None)'),
+        ('checkpoints/patch_best_checkpoint.py', 'swapped(self, train_step=None)'),
+        ('checkpoints/patch_best_checkpoint.py', 'from swift.utils import env\nenv.is_master = None'),
+        ('datasets/cache.py', 'swapped(template, encode=None)'),
         ('preflight/data.py', 'import torch\nsetattr(torch, "load", None)'),
     ],
 )
@@ -134,7 +138,7 @@ def test_what_is_used_of_upstream_is_declared():
             used[path.name].update(name.split('.')[1:] if name.startswith(('swift.', 'mcore_bridge.')) else ())
         for node in attributes:
             holder = ast.unparse(node.value)
-            private = re.match('_[a-z]', node.attr) and (holder != 'self' or 'patches' in path.parts)
+            private = re.match('_[a-z]', node.attr) and (holder != 'self' or is_part_of_a_patch(path))
             if private or (holder.split('.')[-1] == 'args' and 'preflight' not in path.parts):
                 used[path.name].add(node.attr)
     known = everything_declared() | OF_PYTHON | {'_fail', '__new__', 'kto_loss'}  # the last is trl's

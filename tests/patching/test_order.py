@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from swift_guard import activation, installation
+from swift_guard import activation
+from swift_guard.activation import installation
 from swift_guard.patches import ALWAYS, PATCHES
 from swift_guard.patching import events, order
 from swift_guard.upstream import TRAINER

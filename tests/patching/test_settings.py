@@ -2,7 +2,7 @@
 
 import pytest
 
-from swift_guard import installation
+from swift_guard.activation import installation
 from swift_guard.patches import PATCHES, RETIRED, check_chosen_names
 from swift_guard.patching import Patch
 from swift_guard.patching.declarations import named

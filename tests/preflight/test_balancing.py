@@ -16,7 +16,7 @@ def test_the_estimate_follows_the_lengths(sft, tmp_path):
 
 
 def forget_to_weigh_the_pairs():
-    from swift_guard.balance.run import BalancedRun
+    from swift_guard.speed.balance.run import BalancedRun
 
     BalancedRun.stretch = property(lambda self: 0.0, lambda self, value: None)
     BalancedRun.stretch_since_asked = lambda self: 1

@@ -9,7 +9,7 @@ from swift_guard.attention.geometry import Geometry
 from swift_guard.attention.probe import Probe, Result, on_one_node
 from swift_guard.cluster import identity
 from swift_guard.cluster.barrier import Meeting, meet
-from swift_guard.device.accelerator import get_device
+from swift_guard.device import get_device
 from swift_guard.errors import SwiftGuardError
 
 FALLBACKS = ('flash_2', 'fused')

@@ -46,7 +46,7 @@ class Probe:
         path = os.pathsep.join([*filter(None, sys.path), str(Path(swift_guard.__file__).parents[1])])
         with self._log.open('w') as log:
             self._process = subprocess.Popen(
-                [sys.executable, '-m', 'swift_guard.patches.attention.probe_child', json.dumps(request)],
+                [sys.executable, '-m', 'swift_guard.attention.probe_child', json.dumps(request)],
                 env={**os.environ, **backends.environment(backend), 'PYTHONPATH': path},
                 cwd=self._folder.name,
                 stdin=subprocess.DEVNULL,

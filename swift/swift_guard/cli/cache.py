@@ -3,7 +3,7 @@
 import time
 
 from swift_guard.cli.output import print_json
-from swift_guard.data import cache
+from swift_guard.datasets import cache
 
 
 def run(as_json: bool, clear: bool) -> int:

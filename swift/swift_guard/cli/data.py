@@ -3,7 +3,7 @@
 import sys
 
 from swift_guard.cli.output import print_json
-from swift_guard.data import findings
+from swift_guard.datasets import findings
 from swift_guard.log import printable
 from swift_guard.upstream import Json
 

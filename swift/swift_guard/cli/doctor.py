@@ -2,9 +2,9 @@
 
 from dataclasses import asdict
 
-from swift_guard import record
 from swift_guard.cli.output import print_json
 from swift_guard.preflight import doctor
+from swift_guard.run import record
 
 
 def run(as_json: bool) -> int:

@@ -3,7 +3,8 @@
 import textwrap
 from collections.abc import Sequence
 
-from swift_guard import SwiftGuardError, installation, settings
+from swift_guard import SwiftGuardError, settings
+from swift_guard.activation import installation
 from swift_guard.cli.output import print_json
 from swift_guard.patches import AREAS
 from swift_guard.patching import Patch, status

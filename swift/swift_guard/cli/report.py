@@ -12,7 +12,7 @@ _BAR_WIDTH, _MAX_LISTED = 40, 3
 
 
 def _show(found: Json) -> None:
-    from swift_guard.reporting import wording
+    from swift_guard.telemetry.reporting import wording
 
     print(printable(f'{wording.headline(found)}\n{wording.origin(found)}\n{wording.figures(found)}\n'))
     for name, time, share in wording.shares(found):
@@ -32,7 +32,7 @@ def _show(found: Json) -> None:
 
 
 def _write(found: Json, path: Path) -> None:
-    from swift_guard.reporting import page
+    from swift_guard.telemetry.reporting import page
 
     try:
         with drafting(path) as draft:
@@ -43,7 +43,7 @@ def _write(found: Json, path: Path) -> None:
 
 
 def run(as_json: bool, output_dir: Path, html: Path | None) -> int:
-    from swift_guard.reporting import summary
+    from swift_guard.telemetry.reporting import summary
 
     found = summary.make(output_dir)
     (print_json if as_json else _show)(found)

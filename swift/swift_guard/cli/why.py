@@ -4,11 +4,10 @@ import json
 import time
 from pathlib import Path
 
-from swift_guard.checkpoint import completion
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import printable
-from swift_guard.reporting import jobs
-from swift_guard.supervise import report
+from swift_guard.run import completion, report
+from swift_guard.telemetry.reporting import jobs
 
 
 def run(as_json: bool, output_dir: Path, full: bool = False) -> int:

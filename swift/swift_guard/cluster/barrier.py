@@ -13,7 +13,7 @@ from swift_guard.cluster import attempt, connections, identity
 from swift_guard.cluster.heartbeat import ALARM, FAILURE, LOST_STORE, MAX_MESSAGE_BYTES, Heartbeat
 from swift_guard.cluster.store import Store
 from swift_guard.cluster.waiting import wait_until
-from swift_guard.device.accelerator import local_rank
+from swift_guard.device import local_rank
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
 from swift_guard.upstream import ProcessGroup, T, dist

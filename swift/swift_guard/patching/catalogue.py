@@ -95,15 +95,45 @@ NAMES = {
     ],
     'pace': ['throughput', 'slow-ranks', 'timeline'],
 }
+# Area -> the feature folder that holds its patches.
+_FEATURE_OF_AREA = {
+    'device': 'placement',
+    'data': 'datasets',
+    'attention': 'attention',
+    'gradients': 'training',
+    'dpo': 'training',
+    'methods': 'training',
+    'flags': 'flags',
+    'evaluation': 'training',
+    'lora': 'checkpoints',
+    'checkpoint': 'checkpoints',
+    'supervise': 'supervision',
+    'launcher': 'supervision',
+    'speed': 'speed',
+    'releases': 'releases',
+    'pace': 'telemetry',
+}
+# Patch -> its feature folder.
+FEATURE_OF = {name: _FEATURE_OF_AREA[area] for area, names in NAMES.items() for name in names}
+FEATURE_OF['launcher-usage'] = 'flags'  # it checks the command line, and shares that code with the flag checks
 # The names of patches that have been removed, each with the reason. SWIFT_GUARD_DISABLE accepts them for ever.
 RETIRED: dict[str, str] = {}
 
 
+def source_file(name: str) -> str:
+    """Return a patch's path within the package, such as `datasets/patch_dataset_once.py`."""
+    return f'{FEATURE_OF[name]}/patch_{name.replace("-", "_")}.py'
+
+
+def module_name(name: str) -> str:
+    """Return a patch's module, such as `swift_guard.datasets.patch_dataset_once`."""
+    return 'swift_guard.' + source_file(name).removesuffix('.py').replace('/', '.')
+
+
 def has_every_file() -> bool:
     """Whether each patch's source file is installed."""
-    folder = Path(__file__).parents[1] / 'patches'
-    files = (folder / area / f'{name.replace("-", "_")}.py' for area, names in NAMES.items() for name in names)
-    return all(file.is_file() for file in files)
+    package = Path(__file__).parents[1]
+    return all((package / source_file(name)).is_file() for name in FEATURE_OF)
 
 
 def check_chosen_names() -> None:

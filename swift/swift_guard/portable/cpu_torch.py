@@ -14,8 +14,8 @@ from typing import Any, cast
 import torch
 import torch.utils._device
 
-from swift_guard.device.redirect import FACTORIES, names_default_accelerator, on_own_device
 from swift_guard.patching import Versions, swapped
+from swift_guard.placement.redirect import FACTORIES, names_default_accelerator, on_own_device
 from swift_guard.upstream import Original
 
 CPU = torch.device('cpu')

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 
-from swift_guard.data.tokens.encoder import MEDIA, TOKENS
+from swift_guard.datasets.tokens.encoder import MEDIA, TOKENS
 from swift_guard.upstream import Dataset, Json, Row, np
 
 SAMPLED_ROWS = 1000

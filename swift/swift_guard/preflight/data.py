@@ -7,10 +7,10 @@ import sys
 from collections import Counter
 from typing import Any
 
-from swift_guard.data import findings, options
-from swift_guard.data.tokens.encoder import TOKENS
+from swift_guard.datasets import findings, options
+from swift_guard.datasets.tokens.encoder import TOKENS
 from swift_guard.errors import SwiftGuardError
-from swift_guard.launcher import usage
+from swift_guard.flags import usage
 from swift_guard.preflight import changes, counting, survey
 from swift_guard.upstream import Arguments, Dataset, Json, Model, Pipeline, Tokenizer, np, swift, torch
 

@@ -7,14 +7,15 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from swift_guard import installation, settings
+from swift_guard import settings
+from swift_guard.activation import installation
 from swift_guard.attention import backends, fa3_layout, operators
 from swift_guard.attention.geometry import Geometry
 from swift_guard.attention.probe import IMPORT_SECONDS, Probe, Result, on_one_node
-from swift_guard.device.accelerator import device_module, device_type
+from swift_guard.device import device_module, device_type
 from swift_guard.patches import PATCHES
-from swift_guard.patches.device.backend_check import NO_ACCELERATOR
 from swift_guard.patching import status
+from swift_guard.placement.patch_backend_check import NO_ACCELERATOR
 from swift_guard.preflight import ascend, changes
 from swift_guard.preflight.checks import Check
 

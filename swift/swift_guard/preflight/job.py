@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from swift_guard.errors import SwiftGuardError
-from swift_guard.launcher import usage
+from swift_guard.flags import usage
 from swift_guard.patching import swapped
 from swift_guard.preflight import changes
 from swift_guard.preflight.checks import NotChecked

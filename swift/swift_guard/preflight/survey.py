@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from swift_guard.data import media
-from swift_guard.data.findings import Finding
-from swift_guard.data.tokens import encoder, tokenising
+from swift_guard.datasets import media
+from swift_guard.datasets.findings import Finding
+from swift_guard.datasets.tokens import encoder, tokenising
 from swift_guard.preflight import counting
 from swift_guard.upstream import Dataset, Row, Template
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.utils._device
 from torch.utils._pytree import tree_map
 
-from swift_guard.device.redirect import FACTORIES
+from swift_guard.placement.redirect import FACTORIES
 from swift_guard.portable import cpu_megatron, stand_ins
 from tests.harness.fake_npu.runtime import host_view
 

@@ -5,7 +5,7 @@ import functools
 import torch
 import torch.utils._device
 
-from swift_guard.device.redirect import FACTORIES
+from swift_guard.placement.redirect import FACTORIES
 from swift_guard.portable.cpu_torch import _scriptable_as
 
 

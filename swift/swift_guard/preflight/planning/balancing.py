@@ -1,11 +1,12 @@
 """What balancing would gain on an accelerator, by the planner's own model and the job's real lengths."""
 
 from swift_guard import settings
-from swift_guard.balance import padding, timing
-from swift_guard.balance.planner import Planner, Rows
-from swift_guard.balance.stock_order import StockOrder
+from swift_guard.common import timing
 from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.planning.lengths import Lengths
+from swift_guard.speed.balance import padding
+from swift_guard.speed.balance.planner import Planner, Rows
+from swift_guard.speed.balance.stock_order import StockOrder
 from swift_guard.upstream import np
 
 MAX_ROWS, PLANNED_STEPS = 100_000, 24

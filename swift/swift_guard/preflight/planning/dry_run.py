@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
 
-from swift_guard.flags import effects, given
+from swift_guard.common import given
+from swift_guard.flags import effects
 from swift_guard.patching import swapped
 from swift_guard.preflight import forks
 from swift_guard.preflight.job import PP, Job

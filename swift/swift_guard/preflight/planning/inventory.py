@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from swift_guard import arithmetic
-from swift_guard.balance import padding
-from swift_guard.checkpoint.space import share_of_a_checkpoint
+from swift_guard.checkpoints.space import share_of_a_checkpoint
+from swift_guard.common import arithmetic
+from swift_guard.speed.balance import padding
 from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, torch
 
 _FP32, _PATCHES_A_TOKEN = 4, 4

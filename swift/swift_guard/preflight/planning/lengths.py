@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 
 import swift_guard
-from swift_guard.data import findings, media, options
-from swift_guard.data.tokens import encoder, scope
-from swift_guard.data.tokens.encoder import MEDIA
+from swift_guard.datasets import findings, media, options
+from swift_guard.datasets.tokens import encoder, scope
+from swift_guard.datasets.tokens.encoder import MEDIA
 from swift_guard.preflight import counting, forks
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.planning import traps

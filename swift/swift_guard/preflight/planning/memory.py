@@ -3,8 +3,8 @@
 import math
 from types import SimpleNamespace
 
-from swift_guard.balance import padding
 from swift_guard.preflight.planning.inventory import Layer, Stage
+from swift_guard.speed.balance import padding
 from swift_guard.upstream import Config
 
 _FP32 = 4
@@ -130,7 +130,7 @@ def logit_bytes(stage: Stage, lean: bool) -> float:
     gradient = vocabulary * config.hidden_size * config.element_size * (args.tuner_type == 'full')
     heads = 1 + (config.mtp_unroll_steps or 0)
     if lean:
-        from swift_guard.lean_head.cross_entropy import ACCELERATOR_BLOCK  # not before the sandbox has set up torch
+        from swift_guard.speed.lean_head.cross_entropy import ACCELERATOR_BLOCK
 
         block = min(tokens * vocabulary, ACCELERATOR_BLOCK) * (2 * _FP32 + config.element_size)
         return gradient + block + tokens * config.hidden_size * (heads * config.element_size + _FP32)

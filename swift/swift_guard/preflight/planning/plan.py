@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from swift_guard import settings
-from swift_guard.balance import limits
 from swift_guard.patching.versions import installed_version
 from swift_guard.preflight import forks
 from swift_guard.preflight.checks import NotChecked
@@ -15,6 +14,7 @@ from swift_guard.preflight.job import Job, as_flags
 from swift_guard.preflight.planning import balancing, dry_run, fitting, lengths, memory, nearest, traps
 from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_the_portable_backend
+from swift_guard.speed.balance import limits
 from swift_guard.upstream import Json
 
 MAX_FAULTS, SHORT_SAMPLE = 3, 1024

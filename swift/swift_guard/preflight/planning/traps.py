@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from types import SimpleNamespace
 
-from swift_guard import installation
-from swift_guard.checkpoint.resume import what_is_lost
+from swift_guard.activation import installation
 from swift_guard.preflight.job import EP, TP, Job
+from swift_guard.run.resume import what_is_lost
 
 _OF_ASCEND = re.compile(
     r'(ASCEND|HCCL|TORCH_HCCL|PYTORCH_NPU|NPU|ATB|MINDSPEED)_\w+'

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from swift_guard import run_state, settings
+from swift_guard import settings
 from swift_guard.cluster.barrier import gathered
+from swift_guard.common import run_state
 from swift_guard.patching import swapped
 from swift_guard.preflight.checks import Check
 from swift_guard.preflight.job import Job

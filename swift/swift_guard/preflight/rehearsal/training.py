@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from swift_guard.checkpoint import completion, resume
 from swift_guard.cluster import identity
 from swift_guard.log import spans
 from swift_guard.preflight.checks import Check, attempted
@@ -15,6 +14,7 @@ from swift_guard.preflight.job import Job
 from swift_guard.preflight.rehearsal import watching
 from swift_guard.preflight.rehearsal.miniature import SAVED_STEP, STEPS
 from swift_guard.preflight.rehearsal.ranks import Ranks
+from swift_guard.run import completion, resume
 from swift_guard.upstream import Json, Pipeline, Tensor, Trainer, later_flag, mpu, torch
 
 TOLERANCE = 1e-3

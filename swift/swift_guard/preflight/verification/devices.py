@@ -8,8 +8,8 @@ from swift_guard import settings
 from swift_guard.attention import backends
 from swift_guard.attention.geometry import Geometry
 from swift_guard.attention.probe import Probe
-from swift_guard.device.accelerator import device_module, device_type, get_device, local_rank
-from swift_guard.patches.attention.probe_child import find_wrong_numbers
+from swift_guard.attention.probe_child import find_wrong_numbers
+from swift_guard.device import device_module, device_type, get_device, local_rank
 from swift_guard.preflight.checks import Check
 from swift_guard.upstream import Json, Pipeline, np, swift, torch
 

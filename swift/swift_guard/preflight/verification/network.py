@@ -4,7 +4,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from swift_guard.device.accelerator import device_module, device_type, get_device
+from swift_guard.device import device_module, device_type, get_device
 from swift_guard.preflight.checks import Check
 from swift_guard.upstream import Json, ProcessGroup, Tensor, dist, mpu, torch
 

@@ -2,13 +2,15 @@
 
 import typing
 
-from swift_guard import installation, record, settings
+from swift_guard import settings
+from swift_guard.activation import installation
 from swift_guard.cluster import identity
 from swift_guard.preflight import ascend
 from swift_guard.preflight.checks import Check
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.sandbox import Sandbox
-from swift_guard.supervise import stack_differences
+from swift_guard.run import record
+from swift_guard.supervision import stack_differences
 from swift_guard.upstream import Json
 
 

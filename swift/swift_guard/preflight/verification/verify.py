@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from swift_guard import SwiftGuardError, record
-from swift_guard.checkpoint.space import require_writable
+from swift_guard import SwiftGuardError
+from swift_guard.checkpoints.space import require_writable
 from swift_guard.cluster import identity
-from swift_guard.device.accelerator import local_rank
+from swift_guard.device import local_rank
 from swift_guard.preflight.checks import Check, NotChecked, passed
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.planning import plan
@@ -21,6 +21,7 @@ from swift_guard.preflight.rehearsal import agreement, miniature, sample, step, 
 from swift_guard.preflight.rehearsal.ranks import Ranks
 from swift_guard.preflight.sandbox import PLUGINS, Sandbox
 from swift_guard.preflight.verification import cluster, devices, network, peer, stack
+from swift_guard.run import record
 from swift_guard.upstream import Json, Pipeline
 
 CANNOT_SHOW = 'real memory use, faults that need the real sizes, or the real weights and the rest of the data'

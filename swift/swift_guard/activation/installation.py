@@ -1,0 +1,105 @@
+"""Check the installed releases and the settings, as ms-swift's Megatron code is imported. See docs/versions.md."""
+
+import os
+import sys
+from types import ModuleType
+
+from swift_guard.checkpoints import hook_resume_guard
+from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.flags import hook_mode
+from swift_guard.log import logger
+from swift_guard.patches import ALWAYS, PATCHES, check_chosen_names
+from swift_guard.patching import Hooks, LenientHooks, profiles, route, source, status, versions
+from swift_guard.patching.importer import installed_finder
+from swift_guard.patching.locating import FINDER_NAMES
+from swift_guard.patching.versions import MCORE_BRIDGE, MEGATRON_CORE, MS_SWIFT, installed_version
+from swift_guard.telemetry import hook_run_record
+
+GATE = LenientHooks('installation')
+_WARNED = '_SWIFT_GUARD_WARNED'  # child processes inherit it, so a command and its ranks give a warning once
+
+
+def hook_sets() -> list[Hooks]:
+    return [GATE, *PATCHES, *ALWAYS]
+
+
+def caution() -> str | None:
+    """Warn of an untested ms-swift, and of fixes that the installed releases turn off."""
+    return status.caution(PATCHES)
+
+
+def setting_warnings() -> list[str]:
+    return status.setting_warnings(PATCHES)
+
+
+def installation_problems() -> list[str]:
+    """Say why a job started with this interpreter would not run patched."""
+    check_chosen_names()
+    problems = []
+    if installed_version(MS_SWIFT.distribution) is None:
+        problems.append('ms-swift is not installed. Install swift-guard again, with its dependencies.')
+    elif reason := route.out_of_scope():
+        problems.append(f'{reason} Upgrade ms-swift to get the fixes.')
+    if not any(type(finder).__name__ in FINDER_NAMES for finder in sys.meta_path):
+        problems.append(
+            'swift_guard.pth did not run, so jobs would start unpatched. Install swift-guard into site-packages '
+            '(not with --target), or call swift_guard.activate() before importing swift.'
+        )
+    return problems
+
+
+def _warn_once(text: str | None) -> None:
+    if text and is_rank_zero() and os.environ.get(_WARNED) != text:
+        os.environ[_WARNED] = text
+        logger.warning(text)
+
+
+@GATE.before_import('swift.cli.main')
+def _leave_the_v5_launcher_alone() -> None:
+    if route.launcher_chooses_v5():
+        route.note_v5()
+
+
+@GATE.before_import(route.V5_PACKAGE)
+def _leave_the_v5_job_alone() -> None:
+    # A job that is already in the version 4 pipeline only borrows from the new package.
+    if 'swift.pipelines.base' in sys.modules:
+        return
+    route.note_v5()
+    hook_mode.refuse_to_train()
+    hook_resume_guard.check_command_line()
+    if not profiles.everything_is_disabled():
+        idle = ''.join(f' {setting.as_set()} has no effect.' for setting in status.turned_on_settings(PATCHES))
+        _warn_once(f'{route.V5_REASON}{idle} To get the fixes, unset USE_SWIFT_V5 and use the `megatron` command.')
+
+
+@GATE.before_import('mcore_bridge', 'megatron.core')
+def _follow_the_import_path() -> None:
+    """Check the patches again if a script has put a clone on sys.path after `import swift`."""
+    libraries = (MCORE_BRIDGE.distribution, MEGATRON_CORE.distribution)
+    before = [installed_version(name) for name in libraries]
+    installed_version.cache_clear()
+    if [installed_version(name) for name in libraries] != before:
+        source.forget(answers=True)
+        finder = installed_finder()
+        for hooks in finder.hook_sets if finder else ():
+            hooks.check_again()
+
+
+@GATE.before_import('swift.megatron')
+def _check_megatron() -> None:
+    hook_mode.refuse_to_train()
+    _follow_the_import_path()
+    hook_resume_guard.require_hooks()
+    _warn_once(caution())
+    if is_rank_zero() and not hook_run_record.HOOKS.enabled():  # which otherwise logs these as the job starts
+        logger.warning(f'These patches are off: {status.summary_of_off(PATCHES)}.')
+        for text in setting_warnings():
+            logger.warning(text)
+    if is_rank_zero() and (warning := versions.unused_megatron_clone()):
+        logger.warning(warning)
+
+
+@GATE.after_import('swift.megatron')
+def _free_the_parsed_source(module: ModuleType) -> None:
+    source.forget(answers=False)

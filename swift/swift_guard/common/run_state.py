@@ -1,0 +1,101 @@
+"""What the patches remember about a run, and share with each other.
+
+A trainer holds its `RunState` in one attribute. Notes on a tensor are kept beside the tensor, not on it, so that a
+plugin can save or send a batch without carrying our objects along.
+"""
+
+import functools
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from swift_guard.upstream import Dataset, Model, Tensor
+
+if TYPE_CHECKING:
+    from swift_guard.speed.balance.run import BalancedRun
+    from swift_guard.speed.lean_head.deferred_logits import Supervised
+    from swift_guard.speed.reference.stored_reference import KeyedCollator
+    from swift_guard.supervision.non_finite import Trail
+    from swift_guard.telemetry.exchange import Exchange
+    from swift_guard.telemetry.meter import Meter
+    from swift_guard.telemetry.totals import Totals
+    from swift_guard.training.reference import Reference
+
+_ATTRIBUTE = '_swift_guard_run_state'
+
+
+@dataclass
+class RunState:
+    """The comment on each group of fields names the patch that writes them."""
+
+    # throughput and slow-ranks
+    meter: 'Meter | None' = None
+    totals: 'Totals | None' = None
+    exchange: 'Exchange | None' = None
+    # balance
+    balance: 'BalancedRun | None' = None
+    why_not_balanced: str | None = None
+    # reference-model, reference-check, reference-eval-mode, precompute-reference and loss-type
+    reference: 'Reference | None' = None
+    reference_should_equal_policy: bool = False
+    mode_dependent_modules: list[Model] | None = None
+    reference_logps: dict[Any, Any] | None = None  # by pair. None unless the reference is precomputed
+    keyed_collator: 'KeyedCollator | None' = None
+    counts_response_lengths: bool = False
+    response_lengths: Tensor | None = None  # of the current micro-batch
+    # whole-evaluation: this rank's samples of a validation stream, and the number of samples on all ranks
+    streamed_validation: tuple[dict[int, bytes], int] | None = None
+    # nan-origin: the current step's forward passes
+    trail: 'Trail | None' = None
+    # skip-non-finite
+    skipped_steps: list[int] | None = None  # over all launches of the job. None until training is ready
+    train_dataset: Dataset = None
+    biased_routers: list[Model] = field(default_factory=list)
+    # fp16-overflow
+    overflows_in_a_row: int = 0
+    # gc-freeze
+    gc_frozen: bool = False
+    # auto-resume. It writes this on a dataset, of which a spawned data loader worker gets a copy
+    resumes_automatically: bool = False
+
+
+@dataclass
+class TensorNotes:
+    """What is known on the host about one tensor."""
+
+    loss_weights: Tensor | None = None  # of labels, from balance
+    supervised: 'Supervised | None' = None  # of labels, from lean-head
+    plugin_in_the_loss: str | None = None  # of labels, from lean-head
+    host_copy: Tensor | None = None  # of sequence boundaries, from varlen-check
+    is_replicated_expert: bool = False  # of a parameter, from expert-gradients
+
+
+def of(holder: object) -> RunState:
+    """Return the state of a trainer or dataset, which is created on first use."""
+    attributes = vars(holder)
+    if _ATTRIBUTE not in attributes:
+        attributes[_ATTRIBUTE] = RunState()
+    return attributes[_ATTRIBUTE]
+
+
+def peek(holder: object) -> RunState:
+    """Like `of`, but for reading only. It adds nothing to an object that may not belong to a Megatron job."""
+    return vars(holder).get(_ATTRIBUTE) or RunState()
+
+
+@functools.cache
+def _notes_by_tensor() -> Any:
+    from torch.utils.weak import WeakIdKeyDictionary
+
+    return WeakIdKeyDictionary()
+
+
+def note_on(tensor: Tensor) -> TensorNotes:
+    """Return the notes on a tensor, for writing. They last as long as the tensor."""
+    return _notes_by_tensor().setdefault(tensor, TensorNotes())
+
+
+def notes_of(tensor: object) -> TensorNotes:
+    """Return the notes on a tensor, for reading. Anything else, such as None, has empty notes."""
+    if tensor in _notes_by_tensor():
+        return _notes_by_tensor()[tensor]
+    return TensorNotes()

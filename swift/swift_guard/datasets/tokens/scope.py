@@ -1,0 +1,23 @@
+"""Which jobs have their rows tokenised once, during dataset preparation."""
+
+from swift_guard import settings
+from swift_guard.datasets import options
+from swift_guard.patching.known_code import foreign_file
+from swift_guard.upstream import Arguments, Template
+
+
+def flags_allow_storing(args: Arguments) -> bool:
+    """Tell whether the job's flags leave one fixed sample per row, which can be encoded ahead."""
+    asked_for_lazy = args.lazy_tokenize and not options.is_default(args, 'lazy_tokenize')
+    if asked_for_lazy or args.streaming or args.truncation_strategy == 'split':
+        return False
+    if getattr(args, 'to_cached_dataset', False):  # an exported dataset may be loaded with another template
+        return False
+    return getattr(args, 'rlhf_type', None) not in ('grpo', 'gkd')
+
+
+def untrusted_file(template: Template, args: Arguments) -> str | None:
+    """Return a file of the user's code that encoding runs, unless the user has vouched for such code."""
+    if settings.STORE_TOKENS.get() == 'always':
+        return None
+    return foreign_file(template, args.external_plugins)

@@ -1,1 +1,0 @@
-"""Which rows an evaluation scores, and with what weight."""

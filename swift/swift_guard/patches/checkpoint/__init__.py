@@ -1,1 +1,0 @@
-"""Checkpoints and resuming"""

@@ -1,1 +1,0 @@
-"""DPO and KTO"""

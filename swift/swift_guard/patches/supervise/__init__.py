@@ -1,1 +1,0 @@
-"""Hangs, crashes and pre-emption"""

@@ -1,0 +1,33 @@
+from swift_guard.device import get_device
+from swift_guard.patching import Patch
+from swift_guard.placement.audit import match_policy
+from swift_guard.upstream import TEACHER_LOADERS, Original, Trainer
+
+PATCH = Patch(
+    group='core',
+    fault='Reference and teacher models stay on the CPU under `--use_cpu_initialization true`, and the reference '
+    'keeps fp32 tensors that the policy has in half precision.',
+    report='https://github.com/modelscope/ms-swift/issues/8459',
+    retire_when='ms-swift moves and casts the reference as it does the policy.',
+    contract={
+        'prepare_model': "When the method returns, the reference is on the device, and has the policy's data types."
+    },
+    changes_numbers="The reference model computes in the policy's data types.",
+    # No `fault_in`: each tensor is compared with the policy's, so a release without the fault is left as it is.
+    needs={'swift.megatron.trainers.gkd_trainer:MegatronGKDTrainer': 'teacher_models offload_teacher_model'},
+)
+
+
+@PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer.prepare_model')
+def place_like_the_policy(original: Original[None], self: Trainer) -> None:
+    original(self)
+    for reference, policy in zip(self.ref_models, self.unwrapped_models, strict=False):
+        match_policy(reference, policy)
+
+
+@PATCH.first_of(optional=True).wraps(*TEACHER_LOADERS)
+def place_the_teacher(original: Original[None], self: Trainer) -> None:
+    original(self)
+    if getattr(self, 'teacher_models', None) and not self.offload_teacher_model:
+        for teacher in self.teacher_models:
+            teacher.to(get_device())

@@ -1,0 +1,45 @@
+"""The flags and settings of the latest launch in a run's folder. Rank 0 writes them, so other nodes may lack them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from swift_guard.files import read_json
+from swift_guard.run import record
+from swift_guard.settings import Setting
+from swift_guard.upstream import Json
+
+# A LoRA job names its base model too, so the adapter's flags come first.
+_CHECKPOINT_FLAGS = ('mcore_adapter', 'adapters', 'mcore_model', 'model')
+
+
+@dataclass
+class Command:
+    flags: Json  # upstream's args.json, or empty if unknown
+    run_record: Json  # swift_guard.json, or empty if unknown
+
+    @classmethod
+    def of(cls, folder: Path) -> 'Command':
+        return cls(read_json(folder / 'args.json') or {}, read_json(folder / record.FILE_NAME) or {})
+
+    def setting(self, setting: Setting[Any]) -> object:
+        """Return the value that the setting had, or None if that is unknown."""
+        values = self.run_record.get('settings')
+        return values.get(setting.name) if isinstance(values, dict) else None
+
+    def lacked(self, patch: str) -> bool:
+        """Say whether the patch is known to have been off."""
+        patches = self.run_record.get('patches')
+        return isinstance(patches, list) and patch not in patches
+
+    def resumed_folder(self) -> Path | None:
+        """Return the folder whose checkpoint the launch was told to resume, as the launch named it."""
+        if self.flags.get('finetune') is not False:
+            return None
+        for flag in _CHECKPOINT_FLAGS:
+            value = self.flags.get(flag)
+            if isinstance(value, list) and value:
+                value = value[0]
+            if isinstance(value, str) and value:
+                return Path(value).parent
+        return None

@@ -1,0 +1,135 @@
+import errno
+import fcntl
+import os
+import signal
+import time
+from functools import partial
+
+import pytest
+
+from swift_guard.datasets.writer import FOLDER, Writer
+from tests.harness import datasets
+from tests.harness.mounts import mount_privately, needs_mounts
+from tests.harness.preparing import OWN_READING, prepare, sign_in, signed_in, start_preparing
+from tests.harness.training import without
+from tests.harness.waiting import wait_until
+
+OFF = without('dataset-cache', *OWN_READING)
+ON = without(*OWN_READING)
+
+
+def die_while_writing(stage):
+    """Kills the whole rank just before an Arrow file is finished."""
+    from datasets.arrow_writer import ArrowWriter
+
+    finalize = ArrowWriter.finalize
+
+    def dying(self, *args, **kwargs):
+        if ('.incomplete' in str(self._path)) == (stage == 'builder'):
+            os.killpg(0, signal.SIGKILL)
+        return finalize(self, *args, **kwargs)
+
+    ArrowWriter.finalize = dying
+    if stage == 'own':
+        os.fsync = lambda _: os.killpg(0, signal.SIGKILL)
+
+
+def debris(folder):
+    names = [str(path.relative_to(folder)) for path in (folder / 'modelscope').rglob('*') if path.is_file()]
+    return [name for name in names if '/tmp' in name or '.incomplete/' in name or FOLDER in name]
+
+
+@pytest.mark.parametrize('stage, env', [('builder', ON), ('map', ON), ('own', None)], ids=['builder', 'map', 'own'])
+def test_the_run_after_a_kill_recovers_and_clears_the_debris(chat, tmp_path, stage, env):
+    flags = {**chat, 'load_from_cache_file': True}
+    expected = prepare(flags, tmp_path / 'unharmed').succeeded().results
+    assert prepare(flags, tmp_path, partial(die_while_writing, stage), env=env).exit_codes == [-9]
+    assert debris(tmp_path)
+    assert prepare(flags, tmp_path, env=env).succeeded().results == expected
+    assert debris(tmp_path) == []
+
+
+def test_stock_keeps_the_debris(chat, tmp_path):
+    prepare(chat, tmp_path, partial(die_while_writing, 'map'), env=OFF)
+    prepare(chat, tmp_path, env=OFF).succeeded()
+    assert debris(tmp_path)
+
+
+def test_a_silent_writer_on_another_host_is_swept_and_a_live_one_is_not(tmp_path):
+    with Writer(str(tmp_path)) as live:
+        kept = tmp_path / f'{live.temporary_prefix(str(tmp_path))}a'
+        left = tmp_path / 'tmp-gone-a'
+        for path in (kept, left):
+            path.touch()
+        record = tmp_path / FOLDER / 'gone'
+        record.write_text(f'{{"space": "elsewhere", "pid": 1}}\n{{"folder": "{tmp_path}"}}\n')
+        with Writer(str(tmp_path)):
+            assert left.exists()
+        os.utime(record, (0, time.time() - 61))
+        with Writer(str(tmp_path)):
+            assert (kept.exists(), left.exists(), record.exists()) == (True, False, False)
+
+
+def flock_fails_with(code):
+    def flock(*args):
+        raise OSError(code, os.strerror(code))
+
+    fcntl.flock = flock
+
+
+def test_a_file_system_without_flock_works(chat, tmp_path):
+    setup = partial(flock_fails_with, errno.ENOLCK)
+    assert 'No locks available' in prepare(chat, tmp_path / 'stock', setup, env=OFF).errors[0]
+    for env in (ON, None):
+        prepare(chat, tmp_path, setup, nodes=2, env=env).succeeded()
+
+
+def build_slowly_with_node_local_flock(folder):
+    from datasets.builder import ArrowBasedBuilder
+
+    fcntl.flock = lambda *args: None  # it keeps out no other node
+    build = ArrowBasedBuilder._prepare_split
+
+    def slow_build(*args, **kwargs):
+        sign_in(folder / 'builders')
+        time.sleep(3)
+        return build(*args, **kwargs)
+
+    ArrowBasedBuilder._prepare_split = slow_build
+    if os.environ['RANK'] == '0':
+        wait_until(lambda: len(sign_in(folder / 'jobs')) == 2)
+
+
+def test_two_jobs_share_one_cache_even_where_flock_is_local_to_a_node(chat, tmp_path):
+    def run_two(folder, env):
+        folder.mkdir()
+        setup = partial(build_slowly_with_node_local_flock, folder)
+        flags = [{**chat, 'output_dir': folder / name} for name in ('first', 'second')]
+        jobs = [job.wait() for job in [start_preparing(each, folder, setup, nodes=2, env=env) for each in flags]]
+        assert len(signed_in(folder / 'jobs')) == 2, f'a job did not start:\n{jobs[0].output}\n{jobs[1].output}'
+        return jobs, len(signed_in(folder / 'builders'))
+
+    assert run_two(tmp_path / 'stock', OFF)[1] == 2
+    jobs, builders = run_two(tmp_path / 'patched', ON)
+    assert builders == 1
+    own_reading, _ = run_two(tmp_path / 'own', {})
+    assert [job.succeeded().results for job in (*jobs, *own_reading)] == [jobs[0].results] * 4
+
+
+@needs_mounts
+@pytest.mark.parametrize('options, cause', [('size=64k', 'its disk is full'), ('ro', 'it is read-only')])
+def test_a_cache_that_cannot_be_written_is_named(chat, tmp_path, options, cause):
+    flags = {**chat, 'dataset': datasets.write_jsonl(tmp_path / 'big.jsonl', datasets.chat_rows(2000))}
+    cache = tmp_path / 'modelscope'
+    setup = partial(mount_privately, cache, '-t', 'tmpfs', '-o', options, 'tmpfs')
+    assert 'MODELSCOPE_CACHE' not in prepare(flags, tmp_path, setup, env=OFF).errors[0]
+    for error in prepare(flags, tmp_path, setup, ranks=2).errors:
+        assert f'Cannot write to the dataset cache {cache}: {cause}. Fix that, or set MODELSCOPE_CACHE' in error
+
+
+@needs_mounts
+def test_a_read_only_cache_that_is_not_needed(chat, tmp_path):
+    flags = {**chat, 'dataset': datasets.write_jsonl(tmp_path / 'folder/train.jsonl', datasets.chat_rows(8)).parent}
+    setup = partial(mount_privately, tmp_path / 'modelscope', '-t', 'tmpfs', '-o', 'ro', 'tmpfs')
+    stock = prepare(flags, tmp_path, setup, env=without('all')).succeeded().results[0]
+    assert prepare(flags, tmp_path, setup, ranks=2).succeeded().results == [stock] * 2
