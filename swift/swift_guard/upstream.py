@@ -69,6 +69,9 @@ TEACHER_LOADERS = (
 PIPELINE = 'swift.pipelines.train.sft:SwiftSft'
 ARGUMENTS = 'swift.megatron.arguments.rlhf_args:MegatronRLHFArguments'  # the class that has every flag
 
+IGNORE_INDEX = -100  # the label of a token that does not count towards the loss
+ROLLOUT_METHODS = ('grpo', 'gkd')  # the values of --rlhf_type that generate their own responses while they train
+
 
 class LaterFlag(NamedTuple):
     added_in: str  # from this release of ms-swift on, the flag must exist
@@ -144,3 +147,8 @@ class Pipeline(Protocol):
     template: Template
 
     def __getattr__(self, private: str) -> Any: ...
+
+
+def as_built(parameter: Parameter) -> Parameter:
+    """Return the parameter with its true dtype, shape and attributes. Megatron-FSDP puts an fp32 copy in its place."""
+    return getattr(parameter, 'orig_param', parameter)

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from swift_guard.cli.main import main
-from swift_guard.run import report
-from swift_guard.supervision import shared_state, verdict
+from swift_guard.run import phases, report
+from swift_guard.supervision import verdict
 from swift_guard.supervision.inspector import DEAD, RAISED, RankStatus
 from swift_guard.telemetry.reporting import summary
 from tests.harness import simulated_run
@@ -110,7 +110,7 @@ def test_a_job_that_ran_between_a_launch_and_its_resume_is_left_out(tmp_path):
 @pytest.mark.parametrize('folder', [V0, V1])
 def test_a_launch_that_left_only_a_failure_report_is_reported(tmp_path, folder):
     add_launch(tmp_path / V0, 1e9, range(1, 9))
-    add_failure(tmp_path / folder, 1e9 + WEEK, phase=shared_state.PREPARING)
+    add_failure(tmp_path / folder, 1e9 + WEEK, phase=phases.PREPARING)
     found = summary.make(tmp_path)
     assert 'while preparing data' in found['verdict']
     assert found['step'] == 0
@@ -196,14 +196,14 @@ def diagnoses(folder, capsys):
 def test_why_and_report_choose_the_same_of_several_reports(tmp_path, capsys):
     add_launch(tmp_path, 1e9, range(1, 3))
     for rank in (0, 1):
-        add_failure(tmp_path, 1e9 + 41 + rank, rank, state=DEAD, signal='SIGSEGV', phase=shared_state.TRAINING)
+        add_failure(tmp_path, 1e9 + 41 + rank, rank, state=DEAD, signal='SIGSEGV', phase=phases.TRAINING)
     of_why, of_report = diagnoses(tmp_path, capsys)
     assert of_why == of_report
 
 
 def test_why_says_that_a_failure_is_from_before_the_last_launch(tmp_path, capsys):
     add_launch(tmp_path, 1e9, range(1, 3))
-    add_failure(tmp_path, 1e9 + 41, phase=shared_state.TRAINING)
+    add_failure(tmp_path, 1e9 + 41, phase=phases.TRAINING)
     assert main(['why', str(tmp_path)]) == 0
     assert 'another launch since' not in capsys.readouterr().out
     add_launch(tmp_path, 1e9 + WEEK, range(1, 3))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from swift_guard.cli.main import main
-from swift_guard.datasets.reading.source import PLACE
+from swift_guard.common.origins import PLACE
 from tests.harness import released
 from tests.harness.ranks import in_process
 from tests.harness.training import logged_steps, train

@@ -193,3 +193,20 @@ def test_renaming_any_declared_name_is_noticed_by_its_patch(rename):
     missed = [name for name, hooks in tried if f'{name} does not exist' not in rename(name, hooks)]
     assert len(tried) > 300
     assert not missed, missed
+
+
+def imported_patches(tree):
+    """Return the patch files that this code imports."""
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith('swift_guard.'):
+            names += [node.module.rpartition('.')[2], *(alias.name for alias in node.names)]
+    patch_files = {path.stem for path in FILES if path.stem.startswith('patch_')}
+    return sorted(patch_files.intersection(names))
+
+
+def test_no_patch_imports_another():
+    """A patch names another one in its declaration, so that it can follow that patch's state."""
+    found = {path.name: imported_patches(tree) for path, tree in FILES.items() if path.stem.startswith('patch_')}
+    assert {file: names for file, names in found.items() if names} == {}
+    assert imported_patches(ast.parse('from swift_guard.speed import patch_balance')) == ['patch_balance']

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from swift_guard.cli.main import main
-from swift_guard.run import report
+from swift_guard.run import phases, report
 from tests.harness import faults, long
 from tests.harness.datasets import chat_rows, write_jsonl
 from tests.harness.probes import count_as_upstream
@@ -28,10 +28,10 @@ def set_timeout_after_start_up():
     """A loaded test machine can take longer than the timeout to start, so start-up is made to show progress."""
     import threading
 
-    from swift_guard.supervision import rank_monitor, shared_state
+    from swift_guard.supervision import rank_monitor
 
     def beat():
-        while not rank_monitor.shared or rank_monitor.shared.read('phase') != shared_state.TRAINING:
+        while not rank_monitor.shared or rank_monitor.shared.read('phase') != phases.TRAINING:
             time.sleep(0.2)
             if rank_monitor.shared:
                 rank_monitor.shared.beats += 1

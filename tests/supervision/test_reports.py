@@ -3,14 +3,14 @@ import json
 import pytest
 
 from swift_guard.cli.main import main
-from swift_guard.run import report
-from swift_guard.supervision import activity, shared_state, verdict
+from swift_guard.run import phases, report
+from swift_guard.supervision import activity, verdict
 from swift_guard.supervision.inspector import DEAD, RAISED, RUNNING, RankStatus
 
 IN_ALL_REDUCE = [('/site-packages/torch/distributed/distributed_c10d.py', 9, 'all_reduce')]
 
 
-def status(rank, state=RUNNING, phase=shared_state.TRAINING, **fields):
+def status(rank, state=RUNNING, phase=phases.TRAINING, **fields):
     return RankStatus(rank, f'node {rank // 8} (h)', state, phase, 7, **{'stack': IN_ALL_REDUCE, **fields})
 
 
@@ -29,9 +29,7 @@ def test_a_follower_is_not_blamed_for_failing_sooner():
     assert (judged['cause']['rank'], judged['exit_code']) == (1, 139)
 
 
-@pytest.mark.parametrize(
-    'phase, kind', [(shared_state.TRAINING, verdict.FAILURE), (shared_state.STARTING, verdict.STALL)]
-)
+@pytest.mark.parametrize('phase, kind', [(phases.TRAINING, verdict.FAILURE), (phases.STARTING, verdict.STALL)])
 def test_silent_ranks_end_a_stalled_job_unless_they_may_still_be_starting(phase, kind):
     judged = verdict.judge(verdict.STALL, 60, [status(rank, phase=phase) for rank in range(8)], [8, 9, 10, 12])
     assert judged['kind'] == kind
@@ -46,12 +44,12 @@ def test_a_stall_is_measured_against_the_phases_usual_time(monkeypatch):
     def stand_still(seconds, tick=1):
         for _ in range(seconds // tick):
             now[0] += tick
-            clock.tick(shared_state.TRAINING, moved=False)
+            clock.tick(phases.TRAINING, moved=False)
         return clock.unusual, clock.expired
 
-    clock.tick(shared_state.TRAINING, moved=True)
+    clock.tick(phases.TRAINING, moved=True)
     stand_still(20)
-    clock.tick(shared_state.TRAINING, moved=True)
+    clock.tick(phases.TRAINING, moved=True)
     assert stand_still(199) == (False, False)
     assert stand_still(2) == (True, False)
     assert stand_still(10_000, tick=10_000) == (True, False), 'a suspended node is not a hung job'

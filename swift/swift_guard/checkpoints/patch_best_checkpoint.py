@@ -1,4 +1,4 @@
-from swift_guard.cluster.identity import rank, world_size
+from swift_guard.cluster.identity import is_last_rank
 from swift_guard.device import get_device
 from swift_guard.log import warn_once
 from swift_guard.patching import Overlay, Patch, swapped
@@ -30,7 +30,7 @@ def share_as_integers(original: Original[bool], self: Trainer, metrics: Json | N
 
 
 def _with_the_logs_names(metrics: Json | None, wanted: str) -> Json | None:
-    if not metrics or rank() != world_size() - 1:  # the rank that chooses
+    if not metrics or not is_last_rank():  # the rank that chooses
         return metrics
     both = {**{f'eval_{name}': value for name, value in metrics.items()}, **metrics}
     if wanted not in both:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.checkpoints import checksums
+from swift_guard.cluster import sigterm
 from swift_guard.patching import Patch, events
 from swift_guard.run import completion, resume
-from swift_guard.supervision import rank_monitor
 from swift_guard.upstream import Arguments, Original, T
 
 PATCH = Patch(
@@ -45,7 +45,7 @@ def keep_out_of_a_callbacks_way(call: events.TrainerCall) -> Iterator[None]:
 
 @PATCH.acts(events.FINISH.after)
 def finish_the_last(call: events.TrainerCall) -> None:
-    checksums.wait(settings.GRACE.get() / 10 if rank_monitor.terminated else math.inf)
+    checksums.wait(settings.GRACE.get() / 10 if sigterm.received else math.inf)
 
 
 @PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')

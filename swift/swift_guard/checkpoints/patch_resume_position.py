@@ -6,7 +6,7 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.files import read_json
 from swift_guard.log import logger
 from swift_guard.patching import Patch, events
-from swift_guard.upstream import TRAINER, Arguments, Original, Trainer
+from swift_guard.upstream import ROLLOUT_METHODS, TRAINER, Arguments, Original, Trainer
 
 _SAMPLER = 'swift.megatron.trainers.batch_sampler:MegatronPretrainingRandomSampler'
 PATCH = Patch(
@@ -51,7 +51,7 @@ def _has_the_checkpoints_data(args: Arguments) -> bool:
 def skip_what_was_streamed(original: Original[Any], self: Trainer, *others: object, **kwargs: object) -> Any:
     batches, validation = original(self, *others, **kwargs)
     args, rows = self.args, self.state.consumed_train_samples
-    if args.streaming and rows and args.rlhf_type in ('grpo', 'gkd'):
+    if args.streaming and rows and args.rlhf_type in ROLLOUT_METHODS:
         logger.warning('The stream starts again from its beginning.')
     elif args.streaming and rows and _has_the_checkpoints_data(args):
         if is_rank_zero():

@@ -39,7 +39,7 @@ def mark_first_and_last(call: events.TrainerCall) -> Iterator[None]:
     from swift.megatron.trainers import base
 
     if is_rank_zero():
-        folder = Path(trainer.args.output_dir, f'checkpoint-{trainer.state.iteration}')
+        folder = completion.folder_of(trainer.args.output_dir, trainer.state.iteration)
         checksums.cancel(folder)
         completion.begin(folder)
         _begun.add(folder)
@@ -87,7 +87,7 @@ def clear_debris_first(call: events.TrainerCall) -> None:
 @PATCH.acts(events.LOAD.after)
 def remember_the_best(call: events.TrainerCall) -> None:
     trainer = call.trainer
-    resumed = Path(trainer.args.output_dir, f'checkpoint-{trainer.state.iteration}')
+    resumed = completion.folder_of(trainer.args.output_dir, trainer.state.iteration)
     if trainer.state.iteration and (best := (completion.marker(resumed) or {}).get('best')):
         trainer.state.best_global_step, trainer.state.best_metric = best['step'], best['metric']
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from swift_guard.cluster import identity
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
-from swift_guard.placement.audit import as_built
-from swift_guard.upstream import Arguments, Model, mpu
+from swift_guard.upstream import Arguments, Model, as_built, mpu
 
 
 def require_writable(folder: str) -> None:

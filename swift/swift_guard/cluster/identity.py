@@ -18,6 +18,11 @@ def is_rank_zero() -> bool:
     return rank() == 0
 
 
+def is_last_rank() -> bool:
+    """Whether this is the rank that logs the metrics. In every layout it is on the last pipeline stage."""
+    return rank() == world_size() - 1
+
+
 def node() -> int:
     for variable in ('GROUP_RANK', 'NODE_RANK'):
         if variable in os.environ:

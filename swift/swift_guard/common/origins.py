@@ -1,7 +1,10 @@
 """The file and line that a row of a prepared dataset came from."""
 
-from swift_guard.datasets.reading.source import PLACE, ROW_BITS
 from swift_guard.upstream import Dataset, Json, datasets
+
+# The reader adds this column. One integer holds the line number, above ROW_BITS bits for the row's number.
+PLACE = '_swift_guard_place'
+ROW_BITS = 32
 
 
 def of(dataset: Dataset, index: int) -> list[Json]:

@@ -15,9 +15,10 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.errors import SwiftGuardError
 from swift_guard.files import try_lock
 from swift_guard.log import logger, printable, warn_once
+from swift_guard.run import file_names
 from swift_guard.upstream import Json
 
-FILE_NAME = 'swift_guard_dropped_rows.jsonl'
+FILE_NAME = file_names.DROPPED_ROWS
 FORMAT_VERSION = 1
 _NAMED_ROWS, _NAMED_REASONS, _DETAIL_CHARACTERS = 5, 10, 200
 _ITEMISED_ROWS = 10

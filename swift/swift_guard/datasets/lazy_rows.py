@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from swift_guard.common.origins import PLACE
 from swift_guard.datasets import findings, media
 from swift_guard.datasets.findings import Finding
-from swift_guard.datasets.reading.source import PLACE
 from swift_guard.datasets.tokens import encoder
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 
+from swift_guard.common.origins import PLACE, ROW_BITS
 from swift_guard.datasets import findings
 from swift_guard.datasets.findings import Finding
-from swift_guard.datasets.reading.source import PLACE, ROW_BITS
 from swift_guard.upstream import Row
 
 _COLUMNS = ('images', 'videos', 'audios')

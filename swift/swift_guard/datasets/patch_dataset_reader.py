@@ -17,7 +17,7 @@ from swift_guard.datasets import cache, findings, lazy_rows, options
 from swift_guard.datasets.reading import damaged, elsewhere
 from swift_guard.datasets.reading.rows import CHECKS
 from swift_guard.patching import Patch, Versions, events, swapped
-from swift_guard.upstream import PIPELINE, Arguments, Dataset, Original, Pipeline, T, swift
+from swift_guard.upstream import PIPELINE, ROLLOUT_METHODS, Arguments, Dataset, Original, Pipeline, T, swift
 
 _LOADER = 'swift.dataset.loader:DatasetLoader'
 _LAZY_DATASET = 'swift.dataset.utils:LazyLLMDataset'
@@ -107,7 +107,7 @@ def name_a_damaged_file(original: Original[T], self: Any, dataset_id: str, *args
 
 def _encodes_at_each_fetch(args: Arguments) -> bool:
     """Tell whether a lazy dataset is the first to encode the job's rows. GRPO and GKD encode theirs in the trainer."""
-    if getattr(args, 'rlhf_type', None) in ('grpo', 'gkd') or getattr(args, 'to_cached_dataset', False):
+    if getattr(args, 'rlhf_type', None) in ROLLOUT_METHODS or getattr(args, 'to_cached_dataset', False):
         return False
     return bool(args.lazy_tokenize)
 

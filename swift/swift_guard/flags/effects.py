@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from swift_guard.flags import ledger
-from swift_guard.upstream import mcore, mcore_bridge
+from swift_guard.upstream import ROLLOUT_METHODS, mcore, mcore_bridge
 
 
 class Rule(NamedTuple):
@@ -149,7 +149,7 @@ IGNORED_BY_ALL = [
 
 def warnings(changed: Collection[str], args: Any) -> Iterator[str]:
     """`changed` are the flags that the command sets to other than their default."""
-    rules = IGNORED_BY_ALL + ([] if args.rlhf_type in ('grpo', 'gkd') else [*CONDITIONS, _ROLLOUTS])
+    rules = IGNORED_BY_ALL + ([] if args.rlhf_type in ROLLOUT_METHODS else [*CONDITIONS, _ROLLOUTS])
     for flag in sorted(changed):
         if rule := next((rule for rule in rules if flag in rule.flags and rule.idle(args)), None):
             yield f'--{flag} has no effect here: {rule.why}.'

@@ -3,12 +3,7 @@
 from collections.abc import Iterator
 
 from swift_guard.device import get_device
-from swift_guard.upstream import Model, Parameter, Tensor
-
-
-def as_built(parameter: Parameter) -> Parameter:
-    """Megatron-FSDP puts an fp32 master in its place. This one has the true dtype, shape and marks."""
-    return getattr(parameter, 'orig_param', parameter)
+from swift_guard.upstream import Model, Parameter, Tensor, as_built
 
 
 def _tensors(model: Model) -> Iterator[tuple[str, Parameter]]:

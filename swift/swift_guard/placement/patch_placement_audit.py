@@ -4,7 +4,7 @@ from swift_guard.device import get_device
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch
 from swift_guard.placement.audit import stray_tensors
-from swift_guard.upstream import TRAINING_STARTS, Original, Trainer, later_flag
+from swift_guard.upstream import ROLLOUT_METHODS, TRAINING_STARTS, Original, Trainer, later_flag
 
 PATCH = Patch(
     group='core',
@@ -20,7 +20,7 @@ MAX_LISTED = 10
 @PATCH.first_of().wraps(*TRAINING_STARTS)
 def audit(original: Original[None], self: Trainer, *datasets: object, **named: object) -> None:
     args = self.args
-    offloaded = args.offload_model and args.rlhf_type in ('grpo', 'gkd')
+    offloaded = args.offload_model and args.rlhf_type in ROLLOUT_METHODS
     # Megatron-FSDP keeps the policy's storage itself.
     roles = {'policy': [] if later_flag(args, 'use_megatron_fsdp') else self.unwrapped_models}
     roles['reference'] = getattr(self, 'ref_models', [])

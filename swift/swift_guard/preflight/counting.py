@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from swift_guard.datasets.tokens.encoder import MEDIA, TOKENS
-from swift_guard.upstream import Dataset, Json, Row, np
+from swift_guard.upstream import IGNORE_INDEX, Dataset, Json, Row, np
 
 SAMPLED_ROWS = 1000
 
@@ -15,7 +15,7 @@ def tokens_of(encoded: Row) -> tuple[int, int]:
     """All of them, and those that a loss is taken on. A pair counts both answers."""
     inputs = [value for name, value in encoded.items() if name.endswith('input_ids') and value is not None]
     labels = [value for name, value in encoded.items() if name.endswith('labels') and isinstance(value, list)]
-    return sum(map(len, inputs)), sum(len(each[1:]) - each[1:].count(-100) for each in labels)
+    return sum(map(len, inputs)), sum(len(each[1:]) - each[1:].count(IGNORE_INDEX) for each in labels)
 
 
 def tokens(dataset: Dataset | None) -> Json:

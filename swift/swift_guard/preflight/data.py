@@ -12,7 +12,7 @@ from swift_guard.datasets.tokens.encoder import TOKENS
 from swift_guard.errors import SwiftGuardError
 from swift_guard.flags import usage
 from swift_guard.preflight import changes, counting, survey
-from swift_guard.upstream import Arguments, Dataset, Json, Model, Pipeline, Tokenizer, np, swift, torch
+from swift_guard.upstream import IGNORE_INDEX, Arguments, Dataset, Json, Model, Pipeline, Tokenizer, np, swift, torch
 
 BINS, SAMPLE_TOKENS = 10, 2000
 NAMED_ROWS = 20  # the dropped rows that are shown one by one; --output_dir gets them all
@@ -91,8 +91,8 @@ def _sample(encoded: Json, tokenizer: Tokenizer) -> dict[str, list[Json]]:
     sample = {}
     for name, prefix in (('a sample', ''), ('a chosen answer', 'chosen_'), ('its rejected answer', 'rejected_')):
         if tokens := encoded.get(f'{prefix}input_ids'):
-            pairs = list(zip(tokens, encoded.get(f'{prefix}labels') or itertools.repeat(-100), strict=False))
-            runs = itertools.groupby(pairs[:SAMPLE_TOKENS], key=lambda pair: pair[1] != -100)
+            pairs = list(zip(tokens, encoded.get(f'{prefix}labels') or itertools.repeat(IGNORE_INDEX), strict=False))
+            runs = itertools.groupby(pairs[:SAMPLE_TOKENS], key=lambda pair: pair[1] != IGNORE_INDEX)
             sample[name] = [
                 {'text': tokenizer.decode([token for token, _ in run if token >= 0]), 'supervised': supervised}
                 for supervised, run in runs

@@ -16,7 +16,7 @@ from swift_guard.patching import swapped
 from swift_guard.preflight import changes
 from swift_guard.preflight.checks import NotChecked
 from swift_guard.settings import did_you_mean
-from swift_guard.upstream import Json, swift
+from swift_guard.upstream import ROLLOUT_METHODS, Json, swift
 
 MAX_RANKS, MAX_CONFIG_BYTES = 4096, 1 << 20
 TP, PP, CP = 'tensor_model_parallel_size', 'pipeline_model_parallel_size', 'context_parallel_size'
@@ -142,7 +142,7 @@ def _needs_rollouts(words: list[str]) -> str | None:
     given = parser.parse_known_args(words)[0]
     if given.use_ray.lower() in ('true', 'yes', 't', 'y', '1'):
         return 'Ray'
-    return given.rlhf_type.upper() if given.rlhf_type in ('grpo', 'gkd') else None
+    return given.rlhf_type.upper() if given.rlhf_type in ROLLOUT_METHODS else None
 
 
 def read(words: list[str], own_variables: OwnVariables) -> Job:

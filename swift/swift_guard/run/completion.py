@@ -38,6 +38,11 @@ MCORE, SAFETENSORS = 'iter_*/*', '*.safetensors'
 left_alone = threading.Condition()  # while its lock is held, no other thread amends a checkpoint
 
 
+def folder_of(output_dir: str | Path, step: int) -> Path:
+    """Return the folder in which upstream saves the checkpoint of this step."""
+    return Path(output_dir, f'checkpoint-{step}')
+
+
 def step_of(folder: Path) -> int | None:
     numbered = re.fullmatch(r'checkpoint-(\d+)', folder.name)
     return int(numbered[1]) if numbered else None

@@ -9,6 +9,7 @@ from swift_guard.patching import Patch, events, patch_named, swapped, user_code
 from swift_guard.speed.balance import limits, stored_lengths, weights
 from swift_guard.speed.balance.run import BalancedRun
 from swift_guard.upstream import (
+    IGNORE_INDEX,
     TRAINER,
     Arguments,
     Batch,
@@ -236,7 +237,7 @@ def weigh_the_pairs(
     share, alpha, reduce = pairs * run.stretch / self.args.micro_batch_size, run.loss.rpo_alpha, self._all_reduce_metric
     if alpha:  # the policy's output follows the reference's
         token_weights: Any = run_state.notes_of(labels).loss_weights
-        nll = (output_tensor[len(labels) :] * (labels != -100) * token_weights[0, 0]).sum()
+        nll = (output_tensor[len(labels) :] * (labels != IGNORE_INDEX) * token_weights[0, 0]).sum()
 
     def reduce_weighed(metrics: Tensors) -> Tensors:
         metrics = {name: value * share for name, value in metrics.items()}

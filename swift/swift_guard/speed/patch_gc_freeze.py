@@ -3,6 +3,7 @@ from collections.abc import Iterator
 
 from swift_guard.common import run_state
 from swift_guard.patching import Patch, events
+from swift_guard.upstream import ROLLOUT_METHODS
 
 PATCH = Patch(
     group='speed',
@@ -17,7 +18,7 @@ PATCH = Patch(
 def set_aside_what_lasts(step: events.Step) -> None:
     """Freeze after the first step, which imports and compiles. Rollouts free engines and batches that exist by then."""
     state = run_state.of(step.trainer)
-    if not state.gc_frozen and step.trainer.args.rlhf_type not in ('grpo', 'gkd'):
+    if not state.gc_frozen and step.trainer.args.rlhf_type not in ROLLOUT_METHODS:
         state.gc_frozen = True
         gc.collect()
         gc.freeze()

@@ -91,7 +91,7 @@ def skip_the_logits(original: Original[T], self: Model, *args: object, **kwargs:
     if not reason and not supervised:
         reason = 'this trainer needs the logits themselves'
     if reason:
-        if identity.rank() == identity.world_size() - 1:  # it has a head in every layout
+        if identity.is_last_rank():  # it has a head in every layout
             warn_once(f'{settings.LEAN_HEAD.name} has no effect: {reason}.')
         return original(self, *args, **kwargs)
 

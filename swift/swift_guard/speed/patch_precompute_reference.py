@@ -1,11 +1,10 @@
 from swift_guard import SwiftGuardError, settings
+from swift_guard.cluster import sigterm
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.log import logger
 from swift_guard.patching import Patch, events, swapped, user_code
-from swift_guard.supervision import rank_monitor, stopping
-from swift_guard.training.reference import cannot_be_precomputed
-from swift_guard.upstream import TRAINER, Batch, Model, Original, Tensor, Trainer, torch
+from swift_guard.upstream import TRAINER, Arguments, Batch, Model, Original, Tensor, Trainer, torch
 
 PATCH = Patch(
     group='speed',
@@ -44,9 +43,21 @@ def name_each_pair(original: Original[Original[Batch]], self: Trainer) -> Origin
     return state.keyed_collator
 
 
+def _cannot_be_precomputed(args: Arguments) -> str | None:
+    if args.rlhf_type != 'dpo':
+        return 'it is implemented for DPO only'
+    if args.tuner_type == 'lora_llm':
+        return 'with --tuner_type lora_llm the reference shares a vision tower that is being trained'
+    if args.streaming:
+        return 'streamed data cannot be read ahead'
+    if args.moe_expert_capacity_factor is not None:
+        return "with --moe_expert_capacity_factor a pair's result depends on the rest of its batch"
+    return None
+
+
 def _steps_aside(trainer: Trainer) -> bool:
     """Say whether the reference must run in every step. If so, rank 0 warns of it."""
-    reason = cannot_be_precomputed(trainer.args)
+    reason = _cannot_be_precomputed(trainer.args)
     plugin = user_code.in_step(trainer, also=(*user_code.LOADER_PATH, *user_code.ITERATOR_PATH))
     if plugin and not reason:
         reason = f"{plugin} takes part in each step, and may change its pairs or need the reference's own output"
@@ -69,10 +80,9 @@ def ask_the_reference_once(ready: events.Ready) -> None:
 
     from swift_guard.speed.reference import precompute
 
-    table = precompute.fill_table(trainer, ready.train_dataset, ready.val_dataset, lambda: rank_monitor.terminated)
+    table = precompute.fill_table(trainer, ready.train_dataset, ready.val_dataset, lambda: sigterm.received)
     if table is None:
-        rank_monitor.leave_on_purpose()
-        stopping.exit_stopped("before training, and stored the reference's results so far")
+        sigterm.exit_stopped("before training, and stored the reference's results so far")
     state.reference_logps = table
     trainer.ref_models.clear()
     gc_collect()

@@ -9,7 +9,8 @@ import psutil
 
 from swift_guard import settings
 from swift_guard.cluster.waiting import Stopwatch
-from swift_guard.supervision.shared_state import STEADY, SharedState
+from swift_guard.run.phases import STEADY
+from swift_guard.supervision.shared_state import SharedState
 
 MOVING_BYTES_A_SECOND = 100_000  # more than logs and heartbeats
 COMPILING_CORES = 0.1  # a compiler that only waits for its lock uses less

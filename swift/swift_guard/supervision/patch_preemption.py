@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from swift_guard import settings
+from swift_guard.cluster import sigterm
 from swift_guard.patching import Patch, events, swapped
 from swift_guard.supervision import rank_monitor, stopping
 from swift_guard.upstream import TRAINER, Arguments, Dataset, Original, T, Trainer, swift
@@ -69,7 +70,7 @@ def keep_the_packing_workers(original: Original[None], self: Dataset, *args: obj
 @PATCH.acts(events.SAVE.before)
 def replace_the_helper(call: events.TrainerCall) -> None:
     """Megatron keeps a process from one save to the next, which the same signal may have ended."""
-    if rank_monitor.terminated and (writer := sys.modules.get(_WRITER)):
+    if sigterm.received and (writer := sys.modules.get(_WRITER)):
         vars(writer)['_results_queue'] = None
 
 
@@ -91,4 +92,4 @@ def _save_and_exit(trainer: Trainer) -> NoReturn:
             trainer.save_checkpoint()
         trainer.call_event('on_save', output_dir=trainer.state.last_model_checkpoint)
     trainer.finalize_training()
-    stopping.exit_stopped(f'after step {step}, and saved {trainer.state.last_model_checkpoint}')
+    sigterm.exit_stopped(f'after step {step}, and saved {trainer.state.last_model_checkpoint}')

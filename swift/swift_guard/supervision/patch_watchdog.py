@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from swift_guard import settings
 from swift_guard.patching import Patch, events
-from swift_guard.supervision import rank_monitor, samples, shared_state
+from swift_guard.run import phases
+from swift_guard.supervision import rank_monitor, samples
 from swift_guard.upstream import TRAINER, Dataset, Original, T, Trainer
 
 PATCH = Patch(
@@ -43,18 +44,18 @@ def watch_the_run(run: events.PipelineCall) -> Iterator[None]:
     with rank_monitor.watched():
         if rank_monitor.shared:
             rank_monitor.shared.write('output_dir', run.pipeline.args.output_dir)
-        rank_monitor.enter(shared_state.PREPARING)
+        rank_monitor.enter(phases.PREPARING)
         yield
 
 
 @PATCH.observes(events.CONSTRUCT.before)
 def loading(call: events.TrainerCall) -> None:
-    rank_monitor.enter(shared_state.LOADING)
+    rank_monitor.enter(phases.LOADING)
 
 
 @PATCH.observes(events.TRAIN.during)
 def training(call: events.TrainerCall) -> Iterator[None]:
-    rank_monitor.enter(shared_state.FIRST_STEP)
+    rank_monitor.enter(phases.FIRST_STEP)
     with rank_monitor.noting_errors():
         yield
 
@@ -65,36 +66,36 @@ def stepping(call: events.TrainerCall) -> Iterator[None]:
         rank_monitor.shared.step = call.trainer.state.iteration + 1
     samples.show()
     yield
-    rank_monitor.enter(shared_state.TRAINING)
+    rank_monitor.enter(phases.TRAINING)
 
 
 @PATCH.observes(events.EVALUATE.during)
 def evaluating(call: events.TrainerCall) -> Iterator[None]:
     samples.show()
-    with rank_monitor.phase(shared_state.EVALUATING):
+    with rank_monitor.phase(phases.EVALUATING):
         yield
 
 
 @PATCH.observes(events.SAVE.during)
 def saving(call: events.TrainerCall) -> Iterator[None]:
     samples.show()
-    with rank_monitor.phase(shared_state.SAVING):
+    with rank_monitor.phase(phases.SAVING):
         yield
 
 
 @PATCH.observes(events.CALLBACK.during)
 def calling_back(call: events.TrainerCall) -> Iterator[None]:
     """Count any I/O as progress here. A callback that uploads a checkpoint runs no micro-batches."""
-    if not rank_monitor.shared or rank_monitor.shared.read('phase') not in shared_state.STEADY:
+    if not rank_monitor.shared or rank_monitor.shared.read('phase') not in phases.STEADY:
         yield
         return
-    with rank_monitor.phase(shared_state.IN_A_CALLBACK):
+    with rank_monitor.phase(phases.IN_A_CALLBACK):
         yield
 
 
 @PATCH.observes(events.FINISH.before)
 def finishing(call: events.TrainerCall) -> None:
-    rank_monitor.enter(shared_state.FINISHING)
+    rank_monitor.enter(phases.FINISHING)
 
 
 @PATCH.wraps(f'{TRAINER}._create_dataloader')

@@ -10,13 +10,14 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from swift_guard.cluster import attempt, connections
+from swift_guard.cluster import attempt, connections, sigterm
 from swift_guard.cluster.children import Helper, detach
 from swift_guard.cluster.identity import rank_name
 from swift_guard.cluster.link import Link
 from swift_guard.cluster.waiting import wait_until
+from swift_guard.run.phases import STARTING
 from swift_guard.supervision import signals, stack_sampler
-from swift_guard.supervision.shared_state import STARTING, SharedState
+from swift_guard.supervision.shared_state import SharedState
 from swift_guard.supervision.stacks import Dumps, drop_our_wrappers
 
 REPORT_SECONDS = 60
@@ -24,7 +25,6 @@ _COMMUNICATION = re.compile(r'gloo/transport|Connection (closed|reset) by peer|\
 _OWN_FAULT = re.compile(r'out of memory|unhandled cuda error|invalid (usage|argument)|Duplicate GPU', re.IGNORECASE)
 
 shared: SharedState | None = None
-terminated = False
 _dumps: Dumps | None = None
 _watchdog: Helper | None = None
 _catch: signals.Catch | None = None
@@ -33,11 +33,10 @@ _sessions = itertools.count()
 
 def _carry_on() -> None:
     """The watchdog arranges the stop."""
-    global terminated
     if shared and _watchdog and not _watchdog.running():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
-    terminated = True
+    sigterm.received = True
     if shared:
         shared.terminated = True
 
@@ -104,10 +103,13 @@ def stop_detecting_hangs() -> None:
         shared.blind = True
 
 
-def leave_on_purpose() -> None:
-    """The exit that follows is no failure."""
+def _expect_the_exit() -> None:
+    """Tell the watchdog that the exit which follows is no failure."""
     if shared:
         shared.stop_at = shared.stop_at or 1
+
+
+sigterm.before_exit.append(_expect_the_exit)
 
 
 def _only_followed(error: BaseException | None) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from swift_guard.supervision import rank_monitor, shared_state
+from swift_guard.run import phases
+from swift_guard.supervision import rank_monitor
 from swift_guard.upstream import Tokenizer, np
 
 MAX_MICRO_BATCHES, MAX_ROWS, MAX_ANSWERS, ANSWER_TOKENS = 8, 16, 4, 32
@@ -70,7 +71,7 @@ def _rows(loader: object) -> str:
     global newest_rows
     drawn = getattr(getattr(loader, 'batch_sampler', None), 'drawn', None)
     newest_rows = drawn.popleft() if drawn else []
-    evaluating = rank_monitor.shared and rank_monitor.shared.read('phase') == shared_state.EVALUATING
+    evaluating = rank_monitor.shared and rank_monitor.shared.read('phase') == phases.EVALUATING
     if not newest_rows:
         return 'streamed rows'
     return f'rows {newest_rows[:MAX_ROWS]} of the {"validation" if evaluating else "prepared"} dataset'

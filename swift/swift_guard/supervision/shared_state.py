@@ -3,19 +3,6 @@
 import ctypes
 import mmap
 
-STARTING = 'starting'
-PREPARING = 'preparing data'
-LOADING = 'loading the model'
-FIRST_STEP = 'in its first step'
-TRAINING = 'training'
-EVALUATING = 'evaluating'
-SAVING = 'saving'
-IN_A_CALLBACK = 'in a callback'
-FINISHING = 'finishing'
-
-START_UP = (STARTING, PREPARING, LOADING)
-STEADY = (TRAINING, EVALUATING)  # each micro-batch is a beat, so nothing else need count as progress
-
 _TEXTS = {'phase': 32, 'output_dir': 4096, 'error': 1 << 15, 'last_seen': 1 << 16, 'collective': 256, 'batch': 1 << 15}
 
 

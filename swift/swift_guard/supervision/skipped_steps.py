@@ -8,10 +8,11 @@ from pathlib import Path
 from swift_guard.cluster.barrier import gathered
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger, printable
+from swift_guard.run import file_names
 from swift_guard.supervision.non_finite import Trail
 from swift_guard.upstream import Json
 
-FILE_NAME = 'swift_guard_skipped_steps.jsonl'
+FILE_NAME = file_names.SKIPPED_STEPS
 FORMAT_VERSION = 1
 _NAMED_ROWS = 8
 

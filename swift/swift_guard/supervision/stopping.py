@@ -4,14 +4,9 @@ Each watchdog holds its rank at the end of the step that it is in, and proposes 
 rank cannot block the agreement, as no proposal waits for a rank.
 """
 
-import signal
 import time
-from typing import NoReturn
 
-from swift_guard.cluster import mailbox
 from swift_guard.cluster.store import Store
-from swift_guard.device import local_rank
-from swift_guard.log import logger
 from swift_guard.supervision.shared_state import SharedState
 
 _VISIBLE_AFTER_SECONDS = 0.05
@@ -43,10 +38,3 @@ def propose(store: Store, rank: int, world_size: int, step: int) -> None:
 
 def decision(store: Store) -> int:
     return store.get('stop/at') or 0
-
-
-def exit_stopped(what_was_kept: str) -> NoReturn:
-    if local_rank() == 0:
-        logger.warning(f'Stopped by SIGTERM {what_was_kept}.')
-    # torchrun takes any other code for a crash. Our launcher knows better, and gives the true one.
-    raise SystemExit(0 if mailbox.leave(mailbox.STOPPED) else 128 + signal.SIGTERM)

@@ -6,9 +6,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from swift_guard.log import spans
+from swift_guard.run.phases import START_UP
 from swift_guard.supervision import stacks
 from swift_guard.supervision.inspector import DEAD, FINISHED, RAISED, RUNNING, SUSPENDED, RankStatus
-from swift_guard.supervision.shared_state import START_UP
 from swift_guard.upstream import Json
 
 FAILURE, STALL, HANG, OVERDUE = 'failure', 'stall', 'hang', 'overdue'

@@ -19,11 +19,12 @@ from swift_guard.cluster.store import Store
 from swift_guard.cluster.waiting import Deadline, wait_until
 from swift_guard.device import local_rank
 from swift_guard.run import report
+from swift_guard.run.phases import FINISHING, START_UP
 from swift_guard.supervision import stopping, verdict
 from swift_guard.supervision.activity import Activity, StallClock, hang_timeout
 from swift_guard.supervision.diagnosis import Diagnosis
 from swift_guard.supervision.inspector import RankInspector, RankStatus
-from swift_guard.supervision.shared_state import FINISHING, START_UP, SharedState
+from swift_guard.supervision.shared_state import SharedState
 from swift_guard.upstream import Json
 
 STOP = 'stop'

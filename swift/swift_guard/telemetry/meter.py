@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from swift_guard.common.arithmetic import Arithmetic
-from swift_guard.upstream import Batch, np, torch
+from swift_guard.upstream import IGNORE_INDEX, Batch, np, torch
 
 SAVE, EVALUATION, LOG = 'save', 'evaluation', 'log'
 
@@ -55,7 +55,7 @@ class Meter:
         self.step.positions += sum(lengths) if tokens is None else tokens.numel()
         self.step.attention += float(self.model.attention(np.array(lengths, float)).sum())
         if torch.is_tensor(labels) and labels.is_cpu and labels.ndim == 2 and not labels.is_floating_point():
-            self.step.supervised += int((labels.numpy()[:, 1:] != -100).sum())
+            self.step.supervised += int((labels.numpy()[:, 1:] != IGNORE_INDEX).sum())
 
     @contextmanager
     def stepping(self) -> Iterator[None]:

@@ -17,7 +17,7 @@ from swift_guard.patching import Patch, events
 from swift_guard.telemetry import stopwatch
 from swift_guard.telemetry.comparison import OUTSIDE, SIZES, Place
 from swift_guard.telemetry.exchange import Exchange
-from swift_guard.upstream import Model, Trainer, mpu
+from swift_guard.upstream import ROLLOUT_METHODS, Model, Trainer, mpu
 
 PATCH = Patch(
     group='convenience',
@@ -63,7 +63,7 @@ def _timing(part: str) -> AbstractContextManager[None]:
 def compare_while_training(call: events.TrainerCall) -> Iterator[None]:
     trainer = call.trainer
     # A rollout's work is not in these passes, and a captured graph takes no hooks.
-    if trainer.args.rlhf_type in ('grpo', 'gkd') or getattr(trainer.config, 'cuda_graph_impl', 'none') != 'none':
+    if trainer.args.rlhf_type in ROLLOUT_METHODS or getattr(trainer.config, 'cuda_graph_impl', 'none') != 'none':
         yield
         return
     if not connections.have_room_for(connections.SLOW_RANKS):

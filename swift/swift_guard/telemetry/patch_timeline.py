@@ -34,7 +34,7 @@ def _noted(event: str, **facts: object) -> Iterator[None]:
 
 @PATCH.observes(events.RUN.during)
 def note_the_start_and_the_end(run: events.PipelineCall) -> Iterator[None]:
-    if not run.is_megatron_training or identity.rank() != identity.world_size() - 1:
+    if not run.is_megatron_training or not identity.is_last_rank():
         yield
         return
     timeline.begin(run.pipeline.args.output_dir, ranks=identity.world_size())

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from swift_guard.upstream import PackedSeqParams, T, Tensor, dist, mpu, torch
+from swift_guard.upstream import IGNORE_INDEX, PackedSeqParams, T, Tensor, dist, mpu, torch
 
 DISCOPOP_TAU = 0.05  # the default of `swift rlhf`; Megatron's arguments have no such flag
 
 
 def answer_lengths(labels: Tensor, packed_seq_params: PackedSeqParams) -> Tensor:
     """The supervised tokens of each sequence, counted on the device."""
-    group, supervised = mpu.get_context_parallel_group(), labels != -100
+    group, supervised = mpu.get_context_parallel_group(), labels != IGNORE_INDEX
     if packed_seq_params is None:
         lengths = supervised.sum(-1).float()
     else:

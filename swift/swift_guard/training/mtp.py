@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-from swift_guard.upstream import Model, PackedSeqParams, ProcessGroup, T, Tensor, torch
-
-_IGNORED = -100
+from swift_guard.upstream import IGNORE_INDEX, Model, PackedSeqParams, ProcessGroup, T, Tensor, torch
 
 
 def keeping(function: Callable[..., T], results: list[T]) -> Callable[..., T]:
@@ -16,7 +14,7 @@ def keeping(function: Callable[..., T], results: list[T]) -> Callable[..., T]:
 
 
 def counted(labels: Tensor, mask: Tensor | None) -> Tensor:
-    return labels != _IGNORED if mask is None else (labels != _IGNORED) & mask.bool()
+    return labels != IGNORE_INDEX if mask is None else (labels != IGNORE_INDEX) & mask.bool()
 
 
 def token_weight(model: Model, supervised: Tensor, predicted: Tensor) -> Tensor:

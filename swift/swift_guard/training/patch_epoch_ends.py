@@ -1,7 +1,7 @@
 from typing import Any
 
 from swift_guard.patching import Patch, swapped
-from swift_guard.upstream import Arguments, Dataset, Original, mpu
+from swift_guard.upstream import ROLLOUT_METHODS, Arguments, Dataset, Original, mpu
 
 _ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
 PATCH = Patch(
@@ -28,7 +28,7 @@ def count_the_rows(original: Original[None], self: Arguments, train_dataset: Dat
     original(self, train_dataset, val_dataset)
     _upstream_intervals = (self.save_steps, self.eval_steps)
     _rows_in_an_epoch = 0
-    if self.save_strategy == 'epoch' and self.rlhf_type not in ('grpo', 'gkd'):
+    if self.save_strategy == 'epoch' and self.rlhf_type not in ROLLOUT_METHODS:
         at_once = self.micro_batch_size * mpu.get_data_parallel_world_size()
         _rows_in_an_epoch = len(train_dataset) - len(train_dataset) % at_once  # the sampler drops the rest
 

@@ -1,4 +1,4 @@
-from swift_guard.cluster.identity import rank, world_size
+from swift_guard.cluster.identity import is_last_rank
 from swift_guard.common import run_state
 from swift_guard.log import logger
 from swift_guard.patching import Patch, events, user_code
@@ -17,7 +17,7 @@ PATCH = Patch(
 def compare_the_sources(call: events.TrainerCall) -> None:
     """Do this before the first step, because it reads the weight files."""
     trainer = call.trainer
-    if trainer.state.iteration == 0 and trainer.args.rlhf_type in reference.METHODS and rank() == world_size() - 1:
+    if trainer.state.iteration == 0 and trainer.args.rlhf_type in reference.METHODS and is_last_rank():
         run_state.of(trainer).reference_should_equal_policy = _should_be_equal(trainer.args, trainer.config)
 
 

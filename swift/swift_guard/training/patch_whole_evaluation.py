@@ -9,7 +9,19 @@ from swift_guard.log import warn_once
 from swift_guard.patching import Overlay, Patch, events, swapped, user_code
 from swift_guard.training import rounds
 from swift_guard.training.rounds import Batches, Share
-from swift_guard.upstream import TRAINER, Arguments, Dataset, Model, Original, Tensors, Trainer, dist, mpu, torch
+from swift_guard.upstream import (
+    ROLLOUT_METHODS,
+    TRAINER,
+    Arguments,
+    Dataset,
+    Model,
+    Original,
+    Tensors,
+    Trainer,
+    dist,
+    mpu,
+    torch,
+)
 
 _ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
 PATCH = Patch(
@@ -39,7 +51,6 @@ PATCH = Patch(
         'swift.megatron.trainers.kto_trainer:MegatronKTOTrainer': 'dummy_kto_trainer',
     },
 )
-_ROLLOUTS = ('grpo', 'gkd')
 # This patch bypasses upstream's validation loader, and changes how the metrics are reduced.
 _EVALUATION_PATH = (
     '_prepare_dataloader',
@@ -66,7 +77,7 @@ def count_every_row(original: Original[None], self: Arguments, train_dataset: Da
     limit = self.eval_iters
     original(self, train_dataset, val_dataset)
     _validation = _Validation(val_dataset, self.eval_iters)
-    if self.rlhf_type not in _ROLLOUTS and hasattr(val_dataset, '__len__'):
+    if self.rlhf_type not in ROLLOUT_METHODS and hasattr(val_dataset, '__len__'):
         needed = -(-len(val_dataset) // self.global_batch_size)
         self.eval_iters = needed if limit < 0 else min(limit, needed)
 
@@ -82,7 +93,7 @@ def deal_the_rows(
 ) -> Any:
     args = self.args
     is_the_jobs_own = val_dataset is not None and val_dataset is _validation.dataset
-    if not is_the_jobs_own or args.rlhf_type in _ROLLOUTS or not args.eval_iters:
+    if not is_the_jobs_own or args.rlhf_type in ROLLOUT_METHODS or not args.eval_iters:
         return original(self, train_dataset, val_dataset, *others, **options)
     if plugin := user_code.in_step(self, also=_EVALUATION_PATH):
         if is_rank_zero():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.files import read_json, sample, write_json
-from swift_guard.upstream import Arguments, Flags, Json
+from swift_guard.upstream import Flags, Json
 
 METHODS = ('dpo', 'kto')
 FILE_NAME = 'swift_guard_reference.json'
@@ -122,15 +122,3 @@ def _restored(saved: Json, checkpoint: str) -> Reference:
     if reference.flag and reference.fingerprint != saved['fingerprint']:
         raise SwiftGuardError(f'The reference model {reference.path} has changed since {checkpoint}. {_NAME_IT}')
     return reference
-
-
-def cannot_be_precomputed(args: Arguments) -> str | None:
-    if args.rlhf_type != 'dpo':
-        return 'it is implemented for DPO only'
-    if args.tuner_type == 'lora_llm':
-        return 'with --tuner_type lora_llm the reference shares a vision tower that is being trained'
-    if args.streaming:
-        return 'streamed data cannot be read ahead'
-    if args.moe_expert_capacity_factor is not None:
-        return "with --moe_expert_capacity_factor a pair's result depends on the rest of its batch"
-    return None

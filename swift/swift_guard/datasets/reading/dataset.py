@@ -5,10 +5,11 @@ import pickle
 import tempfile
 from collections.abc import Iterator
 
+from swift_guard.common.origins import PLACE
 from swift_guard.datasets import cache
 from swift_guard.datasets.findings import Findings
 from swift_guard.datasets.reading.schema import Rows, Schema
-from swift_guard.datasets.reading.source import PLACE, TABLE, Source
+from swift_guard.datasets.reading.source import TABLE, Source
 from swift_guard.datasets.reading.text import Malformed
 from swift_guard.settings import ENCODING
 from swift_guard.upstream import Dataset, Row, Table, datasets, pa

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from swift_guard.common.origins import PLACE, ROW_BITS
 from swift_guard.datasets.findings import Finding, Findings, Unusable
 from swift_guard.datasets.reading import csv_records, json_records, layouts, text, turns
 from swift_guard.datasets.reading.columns import Columns, folded
@@ -15,8 +16,6 @@ from swift_guard.datasets.reading.rows import REJECTED, Standardiser
 from swift_guard.datasets.reading.text import Malformed, Record
 from swift_guard.upstream import Row
 
-PLACE = '_swift_guard_place'  # the row's line and number in one integer
-ROW_BITS = 32
 MAX_COMPLAINTS = 20
 JSON, TABLE, TEXT = 'json', 'table', 'text'
 _KINDS = {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from swift_guard.cluster import identity
 from swift_guard.cluster.barrier import Meeting
-from swift_guard.datasets.reading.source import PLACE
+from swift_guard.common.origins import PLACE
 from swift_guard.datasets.sharing.handover import files_of
 from swift_guard.datasets.sources import Sources
 from swift_guard.datasets.tokens.encoder import TOKENS

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from swift_guard.datasets.findings import Unusable
 from swift_guard.patching.temporary import gc_paused
-from swift_guard.upstream import Row, Template, np, torch
+from swift_guard.upstream import IGNORE_INDEX, Row, Template, np, torch
 
 TOKENS = '_swift_guard_tokens'
 MEDIA = ('images', 'videos', 'audios', 'objects')
@@ -75,7 +75,7 @@ def require_an_answer(template: Template, encoded: Row) -> None:
     names = ('labels', 'chosen_labels', *(['rejected_labels'] if template.mode == 'rlhf' else []))
     for name in names if template.task_type == 'causal_lm' else ():
         labels = encoded.get(name)
-        if isinstance(labels, list) and all(label == -100 for label in reversed(labels)):
+        if isinstance(labels, list) and all(label == IGNORE_INDEX for label in reversed(labels)):
             raise Unsupervised('It has no supervised token')
 
 

@@ -3,7 +3,7 @@
 from swift_guard import settings
 from swift_guard.datasets import options
 from swift_guard.patching.known_code import foreign_file
-from swift_guard.upstream import Arguments, Template
+from swift_guard.upstream import ROLLOUT_METHODS, Arguments, Template
 
 
 def flags_allow_storing(args: Arguments) -> bool:
@@ -13,7 +13,7 @@ def flags_allow_storing(args: Arguments) -> bool:
         return False
     if getattr(args, 'to_cached_dataset', False):  # an exported dataset may be loaded with another template
         return False
-    return getattr(args, 'rlhf_type', None) not in ('grpo', 'gkd')
+    return getattr(args, 'rlhf_type', None) not in ROLLOUT_METHODS
 
 
 def untrusted_file(template: Template, args: Arguments) -> str | None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from swift_guard import settings
 from swift_guard.cluster.children import children_die_with_parent
+from swift_guard.common.origins import PLACE
 from swift_guard.datasets import cache, media
 from swift_guard.datasets.findings import Finding, Findings
-from swift_guard.datasets.reading.source import PLACE
 from swift_guard.datasets.tokens import encoder, token_key
 from swift_guard.datasets.tokens.encoder import TOKENS
 from swift_guard.log import logger

@@ -9,7 +9,7 @@ from swift_guard.preflight.forks import Failure
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.planning import plan
 from swift_guard.preflight.rehearsal import agreement, gradients, step
-from swift_guard.upstream import Json, Model, Row, Tensor, Tensors, Trainer, torch
+from swift_guard.upstream import IGNORE_INDEX, Json, Model, Row, Tensor, Tensors, Trainer, torch
 
 TOLERANCE = 1e-3
 WITH_EXPERTS = 2e-2  # transformers routes by itself, and even fp32 can flip a tie
@@ -61,7 +61,7 @@ def _log_probability(model: Model, row: Row, side: str) -> Tensor:
 
 def _loss(model: Model, trainer: Trainer, rows: list[Row]) -> Tensor:
     if trainer.args.rlhf_type is None:
-        supervised = sum(label != -100 for row in rows for label in row['labels'][1:])
+        supervised = sum(label != IGNORE_INDEX for row in rows for label in row['labels'][1:])
         return -torch.stack([_log_probability(model, row, '') for row in rows]).sum() / supervised
     margins = torch.stack(
         [_log_probability(model, row, 'chosen_') - _log_probability(model, row, 'rejected_') for row in rows]

@@ -8,10 +8,21 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from swift_guard.speed.balance.schedule import MicroBatch
-from swift_guard.upstream import Arguments, Batch, Dataset, PackedSeqParams, Row, Tensor, later_flag, mpu, np, torch
+from swift_guard.upstream import (
+    IGNORE_INDEX,
+    Arguments,
+    Batch,
+    Dataset,
+    PackedSeqParams,
+    Row,
+    Tensor,
+    later_flag,
+    mpu,
+    np,
+    torch,
+)
 
 KEY = 'swift_guard_weights'
-_IGNORED = -100
 
 
 class Loss(NamedTuple):
@@ -34,7 +45,7 @@ class Loss(NamedTuple):
     def counts(self, row: Row) -> list[int]:
         """The tokens that the main loss averages over, which for a pair is RPO's, and then those of each MTP head."""
         answers = [row['chosen_labels'], row['rejected_labels']] if self.pairs else [row['labels']]
-        supervised = [np.asarray(labels) != _IGNORED for labels in answers]
+        supervised = [np.asarray(labels) != IGNORE_INDEX for labels in answers]
         heads = [sum(each[1 + shift :].sum() for each in supervised) for shift in range(1, 1 + self.mtp_heads)]
         return [supervised[0][1:].sum(), *heads]
 

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swift_guard.upstream import ProcessGroup
+from swift_guard.upstream import IGNORE_INDEX, ProcessGroup
 
-IGNORED = -100
 # Logits in a block: enough to keep an accelerator busy, and few enough for a CPU's cache.
 ACCELERATOR_BLOCK, CPU_BLOCK, NARROWEST = 1 << 27, 1 << 21, 256
 
@@ -73,9 +72,9 @@ def token_losses(
     vocabulary, and the gradient of `hidden` is this rank's part of the sum.
     """
     # One row at least: Megatron's reducer waits for every gradient.
-    chosen = torch.argsort((labels == IGNORED).float(), stable=True)[: max(1, at_most)]
+    chosen = torch.argsort((labels == IGNORE_INDEX).float(), stable=True)[: max(1, at_most)]
     targets = labels[chosen]
     losses, correct = _CrossEntropy.apply(hidden.index_select(0, chosen), weight, targets, group)
-    losses = torch.where(targets != IGNORED, losses, 0)
+    losses = torch.where(targets != IGNORE_INDEX, losses, 0)
     losses, correct = (each.new_zeros(len(labels)).scatter(0, chosen, each) for each in (losses, correct))
     return losses, correct

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swift_guard.speed.lean_head.cross_entropy import IGNORED, token_losses
-from swift_guard.upstream import Arguments, Batch, Model, later_flag, mcore, mcore_bridge, swift
+from swift_guard.speed.lean_head.cross_entropy import token_losses
+from swift_guard.upstream import IGNORE_INDEX, Arguments, Batch, Model, later_flag, mcore, mcore_bridge, swift
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Supervised:
             bounds = swift.megatron.utils.get_packed_seq_params(args, positions).cu_seqlens_q
         if args.context_parallel_size > 1:
             labels = mcore_bridge.utils.split_cp_inputs(labels, bounds, -1, later_flag(args, 'cp_partition_mode'))
-        return cls(int((labels != IGNORED).sum()), len(labels) if bounds is None else len(bounds) - 1)
+        return cls(int((labels != IGNORE_INDEX).sum()), len(labels) if bounds is None else len(bounds) - 1)
 
     def after_shifts(self, shifts: int) -> int:
         """MTP shifts the labels, which brings one in at the end of a sequence, or of each of a shard's two chunks."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.run import report, resume
-from swift_guard.supervision.shared_state import START_UP
+from swift_guard.run.phases import START_UP
 from swift_guard.telemetry.reporting import starts
 from swift_guard.telemetry.reporting.command import Command
 from swift_guard.telemetry.reporting.starts import Start

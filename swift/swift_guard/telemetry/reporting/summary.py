@@ -7,11 +7,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from swift_guard.datasets import findings
 from swift_guard.errors import SwiftGuardError
 from swift_guard.files import read_json
-from swift_guard.run import completion, owner, report, timeline
-from swift_guard.supervision import skipped_steps
+from swift_guard.run import completion, file_names, owner, report, timeline
 from swift_guard.telemetry.reporting import advice, curves, jobs, records, starts
 from swift_guard.telemetry.reporting.records import number
 from swift_guard.telemetry.reporting.starts import Start
@@ -139,11 +137,11 @@ def _slow_ranks(job: list[Start]) -> list[Json]:
 
 
 def _dropped(folder: Path, since: float | None) -> Json:
-    if _predates(folder / findings.FILE_NAME, since):
+    if _predates(folder / file_names.DROPPED_ROWS, since):
         return {'rows': 0, 'groups': []}
     counts: Counter[tuple[str, str]] = Counter()
     first: dict[tuple[str, str], list[object]] = {}
-    for row in records.lines(folder / findings.FILE_NAME):
+    for row in records.lines(folder / file_names.DROPPED_ROWS):
         counts[key := (str(row.get('file'))[:1000], str(row.get('reason'))[:1000])] += 1
         if counts[key] <= 5 and number(row.get('line')):
             first.setdefault(key, []).append(row['line'])
@@ -153,7 +151,7 @@ def _dropped(folder: Path, since: float | None) -> Json:
 
 
 def _skipped(job: list[Start], since: float | None) -> list[Json]:
-    paths = dict.fromkeys(start.folder / skipped_steps.FILE_NAME for start in job)
+    paths = dict.fromkeys(start.folder / file_names.SKIPPED_STEPS for start in job)
     own_paths = [path for path in paths if not _predates(path, since)]
     found = {}
     for line in itertools.chain.from_iterable(map(records.lines, own_paths)):
