@@ -13,7 +13,7 @@ from swift_guard.checkpoints import changeable
 from swift_guard.flags import effects, ledger
 from swift_guard.patches import ALWAYS, AREAS, PATCHES
 from swift_guard.patching import Patch, events, order
-from swift_guard.patching.declarations import MEMBERS_FILE
+from swift_guard.patching.hooks import MEMBERS_FILE
 from swift_guard.patching.names import spelled_out
 from swift_guard.patching.profiles import GROUPS
 from swift_guard.run.remedies import ON_AN_NPU, REMEDIES

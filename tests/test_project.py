@@ -1,3 +1,5 @@
+"""The repository keeps its own rules: each patch has a test, and generated files are current."""
+
 import subprocess
 import sys
 

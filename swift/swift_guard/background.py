@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from swift_guard.log import warn_once
 
-MAX_WAITING_TASKS = 10_000  # more are dropped, so that a hung disk cannot fill the memory
+MAX_WAITING_TASKS = 10_000  # further tasks are dropped, so that a hung disk cannot fill the memory
 
 
 class Background:
-    """Runs tasks in order. Its thread is a daemon, so a hung task does not keep the process from exiting."""
+    """A thread that runs tasks in order. The thread is a daemon, so a hung task cannot keep the process alive."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -19,16 +19,20 @@ class Background:
         self._thread.start()
 
     def submit(self, task: Callable[[], object]) -> None:
+        """Queue a task, and return at once."""
         if self._tasks.qsize() < MAX_WAITING_TASKS:
             self._tasks.put(task)
 
     def close(self, seconds: float) -> None:
-        """Wait this long at most for the tasks that are left."""
+        """End the thread after the queued tasks, and wait for that for at most `seconds`."""
         self._tasks.put(None)
         self._thread.join(seconds)
 
     def _work(self) -> None:
-        while task := self._tasks.get():
+        while True:
+            task = self._tasks.get()
+            if task is None:  # `close` was called
+                return
             try:
                 task()
             except Exception as error:

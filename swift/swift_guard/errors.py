@@ -1,7 +1,11 @@
-class SwiftGuardError(RuntimeError):
-    """A fault that stops the job. Its message names the cause and the remedy.
+"""The one exception that swift-guard raises."""
 
-    Never an ImportError, which upstream would catch and then run on unpatched.
+
+class SwiftGuardError(RuntimeError):
+    """A problem that stops the job. The message names the cause and the remedy.
+
+    This is never an ImportError, because upstream would catch that and then run unpatched.
     """
 
-    followed = False  # true where this rank only repeats another's fault
+    # True on a rank that only repeats another rank's error. A failure report then blames the other rank.
+    followed = False

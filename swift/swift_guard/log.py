@@ -1,17 +1,23 @@
+"""swift-guard's logger, and helpers that format values for messages."""
+
 import functools
-import itertools
 import logging
 import os
 from collections.abc import Iterable
 
 logger = logging.getLogger('swift_guard')
 
-# Under the quiet console, which takes it out again, this starts each further line of one of our messages.
-CONTINUED, QUIET_VARIABLE = '\x1f', '_SWIFT_GUARD_QUIET'
+# The launcher sets this variable for the ranks when SWIFT_GUARD_CONSOLE=quiet.
+QUIET_VARIABLE = '_SWIFT_GUARD_QUIET'
+# The quiet console filters line by line. This character tells it that a line continues one of our messages.
+CONTINUED = '\x1f'
 
 
 def marked(text: str) -> str:
-    return text.replace('\n', f'\n{CONTINUED}') if QUIET_VARIABLE in os.environ else text
+    """Prefix each line after the first with CONTINUED, if the quiet console is there to remove it again."""
+    if QUIET_VARIABLE not in os.environ:
+        return text
+    return text.replace('\n', f'\n{CONTINUED}')
 
 
 class _Formatter(logging.Formatter):
@@ -23,31 +29,51 @@ _handler = logging.StreamHandler()
 _handler.setFormatter(_Formatter('[%(levelname)s:swift-guard] %(message)s'))
 logger.addHandler(_handler)
 logger.setLevel(logging.INFO)
-logger.propagate = False
-
-
-def printable(text: str) -> str:
-    """Users' text must not reach a terminal as control codes."""
-    return ''.join(char if char.isprintable() or char == '\n' else ascii(char)[1:-1] for char in text)
-
-
-def spans(numbers: Iterable[int]) -> str:
-    """`0-3, 7`"""
-    runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
-    members = ([number for _, number in run] for _, run in runs)
-    return ', '.join(f'{run[0]}-{run[-1]}' if len(run) > 1 else str(run[0]) for run in members)
-
-
-def duration(seconds: float) -> str:
-    """In its two largest units."""
-    if seconds < 59.95:
-        return f'{seconds:.1f} s'
-    minutes, hours = round(seconds) // 60, round(seconds) // 3600
-    if not hours:
-        return f'{minutes} min {round(seconds) % 60} s'
-    return f'{hours // 24} d {hours % 24} h' if hours >= 48 else f'{hours} h {minutes % 60} min'
+logger.propagate = False  # otherwise a handler on the root logger would print each message again
 
 
 @functools.cache
 def warn_once(message: str) -> None:
+    """Log a warning, unless this process has already logged the same text."""
     logger.warning(message)
+
+
+def printable(text: str) -> str:
+    """Escape control characters other than newlines, so that a user's text cannot send commands to a terminal."""
+    characters = []
+    for character in text:
+        if character.isprintable() or character == '\n':
+            characters.append(character)
+        else:
+            characters.append(ascii(character)[1:-1])  # the escape sequence, without its quotes
+    return ''.join(characters)
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Format numbers as ranges. 0, 1, 2, 3 and 7 become `0-3, 7`."""
+    ranges: list[list[int]] = []
+    for number in sorted(numbers):
+        if ranges and number == ranges[-1][-1] + 1:
+            ranges[-1].append(number)
+        else:
+            ranges.append([number])
+    parts = []
+    for members in ranges:
+        if len(members) == 1:
+            parts.append(str(members[0]))
+        else:
+            parts.append(f'{members[0]}-{members[-1]}')
+    return ', '.join(parts)
+
+
+def duration(seconds: float) -> str:
+    """Format a time in its two largest units, such as `3 min 20 s` or `2 d 5 h`."""
+    if seconds < 59.95:  # anything more would be rounded to "60.0 s"
+        return f'{seconds:.1f} s'
+    minutes, rest = divmod(round(seconds), 60)
+    hours = minutes // 60
+    if hours == 0:
+        return f'{minutes} min {rest} s'
+    if hours < 48:
+        return f'{hours} h {minutes % 60} min'
+    return f'{hours // 24} d {hours % 24} h'

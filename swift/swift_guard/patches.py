@@ -1,6 +1,11 @@
-"""The only code that changes upstream on the training path, one file per fix. These import torch only when called."""
+"""Load every patch.
+
+Each patch is a `patch_*.py` file in its feature's folder, and `patching/catalogue.py` lists their names. Loading a
+patch only declares it. The import finder applies it later, when upstream's module is imported.
+"""
 
 from importlib import import_module
+from itertools import chain
 
 from swift_guard.checkpoints import hook_resume_guard
 from swift_guard.flags import hook_given_flags, hook_mode
@@ -17,8 +22,8 @@ def _load(name: str) -> Patch:
     return patch
 
 
-AREAS = {area: [_load(name) for name in names] for area, names in NAMES.items()}
-PATCHES = [patch for patches in AREAS.values() for patch in patches]
+AREAS = {area: list(map(_load, names)) for area, names in NAMES.items()}
+PATCHES = list(chain.from_iterable(AREAS.values()))
 # These hooks stay active even with SWIFT_GUARD_DISABLE=all.
 ALWAYS = (hook_mode.HOOKS, hook_run_record.HOOKS, hook_given_flags.HOOKS, hook_resume_guard.HOOKS)
 declarations.register([*PATCHES, *ALWAYS])

@@ -1,4 +1,4 @@
-"""Every SWIFT_GUARD_* variable. docs/settings.md is generated from this file."""
+"""Every SWIFT_GUARD_* environment variable. The table in docs/settings.md is generated from this file."""
 
 import difflib
 import functools
@@ -12,18 +12,26 @@ from swift_guard.errors import SwiftGuardError
 from swift_guard.upstream import Json, T
 
 PREFIX = 'SWIFT_GUARD_'
-MAX_VALUE_LENGTH = 4096
-DEVICE_GIB = {'H200': 140, 'H100': 79, 'A100': 79, 'A800': 79, 'H20': 95, '910B': 61}  # what a program can have
+MAX_VALUE_LENGTH = 4096  # characters
+# The memory that a program can use on each device, in GiB. It is a little less than the vendor's figure.
+DEVICE_GIB = {'H200': 140, 'H100': 79, 'A100': 79, 'A800': 79, 'H20': 95, '910B': 61}
 
-ALL: list['Setting[Any]'] = []
+_MAX_COUNT = 1_000_000_000
+_MAX_SECONDS = 1_000_000
+_MAX_TFLOPS = 1_000_000
+_SWITCH_WORDS = {'0': False, 'false': False, 'off': False, '1': True, 'true': True, 'on': True}
+
+ALL: list['Setting[Any]'] = []  # each Setting adds itself
 
 
 @dataclass(frozen=True)
 class Setting(Generic[T]):
+    """One environment variable. It is read again at every use, so a program may set it late."""
+
     name: str
     default: str
-    accepts: str
-    parse: Callable[[str], T]
+    accepts: str  # the valid values, in words that complete "Set it to ..."
+    parse: Callable[[str], T]  # raises ValueError or LookupError for invalid text
     meaning: str
 
     def __post_init__(self) -> None:
@@ -33,14 +41,18 @@ class Setting(Generic[T]):
         return bool(os.environ.get(self.name, '').strip())
 
     def is_changed(self) -> bool:
-        """Whether the user has set a value other than the default."""
+        """Return whether the user has set a value other than the default."""
         return self.get() != self.parse(self.default)
 
     def as_set(self) -> str:
-        """`NAME=value`, for a message."""
-        return f'{self.name}={self.get() if self.get() is not True else 1}'
+        """Return `NAME=value`, for a message."""
+        value = self.get()
+        if value is True:
+            return f'{self.name}=1'
+        return f'{self.name}={value}'
 
     def get(self) -> T:
+        """Return the current value, or raise if it is not valid. An empty variable means the default."""
         text = os.environ.get(self.name, '').strip() or self.default
         if len(text) > MAX_VALUE_LENGTH:
             raise SwiftGuardError(f'{self.name} is longer than {MAX_VALUE_LENGTH} characters. Shorten or unset it.')
@@ -51,53 +63,86 @@ class Setting(Generic[T]):
 
 
 def _choice(name: str, choices: tuple[str, ...], meaning: str) -> Setting[str]:
+    """Declare a setting that takes one of a few words. The first word is the default."""
+
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(text)
+        return text.lower()
+
     accepts = ' or '.join(f'`{choice}`' for choice in choices)
-    return Setting(name, choices[0], accepts, lambda text: choices[choices.index(text.lower())], meaning)
+    return Setting(name, choices[0], accepts, parse, meaning)
 
 
 def _switch(name: str, meaning: str) -> Setting[bool]:
-    words = ('0', '1', 'false', 'true', 'off', 'on')
-    return Setting(name, '0', '`0` or `1`', lambda text: words.index(text.lower()) % 2 == 1, meaning)
+    """Declare a setting that is on or off. The default is off."""
+    return Setting(name, '0', '`0` or `1`', lambda text: _SWITCH_WORDS[text.lower()], meaning)
 
 
 def _count(name: str, meaning: str) -> Setting[int]:
+    """Declare a setting that takes a count. The default is 0."""
+
     def parse(text: str) -> int:
-        if not 0 <= int(text) <= 1_000_000_000:
+        count = int(text)
+        if not 0 <= count <= _MAX_COUNT:
             raise ValueError(text)
-        return int(text)
+        return count
 
-    return Setting(name, '0', 'a whole number from 0 to 1000000000', parse, meaning)
-
-
-def _tflops(text: str) -> float:
-    if not 0 <= float(text) <= 1_000_000:
-        raise ValueError(text)
-    return float(text)
-
-
-def device_bytes(text: str) -> int:
-    """0 for no text."""
-    if text.upper() in DEVICE_GIB or not text:
-        return DEVICE_GIB.get(text.upper(), 0) << 30
-    # Vendors say GB for GiB.
-    if not (size := re.fullmatch(r'(\d{1,5}(?:\.\d+)?) ?(?:Gi?B?)?', text, re.IGNORECASE)) or not float(size[1]):
-        raise ValueError(text)
-    return int(float(size[1]) * 2**30)
-
-
-@functools.cache
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.lower().replace(',', ' ').split())
+    return Setting(name, '0', f'an integer from 0 to {_MAX_COUNT}', parse, meaning)
 
 
 def _seconds(name: str, default: int, meaning: str, *, or_never: bool = False) -> Setting[float]:
-    def parse(text: str) -> float:
-        if not (0 < float(text) <= 1_000_000 or (or_never and float(text) == 0)):
-            raise ValueError(text)
-        return float(text)
+    """Declare a setting that takes a time. With `or_never`, 0 is accepted and means no limit."""
 
-    accepts = 'a number of seconds above 0, up to 1000000' + (', or `0` for never' if or_never else '')
+    def parse(text: str) -> float:
+        seconds = float(text)
+        if or_never and seconds == 0:
+            return seconds
+        if not 0 < seconds <= _MAX_SECONDS:
+            raise ValueError(text)
+        return seconds
+
+    accepts = f'a number of seconds above 0, up to {_MAX_SECONDS}'
+    if or_never:
+        accepts += ', or `0` for never'
     return Setting(name, str(default), accepts, parse, meaning)
+
+
+def _parse_tflops(text: str) -> float:
+    tflops = float(text)
+    if not 0 <= tflops <= _MAX_TFLOPS:
+        raise ValueError(text)
+    return tflops
+
+
+@functools.cache
+def _parse_names(text: str) -> frozenset[str]:
+    return frozenset(text.lower().replace(',', ' ').split())
+
+
+def _parse_encoding(text: str) -> str:
+    if text:
+        'a'.encode(text).decode(text)  # raises unless Python knows this as an encoding of text
+    return text.lower()
+
+
+def _parse_device(text: str) -> str:
+    if device_bytes(text) == 0:
+        return ''
+    return text
+
+
+def device_bytes(text: str) -> int:
+    """Return the memory of a device that is given by name or by size, such as `H200` or `48GiB`. No text gives 0."""
+    if not text:
+        return 0
+    if text.upper() in DEVICE_GIB:
+        return DEVICE_GIB[text.upper()] * 2**30
+    # "GB" is read as GiB too, because that is what vendors mean by it.
+    size = re.fullmatch(r'(\d{1,5}(?:\.\d+)?) ?(?:Gi?B?)?', text, re.IGNORECASE)
+    if size is None or float(size[1]) == 0:
+        raise ValueError(text)
+    return int(float(size[1]) * 2**30)
 
 
 PROFILE = _choice(
@@ -106,14 +151,18 @@ PROFILE = _choice(
     '`core` is the three core fixes. `correctness` adds the fixes of wrong results and crashes. `full` is every patch.',
 )
 ENABLE = Setting(
-    'SWIFT_GUARD_ENABLE', '', 'names of patches or groups, separated by commas', _names, 'Adds patches to the profile.'
+    'SWIFT_GUARD_ENABLE',
+    '',
+    'names of patches or groups, separated by commas',
+    _parse_names,
+    'Adds patches to the profile.',
 )
 DISABLE = Setting(
     'SWIFT_GUARD_DISABLE',
     '',
     'names of patches or groups, separated by commas, or `all`',
-    _names,
-    'Switches patches off. The portable backend and the run record stay on.',
+    _parse_names,
+    'Turns patches off. The portable backend and the run record stay on.',
 )
 DEVICE = _choice(
     'SWIFT_GUARD_DEVICE',
@@ -143,10 +192,11 @@ LORA_FLAGS = _choice(
 HEARTBEAT_TIMEOUT = _seconds(
     'SWIFT_GUARD_HEARTBEAT_TIMEOUT',
     30,
-    'A node that is silent for this long, in start-up or after a stall, counts as dead. Slow work is not silence.',
+    'A node that sends no heartbeat for this long, in start-up or after a stall, counts as dead. '
+    'A busy node still sends heartbeats, so slow steps do not trigger this.',
 )
 FILE_WAIT = _seconds(
-    'SWIFT_GUARD_FILE_WAIT', 120, 'How long a rank waits for a dataset file that another node has written to show up.'
+    'SWIFT_GUARD_FILE_WAIT', 120, 'How long a rank waits for a dataset file that another node has written to appear.'
 )
 HANG_TIMEOUT = _seconds(
     'SWIFT_GUARD_HANG_TIMEOUT',
@@ -159,7 +209,8 @@ GRACE = _seconds('SWIFT_GUARD_GRACE', 600, 'After SIGTERM, how long the ranks ha
 LEFTOVERS = _choice(
     'SWIFT_GUARD_LEFTOVERS',
     ('auto', 'keep', 'end'),
-    'Processes that the job leaves running. `auto` ends them unless it succeeded. Set it for one process or for all.',
+    'What happens to processes that the job leaves running. `auto` ends them unless the job succeeded. '
+    'You can set it for the job, or in the environment of one such process.',
 )
 STORE_TOKENS = _choice(
     'SWIFT_GUARD_STORE_TOKENS',
@@ -170,13 +221,13 @@ ENCODING = Setting(
     'SWIFT_GUARD_ENCODING',
     '',
     "one of Python's names for an encoding, such as `big5` or `cp1252`",
-    lambda text: text and 'a'.encode(text).decode(text) and text.lower(),
-    'The encoding of dataset files that are not UTF-8, UTF-16 or UTF-32. Unset, only GB18030 is guessed.',
+    _parse_encoding,
+    'The encoding of dataset files that are not UTF-8, UTF-16 or UTF-32. If this is not set, only GB18030 is tried.',
 )
 RESUME = _choice(
     'SWIFT_GUARD_RESUME',
     ('off', 'auto'),
-    '`auto` continues from the newest whole checkpoint in `--output_dir`, if there is one.',
+    '`auto` continues from the newest complete checkpoint in `--output_dir`, if there is one.',
 )
 MODE = _choice(
     'SWIFT_GUARD_MODE',
@@ -190,58 +241,71 @@ PLAN_DEVICE = Setting(
     'SWIFT_GUARD_PLAN_DEVICE',
     '',
     ', '.join(f'`{name}`' for name in DEVICE_GIB) + ' or a size such as `48GiB`',
-    lambda text: text if device_bytes(text) else '',
-    "What `plan` compares with. Unset, it is a 910B if the job sets any of Ascend's variables, and else an H200.",
+    _parse_device,
+    'The device whose memory `plan` compares with. If this is not set, the device is a 910B for a job that sets '
+    "any of Ascend's variables, and otherwise an H200.",
 )
 LEAN_HEAD = _switch(
-    'SWIFT_GUARD_LEAN_HEAD', 'Runs the output layer and the loss on supervised tokens only, and never holds all logits.'
+    'SWIFT_GUARD_LEAN_HEAD',
+    'Turns on chunked cross-entropy, which runs the output layer on supervised tokens only and never holds all logits.',
 )
 PRECOMPUTE_REFERENCE = _switch(
     'SWIFT_GUARD_PRECOMPUTE_REFERENCE',
     "Computes DPO's reference log-probabilities once, and trains without the reference model.",
 )
-BALANCE = _switch('SWIFT_GUARD_BALANCE', "Deals each step's rows over ranks and micro-batches by their cost.")
+BALANCE = _switch('SWIFT_GUARD_BALANCE', "Distributes each step's samples over ranks and micro-batches by their cost.")
 BALANCE_TOKENS = _count(
     'SWIFT_GUARD_BALANCE_TOKENS',
-    "The most tokens in a balanced micro-batch, padding included. With `0` it needs no more memory than stock's.",
+    'The most tokens in a balanced micro-batch, padding included. '
+    'With `0`, a balanced job needs no more memory than the same job without balancing.',
 )
 PEAK_TFLOPS = Setting(
     'SWIFT_GUARD_PEAK_TFLOPS',
     '0',
-    'a number from 0 to 1000000',
-    _tflops,
-    "One device's peak, for the logged MFU. With `0` it is that of a known NVIDIA GPU, and otherwise MFU is left out.",
+    f'a number from 0 to {_MAX_TFLOPS}',
+    _parse_tflops,
+    "One device's peak TFLOPS, for the logged MFU. With `0`, the peak of a known NVIDIA GPU is used, "
+    'and MFU is not logged on other devices.',
 )
 SKIP_NON_FINITE = _count(
-    'SWIFT_GUARD_SKIP_NON_FINITE', 'How many steps whose gradient is not finite are skipped, over all starts of a job.'
+    'SWIFT_GUARD_SKIP_NON_FINITE',
+    'How many steps with a NaN or infinite gradient may be skipped, over all launches of a job.',
 )
 CONSOLE = _choice(
     'SWIFT_GUARD_CONSOLE',
     ('full', 'quiet'),
-    '`quiet` shows progress, warnings and verdicts, and keeps the full log in `--output_dir`.',
+    '`quiet` shows progress, warnings and diagnoses, and keeps the full log in `--output_dir`.',
 )
 
 
 def values() -> Json:
-    """Every setting as JSON, except the two lists of names, which a record keeps separately."""
+    """Return the value of every setting, except the two lists of patch names, which a run record keeps separately."""
     return {setting.name: setting.get() for setting in ALL if setting not in (ENABLE, DISABLE)}
 
 
 def on_cpu() -> bool:
+    """Return whether the user has asked to train on the CPU."""
     return DEVICE.get() == 'cpu'
 
 
 def portable_kernels() -> bool:
+    """Return whether plain-PyTorch kernels take the place of Transformer Engine."""
     return KERNELS.get() == 'torch' or on_cpu()
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Return a sentence, with a leading space, that suggests the nearest known word. It is empty if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f' Did you mean {nearest[0]}?' if nearest else ''
+    if not nearest:
+        return ''
+    return f' Did you mean {nearest[0]}?'
 
 
 def unknown_variables() -> list[str]:
-    """One sentence for each SWIFT_GUARD_* variable that is set but means nothing."""
+    """Return a warning for each SWIFT_GUARD_* variable that is set but is no setting of ours."""
     known = [setting.name for setting in ALL]
-    unknown = (name for name in os.environ if name.startswith(PREFIX) and name not in known)
-    return [f'{name} is not a swift-guard setting and has no effect.{did_you_mean(name, known)}' for name in unknown]
+    warnings = []
+    for name in os.environ:
+        if name.startswith(PREFIX) and name not in known:
+            warnings.append(f'{name} is not a swift-guard setting and has no effect.{did_you_mean(name, known)}')
+    return warnings

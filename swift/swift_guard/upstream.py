@@ -1,6 +1,10 @@
-"""Types for what upstream hands to the patches, and libraries that are imported when first used.
+"""Names and types for upstream's objects, and libraries that are imported only when first used.
 
-A patch applies only where the installed ms-swift has the members of these protocols that the patch reads.
+"Upstream" means ms-swift, mcore-bridge and megatron-core. Every patch file is loaded before torch and upstream are, so
+patches take `torch`, `mcore` and the like from here.
+
+The protocols at the end list the members of upstream's objects that patches may read. A patch applies only where the
+installed ms-swift has the members that the patch reads.
 """
 
 import sys
@@ -11,16 +15,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 
 class _Lazy:
+    """A module that is imported when one of its attributes is first read."""
+
     def __init__(self, name: str) -> None:
         self.__name = name
 
     def __getattr__(self, attribute: str) -> object:
-        module, inner = sys.modules.get(self.__name) or import_module(self.__name), f'{self.__name}.{attribute}'
-        # Upstream's packages replace themselves, and so forget the submodules that they had imported by then.
-        return getattr(module, attribute, sys.modules[inner]) if inner in sys.modules else getattr(module, attribute)
+        module = sys.modules.get(self.__name) or import_module(self.__name)
+        # Some of upstream's packages replace themselves in sys.modules, and so lose the submodules imported until then.
+        submodule = f'{self.__name}.{attribute}'
+        if submodule in sys.modules:
+            return getattr(module, attribute, sys.modules[submodule])
+        return getattr(module, attribute)
 
 
-if TYPE_CHECKING:  # mypy reads torch's. The others have no annotations, and are here for the reader
+# mypy checks our use of torch and numpy. The other libraries have no annotations, so their types only help the reader.
+if TYPE_CHECKING:
     import datasets
     import mcore_bridge
     import megatron.core as mcore
@@ -46,20 +56,27 @@ if TYPE_CHECKING:  # mypy reads torch's. The others have no annotations, and are
 else:
     Dataset = Features = Model = Optimizer = PackedSeqParams = Config = Table = Template = Tokenizer = object
     Array = BaseFileLock = Tensor = Parameter = ProcessGroup = object
-    np, pa, torch, dist = map(_Lazy, ('numpy', 'pyarrow', 'torch', 'torch.distributed'))
-    swift, mcore_bridge, mcore, datasets = map(_Lazy, ('swift', 'mcore_bridge', 'megatron.core', 'datasets'))
+    np = _Lazy('numpy')
+    pa = _Lazy('pyarrow')
+    torch = _Lazy('torch')
+    dist = _Lazy('torch.distributed')
+    datasets = _Lazy('datasets')
+    swift = _Lazy('swift')
+    mcore_bridge = _Lazy('mcore_bridge')
+    mcore = _Lazy('megatron.core')
     mpu = _Lazy('megatron.core.parallel_state')
 
 T = TypeVar('T')
-Original = Callable[..., T]
-Flags = Mapping[str, Any]
+Original = Callable[..., T]  # the function that a wrapper wraps, by its return type
+Flags = Mapping[str, Any]  # a job's flags by name, as in args.json
 Json = dict[str, Any]
-Row = Json
-Batch = Json
+Row = Json  # one row of a dataset
+Batch = Json  # one micro-batch, as the collator returns it
 Tensors = dict[str, Tensor]
 
+# Upstream's classes and functions that many patches name, as `module:Class.function`.
 TRAINER = 'swift.megatron.trainers.base:BaseMegatronTrainer'
-# The first that exists runs when the models are ready, and before the first step. ms-swift 4.3 split up `train`.
+# The function that runs when the models are ready, before the first step: from ms-swift 4.3 on, and before that.
 TRAINING_STARTS = (f'{TRAINER}.setup_model_training', f'{TRAINER}.train')
 # The function that loads a distillation teacher, in ms-swift from 4.4 on and before that.
 TEACHER_LOADERS = (
@@ -74,6 +91,8 @@ ROLLOUT_METHODS = ('grpo', 'gkd')  # the values of --rlhf_type that generate the
 
 
 class LaterFlag(NamedTuple):
+    """A flag that the older supported releases of ms-swift do not have."""
+
     added_in: str  # from this release of ms-swift on, the flag must exist
     earlier_behaviour: object  # the value that describes what the releases before it do
 
@@ -94,6 +113,8 @@ def later_flag(args: object, name: str) -> Any:
 
 
 class Arguments(Protocol):
+    """A job's parsed flags: upstream's `MegatronSftArguments` or `MegatronRLHFArguments`."""
+
     output_dir: str
     rlhf_type: str | None
     tuner_type: str
@@ -109,6 +130,8 @@ class Arguments(Protocol):
 
 
 class State(Protocol):
+    """The progress of training: upstream's `TrainerState`."""
+
     iteration: int
     consumed_train_samples: int
     last_model_checkpoint: str | None
@@ -118,6 +141,8 @@ class State(Protocol):
 
 
 class Trainer(Protocol):
+    """Upstream's `BaseMegatronTrainer`, or one of its subclasses."""
+
     args: Arguments
     state: State
     config: Config
@@ -137,12 +162,15 @@ class Trainer(Protocol):
     save_checkpoint: Original[None]
     finalize_training: Original[None]
 
-    def __getattr__(self, private: str) -> Any: ...  # which the patch that uses it declares
+    # A patch that uses a private member declares it in `needs`.
+    def __getattr__(self, private: str) -> Any: ...
 
     def __setattr__(self, private: str, value: object) -> None: ...
 
 
 class Pipeline(Protocol):
+    """The object that runs one command, such as upstream's `MegatronSft`."""
+
     args: Arguments
     template: Template
 

@@ -1,3 +1,5 @@
+"""swift-guard turns itself on in every process of an ms-swift job, and stays out of other programs."""
+
 import pytest
 
 from swift_guard import SwiftGuardError, __version__, settings
@@ -36,7 +38,8 @@ def test_a_patch_that_cannot_be_loaded_stops_ms_swift_but_not_megatron(tmp_path)
 def test_a_program_with_an_old_megatron_and_no_ms_swift_is_left_alone(tmp_path):
     env = {**pretend_clone(tmp_path, 'megatron-core', '0.11.0'), **without('no-such-patch')}
     result = run_python('import megatron.core', env=env)
-    assert (result.returncode, result.stderr) == (0, '')
+    assert result.returncode == 0
+    assert result.stderr == ''
 
 
 def test_megatron_is_patched_only_once_ms_swift_is_imported():
@@ -80,7 +83,9 @@ def test_a_run_logs_one_line_and_writes_its_record(sft, tmp_path):
     assert run.job.succeeded().output.count(' is active: ') == 1
     assert 'SWIFT_GUARD_KERNEL is not a swift-guard setting' in run.job.output
     record = run.record
-    assert (record['format_version'], record['device'], record['kernels']) == (1, 'cpu', 'torch')
+    assert record['format_version'] == 1
+    assert record['device'] == 'cpu'
+    assert record['kernels'] == 'torch'
     assert record['versions']['ms-swift'] in ('4.5.3', '4.6.0')
     assert record['versions']['swift-guard'] == __version__
     assert record['disabled'] == ['backend-check']

@@ -72,20 +72,23 @@ def test_static_and_class_methods_stay_what_they_are(load, patch):
     patch.wraps('vendor.core:Tools.negate')(plus_one)
     patch.wraps('vendor.core:Tools.label')(lambda original, cls, prefix: original(cls, prefix).upper())
     tools = load(patch).core.Tools()
-    assert (tools.negate(5), tools.label('my')) == (-4, 'MYTOOLS')
+    assert tools.negate(5) == -4
+    assert tools.label('my') == 'MYTOOLS'
 
 
 def test_a_patch_can_be_switched_off_after_import(load, patch, monkeypatch):
     patch.wraps('vendor.core:double')(plus_one)
     vendor = load(patch)
     monkeypatch.setenv('SWIFT_GUARD_DISABLE', 'other, example')
-    assert (vendor.double(5), status.of(patch).state) == (10, 'off')
+    assert vendor.double(5) == 10
+    assert status.of(patch).state == 'off'
 
 
 def test_a_patch_for_other_versions_does_nothing(load, patch):
     patch.versions = Versions('pytest', '0.1', '0.2')
     patch.wraps('vendor.core:double')(plus_one)
-    assert (load(patch).double(5), status.of(patch).state) == (10, 'not applicable')
+    assert load(patch).double(5) == 10
+    assert status.of(patch).state == 'not applicable'
 
 
 @pytest.mark.parametrize(
@@ -153,7 +156,7 @@ def test_a_patch_that_was_off_at_import_leaves_no_wrapper_and_stays_off(load, pa
     monkeypatch.setenv('SWIFT_GUARD_DISABLE', 'example')
     assert not hasattr(load(patch).double, '__wrapped__')
     monkeypatch.delenv('SWIFT_GUARD_DISABLE')
-    assert status.of(patch).reason == 'It was off when vendor.core was imported.'
+    assert status.of(patch).reason == 'The patch was off when vendor.core was imported.'
 
 
 def test_a_setting_may_be_turned_on_after_import(load, patch, monkeypatch):

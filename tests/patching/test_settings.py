@@ -1,4 +1,4 @@
-"""A setting that is on turns on what it requires, and never does nothing in silence."""
+"""A setting that is on turns on what it requires, and warns if it can have no effect."""
 
 import pytest
 
@@ -47,7 +47,8 @@ def test_an_incompatible_requirement_is_named_with_its_cause(monkeypatch, patch,
     (warning,) = installation.setting_warnings()
     assert warning.startswith(f'{setting.name}=')
     assert (
-        f'{patch.name} is off. It needs {other.name}, which is off. {other.name}: swift.x:y does not exist' in warning
+        f'{patch.name} is off. The patch needs {other.name}, which is off. {other.name}: swift.x:y does not exist'
+        in warning
     )
 
 

@@ -74,9 +74,7 @@ def test_the_faulty_function_decides_and_not_the_version(megatron_copy, tmp_path
     first_line = '        super(VocabParallelEmbedding, self).__init__()\n'
     layers.write_text(layers.read_text().replace(first_line, f'{first_line}        self.backported = True\n'))
     found = statuses(tmp_path)
-    assert (
-        'this version of VocabParallelEmbedding.__init__ is not one that it was tested on' in found['sharded-grad-norm']
-    )
+    assert 'was not tested on this version of VocabParallelEmbedding.__init__' in found['sharded-grad-norm']
     assert found['expert-gradients'].startswith('on:')
 
 

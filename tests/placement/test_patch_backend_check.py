@@ -1,3 +1,5 @@
+"""backend-check: a missing accelerator or Transformer Engine gets an error that names the remedy."""
+
 from importlib.util import find_spec
 
 import pytest
@@ -13,7 +15,7 @@ needs_no_te = pytest.mark.skipif(bool(find_spec('transformer_engine')), reason='
 
 
 @needs_no_te
-def test_stock_dies_in_an_import_and_names_no_remedy():
+def test_unpatched_dies_in_an_import_and_names_no_remedy():
     result = run_python(IMPORT, env={**NO_GPU, **without('backend-check')})
     assert result.returncode == 1
     assert 'SWIFT_GUARD' not in result.stderr.splitlines()[-1]

@@ -1,3 +1,5 @@
+"""device-binding: ranks, threads and workers are bound to their device, on a simulated NPU."""
+
 import queue
 
 import pytest
@@ -18,14 +20,14 @@ def test_a_plugin_can_make_a_tensor(sft, tmp_path):
         'import swift_guard, torch\nWEIGHTS = torch.ones(2, device=swift_guard.get_device())'
     )
     flags = {**sft, 'train_iters': 1, 'external_plugins': tmp_path / 'plugin.py'}
-    assert UNBOUND in train(flags, tmp_path / 'stock', **on_npu(without('device-binding'))).job.errors[0]
+    assert UNBOUND in train(flags, tmp_path / 'unpatched', **on_npu(without('device-binding'))).job.errors[0]
     assert len(train(flags, tmp_path / 'patched', **on_npu()).losses) == 1
 
 
 def test_checkpoint_readers_are_bound(sft, tmp_path):
     flags = {**sft, **RESUMABLE, 'train_iters': 1, 'save_safetensors': False}
     flags['mcore_model'] = train(flags, tmp_path / 'first').checkpoint(1)
-    (error,) = train(flags, tmp_path / 'stock', **on_npu(without('device-binding'))).job.errors
+    (error,) = train(flags, tmp_path / 'unpatched', **on_npu(without('device-binding'))).job.errors
     # Older releases of ms-swift drop a reader's exception, and then fail on what it has not read.
     assert UNBOUND in error or 'assert len(tensors) == len(rename_mapping[k])' in error
     assert len(train(flags, tmp_path / 'patched', **on_npu()).losses) == 1

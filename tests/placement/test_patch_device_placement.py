@@ -1,3 +1,5 @@
+"""device-placement: the trainers run on a simulated `npu:3`, where any call of CUDA raises."""
+
 import ast
 import contextlib
 import re
@@ -18,8 +20,8 @@ from tests.harness.training import RESUMABLE, train, without
 
 def test_dpo_trains_on_npu_3_without_calling_cuda(dpo, tmp_path):
     flags = {**dpo, 'train_iters': 2}
-    stock = train(flags, tmp_path / 'stock', **on_npu(without('device-placement')))
-    assert 'CUDA was called from swift.megatron' in stock.job.errors[0]
+    unpatched = train(flags, tmp_path / 'unpatched', **on_npu(without('device-placement')))
+    assert 'CUDA was called from swift.megatron' in unpatched.job.errors[0]
     patched = train(flags, tmp_path / 'patched', **on_npu())
     assert_matches(patched, reference_history(flags))
     assert patched.record['device'] == 'npu'
@@ -28,10 +30,12 @@ def test_dpo_trains_on_npu_3_without_calling_cuda(dpo, tmp_path):
 def test_sft_evaluates_saves_and_resumes_on_npu_3(sft, tmp_path):
     flags = {**sft, **RESUMABLE, 'train_iters': 2, 'save_steps': 1, 'val_dataset': f'{sft["dataset"]}#4'}
     flags.update(where_known(nccl_comm_warmup=True), enable_channel_loss=True, save_safetensors=False)
-    unbroken = train(flags, tmp_path / 'unbroken', **on_npu())
-    assert unbroken.losses == pytest.approx(reference_history(sft)['loss'][:2], rel=1e-4)
-    resumed = train({**flags, 'mcore_model': unbroken.checkpoint(1), 'finetune': False}, tmp_path / 'next', **on_npu())
-    assert resumed.losses == unbroken.losses[1:]
+    uninterrupted = train(flags, tmp_path / 'uninterrupted', **on_npu())
+    assert uninterrupted.losses == pytest.approx(reference_history(sft)['loss'][:2], rel=1e-4)
+    resumed = train(
+        {**flags, 'mcore_model': uninterrupted.checkpoint(1), 'finetune': False}, tmp_path / 'next', **on_npu()
+    )
+    assert resumed.losses == uninterrupted.losses[1:]
 
 
 def device_given_to_a_batch():

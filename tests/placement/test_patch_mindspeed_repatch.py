@@ -1,3 +1,5 @@
+"""mindspeed-repatch: our wrappers survive MindSpeed's second round of patches."""
+
 import inspect
 import sys
 from types import ModuleType

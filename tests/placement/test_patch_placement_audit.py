@@ -1,3 +1,5 @@
+"""placement-audit: a misplaced tensor is named before the first step, on a simulated NPU."""
+
 from functools import partial
 
 from tests.harness.fake_npu import on_npu
@@ -26,8 +28,8 @@ def misplace(trainer):
 
 def test_stray_tensors_are_reported_by_name_device_and_rank(dpo, tmp_path):
     setup = partial(after_preparing, misplace)
-    stock = train(dpo, tmp_path / 'stock', setup, **on_npu(without('placement-audit'))).job.errors[0]
-    assert 'found at least two devices' in stock
+    unpatched = train(dpo, tmp_path / 'unpatched', setup, **on_npu(without('placement-audit'))).job.errors[0]
+    assert 'found at least two devices' in unpatched
     patched = train(dpo, tmp_path / 'patched', setup, **on_npu()).job.errors[0]
     assert 'Tensors on the wrong device: 2.\n  rank 0 on node 0' in patched
     assert 'the policy tensor scales is on npu:0, not npu:3' in patched

@@ -1,3 +1,5 @@
+"""reference-placement: the reference and the teacher reach the device, in the policy's dtypes."""
+
 import math
 import sys
 from unittest.mock import Mock
@@ -15,8 +17,8 @@ from tests.harness.training import BF16, FSDP, argv, train, without
 def test_the_reference_reaches_the_npu_with_cpu_initialization(dpo, tmp_path):
     flags = {**dpo, 'train_iters': 2}
     initialized = {**flags, 'use_cpu_initialization': True}
-    stock = train(initialized, tmp_path / 'stock', **on_npu(without('reference-placement', 'placement-audit')))
-    assert 'Expected all tensors to be on the same device' in stock.job.errors[0]
+    unpatched = train(initialized, tmp_path / 'unpatched', **on_npu(without('reference-placement', 'placement-audit')))
+    assert 'Expected all tensors to be on the same device' in unpatched.job.errors[0]
     assert_matches(train(initialized, tmp_path / 'patched', **on_npu()), reference_history(flags))
 
 
@@ -42,7 +44,7 @@ def teacher_devices(flags):
     return {str(parameter.device) for parameter in trainer.teacher_models[0].parameters()}
 
 
-def test_so_does_a_teacher(dpo, tmp_path):
+def test_the_teacher_reaches_the_npu_with_cpu_initialization(dpo, tmp_path):
     flags = {**dpo, 'teacher_model': dpo['model'], 'teacher_model_type': 'qwen3', 'output_dir': tmp_path}
     assert in_process(teacher_devices, flags, **on_npu()) == {'npu:3'}
     flags['use_cpu_initialization'] = True
@@ -70,9 +72,9 @@ def norms_are_made_in_fp32():
 
 def test_the_reference_computes_in_the_policys_dtypes(dpo, tmp_path):
     flags = {**dpo, **BF16, 'train_iters': 1}
-    stock = train(flags, tmp_path / 'stock', norms_are_made_in_fp32, env=without('reference-placement'))
-    assert stock.job.succeeded().results == [['torch.bfloat16', 'torch.float32']]
-    assert stock.losses != pytest.approx([math.log(2)], abs=1e-6)
+    unpatched = train(flags, tmp_path / 'unpatched', norms_are_made_in_fp32, env=without('reference-placement'))
+    assert unpatched.job.succeeded().results == [['torch.bfloat16', 'torch.float32']]
+    assert unpatched.losses != pytest.approx([math.log(2)], abs=1e-6)
     patched = train(flags, tmp_path / 'patched', norms_are_made_in_fp32)
     assert patched.job.succeeded().results == [['torch.bfloat16']]
     assert patched.losses == pytest.approx([math.log(2)], abs=1e-6)

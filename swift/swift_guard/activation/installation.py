@@ -1,4 +1,7 @@
-"""Check the installed releases and the settings, as ms-swift's Megatron code is imported. See docs/versions.md."""
+"""Check the installed releases and the settings, while ms-swift's Megatron code is imported.
+
+Importing this module loads every patch. docs/supported.md describes the checks for users.
+"""
 
 import os
 import sys
@@ -15,16 +18,18 @@ from swift_guard.patching.locating import FINDER_NAMES
 from swift_guard.patching.versions import MCORE_BRIDGE, MEGATRON_CORE, MS_SWIFT, installed_version
 from swift_guard.telemetry import hook_run_record
 
-GATE = LenientHooks('installation')
-_WARNED = '_SWIFT_GUARD_WARNED'  # child processes inherit it, so a command and its ranks give a warning once
+GATE = LenientHooks('installation')  # holds this file's own import hooks
+# Holds the last warning. Child processes inherit it, so a command and its ranks give that warning only once.
+_WARNED = '_SWIFT_GUARD_WARNED'
 
 
 def hook_sets() -> list[Hooks]:
+    """Return all that the finder must run."""
     return [GATE, *PATCHES, *ALWAYS]
 
 
 def caution() -> str | None:
-    """Warn of an untested ms-swift, and of fixes that the installed releases turn off."""
+    """Return a warning if this ms-swift was not tested, or if the installed releases turn off a fix."""
     return status.caution(PATCHES)
 
 
@@ -38,8 +43,8 @@ def installation_problems() -> list[str]:
     problems = []
     if installed_version(MS_SWIFT.distribution) is None:
         problems.append('ms-swift is not installed. Install swift-guard again, with its dependencies.')
-    elif reason := route.out_of_scope():
-        problems.append(f'{reason} Upgrade ms-swift to get the fixes.')
+    elif route.out_of_scope():
+        problems.append(f'{route.out_of_scope()} Upgrade ms-swift to get the fixes.')
     if not any(type(finder).__name__ in FINDER_NAMES for finder in sys.meta_path):
         problems.append(
             'swift_guard.pth did not run, so jobs would start unpatched. Install swift-guard into site-packages '
@@ -62,42 +67,54 @@ def _leave_the_v5_launcher_alone() -> None:
 
 @GATE.before_import(route.V5_PACKAGE)
 def _leave_the_v5_job_alone() -> None:
-    # A job that is already in the version 4 pipeline only borrows from the new package.
+    """Turn the patches off for a job that runs ms-swift 5's new training loop, and tell the user."""
+    # A job that already runs version 4's pipeline only imports a helper from the new package.
     if 'swift.pipelines.base' in sys.modules:
         return
     route.note_v5()
     hook_mode.refuse_to_train()
     hook_resume_guard.check_command_line()
     if not profiles.everything_is_disabled():
-        idle = ''.join(f' {setting.as_set()} has no effect.' for setting in status.turned_on_settings(PATCHES))
-        _warn_once(f'{route.V5_REASON}{idle} To get the fixes, unset USE_SWIFT_V5 and use the `megatron` command.')
+        sentences = [route.V5_REASON]
+        for setting in status.turned_on_settings(PATCHES):
+            sentences.append(f'{setting.as_set()} has no effect.')
+        sentences.append('To get the fixes, unset USE_SWIFT_V5 and use the `megatron` command.')
+        _warn_once(' '.join(sentences))
 
 
 @GATE.before_import('mcore_bridge', 'megatron.core')
 def _follow_the_import_path() -> None:
     """Check the patches again if a script has put a clone on sys.path after `import swift`."""
     libraries = (MCORE_BRIDGE.distribution, MEGATRON_CORE.distribution)
-    before = [installed_version(name) for name in libraries]
+    versions_before = [installed_version(name) for name in libraries]
     installed_version.cache_clear()
-    if [installed_version(name) for name in libraries] != before:
-        source.forget(answers=True)
-        finder = installed_finder()
-        for hooks in finder.hook_sets if finder else ():
+    versions_now = [installed_version(name) for name in libraries]
+    if versions_now == versions_before:
+        return
+    source.forget(answers=True)
+    finder = installed_finder()
+    if finder:
+        for hooks in finder.hook_sets:
             hooks.check_again()
 
 
 @GATE.before_import('swift.megatron')
 def _check_megatron() -> None:
+    """Stop a job whose settings cannot be honoured, and warn of patches that are off."""
     hook_mode.refuse_to_train()
     _follow_the_import_path()
     hook_resume_guard.require_hooks()
     _warn_once(caution())
-    if is_rank_zero() and not hook_run_record.HOOKS.enabled():  # which otherwise logs these as the job starts
+    if not is_rank_zero():
+        return
+    # Usually the run record logs these lines when the job starts.
+    if not hook_run_record.HOOKS.enabled():
         logger.warning(f'These patches are off: {status.summary_of_off(PATCHES)}.')
         for text in setting_warnings():
             logger.warning(text)
-    if is_rank_zero() and (warning := versions.unused_megatron_clone()):
-        logger.warning(warning)
+    clone_warning = versions.unused_megatron_clone()
+    if clone_warning:
+        logger.warning(clone_warning)
 
 
 @GATE.after_import('swift.megatron')

@@ -1,12 +1,17 @@
-"""The name of every patch. Checking the user's choice against these names loads no patch."""
+"""The name of every patch, and where its file is.
 
+This module loads no patch, so a plain `import swift` can check the user's choice of patches cheaply.
+"""
+
+from itertools import chain
 from pathlib import Path
 
 from swift_guard import settings
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching.profiles import GROUPS
 
-# Area -> its patches. They are listed, and not searched for, so that a missing file is an error.
+# Area -> its patches. The areas are the values of `area` in `swift-guard patches --json`, so they must not change.
+# Patches are listed, and not searched for, so that a missing file is an error and not a silently missing fix.
 NAMES = {
     'device': [
         'device-placement',
@@ -113,16 +118,28 @@ _FEATURE_OF_AREA = {
     'releases': 'releases',
     'pace': 'telemetry',
 }
-# Patch -> its feature folder.
-FEATURE_OF = {name: _FEATURE_OF_AREA[area] for area, names in NAMES.items() for name in names}
-FEATURE_OF['launcher-usage'] = 'flags'  # it checks the command line, and shares that code with the flag checks
-# The names of patches that have been removed, each with the reason. SWIFT_GUARD_DISABLE accepts them for ever.
+# launcher-usage checks the command line, and shares that code with the other checks of flags.
+_FEATURE_OF_PATCH = {'launcher-usage': 'flags'}
+
+# The names of patches that have been removed, each with the reason. A user's scripts may still name them.
 RETIRED: dict[str, str] = {}
+
+
+def _area_of(name: str) -> str:
+    for area, names in NAMES.items():
+        if name in names:
+            return area
+    raise KeyError(name)
+
+
+def all_names() -> list[str]:
+    return list(chain.from_iterable(NAMES.values()))
 
 
 def source_file(name: str) -> str:
     """Return a patch's path within the package, such as `datasets/patch_dataset_once.py`."""
-    return f'{FEATURE_OF[name]}/patch_{name.replace("-", "_")}.py'
+    feature = _FEATURE_OF_PATCH.get(name) or _FEATURE_OF_AREA[_area_of(name)]
+    return f'{feature}/patch_{name.replace("-", "_")}.py'
 
 
 def module_name(name: str) -> str:
@@ -131,17 +148,22 @@ def module_name(name: str) -> str:
 
 
 def has_every_file() -> bool:
-    """Whether each patch's source file is installed."""
+    """Return whether each patch's source file is installed."""
     package = Path(__file__).parents[1]
-    return all((package / source_file(name)).is_file() for name in FEATURE_OF)
+    return all((package / source_file(name)).is_file() for name in all_names())
 
 
 def check_chosen_names() -> None:
-    """Refuse a word in SWIFT_GUARD_ENABLE or SWIFT_GUARD_DISABLE that is neither a patch nor a group."""
-    names = [*(name for of_an_area in NAMES.values() for name in of_an_area), *GROUPS]
-    for setting, also_accepted in ((settings.ENABLE, {*RETIRED}), (settings.DISABLE, {*RETIRED, 'all'})):
-        for name in sorted(setting.get() - {*names, *also_accepted}):
+    """Raise for a word in SWIFT_GUARD_ENABLE or SWIFT_GUARD_DISABLE that is neither a patch nor a group."""
+    _check_words(settings.ENABLE, also_accepted=set(RETIRED))
+    _check_words(settings.DISABLE, also_accepted={*RETIRED, 'all'})
+
+
+def _check_words(setting: settings.Setting[frozenset[str]], also_accepted: set[str]) -> None:
+    known = [*all_names(), *GROUPS]
+    for word in sorted(setting.get()):
+        if word not in known and word not in also_accepted:
             raise SwiftGuardError(
-                f'{setting.name} names {name!r}, which is not a patch.{settings.did_you_mean(name, names)} '
+                f'{setting.name} names {word!r}, which is not a patch.{settings.did_you_mean(word, known)} '
                 '`swift-guard patches` lists the patches and their groups.'
             )

@@ -1,4 +1,7 @@
-"""Check one declaration against upstream's source. Each function returns what is wrong, or None."""
+"""Check one declaration of a patch against the installed source.
+
+Each `of_...` function describes the incompatibility, or returns None if the declaration is compatible.
+"""
 
 import ast
 
@@ -12,15 +15,18 @@ _BUILT_IN_BRIDGE = 'swift.megatron.model.gpt_bridge'
 
 
 def of_name(name: str) -> str | None:
-    if name.startswith('mcore_bridge') and '|' not in name and names.exists(_BUILT_IN_BRIDGE):
+    """Check that a module, class, function or flag exists."""
+    only_in_the_bridge = name.startswith('mcore_bridge') and '|' not in name
+    if only_in_the_bridge and names.exists(_BUILT_IN_BRIDGE):
         return 'this ms-swift does not use mcore-bridge'
     if names.exists(name) or _is_a_later_flag(name):
         return None
-    return f'{name.partition("|")[0]} does not exist'
+    newest_place = name.partition('|')[0]
+    return f'{newest_place} does not exist'
 
 
 def _is_a_later_flag(name: str) -> bool:
-    """Whether `upstream.later_flag` knows what this flag's absence means in the installed release."""
+    """Return whether this flag was added after the installed release, so that `later_flag` can stand in for it."""
     holder, _, flag = name.rpartition('.')
     if holder != upstream.ARGUMENTS or flag not in upstream.LATER_FLAGS:
         return False
@@ -28,26 +34,34 @@ def _is_a_later_flag(name: str) -> bool:
 
 
 def of_wrap(wrap: Wrap) -> str | None:
-    if missing := of_name(wrap.target):
+    """Check that a wrapped function exists, and has the parameters that its wrapper expects."""
+    missing = of_name(wrap.target)
+    if missing:
         return missing
     function = source.find(wrap.target)
-    if isinstance(function, source.FUNCTIONS) and (mismatch := wrap.mismatch(source.parameters(function))):
+    if not isinstance(function, source.FUNCTIONS):
+        return None  # the source does not show its parameters. They are checked again when it is wrapped
+    mismatch = wrap.mismatch(source.parameters(function))
+    if mismatch:
         return f'{wrap.target}: {mismatch}'
     return None
 
 
 def of_calls(function: str, called: str) -> str | None:
-    """`called` lists expressions, such as `subprocess.run`, with spaces between them."""
-    found = source.find(function)
-    if not isinstance(found, source.FUNCTIONS):
+    """Check that a function calls all of `called`: expressions such as `subprocess.run`, with spaces between them."""
+    definition = source.find(function)
+    if not isinstance(definition, source.FUNCTIONS):
         return of_name(function)
-    present = {ast.unparse(node.func) for node in ast.walk(found) if isinstance(node, ast.Call)}
-    missing = [name for name in called.split() if name not in present]
-    return f'{function} does not call {missing[0]}' if missing else None
+    actual_calls = {ast.unparse(node.func) for node in ast.walk(definition) if isinstance(node, ast.Call)}
+    for name in called.split():
+        if name not in actual_calls:
+            return f'{function} does not call {name}'
+    return None
 
 
 def of_library(needed: Versions) -> str | None:
+    """Check that a library's installed release is in the needed range."""
     if needed.match():
         return None
     installed = installed_version(needed.distribution) or 'none'
-    return f"it needs {needed}, and this environment has {installed} (pip install '{needed}')"
+    return f"the patch needs {needed}, and this environment has {installed} (pip install '{needed}')"

@@ -27,23 +27,26 @@ from swift_guard.upstream import (
 
 @dataclass
 class Call:
-    """One call of upstream."""
+    """One call of an upstream function. Every record is a `Call`."""
 
-    result: Any = field(default=None, init=False)  # set when upstream has returned
+    result: Any = field(default=None, init=False)  # set when upstream's function has returned
 
 
 @dataclass
 class PipelineCall(Call):
+    """A call of a method of the pipeline, which is the object that runs one command."""
+
     pipeline: Pipeline
 
     @property
     def is_megatron_training(self) -> bool:
+        """False for ms-swift's other commands, such as `swift sft` and `megatron export`."""
         return hasattr(self.pipeline, 'prepare_trainer')
 
 
 @dataclass
 class Build(Call):
-    """`models` are the unwrapped models. The result is the wrapped models."""
+    """Wrapping the models for data parallelism. `models` are the plain models, and the result is the wrapped ones."""
 
     args: Arguments
     models: list[Model]
@@ -51,11 +54,15 @@ class Build(Call):
 
 @dataclass
 class TrainerCall(Call):
+    """A call of a method of the trainer."""
+
     trainer: Trainer
 
 
 @dataclass
 class Ready(TrainerCall):
+    """Creating the data loaders for these datasets, just before the first step."""
+
     train_dataset: Dataset
     val_dataset: Dataset
 
@@ -82,28 +89,34 @@ class Step(TrainerCall):
 
 @dataclass
 class Forward(TrainerCall):
-    """The result is the stage's output and the loss function."""
+    """One micro-batch's forward pass. The result is this pipeline stage's output, and the loss function."""
 
     model: Model
 
 
 @dataclass
 class Fetch(TrainerCall):
-    """The result is the batch, on the host."""
+    """The trainer taking one micro-batch from its iterator. The result is that batch, still on the CPU."""
 
     virtual_stage: int | None
 
 
 @dataclass
 class Draw(TrainerCall):
-    """The result is the batch, or None at the end of the data."""
+    """A data loader producing one micro-batch. The result is that batch, or None at the end of the data."""
 
     loader: object
 
 
 @dataclass
 class Log(TrainerCall):
+    """Logging metrics. A listener may add entries to `logs`."""
+
     logs: Json
+
+
+# Each `_announce_...` function wraps upstream's function for one event. It builds the record, and calls upstream
+# between the listeners. The parameters after `original` are upstream's own.
 
 
 def _announce_call(listeners: Listeners, original: Original[Any], /, *args: object, **kwargs: object) -> Any:
@@ -155,7 +168,8 @@ def _announce_step(listeners: Listeners, original: Original[Any], self: Trainer,
 
 
 def _announce_forward(listeners: Listeners, original: Original[Any], self: Trainer, train_data_iterator: object) -> Any:
-    # Each trainer class, and many a plugin, has its own forward_step. So the instance's is replaced for one step.
+    """Announce each forward pass of one training step."""
+    # Every trainer class, and many plugins, define their own forward_step. So we replace it on the instance.
     forward_step = self.forward_step
 
     def announced(data_iterator: object, model: Model, *args: object, **kwargs: object) -> object:
@@ -169,10 +183,13 @@ def _announce_forward(listeners: Listeners, original: Original[Any], self: Train
 
 
 def _announce_loss(listeners: Listeners, original: Original[Any], self: Trainer, train_data_iterator: object) -> Any:
+    """Announce each call of the loss functions that the forward passes of one training step return."""
     forward_step = self.forward_step
 
     def with_announced_loss(*args: object, **kwargs: object) -> object:
         output, loss_func = forward_step(*args, **kwargs)
+        if loss_func is None:
+            return output, None
 
         def announced(*loss_args: object, **loss_kwargs: object) -> object:
             loss = TrainerCall(self)
@@ -180,7 +197,7 @@ def _announce_loss(listeners: Listeners, original: Original[Any], self: Trainer,
                 loss.result = loss_func(*loss_args, **loss_kwargs)
             return loss.result
 
-        return output, None if loss_func is None else announced
+        return output, announced
 
     with swapped(self, forward_step=with_announced_loss):
         return original(self, train_data_iterator)
@@ -193,13 +210,15 @@ def _announce_fetch(
     data_iterator: Iterator[Batch],
     vp_stage: int | None = None,
 ) -> Any:
+    """Announce each batch that `get_batch` takes from its iterator."""
+
     def fetch_one(batches: Iterator[Batch]) -> Batch:
         fetch = Fetch(self, vp_stage)
         with listeners.told_of(fetch):
             fetch.result = next(batches)
         return fetch.result
 
-    # Not a generator, which would turn the StopIteration of an exhausted iterator into a RuntimeError.
+    # This is a `map`, because a generator would turn the StopIteration of an exhausted iterator into a RuntimeError.
     return original(self, map(fetch_one, itertools.repeat(data_iterator)), vp_stage)
 
 
@@ -211,6 +230,7 @@ def _announce_draw(
     *args: object,
     **kwargs: object,
 ) -> Iterator[Batch]:
+    """Announce each batch that upstream's `cyclic_iter` draws from a data loader."""
     batches = original(self, iterable, *args, **kwargs)
     while True:
         draw = Draw(self, iterable)
@@ -218,7 +238,7 @@ def _announce_draw(
         with listeners.told_of(draw):
             try:
                 draw.result = next(batches)
-            except StopIteration:
+            except StopIteration:  # the listeners must not take the end of the data for an error
                 exhausted = True
         if exhausted:
             return
@@ -234,7 +254,8 @@ def _announce_log(
     return log.result
 
 
-def _of_the_trainer(name: str, method: str, meaning: str) -> Event[TrainerCall]:
+def _trainer_event(name: str, method: str, meaning: str) -> Event[TrainerCall]:
+    """Declare an event for one method of the trainer."""
     return Event(name, meaning, (f'{TRAINER}.{method}',), _announce_trainer_call)
 
 
@@ -257,19 +278,19 @@ RUN: Event[PipelineCall] = Event(
 DATA: Event[PipelineCall] = Event(
     'data', 'Dataset preparation', (f'{PIPELINE}._prepare_dataset',), _announce_pipeline_call
 )
-CONSTRUCT = _of_the_trainer('construct', '__init__', 'Creating the trainer, with its models and optimizer')
+CONSTRUCT = _trainer_event('construct', '__init__', 'Creating the trainer, with its models and optimizer')
 BUILD: Event[Build] = Event(
     'build',
     'Wrapping the models for data parallelism',
     ('swift.megatron.utils.megatron_lm_utils:wrap_model',),
     _announce_build,
 )
-LOAD = _of_the_trainer('load', '_load_checkpoint', 'Loading a checkpoint, if the job has one')
-TRAIN = _of_the_trainer('train', 'train', 'All steps, evaluations and saves')
+LOAD = _trainer_event('load', '_load_checkpoint', 'Loading a checkpoint, if the job has one')
+TRAIN = _trainer_event('train', 'train', 'All steps, evaluations and saves')
 READY: Event[Ready] = Event(
     'ready', 'Creating the data loaders, before the first step', (f'{TRAINER}.setup_training',), _announce_ready
 )
-ITERATION = _of_the_trainer('iteration', 'run_train_step', 'A step, with the log, evaluation and save that follow it')
+ITERATION = _trainer_event('iteration', 'run_train_step', 'A step, with the log, evaluation and save that follow it')
 STEP: Event[Step] = Event(
     'step',
     'The forward and backward passes of a step, and its update',
@@ -292,10 +313,10 @@ FETCH: Event[Fetch] = Event(
 )
 DRAW: Event[Draw] = Event('draw', 'A data loader yields a micro-batch', (f'{TRAINER}.cyclic_iter',), _announce_draw)
 LOG: Event[Log] = Event('log', 'Logging metrics', (f'{TRAINER}.on_log',), _announce_log)
-CALLBACK = _of_the_trainer('callback', 'call_event', "Calling one method of all of the job's callbacks")
-EVALUATE = _of_the_trainer('evaluate', 'evaluate', 'An evaluation')
-SAVE = _of_the_trainer('save', 'save_checkpoint', 'Saving a checkpoint')
-FINISH = _of_the_trainer('finish', 'finalize_training', 'The end of training')
+CALLBACK = _trainer_event('callback', 'call_event', "Calling one method of all of the job's callbacks")
+EVALUATE = _trainer_event('evaluate', 'evaluate', 'An evaluation')
+SAVE = _trainer_event('save', 'save_checkpoint', 'Saving a checkpoint')
+FINISH = _trainer_event('finish', 'finalize_training', 'The end of training')
 
 # Where several events wrap one function, the earlier one in this list is outside.
 ALL: list[Event[Any]] = [value for value in globals().values() if isinstance(value, Event)]

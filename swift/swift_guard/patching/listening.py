@@ -28,30 +28,33 @@ class Owner(Protocol):
 
 @dataclass(eq=False)
 class Event(Generic[Record]):
-    """A named point in a job. `announce(listeners, original, ...)` wraps each target and tells the listeners."""
+    """A named point in a job, such as a step or a save. Its listeners get a `Record` that describes the call."""
 
     name: str
-    meaning: str
-    targets: tuple[str, ...]
-    announce: Callable[..., object]
-    needs: Names = field(default_factory=dict)
+    meaning: str  # for the manual
+    targets: tuple[str, ...]  # upstream's functions that are wrapped for this event
+    announce: Callable[..., object]  # their wrapper: `announce(listeners, original, ...)`
+    needs: Names = field(default_factory=dict)  # upstream's other names that the wrapper or the record uses
 
     @property
     def before(self) -> 'Moment':
+        """The moment before upstream's function is called."""
         return Moment(self, 'before')
 
     @property
     def after(self) -> 'Moment':
-        """After upstream has returned. The listener is not called if upstream raises."""
+        """The moment after upstream's function has returned. The listener is not called if that function raises."""
         return Moment(self, 'after')
 
     @property
     def during(self) -> 'Moment':
-        """For a generator that yields once, as for `contextlib.contextmanager`. Upstream runs at the yield."""
+        """The entire call. The listener is a generator that yields once, and upstream's function runs at the yield."""
         return Moment(self, 'during')
 
 
 class Moment(NamedTuple):
+    """When a listener is called, such as `events.STEP.after`."""
+
     event: Event[Any]
     when: When
 
@@ -66,10 +69,11 @@ class Listener:
     only_observes: bool
 
     def is_active(self) -> bool:
+        """Return False for an observer whose patch has stopped observing."""
         return not self.only_observes or self.owner.can_observe()
 
     def around(self, record: object) -> AbstractContextManager[object]:
-        """Return the context in which upstream runs."""
+        """Return a context manager that calls this listener at its moment, around upstream's function."""
         context = _CONTEXTS[self.moment.when](self.function, record)
         if self.only_observes:
             return _Contained(self.owner, context)
@@ -100,13 +104,13 @@ _CONTEXTS: dict[When, Callable[[Any, object], AbstractContextManager[None]]] = {
 
 
 def check_shape(moment: Moment, function: Callable[..., object]) -> None:
-    """Refuse a generator that would never be run, and a plain function where a generator is needed."""
+    """Raise for a generator that would never be run, and for a plain function where a generator is needed."""
     if inspect.isgeneratorfunction(function) != (moment.when == 'during'):
         raise TypeError(f'{function.__name__} must be a generator if, and only if, it listens `during` its event.')
 
 
 class _Contained:
-    """Runs an observer's context, which can neither raise an error into the job nor hide the job's own error."""
+    """A shield around an observer's context. The observer can neither raise into the job nor hide the job's error."""
 
     def __init__(self, owner: Owner, context: AbstractContextManager[None]) -> None:
         self._owner = owner
@@ -130,6 +134,7 @@ class _Contained:
         if not self._entered:
             return
         try:
+            # The result is dropped on purpose: a true value would suppress the job's error.
             self._context.__exit__(kind, raised, traceback)
         except Exception as error:
             self._owner.stop_observing(error)
@@ -142,10 +147,11 @@ class Listeners:
         self._listeners = listeners
 
     def told_of(self, record: object) -> ExitStack:
-        """Return the context in which to call upstream."""
+        """Enter each listener's context, and return them as one. The caller runs upstream's function in it."""
         with ExitStack() as stack:
             for listener in self._listeners:
                 stack.enter_context(listener.around(record))
+            # If a listener has raised, the `with` block has already left the contexts of those before it.
             return stack.pop_all()
 
 

@@ -9,27 +9,36 @@ FINDER_NAMES = ('SwiftGuardFinder', 'SwiftGuardBoot')  # the second is defined i
 
 
 def find_real_spec(name: str, path: Sequence[str] | None = None) -> ModuleSpec | None:
-    """What Python would find without us."""
+    """Return the spec that Python would find without swift-guard."""
     for finder in sys.meta_path:
-        ours = type(finder).__name__ in FINDER_NAMES
-        if not ours and hasattr(finder, 'find_spec') and (spec := finder.find_spec(name, path)):
+        if type(finder).__name__ in FINDER_NAMES or not hasattr(finder, 'find_spec'):
+            continue
+        spec = finder.find_spec(name, path)
+        if spec:
             return spec
     return None
 
 
 def package_folder(name: str) -> Path | None:
-    """Where a package was imported from, or would be. A bare folder of that name is no package."""
+    """Return the folder that a package was, or would be, imported from. A folder without `__init__.py` gives None."""
     spec = _spec(name)
-    return Path(spec.origin).parent if spec and spec.origin and spec.submodule_search_locations else None
+    if spec and spec.origin and spec.submodule_search_locations:
+        return Path(spec.origin).parent
+    return None
 
 
 def _spec(name: str) -> ModuleSpec | None:
-    if spec := getattr(sys.modules.get(name), '__spec__', None):
-        return spec
-    if not (parent := name.rpartition('.')[0]):
+    """Find a module's spec. Unlike `importlib.util.find_spec`, this does not import the parent packages."""
+    imported_spec = getattr(sys.modules.get(name), '__spec__', None)
+    if imported_spec:
+        return imported_spec
+    parent = name.rpartition('.')[0]
+    if not parent:
         return find_real_spec(name)
-    above = _spec(parent)
+    parent_spec = _spec(parent)
+    if parent_spec is None:
+        return None
     try:
-        return above and find_real_spec(name, list(above.submodule_search_locations or ()))
-    except KeyError:  # Python describes a bare folder only once its parent is imported
+        return find_real_spec(name, list(parent_spec.submodule_search_locations or ()))
+    except KeyError:  # Python can describe a folder without `__init__.py` only after its parent is imported
         return None

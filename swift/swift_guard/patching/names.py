@@ -4,7 +4,6 @@ A name is `module`, `module:function` or `module:Class.member`. A name that ends
 has moved between releases lists its places with `|` between them, newest first.
 """
 
-import functools
 from importlib import import_module
 from typing import Any
 
@@ -21,21 +20,29 @@ def one_of(*places: str) -> str:
 
 
 def _in_holder(holder: str, name: str) -> str:
-    return f'{holder}.{name}' if ':' in holder else f'{holder}:{name}'
+    """Return the full name of something in a module or a class."""
+    holder_is_a_class = ':' in holder
+    if holder_is_a_class:
+        return f'{holder}.{name}'
+    return f'{holder}:{name}'
 
 
 def spelled_out(names: Names) -> list[str]:
-    """Turn `{holder: 'a b'}` into one full name for each of `a` and `b`."""
+    """Turn a declaration such as `{'module': 'a b'}` into full names: `module:a` and `module:b`."""
     full_names = []
     for holders, text in names.items():
         for name in text.split():
-            full_names.append(one_of(*(_in_holder(holder, name) for holder in holders.split(_SEPARATOR))))
+            places = [_in_holder(holder, name) for holder in holders.split(_SEPARATOR)]
+            full_names.append(one_of(*places))
     return full_names
 
 
 def place_of(name: str) -> str | None:
     """Return the first of a name's places that the installed source has."""
-    return next((place for place in name.split(_SEPARATOR) if source.find(place) is not None), None)
+    for place in name.split(_SEPARATOR):
+        if source.find(place) is not None:
+            return place
+    return None
 
 
 def exists(name: str) -> bool:
@@ -45,4 +52,8 @@ def exists(name: str) -> bool:
 def imported(name: str) -> Any:
     """Import and return the object with this name, from wherever the installed release keeps it."""
     module, _, path = (place_of(name) or name).partition(':')
-    return functools.reduce(getattr, path.split('.') if path else [], import_module(module))
+    value = import_module(module)
+    if path:
+        for attribute in path.split('.'):
+            value = getattr(value, attribute)
+    return value

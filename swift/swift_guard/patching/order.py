@@ -1,4 +1,4 @@
-"""The order of patches that meet at one place.
+"""The order of patches that share an event, a wrapped function or an imported module.
 
 Each list is outermost first: the first patch begins first and ends last. Every place that two patches share must be
 listed here, and a test checks that. Hooks that are not listed, such as the portable backend, are innermost. An event's
@@ -11,17 +11,18 @@ _ARGUMENTS = 'swift.megatron.arguments'
 _TRAINERS = 'swift.megatron.trainers'
 _OPTIMIZER = 'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer'
 
+# By the event's name. A comment gives the reason where the position matters.
 OF_EVENTS: dict[str, tuple[str, ...]] = {
     'run': (
         'run-owner',  # a refused copy of the job writes nothing into the owner's folder
         'timeline',
         'watchdog',  # watches the wait of same-stack
-        'run-record',  # a node gives its facts before it waits for those of the others
+        'run-record',  # a node publishes its versions before it waits for the other nodes' versions
         'same-stack',
     ),
     'build': (
         'fp16-overflow',
-        'expert-gradients',  # sets marks that expert-grad-norm reads
+        'expert-gradients',  # labels the parameters that expert-grad-norm reads
         'sharded-grad-norm',
         'replicated-grad-norm',
         'gated-delta-gradients',
@@ -86,7 +87,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
     'evaluate': ('timeline', 'watchdog', 'throughput', 'whole-evaluation'),
     'save': (
         'preemption',
-        'timeline',  # these three measure or watch the whole save
+        'timeline',  # these three measure or watch the entire save
         'watchdog',
         'throughput',
         'whole-checkpoints',  # marks the folder as unfinished before anything is written to it
@@ -145,7 +146,7 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     f'{TRAINER}._prepare_batch': ('lean-head', 'varlen-check'),
     f'{TRAINER}._create_dataloader': ('preemption', 'watchdog', 'nan-origin'),
     f'{_TRAINERS}.utils:prepare_batch': (
-        'lean-head',  # counts tokens before varlen-check hands its boundaries to upstream
+        'lean-head',  # counts tokens before varlen-check passes its sequence boundaries to upstream
         'balance',
         'mask-on-device',
         'varlen-check',
@@ -183,5 +184,7 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
 
 
 def position(order: tuple[str, ...], name: str) -> int:
-    """A key that sorts patches outermost first."""
-    return order.index(name) if name in order else len(order)
+    """Return a key that sorts patches outermost first. A patch that is not in `order` sorts last."""
+    if name in order:
+        return order.index(name)
+    return len(order)

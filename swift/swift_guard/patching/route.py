@@ -1,4 +1,4 @@
-"""Whether this process runs the ms-swift code that the patches are written for."""
+"""Tell whether this process runs the ms-swift code that the patches are written for."""
 
 import os
 import sys
@@ -15,28 +15,30 @@ _uses_v5 = False
 
 
 def note_ms_swift() -> None:
+    """Record that ms-swift is imported, for this process's spawned workers."""
     os.environ[_IN_MS_SWIFT] = '1'
 
 
 def uses_ms_swift() -> bool:
-    """False for a program that uses Megatron by itself."""
+    """Return whether this process belongs to an ms-swift job. A program that uses Megatron directly does not."""
     spawned_by_a_job = _IN_MS_SWIFT in os.environ and '--multiprocessing-fork' in sys.orig_argv
     return 'swift' in sys.modules or spawned_by_a_job
 
 
 def launcher_chooses_v5() -> bool:
-    """Whether ms-swift's command line would start its version 5 code."""
+    """Return whether ms-swift's command line would start its version 5 code."""
     requested = os.environ.get('USE_SWIFT_V5', '').strip().lower() in ('1', 'true', 'yes', 'on')
     return requested and names.exists(V5_PACKAGE)
 
 
 def note_v5() -> None:
+    """Record that this process runs version 5's training loop, which turns the patches off."""
     global _uses_v5
     _uses_v5 = True
 
 
 def out_of_scope() -> str | None:
-    """Say why the patches are not for the code that this process runs."""
+    """Say why the patches are not for the code that this process runs. Return None if they are."""
     if _uses_v5:
         return V5_REASON
     version = installed_version(MS_SWIFT.distribution)

@@ -1,4 +1,4 @@
-"""Changes that last for one block only."""
+"""Change an object for one block of code, or for one module only."""
 
 import gc
 from collections.abc import Iterator
@@ -12,14 +12,16 @@ _ABSENT = object()
 def swapped(holder: object, **replacements: object) -> Iterator[None]:
     """Set attributes of a module, class or instance, and restore them afterwards."""
     for name in replacements:
-        getattr(holder, name)  # never create a missing target
-    own = {name: vars(holder).get(name, _ABSENT) for name in replacements}
+        # Raise if upstream has renamed the attribute. setattr alone would add a name that nobody reads.
+        getattr(holder, name)
+    # An inherited attribute is not in `vars`. It is restored by deleting ours.
+    previous = {name: vars(holder).get(name, _ABSENT) for name in replacements}
     for name, value in replacements.items():
         setattr(holder, name, value)
     try:
         yield
     finally:
-        for name, value in own.items():
+        for name, value in previous.items():
             if value is _ABSENT:
                 delattr(holder, name)
             else:
@@ -28,17 +30,18 @@ def swapped(holder: object, **replacements: object) -> Iterator[None]:
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    collecting = gc.isenabled()
+    """Turn the garbage collector off within the block."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if collecting:
+        if was_enabled:
             gc.enable()
 
 
 class Overlay:
-    """Stands in for a module or an object in one place, with a few names replaced."""
+    """A view of a module or an object in which a few names are replaced. The object itself is not changed."""
 
     def __init__(self, base: Any, **replacements: object) -> None:
         vars(self).update(replacements, _base=base)

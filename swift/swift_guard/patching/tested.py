@@ -12,17 +12,22 @@ FILE = Path(__file__).with_name('tested_digests.json')
 
 @cache
 def recorded() -> Json:
-    """`faults` maps a patch to its faulty functions' digests. `functions` has all that the patches use of ms-swift."""
+    """Read the file.
+
+    `faults` maps each patch to its faulty functions, and each of those to its tested digests. `functions` maps every
+    function of ms-swift that a patch uses to its tested digests.
+    """
     return json.loads(FILE.read_bytes())
 
 
 def has_known_fault(patch_name: str, function: str) -> bool:
-    """Whether this function is the same as in a release where the patch's regression test has passed."""
-    return source.digest(function) in recorded()['faults'].get(patch_name, {}).get(function, ())
+    """Return whether this function is the same as in a release where the patch's regression test has passed."""
+    digests_by_function = recorded()['faults'].get(patch_name, {})
+    return source.digest(function) in digests_by_function.get(function, ())
 
 
 def is_as_tested(name: str) -> bool:
-    """False only for a function of ms-swift that differs from every tested release."""
+    """Return False for a function of ms-swift that differs from every tested release, and True for any other name."""
     if not name.startswith('swift.'):
         return True
     digest = source.digest(name)

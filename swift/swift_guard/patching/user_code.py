@@ -1,7 +1,9 @@
 """Tell whether a user's own code is on a path through upstream.
 
-A patch that changes what passes between upstream's functions asks this about the whole path. If the answer is yes, that
-code may rely on upstream's contract, so the patch keeps the contract or steps aside.
+A patch that changes what passes between upstream's functions asks this about the entire path. If the answer is yes,
+that code may rely on upstream's contract, so the patch keeps that contract or leaves the job as it is.
+
+Each `in_...` function returns the file of the user's code, so that a message can name it, or None if there is none.
 """
 
 import functools
@@ -32,6 +34,7 @@ LOADER_PATH = ('_get_data_collator', 'data_collator', '_prepare_dataloader', '_c
 # The trainer's methods that create the data iterators, or that hold them and so can wrap them or take a batch.
 ITERATOR_PATH = ('cyclic_iter', '_prepare_data_iterator', 'setup_training', 'run_train_step')
 
+# Code in these packages is not the user's.
 _KNOWN_PACKAGES = (
     'swift',
     'swift_guard',
@@ -46,92 +49,124 @@ _KNOWN_PACKAGES = (
     'peft',
     'trl',
 )
-_MAX_WRAPPERS = 64
+_MAX_WRAPPERS = 64  # ends the search in a function that wraps itself
+_HOOK_KINDS = ('_forward_pre_hooks', '_forward_hooks', '_backward_pre_hooks', '_backward_hooks')
 
 
 def files_of(value: object, depth: int = 0) -> Iterator[str]:
-    """Yield the files in which a callable, and all that it wraps, were written. A wrapper can copy only a name."""
-    inner: list[object] = []
+    """Yield the files in which a callable, and everything that it wraps, were written.
+
+    The files come from the code objects, because `functools.wraps` copies a function's name and module.
+    """
     if isinstance(value, FunctionType):
         yield value.__code__.co_filename
-        inner = [getattr(value, '__wrapped__', None), *_functions_enclosed_by_ours(value)]
-    elif isinstance(value, (MethodType, staticmethod, classmethod)):
-        inner = [value.__func__]
-    elif isinstance(value, (functools.partial, functools.partialmethod, functools.cached_property)):
-        inner = [value.func]
-    elif isinstance(value, property):
-        inner = [value.fget]
-    elif callable(value) and not isinstance(value, type):
-        call = vars(type(value)).get('__call__')
-        inner = [call] if isinstance(call, FunctionType) else []
     if depth < _MAX_WRAPPERS:
-        for each in inner:
-            yield from files_of(each, depth + 1)
+        for inner in _wrapped_by(value):
+            yield from files_of(inner, depth + 1)
+
+
+def _wrapped_by(value: object) -> list[object]:
+    """Return the callables that this value passes its calls on to."""
+    if isinstance(value, FunctionType):
+        return [getattr(value, '__wrapped__', None), *_functions_enclosed_by_ours(value)]
+    if isinstance(value, (MethodType, staticmethod, classmethod)):
+        return [value.__func__]
+    if isinstance(value, (functools.partial, functools.partialmethod, functools.cached_property)):
+        return [value.func]
+    if isinstance(value, property):
+        return [value.fget]
+    if callable(value) and not isinstance(value, type):
+        call_method = vars(type(value)).get('__call__')
+        if isinstance(call_method, FunctionType):
+            return [call_method]
+    return []
 
 
 def _functions_enclosed_by_ours(function: FunctionType) -> list[object]:
-    """Several patches replace a trainer's method with a closure for one step, which must not hide what it calls."""
+    """Return the functions that one of swift-guard's own closures calls.
+
+    Several patches replace a trainer's method with a closure for one step. That must not hide a user's method.
+    """
     if hasattr(function, '__wrapped__') or not function.__globals__.get('__name__', '').startswith('swift_guard.'):
         return []
-    enclosed = (cell.cell_contents for cell in function.__closure__ or ())
-    return [each for each in enclosed if isinstance(each, (FunctionType, MethodType, functools.partial))]
+    enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
+    return [value for value in enclosed if isinstance(value, (FunctionType, MethodType, functools.partial))]
 
 
 @functools.cache
 def is_known(file: str) -> bool:
-    """Whether this file belongs to upstream, to us or to Python."""
+    """Return whether this file belongs to upstream, to swift-guard or to Python."""
     if os.path.isabs(file):
         file = os.path.realpath(file)
-    folders = filter(None, map(package_folder, _KNOWN_PACKAGES))
-    if file.startswith(tuple(f'{folder.resolve()}{os.sep}' for folder in folders)):
+    for package in _KNOWN_PACKAGES:
+        folder = package_folder(package)
+        if folder and file.startswith(f'{folder.resolve()}{os.sep}'):
+            return True
+    if file.startswith('<frozen '):
         return True
-    standard = file.startswith(os.path.realpath(sysconfig.get_path('stdlib'))) and '-packages' not in file
-    return standard or file.startswith('<frozen ')
+    # site-packages can lie inside the standard library's folder.
+    return file.startswith(os.path.realpath(sysconfig.get_path('stdlib'))) and '-packages' not in file
 
 
 def _first_unknown(callables: Iterable[object]) -> str | None:
-    return next((file for each in callables for file in files_of(each) if not is_known(file)), None)
+    """Return the first file of these callables that is the user's."""
+    for value in callables:
+        for file in files_of(value):
+            if not is_known(file):
+                return file
+    return None
 
 
 def _namespaces(holder: object) -> list[Mapping[str, object]]:
-    """Return the instance's and every class's, because upstream's subclass may call a base method that was replaced."""
+    """Return the attributes of an instance, and those of each of its classes.
+
+    Overridden methods count too, because upstream's subclass may call a base method that a plugin has replaced.
+    """
     return [getattr(holder, '__dict__', {}), *map(vars, type(holder).__mro__)]
 
 
 def in_methods(holder: object, names: Iterable[str]) -> str | None:
     """Return the file of a user's code that defines or wraps one of these methods."""
     namespaces = _namespaces(holder)
-    return _first_unknown(namespace.get(name) for name in names for namespace in namespaces)
+    methods = []
+    for name in names:
+        methods += [namespace.get(name) for namespace in namespaces]
+    return _first_unknown(methods)
 
 
 def in_step(trainer: object, also: Iterable[str] = ()) -> str | None:
     """Return the file of a user's code that a micro-batch passes through, or that is in one of the methods `also`."""
-    functions = vars(sys.modules[TRAINER.partition(':')[0]])
-    return in_methods(trainer, (*STEP_PATH, *also)) or _first_unknown(map(functions.get, _STEP_FUNCTIONS))
+    module_globals = vars(sys.modules[TRAINER.partition(':')[0]])
+    functions = [module_globals.get(name) for name in _STEP_FUNCTIONS]
+    return in_methods(trainer, (*STEP_PATH, *also)) or _first_unknown(functions)
 
 
 def in_callbacks(names: Iterable[str], mentioning: str | None = None) -> str | None:
-    """Return the file of a user's code in one of the callbacks with these names. A callback holds the whole trainer.
+    """Return the file of a user's code in one of the callbacks with these names.
 
-    With `mentioning`, only code that uses an attribute of that name counts.
+    A callback holds the trainer, so it can reach anything. With `mentioning`, only code that uses an attribute of that
+    name counts.
     """
     from swift.megatron.callbacks import megatron_callbacks_map
 
     for name in names:
         callback = megatron_callbacks_map.get(name)
-        classes = getattr(callback, '__mro__', ())
-        parts = [callback, *(value for kind in classes for value in vars(kind).values())]
+        parts = [callback]
+        for cls in getattr(callback, '__mro__', ()):
+            parts += vars(cls).values()
         if mentioning:
             parts = [part for part in parts if isinstance(part, FunctionType) and mentioning in part.__code__.co_names]
-        if file := _first_unknown(parts):
+        file = _first_unknown(parts)
+        if file:
             return file
     return None
 
 
 def in_hooks(module: Model) -> str | None:
     """Return the file of a user's hook that sees this torch module's inputs, outputs or gradients."""
-    of_all_modules = vars(sys.modules[torch.nn.Module.__module__])
+    torch_globals = vars(sys.modules[torch.nn.Module.__module__])
     hooks = []
-    for kind in ('_forward_pre_hooks', '_forward_hooks', '_backward_pre_hooks', '_backward_hooks'):
-        hooks += [*getattr(module, kind).values(), *of_all_modules.get(f'_global{kind}', {}).values()]
+    for kind in _HOOK_KINDS:
+        hooks += getattr(module, kind).values()
+        hooks += torch_globals.get(f'_global{kind}', {}).values()  # those that are registered for all modules
     return _first_unknown(hooks)

@@ -1,3 +1,20 @@
+"""device-placement: put every tensor of the Megatron trainers on `get_device()`.
+
+Upstream: the trainers place tensors with `'cuda'`, with `.cuda()`, or with the bare index that `get_current_device()`
+returns. torch reads all three as a CUDA device.
+
+Problem: on an NPU these work only where torch_npu's `transfer_to_npu` happens to rewrite them. Elsewhere the tensor
+goes to another device, and the job fails with "found at least two devices".
+
+Fix: answer each such request with this rank's full device, such as `npu:3`. There are two kinds of request:
+
+1. Most requests go through a name in upstream's module, such as `torch.zeros(device='cuda')`. In each of `MODULES` we
+   replace those names, so no other library is affected.
+2. A few are methods of a tensor or a model, such as `model.cuda()`. While one of `MOVERS` runs, we replace the methods.
+
+The regression test scans upstream's source, and fails on any use of CUDA that neither covers.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -7,65 +24,93 @@ from swift_guard.patching import Patch, events, swapped
 from swift_guard.placement.redirect import TorchOnOwnDevice, on_own_device
 from swift_guard.upstream import TEACHER_LOADERS, Model, Original, T
 
-_MODULES = {
-    'callbacks': 'print',
-    'trainers': 'base dpo_trainer gkd_trainer kto_trainer rlhf_mixin rollout_mixin trainer utils',
-    'utils': 'convert_utils megatron_lm_utils parallel_utils utils',
-    # Only ms-swift 4.0 has these. They have moved to mcore-bridge.
-    'model': 'gpt_bridge gpts.olmoe',
-    'tuners': 'lora',
-}
-MODULES = [f'swift.megatron.{package}.{name}' for package, names in _MODULES.items() for name in names.split()]
-# These call .cuda() or .to('cuda'), which no name in their module can intercept. So does the `build` event.
+# Upstream's modules that ask for CUDA through one of their own global names.
+MODULES = [
+    'swift.megatron.callbacks.print',
+    'swift.megatron.trainers.base',
+    'swift.megatron.trainers.dpo_trainer',
+    'swift.megatron.trainers.gkd_trainer',
+    'swift.megatron.trainers.kto_trainer',
+    'swift.megatron.trainers.rlhf_mixin',
+    'swift.megatron.trainers.rollout_mixin',
+    'swift.megatron.trainers.trainer',
+    'swift.megatron.trainers.utils',
+    'swift.megatron.utils.convert_utils',
+    'swift.megatron.utils.megatron_lm_utils',
+    'swift.megatron.utils.parallel_utils',
+    'swift.megatron.utils.utils',
+    # Only ms-swift 4.0 has these three. Later releases have moved them to mcore-bridge.
+    'swift.megatron.model.gpt_bridge',
+    'swift.megatron.model.gpts.olmoe',
+    'swift.megatron.tuners.lora',
+]
+# Upstream's functions that call `.cuda()` or `.to('cuda')`. A name that ends in `?` may be missing.
 MOVERS = [
     'swift.megatron.utils.convert_utils:test_convert_precision?',
-    # Only ms-swift 4.0 has these.
+    # Only ms-swift 4.0 has these three.
     'swift.megatron.model.gpt_bridge:GPTBridge._all_gather_tp?',
     'swift.megatron.model.mm_gpts.utils:HuggingFaceModule.__init__?',
     'swift.megatron.utils.parallel_utils:split_cp_inputs?',
 ]
+
 PATCH = Patch(
     group='core',
-    fault="The Megatron trainers place tensors with `'cuda'` or a bare index, which on an NPU works only as far as "
+    fault="The Megatron trainers place tensors with `'cuda'` or a bare device index. On an NPU, that works only where "
     '`transfer_to_npu` rewrites it.',
     report='https://github.com/modelscope/ms-swift/issues/8459',
-    retire_when='ms-swift places everything through `get_device()`.',
+    retire_when='ms-swift places every tensor through `get_device()`.',
     contract={
         'wrap_model': 'While the function runs, `.cuda()` and `.to("cuda")` move to this rank\'s device.',
-        'get_current_device': "In the trainers' own modules it returns a name such as `npu:3`, not an index.",
+        'get_current_device': "In the trainers' own modules, it returns a name such as `npu:3` and not an index.",
     },
     swaps={
         **dict.fromkeys(MODULES, 'torch? get_current_device? to_device?'),
         'swift.megatron.utils.router_replay_utils': 'device_name?',
-        **dict.fromkeys(('torch:Tensor', 'torch.nn:Module'), 'cuda? to?'),
+        'torch:Tensor': 'cuda? to?',
+        'torch.nn:Module': 'cuda? to?',
     },
 )
 
 
 @PATCH.after_import(*(f'{module}?' for module in MODULES))
-def answer_with_own_device(module: ModuleType) -> None:
+def redirect_global_names(module: ModuleType) -> None:
+    """Replace the names through which this module asks for CUDA.
+
+    The replacements stay for good, so each one asks at every call whether the patch is still on.
+    """
     names = vars(module)
     if 'torch' in names:
         names['torch'] = TorchOnOwnDevice(names['torch'], PATCH.enabled)
-    if bare_index := names.get('get_current_device'):
-        names['get_current_device'] = lambda: get_device() if PATCH.enabled() else bare_index()
-    if move := names.get('to_device'):  # ms-swift 4.0 passes it 'cuda'
-        move_to_own = on_own_device(move, position=1)
-        names['to_device'] = lambda *args, **kwargs: (move_to_own if PATCH.enabled() else move)(*args, **kwargs)
+    if 'get_current_device' in names:
+        names['get_current_device'] = _while_enabled(get_device, otherwise=names['get_current_device'])
+    if 'to_device' in names:  # ms-swift 4.0 calls `to_device(batch, 'cuda')`
+        to_device = names['to_device']
+        names['to_device'] = _while_enabled(on_own_device(to_device, position=1), otherwise=to_device)
+
+
+def _while_enabled(replacement: Original[T], otherwise: Original[T]) -> Original[T]:
+    def call(*args: object, **kwargs: object) -> T:
+        if PATCH.enabled():
+            return replacement(*args, **kwargs)
+        return otherwise(*args, **kwargs)
+
+    return call
 
 
 @PATCH.after_import('swift.megatron.utils.router_replay_utils?')
-def replace_remembered_index(module: ModuleType) -> None:
+def replace_stored_index(module: ModuleType) -> None:
+    """Replace the bare device index that this module stores when it is imported."""
     vars(module)['device_name'] = get_device()
 
 
 @contextmanager
-def _moving_to_own_device() -> Iterator[None]:
+def _redirecting_methods() -> Iterator[None]:
+    """Make `.cuda()` and `.to('cuda')` move tensors and models to this rank's device, within the block."""
     from torch import Tensor
     from torch.nn import Module
 
-    def cuda(movable: Model, device: object = None, **options: object) -> Model:
-        return movable.to(get_device(), **options)
+    def cuda(tensor_or_model: Model, device: object = None, **options: object) -> Model:
+        return tensor_or_model.to(get_device(), **options)
 
     with (
         swapped(Tensor, cuda=cuda, to=on_own_device(Tensor.to, position=1)),
@@ -75,13 +120,14 @@ def _moving_to_own_device() -> Iterator[None]:
 
 
 @PATCH.acts(events.BUILD.during)
-def build_on_own_device(build: events.Build) -> Iterator[None]:
-    with _moving_to_own_device():
+def redirect_methods_in_wrap_model(build: events.Build) -> Iterator[None]:
+    """Cover `wrap_model`, which moves the policy model with `.cuda()`."""
+    with _redirecting_methods():
         yield
 
 
 @PATCH.wraps(*MOVERS)
 @PATCH.first_of(optional=True).wraps(*TEACHER_LOADERS)
-def move_to_own_device(original: Original[T], *args: object, **kwargs: object) -> T:
-    with _moving_to_own_device():
+def redirect_methods(original: Original[T], *args: object, **kwargs: object) -> T:
+    with _redirecting_methods():
         return original(*args, **kwargs)

@@ -1,3 +1,15 @@
+"""reference-placement: put the reference and teacher models on the device, as the policy is.
+
+Upstream: `wrap_model` moves the policy to the device, and Megatron's `Float16Module` casts it to half precision. The
+reference model of DPO or KTO, and the teacher of GKD, go through neither.
+
+Problem: with `--use_cpu_initialization true` these models stay on the CPU, and the first step fails with "found at
+least two devices". The reference also keeps any tensor that was created in fp32, such as MindSpeed's norm weights. It
+then computes other log-probabilities than a policy with the same weights, so DPO's first loss is not ln 2.
+
+Fix: after upstream has built the models, move them to `get_device()`, and give the reference the policy's dtypes.
+"""
+
 from swift_guard.device import get_device
 from swift_guard.patching import Patch
 from swift_guard.placement.audit import match_policy
@@ -5,7 +17,7 @@ from swift_guard.upstream import TEACHER_LOADERS, Original, Trainer
 
 PATCH = Patch(
     group='core',
-    fault='Reference and teacher models stay on the CPU under `--use_cpu_initialization true`, and the reference '
+    fault='Reference and teacher models stay on the CPU under `--use_cpu_initialization true`. The reference also '
     'keeps fp32 tensors that the policy has in half precision.',
     report='https://github.com/modelscope/ms-swift/issues/8459',
     retire_when='ms-swift moves and casts the reference as it does the policy.',
@@ -21,12 +33,14 @@ PATCH = Patch(
 @PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer.prepare_model')
 def place_like_the_policy(original: Original[None], self: Trainer) -> None:
     original(self)
+    # A LoRA job has no reference models of its own, so the two lists can differ in length.
     for reference, policy in zip(self.ref_models, self.unwrapped_models, strict=False):
         match_policy(reference, policy)
 
 
 @PATCH.first_of(optional=True).wraps(*TEACHER_LOADERS)
 def place_the_teacher(original: Original[None], self: Trainer) -> None:
+    """Move the teacher to the device, unless the job has no local teacher or keeps it on the CPU on purpose."""
     original(self)
     if getattr(self, 'teacher_models', None) and not self.offload_teacher_model:
         for teacher in self.teacher_models:

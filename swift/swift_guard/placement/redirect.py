@@ -1,4 +1,4 @@
-"""Requests for "the GPU": recognising them, and answering them with this rank's own device."""
+"""Recognise a request for "the current GPU", and answer it with this rank's own device."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ from swift_guard.device import device_module, get_device
 from swift_guard.patching import Overlay
 from swift_guard.upstream import Original, T
 
+# torch's functions that create a tensor, and that take `device=`.
 FACTORIES = (
     'arange', 'as_tensor', 'empty', 'empty_like', 'eye', 'full', 'full_like', 'linspace', 'ones', 'ones_like', 'rand',
     'rand_like', 'randint', 'randn', 'randn_like', 'randperm', 'tensor', 'zeros', 'zeros_like',
@@ -13,18 +14,28 @@ FACTORIES = (
 
 
 def names_default_accelerator(device: object) -> bool:
-    """True for `'cuda'`, `torch.device('cuda')` and a bare index."""
+    """Return True for `'cuda'`, `torch.device('cuda')` and a bare index. A full name such as `cuda:1` gives False."""
     if isinstance(device, int):
         return not isinstance(device, bool)
-    return (isinstance(device, str) or type(device).__name__ == 'device') and str(device) == 'cuda'
+    # The class is recognised by its name, so that this function needs no import of torch.
+    is_device = isinstance(device, str) or type(device).__name__ == 'device'
+    return is_device and str(device) == 'cuda'
 
 
-def _own(device: object) -> object:
-    return get_device() if names_default_accelerator(device) else device
+def _redirected(device: object) -> object:
+    if names_default_accelerator(device):
+        return get_device()
+    return device
 
 
-def on_own_device(function: Original[T], position: int | None = None, own: Original[object] = _own) -> Original[T]:
-    """`function`, with a request for the GPU, as `device=` or at `position`, replaced by this rank's device."""
+def on_own_device(
+    function: Original[T], position: int | None = None, own: Original[object] = _redirected
+) -> Original[T]:
+    """Wrap a function so that a request for the current GPU becomes a request for this rank's device.
+
+    The device is the argument `device=`, or else the positional argument at `position`. `own` maps the requested device
+    to the one that is used.
+    """
 
     def call(*args: object, **kwargs: object) -> T:
         if 'device' in kwargs:
@@ -37,13 +48,17 @@ def on_own_device(function: Original[T], position: int | None = None, own: Origi
 
 
 class TorchOnOwnDevice:
-    """Takes the place of `torch` within one module, so that what it asks of CUDA goes to this rank's device."""
+    """A stand-in for `torch` within one upstream module. What that module asks of CUDA goes to this rank's device."""
 
     def __init__(self, torch: object, enabled: Callable[[], bool]) -> None:
-        self._torch, self._enabled = torch, enabled
+        self._torch = torch
+        self._enabled = enabled
 
     def __getattr__(self, name: str) -> object:
         value = getattr(self._torch, name)
-        if (name == 'cuda' or name in FACTORIES) and self._enabled():
-            return Overlay(device_module(), current_device=get_device) if name == 'cuda' else on_own_device(value)
+        if name == 'cuda' and self._enabled():
+            # On an NPU, `torch.cuda.synchronize()` becomes `torch.npu.synchronize()`, and so on.
+            return Overlay(device_module(), current_device=get_device)
+        if name in FACTORIES and self._enabled():
+            return on_own_device(value)
         return value
