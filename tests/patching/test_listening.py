@@ -2,7 +2,8 @@
 
 import pytest
 
-from swift_guard.patching import Hooks, events
+from swift_guard.log import logger
+from swift_guard.patching import Hooks, Patch, events
 from swift_guard.patching.listening import Listeners
 
 
@@ -84,3 +85,14 @@ def test_a_generator_that_would_never_run_is_refused(hooks):
 
     with pytest.raises(TypeError, match='forgotten must be a generator if, and only if'):
         hooks.observes(events.BACKWARD.after)(forgotten)
+
+
+@pytest.mark.parametrize(
+    'owner, can_be_disabled',
+    [(Hooks('run-record'), False), (Patch('timeline', group='convenience', fault='', retire_when=''), True)],
+)
+def test_a_failed_observer_advises_only_a_name_that_can_be_disabled(owner, can_be_disabled, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(logger, 'warning', lambda text, **options: warnings.append(text))
+    owner.observer(fail)()
+    assert ('SWIFT_GUARD_DISABLE' in warnings[0]) == can_be_disabled

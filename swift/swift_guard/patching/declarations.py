@@ -86,6 +86,9 @@ class Patch(Hooks):
         """Return False once an observer has failed, in this patch or in one that it requires."""
         return super().can_observe() and all(required.can_observe() for required in self.requirements())
 
+    def advice_on_failure(self) -> str:
+        return f'Please report this error, and set SWIFT_GUARD_DISABLE={self.name} if it happens again.'
+
     # What the user has chosen
 
     def switched_off(self) -> bool:

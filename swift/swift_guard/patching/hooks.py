@@ -265,12 +265,14 @@ class Hooks:
             return
         self.observer_failed = True
         logger.warning(
-            f'{self.name} has failed, and stops watching this process. The job goes on. Please report this error, '
-            f'and set SWIFT_GUARD_DISABLE={self.name} if it recurs.',
+            f'{self.name} has failed, and stops watching this process. The job goes on. {self.advice_on_failure()}',
             exc_info=error,
         )
         if self.when_observer_fails:
             self.when_observer_fails()
+
+    def advice_on_failure(self) -> str:
+        return 'Please report this error.'
 
 
 class LenientHooks(Hooks):
