@@ -23,7 +23,7 @@ LIBRARIES = ('python', 'ms-swift', 'mcore-bridge', 'megatron-core', 'torch', 'tr
 TEST_TOOLS = ('pip', 'pytest', 'pytest-xdist', 'torchvision', 'qwen_vl_utils')
 DESCRIBE = """
 import json
-from swift_guard import record
+from swift_guard.run import record
 from swift_guard.patches import PATCHES
 from swift_guard.patching import status
 off = status.off_patches(PATCHES)
