@@ -114,6 +114,7 @@ def render(results: dict[str, Result], versions: dict[str, str | None]) -> list[
 
 
 def main() -> None:
+    """Write the table, and fail if a rehearsal fails or too few pass."""
     os.environ['HF_HUB_OFFLINE'] = '1'
     results = {}
     with ProcessPoolExecutor(2) as pool:

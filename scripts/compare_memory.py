@@ -183,6 +183,7 @@ def render(held_out: list[Estimate], fitted: list[Estimate]) -> list[str]:
 
 
 def main() -> None:
+    """Write the tables, and fail if the estimate is too far off on the held-out examples."""
     with tempfile.TemporaryDirectory() as folder:
         fitted = [estimate_memory(example, Path(folder)) for example in FITTED]
         held_out = [estimate_memory(example, Path(folder)) for example in HELD_OUT]

@@ -2,7 +2,7 @@
 
 Usage: python -m scripts.generate_docs [--check]
 
-patches.md and flags.md are generated whole. Other pages have generated sections: see scripts/doc_sections.py.
+patches.md and flags.md are generated in full. Other pages have generated sections: see scripts/doc_sections.py.
 The tables that need long runs are written by the scripts that make those runs.
 """
 
@@ -57,6 +57,7 @@ def expected_files() -> dict[Path, str]:
 
 
 def main() -> None:
+    """Write each file, or with --check exit at the first one that is out of date."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument('--check', action='store_true', help='write nothing, and fail if a file is out of date')
     options = parser.parse_args()

@@ -145,6 +145,7 @@ def update_table(page: Path, section: str, header: list[str], new_rows: dict[str
 
 
 def main() -> None:
+    """Test the chosen stacks, update their rows, and fail if a test has failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('names', nargs='*', metavar='NAME', help='the stacks to test. The default is all of them')
     parser.add_argument('--jobs', type=int, default=2, help='how many stacks are tested side by side')

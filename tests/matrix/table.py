@@ -87,6 +87,7 @@ def render(version, ranks_by_configuration, cells_by_column):
 
 
 def main():
+    """Write the table for the installed megatron-core from the stored results."""
     configurations = list(covering())
     cells_by_column = {}
     for column in COLUMNS:
