@@ -7,7 +7,7 @@ from swift_guard.cluster.children import Helper
 def test_a_helper_that_raises_says_so(capfd):
     Helper(lambda: 1 / 0, 'tester').wait(10)
     said = capfd.readouterr().err
-    assert 'Our tester has failed' in said
+    assert "swift-guard's tester has failed" in said
     assert 'ZeroDivisionError' in said
 
 

@@ -184,4 +184,4 @@ def kill_the_watchdog():
 
 def test_a_watchdog_that_dies_says_so(sft, tmp_path):
     output = train(sft, tmp_path, faults.in_step(2, kill_the_watchdog)).job.succeeded().output
-    assert re.search(r'Our watchdog of rank 0 .* was killed by signal 9', output)
+    assert re.search(r"swift-guard's watchdog of rank 0 .* was killed by signal 9", output)

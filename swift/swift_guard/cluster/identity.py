@@ -1,12 +1,12 @@
-"""Who this rank is, from torchrun's variables."""
+"""This process's rank and node. They come from torchrun's environment variables, so no process group is needed."""
 
-import contextlib
 import os
 import socket
 from pathlib import Path
 
 
 def rank() -> int:
+    """Return the global rank. A process that is not distributed has no RANK, or a negative one, and is rank 0."""
     return max(0, int(os.environ.get('RANK', 0)))
 
 
@@ -19,11 +19,12 @@ def is_rank_zero() -> bool:
 
 
 def is_last_rank() -> bool:
-    """Whether this is the rank that logs the metrics. In every layout it is on the last pipeline stage."""
+    """Return whether this is the rank that logs the metrics. In every layout it is on the last pipeline stage."""
     return rank() == world_size() - 1
 
 
 def node() -> int:
+    """Return the number of this process's node."""
     for variable in ('GROUP_RANK', 'NODE_RANK'):
         if variable in os.environ:
             return int(os.environ[variable])
@@ -31,15 +32,19 @@ def node() -> int:
 
 
 def node_name() -> str:
+    """Return a name for messages, such as `node 1 (gpu-17)`."""
     return f'node {node()} ({socket.gethostname()})'
 
 
 def rank_name() -> str:
+    """Return a name for messages, such as `rank 9 on node 1 (gpu-17)`."""
     return f'rank {rank()} on {node_name()}'
 
 
 def process_space() -> str:
-    """Two processes with the same value can see each other's ids."""
-    with contextlib.suppress(OSError):
-        return Path('/proc/sys/kernel/random/boot_id').read_text().strip() + os.readlink('/proc/self/ns/pid')
-    return socket.gethostname()
+    """Return a name for this PID namespace. Two processes with the same name can look up each other's process ids."""
+    try:
+        boot_id = Path('/proc/sys/kernel/random/boot_id').read_text().strip()
+        return boot_id + os.readlink('/proc/self/ns/pid')
+    except OSError:  # a system without /proc
+        return socket.gethostname()

@@ -1,6 +1,11 @@
-"""Each rank says what it runs. Answering never waits, so a rank with every fix off can do it too."""
+"""Exchange each node's library versions, patches and settings, so that the `same-stack` patch can compare them.
+
+Publishing and reading are separate steps. Publishing does not wait for the other ranks' facts, so every rank does it,
+even with all patches disabled. Such a rank is exactly what the comparison must find.
+"""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 from swift_guard import settings
@@ -11,40 +16,58 @@ from swift_guard.cluster.waiting import wait_until
 from swift_guard.log import logger
 from swift_guard.upstream import Json
 
-_store: Store | None = None
+_store: Store | None = None  # where this rank has published its facts
 
 
 def answer(facts: Json) -> None:
+    """Publish this rank's facts, together with the name of its node."""
     global _store
-    _store = attempt.store('roll-call') if has_peers() else None
-    if _store:
-        _store.set(str(identity.rank()), {'node': identity.node_name(), **facts})
-        _store.add('answers', 1)
+    if not has_peers():
+        _store = None
+        return
+    _store = attempt.store('roll-call')
+    # Write the facts before counting them, so that a full count means that all facts are present.
+    _store.set(str(identity.rank()), {'node': identity.node_name(), **facts})
+    _store.add('answers', 1)
 
 
 @contextlib.contextmanager
 def answers() -> Iterator[list[Json]]:
-    """Every rank's answer. One rank of each node reads them."""
+    """Wait for the facts of all ranks, and yield them in rank order. Call this on one rank per node.
+
+    If the block raises, the error is delayed until the other nodes have read the facts too.
+    """
     if _store is None:
         yield []
         return
-    keys = [str(rank) for rank in range(identity.world_size())]
+
     store = _store
-
-    def complete() -> bool:
-        return store.add('answers', 0) >= len(keys)
-
-    if not wait_until(complete, 2 * settings.HEARTBEAT_TIMEOUT.get()):
-        missing = ', '.join(key for key in keys if not store.has(key))
-        logger.warning(f'Still waiting for ranks {missing}. Unless they are loading, their node lacks swift-guard.')
-        wait_until(complete, float('inf'))
-    everyone = _store.get_many(keys)
-    _store.add('readers', 1)
+    rank_keys = [str(rank) for rank in range(identity.world_size())]
+    _wait_for_all_ranks(store, rank_keys)
+    all_facts = store.get_many(rank_keys)
+    store.add('readers', 1)
     try:
-        yield everyone
+        yield all_facts
     except Exception:
-        # torchrun takes the store down with the first exit, so let the other nodes read too.
-        nodes = len({each['node'] for each in everyone})
+        # torchrun shuts the store down when the first rank on node 0 exits. A slower node would then report a lost
+        # connection instead of the difference.
+        node_count = len({facts['node'] for facts in all_facts})
         with contextlib.suppress(RuntimeError):
-            wait_until(lambda: store.add('readers', 0) >= nodes, FAREWELL_SECONDS)
+            wait_until(lambda: store.count('readers') >= node_count, FAREWELL_SECONDS)
         raise
+
+
+def _wait_for_all_ranks(store: Store, rank_keys: list[str]) -> None:
+    """Wait, with no time limit, until every rank has published its facts. Warn once if that takes long."""
+
+    def all_have_published() -> bool:
+        return store.count('answers') >= len(rank_keys)
+
+    if wait_until(all_have_published, 2 * settings.HEARTBEAT_TIMEOUT.get()):
+        return
+    missing_ranks = ', '.join(key for key in rank_keys if not store.has(key))
+    logger.warning(
+        f'Still waiting for ranks {missing_ranks}. They may still be starting. '
+        'If this lasts, check that swift-guard is installed on their node.'
+    )
+    wait_until(all_have_published, math.inf)

@@ -1,6 +1,6 @@
-"""Whether this rank has been told to stop, and how it exits when it has saved its work.
+"""Record whether this rank has received SIGTERM, and end the rank once it has saved its work.
 
-The `preemption` patch catches the signal. Long work in other features asks `received`, and ends early.
+The `preemption` patch catches the signal. Long tasks in other features check `received`, so that they can end early.
 """
 
 import signal
@@ -12,7 +12,7 @@ from swift_guard.device import local_rank
 from swift_guard.log import logger
 
 received = False
-# The watchdog adds a function here, so that it does not report the exit as a failure.
+# Functions that `exit_stopped` calls first. The watchdog adds one, so that it does not report the exit as a failure.
 before_exit: list[Callable[[], None]] = []
 
 
@@ -22,6 +22,10 @@ def exit_stopped(what_was_kept: str) -> NoReturn:
         function()
     if local_rank() == 0:
         logger.warning(f'Stopped by SIGTERM {what_was_kept}.')
-    # torchrun takes any code but 0 for a crash. Our launcher reads the note, and then exits with the true code.
+
+    # torchrun treats any exit code but 0 as a crash. Under swift-guard's launcher, the rank therefore exits with 0.
+    # The launcher reads the note, and exits with the code for SIGTERM itself.
     launcher_was_told = mailbox.leave(mailbox.STOPPED)
-    raise SystemExit(0 if launcher_was_told else 128 + signal.SIGTERM)
+    if launcher_was_told:
+        raise SystemExit(0)
+    raise SystemExit(128 + signal.SIGTERM)

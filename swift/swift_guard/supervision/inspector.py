@@ -111,8 +111,12 @@ class RankInspector:
             if not self.alive():
                 return
             rank = psutil.Process(self.pid)
-            children = [each for each in rank.children(recursive=True) if not leftovers.may_live_on(each, False)]
-            leftovers.announce_the_end_of([rank, *children])
+            children = [
+                each
+                for each in rank.children(recursive=True)
+                if not leftovers.may_outlive_job(each, job_succeeded=False)
+            ]
+            leftovers.warn_before_ending([rank, *children])
             self.signal(signal.SIGKILL)
             for child in children:
                 with contextlib.suppress(psutil.Error):

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from swift_guard.cluster.progress import open_bars
+from swift_guard.cluster.progress import describe_progress_bars
 from swift_guard.patching.temporary import gc_paused
 from swift_guard.supervision import flight_recorder, stacks
 from swift_guard.supervision.shared_state import SharedState
@@ -49,7 +49,7 @@ def _beat(shared: SharedState, main_thread: int, done: threading.Event, check: C
                     shared.write('collective', flight_recorder.pending_collective())
                 finally:
                     shared.collective_wanted = False
-            if bars != (bars := open_bars()):
+            if bars != (bars := describe_progress_bars()):
                 shared.beats += 1
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from swift_guard import settings
 from swift_guard.cluster import identity, mailbox
-from swift_guard.cluster.children import say
+from swift_guard.cluster.children import write_log
 from swift_guard.cluster.heartbeat import KILL_AFTER_SECONDS
 from swift_guard.cluster.link import Link, LinkDown
 from swift_guard.cluster.store import Store
@@ -180,9 +180,9 @@ class Watchdog:
         if whole['kind'] == verdict.STALL and self._timeout:
             text += f'\nThe job will be ended after {self._timeout:g} s without progress.'
         if aloud:
-            say('WARNING' if whole['kind'] == verdict.STALL else 'ERROR', text + ending, own_line=True)
-        if whole['kind'] != verdict.STALL and (whole['conclusive'] or mailbox.read(mailbox.VERDICT) is None):
-            mailbox.leave(mailbox.VERDICT, report.last_words(whole, ending))
+            write_log('WARNING' if whole['kind'] == verdict.STALL else 'ERROR', text + ending, on_new_line=True)
+        if whole['kind'] != verdict.STALL and (whole['conclusive'] or mailbox.read(mailbox.DIAGNOSIS) is None):
+            mailbox.leave(mailbox.DIAGNOSIS, report.last_words(whole, ending))
 
     def _end_the_rank(self) -> None:
         """A rank that has raised gets to print its traceback. In start-up, a meeting may be about to make it raise."""
@@ -203,7 +203,9 @@ class Watchdog:
             time.sleep(0.1)
             clock.tick(FINISHING, self._activity.moved())
         if clock.expired:
-            say('ERROR', f'For {limit:g} s, an idle thread or child has kept {identity.rank_name()} from exiting.')
+            write_log(
+                'ERROR', f'For {limit:g} s, an idle thread or child has kept {identity.rank_name()} from exiting.'
+            )
             if not self._shared.raised:
                 mailbox.leave(mailbox.EXIT_CODE, str(verdict.HUNG_EXIT_CODE))
             self._inspector.kill()

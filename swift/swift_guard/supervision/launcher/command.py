@@ -86,7 +86,7 @@ class _Agent:
             if self._terminated or mailbox.read(mailbox.STOPPED) is not None:
                 end_now(signal.SIGTERM, None)
             mailbox.discard(mailbox.EXIT_CODE)
-            mailbox.discard(mailbox.VERDICT)
+            mailbox.discard(mailbox.DIAGNOSIS)
             return replacing_the_ranks()
 
         options = torchrun.parse_args(arguments)

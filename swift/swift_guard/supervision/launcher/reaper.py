@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from swift_guard.cluster import leftovers, mailbox
-from swift_guard.cluster.children import Helper, detach, say
+from swift_guard.cluster.children import Helper, detach, write_log
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.log import QUIET_VARIABLE
 from swift_guard.run import timeline
@@ -45,7 +45,7 @@ def _signal(processes: list[psutil.Process], number: int) -> None:
 def _is_a_rank(process: psutil.Process, script: str) -> bool:
     """Or one of its forks."""
     with contextlib.suppress(psutil.Error):
-        return script in process.cmdline() and not leftovers.is_ours(process)
+        return script in process.cmdline() and not leftovers.is_helper(process)
     return False
 
 
@@ -54,8 +54,12 @@ def replacing_the_ranks() -> Iterator[None]:
     """Ends what a failed attempt has left, which may hold a device's memory. The block starts the next attempt."""
     earlier = _survivors(os.environ[mailbox.VARIABLE])
     yield
-    ending = [each for each in earlier if not (leftovers.is_ours(each) or leftovers.may_live_on(each, False))]
-    leftovers.announce_the_end_of(ending)
+    ending = [
+        each
+        for each in earlier
+        if not (leftovers.is_helper(each) or leftovers.may_outlive_job(each, job_succeeded=False))
+    ]
+    leftovers.warn_before_ending(ending)
     _signal([each for each in ending if each.is_running()], signal.SIGTERM)
     _signal(psutil.wait_procs(ending, timeout=RESTART_GRACE_SECONDS)[1], signal.SIGKILL)
 
@@ -67,24 +71,28 @@ def _reap(folder: str, script: str, pipe: int) -> None:
         mailbox.leave(mailbox.LAUNCHER_KILLED)
         ranks = [process for process in _survivors(folder) if _is_a_rank(process, script)]
         if ranks:
-            say('ERROR', f'The launcher was killed. Ending {leftovers.names(ranks)}.')
+            write_log('ERROR', f'The launcher was killed. Ending {leftovers.describe(ranks)}.')
         _signal(ranks, signal.SIGKILL)
 
     def to_end() -> list[psutil.Process]:
         left, well = _survivors(folder), outcome == _WELL
-        return [each for each in left if leftovers.is_ours(each) or not leftovers.may_live_on(each, well)]
+        return [
+            each
+            for each in left
+            if leftovers.is_helper(each) or not leftovers.may_outlive_job(each, job_succeeded=well)
+        ]
 
     wait_until(lambda: not _survivors(folder), 0.5, 0.1)  # most end by themselves with their rank
-    leftovers.announce_the_end_of(ending := to_end())
+    leftovers.warn_before_ending(ending := to_end())
     _signal(ending, signal.SIGTERM)  # which watchdogs ignore
     wait_until(lambda: not to_end(), LAST_WORDS_SECONDS, 0.2)
     _signal(to_end(), signal.SIGKILL)
-    if kept := leftovers.names([each for each in _survivors(folder) if each not in ending]):
-        say('INFO', f'Left running: {kept}.')
-    if outcome != _WELL and (verdict := mailbox.read(mailbox.VERDICT)):  # nothing of the job's can follow it now
-        say('ERROR', verdict, own_line=True)
+    if kept := leftovers.describe([each for each in _survivors(folder) if each not in ending]):
+        write_log('INFO', f'Left running: {kept}.')
+    if outcome != _WELL and (verdict := mailbox.read(mailbox.DIAGNOSIS)):  # nothing of the job's can follow it now
+        write_log('ERROR', verdict, on_new_line=True)
     elif outcome != _WELL and QUIET_VARIABLE in os.environ and mailbox.read(mailbox.STOPPED) is None:
-        say('ERROR', 'The job has failed, with no verdict. See the end of the full log.', own_line=True)
+        write_log('ERROR', 'The job has failed, with no verdict. See the end of the full log.', on_new_line=True)
     if path := mailbox.read(mailbox.TIMELINE):
         timeline.append(Path(path), 'exit', well=outcome == _WELL)
     shutil.rmtree(folder, ignore_errors=True)
