@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from swift_guard.common import run_state
 from swift_guard.patching import Patch, events
-from swift_guard.supervision import rank_monitor, samples
+from swift_guard.supervision import samples
 from swift_guard.supervision.non_finite import Trail
 from swift_guard.upstream import TRAINER, Dataset, Original, T, Trainer
 
@@ -21,6 +21,8 @@ PATCH = Patch(
     contract={'forward_step': "Within `train_step`, the trainer's attribute is a function that calls the real method."},
     needs={'megatron.core.utils': 'get_attr_wrapped_model unwrap_model'},
 )
+
+_RECORDER = samples.Recorder(active_with_watchdog=False)
 
 
 @PATCH.acts(events.STEP.during)
@@ -51,16 +53,10 @@ def keep_the_loss(loss: events.TrainerCall) -> None:
 
 
 @PATCH.wraps(f'{TRAINER}._create_dataloader')
-def remember_rows(original: Original[T], self: Trainer, dataset: Dataset, batch_sampler: object) -> T:
-    """Follow the rows in a job without the watchdog, which otherwise does that."""
-    return original(self, dataset, batch_sampler if rank_monitor.shared else samples.remembering(batch_sampler))
+def track_drawn_rows(original: Original[T], self: Trainer, dataset: Dataset, batch_sampler: object) -> T:
+    return original(self, dataset, _RECORDER.wrap_sampler(batch_sampler))
 
 
 @PATCH.observes(events.DRAW.during)
 def note_each_batch(draw: events.Draw) -> Iterator[None]:
-    if rank_monitor.shared:
-        yield
-        return
-    with samples.noting_a_failure(draw.loader):
-        yield
-    samples.add(draw.result, draw.loader, draw.trainer.template.tokenizer)
+    yield from _RECORDER.record_draw(draw)

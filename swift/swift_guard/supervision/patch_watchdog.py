@@ -28,6 +28,8 @@ PATCH = Patch(
     when_observer_fails=rank_monitor.stop_detecting_hangs,
 )
 
+_RECORDER = samples.Recorder(active_with_watchdog=True)
+
 
 @PATCH.observes(events.COMMAND.during)
 def watch_from_the_start(command: events.Call) -> Iterator[None]:
@@ -99,15 +101,10 @@ def finishing(call: events.TrainerCall) -> None:
 
 
 @PATCH.wraps(f'{TRAINER}._create_dataloader')
-def remember_rows(original: Original[T], self: Trainer, dataset: Dataset, batch_sampler: object) -> T:
-    return original(self, dataset, samples.remembering(batch_sampler) if rank_monitor.shared else batch_sampler)
+def track_drawn_rows(original: Original[T], self: Trainer, dataset: Dataset, batch_sampler: object) -> T:
+    return original(self, dataset, _RECORDER.wrap_sampler(batch_sampler))
 
 
 @PATCH.observes(events.DRAW.during)
 def show_each_batch(draw: events.Draw) -> Iterator[None]:
-    if not rank_monitor.shared:
-        yield
-        return
-    with samples.noting_a_failure(draw.loader):
-        yield
-    samples.add(draw.result, draw.loader, draw.trainer.template.tokenizer)
+    yield from _RECORDER.record_draw(draw)

@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
+from swift_guard.patching import events
 from swift_guard.run import phases
 from swift_guard.supervision import rank_monitor
 from swift_guard.upstream import Tokenizer, np
@@ -37,7 +38,7 @@ class RememberingSampler:
         setattr(self._sampler, name, value)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return remembering, (self._sampler,)
+        return RememberingSampler, (self._sampler,)
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -47,11 +48,6 @@ class RememberingSampler:
         for rows in self._sampler:
             self.drawn.append(rows)
             yield rows
-
-
-def remembering(sampler: object) -> object:
-    """Wrap a loader's batch sampler, if it has one."""
-    return None if sampler is None else RememberingSampler(sampler)
 
 
 def newest() -> str:
@@ -92,17 +88,37 @@ def _answers(batch: object, tokenizer: Tokenizer) -> str:
     return f', {tokens.size} tokens; answers begin {", ".join(map(repr, texts))}'
 
 
-def add(batch: object, loader: object, tokenizer: Tokenizer) -> None:
-    """Show the micro-batch that this loader has just given, after the earlier ones of the step."""
-    if batch is not None:
-        show(*_this_step, f'  {_rows(loader)}{_answers(batch, tokenizer)}')
+@dataclass(frozen=True)
+class Recorder:
+    """Records the samples on behalf of one patch.
 
+    Both `watchdog` and `nan-origin` need the samples, and each must work without the other. If both recorded them,
+    every micro-batch would be listed twice. So one patch's recorder is active only while a watchdog runs, and the other
+    patch's recorder only while none runs.
+    """
 
-@contextmanager
-def noting_a_failure(loader: object) -> Iterator[None]:
-    """Show the rows that this loader was loading, if the block raises."""
-    try:
-        yield
-    except Exception:
-        show(*_this_step, f'  {_rows(loader)}, which could not be loaded')
-        raise
+    active_with_watchdog: bool
+
+    def _is_active(self) -> bool:
+        has_watchdog = rank_monitor.shared is not None
+        return has_watchdog == self.active_with_watchdog
+
+    def wrap_sampler(self, batch_sampler: object) -> object:
+        """Return the batch sampler that a new data loader should use. A loader of streamed data has none."""
+        if batch_sampler is None or not self._is_active():
+            return batch_sampler
+        return RememberingSampler(batch_sampler)
+
+    def record_draw(self, draw: events.Draw) -> Iterator[None]:
+        """Observe a data loader as it yields one micro-batch. An observer of the DRAW event yields from this."""
+        if not self._is_active():
+            yield
+            return
+        try:
+            yield
+        except Exception:
+            show(*_this_step, f'  {_rows(draw.loader)}, which could not be loaded')
+            raise
+        tokenizer = draw.trainer.template.tokenizer
+        if draw.result is not None:
+            show(*_this_step, f'  {_rows(draw.loader)}{_answers(draw.result, tokenizer)}')
