@@ -1,4 +1,4 @@
-"""Verdicts where NCCL and HCCL behave unlike gloo. Their traces and errors are written as their sources write them."""
+"""Diagnoses where NCCL and HCCL behave unlike gloo. The traces and errors imitate those libraries' source code."""
 
 import json
 import sys
@@ -47,27 +47,30 @@ def test_hccls_trace_is_read(monkeypatch):
 
 
 def test_a_lost_node_is_named_before_the_ranks_that_nccl_aborted():
-    judged = verdict.judge(verdict.FAILURE, 0, [status(rank, **ABORTED) for rank in range(8)], [*range(8, 16)])
-    assert judged['verdict'].startswith('No answer from ranks 8-15')
+    findings = verdict.judge(verdict.FAILURE, 0, [status(rank, **ABORTED) for rank in range(8)], [*range(8, 16)])
+    assert findings['verdict'].startswith('No answer from ranks 8-15')
 
 
-def test_an_abort_in_a_moving_job_is_its_cause():
-    judged = verdict.judge(verdict.FAILURE, 1, [status(0, stack=AT_A_SYNC), status(1, **ABORTED)], [])
-    assert (judged['cause']['rank'], judged['exit_code']) == (1, 134)
+def test_an_abort_in_a_job_that_was_making_progress_is_the_cause():
+    findings = verdict.judge(verdict.FAILURE, 1, [status(0, stack=AT_A_SYNC), status(1, **ABORTED)], [])
+    assert findings['cause']['rank'] == 1
+    assert findings['exit_code'] == 134
 
 
 def test_ranks_that_nccl_aborted_at_its_timeout_point_at_the_one_still_running():
     statuses = [status(rank, **ABORTED, aborted_while_idle=True) for rank in range(3)]
-    judged = verdict.judge(verdict.FAILURE, 600, [*statuses, status(3, stack=AT_A_SYNC)], [])
-    assert (judged['kind'], judged['cause']['rank'], judged['exit_code']) == ('hang', 3, 124)
-    assert judged['verdict'].endswith('is in item() (model.py:3); the other 3 gave up waiting.')
+    findings = verdict.judge(verdict.FAILURE, 600, [*statuses, status(3, stack=AT_A_SYNC)], [])
+    assert findings['kind'] == 'hang'
+    assert findings['cause']['rank'] == 3
+    assert findings['exit_code'] == 124
+    assert findings['verdict'].endswith('is in item() (model.py:3); the other 3 gave up waiting.')
 
 
 def test_with_every_rank_in_the_collective_the_network_is_suspected():
     timed_out = status(0, RAISED, followed=True, error='RuntimeError: error code is 507048', device='npu')
-    judged = report.stamped(verdict.judge(verdict.FAILURE, 1800, [timed_out, status(1)], []), 0, conclusive=True)
-    assert judged['exit_code'] == 1
-    assert 'suspect the network. Repeat with `ASCEND_GLOBAL_LOG_LEVEL=2`' in report.render(judged)
+    findings = report.stamped(verdict.judge(verdict.FAILURE, 1800, [timed_out, status(1)], []), 0, conclusive=True)
+    assert findings['exit_code'] == 1
+    assert 'network is probably at fault. Run the job again with `ASCEND_GLOBAL_LOG_LEVEL=2`' in report.render(findings)
 
 
 def time_out_as_hccl_does():
@@ -77,9 +80,11 @@ def time_out_as_hccl_does():
 def test_hccls_timeout_is_blamed_on_the_rank_that_never_came(sft, tmp_path):
     setups = faults.in_step(2, time_out_as_hccl_does, rank=0), faults.in_step(2, faults.spin, rank=1)
     run = train(sft, tmp_path, *setups, nodes=2)
-    found = report.newest(run.output_dir)
-    assert (found['kind'], found['cause']['rank'], found['exit_code']) == ('hang', 1, 124)
-    assert 'is in spin()' in found['verdict']
+    failure = report.newest(run.output_dir)
+    assert failure['kind'] == 'hang'
+    assert failure['cause']['rank'] == 1
+    assert failure['exit_code'] == 124
+    assert 'is in spin()' in failure['verdict']
 
 
 @pytest.mark.parametrize(
@@ -106,6 +111,6 @@ def assert_on_the_device():
 
 def test_remedies_name_the_npus_variables(sft, tmp_path):
     run = train(sft, tmp_path, faults.in_step(1, assert_on_the_device), **on_npu())
-    said = report.render(report.newest(run.output_dir))
-    assert 'ASCEND_LAUNCH_BLOCKING=1' in said
-    assert 'CUDA_LAUNCH_BLOCKING' not in said
+    text = report.render(report.newest(run.output_dir))
+    assert 'ASCEND_LAUNCH_BLOCKING=1' in text
+    assert 'CUDA_LAUNCH_BLOCKING' not in text

@@ -1,3 +1,5 @@
+"""Helper processes report their own failures, and deadlines pause while the job is suspended."""
+
 import time
 
 from swift_guard.cluster import waiting
@@ -6,9 +8,9 @@ from swift_guard.cluster.children import Helper
 
 def test_a_helper_that_raises_says_so(capfd):
     Helper(lambda: 1 / 0, 'tester').wait(10)
-    said = capfd.readouterr().err
-    assert "swift-guard's tester has failed" in said
-    assert 'ZeroDivisionError' in said
+    stderr = capfd.readouterr().err
+    assert "swift-guard's tester has failed" in stderr
+    assert 'ZeroDivisionError' in stderr
 
 
 def test_a_deadline_allows_for_a_suspension(monkeypatch):
@@ -16,9 +18,12 @@ def test_a_deadline_allows_for_a_suspension(monkeypatch):
     monkeypatch.setattr(time, 'monotonic', lambda: now[0])
     deadline = waiting.Deadline(30)
 
-    def after(seconds):
+    def passed_after(seconds):
         now[0] += seconds
         return deadline.passed()
 
-    assert not after(10_000)
-    assert [after(1) for _ in range(25)] == [False] * 24 + [True]
+    assert not passed_after(10_000)
+    # The suspension has counted as 5 s, so 25 s remain.
+    for _ in range(24):
+        assert not passed_after(1)
+    assert passed_after(1)

@@ -19,8 +19,8 @@ import json, os, pathlib, time
 from swift_guard.cluster import connections, mailbox
 while not mailbox.read(mailbox.STORE_FILE_LIMIT):
     time.sleep(0.1)
-found = {'own': connections.soft_limit(), 'watchdog': connections.have_room_for(connections.WATCHDOG)}
-pathlib.Path(os.environ['RANK']).write_text(json.dumps(found))
+limits = {'own': connections.soft_limit(), 'watchdog': connections.have_room_for(connections.WATCHDOG)}
+pathlib.Path(os.environ['RANK']).write_text(json.dumps(limits))
 """
 LOWERS_THE_LIMITS = """
 import os, resource
@@ -43,8 +43,9 @@ def host_the_store(port, room, ready):
     in_use = set(map(int, os.listdir('/proc/self/fd')))
     limit = max(in_use) + 1
     # Fill the gaps below the limit, so that only the room above it is free.
-    while (filler := os.open(os.devnull, os.O_RDONLY)) < limit:
-        pass
+    filler = os.open(os.devnull, os.O_RDONLY)
+    while filler < limit:
+        filler = os.open(os.devnull, os.O_RDONLY)
     os.close(filler)
     ready.touch()
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit + room, limit + room))

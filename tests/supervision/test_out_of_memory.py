@@ -1,3 +1,5 @@
+"""The diagnosis says when the kernel's out-of-memory killer has ended a rank."""
+
 import os
 from functools import partial
 from pathlib import Path
@@ -14,9 +16,11 @@ HIERARCHIES = {'/sys/fs/cgroup': 'memory.max', '/sys/fs/cgroup/memory': 'memory.
 
 @pytest.fixture
 def small_cgroup():
+    """Yield a new cgroup whose memory is limited to 64 MiB."""
     for root, limit in HIERARCHIES.items():
         if Path(root, 'cgroup.procs').is_file() and os.access(root, os.W_OK):
-            (group := Path(root, f'swift-guard-test-{os.getpid()}')).mkdir()
+            group = Path(root, f'swift-guard-test-{os.getpid()}')
+            group.mkdir()
             try:
                 if (group / limit).is_file():
                     (group / limit).write_text(str(64 << 20))
@@ -35,6 +39,6 @@ def use_up_memory(group):
 def test_the_kernels_kill_is_named(sft, tmp_path, small_cgroup):
     run = train(sft, tmp_path, faults.in_step(3, partial(use_up_memory, small_cgroup), rank=1), nodes=2)
     assert run.job.exit_codes[1] == -9
-    found = report.newest(tmp_path)
-    assert found['cause']['rank'] == 1
-    assert 'killed by SIGKILL because the host ran out of memory' in found['verdict']
+    failure = report.newest(tmp_path)
+    assert failure['cause']['rank'] == 1
+    assert 'killed by SIGKILL because the host ran out of memory' in failure['verdict']

@@ -1,3 +1,5 @@
+"""The `megatron` command passes signals on, returns the right exit code and leaves no rank running."""
+
 import contextlib
 import signal
 import sys
@@ -23,7 +25,7 @@ time.sleep(600)
 
 @pytest.fixture
 def start(tmp_path):
-    """Upstream's launcher and torchrun, with ranks that need no imports."""
+    """Yield a function that starts upstream's launcher and torchrun, with ranks that only run the given source."""
 
     def start(source, env=None, **layout):
         (tmp_path / 'rank.py').write_text(source)
@@ -44,7 +46,7 @@ def start(tmp_path):
         long(None, signal.SIGINT, 130),
         (None, signal.SIGKILL, -9),
     ],
-    ids=['stock', 'sigterm', 'sigint', 'sigkill'],
+    ids=['unpatched', 'sigterm', 'sigint', 'sigkill'],
 )
 def test_no_process_outlives_the_launcher(start, tmp_path, env, number, code):
     nodes = start(WAITING_RANK, env)
@@ -57,8 +59,8 @@ def test_no_process_outlives_the_launcher(start, tmp_path, env, number, code):
         wait_until(lambda: not processes_with('JOB', tmp_path), 60)
 
 
-@pytest.mark.parametrize('env, code', [(OFF, 1), (None, 139)], ids=['stock', 'patched'])
-def test_the_exit_code_is_the_ranks(start, env, code):
+@pytest.mark.parametrize('env, code', [(OFF, 1), (None, 139)], ids=['unpatched', 'patched'])
+def test_the_launcher_exits_with_the_code_of_the_failed_rank(start, env, code):
     assert start('import ctypes; ctypes.string_at(0)', env).wait().exit_codes == [code]
 
 

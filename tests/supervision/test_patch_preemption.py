@@ -1,3 +1,5 @@
+"""On SIGTERM, all ranks save the same step and exit, and a resume continues exactly."""
+
 import os
 import signal
 import subprocess
@@ -15,12 +17,12 @@ LONG = {'train_iters': 400, 'save_steps': 1000}
 
 
 def terminate_with_workers():
-    """From outside, as Slurm does. Each forked rank leads its own process group."""
+    """Send SIGTERM to this rank and its workers from outside, as Slurm does. Each rank leads a process group."""
     subprocess.run(['bash', '-c', f'kill -TERM -- -{os.getpid()}'], start_new_session=True, check=True)
     time.sleep(1)
 
 
-def test_stock_saves_nothing(resumable, tmp_path):
+def test_unpatched_ms_swift_saves_nothing(resumable, tmp_path):
     fault = faults.in_step(3, faults.be_terminated, rank=1)
     run = train({**resumable, **LONG}, tmp_path, fault, nodes=2, env=without('preemption'))
     assert run.job.exit_codes[1] == -signal.SIGTERM
@@ -45,8 +47,10 @@ def test_one_ranks_sigterm_makes_all_save_the_same_step(resumable, tmp_path, fla
     assert report.newest(stopped.output_dir) is None
 
     short = {**flags, 'train_iters': step + 2}
-    expected = train(short, tmp_path / 'unbroken', nodes=2).losses[step:]
-    resumed = train(resume_flags(flags, checkpoint), tmp_path / 'on', faults.in_step(step + 3, faults.explode), nodes=2)
+    expected = train(short, tmp_path / 'uninterrupted', nodes=2).losses[step:]
+    resumed = train(
+        resume_flags(flags, checkpoint), tmp_path / 'resumed', faults.in_step(step + 3, faults.explode), nodes=2
+    )
     assert [row['loss'] for row in logged_steps(resumed.output_dir)] == expected
 
 
@@ -56,13 +60,13 @@ def test_the_save_leaves_the_merged_copy_out(sft, tmp_path):
     assert [(path / 'adapter_model.safetensors').exists() for path in tmp_path.glob('checkpoint-*')] == [True]
 
 
-def test_the_grace_period_is_kept(resumable, tmp_path):
+def test_a_job_that_exceeds_the_grace_period_is_ended(resumable, tmp_path):
     setups = faults.in_step(2, faults.be_terminated), faults.in_step(2, faults.spin, rank=1)
     run = train(resumable, tmp_path, *setups, nodes=2, env={'SWIFT_GUARD_GRACE': 2})
     assert all(run.job.exit_codes)
-    verdict = report.newest(tmp_path)['verdict']
-    assert verdict.startswith('No checkpoint within the grace period of 2 s')
-    assert 'is in spin()' in verdict
+    diagnosis = report.newest(tmp_path)['verdict']
+    assert diagnosis.startswith('No checkpoint within the grace period of 2 s')
+    assert 'is in spin()' in diagnosis
 
 
 @pytest.mark.parametrize('packing', [False, long(True)])
@@ -84,7 +88,8 @@ def test_the_signal_needs_no_room_on_a_disk(resumable, tmp_path):
 def terminate_in_the_references_second_step():
     from swift_guard.speed.reference import precompute
 
-    ask, calls = precompute._ask_the_reference, []
+    ask = precompute._ask_the_reference
+    calls = []
 
     def ask_and_count(*args):
         calls.append(1)

@@ -1,3 +1,5 @@
+"""Ranks that torchrun has restarted do not read the previous attempt's keys."""
+
 import os
 import re
 import time
@@ -14,29 +16,31 @@ def join_and_sum(late_rank):
     import torch
     from swift.utils import init_process_group
 
-    time.sleep(2 * (os.environ['RANK'] == late_rank))
+    if os.environ['RANK'] == late_rank:
+        time.sleep(2)
     init_process_group('gloo', timeout=6)
-    torch.distributed.all_reduce(total := torch.ones(1))
+    total = torch.ones(1)
+    torch.distributed.all_reduce(total)
     return total.item()
 
 
-@pytest.mark.parametrize('env, succeeds', [(without('restart-keys'), False), ({}, True)], ids=['stock', 'patched'])
+@pytest.mark.parametrize('env, succeeds', [(without('restart-keys'), False), ({}, True)], ids=['unpatched', 'patched'])
 def test_restarted_ranks_find_each_other(env, succeeds):
     from torch.distributed import TCPStore
 
-    store = TCPStore('127.0.0.1', free_port(), is_master=True)  # as torchrun's, it outlives the ranks
+    store = TCPStore('127.0.0.1', free_port(), is_master=True)  # like torchrun's store, this outlives the ranks
     env = {**env, 'MASTER_PORT': store.port, 'TORCHELASTIC_USE_AGENT_STORE': True, 'TORCHELASTIC_MAX_RESTARTS': 2}
     run_ranks(join_and_sum, None, nodes=2, env=env).succeeded()
     late_ranks = '01' if succeeds else '01' * 4  # on a busy machine the other rank may be later still
     restarts = (Job(join_and_sum, late_rank, nodes=2, env=env).wait(60, grace=5) for late_rank in late_ranks)
     if succeeds:
         assert [job.results for job in restarts] == [[2, 2]] * 2
-    else:  # of two ranks only one dials the other
+    else:  # only one of the two ranks opens the connection, so only one order fails
         assert any(re.search('connectFullMesh failed.*Connection refused', job.output) for job in restarts)
 
 
 @pytest.mark.long
-def test_torchrun_restarts_a_crashed_job_and_it_carries_on(resumable, sft, tmp_path):
+def test_torchrun_restarts_a_crashed_job_and_it_resumes(resumable, sft, tmp_path):
     flags = {**resumable, 'lr': sft['lr'], 'output_dir': tmp_path / 'out'}
     env = {
         'FAULT': 'segfault,4,1',

@@ -1,3 +1,5 @@
+"""Differences between the nodes stop the job or get a warning."""
+
 import os
 import sys
 from functools import partial

@@ -1,3 +1,5 @@
+"""The watchdog ends a job that hangs or crashes, names the rank at fault, and leaves slow work alone."""
+
 import re
 import time
 from functools import partial
@@ -25,21 +27,21 @@ def why(capsys):
 
 
 def set_timeout_after_start_up():
-    """A loaded test machine can take longer than the timeout to start, so start-up is made to show progress."""
+    """Report progress until training begins. On a busy test machine, start-up can take longer than the timeout."""
     import threading
 
     from swift_guard.supervision import rank_monitor
 
-    def beat():
+    def report_progress():
         while not rank_monitor.shared or rank_monitor.shared.read('phase') != phases.TRAINING:
             time.sleep(0.2)
             if rank_monitor.shared:
-                rank_monitor.shared.beats += 1
+                rank_monitor.shared.progress_count += 1
 
-    threading.Thread(target=beat, daemon=True).start()
+    threading.Thread(target=report_progress, daemon=True).start()
 
 
-def test_stock_hangs_in_silence(sft, tmp_path):
+def test_unpatched_ms_swift_hangs_and_prints_nothing(sft, tmp_path):
     run = faults.start(
         sft, tmp_path, faults.in_step(2, faults.be_suspended, 1), nodes=2, env=QUICK | without('watchdog')
     )
@@ -57,10 +59,10 @@ def test_a_hang_is_named_and_ended(sft, tmp_path, why, action, seen):
     setups = faults.in_step(3, action, rank=2), set_timeout_after_start_up
     run = train({**sft, 'micro_batch_size': 1}, tmp_path, *setups, ranks=2, nodes=2, env=QUICK)
     assert all(run.job.exit_codes)
-    verdict = rf'while training, at step 3: rank 2 on node 1 \(.*\) {seen}; the other 3 wait in all_reduce\.'
+    diagnosis = rf'while training, at step 3: rank 2 on node 1 \(.*\) {seen}; the other 3 wait in all_reduce\.'
     for first_of_its_node in (0, 2):
-        assert re.search(rf'(?s)WARNING[^\n]*No progress.*ERROR[^\n]*{verdict}', run.job.log(first_of_its_node))
-    assert re.search(verdict, why(run))
+        assert re.search(rf'(?s)WARNING[^\n]*No progress.*ERROR[^\n]*{diagnosis}', run.job.log(first_of_its_node))
+    assert re.search(diagnosis, why(run))
 
 
 def crash_in_evaluation():
@@ -68,14 +70,15 @@ def crash_in_evaluation():
 
     from swift_guard.supervision import rank_monitor
 
-    get_batch, beats = BaseMegatronTrainer.get_batch, []
+    get_batch = BaseMegatronTrainer.get_batch
+    counts = []
 
     def get_batch_and_crash(trainer, *args):
         batch = get_batch(trainer, *args)
         if not trainer.unwrapped_models[0].training:
-            beats.append(rank_monitor.shared.beats)
-            if len(beats) == 2:
-                raise ValueError(f'The watchdog saw progress: {beats[1] > beats[0]}')
+            counts.append(rank_monitor.shared.progress_count)
+            if len(counts) == 2:
+                raise ValueError(f'The watchdog saw progress: {counts[1] > counts[0]}')
         return batch
 
     count_as_upstream(__file__)
@@ -85,10 +88,10 @@ def crash_in_evaluation():
 def test_a_crash_in_evaluation_names_validation_rows(sft, tmp_path, why):
     rows = [{'messages': [row['messages'][0], {'role': 'assistant', 'content': 'held out'}]} for row in chat_rows(6)]
     flags = {**sft, 'train_iters': 1, 'val_dataset': write_jsonl(tmp_path / 'val.jsonl', rows)}
-    said = why(train(flags, tmp_path / 'out', crash_in_evaluation))
-    assert 'saw progress: True' in said
-    assert re.search(r'rows \[2, 3\] of the validation dataset.*held out', said)
-    assert 'of the prepared dataset' not in said
+    text = why(train(flags, tmp_path / 'out', crash_in_evaluation))
+    assert 'saw progress: True' in text
+    assert re.search(r'rows \[2, 3\] of the validation dataset.*held out', text)
+    assert 'of the prepared dataset' not in text
 
 
 @pytest.mark.long
@@ -96,12 +99,12 @@ def test_a_segfault_in_one_of_8_ranks(sft, tmp_path, why):
     flags = {**sft, 'micro_batch_size': 1, 'tensor_model_parallel_size': 2}
     run = train(flags, tmp_path, faults.in_step(2, faults.segfault, rank=5), ranks=4, nodes=2)
     assert all(run.job.exit_codes)
-    said = why(run)
-    assert re.search(r'rank 5 on node 1 \(.*\) failed first, while training, at step 2: it was killed by SIGSEGV', said)
-    assert 'in segfault()' in said.splitlines()[2]
-    answer = sft['dataset'].read_text().splitlines()[6].rpartition('"content": "')[2].partition('"')[0]
-    assert re.search(rf'rows \[6\] .* answers begin .{re.escape(answer[:32])}', said)
-    assert 'Remedy: Native code crashed' in said
+    text = why(run)
+    assert re.search(r'rank 5 on node 1 \(.*\) failed first, while training, at step 2: it was killed by SIGSEGV', text)
+    assert 'in segfault()' in text.splitlines()[2]
+    response = sft['dataset'].read_text().splitlines()[6].rpartition('"content": "')[2].partition('"')[0]
+    assert re.search(rf'rows \[6\] .* responses begin with .{re.escape(response[:32])}', text)
+    assert 'Remedy: Native code crashed' in text
     assert report.newest(tmp_path)['exit_code'] == 139
     assert all('rank 5 on node 1' in run.job.log(rank) for rank in (0, 4))
 
@@ -111,14 +114,14 @@ def test_a_segfault_in_one_of_8_ranks(sft, tmp_path, why):
     [(faults.explode, 'raised ValueError: a made-up fault'), (faults.be_killed, 'was killed by SIGKILL, last seen in')],
     ids=['exception', 'sigkill'],
 )
-def test_the_first_failure_is_told_from_its_followers(sft, tmp_path, why, action, seen):
+def test_the_first_failure_is_distinguished_from_its_followers(sft, tmp_path, why, action, seen):
     flags = {**sft, 'dataloader_num_workers': 1, 'dataloader_multiprocessing_context': 'fork'}
     run = train(flags, tmp_path, faults.in_step(2, action, rank=1), nodes=2)
     assert all(run.job.exit_codes)
-    said = why(run)
-    assert re.search(rf'rank 1 on node 1 \(.*\) failed first, while training, at step 2: it {seen}', said)
-    assert 'rows [5, 7] of the prepared dataset' in said
-    assert '\nRank 0: ' in said
+    text = why(run)
+    assert re.search(rf'rank 1 on node 1 \(.*\) failed first, while training, at step 2: it {seen}', text)
+    assert 'rows [5, 7] of the prepared dataset' in text
+    assert '\nRank 0: ' in text
 
 
 def compile_slowly():

@@ -1,3 +1,5 @@
+"""The diagnosis that follows from given rank statuses, and how `swift-guard why` shows a report."""
+
 import json
 
 import pytest
@@ -25,15 +27,16 @@ def test_the_flight_recorder_tells_who_waits_where_the_stack_cannot():
 
 def test_a_follower_is_not_blamed_for_failing_sooner():
     statuses = [status(0, RAISED, followed=True, time=1), status(1, DEAD, signal='SIGSEGV', exit_code=139, time=2)]
-    judged = verdict.judge(verdict.FAILURE, 0, statuses, [])
-    assert (judged['cause']['rank'], judged['exit_code']) == (1, 139)
+    findings = verdict.judge(verdict.FAILURE, 0, statuses, [])
+    assert findings['cause']['rank'] == 1
+    assert findings['exit_code'] == 139
 
 
 @pytest.mark.parametrize('phase, kind', [(phases.TRAINING, verdict.FAILURE), (phases.STARTING, verdict.STALL)])
 def test_silent_ranks_end_a_stalled_job_unless_they_may_still_be_starting(phase, kind):
-    judged = verdict.judge(verdict.STALL, 60, [status(rank, phase=phase) for rank in range(8)], [8, 9, 10, 12])
-    assert judged['kind'] == kind
-    assert 'No answer from ranks 8-10, 12' in judged['verdict']
+    findings = verdict.judge(verdict.STALL, 60, [status(rank, phase=phase) for rank in range(8)], [8, 9, 10, 12])
+    assert findings['kind'] == kind
+    assert 'No answer from ranks 8-10, 12' in findings['verdict']
 
 
 def test_a_stall_is_measured_against_the_phases_usual_time(monkeypatch):
@@ -41,19 +44,30 @@ def test_a_stall_is_measured_against_the_phases_usual_time(monkeypatch):
     monkeypatch.setattr(activity.time, 'monotonic', lambda: now[0])
     clock = activity.StallClock(3600)
 
-    def stand_still(seconds, tick=1):
+    def pause_for(seconds, tick=1):
         for _ in range(seconds // tick):
             now[0] += tick
-            clock.tick(phases.TRAINING, moved=False)
-        return clock.unusual, clock.expired
+            clock.tick(phases.TRAINING, made_progress=False)
 
-    clock.tick(phases.TRAINING, moved=True)
-    stand_still(20)
-    clock.tick(phases.TRAINING, moved=True)
-    assert stand_still(199) == (False, False)
-    assert stand_still(2) == (True, False)
-    assert stand_still(10_000, tick=10_000) == (True, False), 'a suspended node is not a hung job'
-    assert stand_still(3400) == (True, True)
+    clock.tick(phases.TRAINING, made_progress=True)
+    pause_for(20)
+    clock.tick(phases.TRAINING, made_progress=True)
+
+    pause_for(199)
+    assert not clock.is_stalled
+    assert not clock.is_hung
+
+    pause_for(2)
+    assert clock.is_stalled
+    assert not clock.is_hung
+
+    pause_for(10_000, tick=10_000)
+    assert clock.is_stalled
+    assert not clock.is_hung, 'a suspended node is not a hung job'
+
+    pause_for(3400)
+    assert clock.is_stalled
+    assert clock.is_hung
 
 
 def test_why_finds_the_newest_conclusive_report_and_prints_no_control_characters(tmp_path, capsys):
@@ -62,10 +76,10 @@ def test_why_finds_the_newest_conclusive_report_and_prints_no_control_characters
     report.save(first, tmp_path / 'v1-20260101-000000')
     report.save({**first, 'name': '9.json', 'conclusive': False, 'verdict': 'cut off'}, tmp_path / 'v1-20260101-000000')
     assert main(['why', str(tmp_path)]) == 0
-    said = capsys.readouterr().out
-    assert 'rank 3 on node 0 (h) failed first' in said
-    assert 'Remedy: Lower `--micro_batch_size`' in said
-    assert '\x1b' not in said
+    text = capsys.readouterr().out
+    assert 'rank 3 on node 0 (h) failed first' in text
+    assert 'Remedy: Lower `--micro_batch_size`' in text
+    assert '\x1b' not in text
     assert main(['why', '--json', str(tmp_path)]) == 0
     assert json.loads(capsys.readouterr().out)['format_version'] == 1
 
@@ -91,6 +105,8 @@ def test_why_fits_a_screen_unless_asked_for_more(tmp_path, capsys):
     report.save(report.stamped(verdict.judge(verdict.FAILURE, 0, [failed, *others], []), 3, conclusive=True), tmp_path)
     assert main(['why', str(tmp_path)]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert (len(lines) <= 24, max(map(len, lines)) <= 120, lines[-1].endswith('.')) == (True, True, True), lines
+    assert len(lines) <= 24, lines
+    assert max(map(len, lines)) <= 120, lines
+    assert lines[-1].endswith('.'), lines
     assert main(['why', '--full', str(tmp_path)]) == 0
     assert capsys.readouterr().out.count('f49.py') == 1

@@ -1,4 +1,4 @@
-"""`make soak`: a long job that is broken again and again, and a long one that is not."""
+"""Soak tests: a long job that suffers 60 faults, and a long job that suffers none."""
 
 import contextlib
 import random
@@ -22,7 +22,11 @@ from tests.harness.training import RESUMABLE, logged_steps, train
 from tests.harness.waiting import wait_until
 
 pytestmark = pytest.mark.long
-STEPS, HEALTHY_STEPS, SAVE_STEPS, HANG_SECONDS = 240, 1000, 4, 30
+STEPS = 240
+HEALTHY_STEPS = 1000
+SAVE_STEPS = 4
+HANG_SECONDS = 30
+# Faults that fault_plugin.py causes inside a rank, and the exit codes that each may lead to.
 FROM_WITHIN = {
     'kill': {137},
     'kill-in-save': {137},
@@ -35,17 +39,19 @@ FROM_WITHIN = {
 # A node that sees the store go before it sees its own signal exits with 1.
 TO_EVERY_PROCESS = {'SIGTERM': {143}, 'SIGKILL': {-9}, 'SIGINT': {130, 1}, 'SIGHUP': {129, 1}}
 EXIT_CODES = {**FROM_WITHIN, **TO_EVERY_PROCESS, None: {0}}
+# Faults that do not end a launch, and how often each happens.
 SURVIVABLE = {'pause': 15, 'second copy': 14, 'corrupt checkpoint': 15}
 
 
 def seeded_launches(rng):
-    """What ends each launch, in which step and on which rank, and what else befalls it."""
+    """Yield, for each launch, the fault that ends it, its step and rank, and the launch's survivable faults."""
     kinds = [*FROM_WITHIN, *TO_EVERY_PROCESS, 'kill', 'kill-in-save', 'sigterm', 'SIGTERM', 'SIGKILL']
     rng.shuffle(kinds)
     others = {name: rng.sample(range(len(kinds)), count) for name, count in SURVIVABLE.items()}
     for index, kind in enumerate(kinds):
         step = 14 * index + rng.randint(12, 15)
-        step = step // SAVE_STEPS * SAVE_STEPS if kind in ('kill-in-save', 'full-disk') else step
+        if kind in ('kill-in-save', 'full-disk'):
+            step = step // SAVE_STEPS * SAVE_STEPS
         yield kind, step, rng.randrange(2), [name for name in SURVIVABLE if index in others[name]]
     yield None, STEPS, 0, []
 
@@ -69,10 +75,10 @@ def pause(out, rng):
     signal_every_process(out, signal.SIGCONT)
 
 
-def sound_checkpoints(out):
+def intact_checkpoints(out):
     markers = {path: completion.marker(path) or {} for path in out.glob('*/checkpoint-*')}
-    sound = (path for path, marker in markers.items() if marker.get('complete') and not marker.get(checksums.DAMAGED))
-    return sorted(sound, key=completion.step_of)
+    intact = (path for path, marker in markers.items() if marker.get('complete') and not marker.get(checksums.DAMAGED))
+    return sorted(intact, key=completion.step_of)
 
 
 def corrupt(checkpoint, rng):
@@ -88,7 +94,9 @@ def corrupt(checkpoint, rng):
 
 
 def test_sixty_faults_change_nothing(sft, tmp_path):
-    disk, holds, rng = tmp_path / 'disk', tmp_path / 'holds', random.Random(7)
+    disk = tmp_path / 'disk'
+    holds = tmp_path / 'holds'
+    rng = random.Random(7)
     mount_privately(disk, '-t', 'tmpfs', '-o', 'size=96m', 'tmpfs')
     holds.mkdir()
     flags = {**sft, **RESUMABLE, 'train_iters': STEPS, 'save_steps': SAVE_STEPS, 'save_total_limit': 2}
@@ -97,13 +105,20 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
     flags['megatron_extra_kwargs'] = '{"hidden_dropout": 0.1}'  # so that the random state matters
     flags['external_plugins'] = ROOT / 'tests/harness/fault_plugin.py'
     env = {'SWIFT_GUARD_RESUME': 'auto', 'SWIFT_GUARD_HANG_TIMEOUT': HANG_SECONDS, 'BALLAST': disk / 'ballast'}
-    train(flags, tmp_path / 'unbroken', nodes=2, timeout=1800).job.succeeded()
+    train(flags, tmp_path / 'uninterrupted', nodes=2, timeout=1800).job.succeeded()
 
-    out, expected_start, drawn, wrong_exits = disk / 'out', [], Counter(), []
+    out = disk / 'out'
+    expected_start = []
+    fault_counts = Counter()
+    wrong_exits = []
     for kind, step, rank, others in list(seeded_launches(rng)):
-        for befalls, before in ((kind in TO_EVERY_PROCESS, 0), ('pause' in others, 3), ('second copy' in others, 4)):
-            if befalls:
-                (holds / f'hold-{step - before}').touch()
+        # The job waits in these steps, so that the test can act on it from outside.
+        if kind in TO_EVERY_PROCESS:
+            (holds / f'hold-{step}').touch()
+        if 'pause' in others:
+            (holds / f'hold-{step - 3}').touch()
+        if 'second copy' in others:
+            (holds / f'hold-{step - 4}').touch()
         fault = f'{kind},{step},{rank}' if kind in FROM_WITHIN else ''
         nodes = launch({**flags, 'output_dir': out}, {**env, 'FAULT': fault, 'HOLDS': holds}, nodes=2)
         if 'second copy' in others:
@@ -128,32 +143,34 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
         assert bool(stopped) == (kind in ('sigterm', 'SIGTERM'))
         expected_start = stopped or [str((step - 1) // SAVE_STEPS * SAVE_STEPS)]
         if 'corrupt checkpoint' in others:
-            *_, earlier, newest = sound_checkpoints(out)
+            *_, earlier, newest = intact_checkpoints(out)
             assert [str(completion.step_of(newest))] == expected_start
             corrupt(newest, rng)
             expected_start = [str(completion.step_of(earlier))]
-        drawn.update(filter(None, [kind, *others]))
+        fault_counts.update(filter(None, [kind, *others]))
 
-    assert drawn.total() == 60
-    (broken,), (unbroken,) = out.iterdir(), (tmp_path / 'unbroken').iterdir()
-    assert logged_steps(broken)[-1]['iteration'] == f'{STEPS}/{STEPS}'
-    assert logged_steps(broken)[-1]['loss'] == logged_steps(unbroken)[-1]['loss']
-    weights = [Path(run, f'checkpoint-{STEPS}/model.safetensors').read_bytes() for run in (broken, unbroken)]
+    assert fault_counts.total() == 60
+    (interrupted,) = out.iterdir()
+    (uninterrupted,) = (tmp_path / 'uninterrupted').iterdir()
+    assert logged_steps(interrupted)[-1]['iteration'] == f'{STEPS}/{STEPS}'
+    assert logged_steps(interrupted)[-1]['loss'] == logged_steps(uninterrupted)[-1]['loss']
+    weights = [Path(run, f'checkpoint-{STEPS}/model.safetensors').read_bytes() for run in (interrupted, uninterrupted)]
     assert weights[0] == weights[1]
-    assert [completion.flaw_as_a_whole(path) for path in sound_checkpoints(out)] == [None, None]
+    assert [completion.flaw_as_a_whole(path) for path in intact_checkpoints(out)] == [None, None]
     assert not wrong_exits
 
 
 def measure_memory():
-    """Resident bytes of the rank and of its watchdog, after the warm-up and at the end."""
+    """Make the rank return its own and its watchdog's resident bytes, after the warm-up and at the end."""
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
-    step, readings = BaseMegatronTrainer.train_step, []
+    step = BaseMegatronTrainer.train_step
+    readings = []
 
     def step_and_measure(trainer, batches):
         if trainer.state.iteration in (200, HEALTHY_STEPS - 1):
             watchdog = min(psutil.Process().children(), key=psutil.Process.create_time)
-            readings.append([each.memory_info().rss for each in (psutil.Process(), watchdog)])
+            readings.append([process.memory_info().rss for process in (psutil.Process(), watchdog)])
         return step(trainer, batches)
 
     count_as_upstream(__file__)
@@ -170,6 +187,6 @@ def test_a_healthy_job_raises_no_alarm_and_does_not_grow(sft, tmp_path):
     assert 'No progress' not in run.job.output
     growth = [[(new - old) / 2**20 for old, new in zip(*readings, strict=True)] for readings in run.job.results]
     ranks, watchdogs = zip(*growth, strict=True)
-    print(f'Growth from step 200 on, at most: {max(ranks):.1f} MiB a rank, {max(watchdogs):.1f} MiB a watchdog')
+    print(f'Growth from step 200 on, at most: {max(ranks):.1f} MiB per rank, {max(watchdogs):.1f} MiB per watchdog')
     assert max(ranks) < 10
     assert max(watchdogs) < 1

@@ -1,4 +1,4 @@
-"""Asking a rank for its stack never harms it. `make test-stalls` asks 5,000 times on each Python that it finds."""
+"""Asking a rank for its stack never harms it. The long test asks 5,000 times on each Python in $PYTHONS."""
 
 import os
 import subprocess
@@ -8,10 +8,10 @@ import pytest
 
 from tests.harness import ROOT
 
-# Needs only psutil, so that other interpreters can run it. The stack_sampler is quickened, and nothing else is changed.
+# This script needs only psutil, so that other interpreters can run it. It changes nothing but the sampler's interval.
 ASK_AGAIN_AND_AGAIN = """
 import gc, os, sys, threading, time
-from swift_guard.supervision import stacks
+from swift_guard.supervision import stack_dumps
 from swift_guard.supervision import shared_state
 from swift_guard.supervision import stack_sampler
 from swift_guard.supervision import inspector
@@ -19,23 +19,24 @@ from swift_guard.supervision import inspector
 def descend(depth):
     garbage = [threading.local()]
     garbage.append(garbage)
-    return descend(depth - 1) if depth else sum(len(str(each)) for each in range(20))
+    return descend(depth - 1) if depth else sum(len(str(number)) for number in range(20))
 
 def backward():
-    while not shared.left:
+    while not shared.run_ended:
         descend(30)
 
-stack_sampler.SECONDS = 0.002
+stack_sampler.INTERVAL_SECONDS = 0.002
 sys.setswitchinterval(0.0005)
 gc.set_threshold(1)
-shared, dumps = shared_state.SharedState.shared(), stacks.Dumps()
-asker = inspector.RankInspector(shared, dumps)
-if not (child := os.fork()):
-    while not shared.read('last_seen'):
+shared = shared_state.SharedState.allocate()
+dumps = stack_dumps.StackDumps()
+rank_inspector = inspector.RankInspector(shared, dumps)
+if os.fork() == 0:
+    while not shared.read('last_stack'):
         time.sleep(0.01)
-    seen = sum(bool(asker.status(idle=True, ending=False).stack) for _ in range(int(sys.argv[1])))
-    os.write(1, f'{seen} {len(dumps.read(dumps.requested))}'.encode())
-    shared.left = True
+    seen = sum(bool(rank_inspector.status(idle=True, ending=False).stack) for _ in range(int(sys.argv[1])))
+    os.write(1, f'{seen} {len(dumps.read_requested_dump())}'.encode())
+    shared.run_ended = True
     os._exit(0)
 dumps.install()
 with stack_sampler.running(shared):
@@ -53,7 +54,9 @@ def ask(python, times):
     result = subprocess.run(
         [python, '-c', ASK_AGAIN_AND_AGAIN, str(times)], env=env, capture_output=True, text=True, timeout=600
     )
-    assert (result.returncode, result.stdout) == (0, f'{times} 0'), result.stderr
+    assert result.returncode == 0, result.stderr
+    # Every request got a stack, and faulthandler wrote 0 bytes.
+    assert result.stdout == f'{times} 0', result.stderr
 
 
 def test_python_in_another_thread():

@@ -66,6 +66,7 @@ def _agree_on_name() -> str:
     unconfirmed_ranks = list(range(1, identity.world_size()))
 
     def answer_unconfirmed_ranks() -> bool:
+        """Do step 2 on rank 0, and return whether all ranks have confirmed."""
         # A late rank's key still holds its token from the previous attempt. Answering that token does no harm, and
         # rank 0 answers again until the rank confirms.
         unconfirmed_ranks[:] = [rank for rank in unconfirmed_ranks if not keys.has(f'{token}/{rank}')]

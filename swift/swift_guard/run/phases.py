@@ -1,9 +1,13 @@
-"""The phases of a rank's life. A failure report stores these words, so they must not change."""
+"""The phases that a rank goes through.
+
+Each name completes a sentence such as "rank 3 failed while ...". Failure reports store these words, so they must not
+change.
+"""
 
 STARTING = 'starting'
 PREPARING = 'preparing data'
 LOADING = 'loading the model'
-FIRST_STEP = 'in its first step'
+FIRST_STEP = 'in its first step'  # separate from TRAINING, because the first step also starts workers and compiles
 TRAINING = 'training'
 EVALUATING = 'evaluating'
 SAVING = 'saving'
@@ -11,4 +15,5 @@ IN_A_CALLBACK = 'in a callback'
 FINISHING = 'finishing'
 
 START_UP = (STARTING, PREPARING, LOADING)
-STEADY = (TRAINING, EVALUATING)  # each micro-batch is a beat, so nothing else need count as progress
+# In these phases a rank reports every micro-batch, so the watchdog need not count I/O or memory growth as progress.
+STEADY = (TRAINING, EVALUATING)

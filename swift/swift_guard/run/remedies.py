@@ -1,8 +1,13 @@
-"""What to do about failures that are known by their message. docs/troubleshooting.md is generated from this file."""
+"""Advice for failures that can be recognized by their message.
+
+Failure reports show the matching advice, and `make docs` copies all of it to docs/troubleshooting.md.
+"""
 
 import re
 
-# A message, as a user would search for it -> its pattern, and the advice.
+# Each key is a message as a user would search for it. Its value is a regular expression and the advice.
+# The first match wins, so a specific pattern must come before a general one.
+# Some patterns match swift-guard's own messages. Those patterns must also keep matching the reports of older releases.
 REMEDIES = {
     'CUDA out of memory; NPU out of memory': (
         r'(CUDA|NPU) out of memory|OutOfMemoryError',
@@ -17,12 +22,13 @@ REMEDIES = {
     ),
     'No space left on device; Disk quota exceeded': (
         r'No space left on device|Disk quota exceeded|unexpected pos \d+ vs \d+',
-        'Free space in `--output_dir` or set `--save_total_limit`, then resume. The unfinished checkpoint is ignored.',
+        'Free some space on the disk of `--output_dir`, or set `--save_total_limit`. Then resume the job. The '
+        'unfinished checkpoint is ignored.',
     ),
     'The gradient is not finite; found NaN in local grad norm': (
         r'gradient is not finite|found (NaN|Inf) in',
-        'Look at the named samples. If other samples fail too, lower `--lr` or lengthen the warm-up. If it is always '
-        'the same rank, test its device. `SWIFT_GUARD_SKIP_NON_FINITE=N` skips up to N such steps.',
+        'Check the samples that the report names. If other samples fail too, lower `--lr` or lengthen the warm-up. If '
+        'the same rank fails every time, test its device. `SWIFT_GUARD_SKIP_NON_FINITE=N` skips up to N such steps.',
     ),
     'basic_string::_M_create': (
         r'basic_string::_M_create',
@@ -38,21 +44,22 @@ REMEDIES = {
     ),
     'illegal memory access; device-side assert; aicore exception': (
         r'illegal memory access|device-side assert|(aicore|aivec|vector core) (exception|error)|\b5070(11|15|35)\b',
-        'The stack shows only where the error was noticed. Repeat with `CUDA_LAUNCH_BLOCKING=1`, and check that no '
-        'token id in the named samples lies beyond the vocabulary.',
+        'The stack shows only where the error was noticed. Run the job again with `CUDA_LAUNCH_BLOCKING=1`. Also '
+        'check that the samples in the report have no token id outside the vocabulary.',
     ),
     'uncorrectable ECC error; NVLink error': (
         r'uncorrectable (ECC|NVLink)|fallen off the bus|HBM MULTI BIT ECC|UCE ERROR',
-        'The device is faulty. Take its node out of the job and resume.',
+        'The device is faulty. Remove its node from the job, and resume.',
     ),
     'DataLoader worker is killed; SIGBUS': (
         r'DataLoader worker .* (is killed|exited unexpectedly)|killed by SIGBUS',
-        'Usually `/dev/shm` or host memory is too small. Enlarge it, or lower `--dataloader_num_workers`.',
+        'Usually `/dev/shm` or the host memory is too small. Increase its size, or lower `--dataloader_num_workers`.',
     ),
     'killed by SIGSEGV, SIGABRT, SIGILL or SIGFPE': (
         r'killed by SIG(SEGV|ABRT|ILL|FPE)',
-        'Native code crashed under the innermost frame. Run `swift-guard doctor` on that node, and check that the '
-        'library was built for the installed torch. If the same samples fail again, suspect them or their media.',
+        'Native code crashed in a call from the innermost frame of the stack. Run `swift-guard doctor` on that node, '
+        'and check that the library was built for the installed torch. If the job fails on the same samples again, '
+        'check those samples and their media files.',
     ),
     'The launcher on node N was killed, or got a signal': (
         r'The launcher on .* which ended the job',
@@ -61,45 +68,68 @@ REMEDIES = {
     ),
     'killed by SIGKILL': (
         r'killed by SIGKILL',
-        "Something outside the job ended it. See the scheduler's log and `dmesg` on that node.",
+        "Something outside the job killed the rank. See the scheduler's log and `dmesg` on that node.",
     ),
     'No answer from ranks; Lost the rendezvous store': (
         r'No answer from rank|Lost the rendezvous store',
-        "See that node's log and the scheduler's. Start the job again with `SWIFT_GUARD_RESUME=auto`.",
+        "See that node's log and the scheduler's log. Then start the job again with `SWIFT_GUARD_RESUME=auto`.",
     ),
     'No checkpoint within the grace period': (
         r'within the grace period',
-        "Raise `SWIFT_GUARD_GRACE`, and the scheduler's own limit, above one step plus one evaluation plus one save.",
+        'Set `SWIFT_GUARD_GRACE` to more than the time for one step, one evaluation and one save. Raise the '
+        "scheduler's own limit too.",
     ),
     'No progress ... in _try_get_data()': (
         r'No progress.* in (_try_get_data|_get_data|_next_data)\(',
-        'A data-loading worker is stuck, often on a media file or a URL. `--dataloader_num_workers 0` shows where.',
+        'A data loading worker is stuck, often on a media file or a URL. To see where, run the job again with '
+        '`--dataloader_num_workers 0`.',
     ),
     'No progress ... all ranks wait': (
         r'No progress.*: all \d+ ranks wait',
-        'Every rank reached the collective, so suspect the network or a device. Repeat with `NCCL_DEBUG=WARN`, and '
-        'check `NCCL_SOCKET_IFNAME`.',
+        'Every rank reached the collective, so the network or a device is probably at fault. Run the job again with '
+        '`NCCL_DEBUG=WARN`, and check `NCCL_SOCKET_IFNAME`.',
     ),
     'No progress': (
         r'No progress',
-        'Start with the stack of the first rank named. If that work is only slow, raise `SWIFT_GUARD_HANG_TIMEOUT`.',
+        'Look at the stack of the first rank that the report names. If that rank is only slow, raise '
+        '`SWIFT_GUARD_HANG_TIMEOUT`.',
     ),
     'Connection reset by peer; NCCL or HCCL error; 507048, EI0002 or EI0006': (
         r'Connection (reset|closed) by peer|[NH]CCL|\b507048\b|\bEI000[26]\b',
-        'No rank failed on its own, so suspect the network. Repeat with `NCCL_DEBUG=WARN`.',
+        'No rank failed on its own, so the network is probably at fault. Run the job again with `NCCL_DEBUG=WARN`.',
     ),
 }
+
+# The advice above names CUDA's variables. These are their equivalents on an Ascend NPU.
 ON_AN_NPU = {
     'PYTORCH_CUDA_ALLOC_CONF': 'PYTORCH_NPU_ALLOC_CONF',
     'CUDA_LAUNCH_BLOCKING': 'ASCEND_LAUNCH_BLOCKING',
     'NCCL_DEBUG=WARN': 'ASCEND_GLOBAL_LOG_LEVEL=2',
     'NCCL_SOCKET_IFNAME': 'HCCL_SOCKET_IFNAME',
 }
-_FROM_AN_NPU = re.compile(r'\b(NPU|HCCL|507\d{3}|EI000\d)\b')
+# Words and error codes that occur only in errors from an Ascend NPU.
+_NPU_ERROR = re.compile(r'\b(NPU|HCCL|507\d{3}|EI000\d)\b')
 
 
 def advice_for(text: str, device: str = '') -> str | None:
-    advice = next((advice for pattern, advice in REMEDIES.values() if re.search(pattern, text)), None)
-    if advice and (device == 'npu' or (device != 'cuda' and _FROM_AN_NPU.search(text))):
-        return re.sub('|'.join(ON_AN_NPU), lambda found: ON_AN_NPU[found[0]], advice)
+    """Return the advice for a failure's text, or None if the failure is not a known one."""
+    for pattern, advice in REMEDIES.values():
+        if not re.search(pattern, text):
+            continue
+        if _happened_on_npu(text, device):
+            return _with_npu_variables(advice)
+        return advice
+    return None
+
+
+def _happened_on_npu(text: str, device: str) -> bool:
+    """Decide by the device if that is an accelerator, and otherwise by the failure's text."""
+    if device in ('npu', 'cuda'):
+        return device == 'npu'
+    return bool(_NPU_ERROR.search(text))
+
+
+def _with_npu_variables(advice: str) -> str:
+    for cuda_variable, npu_variable in ON_AN_NPU.items():
+        advice = advice.replace(cuda_variable, npu_variable)
     return advice

@@ -1,38 +1,63 @@
-"""The collective that a rank waits in. On an accelerator its stack shows only where the host next waits."""
+"""Find the collective in which this rank waits, from torch's flight recorder.
+
+On an accelerator a collective is asynchronous. The Python stack shows only the later point at which the host waits for
+the device, so the stack cannot name the collective. The flight recorder lists the recent collectives and their states.
+"""
 
 import json
 import sys
+from typing import NamedTuple
 
 from swift_guard.upstream import Json
 
-_DUMPS = (
+# The module and the name of each function that can dump the recorder. Which of them exist depends on the build.
+_DUMP_FUNCTIONS = (
     ('torch_npu._C._distributed_c10d', '_dump_hccl_trace_json'),
     ('torch._C._distributed_c10d', '_dump_nccl_trace_json'),
     ('torch._C._distributed_c10d', '_dump_fr_trace_json'),
 )
-_BATCH = 'coalesced'
+_END_OF_BATCH = 'coalesced'  # the name of the entry that follows a batch of sends and receives
+
+
+class _Operation(NamedTuple):
+    process_group: object
+    name: str
 
 
 def pending_collective() -> str:
-    for module, name in _DUMPS:
-        dump = getattr(sys.modules.get(module), name, None)
-        # Finished entries too: they are all that tells that a batch is over.
-        if dump and (pending := oldest_pending(json.loads(dump(onlyActive=False)).get('entries', []))):
-            return pending
+    """Return the name of this rank's oldest unfinished collective, or '' if none is known."""
+    for module_name, function_name in _DUMP_FUNCTIONS:
+        dump = getattr(sys.modules.get(module_name), function_name, None)
+        if dump is None:
+            continue
+        # Ask for the finished entries too, because only those show that a batch has finished.
+        trace = json.loads(dump(onlyActive=False))
+        name = oldest_pending(trace.get('entries', []))
+        if name:
+            return name
     return ''
 
 
 def oldest_pending(entries: list[Json]) -> str:
-    """The members of a batch stay `scheduled` for ever, and one entry after them has the state of them all.
+    """Return the name of the oldest unfinished operation among the recorder's entries, or ''.
 
-    https://github.com/pytorch/pytorch/issues/137969
+    The members of a batch keep the state `scheduled` forever. One more entry follows them, and has the batch's state.
+    See https://github.com/pytorch/pytorch/issues/137969.
     """
-    pending: list[tuple[object, str]] = []
+    pending: list[_Operation] = []
     for entry in entries:
-        group = entry.get('process_group')
-        name = entry['profiling_name'].partition(':')[2].partition(' ')[0].strip('_')  # as in `nccl:send 0->1`
-        if not entry.get('retired') and entry.get('state') != 'completed':
-            pending.append((group, name))
-        elif name == _BATCH:
-            pending = [each for each in pending if each[0] != group]
-    return pending[0][1] if pending else ''
+        process_group = entry.get('process_group')
+        name = _operation_name(entry['profiling_name'])
+        is_finished = entry.get('retired') or entry.get('state') == 'completed'
+        if not is_finished:
+            pending.append(_Operation(process_group, name))
+        elif name == _END_OF_BATCH:
+            pending = [operation for operation in pending if operation.process_group != process_group]
+    return pending[0].name if pending else ''
+
+
+def _operation_name(profiling_name: str) -> str:
+    """Turn `nccl:send 0->1` into `send`, and `nccl:_all_gather_base` into `all_gather_base`."""
+    _, _, operation = profiling_name.partition(':')
+    name, _, _ = operation.partition(' ')
+    return name.strip('_')

@@ -1,41 +1,48 @@
-"""Skip a step whose gradient is not finite, up to SWIFT_GUARD_SKIP_NON_FINITE times in a job.
+"""skip-non-finite: skip a step whose gradient is not finite, up to SWIFT_GUARD_SKIP_NON_FINITE times in a job.
 
-Megatron ends the job at such a step, and every resume runs into the same batch.
+Upstream: ms-swift's `wrap_model` turns on `check_for_nan_in_grad`. Megatron's `check_grads` then raises an error when
+the norm of a rank's gradients is a NaN or an infinity.
 
-We let the NaN reach the global gradient norm, on which all ranks agree. The optimizer then skips the update, as it does
-after an overflow in fp16.
+Problem: one bad batch ends the job. A resume loads the same batch, and fails at the same step.
+
+Fix: turn that check off during the step, so that the NaN reaches the global gradient norm, which is the same on all
+ranks. If that norm is not finite, the optimizer skips the update, as it does after an overflow in fp16. The step's rows
+are reported, and each checkpoint records the steps that were skipped so far.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster.barrier import gathered
 from swift_guard.cluster.identity import is_rank_zero
-from swift_guard.common import origins, run_state
+from swift_guard.common import run_state
 from swift_guard.log import logger
 from swift_guard.patching import Patch, events, swapped
 from swift_guard.run import completion, resume
-from swift_guard.supervision import skipped_steps
 from swift_guard.supervision.non_finite import Trail
-from swift_guard.upstream import Arguments, Model, Optimizer
+from swift_guard.supervision.skipped_steps import report_skipped_step
+from swift_guard.upstream import Arguments, Model, Optimizer, Trainer
 
 PATCH = Patch(
     group='supervision',
-    fault='A batch whose gradient is not finite ends the job, and every resume runs into the same batch.',
-    retire_when='ms-swift can skip such a step.',
-    contract={'optimizer.get_grad_norm': 'Within `train_step`, it returns the norm that was taken before the update.'},
-    stops_job='More steps are not finite than the setting allows.',
+    fault='A batch whose gradient is not finite ends the job, and every resume fails on the same batch.',
+    retire_when='ms-swift can skip a step whose gradient is not finite.',
+    contract={
+        'optimizer.get_grad_norm': 'Within `train_step`, the method returns the norm that was computed before the '
+        'update.'
+    },
+    stops_job='More steps have a gradient that is not finite than `SWIFT_GUARD_SKIP_NON_FINITE` allows.',
     changes_numbers='A step whose gradient is not finite is skipped.',
     setting=(settings.SKIP_NON_FINITE, 'N'),
     requires={
-        'fp16-overflow': 'it lets a step have no gradient norm',
-        'whole-checkpoints': 'its mark in a checkpoint holds the count',
+        'fp16-overflow': 'that patch lets the trainer log a skipped step, which has no gradient norm',
+        'whole-checkpoints': "that patch's completion marker stores the list of skipped steps",
     },
-    some_jobs_require={'nan-origin': "it finds a skipped step's samples"},
+    some_jobs_require={'nan-origin': "that patch finds a skipped step's samples"},
     swaps={
         'megatron.core.distributed:DistributedDataParallelConfig': 'check_for_nan_in_grad',
         'megatron.core.optimizer.optimizer:MegatronOptimizer': 'prepare_grads get_grad_norm',
@@ -44,34 +51,95 @@ PATCH = Patch(
 )
 
 
-def _applies(args: Arguments) -> bool:
-    """In fp16 the loss scaler skips."""
+def _is_skipping_enabled(args: Arguments) -> bool:
+    """Return whether this patch skips steps in this job. In fp16, the loss scaler already does."""
     return PATCH.turned_on() and not args.fp16
 
 
 @PATCH.acts(events.READY.before, without_setting=True)
-def remember_the_count(ready: events.Ready) -> None:
-    """Read the earlier launches' skipped steps. Even with the setting off, the next checkpoint must have them."""
+def prepare_run_state(ready: events.Ready) -> None:
+    """Load the steps that earlier launches skipped, and find what a skip needs.
+
+    This also runs while the setting is off, because the next checkpoint must still list those steps.
+    """
     trainer = ready.trainer
     args = trainer.args
     if PATCH.turned_on() and args.fp16 and is_rank_zero():
-        logger.warning(f'{settings.SKIP_NON_FINITE.as_set()} has no effect: in fp16 the loss scaler skips such steps.')
-    steps = []
-    for _, folder, _ in resume.named_weights(args):
-        if 0 < trainer.state.iteration == completion.step_of(folder):
-            steps += (completion.marker(folder) or {}).get('skipped_steps', [])
-    if _applies(args):  # some nodes may not see the completion marker
-        steps = [step for of_a_rank in gathered(steps) for step in of_a_rank]
+        logger.warning(
+            f'{settings.SKIP_NON_FINITE.as_set()} has no effect: in fp16, the loss scaler already skips a step whose '
+            'gradient is not finite.'
+        )
+
+    earlier_steps = _read_skipped_steps(trainer)
+    if _is_skipping_enabled(args):
+        # All ranks must reach the limit together, but some nodes may not see the completion marker.
+        earlier_steps = list(itertools.chain.from_iterable(gathered(earlier_steps)))
+
     state = run_state.of(trainer)
-    state.skipped_steps = sorted(set(steps))
+    state.skipped_steps = sorted(set(earlier_steps))
     state.train_dataset = ready.train_dataset
-    modules = (module for model in trainer.unwrapped_models for module in model.modules())
-    state.biased_routers = [module for module in modules if getattr(module, 'expert_bias', None) is not None]
+    state.biased_routers = _find_routers_with_bias(trainer.unwrapped_models)
+
+
+def _read_skipped_steps(trainer: Trainer) -> list[int]:
+    """Return the skipped steps that are listed in the completion marker of the checkpoint that was resumed."""
+    resumed_step = trainer.state.iteration
+    steps = []
+    for _, folder, _ in resume.named_weights(trainer.args):
+        if resumed_step > 0 and completion.step_of(folder) == resumed_step:
+            marker = completion.marker(folder) or {}
+            steps += marker.get('skipped_steps', [])
+    return steps
+
+
+def _find_routers_with_bias(models: list[Model]) -> list[Model]:
+    routers = []
+    for model in models:
+        routers += [module for module in model.modules() if getattr(module, 'expert_bias', None) is not None]
+    return routers
+
+
+@PATCH.acts(events.STEP.during)
+def skip_step_if_not_finite(step: events.Step) -> Iterator[None]:
+    """Run the step so that a gradient that is not finite changes nothing. Report such a step, or raise at the limit."""
+    trainer = step.trainer
+    state = run_state.of(trainer)
+    if not _is_skipping_enabled(trainer.args) or state.skipped_steps is None:
+        yield
+        return
+
+    # An MoE router's bias is updated outside the optimizer, so a skipped step must restore it.
+    saved_biases = [router.expert_bias.clone() for router in state.biased_routers]
+    with _nan_check_disabled(trainer.wrapped_models), _updating_only_if_finite(trainer.optimizer) as grad_norms:
+        yield
+    if all(_is_finite(grad_norm) for grad_norm in grad_norms):
+        return
+
+    trail = state.trail or Trail()  # there is no trail without `nan-origin`
+    limit = settings.SKIP_NON_FINITE.get()
+    if len(state.skipped_steps) >= limit:
+        extra_text = f' {settings.SKIP_NON_FINITE.name}={limit} allows no more steps to be skipped.'
+        raise trail.make_error(step.number, extra_text)
+
+    state.skipped_steps.append(step.number)
+    for router, saved_bias in zip(state.biased_routers, saved_biases, strict=True):
+        router.expert_bias.copy_(saved_bias)
+    headline = (
+        f'Step {step.number} is skipped ({len(state.skipped_steps)} of at most {limit}): its gradient is not finite.'
+    )
+    report_skipped_step(headline, step.number, trail, state.train_dataset, trainer.args.output_dir)
+
+
+def _is_finite(grad_norm: Any) -> bool:
+    return math.isfinite(grad_norm or 0)  # an optimizer may return None
 
 
 @contextmanager
-def _letting_a_nan_reach_the_norm(models: list[Model]) -> Iterator[None]:
-    """Turn Megatron's check off for this step only. A plugin's own `train_step` skips nothing, and needs the check."""
+def _nan_check_disabled(models: list[Model]) -> Iterator[None]:
+    """Turn off Megatron's NaN check during the block.
+
+    The check is off only for one step at a time. A plugin that replaces `train_step` skips nothing, and needs it.
+    """
     with ExitStack() as stack:
         for model in models:
             if hasattr(model, 'ddp_config'):
@@ -80,42 +148,26 @@ def _letting_a_nan_reach_the_norm(models: list[Model]) -> Iterator[None]:
 
 
 @contextmanager
-def _stepping_only_if_finite(optimizer: Optimizer) -> Iterator[list[Any]]:
-    """The norm is summed over all ranks, so they agree. An optimizer skips as it does for an overflow in fp16."""
-    prepare, measure = optimizer.prepare_grads, optimizer.get_grad_norm
-    norm: list[Any] = []
+def _updating_only_if_finite(optimizer: Optimizer) -> Iterator[list[Any]]:
+    """Make the optimizer skip its update if the gradient norm is not finite.
 
-    def prepare_and_judge() -> bool:
-        overflow = prepare()
-        norm[:] = [measure()]
-        return overflow or not math.isfinite(norm[0] or 0)
+    Yield a list that holds the norm once the optimizer has computed it. The norm is summed over all ranks, so they all
+    make the same decision.
+    """
+    original_prepare_grads = optimizer.prepare_grads
+    original_get_grad_norm = optimizer.get_grad_norm
+    grad_norms: list[Any] = []
 
-    with swapped(optimizer, prepare_grads=prepare_and_judge, get_grad_norm=lambda: norm[0]):
-        yield norm
+    def prepare_grads() -> bool:
+        # The optimizer skips its update if this returns True, which normally means an overflow in fp16.
+        found_overflow = original_prepare_grads()
+        grad_norm = original_get_grad_norm()
+        grad_norms[:] = [grad_norm]
+        return found_overflow or not _is_finite(grad_norm)
 
+    def get_grad_norm() -> Any:
+        # The optimizer asks for the norm again, for clipping. Computing it twice would add a collective.
+        return grad_norms[0]
 
-@PATCH.acts(events.STEP.during)
-def skip_it(step: events.Step) -> Iterator[None]:
-    trainer = step.trainer
-    state = run_state.of(trainer)
-    if not _applies(trainer.args) or state.skipped_steps is None:
-        yield
-        return
-    # A router's bias is updated outside the optimizer, so it must be put back.
-    biases = [router.expert_bias.clone() for router in state.biased_routers]
-    with _letting_a_nan_reach_the_norm(trainer.wrapped_models), _stepping_only_if_finite(trainer.optimizer) as norm:
-        yield
-    if all(math.isfinite(each or 0) for each in norm):
-        return
-    trail = state.trail or Trail()
-    limit = settings.SKIP_NON_FINITE.get()
-    if len(state.skipped_steps) >= limit:
-        addition = f' {settings.SKIP_NON_FINITE.name}={limit} allows no more steps to be skipped.'
-        raise trail.explanation(step.number, addition)
-    state.skipped_steps.append(step.number)
-    for router, bias in zip(state.biased_routers, biases, strict=True):
-        router.expert_bias.copy_(bias)
-    count = f'{len(state.skipped_steps)} of at most {limit}'
-    headline = f'Step {step.number} is skipped ({count}): its gradient is not finite.'
-    origins_of = partial(origins.of, state.train_dataset)
-    skipped_steps.announce(headline, step.number, trail, origins_of, origins.in_words, trainer.args.output_dir)
+    with swapped(optimizer, prepare_grads=prepare_grads, get_grad_norm=get_grad_norm):
+        yield grad_norms

@@ -1,8 +1,14 @@
-"""End a job that hangs, and say which rank failed first.
+"""watchdog: end a job that hangs or has lost a rank, and say which rank caused it.
 
-ms-swift sets the collective timeout to 208 days. After a crash, every rank prints an error of its own, or none.
+Upstream: `init_process_group` gets `--ddp_timeout`, whose default is 18,000,000 s, or 208 days. Nothing else watches
+the ranks.
 
-Each rank forks a watchdog process. The observers here tell it, through shared memory, what the rank is doing.
+Problem: a hung job waits for that long and prints nothing. After a crash, every rank prints a different error or no
+error, so the user cannot tell which rank failed first.
+
+Fix: each rank forks a watchdog process. The observers in this file tell it, through shared memory, which phase and
+step the rank is in and which samples it has loaded. After a hang or a crash, the watchdogs compare their ranks, write
+one report and end the job.
 """
 
 from collections.abc import Iterator
@@ -15,15 +21,15 @@ from swift_guard.upstream import TRAINER, Dataset, Original, T, Trainer
 
 PATCH = Patch(
     group='supervision',
-    fault='A hung job waits in silence for 208 days, and a crash leaves every rank with an error of its own or none, '
-    'so nobody can tell which one failed.',
+    fault='A hung job waits for 208 days and prints nothing. After a crash, every rank prints a different error or no '
+    'error, so it is unclear which rank failed first.',
     report='https://github.com/modelscope/ms-swift/issues/8081',
     retire_when='ms-swift detects hangs and reports the first failure.',
     contract={
         'DataLoader.batch_sampler': 'The sampler is a proxy, which passes attributes and `isinstance` on to the real '
         'sampler.'
     },
-    stops_job='No rank makes progress for `SWIFT_GUARD_HANG_TIMEOUT`, or another rank has failed.',
+    stops_job='No rank makes progress for `SWIFT_GUARD_HANG_TIMEOUT` seconds, or one rank has failed.',
     tuned_by=(settings.HANG_TIMEOUT,),
     when_observer_fails=rank_monitor.stop_detecting_hangs,
 )
@@ -32,62 +38,64 @@ _RECORDER = samples.Recorder(active_with_watchdog=True)
 
 
 @PATCH.observes(events.COMMAND.during)
-def watch_from_the_start(command: events.Call) -> Iterator[None]:
-    """Start before the flags are parsed, because that already joins the process group, where jobs can hang too."""
+def watch_command(command: events.Call) -> Iterator[None]:
+    """Start the watchdog before the flags are parsed. Parsing them joins the process group, which can already hang."""
     with rank_monitor.watched():
         yield
 
 
 @PATCH.observes(events.RUN.during)
-def watch_the_run(run: events.PipelineCall) -> Iterator[None]:
+def watch_run(run: events.PipelineCall) -> Iterator[None]:
+    """Tell the watchdog where to save its reports. Also start it, for a program that creates the pipeline itself."""
     if not run.is_megatron_training:
         yield
         return
     with rank_monitor.watched():
         if rank_monitor.shared:
             rank_monitor.shared.write('output_dir', run.pipeline.args.output_dir)
-        rank_monitor.enter(phases.PREPARING)
+        rank_monitor.enter_phase(phases.PREPARING)
         yield
 
 
 @PATCH.observes(events.CONSTRUCT.before)
-def loading(call: events.TrainerCall) -> None:
-    rank_monitor.enter(phases.LOADING)
+def record_model_loading(call: events.TrainerCall) -> None:
+    rank_monitor.enter_phase(phases.LOADING)
 
 
 @PATCH.observes(events.TRAIN.during)
-def training(call: events.TrainerCall) -> Iterator[None]:
-    rank_monitor.enter(phases.FIRST_STEP)
-    with rank_monitor.noting_errors():
+def record_training(call: events.TrainerCall) -> Iterator[None]:
+    """Record an error from training right here, before ms-swift's clean-up code can replace it or hang."""
+    rank_monitor.enter_phase(phases.FIRST_STEP)
+    with rank_monitor.recording_errors():
         yield
 
 
 @PATCH.observes(events.ITERATION.during)
-def stepping(call: events.TrainerCall) -> Iterator[None]:
+def record_step(call: events.TrainerCall) -> Iterator[None]:
     if rank_monitor.shared:
         rank_monitor.shared.step = call.trainer.state.iteration + 1
-    samples.show()
+    samples.clear()
     yield
-    rank_monitor.enter(phases.TRAINING)
+    rank_monitor.enter_phase(phases.TRAINING)  # this ends the phase of the first step
 
 
 @PATCH.observes(events.EVALUATE.during)
-def evaluating(call: events.TrainerCall) -> Iterator[None]:
-    samples.show()
+def record_evaluation(call: events.TrainerCall) -> Iterator[None]:
+    samples.clear()
     with rank_monitor.phase(phases.EVALUATING):
         yield
 
 
 @PATCH.observes(events.SAVE.during)
-def saving(call: events.TrainerCall) -> Iterator[None]:
-    samples.show()
+def record_save(call: events.TrainerCall) -> Iterator[None]:
+    samples.clear()
     with rank_monitor.phase(phases.SAVING):
         yield
 
 
 @PATCH.observes(events.CALLBACK.during)
-def calling_back(call: events.TrainerCall) -> Iterator[None]:
-    """Count any I/O as progress here. A callback that uploads a checkpoint runs no micro-batches."""
+def record_callback(call: events.TrainerCall) -> Iterator[None]:
+    """Switch to a phase in which I/O counts as progress. A callback that uploads a checkpoint runs no micro-batches."""
     if not rank_monitor.shared or rank_monitor.shared.read('phase') not in phases.STEADY:
         yield
         return
@@ -96,8 +104,8 @@ def calling_back(call: events.TrainerCall) -> Iterator[None]:
 
 
 @PATCH.observes(events.FINISH.before)
-def finishing(call: events.TrainerCall) -> None:
-    rank_monitor.enter(phases.FINISHING)
+def record_end_of_training(call: events.TrainerCall) -> None:
+    rank_monitor.enter_phase(phases.FINISHING)
 
 
 @PATCH.wraps(f'{TRAINER}._create_dataloader')
@@ -107,4 +115,5 @@ def track_drawn_rows(original: Original[T], self: Trainer, dataset: Dataset, bat
 
 @PATCH.observes(events.DRAW.during)
 def show_each_batch(draw: events.Draw) -> Iterator[None]:
+    """Show each micro-batch to the watchdog, which counts it as progress and names its samples in a report."""
     yield from _RECORDER.record_draw(draw)

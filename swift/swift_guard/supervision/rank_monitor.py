@@ -1,4 +1,7 @@
-"""The rank's side of supervision. Outside `watched`, there is no shared state and nothing is recorded."""
+"""The rank's side of supervision: start the watchdog, and tell it what the rank is doing.
+
+`watched` starts the watchdog. Outside that block `shared` is None, and the other functions record nothing.
+"""
 
 import contextlib
 import itertools
@@ -8,7 +11,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from swift_guard.cluster import attempt, connections, sigterm
 from swift_guard.cluster.children import Helper, detach
@@ -18,165 +21,263 @@ from swift_guard.cluster.waiting import wait_until
 from swift_guard.run.phases import STARTING
 from swift_guard.supervision import signals, stack_sampler
 from swift_guard.supervision.shared_state import SharedState
-from swift_guard.supervision.stacks import Dumps, drop_our_wrappers
+from swift_guard.supervision.stack_dumps import StackDumps
+from swift_guard.supervision.stacks import drop_wrapper_frames
 
-REPORT_SECONDS = 60
-_COMMUNICATION = re.compile(r'gloo/transport|Connection (closed|reset) by peer|\b[NH]CCL\b|\b507048\b|\bEI000[26]\b')
-_OWN_FAULT = re.compile(r'out of memory|unhandled cuda error|invalid (usage|argument)|Duplicate GPU', re.IGNORECASE)
+if TYPE_CHECKING:
+    from swift_guard.supervision.inspector import RankInspector
+
+# The longest time that a rank waits for its watchdog at the end of the run.
+_WAIT_AFTER_ERROR_SECONDS = 60  # the watchdogs diagnose the job and write the report
+_WAIT_AFTER_SUCCESS_SECONDS = 2
+_POLL_SECONDS = 0.02
+
+_MAX_HEADLINE_CHARACTERS = 1000
+_MAX_TRACEBACK_CHARACTERS = 6000
+
+# What gloo, NCCL and HCCL say when a peer has gone or does not answer. 507048, EI0002 and EI0006 come from Ascend.
+_COMMUNICATION_ERROR = re.compile(
+    r'gloo/transport|Connection (closed|reset) by peer|\b[NH]CCL\b|\b507048\b|\bEI000[26]\b'
+)
+# Faults of this rank itself, even if a communication library reports them.
+_LOCAL_ERROR = re.compile(r'out of memory|unhandled cuda error|invalid (usage|argument)|Duplicate GPU', re.IGNORECASE)
 
 shared: SharedState | None = None
-_dumps: Dumps | None = None
+_dumps: StackDumps | None = None
 _watchdog: Helper | None = None
-_catch: signals.Catch | None = None
-_sessions = itertools.count()
+_sigterm_catcher: signals.SigtermCatcher | None = None
+_run_numbers = itertools.count()  # a program can train several times, and each run needs its own keys in the store
 
 
-def _carry_on() -> None:
-    """The watchdog arranges the stop."""
-    if shared and _watchdog and not _watchdog.running():
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
-    sigterm.received = True
-    if shared:
-        shared.terminated = True
+# Starting and stopping the watchdog.
 
 
-def _look_around() -> None:
-    if shared and _watchdog and _watchdog.running():
-        shared.own_handler = bool(_catch and not _catch.in_force())
+@contextlib.contextmanager
+def watched() -> Iterator[None]:
+    """Run the block under a watchdog process. Do nothing if one is already running, or if none can run here."""
+    global shared, _dumps, _watchdog
+    if not _can_start_watchdog():
+        yield
+        return
+    from swift_guard.supervision.inspector import RankInspector
+
+    # The watchdog of an earlier run in this process is still waiting for the process to exit.
+    if _watchdog:
+        _watchdog.stop()
+
+    # Everything that the watchdog uses must exist before the fork.
+    rank_pid = os.getpid()
+    shared_state = SharedState.allocate()
+    dumps = StackDumps()
+    shared_state.write('phase', STARTING)
+    inspector = RankInspector(shared_state, dumps)
+    link = Link(f'swift_guard/{attempt.name()}/watchdog/{next(_run_numbers)}/')
+    watchdog = Helper(lambda: _run_watchdog(shared_state, dumps, inspector, link), f'watchdog of {rank_name()}')
+
+    # The rest comes after the fork, so that the watchdog does not inherit the signal handlers.
+    _watchdog = watchdog
+    shared = shared_state
+    _dumps = dumps
+    dumps.install()
+    # A data loader worker must not write to its parent's shared memory or stack dumps.
+    signals.undo_in_children(_stop_recording)
+
+    def record_interpreter_exit() -> None:
+        if os.getpid() == rank_pid:
+            shared_state.interpreter_exiting = True
+
+    # `atexit` is too late: it runs only after Python has waited for all threads, and that wait is what can hang.
+    threading._register_atexit(record_interpreter_exit)  # type: ignore[attr-defined]
+    try:
+        with stack_sampler.running(shared_state, _check_watchdog_and_handler), recording_errors():
+            yield
+    finally:
+        if os.getpid() == rank_pid:  # a forked child that calls sys.exit also passes through here
+            shared = None
+            shared_state.run_ended = True
+            _wait_for_watchdog(shared_state, watchdog)
+            signals.cancel_undo(_stop_recording)
+            _stop_recording()
 
 
-def _stop_watching() -> None:
+def _can_start_watchdog() -> bool:
+    if shared is not None or 'RANK' not in os.environ:
+        return False
+    if threading.current_thread() is not threading.main_thread():  # only the main thread can install signal handlers
+        return False
+    return connections.have_room_for(connections.WATCHDOG)
+
+
+def _run_watchdog(shared_state: SharedState, dumps: StackDumps, inspector: 'RankInspector', link: Link) -> None:
+    """Be the watchdog. This runs in the forked process."""
+    from swift_guard.supervision.watchdog import Watchdog
+
+    detach(keep=[file.fileno() for file in dumps.files])
+    Watchdog(shared_state, inspector, link).run()
+
+
+def _wait_for_watchdog(shared_state: SharedState, watchdog: Helper) -> None:
+    """Wait until the watchdog is done with the store. After this rank exits, torchrun may shut the store down."""
+    seconds = _WAIT_AFTER_ERROR_SECONDS if shared_state.raised else _WAIT_AFTER_SUCCESS_SECONDS
+    wait_until(lambda: shared_state.watchdog_done or not watchdog.running(), seconds, _POLL_SECONDS)
+
+
+def _stop_recording() -> None:
     global shared
     shared = None
     if _dumps:
         _dumps.uninstall()
 
 
-def _watch(own: SharedState, dumps: Dumps, inspector: Any, link: Link) -> None:
-    from swift_guard.supervision.watchdog import Watchdog
+def _check_watchdog_and_handler() -> None:
+    """Record whether the job has installed its own SIGTERM handler. The stack sampler calls this regularly.
 
-    detach(keep=[file.fileno() for file in dumps.files])
-    Watchdog(own, inspector, link).run()
-
-
-@contextlib.contextmanager
-def watched() -> Iterator[None]:
-    global shared, _dumps, _watchdog
-    if shared or 'RANK' not in os.environ or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    if not connections.have_room_for(connections.WATCHDOG):
-        yield
-        return
-    from swift_guard.supervision.inspector import RankInspector
-
-    if _watchdog:  # of an earlier run, waiting for this process to exit
-        _watchdog.stop()
-    own, dumps, pid = SharedState.shared(), Dumps(), os.getpid()
-    own.write('phase', STARTING)
-    inspector, link = RankInspector(own, dumps), Link(f'swift_guard/{attempt.name()}/watchdog/{next(_sessions)}/')
-    _watchdog = watchdog = Helper(lambda: _watch(own, dumps, inspector, link), f'watchdog of {rank_name()}')
-    shared, _dumps = own, dumps
-    dumps.install()
-    signals.undo_in_children(_stop_watching)
-
-    def note_the_exit() -> None:
-        if os.getpid() == pid:
-            own.exiting = True
-
-    threading._register_atexit(note_the_exit)  # type: ignore[attr-defined]  # atexit comes after the wait for threads
-    try:
-        with stack_sampler.running(own, _look_around), noting_errors():
-            yield
-    finally:
-        if os.getpid() == pid:  # a forked child that calls sys.exit unwinds through here too
-            shared, own.left = None, True
-            wait_until(lambda: own.released or not watchdog.running(), REPORT_SECONDS if own.raised else 2, 0.02)
-            signals.forget(_stop_watching)
-            _stop_watching()
+    The call to `running` also logs a warning if the watchdog has been killed.
+    """
+    if shared and _watchdog and _watchdog.running():
+        shared.job_handles_sigterm = bool(_sigterm_catcher and not _sigterm_catcher.is_installed())
 
 
 def stop_detecting_hangs() -> None:
-    """The rank can no longer report its progress, so the watchdog must not take its silence for a hang."""
+    """Tell the watchdog that this rank can no longer report its progress, so that this is not taken for a hang."""
     if shared:
-        shared.blind = True
+        shared.progress_unknown = True
 
 
-def _expect_the_exit() -> None:
-    """Tell the watchdog that the exit which follows is no failure."""
-    if shared:
-        shared.stop_at = shared.stop_at or 1
+# Phases.
 
 
-sigterm.before_exit.append(_expect_the_exit)
-
-
-def _only_followed(error: BaseException | None) -> bool:
-    """Whether this is what a rank raises because another one has gone."""
-    from torch.distributed import DistError
-
-    if error is None or _OWN_FAULT.search(str(error)):
-        return False
-    of_the_network = isinstance(error, DistError) or (type(error) is RuntimeError and _COMMUNICATION.search(str(error)))
-    return bool(getattr(error, 'followed', False) or of_the_network or _only_followed(error.__cause__))
-
-
-@contextlib.contextmanager
-def noting_errors() -> Iterator[None]:
-    """The first error counts: upstream's clean-up can raise another over it, or hang."""
-    try:
-        yield
-    except BaseException as error:
-        if shared:
-            drop_our_wrappers(error)
-        code = error.code if isinstance(error, SystemExit) else 130 if isinstance(error, KeyboardInterrupt) else 1
-        if shared and not shared.raised and code and not (shared.stop_at and isinstance(error, SystemExit)):
-            headline = f'{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}'[:1000]
-            shared.write('error', f'{headline}\n{"".join(traceback.format_exception(error))[-6000:]}')
-            shared.followed, shared.exit_code = _only_followed(error), code if isinstance(code, int) else 1
-            shared.raised = True
-        raise
+def enter_phase(name: str) -> str:
+    """Switch to this phase, which counts as progress. Return the previous phase."""
+    if not shared:
+        return ''
+    previous_phase = shared.read('phase')
+    if not shared.raised:  # the report must name the phase in which the error happened
+        shared.write('phase', name)
+    shared.progress_count += 1
+    return previous_phase
 
 
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
-    """After an error the phase stays, for the report."""
-    previous = enter(name)
+    """Switch to this phase for the block. If the block raises, the phase stays, so that the report can name it."""
+    previous_phase = enter_phase(name)
     yield
-    enter(previous)
+    enter_phase(previous_phase)
 
 
-def enter(name: str) -> str:
-    """Returns the phase that ends."""
-    if not shared:
-        return ''
-    previous = shared.read('phase')
-    if not shared.raised:
-        shared.write('phase', name)
-    shared.beats += 1
-    return previous
+# Errors.
 
 
 @contextlib.contextmanager
-def stopping_on_sigterm() -> Iterator[None]:
-    global _catch
+def recording_errors() -> Iterator[None]:
+    """Pass an exception from the block on to the watchdog, and raise it again.
+
+    Only the rank's first exception is recorded. ms-swift's clean-up code can afterwards raise another one, or hang.
+    """
+    try:
+        yield
+    except BaseException as error:
+        if shared:
+            drop_wrapper_frames(error)
+            _record_error(shared, error)
+        raise
+
+
+def _record_error(shared_state: SharedState, error: BaseException) -> None:
+    """Write the exception to the shared memory, unless it is not the first one or is no failure."""
+    exit_code = _exit_code_for(error)
+    is_stop_after_sigterm = isinstance(error, SystemExit) and shared_state.stop_step != 0
+    if shared_state.raised or exit_code == 0 or is_stop_after_sigterm:
+        return
+
+    first_line, _, _ = str(error).strip().partition('\n')
+    headline = f'{type(error).__name__}: {first_line}'[:_MAX_HEADLINE_CHARACTERS]
+    innermost_frames = ''.join(traceback.format_exception(error))[-_MAX_TRACEBACK_CHARACTERS:]
+    shared_state.write('error', f'{headline}\n{innermost_frames}')
+    shared_state.followed = _is_caused_by_another_rank(error)
+    shared_state.exit_code = exit_code
+    # Set this last. The watchdog reads the other fields as soon as it sees it.
+    shared_state.raised = True
+
+
+def _exit_code_for(error: BaseException) -> int:
+    """Return the exit code of a process that this exception ends."""
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    if isinstance(error, SystemExit):
+        if not error.code:
+            return 0
+        if isinstance(error.code, int):
+            return error.code
+    return 1
+
+
+def _is_caused_by_another_rank(error: BaseException | None) -> bool:
+    """Return whether this is the kind of error that a rank raises because another rank has failed."""
+    from torch.distributed import DistError
+
+    if error is None or _LOCAL_ERROR.search(str(error)):
+        return False
+    if getattr(error, 'followed', False) or isinstance(error, DistError):
+        return True
+    if type(error) is RuntimeError and _COMMUNICATION_ERROR.search(str(error)):
+        return True
+    return _is_caused_by_another_rank(error.__cause__)
+
+
+# SIGTERM.
+
+
+@contextlib.contextmanager
+def catching_sigterm() -> Iterator[None]:
+    """Keep the rank alive if SIGTERM arrives during the block, so that the watchdogs can arrange a save and a stop."""
+    global _sigterm_catcher
+    # A program that has its own handler keeps it.
     if not shared or not _dumps or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        yield  # a program with its own handler keeps it
+        yield
         return
     from swift_guard.supervision import workers
 
-    own, dumps = shared, _dumps
-    dumps.leave_sigterm_alone()
-    _catch = catch = signals.Catch(_carry_on, dumps.signalled.fileno())
-    own.can_stop = True
+    shared_state = shared
+    dumps = _dumps
+
+    # faulthandler must release the signal first. Releasing it later would remove the new handler.
+    dumps.stop_recording_sigterm()
+    catcher = signals.SigtermCatcher(_on_sigterm, dumps.signal_writer.fileno())
+    _sigterm_catcher = catcher
+    shared_state.catches_sigterm = True
     try:
-        with workers.needed():
+        with workers.surviving_sigterm():
             yield
     finally:
-        if shared and own.stop_at:  # the rank is on its way out, and a repeated signal must not cut that short
-            catch.close_pipe()
+        # `shared` is None in a forked child that passes through here. The child must not change its parent's state.
+        if shared and shared_state.stop_step:
+            # The rank is already exiting. The handler stays, so that a repeated signal does not cut the exit short.
+            catcher.release_wakeup_pipe()
         elif shared:
-            own.can_stop, _catch = False, None
-            catch.end()
-            dumps.note_a_fatal_sigterm()
+            shared_state.catches_sigterm = False
+            _sigterm_catcher = None
+            catcher.uninstall()
+            dumps.record_fatal_sigterm()
+
+
+def _on_sigterm() -> None:
+    """Record the signal and let the rank continue. The watchdogs then agree on the step after which to stop."""
+    if shared and _watchdog and not _watchdog.running():
+        # Without a watchdog, nothing would ever stop this rank. Let the signal end it, as in unpatched ms-swift.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+    sigterm.received = True
+    if shared:
+        shared.sigterm_handled = True
+
+
+def _expect_exit() -> None:
+    """Mark the coming SystemExit as a stop after SIGTERM, which is no failure."""
+    # A rank can stop before training begins, and then no step has been agreed. Any value but 0 has the same effect.
+    if shared and not shared.stop_step:
+        shared.stop_step = 1
+
+
+sigterm.before_exit.append(_expect_exit)

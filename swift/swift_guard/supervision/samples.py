@@ -1,4 +1,9 @@
-"""Keep in the shared state which samples a rank is training on."""
+"""Record which samples this rank is training on, so that a failure report can name them.
+
+Each micro-batch of the current step gets one line in the shared memory, such as:
+
+    rows [5, 7] of the prepared dataset, 212 tokens; responses begin with 'Paris is', 'The sum is'
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -10,21 +15,30 @@ from swift_guard.run import phases
 from swift_guard.supervision import rank_monitor
 from swift_guard.upstream import Tokenizer, np
 
-MAX_MICRO_BATCHES, MAX_ROWS, MAX_ANSWERS, ANSWER_TOKENS = 8, 16, 4, 32
+# How much a report shows.
+MAX_MICRO_BATCHES = 8
+MAX_ROWS_PER_MICRO_BATCH = 16
+MAX_RESPONSES_PER_MICRO_BATCH = 4
+MAX_TOKENS_PER_RESPONSE = 32
 
-MAX_DRAWN_AHEAD = 10_000  # micro-batches. The queue of a loader that only a plugin reads is never emptied
+# Micro-batches. If only a plugin reads a loader, nothing ever empties that loader's queue.
+MAX_DRAWN_AHEAD = 10_000
 
-_this_step: deque[str] = deque(maxlen=MAX_MICRO_BATCHES)
-newest_rows: list[int] = []  # of the micro-batch that was loaded last
+_descriptions: deque[str] = deque(maxlen=MAX_MICRO_BATCHES)  # of the current step's micro-batches, newest last
+newest_rows: list[int] = []  # the dataset indices of the micro-batch that was loaded last
 
 
 class RememberingSampler:
-    """Stands in for a batch sampler. Data loader workers draw ahead of the trainer, so the drawn rows queue up here.
+    """A proxy for a batch sampler that remembers the rows of each micro-batch.
+
+    A data loader with workers draws from its sampler ahead of the trainer. So the rows wait in the queue `drawn` until
+    their micro-batch reaches the trainer.
 
     A plugin that reads or sets an attribute of `loader.batch_sampler`, or checks its class, reaches the real sampler.
     """
 
     def __init__(self, sampler: Any) -> None:
+        # An ordinary assignment would go through `__setattr__` to the real sampler.
         vars(self).update(_sampler=sampler, drawn=deque(maxlen=MAX_DRAWN_AHEAD))
 
     @property  # type: ignore[misc]
@@ -32,6 +46,7 @@ class RememberingSampler:
         return type(self._sampler)
 
     def __getattr__(self, name: str) -> Any:
+        # `self._sampler` would call this method again, without end, on an instance that is not yet initialized.
         return getattr(object.__getattribute__(self, '_sampler'), name)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -50,44 +65,6 @@ class RememberingSampler:
             yield rows
 
 
-def newest() -> str:
-    return _this_step[-1] if _this_step else ''
-
-
-def show(*descriptions: str) -> None:
-    """In place of all that was shown."""
-    _this_step.clear()
-    _this_step.extend(descriptions)
-    if rank_monitor.shared:
-        rank_monitor.shared.write('batch', '\n'.join(descriptions))
-        rank_monitor.shared.beats += 1
-
-
-def _rows(loader: object) -> str:
-    global newest_rows
-    drawn = getattr(getattr(loader, 'batch_sampler', None), 'drawn', None)
-    newest_rows = drawn.popleft() if drawn else []
-    evaluating = rank_monitor.shared and rank_monitor.shared.read('phase') == phases.EVALUATING
-    if not newest_rows:
-        return 'streamed rows'
-    return f'rows {newest_rows[:MAX_ROWS]} of the {"validation" if evaluating else "prepared"} dataset'
-
-
-def _answers(batch: object, tokenizer: Tokenizer) -> str:
-    """Row numbers change with shuffling and packing. Text can be searched for."""
-    labels: Any = batch.get('labels') if isinstance(batch, dict) else None
-    if getattr(labels, 'ndim', 0) != 2 or labels.is_floating_point() or not labels.is_cpu:
-        return ''
-    tokens = labels.numpy().ravel()
-    supervised = np.concatenate([[False], tokens >= 0, [False]])
-    edges = np.flatnonzero(supervised[1:] != supervised[:-1]).reshape(-1, 2)[:MAX_ANSWERS]
-    try:
-        texts = [tokenizer.decode(tokens[start : min(end, start + ANSWER_TOKENS)].tolist()) for start, end in edges]
-    except Exception:  # labels need not be tokens
-        return ''
-    return f', {tokens.size} tokens; answers begin {", ".join(map(repr, texts))}'
-
-
 @dataclass(frozen=True)
 class Recorder:
     """Records the samples on behalf of one patch.
@@ -104,7 +81,7 @@ class Recorder:
         return has_watchdog == self.active_with_watchdog
 
     def wrap_sampler(self, batch_sampler: object) -> object:
-        """Return the batch sampler that a new data loader should use. A loader of streamed data has none."""
+        """Return the batch sampler that a new data loader should use."""
         if batch_sampler is None or not self._is_active():
             return batch_sampler
         return RememberingSampler(batch_sampler)
@@ -114,11 +91,76 @@ class Recorder:
         if not self._is_active():
             yield
             return
+
         try:
             yield
         except Exception:
-            show(*_this_step, f'  {_rows(draw.loader)}, which could not be loaded')
+            rows = _take_next_rows(draw.loader)
+            publish([*_descriptions, f'  {rows}, which could not be loaded'])
             raise
+
         tokenizer = draw.trainer.template.tokenizer
         if draw.result is not None:
-            show(*_this_step, f'  {_rows(draw.loader)}{_answers(draw.result, tokenizer)}')
+            rows = _take_next_rows(draw.loader)
+            responses = _describe_responses(draw.result, tokenizer)
+            publish([*_descriptions, f'  {rows}{responses}'])
+
+
+def newest_description() -> str:
+    """Return the description of the micro-batch that was loaded last, or ''."""
+    return _descriptions[-1] if _descriptions else ''
+
+
+def publish(descriptions: list[str]) -> None:
+    """Replace the list of micro-batches that a failure report would show. This also counts as progress."""
+    _descriptions.clear()
+    _descriptions.extend(descriptions)
+    if rank_monitor.shared:
+        rank_monitor.shared.write('batch', '\n'.join(descriptions))
+        rank_monitor.shared.progress_count += 1
+
+
+def clear() -> None:
+    """Forget the recorded micro-batches, because a new step, evaluation or save begins."""
+    publish([])
+
+
+def _take_next_rows(loader: object) -> str:
+    """Move the next micro-batch's rows from the loader's queue to `newest_rows`, and return their description."""
+    global newest_rows
+    batch_sampler = getattr(loader, 'batch_sampler', None)
+    drawn = getattr(batch_sampler, 'drawn', None)
+    newest_rows = drawn.popleft() if drawn else []
+    if not newest_rows:
+        return 'streamed rows'
+
+    dataset_name = 'prepared'
+    if rank_monitor.shared and rank_monitor.shared.read('phase') == phases.EVALUATING:
+        dataset_name = 'validation'
+    return f'rows {newest_rows[:MAX_ROWS_PER_MICRO_BATCH]} of the {dataset_name} dataset'
+
+
+def _describe_responses(batch: object, tokenizer: Tokenizer) -> str:
+    """Return the token count and the first words of the batch's responses, or '' if the labels cannot be decoded.
+
+    Row numbers change with shuffling and packing, but a user can search the dataset's files for the text.
+    """
+    labels: Any = batch.get('labels') if isinstance(batch, dict) else None
+    # Labels that are already on the device are skipped, because reading them would be a device sync.
+    if getattr(labels, 'ndim', 0) != 2 or labels.is_floating_point() or not labels.is_cpu:
+        return ''
+
+    # A response is a run of labels that are not negative. The padding gives each run both a start and an end.
+    tokens = labels.numpy().ravel()
+    is_supervised = np.concatenate([[False], tokens >= 0, [False]])
+    boundaries = np.flatnonzero(is_supervised[1:] != is_supervised[:-1])
+    response_spans = boundaries.reshape(-1, 2)[:MAX_RESPONSES_PER_MICRO_BATCH]
+
+    quoted_texts = []
+    for start, end in response_spans:
+        first_tokens = tokens[start : min(end, start + MAX_TOKENS_PER_RESPONSE)]
+        try:
+            quoted_texts.append(repr(tokenizer.decode(first_tokens.tolist())))
+        except Exception:  # labels need not be token ids
+            return ''
+    return f', {tokens.size} tokens; responses begin with {", ".join(quoted_texts)}'

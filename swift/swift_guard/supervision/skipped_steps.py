@@ -1,42 +1,73 @@
-"""The list of steps that were skipped for a gradient that was not finite."""
+"""Report a step that was skipped because its gradient was not finite: in the log, and in a file that lists its rows."""
 
 import contextlib
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 from swift_guard.cluster.barrier import gathered
 from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.common import origins
 from swift_guard.log import logger, printable
 from swift_guard.run import file_names
-from swift_guard.supervision.non_finite import Trail
-from swift_guard.upstream import Json
+from swift_guard.supervision.non_finite import MicroBatch, Trail
+from swift_guard.upstream import Dataset, Json
 
-FILE_NAME = file_names.SKIPPED_STEPS
 FORMAT_VERSION = 1
-_NAMED_ROWS = 8
+_MAX_LOGGED_LINES = 8
 
 
-def announce(
-    headline: str,
-    step: int,
-    trail: Trail,
-    origins: Callable[[int], list[Json]],
-    in_words: Callable[[Json], str],
-    folder: str,
-) -> None:
-    """Every rank must call it. A row is suspect if the forward pass of its micro-batch was not finite."""
-    batches = [batch for of_a_rank in gathered(trail.micro_batches()) for batch in of_a_rank]
+def report_skipped_step(headline: str, step: int, trail: Trail, dataset: Dataset, output_dir: str) -> None:
+    """Collect the step's micro-batches from all ranks, and report them on rank 0. Every rank must call this."""
+    micro_batches: list[MicroBatch] = []
+    for batches_of_one_rank in gathered(trail.micro_batches()):
+        micro_batches += batches_of_one_rank
     if not is_rank_zero():
         return
-    suspects = {index for indices, _, bad in batches if bad for index in indices}
-    indices = sorted({index for indices, _, _ in batches for index in indices})
-    rows = [{**origin, 'suspect': index in suspects} for index in indices for origin in origins(index)]
-    texts = list(dict.fromkeys(text for _, text, bad in batches if bad and text))[:_NAMED_ROWS]
-    path, named = Path(folder, FILE_NAME), [row for row in rows if row['suspect']] or rows
+
+    rows = _list_rows(micro_batches, dataset)
+    suspect_batches = [batch for batch in micro_batches if batch.is_non_finite]
+    # Ranks that share a micro-batch give the same description, so duplicates are removed.
+    unique_descriptions = dict.fromkeys(batch.description for batch in suspect_batches if batch.description)
+    descriptions = list(unique_descriptions)[:_MAX_LOGGED_LINES]
+
+    path = Path(output_dir, file_names.SKIPPED_STEPS)
+    record = {'format_version': FORMAT_VERSION, 'step': step, 'rows': rows, 'batches': descriptions}
     with contextlib.suppress(OSError), path.open('a', encoding='utf-8') as file:
-        print(json.dumps({'format_version': FORMAT_VERSION, 'step': step, 'rows': rows, 'batches': texts}), file=file)
-    lead = 'It began in the forward pass of' if any(bad for *_, bad in batches) else 'It began in the backward pass of'
-    places = [in_words(row) for row in named[:_NAMED_ROWS]] + (['...'] if named[_NAMED_ROWS:] else [])
-    lines = places if any(row['line'] for row in named) else texts or places or ['rows that were not recorded']
-    logger.warning(printable('\n  '.join([f'{headline} {lead}:', *lines]) + f'\nAll of its rows are listed in {path}.'))
+        print(json.dumps(record), file=file)
+
+    pass_name = 'forward' if suspect_batches else 'backward'
+    lines = [f'{headline} The NaN or infinity began in the {pass_name} pass of:']
+    lines += [f'  {line}' for line in _name_suspects(rows, descriptions)]
+    lines.append(f'All rows of this step are listed in {path}.')
+    logger.warning(printable('\n'.join(lines)))
+
+
+def _list_rows(micro_batches: list[MicroBatch], dataset: Dataset) -> list[Json]:
+    """Return the origin of each row of the step. A row is `suspect` if its forward pass was not finite."""
+    indices = set()
+    suspect_indices = set()
+    for batch in micro_batches:
+        indices.update(batch.rows)
+        if batch.is_non_finite:
+            suspect_indices.update(batch.rows)
+
+    rows = []
+    for index in sorted(indices):
+        for origin in origins.of(dataset, index):  # a pack has several
+            rows.append({**origin, 'suspect': index in suspect_indices})
+    return rows
+
+
+def _name_suspects(rows: list[Json], descriptions: list[str]) -> list[str]:
+    """Return the log lines that best help a user to find the suspect rows. If no row is suspect, name any rows."""
+    suspect_rows = [row for row in rows if row['suspect']] or rows
+    locations = [origins.in_words(row) for row in suspect_rows[:_MAX_LOGGED_LINES]]
+    if len(suspect_rows) > _MAX_LOGGED_LINES:
+        locations.append('...')
+
+    if any(row['line'] for row in suspect_rows):
+        return locations
+    # Without line numbers, a description is more useful than an index, because it quotes text to search for.
+    if descriptions:
+        return descriptions
+    return locations or ['rows that were not recorded']

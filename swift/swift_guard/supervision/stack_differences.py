@@ -1,49 +1,100 @@
-"""How nodes differ in their libraries, patches and settings."""
+"""Compare the software stacks of the nodes: their library versions, patches and settings.
+
+The functions take a list with the facts of each rank or node. The facts are a dict with the keys `node`, `versions`,
+`patches` and `settings`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from swift_guard import settings
 from swift_guard.upstream import Json
 
-# These change what a rank computes, or which collectives it enters.
-_MUST_AGREE = (
-    *(settings.LORA_FLAGS, settings.FUSED_PADDING, settings.STORE_TOKENS, settings.RESUME),
-    *(settings.LEAN_HEAD, settings.PRECOMPUTE_REFERENCE, settings.BALANCE, settings.BALANCE_TOKENS),
+# These settings change what a rank computes, or which collectives it enters.
+_SETTINGS_THAT_MUST_AGREE = (
+    settings.LORA_FLAGS,
+    settings.FUSED_PADDING,
+    settings.STORE_TOKENS,
+    settings.RESUME,
+    settings.LEAN_HEAD,
+    settings.PRECOMPUTE_REFERENCE,
+    settings.BALANCE,
+    settings.BALANCE_TOKENS,
     settings.SKIP_NON_FINITE,
 )
-_FOR_ONE_NODE = {'quiet-console'}  # patches that no other node can notice
+_PATCHES_THAT_MAY_DIFFER = {'quiet-console'}  # no other node can notice them
+
+
+class Differences(NamedTuple):
+    error: str | None  # a difference that would make the job hang or train wrongly
+    warnings: list[str]  # differences that may be harmless
+
+
+def between(answers: list[Json]) -> Differences:
+    """Compare the nodes' facts, and return the messages for the user."""
+    required_settings = listed(answers, 'settings', [setting.name for setting in _SETTINGS_THAT_MUST_AGREE])
+    if required_settings:
+        error = f'The nodes have different settings. Give these the same value on every node.\n{required_settings}'
+        return Differences(error, [])
+
+    patches = listed(answers, 'versions', ['swift-guard']) + _list_different_patches(answers)
+    libraries = _list_different_libraries(answers)
+    if patches:
+        error = (
+            'The nodes run different patches, so they could wait for each other forever. Install the same releases '
+            f'and set the same SWIFT_GUARD_DISABLE on every node.\n{patches}{libraries}'
+        )
+        return Differences(error, [])
+
+    warnings = []
+    other_settings = listed(answers, 'settings', settings.values())
+    if other_settings:
+        warnings.append(f'The nodes have different settings.\n{other_settings}')
+    if libraries:
+        warnings.append(f'The nodes run different library versions.\n{libraries}')
+    return Differences(None, warnings)
 
 
 def listed(answers: list[Json], part: str, names: Iterable[str], absent: str = 'None') -> str:
-    """A line for each name whose value in that part of the answers is not the same on all nodes."""
+    """Return one line for each name whose value differs between the nodes, or '' if all values agree.
+
+    `part` is the key of the facts under which the names are looked up. `absent` is shown for a missing value. A line
+    looks like this:
+
+        flash-attn: not installed for node 0 (gpu-16); 2.7.0 for node 1 (gpu-17)
+    """
     lines = []
     for name in names:
-        nodes: dict[str, dict[str, None]] = defaultdict(dict)
-        for answer in answers:
-            value = answer.get(part, {}).get(name)
-            nodes[absent if value is None else str(value)][answer['node']] = None
-        if len(nodes) > 1:
-            lines.append(f'  {name}: ' + '; '.join(f'{text} for {", ".join(on)}' for text, on in nodes.items()) + '\n')
+        nodes_by_value: dict[str, list[str]] = defaultdict(list)
+        for facts in answers:
+            value = facts.get(part, {}).get(name)
+            value_text = absent if value is None else str(value)
+            nodes_by_value[value_text].append(facts['node'])
+        if len(nodes_by_value) <= 1:
+            continue
+
+        clauses = []
+        for value_text, nodes in nodes_by_value.items():
+            unique_nodes = dict.fromkeys(nodes)  # every rank of a node names that node
+            clauses.append(f'{value_text} for {", ".join(unique_nodes)}')
+        lines.append(f'  {name}: {"; ".join(clauses)}\n')
     return ''.join(lines)
 
 
-def between(answers: list[Json]) -> tuple[str | None, list[str]]:
-    """What would hang or mislead the job, and what only may."""
-    if found := listed(answers, 'settings', (setting.name for setting in _MUST_AGREE)):
-        return f'The nodes have different settings. Set these alike on every node.\n{found}', []
-    switched = [{**answer, 'patches': dict.fromkeys(answer['patches'], 'on')} for answer in answers]
-    patches = sorted({name for answer in answers for name in answer['patches']} - _FOR_ONE_NODE)
-    ours = listed(answers, 'versions', ['swift-guard']) + listed(switched, 'patches', patches, 'off')
-    libraries = [name for answer in answers[:1] for name in answer['versions'] if name != 'swift-guard']
-    others = listed(answers, 'versions', libraries, 'not installed')
-    if ours:
-        return (
-            'The nodes run different patches, and would wait for each other for ever. Install the same releases '
-            f'and set the same SWIFT_GUARD_DISABLE on every node.\n{ours}{others}'
-        ), []
-    doubts = {
-        'have different settings': listed(answers, 'settings', settings.values()),
-        'run different library versions': others,
-    }
-    return None, [f'The nodes {words}.\n{lines}' for words, lines in doubts.items() if lines]
+def _list_different_patches(answers: list[Json]) -> str:
+    """Return one line for each patch that is on for some nodes and off for others."""
+    patch_names: set[str] = set()
+    patch_states = []
+    for facts in answers:
+        patch_names.update(facts['patches'])
+        patch_states.append({'node': facts['node'], 'patches': dict.fromkeys(facts['patches'], 'on')})
+    return listed(patch_states, 'patches', sorted(patch_names - _PATCHES_THAT_MAY_DIFFER), absent='off')
+
+
+def _list_different_libraries(answers: list[Json]) -> str:
+    """Return one line for each library, other than swift-guard, whose version differs between the nodes."""
+    if not answers:
+        return ''
+    libraries = [name for name in answers[0]['versions'] if name != 'swift-guard']
+    return listed(answers, 'versions', libraries, absent='not installed')

@@ -1,149 +1,123 @@
-"""Python stacks, in the text that faulthandler writes."""
+"""Parse and format Python stacks in faulthandler's format, and remove swift-guard's wrapper frames from them."""
 
-import faulthandler
-import fcntl
+import itertools
 import os
 import re
-import signal
 import sysconfig
-import tempfile
-import threading
 from collections.abc import Callable, Iterable
-from typing import IO
+from types import TracebackType
 
 from swift_guard.upstream import T
 
-Frame = tuple[str, int, str]  # file, line, function
-Stack = list[Frame]  # innermost first
+# The file, the line and the function. This is a plain tuple, because frames pass through JSON and come back as lists.
+Frame = tuple[str, int, str]
+Stack = list[Frame]  # the innermost frame comes first
 
-DUMP = signal.SIGRTMIN + 3 if hasattr(signal, 'SIGRTMIN') else signal.SIGUSR2  # schedulers and profilers leave it alone
-MAX_BYTES = 1 << 20
-_THREAD = re.compile(r'^(Current thread|Thread) (0x[0-9a-f]+).*\n((?:  .*\n?)*)', re.MULTILINE)
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_ENGINE = _PACKAGE + 'patching'
-# Our files that wrap upstream: the engine, the two features that watch every step, and each patch.
-_WRAPPERS = re.compile(re.escape(_PACKAGE) + r'(patching/|telemetry/|supervision/|\w+/(patch|hook)_)')
-_STANDARD_LIBRARY = sysconfig.get_path('stdlib')
+_FRAME_LINE = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
-
-def _telling(innermost_first: list[T], file_of: Callable[[T], str]) -> list[T]:
-    """Without our frames that only pass a call on. Those in which the rank stopped or raised stay."""
-    ours = [bool(_WRAPPERS.match(file_of(frame))) for frame in innermost_first]
-    inner = ours.index(False) if False in ours else len(ours)
-    kept = [frame for frame in innermost_first[:inner] if not file_of(frame).startswith(_ENGINE)]
-    return kept + [frame for frame, own in zip(innermost_first[inner:], ours[inner:], strict=True) if not own]
+# The following paths must be updated when a file or folder moves.
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PATCH_ENGINE_FOLDER = _PACKAGE_FOLDER + 'patching'
+# The files that wrap upstream: the patch engine, the two features that observe every step, and each patch or hook.
+_WRAPPER_FILE = re.compile(re.escape(_PACKAGE_FOLDER) + r'(patching/|telemetry/|supervision/|\w+/(patch|hook)_)')
+_STANDARD_LIBRARY_FOLDER = sysconfig.get_path('stdlib')
+_AUTOGRAD_FILE = 'torch/autograd/function.py'
 
 
-def frames(text: str) -> Stack:
-    found = [(file, int(line), function) for file, line, function in _FRAME.findall(text)]
-    return _telling(found, lambda frame: frame[0])
-
-
-def drop_our_wrappers(error: BaseException) -> None:
-    """From its traceback and those of its causes, in place, so that Python's own report lacks them too."""
-    errors = [error]
-    for each in errors:
-        links = [each.__traceback__] if each.__traceback__ else []
-        while links and links[-1].tb_next:
-            links.append(links[-1].tb_next)
-        kept, after = _telling(links[::-1], lambda link: link.tb_frame.f_code.co_filename) or links[-1:], None
-        for link in kept:
-            link.tb_next, after = after, link
-        for link in links[: links.index(after) if after else 0]:  # whoever holds one of these raises from it again
-            link.tb_next = after
-        each.__traceback__ = after
-        errors += [
-            cause for cause in (each.__cause__, each.__context__) if cause and all(cause is not e for e in errors)
-        ]
+def parse(text: str) -> Stack:
+    """Parse one thread's stack, and leave out swift-guard's wrapper frames."""
+    frames = [(file, int(line), function) for file, line, function in _FRAME_LINE.findall(text)]
+    return _without_wrappers(frames, file_of=lambda frame: frame[0])
 
 
 def as_text(stack: Stack) -> str:
+    """Format a stack as faulthandler does."""
     return ''.join(f'  File "{file}", line {line} in {function}\n' for file, line, function in stack)
 
 
-def place(stack: Stack) -> str:
-    """The innermost frame that says what the program was doing."""
-    telling = [frame for frame in stack if 'site-packages' in frame[0] or not frame[0].startswith(_STANDARD_LIBRARY)]
-    for file, line, function in telling or stack:
-        return f'{function}() ({os.path.basename(file)}:{line})'
-    return 'an unknown place'
+def describe_location(stack: Stack) -> str:
+    """Return a text such as `load_image() (vision_utils.py:131)`, for the innermost frame that is informative.
 
-
-def working(main: Stack, others: Iterable[Stack]) -> Stack:
-    """On an accelerator the backward pass runs in a thread of its own."""
-    return next((stack for stack in others if stack and stack[-1][0].endswith('torch/autograd/function.py')), []) + main
-
-
-def _file_in_memory() -> IO[bytes]:
-    if not hasattr(os, 'memfd_create'):  # macOS
-        return tempfile.TemporaryFile('a+b')
-    descriptor = os.memfd_create('swift-guard')
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
-    return open(descriptor, 'a+b', buffering=0)
-
-
-def _pipe() -> list[IO[bytes]]:
-    ends = os.pipe()
-    for end in ends:
-        os.set_blocking(end, False)
-    return [open(end, mode, buffering=0) for end, mode in zip(ends, ('rb', 'wb'), strict=True)]
-
-
-def _unregister(number: int) -> None:
-    """faulthandler would put back the handler that it found, over one that the job has set since."""
-    handler = signal.getsignal(number)
-    faulthandler.unregister(number)
-    if handler not in (None, signal.SIG_DFL):
-        signal.signal(number, handler)
-
-
-class Dumps:
-    """What a rank's signal handlers write and its watchdog reads. None of it needs a disk.
-
-    faulthandler needs no GIL, and can crash a process whose threads are running. Only a rank that is ending meets it.
+    A frame in the standard library, such as `wait()`, says little, so it is used only if there is no other frame.
     """
+    if not stack:
+        return 'an unknown place'
+    informative_frames = [frame for frame in stack if not _is_standard_library(frame[0])]
+    file, line, function = (informative_frames or stack)[0]
+    return f'{function}() ({os.path.basename(file)}:{line})'
 
-    def __init__(self) -> None:
-        self.fatal, self.requested = _file_in_memory(), _file_in_memory()
-        self._signals, self.signalled = _pipe()
-        self.files = (self.fatal, self.requested, self._signals, self.signalled)
-        self._main_thread, self._was_enabled = threading.get_ident(), faulthandler.is_enabled()
 
-    def install(self) -> None:
-        faulthandler.enable(self.fatal)
-        faulthandler.register(DUMP, self.requested)
-        self.note_a_fatal_sigterm()
+def _is_standard_library(file: str) -> bool:
+    # The site-packages folder can be inside the standard library's folder.
+    return file.startswith(_STANDARD_LIBRARY_FOLDER) and 'site-packages' not in file
 
-    def note_a_fatal_sigterm(self) -> None:
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            faulthandler.register(signal.SIGTERM, self.signalled, all_threads=False, chain=True)
 
-    def leave_sigterm_alone(self) -> None:
-        _unregister(signal.SIGTERM)
+def with_backward_thread(main_stack: Stack, all_stacks: Iterable[Stack]) -> Stack:
+    """Return the main thread's stack, continued by the stack of the thread that runs the backward pass, if any.
 
-    def uninstall(self) -> None:
-        self.leave_sigterm_alone()
-        _unregister(DUMP)
-        faulthandler.disable()
-        if self._was_enabled:
-            faulthandler.enable(2)
-        for file in self.files:
-            file.close()
+    On an accelerator, autograd runs the backward pass in its own thread while the main thread only waits.
+    """
+    for stack in all_stacks:
+        if not stack:
+            continue
+        outermost_file, _, _ = stack[-1]
+        if outermost_file.endswith(_AUTOGRAD_FILE):
+            return stack + main_stack
+    return main_stack
 
-    def sigterm_came(self) -> bool:
-        """Since the last call. Python writes a signal's number there, and faulthandler a stack."""
-        written = self._signals.read(1 << 16) or b''
-        return signal.SIGTERM in written or b'Stack' in written
 
-    @staticmethod
-    def read(file: IO[bytes]) -> str:
-        return os.pread(file.fileno(), MAX_BYTES, 0).decode(errors='replace')
+def drop_wrapper_frames(error: BaseException) -> None:
+    """Remove swift-guard's wrapper frames from the tracebacks of this exception and of the exceptions chained to it.
 
-    def working_stack(self, dump: str) -> Stack:
-        threads = [(kind, int(ident, 16), frames(body)) for kind, ident, body in _THREAD.findall(dump)]
-        crashed = [s for kind, _, s in threads if kind == 'Current thread' and s]
-        if 'Fatal Python error' in dump and crashed:
-            return crashed[0]
-        main = next((stack for _, ident, stack in threads if ident == self._main_thread), [])
-        return working(main, (stack for _, _, stack in threads))
+    The tracebacks are changed in place, so Python's own report of the exception is shorter too.
+    """
+    errors = [error]
+    for current in errors:  # the list grows during the loop
+        current.__traceback__ = _shorten_traceback(current.__traceback__)
+        for chained in (current.__cause__, current.__context__):
+            if chained and not any(chained is known for known in errors):
+                errors.append(chained)
+
+
+def _shorten_traceback(traceback: TracebackType | None) -> TracebackType | None:
+    """Unlink the wrapper frames from a traceback, and return the traceback's new first entry."""
+    entries = []  # outermost first, as Python links them
+    while traceback is not None:
+        entries.append(traceback)
+        traceback = traceback.tb_next
+    if not entries:
+        return None
+
+    remaining = _without_wrappers(entries[::-1], file_of=lambda entry: entry.tb_frame.f_code.co_filename)
+    if not remaining:
+        remaining = [entries[-1]]
+
+    # Link the remaining entries again, from the innermost outwards.
+    remaining[0].tb_next = None
+    for inner, outer in itertools.pairwise(remaining):
+        outer.tb_next = inner
+    first_entry = remaining[-1]
+
+    # An enclosing `with` statement still holds the old first entry, and raises the exception again with it. So the
+    # removed entries at the start must lead to the shortened traceback too.
+    for entry in entries[: entries.index(first_entry)]:
+        entry.tb_next = first_entry
+    return first_entry
+
+
+def _without_wrappers(innermost_first: list[T], file_of: Callable[[T], str]) -> list[T]:
+    """Remove the frames of swift-guard that only pass a call on to upstream.
+
+    If the rank stopped or raised inside a wrapper, those innermost frames are the cause, and they stay. The frames of
+    the patch engine never stay.
+    """
+    remaining = []
+    is_innermost_run = True  # no frame outside the wrappers has been seen yet
+    for frame in innermost_first:
+        file = file_of(frame)
+        if not _WRAPPER_FILE.match(file):
+            is_innermost_run = False
+            remaining.append(frame)
+        elif is_innermost_run and not file.startswith(_PATCH_ENGINE_FOLDER):
+            remaining.append(frame)
+    return remaining

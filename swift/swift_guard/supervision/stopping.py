@@ -1,7 +1,13 @@
-"""Agree on the step after which every rank saves and stops. The watchdogs do it, so a step has no collective for it.
+"""Agree on the step after which every rank saves a checkpoint and stops.
 
-Each watchdog holds its rank at the end of the step that it is in, and proposes that step. The latest one wins. A held
-rank cannot block the agreement, as no proposal waits for a rank.
+SIGTERM reaches the ranks at different times, or reaches only some of them. But a save is a collective, so all ranks
+must save after the same step. The watchdogs agree on that step, so that a training step needs no extra collective:
+
+1. Each watchdog asks its rank to pause at the end of the current step, and proposes that step.
+2. The highest proposal wins.
+3. A paused rank continues when it learns the result. It saves and stops once it has finished the agreed step.
+
+A paused rank can block the other ranks, but it cannot block the agreement, because no proposal waits for a rank.
 """
 
 import time
@@ -9,32 +15,43 @@ import time
 from swift_guard.cluster.store import Store
 from swift_guard.supervision.shared_state import SharedState
 
-_VISIBLE_AFTER_SECONDS = 0.05
+# The shared memory has no lock. This wait lets a write by either process become visible to the other.
+_WRITE_VISIBLE_AFTER_SECONDS = 0.05
+_POLL_SECONDS = 0.01
 
 
-def due(shared: SharedState, step: int) -> bool:
-    """In the rank, after each step."""
-    shared.passed = step  # before `hold` is read: either this rank sees the hold, or its watchdog sees this step
-    if not shared.hold:
+def should_stop_after(shared: SharedState, step: int) -> bool:
+    """Return whether the rank must save and stop now. The rank calls this after each step."""
+    # The rank writes its step and then reads the request. The watchdog writes the request and then reads the step.
+    # So at least one side sees the other's write: either the rank pauses here, or the watchdog proposes a later step.
+    shared.finished_step = step
+    if not shared.pause_requested:
         return False
-    shared.waiting_at = step
-    while not shared.stop_at:
-        time.sleep(0.01)
-    return step >= shared.stop_at
+
+    shared.paused_at_step = step
+    while not shared.stop_step:
+        time.sleep(_POLL_SECONDS)
+    return step >= shared.stop_step
 
 
-def hold(shared: SharedState) -> int:
-    """The first step that the rank is sure not to go past."""
-    shared.hold = True
-    time.sleep(_VISIBLE_AFTER_SECONDS)
-    return shared.waiting_at or shared.passed + 1
+def request_pause(shared: SharedState) -> int:
+    """Ask the rank to pause, and return the earliest step after which it is certain to pause. For the watchdog."""
+    shared.pause_requested = True
+    time.sleep(_WRITE_VISIBLE_AFTER_SECONDS)
+    if shared.paused_at_step:
+        return shared.paused_at_step
+    return shared.finished_step + 1
 
 
-def propose(store: Store, rank: int, world_size: int, step: int) -> None:
+def propose_step(store: Store, rank: int, world_size: int, step: int) -> None:
+    """Submit this rank's proposal. The watchdog that submits the last proposal also publishes the result."""
+    # Write the proposal before counting it, so that a full count means that all proposals are present.
     store.set(f'stop/{rank}', step)
     if store.add('stop/count', 1) == world_size:
-        store.set('stop/at', max(store.get_many([f'stop/{each}' for each in range(world_size)])))
+        proposals = store.get_many([f'stop/{other_rank}' for other_rank in range(world_size)])
+        store.set('stop/at', max(proposals))
 
 
-def decision(store: Store) -> int:
+def agreed_step(store: Store) -> int:
+    """Return the agreed step, or 0 while some proposals are missing."""
     return store.get('stop/at') or 0

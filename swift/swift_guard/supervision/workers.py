@@ -1,4 +1,8 @@
-"""Slurm signals every process of a job, and a rank cannot finish its step once its data-loading workers have died."""
+"""Keep a rank's data loading workers alive after SIGTERM, for as long as the rank is training.
+
+Slurm sends SIGTERM to every process of a job. A rank whose workers have died cannot finish its step, and so cannot save
+a checkpoint. Outside training, a worker must still exit on SIGTERM, because its rank uses that signal to end it.
+"""
 
 import contextlib
 import ctypes
@@ -14,54 +18,71 @@ import psutil
 
 from swift_guard.supervision import signals
 
-_needed = False
-_shared: Any = None  # `_needed` as the workers see it, once there are any
+_PIPE_READ_BYTES = 64
+
+_workers_needed = False
+# A copy of `_workers_needed` in memory that the workers share. It is created together with the first worker.
+_shared_flag: Any = None
 
 
 @contextlib.contextmanager
-def needed() -> Iterator[None]:
-    """Within the block the workers outlast SIGTERM. A loader that is done with one tells it so through its queue."""
-    rank = os.getpid()
-    _set(True)
+def surviving_sigterm() -> Iterator[None]:
+    """Make the workers ignore SIGTERM during the block. A data loader can still end a worker through its queue."""
+    rank_pid = os.getpid()
+    _set_workers_needed(True)
     try:
         yield
     finally:
-        if os.getpid() == rank:
-            _set(False)
+        if os.getpid() == rank_pid:  # a forked child that calls sys.exit also passes through here
+            _set_workers_needed(False)
 
 
-def _set(value: bool) -> None:
-    global _needed
-    _needed = value
-    if _shared is not None:
-        _shared.value = value
+def _set_workers_needed(needed: bool) -> None:
+    global _workers_needed
+    _workers_needed = needed
+    if _shared_flag is not None:
+        _shared_flag.value = needed
 
 
-class IgnoreOutsideSigterm:
-    """A DataLoader's `worker_init_fn`, or another worker's target. A handler, unlike a mask, does not survive exec."""
+class SurviveSigterm:
+    """Wraps a function that runs at the start of a worker, such as a DataLoader's `worker_init_fn`.
 
-    def __init__(self, then: Callable[..., object] | None) -> None:
-        global _shared
-        if _shared is None:
-            _shared = multiprocessing.sharedctypes.RawValue(ctypes.c_bool, _needed)
-        self._then, self._rank, self._needed = then, os.getpid(), _shared
+    Create the wrapper in the rank. In the worker, it installs a SIGTERM handler and then calls the function.
+
+    Blocking or ignoring the signal would be simpler. But both would be inherited by any program that the worker
+    executes, whereas a handler is not.
+    """
+
+    def __init__(self, function: Callable[..., object] | None) -> None:
+        global _shared_flag
+        if _shared_flag is None:
+            _shared_flag = multiprocessing.sharedctypes.RawValue(ctypes.c_bool, _workers_needed)
+        self._function = function
+        self._rank_pid = os.getpid()
+        # A worker that is spawned, not forked, gets the flag only through this attribute.
+        self._workers_needed = _shared_flag
 
     def __call__(self, *args: object) -> None:
+        """Install the handler in this worker, and call the wrapped function."""
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
-        for end in (reader, writer):
-            signals.undo_in_children(partial(os.close, end))
-        catch = signals.Catch(self._exit_unless_needed, writer)
-        threading.Thread(target=self._listen, args=(reader, catch), daemon=True).start()
-        if self._then:
-            self._then(*args)
+        signals.undo_in_children(partial(os.close, reader))
+        signals.undo_in_children(partial(os.close, writer))
+        catcher = signals.SigtermCatcher(self._exit_unless_needed, writer)
+        threading.Thread(target=self._watch_signal_pipe, args=(reader, catcher), daemon=True).start()
+        if self._function:
+            self._function(*args)
 
-    def _listen(self, reader: int, catch: signals.Catch) -> None:
-        """For a worker that is stuck in native code, where no handler runs."""
-        while numbers := os.read(reader, 64):
-            if signal.SIGTERM in numbers and catch.in_force():
+    def _watch_signal_pipe(self, reader: int, catcher: signals.SigtermCatcher) -> None:
+        """React to SIGTERM even while the worker is stuck in native code, where Python runs no handler."""
+        while True:
+            signal_numbers = os.read(reader, _PIPE_READ_BYTES)
+            if not signal_numbers:
+                return
+            if signal.SIGTERM in signal_numbers and catcher.is_installed():
                 self._exit_unless_needed()
 
     def _exit_unless_needed(self) -> None:
-        if not (self._needed.value and psutil.pid_exists(self._rank)):
+        is_needed = self._workers_needed.value and psutil.pid_exists(self._rank_pid)
+        if not is_needed:
             os._exit(0)

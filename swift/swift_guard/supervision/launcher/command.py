@@ -1,4 +1,4 @@
-"""Run the command that upstream's launcher has put together, and stay in charge of it."""
+"""Run the command line that upstream's launcher has built, handle signals, and choose the exit code."""
 
 import contextlib
 import os
@@ -15,137 +15,210 @@ from swift_guard import settings
 from swift_guard.cluster import connections, mailbox
 from swift_guard.cluster.waiting import Deadline
 from swift_guard.log import logger
-from swift_guard.supervision.launcher.peers import HEAR_SECONDS, Peers
-from swift_guard.supervision.launcher.reaper import replacing_the_ranks, run_and_clear_up
+from swift_guard.supervision.launcher.peers import ANNOUNCE_SECONDS, Peers
+from swift_guard.supervision.launcher.reaper import ending_previous_attempt, run_with_reaper
 
-# Within it, torchrun calls the first in place of its signal handler, and restarts the ranks within the second.
-Steering = Callable[[Callable[..., None], Callable[[], AbstractContextManager[None]]], AbstractContextManager[None]]
-_TORCHRUN = ['-m', 'torch.distributed.run']
+SignalHandler = Callable[..., None]
+AroundRestart = Callable[[], AbstractContextManager[None]]
+# Returns a context in which torchrun uses the given signal handler, and restarts its ranks inside the given context.
+# The patch supplies this function, because only a patch file may change upstream.
+HookIntoTorchrun = Callable[[SignalHandler, AroundRestart], AbstractContextManager[None]]
+
+_TORCHRUN_OPTIONS = ['-m', 'torch.distributed.run']  # what follows the Python executable in a torchrun command line
+_SIGNALS_THAT_TORCHRUN_HANDLES = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+# The launcher sends this signal to itself when the grace period is over. Only the main thread can interrupt torchrun.
+_GRACE_OVER_SIGNAL = signal.SIGALRM
+
+# Extra time after the grace period, in which the watchdogs report which rank was late.
+_REPORT_SECONDS = 15
 _POLL_SECONDS = 0.5
-_SECONDS_TO_REPORT = 15  # after the grace period, for the watchdogs to say who was late
+_SIGTERM_POLL_SECONDS = 0.05
+_THREAD_EXIT_SECONDS = 0.2
 
 
-def run(command: list[str], steering: Steering, *, quiet: bool = False) -> int:
-    """The exit code, as a shell would give it."""
-    agent = _Agent(steering)
+def run(command: list[str], hook_into_torchrun: HookIntoTorchrun, *, quiet: bool = False) -> int:
+    """Run the job, and return its exit code as a shell would: 128 + N for signal N."""
+    torchrun = _Torchrun(hook_into_torchrun)
 
-    def job() -> int:
-        code = agent.run(command[3:]) if command[1:3] == _TORCHRUN else _run_alone(command)
-        if mailbox.read(mailbox.STOPPED) is not None:
-            return 128 + signal.SIGTERM
-        if code and (of_the_cause := mailbox.read(mailbox.EXIT_CODE)):
-            return int(of_the_cause)
-        return 128 - code if code < 0 else code
+    def run_job() -> int:
+        if command[1:3] == _TORCHRUN_OPTIONS:
+            return _choose_exit_code(torchrun.run(command[3:]))
+        return _choose_exit_code(_run_single_process(command))
 
-    return run_and_clear_up(job, script=next(word for word in command if word.endswith('.py')), quiet=quiet)
+    rank_script = next(word for word in command if word.endswith('.py'))
+    return run_with_reaper(run_job, rank_script, quiet=quiet)
+
+
+def _choose_exit_code(return_code: int) -> int:
+    """Combine a return code, which is negative for a signal, with what the ranks and watchdogs have left as notes."""
+    if mailbox.read(mailbox.STOPPED) is not None:
+        return 128 + signal.SIGTERM
+    if return_code == 0:
+        return 0
+
+    # The first rank to fail on this node may be only a follower. The diagnosis has the real cause's exit code.
+    diagnosed_code = mailbox.read(mailbox.EXIT_CODE)
+    if diagnosed_code:
+        return int(diagnosed_code)
+    if return_code < 0:
+        signal_number = -return_code
+        return 128 + signal_number
+    return return_code
 
 
 @contextlib.contextmanager
-def _handling(handlers: dict[int, Callable[..., object]]) -> Iterator[None]:
-    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+def _signal_handlers(handlers: dict[int, Any]) -> Iterator[None]:
+    """Install these handlers, by signal number, and restore the previous handlers after the block."""
+    previous_handlers = {}
+    for signal_number, handler in handlers.items():
+        previous_handlers[signal_number] = signal.signal(signal_number, handler)
     try:
         yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for signal_number, handler in previous_handlers.items():
+            signal.signal(signal_number, handler)
 
 
-def _run_alone(command: list[str]) -> int:
+def _run_single_process(command: list[str]) -> int:
+    """Run a command line that does not use torchrun, and pass signals on to its process."""
     child = subprocess.Popen(command)
-    handlers: dict[int, Callable[..., object]] = {signal.SIGINT: lambda *_: None}  # the terminal sends it to both
-    handlers.update(dict.fromkeys((signal.SIGTERM, signal.SIGHUP), lambda number, _: child.send_signal(number)))
-    with _handling(handlers):
+
+    def forward(signal_number: int, frame: object) -> None:
+        child.send_signal(signal_number)
+
+    def ignore(signal_number: int, frame: object) -> None:
+        """Do nothing on Ctrl-C, which the terminal also sends to the child."""
+
+    with _signal_handlers({signal.SIGINT: ignore, signal.SIGTERM: forward, signal.SIGHUP: forward}):
         return child.wait()
 
 
-class _Agent:
-    """torchrun in this process. Left alone, it would give the ranks 30 s after SIGTERM, and then restart them."""
+class _Torchrun:
+    """Runs torchrun in this process, and changes how it reacts to SIGTERM.
 
-    def __init__(self, steering: Steering) -> None:
-        self._steering, self._terminated = steering, False
-        self._over = threading.Event()
-        # Holds on to torchrun's store, which the watchdogs use until the reaper has finished.
-        self._failure: BaseException | None = None
+    On its own, torchrun gives its ranks only 30 s after SIGTERM, which is too short for a step and a save. The other
+    nodes then see a failure, and restart their ranks. Here the ranks get SWIFT_GUARD_GRACE, and no node restarts.
+    """
+
+    def __init__(self, hook_into_torchrun: HookIntoTorchrun) -> None:
+        self._hook_into_torchrun = hook_into_torchrun
+        # This or another node's launcher has received SIGTERM. A signal handler sets it, so it is a plain flag: an
+        # Event takes a lock, which the interrupted code might hold.
+        self._stopping = False
+        self._torchrun_ended = threading.Event()
+        # Never read. The error's traceback keeps torchrun's store alive, and the watchdogs still need that store until
+        # the clean-up process has finished.
+        self._error_holding_the_store: BaseException | None = None
 
     def run(self, arguments: list[str]) -> int:
+        """Run torchrun with these arguments. Return 0, a rank's exit code, or -N for signal N."""
         from torch.distributed import run as torchrun
         from torch.distributed.elastic.multiprocessing import api
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-        end_now = api._terminate_process_handler
+        # torchrun's own handler raises SignalException. torchrun then sends that signal to its ranks, and stops.
+        interrupt_torchrun = api._terminate_process_handler
 
-        def on_signal(number: int, frame: Any) -> None:
-            if number != signal.SIGALRM:  # which is our own
-                mailbox.leave(mailbox.LAUNCHER_SIGNAL, signal.Signals(number).name)
-            if number == signal.SIGTERM:
-                self._terminated = True
-            elif not self._over.is_set():
-                end_now(signal.SIGKILL if number == signal.SIGALRM else number, frame)
+        def on_signal(signal_number: int, frame: Any) -> None:
+            """Begin a slow stop on SIGTERM, and let torchrun end the ranks at once on any other signal."""
+            # Leave the note before the ranks get the signal, so that their watchdogs do not blame a rank.
+            if signal_number != _GRACE_OVER_SIGNAL:
+                mailbox.leave(mailbox.LAUNCHER_SIGNAL, signal.Signals(signal_number).name)
 
-        def restart_unless_stopping() -> AbstractContextManager[None]:
-            if self._terminated or mailbox.read(mailbox.STOPPED) is not None:
-                end_now(signal.SIGTERM, None)
+            if signal_number == signal.SIGTERM:
+                self._stopping = True  # the two threads below do the rest
+            elif self._torchrun_ended.is_set():
+                return  # nothing would catch the SignalException any more
+            elif signal_number == _GRACE_OVER_SIGNAL:
+                interrupt_torchrun(signal.SIGKILL, frame)
+            else:
+                interrupt_torchrun(signal_number, frame)
+
+        def around_restart() -> AbstractContextManager[None]:
+            # A job that was told to stop must not restart.
+            if self._stopping or mailbox.read(mailbox.STOPPED) is not None:
+                interrupt_torchrun(signal.SIGTERM, None)
+            # The failed attempt's result must not be taken for the next attempt's.
             mailbox.discard(mailbox.EXIT_CODE)
             mailbox.discard(mailbox.DIAGNOSIS)
-            return replacing_the_ranks()
+            return ending_previous_attempt()
 
         options = torchrun.parse_args(arguments)
         connections.raise_soft_limit()  # on node 0, this process hosts the store
-        ending = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-        replaced_by_torchrun: dict[int, Any] = {number: signal.getsignal(number) for number in ending}
+
+        # torchrun installs its handlers and never removes them. Listing the current ones here restores them afterwards.
+        handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _SIGNALS_THAT_TORCHRUN_HANDLES}
+        handlers[_GRACE_OVER_SIGNAL] = on_signal
         with (
-            _handling({**replaced_by_torchrun, signal.SIGALRM: on_signal}),
-            self._steering(on_signal, restart_unless_stopping),
-            self._passing_sigterm_on(Peers(options)),
+            _signal_handlers(handlers),
+            self._hook_into_torchrun(on_signal, around_restart),
+            self._forwarding_sigterm(Peers(options)),
         ):
             try:
                 torchrun.run(options)
             except api.SignalException as error:
-                self._failure = error
-                return -(signal.SIGTERM if self._terminated else error.sigval)
+                self._error_holding_the_store = error
+                return_code = -error.sigval
             except ChildFailedError as error:
-                self._failure = error
-                return -signal.SIGTERM if self._terminated else error.get_first_failure()[1].exitcode
-            except Exception as error:  # such as a lost store. Python would print it after the verdict
-                self._failure = error
-                logger.exception('torchrun has failed.')
+                self._error_holding_the_store = error
+                _, first_failure = error.get_first_failure()
+                return_code = first_failure.exitcode
+            except Exception as error:
+                # For example, the store is lost. Log the error now: Python would print it after the diagnosis, which
+                # must be the last thing in the log.
+                self._error_holding_the_store = error
+                logger.exception('torchrun has failed with the following error.')
                 return 1
-        return 0
+            else:
+                return 0
+            return -signal.SIGTERM if self._stopping else return_code
 
     @contextlib.contextmanager
-    def _passing_sigterm_on(self, peers: Peers) -> Iterator[None]:
-        works = (self._stop_the_ranks, lambda: self._talk_to(peers))
-        threads = [threading.Thread(target=work, daemon=True) for work in works]
+    def _forwarding_sigterm(self, peers: Peers) -> Iterator[None]:
+        """During the block, pass SIGTERM on to this node's ranks and to the other nodes' launchers."""
+        # These are two threads, so that a store that does not answer cannot delay the signal to the ranks.
+        threads = [
+            threading.Thread(target=self._forward_to_ranks, daemon=True),
+            threading.Thread(target=self._exchange_with_peers, args=(peers,), daemon=True),
+        ]
         for thread in threads:
             thread.start()
         try:
             yield
         finally:
-            self._over.set()
+            self._torchrun_ended.set()
             for thread in threads:
-                thread.join(2 * HEAR_SECONDS if self._terminated else 0.2)
+                # After SIGTERM, the other launchers must learn of it before this launcher exits.
+                thread.join(2 * ANNOUNCE_SECONDS if self._stopping else _THREAD_EXIT_SECONDS)
 
-    def _talk_to(self, peers: Peers) -> None:
-        while not self._terminated and not self._over.wait(_POLL_SECONDS):
-            peers.share_the_file_limit()
+    def _exchange_with_peers(self, peers: Peers) -> None:
+        """Poll the other launchers until one of them, or this launcher, receives SIGTERM. Then announce the stop."""
+        while not self._stopping and not self._torchrun_ended.wait(_POLL_SECONDS):
+            peers.share_file_limit()
             if peers.any_is_stopping():
-                self._terminated = True
-        if self._terminated:
-            peers.tell()
+                self._stopping = True
+        if self._stopping:
+            peers.announce_stop()
 
-    def _stop_the_ranks(self) -> None:
-        while not self._terminated:
-            if self._over.wait(0.05):
+    def _forward_to_ranks(self) -> None:
+        """Wait for SIGTERM, send it to the ranks, and have them killed if they outlast the grace period."""
+        while not self._stopping:
+            if self._torchrun_ended.wait(_SIGTERM_POLL_SECONDS):
                 return
-        grace = settings.GRACE.get()
-        logger.warning(f'SIGTERM: the ranks have {grace:g} s to finish their step and save (SWIFT_GUARD_GRACE).')
-        deadline = Deadline(grace + _SECONDS_TO_REPORT)
-        told: set[psutil.Process] = set()
+
+        grace_seconds = settings.GRACE.get()
+        logger.warning(
+            f'Received SIGTERM. The ranks have {grace_seconds:g} s to finish their step and save (SWIFT_GUARD_GRACE).'
+        )
+        deadline = Deadline(grace_seconds + _REPORT_SECONDS)
+        signalled_children: set[psutil.Process] = set()
         while not deadline.passed():
-            for child in set(psutil.Process().children()) - told:  # ranks may only now be starting
-                told.add(child)
+            # Look for children again each time, because torchrun may only now be starting the ranks. The helper
+            # processes are children too, but they ignore SIGTERM.
+            for child in set(psutil.Process().children()) - signalled_children:
+                signalled_children.add(child)
                 with contextlib.suppress(psutil.Error):
                     child.terminate()
-            if self._over.wait(_POLL_SECONDS):
+            if self._torchrun_ended.wait(_POLL_SECONDS):
                 return
-        os.kill(os.getpid(), signal.SIGALRM)
+        os.kill(os.getpid(), _GRACE_OVER_SIGNAL)
