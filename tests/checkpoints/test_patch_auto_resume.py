@@ -1,3 +1,5 @@
+"""With SWIFT_GUARD_RESUME=auto, the same command continues its job, and a different job is refused."""
+
 import shutil
 
 import pytest
@@ -15,16 +17,20 @@ def job(sft):
 
 
 def history(output_dir, metric='loss'):
-    """Step -> value, the later start winning."""
-    rows = (
-        row for run in sorted(output_dir.glob('v*')) if (run / 'logging.jsonl').exists() for row in logged_steps(run)
-    )
-    return {int(row['iteration'].partition('/')[0]): row[metric] for row in rows}
+    """Return a metric's value for each step. Where two launches have logged a step, the later launch counts."""
+    values = {}
+    for run in sorted(output_dir.glob('v*')):
+        if not (run / 'logging.jsonl').exists():
+            continue
+        for row in logged_steps(run):
+            step = int(row['iteration'].partition('/')[0])
+            values[step] = row[metric]
+    return values
 
 
-def test_the_same_command_continues_from_the_newest_whole_checkpoint(job, tmp_path):
-    train(job, tmp_path / 'unbroken', nodes=2).job.succeeded()
-    out = tmp_path / 'broken'
+def test_the_same_command_continues_from_the_newest_complete_checkpoint(job, tmp_path):
+    train(job, tmp_path / 'uninterrupted', nodes=2).job.succeeded()
+    out = tmp_path / 'interrupted'
     train(job, out, faults.in_save(4, faults.be_killed), nodes=2, env=AUTO)
     again = train(job, out, faults.in_step(2, faults.explode), nodes=2, env=without('auto-resume'))
     assert "'iteration': '1/5'" in again.job.output
@@ -33,7 +39,7 @@ def test_the_same_command_continues_from_the_newest_whole_checkpoint(job, tmp_pa
     resumed = train(job, out, nodes=2, env=AUTO).job.succeeded()
     assert 'checkpoint-4: its save did not finish' in resumed.output
     assert [step for step in range(1, 6) if f"'iteration': '{step}/5'" in resumed.output] == [3, 4, 5]
-    assert history(out) == history(tmp_path / 'unbroken')
+    assert history(out) == history(tmp_path / 'uninterrupted')
     assert "'iteration'" not in train(job, out, nodes=2, env=AUTO).job.succeeded().output
 
 
@@ -42,23 +48,23 @@ def test_the_same_command_continues_from_the_newest_whole_checkpoint(job, tmp_pa
     [{'rlhf_type': 'dpo', 'tuner_type': 'lora', 'merge_lora': False}, {'streaming': True}],
     ids=['lora-dpo', 'streaming'],
 )
-def test_stocks_run_is_continued(job, dpo, tmp_path, changes):
+def test_a_run_of_unpatched_ms_swift_is_continued(job, dpo, tmp_path, changes):
     flags = {**job, **changes, **({'dataset': dpo['dataset']} if 'rlhf_type' in changes else {})}
-    train(flags, tmp_path / 'unbroken').job.succeeded()
-    train(flags, tmp_path / 'broken', faults.in_save(4, faults.be_killed), env=as_stock())
-    assert 'checkpoint-2.' in train(flags, tmp_path / 'broken', env=AUTO).job.succeeded().output
-    assert history(tmp_path / 'broken') == history(tmp_path / 'unbroken')
+    train(flags, tmp_path / 'uninterrupted').job.succeeded()
+    train(flags, tmp_path / 'interrupted', faults.in_save(4, faults.be_killed), env=as_stock())
+    assert 'checkpoint-2.' in train(flags, tmp_path / 'interrupted', env=AUTO).job.succeeded().output
+    assert history(tmp_path / 'interrupted') == history(tmp_path / 'uninterrupted')
 
 
 @pytest.mark.parametrize('changes', [{}, {'save_safetensors': False}], ids=['safetensors', 'mcore'])
 def test_without_optimizer_state_the_rest_is_kept(job, tmp_path, changes):
     flags = {**job, **changes, 'no_save_optim': True}
-    unbroken = train(flags, tmp_path / 'unbroken', env=AUTO).job.succeeded()
-    assert "loses the optimizer's state" in unbroken.output.partition("'iteration'")[0]
-    train(flags, tmp_path / 'broken', faults.in_step(3, faults.explode), env=AUTO)
-    train(flags, tmp_path / 'broken', env=AUTO).job.succeeded()
-    assert history(tmp_path / 'broken')[3] == history(tmp_path / 'unbroken')[3]
-    assert history(tmp_path / 'broken', 'learning_rate') == history(tmp_path / 'unbroken', 'learning_rate')
+    uninterrupted = train(flags, tmp_path / 'uninterrupted', env=AUTO).job.succeeded()
+    assert "loses the optimizer's state" in uninterrupted.output.partition("'iteration'")[0]
+    train(flags, tmp_path / 'interrupted', faults.in_step(3, faults.explode), env=AUTO)
+    train(flags, tmp_path / 'interrupted', env=AUTO).job.succeeded()
+    assert history(tmp_path / 'interrupted')[3] == history(tmp_path / 'uninterrupted')[3]
+    assert history(tmp_path / 'interrupted', 'learning_rate') == history(tmp_path / 'uninterrupted', 'learning_rate')
 
 
 def test_a_different_job_is_refused(job, tiny, tmp_path):
@@ -69,7 +75,9 @@ def test_a_different_job_is_refused(job, tiny, tmp_path):
     flags['dataset'].write_text(flags['dataset'].read_text() * 2)
     other = train({**flags, **tiny('qwen3', 1), 'lr': 0.5}, tmp_path / 'out', nodes=2, env=AUTO)
     for error in other.job.errors:
-        assert all(text in error for text in ('--model was', '--lr was 0.001 and is 0.5', 'rows.jsonl has changed'))
+        assert '--model was' in error
+        assert '--lr was 0.001 and is 0.5' in error
+        assert 'rows.jsonl has changed' in error
     assert saved.read_bytes() == before
 
 
@@ -92,12 +100,12 @@ def test_every_flag_setting_and_folder_counts_unless_it_is_listed(job, tmp_path)
         assert text in error
 
 
-def test_rows_that_are_too_long_are_replaced_alike_after_a_resume(job, tmp_path):
+def test_samples_that_are_too_long_get_the_same_replacements_after_a_resume(job, tmp_path):
     flags = {**job, 'lazy_tokenize': True, 'max_length': 70}
-    train(flags, tmp_path / 'unbroken', env=AUTO).job.succeeded()
-    train(flags, tmp_path / 'broken', faults.in_step(3, faults.explode), env=AUTO)
-    train(flags, tmp_path / 'broken', env=AUTO).job.succeeded()
-    assert history(tmp_path / 'broken') == history(tmp_path / 'unbroken')
+    train(flags, tmp_path / 'uninterrupted', env=AUTO).job.succeeded()
+    train(flags, tmp_path / 'interrupted', faults.in_step(3, faults.explode), env=AUTO)
+    train(flags, tmp_path / 'interrupted', env=AUTO).job.succeeded()
+    assert history(tmp_path / 'interrupted') == history(tmp_path / 'uninterrupted')
 
 
 def test_the_setting_on_one_node_only_is_an_error(job, tmp_path):

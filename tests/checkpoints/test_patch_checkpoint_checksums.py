@@ -1,3 +1,5 @@
+"""A resume detects a damaged checkpoint, and uses the one before it."""
+
 import json
 import shutil
 
@@ -13,14 +15,14 @@ OFF = without('checkpoint-checksums')
 
 
 @pytest.fixture(scope='module')
-def unbroken(resumable, tmp_path_factory):
-    return train(resumable, tmp_path_factory.mktemp('unbroken') / 'out', nodes=2, env=AUTO)
+def uninterrupted(resumable, tmp_path_factory):
+    return train(resumable, tmp_path_factory.mktemp('uninterrupted') / 'out', nodes=2, env=AUTO)
 
 
 @pytest.fixture
-def stopped(unbroken, tmp_path):
-    """With checkpoints of steps 2 and 4."""
-    out = shutil.copytree(unbroken.checkpoint(5).parent, tmp_path / 'out', symlinks=True)
+def stopped(uninterrupted, tmp_path):
+    """Return the output folder of a run that has stopped, with checkpoints of steps 2 and 4."""
+    out = shutil.copytree(uninterrupted.checkpoint(5).parent, tmp_path / 'out', symlinks=True)
     shutil.rmtree(out / 'checkpoint-5')
     return out
 
@@ -38,39 +40,39 @@ def flip_a_bit(checkpoint):
 
 
 @pytest.mark.parametrize('damage', [flip_a_bit, long(zero_a_shard)])
-def test_a_resume_falls_back_from_a_damaged_checkpoint(resumable, unbroken, stopped, damage):
+def test_a_resume_falls_back_from_a_damaged_checkpoint(resumable, uninterrupted, stopped, damage):
     damage(stopped / 'checkpoint-4')
-    stock = train(resumable, stopped, faults.in_step(5, faults.explode), nodes=2, env=AUTO | OFF)
-    assert f'Resuming from {stopped}/checkpoint-4.' in stock.job.output
+    unpatched = train(resumable, stopped, faults.in_step(5, faults.explode), nodes=2, env=AUTO | OFF)
+    assert f'Resuming from {stopped}/checkpoint-4.' in unpatched.job.output
     output = train(resumable, stopped, nodes=2, env=AUTO).job.succeeded().output
     assert 'has changed since it was saved' in output
     assert f'Resuming from {stopped}/checkpoint-2.' in output
-    assert [step['loss'] for step in logged_steps(stopped)[-3:]] == unbroken.losses[2:]
+    assert [step['loss'] for step in logged_steps(stopped)[-3:]] == uninterrupted.losses[2:]
 
 
-def test_with_none_to_fall_back_on_the_job_stops(resumable, stopped, tmp_path):
+def test_the_job_stops_if_every_checkpoint_is_damaged(resumable, stopped, tmp_path):
     for step in (2, 4):
         zero_a_shard(stopped / f'checkpoint-{step}')
-    assert 'no sound checkpoint is before it' in train(resumable, stopped, env=AUTO).job.errors[0]
-    by_hand = resume_flags(resumable, stopped / 'checkpoint-2')
-    assert 'Cannot resume from --mcore_model' in train(by_hand, tmp_path / 'other').job.errors[0]
+    assert 'no intact checkpoint before it' in train(resumable, stopped, env=AUTO).job.errors[0]
+    manual_resume = resume_flags(resumable, stopped / 'checkpoint-2')
+    assert 'Cannot resume from --mcore_model' in train(manual_resume, tmp_path / 'other').job.errors[0]
 
 
-def test_a_checkpoint_from_before_checksums_resumes(resumable, unbroken, stopped):
+def test_a_checkpoint_from_before_checksums_resumes(resumable, uninterrupted, stopped):
     path = stopped / 'checkpoint-4' / completion.FILE_NAME
     marker = json.loads(path.read_text())
     assert marker.pop(checksums.KEY).keys() == marker['sizes'].keys()
     del marker[completion.OWN_CHECKSUM]
     path.write_text(json.dumps({**marker, 'job': {name: marker['job'][name] for name in ('origin', 'files')}}))
     assert 'checkpoint-4.' in train(resumable, stopped, nodes=2, env=AUTO).job.succeeded().output
-    assert logged_steps(stopped)[-1]['loss'] == unbroken.losses[-1]
+    assert logged_steps(stopped)[-1]['loss'] == uninterrupted.losses[-1]
 
 
 @pytest.mark.long
-def test_a_resume_falls_back_from_a_flipped_bit_in_the_marker(resumable, unbroken, stopped):
+def test_a_resume_falls_back_from_a_flipped_bit_in_the_marker(resumable, uninterrupted, stopped):
     path = stopped / 'checkpoint-4' / completion.FILE_NAME
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
     output = train(resumable, stopped, nodes=2, env=AUTO).job.succeeded().output
     assert completion.DAMAGED_MARKER in output
     assert f'Resuming from {stopped}/checkpoint-2.' in output
-    assert [step['loss'] for step in logged_steps(stopped)[-3:]] == unbroken.losses[2:]
+    assert [step['loss'] for step in logged_steps(stopped)[-3:]] == uninterrupted.losses[2:]

@@ -1,3 +1,5 @@
+"""The links of --create_checkpoint_symlink are replaced when a job runs again."""
+
 from tests.harness.training import train, without
 
 AUTO = {'SWIFT_GUARD_RESUME': 'auto'}

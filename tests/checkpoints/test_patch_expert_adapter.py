@@ -1,3 +1,5 @@
+"""`swift export` merges the LoRA of fused experts."""
+
 import pytest
 
 from tests.harness.saved_forms import evaluations, export, loss_in_transformers, validated
@@ -9,8 +11,17 @@ def test_swift_export_merges_the_experts(sft, tiny, tmp_path):
         {**sft, **tiny('qwen3_5_moe'), 'tuner_type': 'lora', 'merge_lora': False, 'mtp_num_layers': 1}, tmp_path
     )
     run = train(flags, tmp_path / 'run')
-    for name, env in (('stock', without('expert-adapter')), ('patched', None)):
-        words = {'adapters': run.checkpoint(2), 'merge_lora': True, 'output_dir': tmp_path / name}
-        said = export(words, megatron=False, env=env).succeeded().output
-        agrees = evaluations(run) == [pytest.approx(loss_in_transformers(flags, tmp_path / name), rel=1e-5)]
-        assert agrees == ('no MTP layers' in said) == (name == 'patched')
+
+    def merge(name, env=None):
+        """Return the output of `swift export`, and the merged model's loss."""
+        export_flags = {'adapters': run.checkpoint(2), 'merge_lora': True, 'output_dir': tmp_path / name}
+        output = export(export_flags, megatron=False, env=env).succeeded().output
+        return output, loss_in_transformers(flags, tmp_path / name)
+
+    output, loss = merge('unpatched', without('expert-adapter'))
+    assert evaluations(run) != [pytest.approx(loss, rel=1e-5)]
+    assert 'no MTP layers' not in output
+
+    output, loss = merge('patched')
+    assert evaluations(run) == [pytest.approx(loss, rel=1e-5)]
+    assert 'no MTP layers' in output

@@ -1,3 +1,5 @@
+"""`megatron export` keeps the trained MTP weights."""
+
 from tests.harness.ranks import run_ranks
 from tests.harness.tensors import read_checkpoint, worst_difference
 from tests.harness.training import FP32, OFFLINE, RESUMABLE, argv, train, without
@@ -19,5 +21,5 @@ def test_trained_mtp_weights_are_exported(vision_sft, tmp_path):
         run_ranks(export, flags, env=env).succeeded()
         return worst_difference(read_checkpoint(tmp_path / name), trained)[0]
 
-    assert error_of_export('stock', without('export-mtp')) > 1e-3
+    assert error_of_export('unpatched', without('export-mtp')) > 1e-3
     assert error_of_export('patched') == 0

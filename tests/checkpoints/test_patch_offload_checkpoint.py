@@ -1,3 +1,5 @@
+"""With optimizer offload, loaded weights are kept and a resume is exact."""
+
 import re
 
 import pytest
@@ -10,19 +12,20 @@ pytestmark = needs_fault('offload-checkpoint')
 OFF = without('offload-checkpoint')
 
 
-def mark_the_weights_before_loading():
-    """They would hold whatever was in memory. Reports how many hold the mark again after training."""
+def fill_weights_before_loading():
+    """Fill the uninitialised weights with -0.5, and report how many have that value again after training."""
     from swift.megatron.trainers import base
 
-    wrap, weights = base.wrap_model, []
+    wrap = base.wrap_model
+    weights = []
 
-    def mark_and_wrap(args, models, *others, **options):
+    def fill_and_wrap(args, models, *others, **options):
         weights.extend(models[0].parameters())
         for weight in weights:
             weight.data.fill_(-0.5)
         return wrap(args, models, *others, **options)
 
-    base.wrap_model = mark_and_wrap
+    base.wrap_model = fill_and_wrap
     return lambda: sum(bool(((weight + 0.5).abs() < 0.1).all()) for weight in weights)
 
 
@@ -30,16 +33,17 @@ def test_loaded_weights_survive_the_first_step(resumable, tmp_path):
     flags = {**resumable, **BF16, 'train_iters': 2}
     flags['mcore_model'] = train(flags, tmp_path / 'first').checkpoint(2)
     expected = pytest.approx(train(flags, tmp_path / 'on-device').losses, rel=1e-2)
-    stock = train({**flags, **OFFLOAD}, tmp_path / 'stock', mark_the_weights_before_loading, env=OFF)
-    assert stock.job.succeeded().results[0] > 0
-    patched = train({**flags, **OFFLOAD}, tmp_path / 'patched', mark_the_weights_before_loading)
-    assert (patched.losses, patched.job.results[0]) == (expected, 0)
+    unpatched = train({**flags, **OFFLOAD}, tmp_path / 'unpatched', fill_weights_before_loading, env=OFF)
+    assert unpatched.job.succeeded().results[0] > 0
+    patched = train({**flags, **OFFLOAD}, tmp_path / 'patched', fill_weights_before_loading)
+    assert patched.losses == expected
+    assert patched.job.results[0] == 0
 
 
 def test_resume(resumable, tmp_path):
     flags = {**resumable, **BF16, **OFFLOAD}
-    unbroken = train(flags, tmp_path / 'unbroken')
-    resume = resume_flags(flags, unbroken.checkpoint(2))
-    stock = train(resume, tmp_path / 'stock', env=OFF)
-    assert re.search(r'in _update_fp32_params_by_new_state.*KeyError: tensor', stock.job.errors[0], re.DOTALL)
-    assert train(resume, tmp_path / 'patched').losses == unbroken.losses[2:]
+    uninterrupted = train(flags, tmp_path / 'uninterrupted')
+    resume = resume_flags(flags, uninterrupted.checkpoint(2))
+    unpatched = train(resume, tmp_path / 'unpatched', env=OFF)
+    assert re.search(r'in _update_fp32_params_by_new_state.*KeyError: tensor', unpatched.job.errors[0], re.DOTALL)
+    assert train(resume, tmp_path / 'patched').losses == uninterrupted.losses[2:]

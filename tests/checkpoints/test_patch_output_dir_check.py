@@ -1,3 +1,5 @@
+"""An output folder that is not writable or is too small is reported before training."""
+
 from functools import partial
 
 from tests.harness.mounts import mount_privately, needs_mounts
@@ -20,9 +22,9 @@ def test_a_disk_that_is_too_small(sft, tmp_path):
         mount = partial(mount_privately, tmp_path / 'disk', '-t', 'tmpfs', '-o', f'size={size}', 'tmpfs')
         return train({**flags, **changes}, tmp_path / 'disk/out', mount, env=env).job
 
-    stock = on_disk('600k', OFF)
-    assert stock.exit_codes == [1]
-    assert "'iteration': '2/2'" in stock.output
+    unpatched = on_disk('600k', OFF)
+    assert unpatched.exit_codes == [1]
+    assert "'iteration': '2/2'" in unpatched.output
     patched = on_disk('600k')
     assert 'free, and a checkpoint takes about 1.4 MiB' in patched.errors[0]
     assert "'iteration'" not in patched.output
@@ -30,7 +32,7 @@ def test_a_disk_that_is_too_small(sft, tmp_path):
     assert 'needs room' not in on_disk('2500k').succeeded().output
 
 
-def small_disk_with_debris(folder):
+def small_disk_with_an_unfinished_checkpoint(folder):
     from swift_guard.run import completion
 
     mount_privately(folder, '-t', 'tmpfs', '-o', 'size=2500k', 'tmpfs')
@@ -39,8 +41,8 @@ def small_disk_with_debris(folder):
 
 
 @needs_mounts
-def test_debris_does_not_count(sft, tmp_path):
-    setup = partial(small_disk_with_debris, tmp_path / 'disk')
+def test_an_unfinished_checkpoint_does_not_count_as_used_space(sft, tmp_path):
+    setup = partial(small_disk_with_an_unfinished_checkpoint, tmp_path / 'disk')
     job = train({**sft, **RESUMABLE, 'train_iters': 2}, tmp_path / 'disk/out', setup).job.succeeded()
     assert 'checkpoint-1: its save did not finish' in job.output
 

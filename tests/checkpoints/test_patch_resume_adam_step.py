@@ -1,3 +1,5 @@
+"""With optimizer offload, Adam's step count continues after a resume."""
+
 import pytest
 
 from tests.harness.releases import needs_fault
@@ -6,11 +8,11 @@ from tests.harness.training import BF16, OFFLOAD, resume_flags, train, without
 pytestmark = needs_fault('resume-adam-step')
 
 
-def test_adam_counts_on_after_a_resume(resumable, tmp_path):
+def test_the_step_count_of_adam_continues_after_a_resume(resumable, tmp_path):
     flags = {**resumable, **BF16, **OFFLOAD, 'use_precision_aware_optimizer': True}
-    unbroken = train(flags, tmp_path / 'unbroken', ranks=2)
-    resume = resume_flags(flags, unbroken.checkpoint(2))
-    stock = train(resume, tmp_path / 'stock', ranks=2, env=without('resume-adam-step'))
-    assert stock.losses[0] == unbroken.losses[2]
-    assert stock.losses[1:] != pytest.approx(unbroken.losses[3:], abs=1e-3)
-    assert train(resume, tmp_path / 'patched', ranks=2).losses == unbroken.losses[2:]
+    uninterrupted = train(flags, tmp_path / 'uninterrupted', ranks=2)
+    resume = resume_flags(flags, uninterrupted.checkpoint(2))
+    unpatched = train(resume, tmp_path / 'unpatched', ranks=2, env=without('resume-adam-step'))
+    assert unpatched.losses[0] == uninterrupted.losses[2]
+    assert unpatched.losses[1:] != pytest.approx(uninterrupted.losses[3:], abs=1e-3)
+    assert train(resume, tmp_path / 'patched', ranks=2).losses == uninterrupted.losses[2:]

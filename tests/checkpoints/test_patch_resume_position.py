@@ -1,3 +1,5 @@
+"""A resume restores the step, the learning rate and the position in the data."""
+
 import pytest
 
 from tests.harness import datasets, long
@@ -15,38 +17,42 @@ OFF = without('resume-position')
     ],
     ids=str,
 )
-def test_a_stream_carries_on(resumable, tmp_path, changes, ranks):
+def test_a_stream_continues_at_its_position(resumable, tmp_path, changes, ranks):
     flags = {**resumable, **changes, 'streaming': True, 'train_iters': 3}
-    unbroken = train(flags, tmp_path / 'unbroken', ranks=ranks)
-    resume = resume_flags(flags, unbroken.checkpoint(2))
-    assert train(resume, tmp_path / 'stock', ranks=ranks, env=OFF).losses != pytest.approx(
-        unbroken.losses[2:], rel=1e-4
-    )
-    assert train(resume, tmp_path / 'patched', ranks=ranks).losses == unbroken.losses[2:]
+    uninterrupted = train(flags, tmp_path / 'uninterrupted', ranks=ranks)
+    resume = resume_flags(flags, uninterrupted.checkpoint(2))
+    unpatched = train(resume, tmp_path / 'unpatched', ranks=ranks, env=OFF)
+    assert unpatched.losses != pytest.approx(uninterrupted.losses[2:], rel=1e-4)
+    assert train(resume, tmp_path / 'patched', ranks=ranks).losses == uninterrupted.losses[2:]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize('lora', [False, True], ids=['full', 'lora-on-mcore'])
-def test_safetensors_keep_the_step_the_rows_and_the_rate(sft, resumable, tmp_path, lora):
+def test_safetensors_keep_the_step_the_data_position_and_the_learning_rate(sft, resumable, tmp_path, lora):
     flags = {**sft, 'lr_decay_style': 'linear', 'train_iters': 4, 'save_steps': 2}
     if lora:
         flags.update(tuner_type='lora', mcore_model=train(resumable, tmp_path / 'base').checkpoint(2))
-    unbroken = train(flags, tmp_path / 'unbroken')
-    resume = {**flags, 'adapters' if lora else 'model': unbroken.checkpoint(2), 'finetune': False}
-    assert train(resume, tmp_path / 'stock', env=OFF).metric('learning_rate')[0] == unbroken.metric('learning_rate')[0]
+    uninterrupted = train(flags, tmp_path / 'uninterrupted')
+    resume = {**flags, 'adapters' if lora else 'model': uninterrupted.checkpoint(2), 'finetune': False}
+    assert (
+        train(resume, tmp_path / 'unpatched', env=OFF).metric('learning_rate')[0]
+        == uninterrupted.metric('learning_rate')[0]
+    )
     patched = train(resume, tmp_path / 'patched')
-    assert patched.metric('learning_rate') == unbroken.metric('learning_rate')[2:]
-    assert patched.losses[0] == pytest.approx(unbroken.losses[2], rel=1e-5)
+    assert patched.metric('learning_rate') == uninterrupted.metric('learning_rate')[2:]
+    assert patched.losses[0] == pytest.approx(uninterrupted.losses[2], rel=1e-5)
 
 
 @pytest.mark.long
-def test_a_row_that_an_epoch_left_over_is_not_skipped(resumable, tmp_path):
+def test_a_sample_that_an_epoch_left_over_is_not_skipped(resumable, tmp_path):
     dataset = datasets.write_jsonl(tmp_path / 'rows.jsonl', datasets.chat_rows(9))
     flags = {**resumable, 'dataset': dataset, 'micro_batch_size': 1}
-    unbroken = train(flags, tmp_path / 'unbroken', ranks=2)
-    resume = resume_flags(flags, unbroken.checkpoint(2))
-    assert train(resume, tmp_path / 'stock', ranks=2, env=OFF).losses[0] != pytest.approx(unbroken.losses[2], rel=1e-4)
-    assert train(resume, tmp_path / 'patched', ranks=2).losses == unbroken.losses[2:]
+    uninterrupted = train(flags, tmp_path / 'uninterrupted', ranks=2)
+    resume = resume_flags(flags, uninterrupted.checkpoint(2))
+    assert train(resume, tmp_path / 'unpatched', ranks=2, env=OFF).losses[0] != pytest.approx(
+        uninterrupted.losses[2], rel=1e-4
+    )
+    assert train(resume, tmp_path / 'patched', ranks=2).losses == uninterrupted.losses[2:]
 
 
 def test_a_stream_that_continues_on_its_next_shard_starts_at_its_beginning(resumable, tmp_path):
@@ -54,4 +60,4 @@ def test_a_stream_that_continues_on_its_next_shard_starts_at_its_beginning(resum
     checkpoint = train(flags, tmp_path / 'first').checkpoint(2)
     next_shard = datasets.write_jsonl(tmp_path / 'shard-2.jsonl', datasets.chat_rows(60)[40:])
     resume = {**resume_flags(flags, checkpoint), 'dataset': next_shard}
-    assert train(resume, tmp_path / 'patched').losses == train(resume, tmp_path / 'stock', env=OFF).losses
+    assert train(resume, tmp_path / 'patched').losses == train(resume, tmp_path / 'unpatched', env=OFF).losses

@@ -1,9 +1,13 @@
+"""A resume restores the random state of every data-parallel rank."""
+
 from tests.harness.training import resume_flags, train, without
 
 
-def test_each_replica_draws_on_where_it_stopped(resumable, tmp_path):
+def test_each_data_parallel_rank_gets_its_own_random_state_back(resumable, tmp_path):
     flags = {**resumable, 'megatron_extra_kwargs': '{"hidden_dropout": 0.1}'}
-    unbroken = train(flags, tmp_path / 'unbroken', ranks=2)
-    resume = resume_flags(flags, unbroken.checkpoint(2))
-    assert train(resume, tmp_path / 'stock', ranks=2, env=without('resume-rng')).losses[0] != unbroken.losses[2]
-    assert train(resume, tmp_path / 'patched', ranks=2).losses == unbroken.losses[2:]
+    uninterrupted = train(flags, tmp_path / 'uninterrupted', ranks=2)
+    resume = resume_flags(flags, uninterrupted.checkpoint(2))
+    assert (
+        train(resume, tmp_path / 'unpatched', ranks=2, env=without('resume-rng')).losses[0] != uninterrupted.losses[2]
+    )
+    assert train(resume, tmp_path / 'patched', ranks=2).losses == uninterrupted.losses[2:]

@@ -1,3 +1,5 @@
+"""On a resume, the flags that the command names override the checkpoint's schedule."""
+
 import math
 
 import pytest
@@ -13,12 +15,12 @@ OFF = without('resume-schedule')
 def test_a_finished_run_is_extended(resumable, tmp_path, optimizer):
     flags = {**resumable, **optimizer, 'lr_decay_style': 'cosine', 'train_iters': 2}
     longer = {**resume_flags(flags, train(flags, tmp_path / 'first').checkpoint(2)), 'train_iters': 5, 'lr': 4e-3}
-    stock = train({**longer, 'lr': flags['lr']}, tmp_path / 'stock', env=OFF)
-    assert stock.metric('learning_rate') == [0] * 3
+    unpatched = train({**longer, 'lr': flags['lr']}, tmp_path / 'unpatched', env=OFF)
+    assert unpatched.metric('learning_rate') == [0] * 3
     patched = train(longer, tmp_path / 'patched')
     cosine = [2e-3 * (1 + math.cos(math.pi * step / 5)) for step in (3, 4, 5)]
     assert patched.metric('learning_rate') == pytest.approx(cosine, abs=1e-8)
-    assert patched.losses[1] != stock.losses[1]
+    assert patched.losses[1] != unpatched.losses[1]
     assert "From step 3 the command's schedule replaces the checkpoint's" in patched.job.output
     assert 'max_lr 0.01 -> 0.004' in patched.job.output
 
@@ -26,24 +28,26 @@ def test_a_finished_run_is_extended(resumable, tmp_path, optimizer):
 @pytest.mark.long
 def test_a_flag_that_is_left_out_keeps_its_saved_value_and_one_that_is_named_wins(resumable, tmp_path):
     flags = {**resumable, 'adam_beta2': 0.5}
-    unbroken = train(flags, tmp_path / 'unbroken')
-    resume = resume_flags(flags, unbroken.checkpoint(2))
+    uninterrupted = train(flags, tmp_path / 'uninterrupted')
+    resume = resume_flags(flags, uninterrupted.checkpoint(2))
     short = train({**resume, 'lr': None, 'lr_decay_style': None, 'adam_beta2': None}, tmp_path / 'short')
-    assert short.losses == unbroken.losses[2:]
-    assert 'kept where the command names no flag' in short.job.output
+    assert short.losses == uninterrupted.losses[2:]
+    assert 'stay as in the checkpoint' in short.job.output
     default_named = {**resume, 'adam_beta2': 0.95}
-    assert train(default_named, tmp_path / 'stock', env=OFF).losses == unbroken.losses[2:]
-    assert train(default_named, tmp_path / 'patched').losses[1:] != unbroken.losses[3:]
+    assert train(default_named, tmp_path / 'unpatched', env=OFF).losses == uninterrupted.losses[2:]
+    assert train(default_named, tmp_path / 'patched').losses[1:] != uninterrupted.losses[3:]
 
 
 @pytest.mark.long
 def test_the_vision_tower_keeps_its_own_rate(vision_sft, tmp_path):
     flags = {**vision_sft, 'no_save_optim': False, 'no_save_rng': False, 'save_safetensors': False, 'save_steps': 2}
     flags.update(train_iters=4, freeze_vit=False, vit_lr=3e-2)
-    unbroken = train(flags, tmp_path / 'unbroken')
-    resume = resume_flags(flags, unbroken.checkpoint(2))
-    stock = train(resume, tmp_path / 'stock', env=OFF)
-    assert (stock.losses == pytest.approx(unbroken.losses[2:], rel=1e-4)) == Versions(
-        'megatron-core', '0.19', '1'
-    ).match()
-    assert train(resume, tmp_path / 'patched').losses == unbroken.losses[2:]
+    uninterrupted = train(flags, tmp_path / 'uninterrupted')
+    resume = resume_flags(flags, uninterrupted.checkpoint(2))
+    unpatched = train(resume, tmp_path / 'unpatched', env=OFF)
+    expected = pytest.approx(uninterrupted.losses[2:], rel=1e-4)
+    if Versions('megatron-core', '0.19', '1').match():  # These releases do not have this fault.
+        assert unpatched.losses == expected
+    else:
+        assert unpatched.losses != expected
+    assert train(resume, tmp_path / 'patched').losses == uninterrupted.losses[2:]

@@ -1,3 +1,5 @@
+"""A second job in the same folder is refused, and a dead job does not block a restart."""
+
 import json
 import threading
 import time
@@ -21,18 +23,17 @@ def wait_for(path):
 
 @pytest.mark.parametrize('versioned', [long(False), True])
 def test_a_second_copy_is_refused(resumable, tmp_path, versioned):
-    flags, out = {**resumable, 'add_version': versioned, 'save_safetensors': True}, tmp_path / 'out'
+    flags = {**resumable, 'add_version': versioned, 'save_safetensors': True}
+    out = tmp_path / 'out'
     first = faults.start(flags, out, faults.in_save(4, partial(wait_for, tmp_path / 'go')), env=AUTO)
     wait_until((tmp_path / 'waiting').exists)
     (error,) = train(flags, out, env=AUTO).job.errors
     assert f'Another job is running in {out}' in error
     assert f'process {first.job.processes[0].pid} on ' in error
-    assert (
-        "'iteration': '3/5'"
-        in train(flags, out, faults.in_step(4, faults.explode), env=AUTO | without('run-owner')).job.output
-    )
+    unpatched = train(flags, out, faults.in_step(4, faults.explode), env=AUTO | without('run-owner'))
+    assert "'iteration': '3/5'" in unpatched.job.output
     (tmp_path / 'go').touch()
-    first.job.wait().succeeded()  # its save in progress was still there
+    first.job.wait().succeeded()  # The second job has not deleted the save in progress.
     assert not list(out.rglob(owner.FILE_NAME))
 
 
@@ -54,15 +55,15 @@ def test_a_dead_owner_does_not_block(resumable, tmp_path):
         killed.job.kill()
 
 
-def test_an_owner_on_another_machine_is_known_by_its_count(tmp_path, monkeypatch):
-    """As where locks do not reach across machines."""
+def test_an_owner_on_another_machine_is_detected_by_its_heartbeat(tmp_path, monkeypatch):
+    """Imitate a file system on which other machines cannot see a lock."""
     monkeypatch.setattr(owner, 'BEAT_SECONDS', 0.2)
 
-    def sign(beat):
+    def write_heartbeat(beat):
         (tmp_path / owner.FILE_NAME).write_text(json.dumps({'host': 'far', 'pid': 7, 'space': 'far', 'beat': beat}))
 
-    sign(0)
-    threading.Timer(0.2, sign, [1]).start()
+    write_heartbeat(0)
+    threading.Timer(0.2, write_heartbeat, [1]).start()
     with pytest.raises(SwiftGuardError, match='process 7 on far'):
         owner.require_free(tmp_path)
     assert not owner.someone_else_owns(tmp_path)

@@ -1,3 +1,5 @@
+"""An unfinished checkpoint is not loaded, and does not count for rotation."""
+
 import os
 import shutil
 
@@ -14,50 +16,51 @@ def saved_steps(folder):
     return sorted(completion.step_of(path) for path in folder.glob('checkpoint-*'))
 
 
-def test_an_unfinished_one_is_not_loaded(sft, tmp_path):
+def test_an_unfinished_checkpoint_is_not_loaded(sft, tmp_path):
     flags = {**sft, **RESUMABLE, 'save_steps': 2}
     train(flags, tmp_path / 'killed', faults.in_save(4, faults.be_killed))
     resume = resume_flags(flags, tmp_path / 'killed/checkpoint-4')
-    assert len(train(resume, tmp_path / 'stock', env=OFF).losses) == 1
+    assert len(train(resume, tmp_path / 'unpatched', env=OFF).losses) == 1
     assert 'checkpoint-4: its save did not finish' in train(resume, tmp_path / 'patched').job.errors[0]
 
-    whole = tmp_path / 'killed/checkpoint-2'
-    os.truncate(next(whole.glob('iter_*/*.distcp')), 100)
-    assert 'is missing or cut short' in train(resume_flags(flags, whole), tmp_path / 'cut').job.errors[0]
-    shutil.rmtree(whole / 'iter_0000002')
-    assert train({**sft, 'model': whole, 'train_iters': 1}, tmp_path / 'only-safetensors').losses
+    complete = tmp_path / 'killed/checkpoint-2'
+    os.truncate(next(complete.glob('iter_*/*.distcp')), 100)
+    assert 'is missing or truncated' in train(resume_flags(flags, complete), tmp_path / 'cut').job.errors[0]
+    shutil.rmtree(complete / 'iter_0000002')
+    assert train({**sft, 'model': complete, 'train_iters': 1}, tmp_path / 'only-safetensors').losses
 
 
-@pytest.mark.parametrize('env, kept', [(OFF, [3, 4]), (None, [2, 4])], ids=['stock', 'patched'])
-def test_rotation_counts_only_whole_ones(sft, tmp_path, env, kept):
+@pytest.mark.parametrize('env, remaining_steps', [(OFF, [3, 4]), (None, [2, 4])], ids=['unpatched', 'patched'])
+def test_rotation_counts_only_complete_checkpoints(sft, tmp_path, env, remaining_steps):
     flags = {**sft, **RESUMABLE, 'save_steps': 1, 'save_total_limit': 2, 'train_iters': 4}
     train(flags, tmp_path, faults.in_save(3, faults.be_killed), env=env)
     train({**resume_flags(flags, tmp_path / 'checkpoint-2'), 'save_steps': 4}, tmp_path, env=env).job.succeeded()
-    assert saved_steps(tmp_path) == kept
+    assert saved_steps(tmp_path) == remaining_steps
 
 
-@pytest.mark.parametrize('env, kept', [(OFF, [3, 4]), (None, [1, 4])], ids=['stock', 'patched'])
-def test_the_best_one_survives_a_resume(resumable, tmp_path, env, kept):
+@pytest.mark.parametrize('env, remaining_steps', [(OFF, [3, 4]), (None, [1, 4])], ids=['unpatched', 'patched'])
+def test_the_best_checkpoint_survives_a_resume(resumable, tmp_path, env, remaining_steps):
     flags = {**resumable, 'save_steps': 1, 'save_total_limit': 2, 'train_iters': 4, 'split_dataset_ratio': 0.2}
     flags['greater_is_better'] = True  # the loss falls, so the first stays the best
     train(flags, tmp_path, faults.in_step(3, faults.explode), env=env)
     train(resume_flags(flags, tmp_path / 'checkpoint-2'), tmp_path, env=env).job.succeeded()
-    assert saved_steps(tmp_path) == kept
+    assert saved_steps(tmp_path) == remaining_steps
 
 
 def watch_markers():
-    """What the marker says as each save returns."""
+    """Record why each checkpoint is incomplete, or None, at the moment when its save returns."""
     from pathlib import Path
 
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
-    save, seen = BaseMegatronTrainer.save_checkpoint, []
+    save = BaseMegatronTrainer.save_checkpoint
+    seen = []
 
-    def save_and_look(trainer):
+    def save_and_record(trainer):
         save(trainer)
         seen.append(completion.flaw_as_a_whole(Path(trainer.state.last_model_checkpoint)))
 
-    BaseMegatronTrainer.save_checkpoint = save_and_look
+    BaseMegatronTrainer.save_checkpoint = save_and_record
     return lambda: seen
 
 

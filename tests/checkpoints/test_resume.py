@@ -1,4 +1,4 @@
-"""Stop at a step, resume, and get the unbroken run's losses."""
+"""A run that is stopped and resumed repeats the losses of an uninterrupted run."""
 
 import pytest
 
@@ -24,12 +24,13 @@ QUICK = ('shuffled', 'moe-ep2', 'lora-with-dropout-tp2-offload')
 
 @pytest.mark.parametrize('kernels', EVERY_BACKEND)
 @pytest.mark.parametrize('job', [job if job in QUICK else long(job) for job in JOBS])
-def test_a_resumed_run_continues_the_unbroken_one(resumable, tiny, backend, tmp_path, job, kernels):
-    flags, train = {**resumable, **(tiny('qwen3_moe') if 'moe' in job else {}), **JOBS[job]}, backend(kernels).train
+def test_a_resumed_run_continues_the_uninterrupted_one(resumable, tiny, backend, tmp_path, job, kernels):
+    flags = {**resumable, **(tiny('qwen3_moe') if 'moe' in job else {}), **JOBS[job]}
+    train = backend(kernels).train
     options = {'ranks': 2, 'env': {'SWIFT_GUARD_LORA_FLAGS': 'apply'}}
-    unbroken = train(flags, tmp_path / 'unbroken', **options)
-    resumed = train(resume_flags(flags, unbroken.checkpoint(2)), tmp_path / 'resumed', **options)
-    assert resumed.losses == unbroken.losses[2:]
+    uninterrupted = train(flags, tmp_path / 'uninterrupted', **options)
+    resumed = train(resume_flags(flags, uninterrupted.checkpoint(2)), tmp_path / 'resumed', **options)
+    assert resumed.losses == uninterrupted.losses[2:]
 
 
 @pytest.mark.parametrize('kernels', EVERY_BACKEND)
@@ -40,14 +41,14 @@ def test_a_resumed_run_continues_the_unbroken_one(resumable, tiny, backend, tmp_
 )
 def test_one_ranks_checkpoint_resumes_under_another_layout(resumable, backend, tmp_path, saved, resumed, kernels):
     train = backend(kernels).train
-    unbroken = train({**resumable, **saved}, tmp_path / 'unbroken')
-    flags = resume_flags({**resumable, **saved, **resumed}, unbroken.checkpoint(2))
-    assert train(flags, tmp_path / 'resumed', ranks=2).losses == pytest.approx(unbroken.losses[2:], rel=1e-4)
+    uninterrupted = train({**resumable, **saved}, tmp_path / 'uninterrupted')
+    flags = resume_flags({**resumable, **saved, **resumed}, uninterrupted.checkpoint(2))
+    assert train(flags, tmp_path / 'resumed', ranks=2).losses == pytest.approx(uninterrupted.losses[2:], rel=1e-4)
 
 
 def test_checkpoints_move_between_the_real_engine_and_the_portable_kernels(resumable, tiny, backend, tmp_path):
     flags = {**resumable, **tiny('qwen3_moe'), 'save_steps': 1}
-    unbroken = run = backend(NEW_TE).train(flags, tmp_path / 'unbroken')
+    uninterrupted = run = backend(NEW_TE).train(flags, tmp_path / 'uninterrupted')
     for step, kernels in enumerate((PORTABLE, NEW_TE), 1):
         run = backend(kernels).train(resume_flags(flags, run.checkpoint(step)), tmp_path / kernels)
-        assert run.losses == pytest.approx(unbroken.losses[step:], rel=1e-4)
+        assert run.losses == pytest.approx(uninterrupted.losses[step:], rel=1e-4)

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.long
 
 
 def dtypes(folder):
+    """Return the dtypes of the saved tensors, and the dtype that config.json states."""
     files = [safe_open(path, 'numpy') for path in folder.glob('*.safetensors')]
     stored = {file.get_slice(name).get_dtype() for file in files for name in file.keys()}  # noqa: SIM118
     return stored, json.loads((folder / 'config.json').read_text())['dtype']
@@ -22,12 +23,11 @@ def dtypes(folder):
 def test_an_exported_mcore_checkpoint(sft, tiny, tmp_path, family, tuner):
     flags = validated({**sft, **tiny(family), 'tuner_type': tuner, 'save_safetensors': False}, tmp_path)
     run = train({**flags, 'tensor_model_parallel_size': 2, 'sequence_parallel': True}, tmp_path / 'run', ranks=2)
-    source = (
-        {'mcore_model': run.checkpoint(2)}
-        if tuner == 'full'
-        else {'mcore_adapter': run.checkpoint(2), 'merge_lora': True}
-    )
-    words = {
+    if tuner == 'full':
+        source = {'mcore_model': run.checkpoint(2)}
+    else:
+        source = {'mcore_adapter': run.checkpoint(2), 'merge_lora': True}
+    export_flags = {
         **source,
         'to_hf': True,
         'output_dir': tmp_path / 'out',
@@ -35,7 +35,7 @@ def test_an_exported_mcore_checkpoint(sft, tiny, tmp_path, family, tuner):
         'bf16': False,
         'fp16': False,
     }
-    export({**words, **tiny(family)}, megatron=True).succeeded()
+    export({**export_flags, **tiny(family)}, megatron=True).succeeded()
     assert evaluations(run) == [pytest.approx(loss_in_transformers(flags, tmp_path / 'out'), rel=1e-5)]
     assert dtypes(tmp_path / 'out') == ({'F32'}, 'float32')
 

@@ -55,10 +55,10 @@ def test_no_flipped_bit_makes_a_released_marker_newer_or_gets_its_checkpoint_del
 
 def test_the_checkpoint_before_a_damaged_marker_is_chosen(checkpoints):
     earlier, later = checkpoints
-    assert resume.newest_whole(later.parent, versioned=False) == later
+    assert resume.newest_complete(later.parent, versioned=False) == later
     path = later / completion.FILE_NAME
     path.write_text(path.read_text().replace('format_version', 'format_wersion'))
-    assert resume.newest_whole(later.parent, versioned=False) == earlier
+    assert resume.newest_complete(later.parent, versioned=False) == earlier
 
 
 def test_a_job_whose_only_checkpoint_has_a_damaged_marker_does_not_start_at_step_0(checkpoints):
@@ -66,10 +66,10 @@ def test_a_job_whose_only_checkpoint_has_a_damaged_marker_does_not_start_at_step
     shutil.rmtree(earlier)
     (later / completion.FILE_NAME).write_bytes(b'')
     with pytest.raises(SwiftGuardError, match='no intact checkpoint before it'):
-        resume.newest_whole(later.parent, versioned=False)
+        resume.newest_complete(later.parent, versioned=False)
     # Without the tracker file, the first save was cut off and nothing is lost.
     (later / completion.TRACKER).unlink()
-    assert resume.newest_whole(later.parent, versioned=False) is None
+    assert resume.newest_complete(later.parent, versioned=False) is None
 
 
 @pytest.mark.parametrize('version', [2, 3, 10])
@@ -78,4 +78,4 @@ def test_a_later_format_is_refused(checkpoints, version):
     content = completion.with_checksum({**completion.marker(later), 'format_version': version})
     (later / completion.FILE_NAME).write_text(json.dumps(content))
     with pytest.raises(SwiftGuardError, match='newer swift-guard'):
-        resume.newest_whole(later.parent, versioned=False)
+        resume.newest_complete(later.parent, versioned=False)

@@ -1,1 +1,32 @@
-"""Saving, choosing and loading checkpoints."""
+"""Save checkpoints that can be trusted, and resume from them exactly.
+
+A resumed job should repeat the losses of an uninterrupted run, and an exported model should have the loss that the
+trainer measured. Each `patch_*.py` file stands alone, and opens with an explanation of its fault. Start with
+`patch_whole_checkpoints.py` and `patch_auto_resume.py`. They build on `run/completion.py`, which holds the completion
+marker, and on `run/resume.py`, which finds checkpoints.
+
+Upstream saves weights in two formats. "mcore" is Megatron's sharded format, which can also hold the optimizer's state.
+"safetensors" is the format of transformers and PEFT.
+
+Complete and intact checkpoints:
+    patch_whole_checkpoints.py, patch_checkpoint_checksums.py, patch_run_owner.py, patch_output_dir_check.py,
+    patch_best_checkpoint.py, patch_checkpoint_links.py, patch_shard_size.py
+    checksums.py                  Computes and verifies the checksums of weight files.
+    space.py                      Checks that the output folder is writable and large enough.
+
+Resuming automatically:
+    patch_auto_resume.py, hook_resume_guard.py
+    job_identity.py               Decides whether a checkpoint belongs to this job.
+    changeable.py                 Lists the flags and settings that may change on a resume.
+
+Restoring the training state:
+    patch_resume_*.py, patch_offload_checkpoint.py
+    optimizer_compatibility.py    Decides whether this job can load the saved optimizer state.
+    lr_schedule.py                Reapplies the command's learning-rate schedule after loading.
+    offload_optimizer.py          Helpers for the optimizer of --optimizer_cpu_offload.
+
+LoRA and exports:
+    patch_lora_*.py, patch_whole_adapter.py, patch_expert_adapter.py, patch_export_mtp.py
+
+For the user's view, see docs/resume.md.
+"""

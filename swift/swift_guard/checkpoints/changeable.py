@@ -1,9 +1,13 @@
-"""What may differ between two starts of one job. Every other flag and setting must stay as it was."""
+"""List the flags and settings that may differ between two launches of one job.
+
+An automatic resume refuses a checkpoint if any other flag or setting has changed. `make docs` prints these lists.
+"""
 
 import fnmatch
 
 from swift_guard import settings
 
+# A heading for the manual -> patterns of flag names, in which `*` stands for any text.
 FLAGS = {
     'Layout': (
         '*_parallel_size', 'sequence_parallel', 'micro_batch_size', 'padding_free', 'mlp_padding_free',
@@ -29,21 +33,48 @@ FLAGS = {
         'logging_steps', 'log_*', 'report_to', 'tensorboard_*', 'wandb_*', 'swanlab_*', 'enable_channel_loss',
         'callbacks',
     ),
-    'Surroundings': (
+    'Environment': (
         'use_hf', 'hub_token', 'check_model', 'ddp_*', 'ignore_args_error', 'strict', 'local_repo_path', 'ray_exp_name',
         'device_groups', 'external_plugins', 'custom_register_path', 'teacher_model_server', '*ref_model',
         '*ref_adapter*',
     ),
 }  # fmt: skip
-_FIXED = ('sync_ref_model',)
+
+# These flags match a pattern above, but change what the job computes.
+_EXCEPTIONS = ('sync_ref_model',)
+
 SETTINGS = (
-    settings.PROFILE, settings.ENABLE,
-    settings.DISABLE, settings.DEVICE, settings.KERNELS, settings.PROBE_TIMEOUT, settings.HEARTBEAT_TIMEOUT,
-    settings.FILE_WAIT, settings.HANG_TIMEOUT, settings.GRACE, settings.LEFTOVERS, settings.RESUME, settings.MODE,
-    settings.PLAN_DEVICE, settings.VERIFY_TIMEOUT, settings.LEAN_HEAD, settings.PRECOMPUTE_REFERENCE,
-    settings.BALANCE, settings.BALANCE_TOKENS, settings.PEAK_TFLOPS, settings.SKIP_NON_FINITE, settings.CONSOLE,
-)  # fmt: skip
+    settings.PROFILE,
+    settings.ENABLE,
+    settings.DISABLE,
+    settings.DEVICE,
+    settings.KERNELS,
+    settings.PROBE_TIMEOUT,
+    settings.HEARTBEAT_TIMEOUT,
+    settings.FILE_WAIT,
+    settings.HANG_TIMEOUT,
+    settings.GRACE,
+    settings.LEFTOVERS,
+    settings.RESUME,
+    settings.MODE,
+    settings.PLAN_DEVICE,
+    settings.VERIFY_TIMEOUT,
+    settings.LEAN_HEAD,
+    settings.PRECOMPUTE_REFERENCE,
+    settings.BALANCE,
+    settings.BALANCE_TOKENS,
+    settings.PEAK_TFLOPS,
+    settings.SKIP_NON_FINITE,
+    settings.CONSOLE,
+)
 
 
-def flag(name: str) -> bool:
-    return name not in _FIXED and any(fnmatch.fnmatchcase(name, each) for group in FLAGS.values() for each in group)
+def flag_may_change(name: str) -> bool:
+    """Return whether a resume may give this flag another value."""
+    if name in _EXCEPTIONS:
+        return False
+    for patterns in FLAGS.values():
+        for pattern in patterns:
+            if fnmatch.fnmatchcase(name, pattern):
+                return True
+    return False

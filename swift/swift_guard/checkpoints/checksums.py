@@ -1,4 +1,8 @@
-"""Checksums of a checkpoint's weight files: computed beside the training, and checked by all ranks before a resume."""
+"""Compute the checksums of a checkpoint's weight files, and verify them before a resume.
+
+After a save, background threads on rank 0 read the files and add their checksums to the completion marker, so training
+does not wait. Before a resume, all ranks share the work of reading the files again.
+"""
 
 import contextlib
 import math
@@ -12,99 +16,146 @@ from swift_guard.cluster.waiting import wait_until
 from swift_guard.log import logger
 from swift_guard.run import completion
 
-KEY, DAMAGED = 'xxh3_128', 'damaged'
-READERS = 4
-_BLOCK_BYTES = 8 << 20
+# Keys in the completion marker.
+KEY = 'xxh3_128'  # Each weight file's name -> its checksum.
+DAMAGED = 'damaged'  # What an automatic resume has found wrong with the checkpoint.
 
-_tasks: dict[Path, '_Task'] = {}
-_saving = threading.Event()
+_READER_THREADS = 4
+_BLOCK_BYTES = 8 * 2**20
+_CANCEL_WAIT_SECONDS = 1
+_POLL_SECONDS = 0.005
+
+_tasks: dict[Path, '_ChecksumTask'] = {}  # By checkpoint folder.
+_save_in_progress = threading.Event()
 
 
 def _checksum(path: Path, cancelled: threading.Event | None = None) -> str:
-    """Reading and hashing both release the GIL."""
+    """Return a file's checksum. Reading and hashing both release the GIL, so other threads keep running.
+
+    A background task passes `cancelled`, which ends the reading early when it is set. The result is then meaningless.
+    """
     import xxhash
 
-    digest, block = xxhash.xxh3_128(), memoryview(bytearray(min(_BLOCK_BYTES, path.stat().st_size + 1)))
+    digest = xxhash.xxh3_128()
+    block = memoryview(bytearray(min(_BLOCK_BYTES, path.stat().st_size + 1)))
     with path.open('rb', buffering=0) as file:
-        while not (cancelled and cancelled.is_set()) and (count := file.readinto(block)):
-            digest.update(block[:count])
-        if cancelled:  # it was just written, and the mark promises that it outlasts a power cut
+        while cancelled is None or not cancelled.is_set():
+            num_bytes = file.readinto(block)
+            if not num_bytes:
+                break
+            digest.update(block[:num_bytes])
+
+        # A background task reads a file that was just written. Flush it, because the completion marker promises that
+        # the file survives a power cut.
+        if cancelled is not None:
             with contextlib.suppress(OSError):
                 os.fsync(file.fileno())
     return digest.hexdigest()
 
 
-class _Task(threading.Thread):
-    """Daemon threads, unlike an executor's, do not hold up the exit of a job that has failed."""
+class _ChecksumTask(threading.Thread):
+    """A thread that adds the checksums to one checkpoint's completion marker.
+
+    This uses daemon threads and not an executor, whose threads would delay the exit of a job that has failed.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(name='swift-guard checksums', daemon=True)
-        self._folder, self.cancelled = folder, threading.Event()
-        self._sums: dict[str, str] = {}
+        self.cancelled = threading.Event()
+        self._folder = folder
+        self._checksums: dict[str, str] = {}
 
     def run(self) -> None:
-        wait_until(lambda: not _saving.is_set() or self.cancelled.is_set(), math.inf)
-        sizes = list((completion.marker(self._folder) or {}).get('sizes', {}).items())
-        readers = [threading.Thread(target=self._read, args=(sizes[i::READERS],), daemon=True) for i in range(READERS)]
-        for reader in readers:
+        """Wait until the save has returned, read the weight files in parallel, and record their checksums."""
+        wait_until(lambda: not _save_in_progress.is_set() or self.cancelled.is_set(), math.inf)
+
+        marker = completion.marker(self._folder) or {}
+        names_and_sizes = list(marker.get('sizes', {}).items())
+        readers = []
+        for index in range(_READER_THREADS):
+            files = names_and_sizes[index::_READER_THREADS]
+            reader = threading.Thread(target=self._read_files, args=(files,), daemon=True)
             reader.start()
+            readers.append(reader)
         for reader in readers:
             reader.join()
-        try:
-            if self._sums and not self.cancelled.is_set():
-                completion.amend(self._folder, **{KEY: dict(sorted(self._sums.items()))})
-        except OSError as error:
-            logger.warning(f'{self._folder} gets no checksums: {error}.')
 
-    def _read(self, sizes: list[tuple[str, int]]) -> None:
-        for name, size in sizes:
-            with contextlib.suppress(OSError):  # a callback may move or change it
-                path = self._folder / name
-                written, checksum = path.stat().st_mtime_ns, _checksum(path, self.cancelled)
-                if (path.stat().st_mtime_ns, path.stat().st_size) == (written, size):
-                    self._sums[name] = checksum
+        if not self._checksums or self.cancelled.is_set():
+            return
+        try:
+            completion.amend(self._folder, **{KEY: dict(sorted(self._checksums.items()))})
+        except OSError as error:
+            logger.warning(
+                f'Cannot record the checksums of {self._folder}: {error}. A resume will check only the sizes of its '
+                'files.'
+            )
+
+    def _read_files(self, names_and_sizes: list[tuple[str, int]]) -> None:
+        """Compute the checksums of these files. Skip a file that a callback moves or changes in the meantime."""
+        for name, saved_size in names_and_sizes:
+            path = self._folder / name
+            with contextlib.suppress(OSError):
+                modified_at = path.stat().st_mtime_ns
+                checksum = _checksum(path, self.cancelled)
+                after = path.stat()
+                if after.st_mtime_ns == modified_at and after.st_size == saved_size:
+                    self._checksums[name] = checksum
 
 
 def start(folder: Path) -> None:
-    for done in [each for each, task in _tasks.items() if not task.is_alive()]:
-        del _tasks[done]
-    _tasks[folder] = _Task(folder)
+    """Start computing a complete checkpoint's checksums in the background."""
+    for earlier_folder, task in list(_tasks.items()):
+        if not task.is_alive():
+            del _tasks[earlier_folder]
+    _tasks[folder] = _ChecksumTask(folder)
     _tasks[folder].start()
 
 
 @contextlib.contextmanager
-def held_back() -> Iterator[None]:
-    """What is started in the block begins after it."""
-    _saving.set()
+def postponed() -> Iterator[None]:
+    """Make the tasks that are started inside this block wait until the block ends."""
+    _save_in_progress.set()
     try:
         yield
     finally:
-        _saving.clear()
+        _save_in_progress.clear()
 
 
 def cancel(folder: Path) -> None:
-    """Before the folder is deleted or written again."""
-    if task := _tasks.pop(folder, None):
+    """Stop computing a checkpoint's checksums. Call this before its folder is deleted or written again."""
+    task = _tasks.pop(folder, None)
+    if task:
         task.cancelled.set()
-        task.join(1)
+        task.join(_CANCEL_WAIT_SECONDS)
 
 
 def wait(seconds: float) -> None:
-    def finished() -> bool:
-        # A callback that ends the job holds the lock that the tasks need. Waiting on it lends it to them.
-        with completion.left_alone:
-            completion.left_alone.wait(0.005)
+    """Wait until all checksums are recorded, and warn if the time runs out first."""
+
+    def all_finished() -> bool:
+        # If a callback ends the job, this thread already holds the lock that the tasks need. Condition.wait releases
+        # the lock for a moment, so that they can finish.
+        with completion.amend_lock:
+            completion.amend_lock.wait(_POLL_SECONDS)
         return not any(task.is_alive() for task in _tasks.values())
 
-    if not wait_until(finished, seconds, 0.005):
-        logger.warning('There was no time left for the checksums of the last checkpoint. It is whole without them.')
+    if not wait_until(all_finished, seconds, _POLL_SECONDS):
+        logger.warning(
+            'There was no time left to compute the checksums of the last checkpoint. The checkpoint is complete, and '
+            'you can resume from it.'
+        )
 
 
-def damage(folder: Path, form: str) -> str | None:
-    """In this rank's share of the files. A checkpoint without checksums has none that can be known."""
-    sums = (completion.marker(folder) or {}).get(KEY) or {}
-    names = sorted(name for name in sums if Path(name).match(form))
+def find_damage(folder: Path, weight_format: str) -> str | None:
+    """Verify this rank's part of the weight files. Return what is wrong, or None if nothing is.
+
+    A checkpoint without checksums always passes.
+    """
+    marker = completion.marker(folder) or {}
+    saved_checksums = marker.get(KEY) or {}
+    names = sorted(name for name in saved_checksums if Path(name).match(weight_format))
     for name in names[identity.rank() :: identity.world_size()]:
-        if (folder / name).is_file() and _checksum(folder / name) != sums[name]:
+        path = folder / name
+        if path.is_file() and _checksum(path) != saved_checksums[name]:
             return f'its file {name} has changed since it was saved'
     return None

@@ -1,7 +1,13 @@
-"""Stop a job that asks for SWIFT_GUARD_RESUME=auto where the `auto-resume` patch is off.
+"""resume-guard: stop a job that sets SWIFT_GUARD_RESUME=auto if the `auto-resume` patch is off.
 
-Such a job would start at step 0 beside its own checkpoints, and ms-swift's rotation would then delete them. These hooks
-stay active even with every fix switched off.
+Upstream: ms-swift does not know this setting. It starts at step 0, and with `--save_total_limit`, `_rotate_checkpoints`
+deletes the oldest checkpoints in the run's folder.
+
+Problem: `auto-resume` can be off, for example after an upgrade of ms-swift or because of SWIFT_GUARD_DISABLE. A job
+that relies on it would then start again beside its own checkpoints, and could delete them.
+
+Fix: stop such a job if its output folder holds checkpoints, before anything is written. This hook stays active even
+with SWIFT_GUARD_DISABLE=all.
 """
 
 import argparse
@@ -14,45 +20,50 @@ from swift_guard.run import resume
 from swift_guard.upstream import Arguments, Original
 
 HOOKS = Hooks('resume-guard')
+
 _AUTO_RESUME = 'auto-resume'
-
-
-def _cannot_resume() -> bool:
-    patch = patch_named(_AUTO_RESUME)
-    return patch.turned_on() and not patch.enabled()
-
-
-def _refusal(danger: str) -> SwiftGuardError:
-    reason = status.of(patch_named(_AUTO_RESUME)).reason
-    return SwiftGuardError(
-        f'{settings.RESUME.as_set()} cannot resume this job, because the patch {_AUTO_RESUME} is off. '
-        f'{reason}\n{danger} Remove that cause, or unset {settings.RESUME.name} and resume by '
-        'hand: pass --mcore_model CHECKPOINT (with LoRA, --mcore_adapter) and --finetune false.'
-    )
-
-
-def _stop_over_checkpoints(output_dir: Path) -> None:
-    for run in (output_dir, *resume.run_folders(output_dir, versioned=True)):
-        if any(run.glob('checkpoint-*')):
-            raise _refusal(f'{run} holds checkpoints. The job would start at step 0, and could delete them.')
 
 
 @HOOKS.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_output_dir')
 def check_output_dir(original: Original[None], self: Arguments) -> None:
-    if _cannot_resume():
-        _stop_over_checkpoints(resume.output_dir_of(self))
+    if _resume_is_requested_but_off():
+        _require_no_checkpoints(resume.output_dir_of(self))
     original(self)
 
 
 def require_hooks() -> None:
-    """Stop at once on an ms-swift in which the wrapper above cannot look for checkpoints."""
-    if _cannot_resume() and not HOOKS.enabled():
-        raise _refusal('The job would start at step 0, and could delete its earlier checkpoints.')
+    """Stop the job at once if `check_output_dir` is needed, but cannot be applied to the installed ms-swift."""
+    if _resume_is_requested_but_off() and not HOOKS.enabled():
+        raise _cannot_resume_error('The job would start at step 0, and could delete its earlier checkpoints.')
 
 
 def check_command_line() -> None:
     """Look for checkpoints in a job of ms-swift 5, which does not call the function wrapped above."""
-    if _cannot_resume():
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        parser.add_argument('--output_dir', '--output-dir', type=Path, default=Path('output'))
-        _stop_over_checkpoints(parser.parse_known_args(sys.argv[1:])[0].output_dir.expanduser())
+    if not _resume_is_requested_but_off():
+        return
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument('--output_dir', '--output-dir', type=Path, default=Path('output'))
+    options, _ = parser.parse_known_args(sys.argv[1:])
+    _require_no_checkpoints(options.output_dir.expanduser())
+
+
+def _resume_is_requested_but_off() -> bool:
+    patch = patch_named(_AUTO_RESUME)
+    return patch.turned_on() and not patch.enabled()
+
+
+def _require_no_checkpoints(output_dir: Path) -> None:
+    for folder in [output_dir, *resume.run_folders(output_dir, versioned=True)]:
+        if resume.has_checkpoints(folder):
+            raise _cannot_resume_error(
+                f'{folder} holds checkpoints. The job would start at step 0, and could delete them.'
+            )
+
+
+def _cannot_resume_error(consequence: str) -> SwiftGuardError:
+    reason = status.of(patch_named(_AUTO_RESUME)).reason
+    return SwiftGuardError(
+        f'{settings.RESUME.as_set()} cannot resume this job, because the patch {_AUTO_RESUME} is off. {reason}\n'
+        f'{consequence} Fix the cause above, or unset {settings.RESUME.name} and resume manually: pass '
+        '--mcore_model CHECKPOINT (with LoRA, --mcore_adapter) and --finetune false.'
+    )

@@ -1,3 +1,14 @@
+"""checkpoint-checksums: detect weight files that have changed since they were saved.
+
+Upstream: `load_mcore_checkpoint` loads whatever the files hold. Nothing records what they held when they were saved.
+
+Problem: if a disk or a copy has damaged a checkpoint, the job either trains on wrong weights without a warning, or
+crashes in the same place at every restart.
+
+Fix: after each save, compute the files' checksums in the background (see checksums.py). Verify them before a resume.
+An automatic resume then falls back to the checkpoint before the damaged one, and a manual resume stops with an error.
+"""
+
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,18 +22,18 @@ from swift_guard.upstream import Arguments, Original, T
 
 PATCH = Patch(
     group='supervision',
-    fault='A checkpoint that was damaged on its disk is resumed in silence, or crashes every restart.',
-    retire_when='Megatron checks what it loads.',
+    fault='A job resumes from a checkpoint that was damaged on disk without a warning, or crashes at every restart.',
+    retire_when='Megatron verifies the files that it loads.',
     contract={'finalize_training': 'The function returns only when the last checksums are written.'},
     stops_job='The job would resume from a checkpoint whose files have changed.',
-    helped_by={'preemption': 'after SIGTERM, the wait for the last checksums is cut short'},
-    requires={'whole-checkpoints': 'the checksums go into its mark'},
+    helped_by={'preemption': 'after SIGTERM, the job waits only briefly for the last checksums'},
+    requires={'whole-checkpoints': 'the checksums are stored in its completion marker'},
 )
-resume.checks.append(lambda path: checksums.damage(path, completion.saved_form(path)) if PATCH.enabled() else None)
 
 
 @PATCH.wraps('swift.utils.io_utils:update_last_checkpoint_symlink')
-def compute_afterwards(original: Original[T], checkpoint_dir: str) -> T:
+def start_checksums(original: Original[T], checkpoint_dir: str) -> T:
+    """Start computing the checksums. Upstream moves this link when a save is complete, also in an async save."""
     link = original(checkpoint_dir)
     if completion.marker(Path(checkpoint_dir)):
         checksums.start(Path(checkpoint_dir))
@@ -30,30 +41,47 @@ def compute_afterwards(original: Original[T], checkpoint_dir: str) -> T:
 
 
 @PATCH.acts(events.SAVE.during)
-def leave_the_disk_to_the_save(call: events.TrainerCall) -> Iterator[None]:
-    """Upstream deletes old checkpoints after it has moved its link."""
-    with checksums.held_back():
+def postpone_checksums_during_save(call: events.TrainerCall) -> Iterator[None]:
+    """Leave the disk to the save until it returns. After it has moved the link, it still deletes old checkpoints."""
+    with checksums.postponed():
         yield
 
 
 @PATCH.acts(events.CALLBACK.during)
-def keep_out_of_a_callbacks_way(call: events.TrainerCall) -> Iterator[None]:
-    """A callback may be deleting the checkpoint, and would fail on a file that comes back."""
-    with completion.left_alone:
+def lock_markers_during_callbacks(call: events.TrainerCall) -> Iterator[None]:
+    """Write no marker while a callback runs. It may be deleting a checkpoint, and would fail if a file reappeared."""
+    with completion.amend_lock:
         yield
 
 
 @PATCH.acts(events.FINISH.after)
-def finish_the_last(call: events.TrainerCall) -> None:
-    checksums.wait(settings.GRACE.get() / 10 if sigterm.received else math.inf)
+def wait_for_last_checksums(call: events.TrainerCall) -> None:
+    if sigterm.received:
+        # The scheduler will soon kill the job, so use only a tenth of the grace period.
+        checksums.wait(settings.GRACE.get() / 10)
+    else:
+        checksums.wait(math.inf)
+
+
+def _verify_automatic_resume(checkpoint: Path) -> str | None:
+    if not PATCH.enabled():
+        return None
+    return checksums.find_damage(checkpoint, completion.format_to_resume_from(checkpoint))
+
+
+resume.checks.append(_verify_automatic_resume)
 
 
 @PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
-def check_a_resume_by_hand(original: Original[None], self: Arguments) -> None:
-    for flag, folder, form in () if self.finetune else resume.named_weights(self):
-        if damage := checksums.damage(folder, form):
-            raise SwiftGuardError(
-                f'Cannot resume from --{flag} {folder}: {damage}. Name the checkpoint before it, or let '
-                f'SWIFT_GUARD_RESUME=auto find one. If you changed it on purpose, delete its {completion.FILE_NAME}.'
-            )
+def verify_manual_resume(original: Original[None], self: Arguments) -> None:
+    """Raise if the command resumes from a checkpoint whose files have changed."""
+    if not self.finetune:
+        for weights in resume.named_weights(self):
+            damage = checksums.find_damage(weights.folder, weights.weight_format)
+            if damage:
+                raise SwiftGuardError(
+                    f'Cannot resume from --{weights.flag} {weights.folder}: {damage}. Resume from an earlier '
+                    'checkpoint, or let SWIFT_GUARD_RESUME=auto find one. If you changed the weights on purpose, '
+                    f"delete the checkpoint's {completion.FILE_NAME}."
+                )
     original(self)

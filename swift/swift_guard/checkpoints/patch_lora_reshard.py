@@ -1,3 +1,16 @@
+"""lora-reshard: load an mcore adapter correctly with another tensor-parallel size than it was saved with.
+
+Upstream: in a gated MLP, each tensor-parallel rank holds its gate rows followed by its up rows. For the base weight,
+`LoraParallelLinear.sharded_state_dict` saves the two halves separately. For LoRA's B matrix it only joins the ranks'
+parts, so with TP 2 the saved rows are [gate 0, up 0, gate 1, up 1].
+
+Problem: a job with TP 1 reads those rows as [gate 0, gate 1, up 0, up 1]. The adapter is scrambled, and there is no
+warning. `megatron export` usually runs with another TP size than the training did.
+
+Fix: reorder the rows after loading, so that checkpoints stay as unpatched ms-swift writes them. The optimizer's state
+is not reordered, so a resume that would load it is refused.
+"""
+
 import re
 
 from swift_guard import SwiftGuardError
@@ -11,6 +24,7 @@ from swift_guard.upstream import (
     ProcessGroup,
     T,
     Tensor,
+    Tensors,
     dist,
     mpu,
     swift,
@@ -18,29 +32,25 @@ from swift_guard.upstream import (
 )
 
 _MODULE = 'swift.megatron.utils.megatron_lm_utils'
+
 PATCH = Patch(
     group='results',
-    fault="An mcore adapter holds the MLP's LoRA as each tensor-parallel rank's gate and up rows in turn. Loading it "
-    'with another TP size, as `megatron export` usually does, mixes them up in silence.',
-    retire_when='mcore-bridge saves these rows in one order, and says so in the checkpoint.',
+    fault="In an mcore adapter, the order of the gate and up rows of the MLP's LoRA depends on the tensor-parallel "
+    'size. Loading it with another size, as `megatron export` usually does, mixes up the rows without a warning.',
+    retire_when='mcore-bridge saves these rows in one fixed order, and records that in the checkpoint.',
     stops_job="An adapter's optimizer state was saved with another tensor-parallel size.",
     changes_numbers='An adapter that is loaded with another tensor-parallel size.',
     versions=MCORE_BRIDGE,
     fault_in={'mcore_bridge.tuners.lora:LoraParallelLinear': 'sharded_state_dict'},
     swaps={_MODULE: 'dist_checkpointing'},
 )
-_GATE_AND_UP = re.compile(r'(?!.*(visual|\.experts)\.).*\.linear_fc1\.lora_B\.\w+\.weight')  # TP splits neither
 
-
-def _own_rows(loaded: Tensor, saved_ranks: int, group: ProcessGroup) -> Tensor:
-    parts = [torch.empty_like(loaded) for _ in range(group.size())]
-    dist.all_gather(parts, loaded.detach().contiguous(), group=group)
-    gate_and_up = torch.cat(parts).unflatten(0, (saved_ranks, 2, -1)).transpose(0, 1).flatten(1, 2)
-    return gate_and_up.chunk(group.size(), dim=1)[group.rank()].flatten(0, 1)
+# LoRA's B matrix of an MLP's first layer. The vision tower and the routed experts are left out: TP splits neither.
+_GATE_AND_UP = re.compile(r'(?!.*(visual|\.experts)\.).*\.linear_fc1\.lora_B\.\w+\.weight')
 
 
 @PATCH.wraps(f'{_MODULE}:load_mcore_checkpoint')
-def sort_the_rows(
+def reorder_rows_while_loading(
     original: Original[T],
     args: Arguments,
     ddp_models: list[Model],
@@ -48,24 +58,50 @@ def sort_the_rows(
     *others: object,
     **kwargs: object,
 ) -> T:
-    """On loading, so that checkpoints stay as stock writes them."""
-    reader = swift.megatron.utils.megatron_lm_utils.dist_checkpointing
+    """Correct the state dict after upstream has read it, and before upstream puts it into the model."""
+    dist_checkpointing = swift.megatron.utils.megatron_lm_utils.dist_checkpointing
 
     def load(*load_args: object, **load_kwargs: object) -> Json:
-        state, group = reader.load(*load_args, **load_kwargs), mpu.get_tensor_model_parallel_group()
-        saved_ranks = state['args'].tensor_model_parallel_size
-        chunks = (value for key, value in state.items() if re.fullmatch(r'model\d*', key))
-        found = [(weights, name) for weights in chunks for name in sorted(filter(_GATE_AND_UP.fullmatch, weights))]
-        if not found or saved_ranks == group.size() or not ddp_models[0].config.gated_linear_unit:
-            return state
+        """Read the checkpoint, and reorder the affected matrices if the tensor-parallel size has changed."""
+        state_dict = dist_checkpointing.load(*load_args, **load_kwargs)
+        tp_group = mpu.get_tensor_model_parallel_group()
+        saved_tp_size = state_dict['args'].tensor_model_parallel_size
+        matrices = _find_gate_and_up_matrices(state_dict)
+        if not matrices or saved_tp_size == tp_group.size() or not ddp_models[0].config.gated_linear_unit:
+            return state_dict
+
         if optimizer is not None and not args.finetune and not args.no_load_optim:
             raise SwiftGuardError(
-                f"This adapter's optimizer state fits only --tensor_model_parallel_size {saved_ranks}. Go back to "
-                'that, or add --no_load_optim true.'
+                f"This adapter's optimizer state can be loaded only with --tensor_model_parallel_size {saved_tp_size}, "
+                f'and this job has {tp_group.size()}. Use the saved size, or pass --no_load_optim true.'
             )
-        for weights, name in found:
-            weights[name] = _own_rows(weights[name], saved_ranks, group)
-        return state
+        for weights, name in matrices:
+            weights[name] = _reorder_rows(weights[name], saved_tp_size, tp_group)
+        return state_dict
 
-    with swapped(swift.megatron.utils.megatron_lm_utils, dist_checkpointing=Overlay(reader, load=load)):
+    with swapped(swift.megatron.utils.megatron_lm_utils, dist_checkpointing=Overlay(dist_checkpointing, load=load)):
         return original(args, ddp_models, optimizer, *others, **kwargs)
+
+
+def _find_gate_and_up_matrices(state_dict: Json) -> list[tuple[Tensors, str]]:
+    """Return each affected matrix as the dict that holds it and its name, in the same order on every rank."""
+    matrices = []
+    for key, weights in state_dict.items():
+        # The weights are under `model`, or with virtual pipeline stages under `model0`, `model1` and so on.
+        if not re.fullmatch(r'model\d*', key):
+            continue
+        for name in sorted(weights):
+            if _GATE_AND_UP.fullmatch(name):
+                matrices.append((weights, name))
+    return matrices
+
+
+def _reorder_rows(loaded: Tensor, saved_tp_size: int, tp_group: ProcessGroup) -> Tensor:
+    """Return this rank's gate rows followed by its up rows. All tensor-parallel ranks must call this together."""
+    parts = [torch.empty_like(loaded) for _ in range(tp_group.size())]
+    dist.all_gather(parts, loaded.detach().contiguous(), group=tp_group)
+
+    as_saved = torch.cat(parts).unflatten(0, (saved_tp_size, 2, -1))  # [saved rank, gate or up, row, LoRA rank]
+    gate_and_up = as_saved.transpose(0, 1).flatten(1, 2)  # [gate or up, row, LoRA rank]
+    local_part = gate_and_up.chunk(tp_group.size(), dim=1)[tp_group.rank()]
+    return local_part.flatten(0, 1)

@@ -1,3 +1,13 @@
+"""lora-targets: warn about the layers that `--target_modules all-linear` misses on MindSpeed.
+
+Upstream: `find_all_linears` finds the row- and column-parallel layers by looking for subclasses of `TELinear`.
+
+Problem: MindSpeed replaces these layers with classes that are not such subclasses. So attention's output projection and
+the dense MLP's second matrix get no LoRA, and an adapter that has them is loaded without them.
+
+Fix: log a warning that names those layers. The patch does not change what is trained.
+"""
+
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import warn_once
 from swift_guard.patching import Patch
@@ -6,14 +16,16 @@ from swift_guard.upstream import Model, Original
 PATCH = Patch(
     group='convenience',
     fault="On MindSpeed, `--target_modules all-linear` leaves out attention's output projection and the dense MLP's "
-    'second matrix, and an adapter that has them is loaded without them. This fix warns.',
-    retire_when="ms-swift knows MindSpeed's parallel linear layers.",
+    'second matrix, and an adapter that has them is loaded without them. This patch warns.',
+    retire_when="ms-swift recognises MindSpeed's parallel linear layers.",
     needs={'megatron.core.extensions.transformer_engine': 'TEColumnParallelLinear TELinear TERowParallelLinear'},
 )
 
 
 @PATCH.wraps('swift.megatron.utils.utils:find_all_linears')
-def say_what_is_left_out(original: Original[list[str]], model: Model, *args: object, **kwargs: object) -> list[str]:
+def find_all_linears_and_warn(
+    original: Original[list[str]], model: Model, *args: object, **kwargs: object
+) -> list[str]:
     if is_rank_zero():
         _warn_of_missed_layers(model)
     return original(model, *args, **kwargs)
@@ -21,16 +33,16 @@ def say_what_is_left_out(original: Original[list[str]], model: Model, *args: obj
 
 @PATCH.observer
 def _warn_of_missed_layers(model: Model) -> None:
-    """Upstream looks for subclasses of TELinear, which MindSpeed's are not."""
+    """Warn if the model has parallel linear layers that are not subclasses of TELinear."""
     from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, TELinear, TERowParallelLinear
 
-    missed = {
-        '.'.join(name.split('.')[-2:])
-        for name, module in model.named_modules()
-        if isinstance(module, (TEColumnParallelLinear, TERowParallelLinear)) and not isinstance(module, TELinear)
-    }
+    missed = set()
+    for name, module in model.named_modules():
+        if isinstance(module, (TEColumnParallelLinear, TERowParallelLinear)) and not isinstance(module, TELinear):
+            # Keep the last two parts of the name, such as `mlp.linear_fc2`, which are the same in every layer.
+            missed.add('.'.join(name.split('.')[-2:]))
     if missed:
         warn_once(
-            f'On this stack, all-linear gives no LoRA to {", ".join(sorted(missed))}. An adapter that was trained '
-            'elsewhere loses those parts when it is loaded here: merge it into its model first.'
+            f'With the installed libraries, all-linear gives no LoRA to {", ".join(sorted(missed))}. An adapter that '
+            'was trained elsewhere loses those parts when it is loaded here, so merge it into its model first.'
         )

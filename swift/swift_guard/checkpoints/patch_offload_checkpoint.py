@@ -1,18 +1,31 @@
+"""offload-checkpoint: load checkpoints correctly with `--optimizer_cpu_offload`.
+
+Upstream: Megatron's `HybridDeviceOptimizer` copies the weights when it is created, and writes its copies back after
+each step. ms-swift loads `--mcore_model` and `--mcore_adapter` after that. Megatron's
+`_copy_model_params_to_main_params` should then refresh the master weights, but returns early for this optimizer.
+
+Problem: unless the optimizer is precision-aware, the first step overwrites the loaded weights with the older copies,
+and there is no warning. A resume also crashes, with a KeyError in `_update_fp32_params_by_new_state`.
+
+Fix: refresh both the master weights and the optimizer's copies after loading, and prevent the crashes of a resume.
+"""
+
 from collections.abc import Iterator
 
-from swift_guard.checkpoints import offload
+from swift_guard.checkpoints import offload_optimizer
 from swift_guard.patching import Patch, Versions, events, swapped
 from swift_guard.upstream import Optimizer, Original, Tensor, Tensors, mcore, torch
 
 _DISTRIBUTED = 'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer'
 _HYBRID = 'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer'
+
 PATCH = Patch(
     group='results',
     fault='With `--optimizer_cpu_offload`, the first step overwrites weights loaded from `--mcore_model` or '
-    '`--mcore_adapter` with older copies, and a resume crashes, unless the optimizer is precision-aware.',
+    '`--mcore_adapter` with older copies, and a resume crashes. The precision-aware optimizer is not affected.',
     report='https://github.com/NVIDIA/Megatron-LM/pull/5071',
     retire_when="megatron-core refreshes the offloading optimizer's copies whenever weights are loaded.",
-    changes_numbers='With offload, loaded weights survive the first step.',
+    changes_numbers='With offload, the first step no longer overwrites the loaded weights.',
     versions=Versions('megatron-core', '0.15', '0.21'),
     fault_in={_DISTRIBUTED: '_copy_model_params_to_main_params', _HYBRID: '_update_fp32_params_by_new_state'},
     swaps={_DISTRIBUTED: 'optimizer', 'megatron.core.optimizer.cpu_offloading:HybridDeviceOptimizer': 'state?'},
@@ -24,34 +37,37 @@ PATCH = Patch(
 
 
 @PATCH.acts(events.LOAD.during)
-def refresh_after_loading(call: events.TrainerCall) -> Iterator[None]:
-    # Saved parameter groups name these classes, and are read back with weights_only.
+def refresh_copies_after_loading(call: events.TrainerCall) -> Iterator[None]:
+    # The saved parameter groups refer to these classes. torch reads them with `weights_only`, which refuses any class
+    # that was not declared safe.
     torch.serialization.add_safe_globals([torch.optim.AdamW, mcore.optimizer.Adam])
     yield
-    for part in offload.offloading_parts(call.trainer.optimizer):
-        offload.refresh_copies(part)
+    for optimizer in offload_optimizer.find_all(call.trainer.optimizer):
+        offload_optimizer.refresh_copies(optimizer)
 
 
 @PATCH.wraps(f'{_DISTRIBUTED}._copy_model_params_to_main_params')
 def refresh_master_weights(original: Original[None], self: Optimizer, state_dict: object = None) -> None:
-    """Upstream stops early for an offloading optimizer, as if it never had separate master weights."""
+    """Copy the model's weights to the master weights, also with an offloading optimizer."""
     original(self, state_dict)
-    if offload.is_offloading(self.optimizer):
+    if offload_optimizer.is_offloading(self.optimizer):
+        # Upstream has returned early, as if there were no separate master weights. With the optimizer hidden, a second
+        # call takes the usual path.
         with swapped(self, optimizer=None):
             original(self, state_dict)
 
 
 @PATCH.wraps(f'{_HYBRID}._update_fp32_params_by_new_state')
 def skip_fp32_weights(original: Original[None], self: Optimizer) -> None:
-    """Upstream looks up a wider copy of every weight, and fp32 ones have none."""
-    with_a_copy = {weight: state for weight, state in self.state.items() if weight in self.param_to_fp32_param}
-    with swapped(self, state=with_a_copy):
+    """Hide the fp32 weights from upstream, which looks up an fp32 copy of every weight. They have no such copy."""
+    with_fp32_copy = {weight: values for weight, values in self.state.items() if weight in self.param_to_fp32_param}
+    with swapped(self, state=with_fp32_copy):
         original(self)
 
 
 @PATCH.wraps(f'{_DISTRIBUTED}._set_main_param_and_optimizer_states')
-def supply_the_master(original: Original[None], self: Optimizer, model_param: Tensor, tensors: Tensors) -> None:
-    """The fully reshardable format stores it once, and upstream asks for it under two names."""
-    if offload.is_offloading(self.optimizer):
+def supply_master_param(original: Original[None], self: Optimizer, model_param: Tensor, tensors: Tensors) -> None:
+    """Supply the master weight under both names that upstream reads. The fully reshardable format saves only one."""
+    if offload_optimizer.is_offloading(self.optimizer):
         tensors = {'master_param': tensors['param'], **tensors}
     original(self, model_param, tensors)

@@ -1,3 +1,14 @@
+"""output-dir-check: check before training that the output folder is writable and large enough.
+
+Upstream: `MegatronSftArguments._init_output_dir` creates the folder. Nothing checks its free space.
+
+Problem: a disk that is too small ends the job at its first save, which may be hours after the start. A folder that one
+node cannot write to ends the job with a traceback that names neither the flag nor the node.
+
+Fix: test the folder on every rank at the start. Before the first step, estimate the size of a checkpoint (see
+space.py). Stop if not even one fits, and warn if only some of the run's checkpoints fit.
+"""
+
 import math
 import uuid
 from pathlib import Path
@@ -7,54 +18,83 @@ from swift_guard.cluster import barrier, identity
 from swift_guard.device import local_rank
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch, events
-from swift_guard.upstream import Arguments, Original
+from swift_guard.run import resume
+from swift_guard.upstream import Arguments, Original, Trainer
 
 PATCH = Patch(
     group='supervision',
-    fault='An output folder that is too small is found out at the first save, hours into the job, and one that a node '
-    'cannot write to ends in a bare traceback.',
+    fault='An output folder that is too small is noticed only at the first save, hours into the job. A folder that a '
+    'node cannot write to causes a traceback without an explanation.',
     retire_when='ms-swift checks the folder before it trains.',
     stops_job='The output folder is read-only, or too small for one checkpoint.',
 )
 
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_output_dir')
-def check_access(original: Original[None], self: Arguments) -> None:
+def check_write_access(original: Original[None], self: Arguments) -> None:
     space.require_writable(self.output_dir or 'megatron_output')
     original(self)
 
 
 @PATCH.acts(events.TRAIN.before)
-def check_space(call: events.TrainerCall) -> None:
+def check_free_space(call: events.TrainerCall) -> None:
+    """Raise on every rank if the output folder has no room for one checkpoint."""
     trainer = call.trainer
-    args, share = trainer.args, space.share_of_a_checkpoint(trainer.args, trainer.unwrapped_models)
-    to_write = math.ceil(max(0, args.train_iters - trainer.state.iteration) / (args.save_steps or math.inf)) or 1
-    if args.save_total_limit:  # one more is written before the oldest goes
-        kept = len(list(Path(args.output_dir).glob('checkpoint-*[0-9]')))
-        to_write = min(to_write, max(1, args.save_total_limit + 1 - kept))
-    if trainer.state.iteration < args.train_iters:
-        with barrier.meet('space') as ranks:
-            if shortage := _shortage(ranks, args.output_dir, share, to_write):
-                raise SwiftGuardError(shortage)
+    args = trainer.args
+    bytes_of_this_rank = space.share_of_a_checkpoint(args, trainer.unwrapped_models)
+    num_checkpoints = _num_checkpoints_to_make_room_for(trainer)
+    if trainer.state.iteration >= args.train_iters:  # The job has already finished.
+        return
+
+    with barrier.meet('space') as ranks:
+        shortage = _check_disks(ranks, args.output_dir, bytes_of_this_rank, num_checkpoints)
+        if shortage:
+            raise SwiftGuardError(shortage)
 
 
-def _shortage(ranks: barrier.Meeting, folder: str, share: float, to_write: int) -> str | None:
-    """Rank 0 leaves a mark, and the nodes that cannot see it have a disk of their own."""
-    mark = Path(folder, f'.swift_guard_{uuid.uuid4().hex}')
+def _num_checkpoints_to_make_room_for(trainer: Trainer) -> int:
+    """Return the largest number of checkpoints that the rest of the run adds to the disk."""
+    args = trainer.args
+    count = 1  # The last step is always saved.
+    remaining_steps = args.train_iters - trainer.state.iteration
+    if args.save_steps and remaining_steps > 0:
+        count = math.ceil(remaining_steps / args.save_steps)
+
+    if args.save_total_limit:
+        # Upstream writes a new checkpoint before it deletes the oldest, so there is briefly one more than the limit.
+        num_existing = len(resume.checkpoints_in(Path(args.output_dir)))
+        count = min(count, max(1, args.save_total_limit + 1 - num_existing))
+    return count
+
+
+def _check_disks(ranks: barrier.Meeting, folder: str, bytes_of_this_rank: float, num_checkpoints: int) -> str | None:
+    """Compare each disk's free space with what its ranks will write. Return an error message, or None."""
+    # Find out which nodes share rank 0's disk: rank 0 creates a file, and a node that cannot see it has its own disk.
+    # A disk is known by the number of its node, so rank 0's disk is number 0.
+    probe = Path(folder, f'.swift_guard_{uuid.uuid4().hex}')
     try:
         if ranks.rank == 0 and ranks.world_size > 1:
-            mark.touch()
-        seen = Path(folder, ranks.decide(mark.name, lambda names: names[0]))
-        disk = 0 if ranks.rank == 0 or seen.exists() else identity.node()
-        by_disk = ranks.decide([disk, share], _sum_by_disk)
+            probe.touch()
+        probe_of_rank_zero = Path(folder, ranks.decide(probe.name, lambda names: names[0]))
+        uses_disk_of_rank_zero = ranks.rank == 0 or probe_of_rank_zero.exists()
+        disk = 0 if uses_disk_of_rank_zero else identity.node()
+        bytes_by_disk = ranks.decide([disk, bytes_of_this_rank], _sum_by_disk)
     finally:
-        mark.unlink(missing_ok=True)
-    if len(by_disk) == 1:
-        return ranks.decide(None, lambda _: space.shortage(folder, by_disk['0'], to_write))
+        probe.unlink(missing_ok=True)
+
+    if len(bytes_by_disk) == 1:
+        # Rank 0 checks the shared disk, and every rank gets its answer.
+        return ranks.decide(None, lambda _: space.check_free_space(folder, bytes_by_disk['0'], num_checkpoints))
+
+    # With several disks, one rank checks each disk, and can only warn.
     if local_rank() == 0 and disk == identity.node():
-        space.shortage(folder, by_disk[str(disk)], to_write, certain=False)
+        space.check_free_space(folder, bytes_by_disk[str(disk)], num_checkpoints, shared=False)
     return None
 
 
-def _sum_by_disk(shares: list[tuple[int, float]]) -> dict[str, float]:
-    return {str(disk): sum(share for its, share in shares if its == disk) for disk in {disk for disk, _ in shares}}
+def _sum_by_disk(disks_and_bytes: list[tuple[int, float]]) -> dict[str, float]:
+    """Add up the ranks' bytes for each disk. The keys are strings, because the result is sent as JSON."""
+    bytes_by_disk: dict[str, float] = {}
+    for disk, num_bytes in disks_and_bytes:
+        bytes_by_disk[str(disk)] = bytes_by_disk.get(str(disk), 0) + num_bytes
+    return bytes_by_disk

@@ -1,35 +1,52 @@
-from swift_guard.checkpoints import offload
+"""resume-adam-step: keep Adam's step count right after a resume with `--optimizer_cpu_offload`.
+
+Upstream: Adam divides its two moments by 1 - beta^t to correct their bias, where t is the step count. The offloading
+optimizer has one Adam on the host, which stores t with each parameter, and one on the device, which stores t in each
+parameter group. `DistributedOptimizer.load_state_dict` restores t for both.
+
+Problem: (1) `_set_main_param_and_optimizer_states` then overwrites the host's t with a value that is left over from
+setting up the state, so the count restarts. (2) The restored t also stays in the offloading optimizer's own groups,
+which are copied over the device's groups before every step, so that count stands still. The bias correction is then
+wrong, and the updates have the wrong size.
+
+Fix: (1) Keep the restored t. (2) Remove t from the offloading optimizer's own groups after loading.
+"""
+
+from swift_guard.checkpoints import offload_optimizer
 from swift_guard.patching import Patch, Versions, events
 from swift_guard.upstream import Optimizer, Original, Tensor, Tensors
 
+_OPTIMIZER = 'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer'
+
 PATCH = Patch(
     group='results',
-    fault="After a resume with `--optimizer_cpu_offload`, Adam's step count restarts on the host and stands still on "
-    'the device, so the updates have the wrong size.',
+    fault="After a resume with `--optimizer_cpu_offload`, Adam's step count restarts on the host and stops increasing "
+    'on the device, so the updates have the wrong size.',
     report='https://github.com/NovaSky-AI/SkyRL/pull/1403',
-    retire_when='megatron-core restores the count on both.',
+    retire_when='megatron-core restores the step count on both the host and the device.',
     changes_numbers='With offload, the size of the updates after a resume.',
     versions=Versions('megatron-core', '0.15', '0.21'),
-    fault_in={'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': '_set_main_param_and_optimizer_states'},
-    needs={'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer': 'model_param_group_index_map'},
+    fault_in={_OPTIMIZER: '_set_main_param_and_optimizer_states'},
+    needs={_OPTIMIZER: 'model_param_group_index_map'},
 )
 
 
-@PATCH.wraps('megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._set_main_param_and_optimizer_states')
-def keep_the_restored_step(original: Original[None], self: Optimizer, model_param: Tensor, tensors: Tensors) -> None:
-    """The step among `tensors` is not from the checkpoint: it is left over from setting up the state."""
-    if offload.is_offloading(self.optimizer):
-        group, index = self.model_param_group_index_map[model_param]
-        state = self.optimizer.state[self.optimizer.param_groups[group]['params'][index]]
-        if 'step' in state:
-            tensors = {**tensors, 'step': state['step']}
+@PATCH.wraps(f'{_OPTIMIZER}._set_main_param_and_optimizer_states')
+def keep_restored_step(original: Original[None], self: Optimizer, model_param: Tensor, tensors: Tensors) -> None:
+    """Replace the step in `tensors`, which is not from the checkpoint, with the step that is already restored."""
+    if offload_optimizer.is_offloading(self.optimizer):
+        group_index, index_in_group = self.model_param_group_index_map[model_param]
+        shard = self.optimizer.param_groups[group_index]['params'][index_in_group]
+        restored = self.optimizer.state[shard]
+        if 'step' in restored:
+            tensors = {**tensors, 'step': restored['step']}
     original(self, model_param, tensors)
 
 
 @PATCH.acts(events.LOAD.after)
-def let_the_device_count_on(call: events.TrainerCall) -> None:
-    """The device's Adam counts in its groups, which are overwritten from these before every step."""
+def remove_step_from_outer_groups(call: events.TrainerCall) -> None:
+    """Let the device's Adam continue its count. Its own groups have received the restored step by now."""
     trainer = call.trainer
-    for part in offload.offloading_parts(trainer.optimizer):
-        for group in part.param_groups:
+    for optimizer in offload_optimizer.find_all(trainer.optimizer):
+        for group in optimizer.param_groups:
             group.pop('step', None)

@@ -1,13 +1,26 @@
-from swift_guard.checkpoints import layout
+"""resume-layout: refuse a resume that cannot load the saved optimizer state correctly.
+
+Upstream: before it loads the optimizer's state, `load_mcore_checkpoint` compares only the tensor- and pipeline-parallel
+sizes with the saved ones.
+
+Problem: many other flags also decide what the saved numbers mean. With another split of the layers, layers get each
+other's state. If `--use_precision_aware_optimizer` is removed, the 16-bit remainders of the weights are read as the
+weights, and the loss jumps. Other changes, and a checkpoint without optimizer state, cause an obscure error.
+
+Fix: compare all of these flags before anything is loaded (see optimizer_compatibility.py). Stop with a message that
+names the changed flags and the remedies.
+"""
+
+from swift_guard.checkpoints import optimizer_compatibility
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Overlay, Patch, swapped
 from swift_guard.upstream import Arguments, Json, Model, Optimizer, Original
 
 PATCH = Patch(
     group='results',
-    fault='A resume under another layout or optimizer, or from a checkpoint without optimizer state, fails deep in the '
-    "loader or silently ruins the model: layers get each other's state, or, once `--use_precision_aware_optimizer` is "
-    'dropped, 16-bit remainders for weights.',
+    fault='A resume with another layout or optimizer, or from a checkpoint without optimizer state, fails with an '
+    "obscure error or damages the model without a warning. Layers can get each other's state. If "
+    '`--use_precision_aware_optimizer` is removed, 16-bit remainders are loaded as weights.',
     report='https://github.com/modelscope/ms-swift/issues/7994',
     retire_when='ms-swift compares all layout flags before it loads.',
     stops_job='The saved optimizer state does not match the parallel layout or the optimizer.',
@@ -26,18 +39,27 @@ def check_before_loading(
     load_arg: str = 'mcore_model',
     **kwargs: object,
 ) -> int:
-    from swift.megatron.utils import megatron_lm_utils as upstream
+    """Check the saved flags as soon as upstream has read them, which is before it reads any tensor."""
+    from swift.megatron.utils import megatron_lm_utils
 
-    reader = upstream.dist_checkpointing
-    holds_the_state = load_arg == ('mcore_model' if args.tuner_type == 'full' else 'mcore_adapter')
-    restores = holds_the_state and optimizer is not None and not args.finetune and not args.no_load_optim
+    dist_checkpointing = megatron_lm_utils.dist_checkpointing
+    # With LoRA, the optimizer's state is in the adapter's checkpoint, and not in the base model's.
+    flag_with_optimizer_state = 'mcore_model' if args.tuner_type == 'full' else 'mcore_adapter'
+    is_resuming_optimizer = optimizer is not None and not args.finetune and not args.no_load_optim
+    loads_optimizer_state = is_resuming_optimizer and load_arg == flag_with_optimizer_state
 
-    def read_and_check(folder: str) -> Json:
-        common = reader.load_common_state_dict(folder)
-        state_format = (common.get('content_metadata') or {}).get('distrib_optim_sharding_type')
-        if restores and (why := layout.obstacle(vars(common['args']), vars(args), state_format)):
-            raise SwiftGuardError(f'The optimizer state of {getattr(args, load_arg)} cannot be restored: {why}')
-        return common
+    def load_and_check(folder: str) -> Json:
+        """Return the checkpoint's unsharded part, which holds the saved flags. Raise if they are incompatible."""
+        common_state = dist_checkpointing.load_common_state_dict(folder)
+        if not loads_optimizer_state:
+            return common_state
+        metadata = common_state.get('content_metadata') or {}
+        state_format = metadata.get('distrib_optim_sharding_type')
+        reason = optimizer_compatibility.find_incompatibility(vars(common_state['args']), vars(args), state_format)
+        if reason:
+            raise SwiftGuardError(f'The optimizer state of {getattr(args, load_arg)} cannot be restored: {reason}')
+        return common_state
 
-    with swapped(upstream, dist_checkpointing=Overlay(reader, load_common_state_dict=read_and_check)):
+    checking = Overlay(dist_checkpointing, load_common_state_dict=load_and_check)
+    with swapped(megatron_lm_utils, dist_checkpointing=checking):
         return original(args, ddp_models, optimizer, opt_param_scheduler, load_arg, **kwargs)

@@ -1,3 +1,17 @@
+"""resume-position: restore the step, the learning rate and the position in the data from every checkpoint.
+
+Upstream: `BaseMegatronTrainer._load_checkpoint` takes the step from the mcore checkpoint that it loads last, and
+restores the scheduler only together with the optimizer. `_prepare_dataloader` skips the consumed samples of an ordinary
+dataset, but not those of a stream.
+
+Problem: after a resume, (1) an adapter in safetensors on an mcore base model starts again at step 0, (2) without
+optimizer state, the learning-rate schedule starts again, and (3) a stream starts again from its beginning. (4) A resume
+exactly at the end of an epoch can skip leftover samples that the uninterrupted run trains on.
+
+Fix: restore the step and the scheduler after loading, read and discard the samples of a stream that were trained on,
+and give the sampler its leftover samples back.
+"""
+
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -6,15 +20,17 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.files import read_json
 from swift_guard.log import logger
 from swift_guard.patching import Patch, events
-from swift_guard.upstream import ROLLOUT_METHODS, TRAINER, Arguments, Original, Trainer
+from swift_guard.upstream import ROLLOUT_METHODS, TRAINER, Arguments, Json, Original, Trainer
 
 _SAMPLER = 'swift.megatron.trainers.batch_sampler:MegatronPretrainingRandomSampler'
+
 PATCH = Patch(
     group='results',
-    fault='A resume starts a stream from its beginning. Without optimizer state it starts the schedule again too, and '
-    'from an adapter on an mcore model, the whole run. At the end of an epoch it skips the rows that were left over.',
+    fault='After a resume, a stream starts again from its beginning. Without optimizer state, the learning-rate '
+    'schedule starts again too. With an adapter on an mcore model, the entire run does. A resume at the end of an '
+    'epoch skips the samples that were left over.',
     report='https://github.com/modelscope/ms-swift/issues/4505',
-    retire_when='ms-swift restores the step, the schedule and the place in a stream from every checkpoint.',
+    retire_when='ms-swift restores the step, the schedule and the position in a stream from every checkpoint.',
     contract={
         'cyclic_iter': 'After a resume, the samples of a stream that were trained on are read from it and discarded.'
     },
@@ -26,47 +42,83 @@ PATCH = Patch(
 
 @PATCH.acts(events.LOAD.after)
 def restore_step_and_schedule(call: events.TrainerCall) -> None:
+    """Restore the step, the count of consumed samples and the scheduler, wherever upstream has left them at 0."""
     trainer = call.trainer
-    args, state = trainer.args, trainer.state
+    args = trainer.args
+    state = trainer.state
     if args.finetune:
         return
-    if args.adapters and not args.mcore_adapter:  # loading the base has reset the step
+
+    if args.adapters and not args.mcore_adapter:  # Loading an mcore base model has reset the step.
         state.iteration = trainer._load_iteration()
-    rows = state.iteration * args.global_batch_size
-    state.consumed_train_samples = state.consumed_train_samples or rows
-    if not trainer.opt_param_scheduler.num_steps:
-        trainer.opt_param_scheduler.step(increment=rows)
-
-
-def _has_the_checkpoints_data(args: Arguments) -> bool:
-    """False where the job continues on another dataset, such as the next shard, which starts at its beginning."""
-    folders = filter(None, (args.mcore_adapter, *args.adapters, args.mcore_model, args.model_dir))
-    saved = next(filter(None, (read_json(Path(folder, 'args.json')) for folder in folders)), {})
-    # By file name, because the same files may be mounted in another place.
-    names_then = [Path(name).name for name in saved.get('dataset', args.dataset)]
-    return names_then == [Path(name).name for name in args.dataset]
+    samples_trained = state.iteration * args.global_batch_size
+    if not state.consumed_train_samples:
+        state.consumed_train_samples = samples_trained
+    if not trainer.opt_param_scheduler.num_steps:  # Megatron's scheduler counts its "steps" in samples.
+        trainer.opt_param_scheduler.step(increment=samples_trained)
 
 
 @PATCH.wraps(f'{TRAINER}._prepare_data_iterator')
-def skip_what_was_streamed(original: Original[Any], self: Trainer, *others: object, **kwargs: object) -> Any:
-    batches, validation = original(self, *others, **kwargs)
-    args, rows = self.args, self.state.consumed_train_samples
-    if args.streaming and rows and args.rlhf_type in ROLLOUT_METHODS:
-        logger.warning('The stream starts again from its beginning.')
-    elif args.streaming and rows and _has_the_checkpoints_data(args):
+def skip_consumed_part_of_stream(original: Original[Any], self: Trainer, *others: object, **kwargs: object) -> Any:
+    """Advance a streamed training set to the position at which the checkpoint was saved."""
+    train_iterator, val_iterator = original(self, *others, **kwargs)
+    args = self.args
+    consumed_samples = self.state.consumed_train_samples
+    if not args.streaming or not consumed_samples:
+        return train_iterator, val_iterator
+
+    if args.rlhf_type in ROLLOUT_METHODS:
+        logger.warning(
+            f'The stream starts again from its beginning, because a resume with --rlhf_type {args.rlhf_type} cannot '
+            'restore its position. The job will train on some samples again.'
+        )
+    elif _uses_same_dataset_as_checkpoint(args):
         if is_rank_zero():
-            logger.info(f'Skipping the {rows:,} samples of the stream that the checkpoint has trained on.')
-        for _ in range(rows * args.num_microbatches // args.global_batch_size):
-            next(batches)
-    return batches, validation
+            logger.info(f'Skipping the {consumed_samples:,} samples of the stream that the checkpoint has trained on.')
+        consumed_micro_batches = consumed_samples * args.num_microbatches // args.global_batch_size
+        for _ in range(consumed_micro_batches):
+            next(train_iterator)
+    return train_iterator, val_iterator
+
+
+def _uses_same_dataset_as_checkpoint(args: Arguments) -> bool:
+    """Return False if the job continues on another dataset, such as the next shard, which is read from its start."""
+    saved_datasets = _saved_flags(args).get('dataset', args.dataset)
+    # Compare only the file names, because the same files may be mounted in another place.
+    saved_names = [Path(name).name for name in saved_datasets]
+    current_names = [Path(name).name for name in args.dataset]
+    return saved_names == current_names
+
+
+def _saved_flags(args: Arguments) -> Json:
+    """Return the args.json of the checkpoint that the job resumes from, or an empty dict if there is none."""
+    for folder in [args.mcore_adapter, *args.adapters, args.mcore_model, args.model_dir]:
+        if not folder:
+            continue
+        saved = read_json(Path(folder, 'args.json'))
+        if saved:
+            return saved
+    return {}
 
 
 @PATCH.wraps(f'{_SAMPLER}.__iter__')
-def finish_the_epoch(original: Original[Iterator[list[int]]], self: Any) -> Iterator[list[int]]:
-    """A rank whose leftover rows fill a micro-batch runs it after an epoch, in place of its first of the next."""
-    at_once, epoch = self.micro_batch_times_data_parallel_size, self.total_samples - self.last_batch_size
-    resumed = not hasattr(self, 'epoch') and self.consumed_samples
-    if resumed and self.last_batch_size and epoch > at_once and self.consumed_samples % epoch == 0:
-        self.consumed_samples -= at_once
+def replay_leftover_samples(original: Original[Iterator[list[int]]], self: Any) -> Iterator[list[int]]:
+    """After a resume exactly at the end of an epoch, first yield the samples that this epoch had left over.
+
+    An epoch ends with the last round in which every rank has a full micro-batch. The samples after that round may still
+    fill one micro-batch on some ranks. In an uninterrupted run, such a rank trains on that micro-batch in place of its
+    first micro-batch of the next epoch. A new sampler would start directly with the next epoch.
+    """
+    samples_per_round = self.micro_batch_times_data_parallel_size
+    num_leftover = self.last_batch_size
+    samples_per_epoch = self.total_samples - num_leftover
+    # Upstream sets `epoch` when the sampler is first iterated.
+    is_resuming = not hasattr(self, 'epoch') and self.consumed_samples > 0
+    can_have_extra_batch = num_leftover > 0 and samples_per_epoch > samples_per_round
+
+    if is_resuming and can_have_extra_batch and self.consumed_samples % samples_per_epoch == 0:
+        # Step back by one round. Upstream then yields that round's micro-batch, which was already trained on, followed
+        # by the leftover micro-batch if this rank has one.
+        self.consumed_samples -= samples_per_round
         yield from list(original(self))[1:]
     yield from original(self)

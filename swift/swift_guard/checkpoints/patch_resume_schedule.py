@@ -1,7 +1,20 @@
+"""resume-schedule: let the flags in the command override the schedule and the optimizer settings in a checkpoint.
+
+Upstream: `get_optimizer_param_scheduler` builds the scheduler from the flags. On a resume, `load_mcore_checkpoint` then
+overwrites the scheduler and the optimizer's parameter groups with the saved ones.
+
+Problem: new values of `--lr`, `--train_iters` and similar flags do not reach the schedule. A finished run that is given
+more steps trains at its final learning rate, which is 0 by default. Before megatron-core 0.19, the separate rate of
+`--vit_lr` is lost. From 0.19 on, a checkpoint cannot be loaded with another `--lr` at all.
+
+Fix: note the command's values before loading, and put back those whose flags the command names (see lr_schedule.py).
+Log each difference between the command and the checkpoint.
+"""
+
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from swift_guard.checkpoints import schedule
+from swift_guard.checkpoints import lr_schedule
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import given
 from swift_guard.log import logger
@@ -10,16 +23,16 @@ from swift_guard.upstream import Trainer
 
 PATCH = Patch(
     group='results',
-    fault="On a resume the checkpoint's schedule and optimizer settings replace the command's. A finished run that is "
-    'given more steps trains at rate 0, and `--vit_lr` and `--lr` become one rate. On megatron-core 0.19, another '
-    '`--lr` cannot be loaded.',
-    requires={'given-flags': 'it notes which flags the command names'},
-    retire_when="ms-swift lets the command's flags win.",
+    fault="On a resume, the checkpoint's schedule and optimizer settings replace those in the command. A finished run "
+    'that is given more steps trains at a learning rate of 0, and `--vit_lr` and `--lr` become one rate. On '
+    'megatron-core 0.19, a resume with another `--lr` fails.',
+    requires={'given-flags': 'it records which flags the command names'},
+    retire_when="ms-swift prefers the command's flags to the checkpoint's values.",
     contract={
         'load_mcore_checkpoint': "After loading, the command's learning-rate schedule replaces the one in the "
         'checkpoint.'
     },
-    changes_numbers="After a resume, the command's schedule replaces the checkpoint's.",
+    changes_numbers="After a resume, the command's schedule replaces the checkpoint's schedule.",
     fault_in={'swift.megatron.utils.megatron_lm_utils': 'get_optimizer_param_scheduler'},
     swaps={
         'megatron.core.optimizer.optimizer': 'param_group_identifier_keys',
@@ -28,42 +41,54 @@ PATCH = Patch(
 )
 
 
+@PATCH.acts(events.LOAD.during)
+def reapply_command_schedule(call: events.TrainerCall) -> Iterator[None]:
+    """On a resume, put the command's values back after loading, and log the differences."""
+    trainer = call.trainer
+    if trainer.args.finetune:
+        yield
+        return
+
+    command_schedule = lr_schedule.CommandSchedule(trainer.opt_param_scheduler, trainer.optimizer)
+    with _match_groups_without_learning_rates(trainer):
+        yield  # Upstream loads the checkpoint.
+    samples_trained = trainer.state.iteration * trainer.args.global_batch_size
+    outcome = command_schedule.reapply(given.flags, samples_trained)
+
+    if outcome.replaced and is_rank_zero():
+        logger.warning(
+            f"From step {trainer.state.iteration + 1} the command's schedule replaces the checkpoint's schedule: "
+            f'{lr_schedule.describe(outcome.replaced)}. Values whose names end in _steps are counted in samples.'
+        )
+    if outcome.unchanged and is_rank_zero():
+        logger.warning(
+            "These values stay as in the checkpoint, because the command does not name their flags (checkpoint's value "
+            f"-> this job's value): {lr_schedule.describe(outcome.unchanged)}. To change one, add its flag to the "
+            'command.'
+        )
+
+
 @contextmanager
-def _matching_groups_without_their_rates(trainer: Trainer) -> Iterator[None]:
-    """From 0.19 on, Megatron looks for a saved group by its rates too, and finds none if the command has others."""
+def _match_groups_without_learning_rates(trainer: Trainer) -> Iterator[None]:
+    """Make Megatron ignore the learning rates when it looks for the saved parameter group that matches a new one.
+
+    From 0.19 on, the rates are among the keys that identify a group. With another --lr, no saved group would match.
+    """
     from megatron.core.optimizer import distrib_optimizer, optimizer
 
-    # The rates are replaced and not removed, because megatron-core 0.21 reads the keys by their position.
-    usual_keys = optimizer.param_group_identifier_keys
-    keys = tuple('is_expert_parallel' if key in ('max_lr', 'min_lr') else key for key in usual_keys)
-    kinds = [tuple(map(group.get, keys)) for group in trainer.optimizer.param_groups]
-    # Only the distributed optimizer can load one saved group into two.
-    if len(set(kinds)) < len(kinds) and not trainer.args.use_distributed_optimizer:
-        keys = usual_keys
+    # megatron-core 0.21 reads the keys by their position. So do not remove the rates, but repeat another key instead.
+    upstream_keys = optimizer.param_group_identifier_keys
+    keys = tuple('is_expert_parallel' if key in ('max_lr', 'min_lr') else key for key in upstream_keys)
+
+    # Two groups may differ in nothing but their rates. Only the distributed optimizer can load one saved group into
+    # both, so any other optimizer must keep upstream's keys then.
+    identifiers = [tuple(map(group.get, keys)) for group in trainer.optimizer.param_groups]
+    has_duplicates = len(set(identifiers)) < len(identifiers)
+    if has_duplicates and not trainer.args.use_distributed_optimizer:
+        keys = upstream_keys
+
     with ExitStack() as stack:
         for module in (optimizer, distrib_optimizer):
             if hasattr(module, 'param_group_identifier_keys'):
                 stack.enter_context(swapped(module, param_group_identifier_keys=keys))
         yield
-
-
-@PATCH.acts(events.LOAD.during)
-def let_the_command_win(call: events.TrainerCall) -> Iterator[None]:
-    trainer = call.trainer
-    if trainer.args.finetune:
-        yield
-        return
-    commanded = schedule.Commanded(trainer.opt_param_scheduler, trainer.optimizer)
-    with _matching_groups_without_their_rates(trainer):
-        yield
-    changed, kept = commanded.restore(given.flags, trainer.state.iteration * trainer.args.global_batch_size)
-    if changed and is_rank_zero():
-        logger.warning(
-            f"From step {trainer.state.iteration + 1} the command's schedule replaces the checkpoint's (steps are "
-            f'counted in rows): {schedule.describe(changed)}.'
-        )
-    if kept and is_rank_zero():
-        logger.warning(
-            f"The checkpoint's schedule is kept where the command names no flag. Name them to change this: "
-            f'{schedule.describe(kept)}.'
-        )

@@ -1,3 +1,14 @@
+"""run-owner: refuse a second job in the same output folder.
+
+Upstream: `MegatronSftArguments._init_output_dir` accepts a folder that another job is using.
+
+Problem: two copies of a job can run at once, for example if a scheduler restarts a job that is still alive. With
+`--add_version false` or an automatic resume, they share one folder, and overwrite and delete each other's checkpoints.
+
+Fix: rank 0 locks the run's folder while the job runs (see run/owner.py). A job that finds its folder locked stops with
+an error that names the owner.
+"""
+
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,27 +27,43 @@ PATCH = Patch(
 
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_megatron_args')
-def refuse_before_writing(original: Original[None], self: Arguments) -> None:
-    if is_rank_zero() and (not self.add_version or settings.RESUME.get() == 'auto'):
-        for folder in resume.run_folders(resume.output_dir_of(self), self.add_version):
-            owner.require_free(folder)
+def check_before_writing(original: Original[None], self: Arguments) -> None:
+    """Raise if another job owns a folder that this job might use. Nothing has been written at this point."""
+    if is_rank_zero():
+        may_use_existing_folder = not self.add_version or settings.RESUME.get() == 'auto'
+        if may_use_existing_folder:
+            for folder in resume.run_folders(resume.output_dir_of(self), self.add_version):
+                owner.require_free(folder)
     original(self)
 
 
 @PATCH.acts(events.RUN.during)
-def own_the_folder(run: events.PipelineCall) -> Iterator[None]:
+def lock_run_folder(run: events.PipelineCall) -> Iterator[None]:
+    """Own the run's folder for as long as the training runs."""
     if not run.is_megatron_training or not is_rank_zero():
         yield
         return
+
     args = run.pipeline.args
     folder = Path(args.output_dir)
     owner.claim(folder)
     try:
-        if settings.RESUME.get() == 'auto' and args.add_version:  # copies that start together each get a folder
-            runs = resume.run_folders(folder.parent, versioned=True)
-            if folder in runs[:-1]:
-                started_before = runs[runs.index(folder) + 1]
-                owner.require_free(started_before)
+        if settings.RESUME.get() == 'auto' and args.add_version:
+            _require_previous_run_ended(folder)
         yield
     finally:
         owner.release(folder)
+
+
+def _require_previous_run_ended(folder: Path) -> None:
+    """Raise if the run folder before this one has an owner.
+
+    Two copies of a job that start together both pass `check_before_writing`, and each gets a new folder. This check
+    stops the copy that has the later folder.
+    """
+    newest_first = resume.run_folders(folder.parent, versioned=True)
+    if folder not in newest_first:
+        return
+    earlier_runs = newest_first[newest_first.index(folder) + 1 :]
+    if earlier_runs:
+        owner.require_free(earlier_runs[0])

@@ -1,4 +1,18 @@
-from collections.abc import Iterator
+"""whole-adapter: save everything that a LoRA job has trained, in an adapter that PEFT can load.
+
+Upstream: for an adapter, mcore-bridge's `GPTBridge.export_weights` yields the LoRA matrices and the modules of
+`--modules_to_save`. In a "tied" model, the output layer shares the embedding's weight, and only the embedding is saved.
+
+Problem: (1) PEFT treats the two as separate modules, so it pairs the trained embedding with the untrained output layer.
+(2) The biases that `--lora_bias all` trains are not saved. (3) The adapter's config lists a dropout that was never
+applied, and PEFT refuses dropout for fused experts. (4) Under pipeline parallelism, the first and the last stage sum
+the tied weight's gradient together. If only one of them trains it, the job hangs.
+
+Fix: (1, 2) Also save the output layer and the biases. (3) Save a dropout of 0 for a MoE model. (4) Train the tied
+weight on both stages.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from swift_guard import settings
@@ -8,71 +22,117 @@ from swift_guard.patching import MCORE_BRIDGE, Patch, events, swapped
 from swift_guard.upstream import Arguments, Model, Original, Tensor, mcore
 
 _BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+
 PATCH = Patch(
     group='results',
-    fault="A saved adapter lacks a tied model's trained head and the biases of `--lora_bias all`, and PEFT refuses an "
-    'MoE adapter for a dropout that was never applied. Training one end of a tied pair hangs a pipeline.',
+    fault="A saved adapter lacks a tied model's trained output layer, and the biases of `--lora_bias all`. PEFT "
+    'refuses a MoE adapter because of a dropout that was never applied. Under pipeline parallelism, the job hangs if '
+    'it trains only one of a tied embedding and output layer.',
     report='https://github.com/modelscope/ms-swift/issues/5998',
-    retire_when='mcore-bridge saves all that was trained.',
-    contract={'export_weights': 'For a saved adapter it also yields the tied head and the trained biases.'},
-    changes_numbers='The saved adapter. Under pipeline parallelism, both ends of a tied embedding are trained.',
+    retire_when='mcore-bridge saves everything that was trained.',
+    contract={
+        'export_weights': 'For a saved adapter, the method also yields the tied output layer and the trained biases.'
+    },
+    changes_numbers='The saved adapter. Under pipeline parallelism, a tied embedding and output layer are trained '
+    'together.',
     versions=MCORE_BRIDGE,
     fault_in={_BRIDGE: 'export_weights'},
     swaps={'peft.tuners.lora.config:LoraConfig': 'lora_dropout'},
     needs={_BRIDGE: 'hf_embed_key hf_lm_head_key _peft_modules_to_save'},
 )
-_PREFIX = 'base_model.model.'
-_TIED = ('word_embeddings', 'output_layer')
-Exported = Iterator[tuple[str, Tensor | None]]  # ranks that do not write get None
+
+_PEFT_PREFIX = 'base_model.model.'  # Every name in a PEFT adapter starts with this.
+_EMBEDDING = 'word_embeddings'
+_OUTPUT_LAYER = 'output_layer'
+
+# The names and values of exported weights. A rank that does not write the file gets None for each value.
+Exported = Iterator[tuple[str, Tensor | None]]
 
 
 def _is_tied(model: Model) -> bool:
+    """Return whether the output layer shares the embedding's weight. An embedding model has no output layer."""
     return not model.config.untie_embeddings_and_output_weights and model.config.task_type != 'embedding'
 
 
 @PATCH.wraps('swift.megatron.utils.utils:get_modules_to_save')
-def train_both_ends(original: Original[list[str]], args: Arguments, model: Model) -> list[str]:
-    names = original(args, model)
-    ends = {name.rpartition('.')[2] for name in args.modules_to_save if name.endswith(_TIED)}
-    ends |= {_TIED[0]} if 'all-embedding' in args.modules_to_save else set()
-    if _is_tied(model) and len(ends) == 1:
-        if args.pipeline_model_parallel_size > 1:  # the first and the last stage sum this gradient together
-            return list(dict.fromkeys([*names, *_TIED]))
-        if _TIED[0] not in ends and is_rank_zero():
-            logger.warning("--modules_to_save output_layer trains nothing: it is tied. Add 'word_embeddings'.")
-    return names
+def train_tied_modules_together(original: Original[list[str]], args: Arguments, model: Model) -> list[str]:
+    """Handle a `--modules_to_save` that names only one of the two tied modules."""
+    modules_to_save = original(args, model)
+
+    requested = set()
+    for name in args.modules_to_save:
+        if name == 'all-embedding':
+            requested.add(_EMBEDDING)
+        elif name.endswith((_EMBEDDING, _OUTPUT_LAYER)):
+            requested.add(name.rpartition('.')[2])
+    if not _is_tied(model) or len(requested) != 1:
+        return modules_to_save
+
+    if args.pipeline_model_parallel_size > 1:
+        # Add both modules. A dict removes the duplicates and keeps the order.
+        return list(dict.fromkeys([*modules_to_save, _EMBEDDING, _OUTPUT_LAYER]))
+    if _EMBEDDING not in requested and is_rank_zero():
+        logger.warning(
+            "--modules_to_save output_layer trains nothing, because this model's output layer uses the embedding's "
+            'weight. Add word_embeddings to --modules_to_save.'
+        )
+    return modules_to_save
 
 
 @PATCH.wraps(f'{_BRIDGE}.export_weights')
-def add_what_was_trained(
+def export_all_trained_weights(
     original: Original[Exported], self: Any, mg_models: list[Model], *args: object, **options: Any
 ) -> Exported:
-    if not (options.get('peft_format') and options.get('_is_saving')):
+    """When an adapter is saved, also yield the tied output layer and the trained biases."""
+    is_saving_adapter = options.get('peft_format') and options.get('_is_saving')
+    if not is_saving_adapter:
         yield from original(self, mg_models, *args, **options)
         return
-    model, biases = mcore.utils.unwrap_model(mg_models)[0], {}
-    if model.peft_config[options.get('adapter_name', 'default')].bias == 'all':
-        whole = original(self, mg_models, *args, **{**options, 'peft_format': False})
-        biases = {name.removesuffix('.bias'): bias for name, bias in whole if name.endswith('.bias')}
+
+    model = mcore.utils.unwrap_model(mg_models)[0]
+    lora_config = model.peft_config[options.get('adapter_name', 'default')]
+    biases = {}
+    if lora_config.bias == 'all':
+        # Only an export of the full model has the biases.
+        full_model_options = {**options, 'peft_format': False}
+        biases = _biases_by_module(original(self, mg_models, *args, **full_model_options))
+
     for name, tensor in original(self, mg_models, *args, **options):
         yield name, tensor
-        module = name.removeprefix(_PREFIX).rpartition('.')[0]
-        if name == _PREFIX + self.hf_embed_key and _is_tied(model):
+
+        if name == _PEFT_PREFIX + self.hf_embed_key and _is_tied(model):
+            # The bridge writes this set into the adapter's config, as `modules_to_save`.
             self._peft_modules_to_save.add(self.hf_lm_head_key.removesuffix('.weight'))
-            yield _PREFIX + self.hf_lm_head_key, None if tensor is None else tensor.clone()
-        elif (adapted := module.removesuffix('.lora_A')) in biases:
-            inner = '' if adapted == module else '.base_layer'
-            yield f'{_PREFIX}{adapted}{inner}.bias', biases.pop(adapted)
-    yield from ((f'{_PREFIX}{module}.bias', bias) for module, bias in biases.items())
+            output_weight = None if tensor is None else tensor.clone()  # safetensors refuses shared memory.
+            yield _PEFT_PREFIX + self.hf_lm_head_key, output_weight
+            continue
+
+        module = name.removeprefix(_PEFT_PREFIX).rpartition('.')[0]
+        if module.endswith('.lora_A'):
+            # PEFT moves a module that has LoRA to `base_layer`, and expects its bias there.
+            module = module.removesuffix('.lora_A')
+            bias_name = f'{_PEFT_PREFIX}{module}.base_layer.bias'
+        else:
+            bias_name = f'{_PEFT_PREFIX}{module}.bias'
+        if module in biases:
+            yield bias_name, biases.pop(module)
+
+    # The remaining biases belong to modules that have nothing else in the adapter.
+    for module, bias in biases.items():
+        yield f'{_PEFT_PREFIX}{module}.bias', bias
+
+
+def _biases_by_module(weights: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor | None]:
+    return {name.removesuffix('.bias'): tensor for name, tensor in weights if name.endswith('.bias')}
 
 
 @PATCH.acts(events.SAVE.during)
-def claim_no_dropout_that_was_not_applied(call: events.TrainerCall) -> Iterator[None]:
-    """PEFT has no dropout for fused experts."""
+def save_moe_adapter_without_dropout(call: events.TrainerCall) -> Iterator[None]:
+    """Save a MoE adapter's config with a dropout of 0, unless SWIFT_GUARD_LORA_FLAGS=apply has made dropout real."""
     trainer = call.trainer
-    configs = getattr(trainer.unwrapped_models[0], 'peft_config', None)
-    if not configs or not trainer.config.num_moe_experts or settings.LORA_FLAGS.get() == 'apply':
+    lora_configs = getattr(trainer.unwrapped_models[0], 'peft_config', None)
+    if not lora_configs or not trainer.config.num_moe_experts or settings.LORA_FLAGS.get() == 'apply':
         yield
         return
-    with swapped(configs['default'], lora_dropout=0.0):
+    with swapped(lora_configs['default'], lora_dropout=0.0):
         yield

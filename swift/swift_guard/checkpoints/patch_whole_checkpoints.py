@@ -1,9 +1,21 @@
+"""whole-checkpoints: tell a complete checkpoint from one whose save was interrupted.
+
+Upstream: `BaseMegatronTrainer.save_checkpoint` writes directly into the checkpoint's final folder. For
+`--save_total_limit`, `_sorted_checkpoints` counts every such folder, and the oldest are deleted ("rotation"). Which
+checkpoint is the best is known only in memory.
+
+Problem: if the job is killed during a save, the unfinished checkpoint looks like any other. A later job can load it,
+and rotation keeps it while it deletes complete ones. After a resume, rotation can also delete the best checkpoint.
+
+Fix: write a completion marker before and after each save (see run/completion.py). Refuse to load an unfinished
+checkpoint, leave it out of the rotation, and delete it at the next launch. Record the best checkpoint in the marker.
+"""
+
 import shutil
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
-from swift_guard.checkpoints import checksums, job
+from swift_guard.checkpoints import checksums, job_identity
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.errors import SwiftGuardError
@@ -14,91 +26,118 @@ from swift_guard.upstream import TRAINER, Arguments, Json, Original, Trainer
 
 PATCH = Patch(
     group='results',
-    fault='A checkpoint whose save was cut off looks finished. It can be loaded, and rotation deletes whole ones, '
-    'or after a resume the best one, in its favour.',
+    fault='A checkpoint whose save was interrupted looks complete. A job can load it, and rotation keeps it while it '
+    'deletes complete checkpoints. After a resume, rotation can also delete the best checkpoint.',
     report='https://github.com/modelscope/ms-swift/issues/9188',
-    retire_when='ms-swift marks a checkpoint as complete, and heeds the mark.',
+    retire_when='ms-swift marks a checkpoint as complete, and checks that when it loads and rotates checkpoints.',
     contract={
         'save_checkpoint': 'The folder exists before upstream writes to it, and holds a completion marker.',
         '_sorted_checkpoints': 'Unfinished and damaged checkpoints are left out.',
     },
     stops_job='The job would load a checkpoint whose save did not finish.',
-    deletes='Checkpoints whose save did not finish, if `run-owner` is on. It also chooses which '
-    'checkpoints `--save_total_limit` deletes.',
+    deletes='Checkpoints whose save did not finish, if `run-owner` is on. The patch also chooses which checkpoints '
+    '`--save_total_limit` deletes.',
     helped_by={'run-owner': 'an unfinished checkpoint is deleted only in a folder that this job owns'},
     swaps={'swift.megatron.trainers.base': 'update_last_checkpoint_symlink'},
 )
 
-_begun: set[Path] = set()  # by this process, and perhaps still being written
+# The checkpoints that this process has begun to save. An async save may still be writing them.
+_begun_by_this_process: set[Path] = set()
 
 
 @PATCH.acts(events.SAVE.during)
-def mark_first_and_last(call: events.TrainerCall) -> Iterator[None]:
-    """Upstream moves its link once every rank has written everything, in an async save too."""
-    trainer = call.trainer
+def write_completion_marker(call: events.TrainerCall) -> Iterator[None]:
+    """Mark the checkpoint as unfinished now, and as complete when upstream moves its `last-checkpoint` link.
+
+    Upstream moves that link when every rank has written everything. In an async save, that is after this event ends.
+    """
     from swift.megatron.trainers import base
 
+    trainer = call.trainer
     if is_rank_zero():
         folder = completion.folder_of(trainer.args.output_dir, trainer.state.iteration)
         checksums.cancel(folder)
         completion.begin(folder)
-        _begun.add(folder)
-    best = {'step': trainer.state.best_global_step, 'metric': trainer.state.best_metric}
-    facts = {'best': best, 'job': job.current, 'skipped_steps': list(run_state.of(trainer).skipped_steps or ())}
-    with swapped(base, update_last_checkpoint_symlink=partial(_finish, base.update_last_checkpoint_symlink, facts)):
+        _begun_by_this_process.add(folder)
+
+    # Collect these values now, because training goes on during an async save.
+    marker_fields: Json = {
+        'best': {'step': trainer.state.best_global_step, 'metric': trainer.state.best_metric},
+        'job': job_identity.current,
+        'skipped_steps': list(run_state.of(trainer).skipped_steps or []),
+    }
+    update_link = base.update_last_checkpoint_symlink
+
+    def finish_and_update_link(checkpoint_dir: str) -> object:
+        completion.finish(Path(checkpoint_dir), **marker_fields)
+        return update_link(checkpoint_dir)
+
+    with swapped(base, update_last_checkpoint_symlink=finish_and_update_link):
         yield
 
 
-def _finish(link: Callable[[str], object], facts: Json, folder: str) -> object:
-    completion.finish(Path(folder), **facts)
-    return link(folder)
-
-
 @PATCH.wraps(f'{TRAINER}._sorted_checkpoints')
-def rotate_whole_ones(original: Original[list[str]], self: Trainer, output_dir: str) -> list[str]:
-    """Upstream deletes from the front of this list."""
-    whole = [folder for folder in original(self, output_dir) if _counts(Path(folder))]
-    whole.sort(key=lambda folder: folder in (self.state.last_model_checkpoint, self.state.best_model_checkpoint))
-    for doomed in whole[: -(self.args.save_total_limit or 0)]:
-        checksums.cancel(Path(doomed))
-    return whole
+def rotate_only_complete_checkpoints(original: Original[list[str]], self: Trainer, output_dir: str) -> list[str]:
+    """Return the checkpoints that count towards --save_total_limit. Upstream deletes from the front of this list."""
+    checkpoints = [folder for folder in original(self, output_dir) if _counts_for_rotation(Path(folder))]
+    # Move the newest and the best checkpoint to the end. The sort is stable, so the others keep their order.
+    protected = (self.state.last_model_checkpoint, self.state.best_model_checkpoint)
+    checkpoints.sort(key=lambda folder: folder in protected)
+
+    limit = self.args.save_total_limit
+    if limit:
+        for about_to_be_deleted in checkpoints[:-limit]:
+            checksums.cancel(Path(about_to_be_deleted))
+    return checkpoints
 
 
-def _counts(folder: Path) -> bool:
+def _counts_for_rotation(folder: Path) -> bool:
+    """Return whether a checkpoint is complete, and is not known to be damaged."""
     marker = completion.marker(folder)
     if marker:
         return bool(marker.get('complete')) and not marker.get(checksums.DAMAGED)
-    return not completion.flaw_as_a_whole(folder)
+    return completion.flaw_as_a_whole(folder) is None
 
 
 @PATCH.acts(events.TRAIN.before)
-def clear_debris_first(call: events.TrainerCall) -> None:
-    """Before the free space is counted."""
+def delete_unfinished_checkpoints(call: events.TrainerCall) -> None:
+    """Delete what the interrupted saves of earlier launches have left. This runs before the free space is checked."""
     trainer = call.trainer
     output_dir = Path(trainer.args.output_dir)
-    if owner.is_held(output_dir):  # otherwise an unfinished checkpoint may be another job's save in progress
-        for folder in output_dir.glob('checkpoint-*[0-9]'):
-            if completion.is_debris(folder) and folder not in _begun:
-                logger.info(f'Deleting {folder}: its save did not finish.')
-                for debris in (f'{folder}-merged', folder):
-                    shutil.rmtree(debris, ignore_errors=True)
+    if not owner.is_held(output_dir):  # An unfinished checkpoint could be another job's save in progress.
+        return
+
+    for folder in resume.checkpoints_in(output_dir):
+        if completion.is_debris(folder) and folder not in _begun_by_this_process:
+            logger.info(f'Deleting {folder}: its save did not finish.')
+            shutil.rmtree(f'{folder}-merged', ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @PATCH.acts(events.LOAD.after)
-def remember_the_best(call: events.TrainerCall) -> None:
+def restore_best_checkpoint(call: events.TrainerCall) -> None:
+    """After a resume in the same run folder, restore the best step and its metric from the completion marker."""
     trainer = call.trainer
-    resumed = completion.folder_of(trainer.args.output_dir, trainer.state.iteration)
-    if trainer.state.iteration and (best := (completion.marker(resumed) or {}).get('best')):
-        trainer.state.best_global_step, trainer.state.best_metric = best['step'], best['metric']
+    if not trainer.state.iteration:
+        return
+    resumed_from = completion.folder_of(trainer.args.output_dir, trainer.state.iteration)
+    marker = completion.marker(resumed_from) or {}
+    best = marker.get('best')
+    if best:
+        trainer.state.best_global_step = best['step']
+        trainer.state.best_metric = best['metric']
 
 
 @PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
-def refuse_unfinished(original: Original[None], self: Arguments) -> None:
-    for flag, folder, form in resume.named_weights(self):
-        if flaw := completion.flaw(folder, form):
+def refuse_incomplete_weights(original: Original[None], self: Arguments) -> None:
+    """Raise if any flag names a checkpoint that is not complete."""
+    for weights in resume.named_weights(self):
+        problem = completion.flaw(weights.folder, weights.weight_format)
+        if problem:
             raise SwiftGuardError(
-                f'Cannot load --{flag} {folder}: {flaw}. Name a whole checkpoint, or let SWIFT_GUARD_RESUME=auto '
-                'find one. Load safetensors with --model or --adapters, and Megatron weights with --mcore_*. '
-                f'If you changed its weight files on purpose, delete its {completion.FILE_NAME}.'
+                f'Cannot load --{weights.flag} {weights.folder}: {problem}. Use a complete checkpoint, or let '
+                'SWIFT_GUARD_RESUME=auto find one. Load safetensors with --model or --adapters, and Megatron weights '
+                "with --mcore_model or --mcore_adapter. If you changed the weights on purpose, delete the checkpoint's "
+                f'{completion.FILE_NAME}.'
             )
     original(self)

@@ -1,4 +1,4 @@
-"""Whether the output folder can take the checkpoints."""
+"""Check that the output folder is writable, and has room for the checkpoints."""
 
 import os
 import shutil
@@ -8,57 +8,106 @@ from pathlib import Path
 from swift_guard.cluster import identity
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
-from swift_guard.upstream import Arguments, Model, as_built, mpu
+from swift_guard.upstream import Arguments, Model, Parameter, as_built, mpu
+
+_MIB = 2**20
+_GIB = 2**30
 
 
 def require_writable(folder: str) -> None:
-    """It need not exist yet."""
+    """Raise if this node cannot write to the folder. If it does not exist yet, test its nearest existing parent."""
     path = Path(folder).expanduser().absolute()
     try:
-        with tempfile.TemporaryFile(dir=next(each for each in (path, *path.parents) if each.exists())) as probe:
+        while not path.exists():
+            path = path.parent
+        with tempfile.TemporaryFile(dir=path) as probe:
             os.write(probe.fileno(), b'.')
     except OSError as error:
         raise SwiftGuardError(
             f'Cannot write to --output_dir {folder} on {identity.node_name()}: {error.strerror}. '
-            'Fix that, or choose another folder.'
+            'Make the folder writable, or choose another one.'
         ) from None
 
 
 def share_of_a_checkpoint(args: Arguments, models: list[Model]) -> float:
-    """This rank's bytes, on the low side. Each parameter is divided among the ranks that hold a copy."""
-    state = sum(dtype.itemsize for dtype in (args.main_params_dtype, args.exp_avg_dtype, args.exp_avg_sq_dtype))
+    """Estimate this rank's part of a checkpoint, in bytes. The sum over all ranks is a little below the true size.
+
+    A parameter that several ranks hold is saved once, so its bytes are divided among those ranks.
+    """
+    optimizer_dtypes = [args.main_params_dtype, args.exp_avg_dtype, args.exp_avg_sq_dtype]
+    optimizer_bytes_per_value = sum(dtype.itemsize for dtype in optimizer_dtypes)
+
     total = 0.0
-    for parameter in (as_built(parameter) for model in models for parameter in model.parameters()):
-        if getattr(parameter, 'allreduce', True):
-            copies = mpu.get_data_parallel_world_size(with_context_parallel=True)
-            copies *= 1 if getattr(parameter, 'tensor_model_parallel', False) else args.tensor_model_parallel_size
-        else:
-            copies = mpu.get_expert_data_parallel_world_size()
-        saved = parameter.requires_grad or args.tuner_type == 'full'
-        forms = saved * (args.save_safetensors + (not (args.save_safetensors and args.no_save_optim)))
-        forms += args.tuner_type != 'full' and args.save_safetensors and args.merge_lora
-        optimized = parameter.requires_grad and not args.no_save_optim
-        total += parameter.numel() / copies * (forms * parameter.element_size() + optimized * state)
+    for model in models:
+        for parameter in map(as_built, model.parameters()):
+            bytes_per_value = _times_saved(args, parameter) * parameter.element_size()
+            if parameter.requires_grad and not args.no_save_optim:
+                bytes_per_value += optimizer_bytes_per_value
+            total += parameter.numel() / _num_replicas(args, parameter) * bytes_per_value
     return total
 
 
-def _size(count: float) -> str:
-    return f'{count / 2**30:.1f} GiB' if count >= 2**30 else f'{count / 2**20:.1f} MiB'
+def _num_replicas(args: Arguments, parameter: Parameter) -> int:
+    """Return the number of ranks that hold the same values of this parameter."""
+    is_expert_parallel = not getattr(parameter, 'allreduce', True)
+    if is_expert_parallel:
+        return mpu.get_expert_data_parallel_world_size()
+
+    replicas = mpu.get_data_parallel_world_size(with_context_parallel=True)
+    if not getattr(parameter, 'tensor_model_parallel', False):
+        replicas *= args.tensor_model_parallel_size
+    return replicas
 
 
-def shortage(folder: str, checkpoint_bytes: float, to_write: int, *, certain: bool = True) -> str | None:
-    """Why not even one checkpoint fits. If only some of `to_write` do, or if not `certain`, that is a warning."""
-    total, _, free = shutil.disk_usage(folder)
-    if not total or not to_write:  # object stores report no size
+def _times_saved(args: Arguments, parameter: Parameter) -> int:
+    """Count the files that hold this parameter: safetensors, mcore weights and the merged LoRA copy."""
+    is_lora = args.tuner_type != 'full'
+    count = 0
+    if parameter.requires_grad or not is_lora:  # An adapter's checkpoint leaves out the frozen weights.
+        if args.save_safetensors:
+            count += 1
+        saves_only_safetensors = args.save_safetensors and args.no_save_optim
+        if not saves_only_safetensors:
+            count += 1
+    if is_lora and args.save_safetensors and args.merge_lora:
+        count += 1
+    return count
+
+
+def check_free_space(folder: str, checkpoint_bytes: float, num_checkpoints: int, *, shared: bool = True) -> str | None:
+    """Return an error message if not even one checkpoint fits. Log a warning if fewer than `num_checkpoints` fit.
+
+    Pass `shared=False` if the nodes do not all see the same folder. `checkpoint_bytes` is then this disk's estimated
+    part, which is too uncertain to stop a job, so any shortage is only a warning.
+    """
+    usage = shutil.disk_usage(folder)
+    if not usage.total or not num_checkpoints:  # Object stores report a size of 0.
         return None
-    facts = f'--output_dir {folder} has {_size(free)} free, and a checkpoint takes about {_size(checkpoint_bytes)}.'
-    if not certain:
-        facts = f'On {identity.node_name()}, {facts} That is its share, as the nodes do not all see one folder.'
-    elif free < checkpoint_bytes:
+
+    message = (
+        f'--output_dir {folder} has {_format_size(usage.free)} free, and a checkpoint takes about '
+        f'{_format_size(checkpoint_bytes)}.'
+    )
+    if not shared:
+        message = (
+            f'On {identity.node_name()}, {message} That is only the part on this disk, because the nodes do not all '
+            'see the same folder.'
+        )
+    elif usage.free < checkpoint_bytes:
         return (
-            f'{facts} Free some space or choose another folder. If its file system reports a wrong size, set '
+            f'{message} Free some space, or choose another folder. If the file system reports a wrong size, set '
             'SWIFT_GUARD_DISABLE=output-dir-check.'
         )
-    if free < to_write * checkpoint_bytes:
-        logger.warning(f'{facts} This run needs room for {to_write}. Free some space, or lower --save_total_limit.')
+
+    if usage.free < num_checkpoints * checkpoint_bytes:
+        logger.warning(
+            f'{message} This run needs room for {num_checkpoints} of them. Free some space, or lower '
+            '--save_total_limit.'
+        )
     return None
+
+
+def _format_size(num_bytes: float) -> str:
+    if num_bytes >= _GIB:
+        return f'{num_bytes / _GIB:.1f} GiB'
+    return f'{num_bytes / _MIB:.1f} MiB'
