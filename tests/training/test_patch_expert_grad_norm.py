@@ -1,3 +1,5 @@
+"""The gradient norm counts the experts of every tensor-parallel rank."""
+
 import pytest
 
 from tests.harness import long
@@ -18,8 +20,8 @@ EP2 = Configuration('moe', tp=2, sp=True, ep=2)
     ],
     ids=str,
 )
-def test_the_norm_counts_every_ranks_experts(bench, layout, kernels):
-    stock = bench.faults(layout, without('expert-grad-norm'), kernels)
-    assert ('grad_norm' in stock) == has_fault('expert-gradients')  # megatron-core 0.19 marks the experts itself
-    assert 'gradients' not in stock
+def test_the_norm_counts_the_experts_of_every_rank(bench, layout, kernels):
+    unpatched = bench.faults(layout, without('expert-grad-norm'), kernels)
+    assert ('grad_norm' in unpatched) == has_fault('expert-gradients')  # megatron-core 0.19 marks the experts itself
+    assert 'gradients' not in unpatched
     assert not bench.faults(layout, kernels=kernels)

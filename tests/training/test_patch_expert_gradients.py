@@ -1,3 +1,5 @@
+"""Each expert's gradient is summed over all copies of that expert."""
+
 import pytest
 
 from tests.harness.training import has_fault, resume_flags, train, without
@@ -8,16 +10,16 @@ OFF = without('expert-gradients')
 
 @pytest.mark.parametrize('layout', [Configuration('moe', tp=2, sp=True), Configuration('moe', dp=2, etp=2)], ids=str)
 def test_experts_learn_from_every_token(bench, layout):
-    _, wrong_in_stock = bench.faults(layout, OFF).get('gradients', (0, ''))
-    assert ('.experts.' in wrong_in_stock) == has_fault('expert-gradients')
+    _, worst_parameter = bench.faults(layout, OFF).get('gradients', (0, ''))
+    assert ('.experts.' in worst_parameter) == has_fault('expert-gradients')
     assert not bench.faults(layout)
 
 
 @pytest.mark.long
-def test_optimizer_state_moves_between_stock_and_patched(resumable, tiny, tmp_path):
+def test_optimizer_state_moves_between_unpatched_and_patched_runs(resumable, tiny, tmp_path):
     flags = {**resumable, **tiny('qwen3_moe'), **Configuration('moe', tp=2, sp=True).flags()}
     patched = train(flags, tmp_path / 'patched', ranks=2)
-    stock = train(resume_flags(flags, patched.checkpoint(2)), tmp_path / 'stock', ranks=2, env=OFF)
-    assert stock.losses[0] == patched.losses[2]
-    back = train(resume_flags(flags, stock.checkpoint(4)), tmp_path / 'back', ranks=2)
-    assert back.losses == pytest.approx(stock.losses[-1:], rel=0.05)  # stock saves one of its diverged copies
+    unpatched = train(resume_flags(flags, patched.checkpoint(2)), tmp_path / 'unpatched', ranks=2, env=OFF)
+    assert unpatched.losses[0] == patched.losses[2]
+    back = train(resume_flags(flags, unpatched.checkpoint(4)), tmp_path / 'back', ranks=2)
+    assert back.losses == pytest.approx(unpatched.losses[-1:], rel=0.05)  # It saved one of the diverged copies.

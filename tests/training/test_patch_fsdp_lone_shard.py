@@ -1,3 +1,5 @@
+"""Under FSDP, a weight that only one rank holds gets the right gradient."""
+
 import pytest
 
 from tests.harness.real_te import NEW_TE
@@ -11,17 +13,16 @@ pytestmark = [needs_flag('use_megatron_fsdp'), needs_fault('fsdp-lone-shard')]
 
 @pytest.mark.parametrize('layout', [Configuration(), Configuration('moe', dp=2, ep=2)], ids=str)
 def test_weights_that_one_rank_holds_get_each_micro_batch_once(bench, backend, tmp_path, layout):
-    flags, train = {**bench.flags(layout), **FSDP}, backend(NEW_TE).train
+    flags = {**bench.flags(layout), **FSDP}
+    train = backend(NEW_TE).train
     expected = reference_history(bench.job_flags(*layout[:3]))
-    stock = train(flags, tmp_path / 'stock', ranks=layout.ranks, env=without('fsdp-lone-shard'))
-    assert stock.losses[0] == pytest.approx(expected['loss'][0], rel=1e-4)
-    assert stock.metric('grad_norm')[0] != pytest.approx(expected['grad_norm'][0], rel=1e-3)
+    unpatched = train(flags, tmp_path / 'unpatched', ranks=layout.ranks, env=without('fsdp-lone-shard'))
+    assert unpatched.losses[0] == pytest.approx(expected['loss'][0], rel=1e-4)
+    assert unpatched.metric('grad_norm')[0] != pytest.approx(expected['grad_norm'][0], rel=1e-3)
     assert_matches(train(flags, tmp_path / 'patched', ranks=layout.ranks), expected)
 
 
-def test_a_strategy_that_keeps_whole_gradients_gets_a_warning(sft, backend, tmp_path):
+def test_a_strategy_that_does_not_shard_gradients_gets_a_warning(sft, backend, tmp_path):
     flags = {**sft, **FSDP, 'data_parallel_sharding_strategy': 'optim', 'train_iters': 1}
-    assert (
-        'wrong gradients with --data_parallel_sharding_strategy optim'
-        in backend(NEW_TE).train(flags, tmp_path).job.output
-    )
+    run = backend(NEW_TE).train(flags, tmp_path)
+    assert 'wrong gradients with --data_parallel_sharding_strategy optim' in run.job.output

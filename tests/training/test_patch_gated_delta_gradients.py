@@ -1,3 +1,5 @@
+"""Qwen3.5's linear attention gets the right gradients under tensor parallelism."""
+
 import pytest
 
 from swift_guard.patching import Versions
@@ -18,19 +20,19 @@ from tests.matrix.configurations import Configuration
     ids=str,
 )
 def test_each_gradient_is_summed_once(bench, layout, wrong):
-    stock = bench.faults(layout, without('gated-delta-gradients'))
+    unpatched = bench.faults(layout, without('gated-delta-gradients'))
     fixed_upstream = Versions('mcore-bridge', '1.8') if layout.sp else Versions('megatron-core', '0.21')
     if fixed_upstream.match():
-        assert not stock
+        assert not unpatched
     else:
-        error, name = stock['gradients']
+        error, name = unpatched['gradients']
         assert wrong in name
         assert error > 0.3
     assert not bench.faults(layout)
 
 
 def never_save():
-    """Upstream cannot, for this model under FSDP."""
+    """Skip the saves, because upstream cannot save this model under FSDP."""
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     BaseMegatronTrainer.save_checkpoint = lambda trainer: None

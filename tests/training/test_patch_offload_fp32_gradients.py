@@ -1,3 +1,5 @@
+"""With partial offload, the fp32 weights that stay on the device are trained."""
+
 from safetensors.numpy import load_file
 
 from tests.harness.real_te import NEW_TE
@@ -9,14 +11,17 @@ pytestmark = needs_fault('offload-fp32-gradients')
 
 
 def untrained(flags, run):
-    before, after = (load_file(folder / 'model.safetensors') for folder in (flags['model'], run.checkpoint(3)))
+    """Return the names of the weights that training has not changed."""
+    before = load_file(flags['model'] / 'model.safetensors')
+    after = load_file(run.checkpoint(3) / 'model.safetensors')
     return [name for name in before if (before[name] == after[name]).all()]
 
 
 def test_weights_that_stay_on_the_device_are_trained(sft, backend, tmp_path):
     plain = {**sft, 'train_iters': 3}
-    flags, train = {**plain, **OFFLOAD, **PRECISION_AWARE}, backend(NEW_TE).train
-    assert untrained(flags, train(flags, tmp_path / 'stock', env=without('offload-fp32-gradients')))
+    flags = {**plain, **OFFLOAD, **PRECISION_AWARE}
+    train = backend(NEW_TE).train
+    assert untrained(flags, train(flags, tmp_path / 'unpatched', env=without('offload-fp32-gradients')))
     run = train(flags, tmp_path / 'patched')
     assert not untrained(flags, run)
     assert_matches(run, reference_history(plain))

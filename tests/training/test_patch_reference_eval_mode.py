@@ -1,3 +1,5 @@
+"""The reference of a LoRA job runs without dropout and without its MTP loss."""
+
 import json
 import math
 import shutil
@@ -13,7 +15,7 @@ OFF = without('reference-eval-mode')
 def test_the_references_mtp_loss_is_not_logged(bench, tmp_path):
     flags = {**bench.flags(Configuration('hybrid-mtp', 'dpo', 'lora')), 'train_iters': 1}
     (patched,) = train(flags, tmp_path / 'patched').metric('mtp_1_loss')
-    assert train(flags, tmp_path / 'stock', env=OFF).metric('mtp_1_loss') == [pytest.approx(2 * patched, rel=1e-4)]
+    assert train(flags, tmp_path / 'unpatched', env=OFF).metric('mtp_1_loss') == [pytest.approx(2 * patched, rel=1e-4)]
 
 
 def test_a_reference_adapter_gets_no_dropout(bench, tmp_path):
@@ -26,5 +28,5 @@ def test_a_reference_adapter_gets_no_dropout(bench, tmp_path):
         return run.metric('logps/chosen')[0] - run.metric('rewards/chosen')[0] / 0.1
 
     exact = reference_log_probability('exact', 0)
-    assert not math.isclose(reference_log_probability('stock', 0.5, OFF), exact, rel_tol=1e-5)
+    assert not math.isclose(reference_log_probability('unpatched', 0.5, OFF), exact, rel_tol=1e-5)
     assert math.isclose(reference_log_probability('patched', 0.5), exact, rel_tol=1e-5)

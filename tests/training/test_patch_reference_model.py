@@ -1,3 +1,5 @@
+"""The reference of DPO and KTO is the model that training started from, also after a resume."""
+
 import json
 import math
 import shutil
@@ -15,7 +17,7 @@ LORA = {'tuner_type': 'lora', 'lora_dropout': 0, 'merge_lora': False}
 
 @pytest.fixture(scope='module')
 def tuned(sft, tmp_path_factory):
-    """Checkpoints of an SFT run, each in both of upstream's formats."""
+    """Return the checkpoints of a full and a LoRA SFT run, each in both of upstream's formats."""
     flags = {**sft, **RESUMABLE, 'lr': 1e-2, 'train_iters': 2}
     return {
         name: train({**flags, **changes}, tmp_path_factory.mktemp(name)).checkpoint(2)
@@ -26,11 +28,12 @@ def tuned(sft, tmp_path_factory):
 @pytest.mark.parametrize('flag, kind', [('mcore_model', 'full'), ('adapters', 'lora'), ('mcore_adapter', 'lora')])
 def test_dpo_after_sft_starts_at_ln_2(dpo, tuned, tmp_path, flag, kind):
     flags = {**dpo, **(LORA if kind == 'lora' else {}), flag: tuned[kind], 'train_iters': 1}
-    assert abs(train(flags, tmp_path / 'stock', env=OFF).losses[0] - math.log(2)) > 0.05
+    assert abs(train(flags, tmp_path / 'unpatched', env=OFF).losses[0] - math.log(2)) > 0.05
     run = train(flags, tmp_path / 'patched')
     assert run.losses[0] == LN_2
     saved = json.loads((run.checkpoint(1) / FILE_NAME).read_text())
-    assert (saved['format_version'], saved['path']) == (1, str(tuned[kind]))
+    assert saved['format_version'] == 1
+    assert saved['path'] == str(tuned[kind])
     assert run.record['reference']['fingerprint'] == saved['fingerprint']
     assert f'The DPO reference is --{saved["flag"]} {tuned[kind]}' in run.job.output
 
@@ -39,9 +42,9 @@ def test_kto_after_sft_starts_with_no_reward(dpo, tuned, tmp_path):
     rows = [{**row, 'label': index % 2 == 0} for index, row in enumerate(datasets.chat_rows(8))]
     flags = {**dpo, 'rlhf_type': 'kto', 'dataset': datasets.write_jsonl(tmp_path / 'kto.jsonl', rows)}
     flags.update(mcore_model=tuned['full'], train_iters=1)
-    stock = train(flags, tmp_path / 'stock', env=OFF)
-    assert abs(stock.metric('rewards/chosen')[0]) > 0.5
-    assert 'THE REFERENCE MODEL LOOKS WRONG' in stock.job.output
+    unpatched = train(flags, tmp_path / 'unpatched', env=OFF)
+    assert abs(unpatched.metric('rewards/chosen')[0]) > 0.5
+    assert 'THE REFERENCE MODEL LOOKS WRONG' in unpatched.job.output
     patched = train(flags, tmp_path / 'patched')
     assert patched.metric('rewards/chosen') == [0]
     assert 'LOOKS WRONG' not in patched.job.output
@@ -50,25 +53,27 @@ def test_kto_after_sft_starts_with_no_reward(dpo, tuned, tmp_path):
 def test_a_named_reference_is_kept(dpo, tuned, tmp_path):
     flags = {**dpo, 'mcore_model': tuned['full'], 'train_iters': 1}
     named = train({**flags, 'ref_model': dpo['model']}, tmp_path / 'named')
-    assert named.losses == train(flags, tmp_path / 'stock', env=OFF).losses
+    assert named.losses == train(flags, tmp_path / 'unpatched', env=OFF).losses
     assert 'LOOKS WRONG' not in named.job.output
 
 
 @pytest.mark.parametrize('start, source', [('mcore_model', 'mcore_model'), long('adapters', 'mcore_adapter')])
-def test_a_resumed_run_continues_the_unbroken_one(dpo, tuned, tmp_path, start, source):
+def test_a_resumed_run_continues_the_uninterrupted_one(dpo, tuned, tmp_path, start, source):
     kind = 'full' if start == 'mcore_model' else 'lora'
     flags = {**dpo, **RESUMABLE, **(LORA if kind == 'lora' else {}), 'save_steps': 2, 'train_iters': 4}
-    unbroken = train({**flags, start: tuned[kind]}, tmp_path / 'unbroken', ranks=2)
-    resume = {**flags, source: unbroken.checkpoint(2), 'finetune': False}
-    assert train(resume, tmp_path / 'resumed', ranks=2).losses == unbroken.losses[2:]
-    assert train(resume, tmp_path / 'stock', ranks=2, env=OFF).losses[0] != pytest.approx(unbroken.losses[2], abs=0.01)
+    uninterrupted = train({**flags, start: tuned[kind]}, tmp_path / 'uninterrupted', ranks=2)
+    resume = {**flags, source: uninterrupted.checkpoint(2), 'finetune': False}
+    assert train(resume, tmp_path / 'resumed', ranks=2).losses == uninterrupted.losses[2:]
+    assert train(resume, tmp_path / 'unpatched', ranks=2, env=OFF).losses[0] != pytest.approx(
+        uninterrupted.losses[2], abs=0.01
+    )
 
 
-def test_stocks_safetensors_checkpoint_is_not_its_own_reference(dpo, tmp_path):
+def test_an_unpatched_safetensors_checkpoint_is_not_its_own_reference(dpo, tmp_path):
     flags = {**dpo, 'save_steps': 2, 'train_iters': 3, 'lr': 1e-3}
-    unbroken = train(flags, tmp_path / 'unbroken', env=as_stock())
-    resume = {**flags, 'model': unbroken.checkpoint(2), 'finetune': False}
-    assert train(resume, tmp_path / 'stock', env=OFF).losses[0] == LN_2
+    uninterrupted = train(flags, tmp_path / 'uninterrupted', env=as_stock())
+    resume = {**flags, 'model': uninterrupted.checkpoint(2), 'finetune': False}
+    assert train(resume, tmp_path / 'unpatched', env=OFF).losses[0] == LN_2
     resumed = train(resume, tmp_path / 'resumed')
     assert resumed.record['reference']['path'] == str(dpo['model'])
     assert resumed.losses[0] != LN_2
@@ -81,7 +86,8 @@ def test_a_reference_that_has_changed_or_gone_stops_a_resume(dpo, tiny, tmp_path
     shutil.copy(tiny('qwen3', 1)['model'] / 'model.safetensors', model)
     assert f'The reference model {model} has changed' in train(resume, tmp_path / 'out').job.errors[0]
     shutil.rmtree(model)
-    assert f'is gone: {model}. Name it with --ref_model' in train(resume, tmp_path / 'out').job.errors[0]
+    error = train(resume, tmp_path / 'out').job.errors[0]
+    assert f'no longer exists: {model}. Name the reference model with --ref_model' in error
     assert len(train({**resume, 'ref_model': dpo['model']}, tmp_path / 'out').losses) == 1
 
 

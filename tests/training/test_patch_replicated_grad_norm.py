@@ -1,10 +1,12 @@
+"""The gradient norm counts a replicated matrix only once."""
+
 from tests.harness.training import has_fault, without
 from tests.matrix.configurations import Configuration
 
 
-def test_the_norm_counts_loras_replicated_half_once(bench):
+def test_the_norm_counts_a_replicated_lora_matrix_once(bench):
     layout = Configuration(tuner='lora', tp=2, sp=True)
-    stock = bench.faults(layout, without('replicated-grad-norm'))
-    assert ('grad_norm' in stock) == has_fault('replicated-grad-norm')
-    assert 'gradients' not in stock
+    unpatched = bench.faults(layout, without('replicated-grad-norm'))
+    assert ('grad_norm' in unpatched) == has_fault('replicated-grad-norm')
+    assert 'gradients' not in unpatched
     assert not bench.faults(layout)

@@ -1,3 +1,5 @@
+"""A new classification head is initialised, and so is every other tensor."""
+
 import math
 
 import pytest
@@ -9,38 +11,39 @@ from tests.harness.training import train, without
 OFF = without('score-head')
 
 
-def mark_empty_memory():
+def fill_new_memory_with_nan():
     import torch
 
-    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills it with NaN
+    torch.use_deterministic_algorithms(True, warn_only=True)  # In this mode, torch.empty returns NaN.
 
 
 def list_what_is_not_finite():
-    """In place of training."""
+    """Replace the training with a search for tensors that are not finite."""
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
-    found = []
+    names = []
 
-    def look(self, *datasets):
+    def search(self, *datasets):
         models = (*self.unwrapped_models, *getattr(self, 'ref_models', ()))
-        tensors = (pair for model in models for pair in (*model.named_parameters(), *model.named_buffers()))
-        found.extend(name for name, tensor in tensors if not tensor.isfinite().all())
+        for model in models:
+            tensors = [*model.named_parameters(), *model.named_buffers()]
+            names.extend(name for name, tensor in tensors if not tensor.isfinite().all())
 
-    BaseMegatronTrainer.train = look
-    return lambda: found
+    BaseMegatronTrainer.train = search
+    return lambda: names
 
 
 def not_finite(flags, folder, **options):
-    return train(flags, folder, mark_empty_memory, list_what_is_not_finite, **options).job.succeeded().results
+    return train(flags, folder, fill_new_memory_with_nan, list_what_is_not_finite, **options).job.succeeded().results
 
 
 @needs_fault('score-head')
-def test_a_new_head_is_initialised_alike_in_every_layout(dpo, tmp_path):
+def test_a_new_head_is_the_same_in_every_layout(dpo, tmp_path):
     flags = {**dpo, 'rlhf_type': 'rm', 'train_iters': 2, 'save_safetensors': False}
-    assert not_finite(flags, tmp_path / 'stock', env=OFF) == [['output_layer.weight']]
-    alone = train(flags, tmp_path / 'alone', mark_empty_memory).losses
+    assert not_finite(flags, tmp_path / 'unpatched', env=OFF) == [['output_layer.weight']]
+    alone = train(flags, tmp_path / 'alone', fill_new_memory_with_nan).losses
     assert alone[0] == pytest.approx(math.log(2), abs=0.1)
-    assert train(flags, tmp_path / 'dp2', mark_empty_memory, ranks=2).losses == pytest.approx(alone, rel=1e-4)
+    assert train(flags, tmp_path / 'dp2', fill_new_memory_with_nan, ranks=2).losses == pytest.approx(alone, rel=1e-4)
 
 
 NEW_TOKENS = {'new_special_tokens': [f'<new{index}>' for index in range(130)]}

@@ -1,10 +1,12 @@
+"""The gradient norm counts every rank's part of the embedding."""
+
 from tests.harness.training import has_fault, without
 from tests.matrix.configurations import Configuration
 
 
 def test_the_norm_counts_every_part_of_the_embedding(bench):
     layout = Configuration(tp=2)
-    stock = bench.faults(layout, without('sharded-grad-norm'))
-    assert ('grad_norm' in stock) == has_fault('sharded-grad-norm')
-    assert 'gradients' not in stock
+    unpatched = bench.faults(layout, without('sharded-grad-norm'))
+    assert ('grad_norm' in unpatched) == has_fault('sharded-grad-norm')
+    assert 'gradients' not in unpatched
     assert not bench.faults(layout)

@@ -1,10 +1,12 @@
+"""Each evaluation scores every validation sample exactly once."""
+
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swift_guard.training.rounds import deal
+from swift_guard.training.evaluation_batches import assign_samples
 from tests.harness import datasets, long
 from tests.harness.methods import LAYOUTS, RERANKER_TOKENS, method_job, ranks_for
 from tests.harness.reference import reference_history
@@ -16,18 +18,18 @@ FROZEN = {'lr': 0, 'train_iters': 3, 'eval_steps': 1, 'save_safetensors': False}
 VIRTUAL = {'pipeline_model_parallel_size': 2, 'virtual_pipeline_model_parallel_size': 2}
 
 
-def on_rows(flags, count, folder):
-    """The job with its first rows to validate on, and their loss in transformers."""
+def validated_on_first_samples(flags, count, folder):
+    """Return the job with its first `count` samples as the validation set, and their loss in transformers."""
     lines = flags['dataset'].read_text().splitlines()[:count]
     path = datasets.write_jsonl(folder / f'first-{count}.jsonl', map(json.loads, lines))
     once = {**flags, 'dataset': path, 'train_iters': 1, 'global_batch_size': count, 'micro_batch_size': 1}
     return {**flags, **FROZEN, 'val_dataset': path}, pytest.approx(reference_history(once)['loss'][0], rel=1e-5)
 
 
-def test_frozen_weights_get_transformers_loss_each_time(sft, tmp_path):
-    flags, right = on_rows(sft, 10, tmp_path)
-    assert len(set(evaluations(train(flags, tmp_path / 'stock', env=OFF)))) == 3
-    assert evaluations(train(flags, tmp_path / 'patched', ranks=2)) == [right] * 3
+def test_frozen_weights_get_the_loss_of_transformers_each_time(sft, tmp_path):
+    flags, expected = validated_on_first_samples(sft, 10, tmp_path)
+    assert len(set(evaluations(train(flags, tmp_path / 'unpatched', env=OFF)))) == 3
+    assert evaluations(train(flags, tmp_path / 'patched', ranks=2)) == [expected] * 3
 
 
 @pytest.mark.parametrize(
@@ -46,28 +48,28 @@ def test_frozen_weights_get_transformers_loss_each_time(sft, tmp_path):
     ids=lambda value: '-'.join(value) if isinstance(value, dict) else None,
 )
 def test_any_size_and_layout(sft, tmp_path, count, changes, ranks):
-    flags, right = on_rows(sft, count, tmp_path)
-    assert evaluations(train({**flags, **changes}, tmp_path, ranks=ranks)) == [right] * 3
+    flags, expected = validated_on_first_samples(sft, count, tmp_path)
+    assert evaluations(train({**flags, **changes}, tmp_path, ranks=ranks)) == [expected] * 3
 
 
 def test_eval_iters_is_a_limit(sft, tmp_path):
-    flags, right = on_rows(sft, 4, tmp_path)
-    assert evaluations(train({**flags, 'val_dataset': sft['dataset'], 'eval_iters': 1}, tmp_path)) == [right] * 3
+    flags, expected = validated_on_first_samples(sft, 4, tmp_path)
+    assert evaluations(train({**flags, 'val_dataset': sft['dataset'], 'eval_iters': 1}, tmp_path)) == [expected] * 3
 
 
 @pytest.mark.parametrize(
     'name, layout', [('rm', 'dp2'), long('classes', 'dp2'), long('listwise_reranker', 'dp2'), long('regression', 'pp2')]
 )
-def test_a_mean_over_rows_weighs_each_row_alike(sft, tmp_path, name, layout):
-    flags, right = on_rows(method_job(name, sft, tmp_path), 5, tmp_path)
+def test_a_mean_over_samples_weights_each_sample_equally(sft, tmp_path, name, layout):
+    flags, expected = validated_on_first_samples(method_job(name, sft, tmp_path), 5, tmp_path)
     run = train({**flags, **LAYOUTS[layout]}, tmp_path, ranks=ranks_for(layout), env=RERANKER_TOKENS)
-    assert evaluations(run) == [right] * 3
+    assert evaluations(run) == [expected] * 3
 
 
 @pytest.mark.long
 @pytest.mark.parametrize('env', [None, PRECOMPUTED], ids=['live', 'precomputed'])
-def test_dpo_scores_alike_on_one_rank_and_two(dpo, tmp_path, env):
-    flags = {**on_rows(dpo, 5, tmp_path)[0], 'lr': 1e-3, 'adam_eps': 1e-3}
+def test_dpo_scores_the_same_on_one_rank_and_two(dpo, tmp_path, env):
+    flags = {**validated_on_first_samples(dpo, 5, tmp_path)[0], 'lr': 1e-3, 'adam_eps': 1e-3}
     alone, two = (train(flags, tmp_path / str(ranks), ranks=ranks, env=env) for ranks in (1, 2))
     for metric in ('eval_loss', 'eval_logps/chosen'):
         assert evaluations(two, metric) == pytest.approx(evaluations(alone, metric), rel=1e-4)
@@ -85,20 +87,32 @@ def test_kto_leaves_the_filler_out(sft, tmp_path):
 
 
 @given(st.integers(1, 70), st.integers(1, 4), st.integers(1, 8), st.booleans())
-def test_each_row_is_dealt_once(rows, size, ranks, no_filler):
-    dealt = deal(rows, size, ranks, no_filler=no_filler)
-    assert [row for each in dealt for batch in each for row in batch] == list(range(rows))
-    for each in dealt:
-        busy = [bool(batch) for batch in each]
-        assert (len(each), busy) == (ranks, sorted(busy, reverse=True))
-        assert all(busy) if no_filler and rows >= ranks else max(map(len, each)) <= size
+def test_each_sample_is_assigned_once(num_samples, micro_batch_size, num_ranks, no_filler):
+    assigned = []
+    for batches in assign_samples(num_samples, micro_batch_size, num_ranks, no_filler=no_filler):
+        assert len(batches) == num_ranks
+        has_samples = [bool(batch) for batch in batches]
+        assert has_samples == sorted(has_samples, reverse=True)  # Only the last ranks run a filler.
+        if no_filler and num_samples >= num_ranks:
+            assert all(has_samples)
+        else:
+            assert max(map(len, batches)) <= micro_batch_size
+        for batch in batches:
+            assigned.extend(batch)
+    assert assigned == list(range(num_samples))
 
 
 def count_scored_micro_batches():
     from swift.metrics.reranker import RerankerMetrics
 
-    update, calls = RerankerMetrics.update, []
-    RerankerMetrics.update = lambda self, *scores: calls.append(1) or update(self, *scores)
+    update = RerankerMetrics.update
+    calls = []
+
+    def count_and_update(self, *scores):
+        calls.append(1)
+        return update(self, *scores)
+
+    RerankerMetrics.update = count_and_update
     return lambda: len(calls)
 
 

@@ -1,1 +1,36 @@
-"""Which ranks hold which part of a gradient."""
+"""Fixes for what a job computes: its gradients, its losses and its evaluations.
+
+A parallel layout should change only how fast a model trains. Most patches here fix a case in which unpatched ms-swift
+computes other numbers than one rank would, and gives no warning. Each `patch_*.py` file stands alone, and opens with an
+explanation of its fault. Start with `patch_sharded_grad_norm.py`, which is short and typical.
+
+TP, PP, DP, CP, EP and ETP stand for tensor, pipeline, data, context, expert and expert-tensor parallelism. MTP is
+multi-token prediction.
+
+The gradient norm, which decides how much is clipped:
+    patch_sharded_grad_norm.py, patch_replicated_grad_norm.py, patch_expert_grad_norm.py
+
+The gradients themselves:
+    patch_expert_gradients.py, patch_gated_delta_gradients.py, patch_fsdp_lone_shard.py,
+    patch_mtp_context_parallel.py, patch_loss_normalisation.py
+    expert_parameters.py     Finds the routed experts' parameters and their gradients.
+    mtp_shards.py            Counts and shifts tokens across context-parallel shards.
+
+Training in fp32 and fp16:
+    patch_fp32_model_access.py, patch_fp32_optimizer_shards.py, patch_offload_fp32_gradients.py, patch_fp16_overflow.py
+
+DPO and KTO:
+    patch_reference_model.py, patch_reference_check.py, patch_reference_eval_mode.py, patch_loss_type.py
+    reference.py             Chooses the reference model, and finds it again after a resume.
+    dpo_first_step.py        Checks that the first step's loss and rewards have their known values.
+    dpo_losses.py            Supplies the extra inputs that some DPO losses need.
+
+Reward models and classifiers:
+    patch_score_head.py, patch_score_head_loading.py, patch_reward_margin.py
+
+Evaluation:
+    patch_whole_evaluation.py, patch_epoch_ends.py
+    evaluation_batches.py    Assigns each validation sample to exactly one micro-batch.
+
+For the user's view, see docs/methods.md and docs/earlier-runs.md.
+"""

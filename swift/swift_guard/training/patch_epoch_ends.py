@@ -1,45 +1,68 @@
+"""epoch-ends: save and evaluate at the true end of each epoch.
+
+Upstream: with `--save_strategy epoch`, `MegatronArguments.init_iters` rounds the length of an epoch down to a whole
+number of steps. `DefaultFlowCallback.on_step_end` then saves and evaluates at every multiple of that number.
+
+Problem: the rounding error adds up. With epochs of 1.75 steps, the job saves after every step. With longer epochs, each
+save comes up to one more step too early.
+
+Fix: count in samples. Save and evaluate after the last step that lies entirely within an epoch, which is also how
+upstream chooses the last step of the run. With epochs of 1.75 steps, those are steps 1, 3, 5 and 7.
+"""
+
 from typing import Any
 
 from swift_guard.patching import Patch, swapped
 from swift_guard.upstream import ROLLOUT_METHODS, Arguments, Dataset, Original, mpu
 
 _ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
+
 PATCH = Patch(
     group='results',
-    fault='`--save_strategy epoch` rounds an epoch down to whole steps once, so saves and evaluations drift from the '
-    "epochs' ends by up to a step with each epoch.",
-    retire_when='ms-swift counts epochs in rows.',
+    fault='`--save_strategy epoch` rounds the length of an epoch down to a whole number of steps. So saves and '
+    'evaluations move away from the ends of the epochs, by up to one step per epoch.',
+    retire_when='ms-swift counts epochs in samples.',
     contract={
         'DefaultFlowCallback.on_step_end': 'The function sees `save_steps` and `eval_steps` of 1 or 0. The patch '
-        'steps aside once a plugin changes either.'
+        'does nothing once a plugin has changed either value.'
     },
     changes_numbers='The steps at which `--save_strategy epoch` saves and evaluates.',
     fault_in={_ARGUMENTS: 'init_iters'},
     swaps={_ARGUMENTS: 'save_steps eval_steps'},
 )
 
-_rows_in_an_epoch = 0
-_upstream_intervals = (0, 0)  # save_steps and eval_steps, as upstream has derived them from the epoch
+_samples_per_epoch = 0  # Stays 0 in a job that this patch leaves alone.
+_upstream_intervals = (0, 0)  # save_steps and eval_steps, as upstream has derived them from the epoch.
 
 
 @PATCH.wraps(f'{_ARGUMENTS}.init_iters')
-def count_the_rows(original: Original[None], self: Arguments, train_dataset: Dataset, val_dataset: Dataset) -> None:
-    global _rows_in_an_epoch, _upstream_intervals
+def record_epoch_length(
+    original: Original[None], self: Arguments, train_dataset: Dataset, val_dataset: Dataset
+) -> None:
+    """Remember the length of an epoch in samples, and the intervals that upstream has chosen."""
+    global _samples_per_epoch, _upstream_intervals
     original(self, train_dataset, val_dataset)
     _upstream_intervals = (self.save_steps, self.eval_steps)
-    _rows_in_an_epoch = 0
+
+    _samples_per_epoch = 0
     if self.save_strategy == 'epoch' and self.rlhf_type not in ROLLOUT_METHODS:
-        at_once = self.micro_batch_size * mpu.get_data_parallel_world_size()
-        _rows_in_an_epoch = len(train_dataset) - len(train_dataset) % at_once  # the sampler drops the rest
+        # The sampler drops the samples that do not fill one micro-batch on every rank.
+        samples_per_round = self.micro_batch_size * mpu.get_data_parallel_world_size()
+        _samples_per_epoch = len(train_dataset) - len(train_dataset) % samples_per_round
 
 
 @PATCH.wraps('swift.megatron.callbacks.default_flow:DefaultFlowCallback.on_step_end')
-def stop_at_the_last_whole_step(original: Original[None], self: Any) -> None:
-    """As the run's own last step is chosen."""
+def save_at_epoch_end(original: Original[None], self: Any) -> None:
+    """Make upstream save and evaluate only if the next step would cross the end of an epoch."""
     changed_by_a_plugin = (self.args.save_steps, self.args.eval_steps) != _upstream_intervals
-    if not _rows_in_an_epoch or changed_by_a_plugin:
+    if not _samples_per_epoch or changed_by_a_plugin:
         return original(self)
-    size = self.args.global_batch_size
-    every = int(-(self.state.consumed_train_samples + size) % _rows_in_an_epoch < size)
-    with swapped(self.args, save_steps=every, eval_steps=every):
+
+    batch_size = self.args.global_batch_size
+    consumed = self.state.consumed_train_samples + batch_size  # Upstream has not counted this step yet.
+    left_in_epoch = (-consumed) % _samples_per_epoch
+
+    # For upstream, an interval of 1 means "after this step", and 0 means "never".
+    interval = 1 if left_in_epoch < batch_size else 0
+    with swapped(self.args, save_steps=interval, eval_steps=interval):
         original(self)

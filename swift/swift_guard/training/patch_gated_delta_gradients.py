@@ -1,14 +1,31 @@
+"""gated-delta-gradients: sum each gradient of Qwen3.5's linear attention exactly once over the tensor-parallel ranks.
+
+Upstream: Megatron sums a replicated parameter's gradient over the tensor-parallel ranks if the job uses sequence
+parallelism and the parameter has the attribute `sequence_parallel`. That is right where each rank has seen only a part
+of the sequence. mcore-bridge's `GatedDeltaNet.forward` breaks this rule in two ways.
+
+Problem: (1) With sequence parallelism, the layer gathers the full sequence and runs its projections without sequence
+parallelism. Each rank then has the full gradient g of the input norm and of LoRA's replicated matrices, and the sum
+turns g into TP * g. (2) All heads share the output norm, and each rank runs only some heads, so the true gradient is
+the sum over the ranks. Without sequence parallelism nothing sums it, and each rank's copy misses the other heads.
+
+Fix: (1) Clear `sequence_parallel` on the projections. (2) Without sequence parallelism, Megatron offers only a mean
+over the ranks. So multiply the output norm's gradient by TP and ask for the mean, which gives the sum.
+"""
+
 from collections.abc import Iterator
 
 from swift_guard.patching import MCORE_BRIDGE, Patch, events
 from swift_guard.upstream import Model
 
 _MODULE = 'mcore_bridge.model.modules.gated_delta_net'
+
 PATCH = Patch(
     group='results',
-    fault="Under tensor parallelism, Qwen3.5's linear attention gets wrong gradients: with sequence parallelism its "
-    "input norm's and LoRA's are multiplied by the TP size, and without it the output norm's misses most heads.",
-    retire_when='mcore-bridge marks these parameters by how it runs their layers.',
+    fault="Under tensor parallelism, Qwen3.5's linear attention gets wrong gradients. With sequence parallelism, the "
+    "gradients of its input norm and of LoRA are multiplied by the TP size. Without it, the output norm's gradient "
+    "misses the other ranks' heads.",
+    retire_when='mcore-bridge marks these parameters according to how it runs their layers.',
     changes_numbers="The gradients of Qwen3.5's linear attention under tensor parallelism.",
     versions=MCORE_BRIDGE,
     fault_in={f'{_MODULE}:GatedDeltaNet': 'forward'},
@@ -17,40 +34,53 @@ PATCH = Patch(
 
 
 @PATCH.acts(events.BUILD.during)
-def mark_as_run(build: events.Build) -> Iterator[None]:
+def correct_gradient_reductions(build: events.Build) -> Iterator[None]:
+    """Apply both fixes to each linear-attention layer, unless the installed release has fixed that case itself."""
     from mcore_bridge.model.modules import gated_delta_net
 
-    # mcore-bridge 1.8 has fixed the half of the fault that occurs with sequence parallelism.
-    bridge_unmarks_projections = hasattr(gated_delta_net, '_force_sequence_parallel_off')
-    modules = (module for model in build.models for module in model.modules())
-    layers = [each for each in modules if isinstance(each, gated_delta_net.GatedDeltaNet) and each.tp_size > 1]
-    for layer in layers:
-        if layer.config.sequence_parallel and not bridge_unmarks_projections:
-            _leave_projections_unsummed(layer)
-    unsummed = [layer for layer in layers if not layer.config.sequence_parallel and not _is_summed(layer.out_norm)]
-    for layer in unsummed:
-        _scale_output_norm(layer)
-    yield
-    # Only now: Megatron-FSDP replaces the parameters, and does not copy this mark.
-    for layer in unsummed:
+    # mcore-bridge 1.8 has fixed case (1), with this function.
+    bridge_fixes_projections = hasattr(gated_delta_net, '_force_sequence_parallel_off')
+
+    layers_with_scaled_norm = []
+    for layer in _tensor_parallel_layers(build.models, gated_delta_net.GatedDeltaNet):
+        if layer.config.sequence_parallel:
+            if not bridge_fixes_projections:
+                _do_not_sum_projections(layer)
+        elif not _is_summed_by_megatron(layer.out_norm):
+            _multiply_norm_gradient_by_tp_size(layer)
+            layers_with_scaled_norm.append(layer)
+
+    yield  # Upstream wraps the models.
+
+    # Set this attribute only now, because Megatron-FSDP replaces the parameters and does not copy it.
+    for layer in layers_with_scaled_norm:
         for parameter in layer.out_norm.parameters():
             parameter.average_gradients_across_tp_domain = True
 
 
-def _is_summed(norm: Model) -> bool:
-    """megatron-core 0.21 has fixed the other half of the fault, with a mark of its own."""
+def _tensor_parallel_layers(models: list[Model], layer_class: type[Model]) -> list[Model]:
+    """Return the layers of this class that are split over several ranks."""
+    layers = []
+    for model in models:
+        for module in model.modules():
+            if isinstance(module, layer_class) and module.tp_size > 1:
+                layers.append(module)
+    return layers
+
+
+def _is_summed_by_megatron(norm: Model) -> bool:
+    """Return whether the norm has the attribute with which megatron-core 0.21 fixes case (2)."""
     return any(getattr(parameter, 'sum_gradients_across_tp_domain', False) for parameter in norm.parameters())
 
 
-def _leave_projections_unsummed(layer: Model) -> None:
-    """The layer gathers the whole sequence first, so each rank already has these gradients in full."""
+def _do_not_sum_projections(layer: Model) -> None:
+    """Keep Megatron from summing the projections' gradients. The input norm is a part of `in_proj`."""
     for name, parameter in layer.named_parameters():
         if name.startswith(('in_proj', 'out_proj')):
             parameter.sequence_parallel = False
 
 
-def _scale_output_norm(layer: Model) -> None:
-    """All heads share it. Without sequence parallelism Megatron offers only a mean over the ranks."""
+def _multiply_norm_gradient_by_tp_size(layer: Model) -> None:
     for parameter in layer.out_norm.parameters():
         if parameter.requires_grad:
             parameter.register_hook(lambda gradient: gradient * layer.tp_size)

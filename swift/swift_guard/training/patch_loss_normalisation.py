@@ -1,3 +1,18 @@
+"""loss-normalisation: make the scale of the gradient independent of the parallel layout.
+
+Upstream: with `--calculate_per_token_loss true`, Megatron sums the gradients over the data- and context-parallel ranks,
+and divides by the number of tokens that the loss function has reported. With `false`, each rank divides its loss by its
+own token count from `MegatronTrainer.loss_func`, and the gradients are averaged over those ranks.
+
+Problem: (1) Losses such as DPO's are means over samples, and report no tokens. With `true` their sum is never divided,
+so the gradient grows with the number of ranks. (2) With `false` and C context-parallel shards, where shard i has the
+summed loss L_i of n_i tokens, the result is mean(L_i / n_i) instead of sum(L_i) / sum(n_i). A token counts for more
+if its shard has few supervised tokens.
+
+Fix: (1) Set the flag to false for those losses, with a warning. (2) Report C * L_i as the loss and sum(n_i) as the
+token count. The mean over the shards is then sum(L_i) / sum(n_i).
+"""
+
 from typing import Any
 
 from swift_guard.cluster.identity import is_rank_zero
@@ -6,35 +21,46 @@ from swift_guard.patching import Patch
 from swift_guard.upstream import Arguments, Original, Trainer, dist, mpu
 
 _TRAINER = 'swift.megatron.trainers.trainer:MegatronTrainer'
+_ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
+
 PATCH = Patch(
     group='results',
     fault='`--calculate_per_token_loss true` multiplies the gradient of a loss that counts no tokens, such as DPO, by '
-    'the number of data- and context-parallel ranks. With `false`, context parallelism weighs a token by its shard.',
-    retire_when='ms-swift normalises these losses alike in every layout.',
+    "the number of data- and context-parallel ranks. With `false` and context parallelism, a token's weight depends "
+    'on the shard that holds it.',
+    retire_when='ms-swift normalises these losses in the same way in every layout.',
     contract={
-        'MegatronTrainer.loss_func': 'Under context parallelism without a per-token loss, it returns the token count '
-        'of all shards, and a loss scaled to match.'
+        'MegatronTrainer.loss_func': 'Under context parallelism without a per-token loss, the function returns the '
+        'token count of all shards, and a loss that is scaled to match.'
     },
     changes_numbers='The scale of the gradient, with `--calculate_per_token_loss` or context parallelism.',
-    fault_in={_TRAINER: 'loss_func', 'swift.megatron.arguments.megatron_args:MegatronArguments': '_set_default'},
+    fault_in={_TRAINER: 'loss_func', _ARGUMENTS: '_set_default'},
 )
 
 
-@PATCH.wraps('swift.megatron.arguments.megatron_args:MegatronArguments._set_default')
-def average_over_rows(original: Original[None], self: Arguments) -> None:
+@PATCH.wraps(f'{_ARGUMENTS}._set_default')
+def disable_per_token_loss(original: Original[None], self: Arguments) -> None:
+    """Set --calculate_per_token_loss to false if the job's loss is a mean over samples."""
     original(self)
-    counts_no_tokens = self.rlhf_type in ('dpo', 'kto', 'rm') or self.task_type != 'causal_lm'
-    if self.calculate_per_token_loss and counts_no_tokens:
+    loss_counts_no_tokens = self.rlhf_type in ('dpo', 'kto', 'rm') or self.task_type != 'causal_lm'
+    if self.calculate_per_token_loss and loss_counts_no_tokens:
         self.calculate_per_token_loss = False
         if is_rank_zero():
-            logger.warning('--calculate_per_token_loss true has no effect: this loss is a mean over rows.')
+            logger.warning(
+                "--calculate_per_token_loss true has no effect, because this job's loss is a mean over samples. You "
+                'can remove the flag.'
+            )
 
 
 @PATCH.wraps(f'{_TRAINER}.loss_func')
-def count_the_whole_micro_batch(original: Original[Any], self: Trainer, *args: object, **kwargs: object) -> Any:
-    result, shards = original(self, *args, **kwargs), self.args.context_parallel_size
-    if shards == 1 or self.args.calculate_per_token_loss:
+def count_tokens_of_all_shards(original: Original[Any], self: Trainer, *args: object, **kwargs: object) -> Any:
+    """Make Megatron divide each shard's loss by the token count of the full micro-batch."""
+    result = original(self, *args, **kwargs)
+    num_shards = self.args.context_parallel_size
+    if num_shards == 1 or self.args.calculate_per_token_loss:
         return result
-    loss, tokens, metrics = result
-    dist.all_reduce(tokens, group=mpu.get_context_parallel_group())
-    return loss * shards, tokens, metrics  # the gradients are averaged over the shards
+
+    loss, num_tokens, metrics = result
+    dist.all_reduce(num_tokens, group=mpu.get_context_parallel_group())
+    # Megatron averages the gradients over the shards. This factor turns that mean into a sum.
+    return loss * num_shards, num_tokens, metrics

@@ -1,3 +1,16 @@
+"""loss-type: make DPO train with the loss that `--loss_type` names, and refuse unknown names.
+
+Upstream: `MegatronDPOTrainer.loss_func` calls `DPOTrainer.dpo_loss` without its `loss_type` argument, whose default is
+`sigmoid`. Nothing checks the values of `--loss_type` and `--f_divergence_type`.
+
+Problem: DPO trains with the sigmoid loss whatever the flag says, and gives no warning. A mistyped `--f_divergence_type`
+acts like the default. KTO crashes in its first step with an UnboundLocalError if it does not know the type.
+
+Fix: pass the type on, together with the extra inputs that some types need (see dpo_losses.py). Check both flags when
+the job starts.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 from swift_guard import SwiftGuardError, settings
@@ -5,17 +18,18 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.log import logger
 from swift_guard.patching import Patch, user_code
-from swift_guard.training import loss_types
+from swift_guard.training import dpo_losses
 from swift_guard.upstream import Arguments, Original, PackedSeqParams, T, Tensor, Trainer
 
 _DPO = 'swift.megatron.trainers.dpo_trainer'
+
 PATCH = Patch(
     group='results',
-    fault='DPO trains with the sigmoid loss whatever `--loss_type` says, and takes a mistyped `--f_divergence_type` '
-    'for the default. KTO dies in its first step on a type that it does not know.',
+    fault='DPO trains with the sigmoid loss whatever `--loss_type` says, and treats a mistyped `--f_divergence_type` '
+    'as the default. KTO crashes in its first step on a loss type that it does not know.',
     report='https://github.com/modelscope/ms-swift/pull/10167',
-    retire_when="ms-swift's Megatron DPO passes the type on, with what each type needs.",
-    contract={'dpo_loss': "Upstream's call gets the `loss_type`. A call that names a type itself is left alone."},
+    retire_when="ms-swift's Megatron DPO passes the loss type on, with the inputs that each type needs.",
+    contract={'dpo_loss': "Upstream's call gets the `loss_type`. A call that names a type itself is not changed."},
     stops_job='`--loss_type` or `--f_divergence_type` is unknown.',
     changes_numbers='DPO trains with the `--loss_type` that was given.',
     fault_in={f'{_DPO}:MegatronDPOTrainer': 'loss_func', 'swift.rlhf_trainers.dpo_trainer:DPOTrainer': 'dpo_loss'},
@@ -26,62 +40,82 @@ DPO_LOSSES = (
     'sigmoid', 'robust', 'exo_pair', 'hinge', 'ipo', 'bco_pair', 'sppo_hard', 'nca_pair', 'aot', 'aot_unpaired',
     'apo_zero', 'apo_down', 'discopop', 'sft',
 )  # fmt: skip
-_KNOWN: dict[str, dict[str, tuple[str, ...]]] = {
+_LOSSES_THAT_NEED_LENGTHS = ('ipo', 'sft')
+
+# --rlhf_type -> flag -> the values that upstream's loss function implements.
+_VALID_VALUES: dict[str, dict[str, tuple[str, ...]]] = {
     'dpo': {'loss_type': DPO_LOSSES, 'f_divergence_type': ('reverse_kl', 'js_divergence', 'alpha_divergence')},
     'kto': {'loss_type': ('kto', 'apo_zero_unpaired')},
 }
-_NEED_LENGTHS = ('ipo', 'sft')
 
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments.__post_init__')
-def check_names(original: Original[None], self: Arguments) -> None:
+def check_loss_flags(original: Original[None], self: Arguments) -> None:
+    """Raise if a flag names an unknown loss. A plugin that replaces the loss function may use names of its own."""
     original(self)
-    for flag, known in _KNOWN.get(method := self.rlhf_type or '', {}).items():
-        if (value := getattr(self, flag)) not in known and not _plugin_has_a_loss(method):
+    method = self.rlhf_type or ''
+    for flag, valid_values in _VALID_VALUES.get(method, {}).items():
+        value = getattr(self, flag)
+        if value not in valid_values and not _plugin_replaces_loss(method):
             raise SwiftGuardError(
-                f'{method.upper()} has no --{flag} {value!r}.{settings.did_you_mean(value, known)} '
-                f'Use one of: {", ".join(known)}.'
+                f'{method.upper()} has no --{flag} {value!r}.{settings.did_you_mean(value, valid_values)} '
+                f'Use one of: {", ".join(valid_values)}.'
             )
     if self.rlhf_type == 'dpo' and is_rank_zero():
-        _warn_of_limits(self)
+        _warn_of_limitations(self)
 
 
-def _plugin_has_a_loss(method: str) -> bool:
+def _plugin_replaces_loss(method: str) -> bool:
+    """Return whether a user's code takes part in the loss of this method, which is 'dpo' or 'kto'."""
     from swift.megatron.trainers import dpo_trainer, kto_trainer
 
-    functions = {
-        'dpo': (dpo_trainer.MegatronDPOTrainer.loss_func, dpo_trainer.DummyDPOTrainer.dpo_loss),
-        'kto': (kto_trainer.MegatronKTOTrainer.loss_func, kto_trainer.DummyKTOTrainer.kto_loss),
-    }[method]
-    return not all(user_code.is_known(file) for function in functions for file in user_code.files_of(function))
+    loss_functions: dict[str, list[Callable[..., object]]] = {
+        'dpo': [dpo_trainer.MegatronDPOTrainer.loss_func, dpo_trainer.DummyDPOTrainer.dpo_loss],
+        'kto': [kto_trainer.MegatronKTOTrainer.loss_func, kto_trainer.DummyKTOTrainer.kto_loss],
+    }
+    for function in loss_functions[method]:
+        for file in user_code.files_of(function):
+            if not user_code.is_known(file):
+                return True
+    return False
 
 
-def _warn_of_limits(args: Arguments) -> None:
+def _warn_of_limitations(args: Arguments) -> None:
+    """Warn if the DPO loss will not do what its name suggests in this job."""
     if args.loss_type in ('aot', 'aot_unpaired') and args.micro_batch_size == 1 and not args.packing:
         logger.warning(
-            f'--loss_type {args.loss_type} sorts the pairs of a micro-batch, so with one pair it is the sigmoid loss. '
-            'Raise --micro_batch_size.'
+            f'--loss_type {args.loss_type} sorts the pairs within a micro-batch, so with one pair it equals the '
+            'sigmoid loss. Increase --micro_batch_size.'
         )
     if args.loss_type == 'bco_pair' and not args.finetune:
-        logger.warning("Checkpoints do not hold --loss_type bco_pair's mean reward, so it starts again from here.")
+        logger.warning(
+            '--loss_type bco_pair uses a running mean of the reward, which checkpoints do not save. The mean starts '
+            "again at this resume, so the losses will differ from an uninterrupted run's."
+        )
 
 
 @PATCH.wraps(f'{_DPO}:MegatronDPOTrainer.loss_func')
-def count_tokens(
+def record_response_lengths(
     original: Original[T], self: Trainer, output_tensor: Tensor, *, labels: Tensor, packed_seq_params: PackedSeqParams
 ) -> T:
-    needed = self.args.loss_type in _NEED_LENGTHS
+    """Count the response lengths here, where the labels are known. `pass_loss_type` below uses them."""
     state = run_state.of(self.dummy_dpo_trainer)
     state.counts_response_lengths = True
-    state.response_lengths = loss_types.answer_lengths(labels, packed_seq_params) if needed else None
+    if self.args.loss_type in _LOSSES_THAT_NEED_LENGTHS:
+        state.response_lengths = dpo_losses.response_lengths(labels, packed_seq_params)
+    else:
+        state.response_lengths = None
     return original(self, output_tensor, labels=labels, packed_seq_params=packed_seq_params)
 
 
 @PATCH.wraps('swift.rlhf_trainers.dpo_trainer:DPOTrainer.dpo_loss')
-def pass_the_type_on(original: Original[T], self: Any, *logps: Tensor, **named: object) -> T:
-    """`swift rlhf` and plugins that name a type themselves are left alone."""
+def pass_loss_type(original: Original[T], self: Any, *logps: Tensor, **kwargs: object) -> T:
+    """Add the loss type to the Megatron trainer's call.
+
+    `swift rlhf` uses this function too. Its calls, and those of a plugin that names a type itself, are not changed.
+    """
     state = run_state.peek(self)
-    untyped = len(logps) == 4 and not named and state.counts_response_lengths
-    if not untyped or self.loss_type not in DPO_LOSSES:
-        return original(self, *logps, **named)
-    return loss_types.compute(original, self, list(logps), state.response_lengths)
+    has_only_logps = len(logps) == 4 and not kwargs
+    if has_only_logps and state.counts_response_lengths and self.loss_type in DPO_LOSSES:
+        return dpo_losses.compute(original, self, list(logps), state.response_lengths)
+    return original(self, *logps, **kwargs)

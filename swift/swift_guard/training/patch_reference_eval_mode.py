@@ -1,3 +1,15 @@
+"""reference-eval-mode: run the reference of a LoRA job without dropout and without its MTP loss.
+
+Upstream: with LoRA, the reference is the policy model itself, with its adapter switched off or replaced.
+`MegatronRLHFTrainer.null_ref_context` switches the adapter, but leaves the model in training mode.
+
+Problem: a reference adapter gets dropout, so the reference's log-probabilities are random. The reference's forward pass
+also adds its MTP loss to the log, which then shows twice the true value.
+
+Fix: inside that context, put the dropout and MTP modules into evaluation mode. The other modules stay in training mode,
+because attention would switch to an inference kernel, which rounds differently from the policy's kernel.
+"""
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
@@ -7,9 +19,9 @@ from swift_guard.upstream import Model, Original, Trainer, torch
 
 PATCH = Patch(
     group='results',
-    fault='With LoRA the reference runs in training mode: its MTP loss is added to the logged one, and a reference '
-    "adapter's output gets dropout.",
-    retire_when='ms-swift runs a LoRA reference in evaluation mode, as it does a full one.',
+    fault='With LoRA the reference runs in training mode. Its MTP loss is added to the logged MTP loss, and dropout '
+    'is applied to a reference adapter.',
+    retire_when='ms-swift runs a LoRA reference in evaluation mode, as it does in full training.',
     contract={
         'null_ref_context': 'Inside the context, the dropout and MTP modules of a LoRA model are in evaluation mode.'
     },
@@ -21,18 +33,25 @@ PATCH = Patch(
 
 @PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer.null_ref_context')
 @contextmanager
-def in_evaluation_mode(original: Original[AbstractContextManager[list[Model]]], self: Trainer) -> Iterator[list[Model]]:
+def use_evaluation_mode(
+    original: Original[AbstractContextManager[list[Model]]], self: Trainer
+) -> Iterator[list[Model]]:
+    """Enter upstream's context, and keep the dropout and MTP modules in evaluation mode until it ends."""
     with original(self) as models, ExitStack() as stack:
         if self.args.tuner_type != 'full':
+            # This runs for every micro-batch, so search the model only once.
             state = run_state.of(self)
             if state.mode_dependent_modules is None:
-                state.mode_dependent_modules = _mode_dependent(models)
+                state.mode_dependent_modules = _dropout_and_mtp_modules(models)
             for module in state.mode_dependent_modules:
                 stack.enter_context(swapped(module, training=False))
         yield models
 
 
-def _mode_dependent(models: list[Model]) -> list[Model]:
-    """Not every module: attention would switch to an inference kernel, which rounds differently."""
-    modules = (module for model in models for module in model.modules())
-    return [each for each in modules if isinstance(each, torch.nn.Dropout) or getattr(each, 'mtp_process', False)]
+def _dropout_and_mtp_modules(models: list[Model]) -> list[Model]:
+    modules = []
+    for model in models:
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout) or getattr(module, 'mtp_process', False):
+                modules.append(module)
+    return modules

@@ -1,21 +1,36 @@
+"""reference-model: make the model that training started from the reference of DPO and KTO.
+
+Upstream: unless a flag names a reference, `MegatronRLHFTrainer.prepare_model` loads it from `--model`. With LoRA, the
+reference is the base model without any adapter.
+
+Problem: if the SFT weights come from `--mcore_model`, `--adapters` or `--mcore_adapter`, the reference is the model
+before SFT. After a resume with `--model CHECKPOINT`, the reference is that checkpoint itself. The job optimises another
+objective than the user intended, and gives no warning.
+
+Fix: work out the right reference (see reference.py), and name it in upstream's own flags. Record it in each checkpoint,
+so that a resume uses the same one.
+"""
+
 import copy
-import os
 from dataclasses import asdict
 
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.log import logger
 from swift_guard.patching import Patch, events
-from swift_guard.run import record
+from swift_guard.run import completion, record
 from swift_guard.training import reference
 from swift_guard.upstream import Arguments, Original, T, Trainer
 
 PATCH = Patch(
     group='results',
-    fault='DPO and KTO silently use the wrong reference: the model before SFT with `--mcore_model` or `--adapters`, '
-    'and the checkpoint itself after a resume.',
-    retire_when='ms-swift takes the model that training started from, and remembers it.',
-    contract={'load_mcore_checkpoint': 'For the reference it gets a copy of the arguments, with `finetune` set.'},
+    fault='DPO and KTO use the wrong reference, without a warning. With `--mcore_model` or `--adapters` it is the '
+    'model before SFT, and after a resume it is the checkpoint itself.',
+    retire_when='ms-swift uses the model that training started from as the reference, also after a resume.',
+    contract={
+        'load_mcore_checkpoint': 'When it loads the reference, the function gets a copy of the arguments in which '
+        '`finetune` is true.'
+    },
     stops_job='The reference that a resumed run began with is missing or has changed.',
     changes_numbers='The reference of DPO and KTO, after SFT or a resume.',
     fault_in={'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer': 'prepare_model _load_checkpoint'},
@@ -23,30 +38,40 @@ PATCH = Patch(
 
 
 @PATCH.wraps('swift.megatron.arguments.rlhf_args:MegatronRLHFArguments.__post_init__')
-def name_the_reference(original: Original[None], self: Arguments) -> None:
-    """With upstream's own flags, so that args.json says the same to stock ms-swift."""
+def set_reference_flag(original: Original[None], self: Arguments) -> None:
+    """Name the reference in upstream's own flags, so that unpatched ms-swift reads the same one from args.json."""
     original(self)
     if self.rlhf_type not in reference.METHODS:
         return
     chosen = reference.resolve(vars(self))
-    if chosen.flag and not reference.named(vars(self)):
-        setattr(self, chosen.flag, [chosen.path] if chosen.flag == 'ref_adapters' else chosen.path)
+    if not chosen.flag or reference.named_by_flags(vars(self)):
+        return
+    if chosen.flag == 'ref_adapters':  # Only this flag takes a list.
+        setattr(self, chosen.flag, [chosen.path])
+    else:
+        setattr(self, chosen.flag, chosen.path)
 
 
 @PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer.prepare_model')
-def log_the_reference(original: Original[None], self: Trainer) -> None:
+def record_reference(original: Original[None], self: Trainer) -> None:
+    """Log the reference, write it to the run's record, and remember it for the saves."""
     original(self)
-    if self.args.rlhf_type in reference.METHODS:
-        chosen = reference.resolve(vars(self.args))
-        run_state.of(self).reference = chosen
-        record.write(self.args.output_dir, reference=asdict(chosen))
-        if is_rank_zero():
-            logger.info(f'The {self.args.rlhf_type.upper()} reference is {chosen}.')
+    if self.args.rlhf_type not in reference.METHODS:
+        return
+    chosen = reference.resolve(vars(self.args))
+    run_state.of(self).reference = chosen
+    record.write(self.args.output_dir, reference=asdict(chosen))
+    if is_rank_zero():
+        logger.info(f'The {self.args.rlhf_type.upper()} reference is {chosen}.')
 
 
 @PATCH.wraps('swift.megatron.utils.megatron_lm_utils:load_mcore_checkpoint')
-def load_only_weights(original: Original[T], args: Arguments, *others: object, **kwargs: object) -> T:
-    """In a resumed run, upstream would take the reference's data position and RNG state, and insist on its layout."""
+def load_only_reference_weights(original: Original[T], args: Arguments, *others: object, **kwargs: object) -> T:
+    """Load nothing but the weights from a reference's checkpoint.
+
+    In a resumed run, upstream would also take that checkpoint's data position and random state, and would require its
+    parallel layout.
+    """
     if kwargs.get('load_arg') in ('mcore_ref_model', 'mcore_ref_adapter'):
         args = copy.copy(args)
         args.finetune = True
@@ -54,9 +79,9 @@ def load_only_weights(original: Original[T], args: Arguments, *others: object, *
 
 
 @PATCH.acts(events.SAVE.before)
-def save_the_identity(call: events.TrainerCall) -> None:
-    """Write it before the weights, so that no finished checkpoint lacks it."""
+def save_reference_file(call: events.TrainerCall) -> None:
+    """Record the reference in the checkpoint before the weights, so that no complete checkpoint lacks the record."""
     trainer = call.trainer
     chosen = run_state.of(trainer).reference
     if is_rank_zero() and chosen:
-        chosen.save(os.path.join(trainer.args.output_dir, f'checkpoint-{trainer.state.iteration}'))
+        chosen.save(completion.folder_of(trainer.args.output_dir, trainer.state.iteration))

@@ -1,3 +1,15 @@
+"""score-head: initialise the new head of a reward model or a classifier.
+
+Upstream: ms-swift builds the model without initialising its weights, because a checkpoint will overwrite them. For
+`--task_type seq_cls`, which reward models use too, mcore-bridge's `GPTModel.__init__` adds a new output layer.
+
+Problem: a language model's checkpoint has no weights for that layer, so it keeps whatever was in memory. The values can
+be NaN, and can differ between ranks and between launches.
+
+Fix: fill the head with normally distributed values that depend only on `--seed`, so that it is the same on every rank
+and in every layout. If the checkpoint does have a head, it replaces these values later.
+"""
+
 from swift_guard.patching import Patch, Versions
 from swift_guard.upstream import Arguments, Model, Original, torch
 
@@ -14,13 +26,19 @@ PATCH = Patch(
 
 
 @PATCH.wraps('swift.megatron.model.utils:get_mcore_model')
-def initialise(original: Original[list[Model]], args: Arguments, hf_config: object) -> list[Model]:
-    """From the seed alone, so that it is the same on every rank and in every layout. Saved weights then replace it."""
+def initialise_head(original: Original[list[Model]], args: Arguments, hf_config: object) -> list[Model]:
+    """Build the models as upstream does, and then fill each classification head with seeded random values."""
     from mcore_bridge.model.gpt_model import OutputLayerLinear
 
     models = original(args, hf_config)
-    for model in models if args.task_type == 'seq_cls' else ():
-        for head in (module for module in model.modules() if isinstance(module, OutputLayerLinear)):
-            drawn = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(args.seed), device='cpu')
-            head.weight.data.copy_(drawn * model.config.init_method_std)
+    if args.task_type != 'seq_cls':
+        return models
+
+    for model in models:
+        for module in model.modules():
+            if isinstance(module, OutputLayerLinear):
+                # A separate generator does not depend on the rank, and leaves the job's random state unchanged.
+                generator = torch.Generator().manual_seed(args.seed)
+                values = torch.randn(module.weight.shape, generator=generator, device='cpu')
+                module.weight.data.copy_(values * model.config.init_method_std)
     return models

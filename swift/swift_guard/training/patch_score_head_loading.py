@@ -1,7 +1,12 @@
-"""Load the saved head of a reward model or a classifier under tensor parallelism.
+"""score-head-loading: load the saved head of a reward model or a classifier under tensor parallelism.
 
-mcore-bridge pads the head's rows to a multiple of the TP size, as it does for a vocabulary. But every rank holds the
-whole head, so the padded weight does not fit: "shape '[1, 32]' is invalid". We pad only weights that are split.
+Upstream: mcore-bridge's `GPTBridge._split_tp` pads the rows of an output layer to a multiple of the TP size, so that a
+vocabulary can be split evenly.
+
+Problem: a classification head is not split. Every rank holds all of it, so the padded weight is too large, and loading
+fails with an error such as "shape '[1, 32]' is invalid".
+
+Fix: pad only the weights that are split.
 """
 
 from swift_guard.patching import MCORE_BRIDGE, Patch
@@ -16,7 +21,9 @@ PATCH = Patch(
 
 
 @PATCH.wraps('mcore_bridge.bridge.gpt_bridge:GPTBridge._split_tp')
-def pad_only_what_is_split(
+def pad_only_split_weights(
     original: Original[T], self: object, hf_weight: Tensor, tp_dim: int | None, is_expert: bool, is_embedding: bool
 ) -> T:
-    return original(self, hf_weight, tp_dim, is_expert, is_embedding and tp_dim is not None)
+    # Upstream uses `is_embedding` only to decide whether to pad. `tp_dim` is None for a weight that is not split.
+    needs_padding = is_embedding and tp_dim is not None
+    return original(self, hf_weight, tp_dim, is_expert, needs_padding)

@@ -1,4 +1,7 @@
-"""Which model a DPO or KTO run is measured against: the one that training started from, unless another is named."""
+"""Choose the reference model of a DPO or KTO run, and find it again after a resume.
+
+The reference is the model that training started from, unless a flag names another one. Start reading at `resolve`.
+"""
 
 import hashlib
 import os
@@ -9,116 +12,169 @@ from swift_guard.errors import SwiftGuardError
 from swift_guard.files import read_json, sample, write_json
 from swift_guard.upstream import Flags, Json
 
-METHODS = ('dpo', 'kto')
+METHODS = ('dpo', 'kto')  # The values of --rlhf_type that these patches handle.
 FILE_NAME = 'swift_guard_reference.json'
 FORMAT_VERSION = 1
-MAX_RESUMES = 1000
+MAX_RESUMES = 1000  # The longest chain of resumed checkpoints that is followed. The limit ends a circular chain.
 
-# Each flag that loads the policy, and the flag that loads the same weights as the reference. The first one set wins.
-_FULL = {'mcore_model': 'mcore_ref_model', 'model': 'ref_model'}
-_LORA = {'mcore_adapter': 'mcore_ref_adapter', 'adapters': 'ref_adapters'}
-_NAME_IT = 'Name it with --ref_model or --mcore_ref_model, or for LoRA with --ref_adapters or --mcore_ref_adapter.'
-_SAMPLED_FILES = 8
+# Each flag that loads the policy -> the flag that loads the same weights as the reference. The first one set wins.
+_FULL_TRAINING_FLAGS = {'mcore_model': 'mcore_ref_model', 'model': 'ref_model'}
+_LORA_FLAGS = {'mcore_adapter': 'mcore_ref_adapter', 'adapters': 'ref_adapters'}
+
+_MAX_FINGERPRINT_FILES = 8
+_REMEDY = (
+    'Name the reference model with --ref_model or --mcore_ref_model, or for LoRA with --ref_adapters or '
+    '--mcore_ref_adapter.'
+)
 
 
 @dataclass(frozen=True)
 class Reference:
-    flag: str | None  # None: the base model of a LoRA run, with its adapter switched off
+    """Where a reference model's weights are, and which flag loads them."""
+
+    flag: str | None  # None stands for the base model of a LoRA run, with its adapter switched off.
     path: str
     fingerprint: str | None = field(default=None, compare=False)
 
     @classmethod
     def at(cls, flag: str | None, path: str) -> 'Reference':
+        """Return the reference at this path, with a fingerprint if the path is a local folder."""
         if not os.path.isdir(path):
-            return cls(flag, path)  # a hub name
+            return cls(flag, path)  # The path is a model's name on a hub.
         return cls(flag, os.path.realpath(path), _fingerprint(Path(path)))
 
     def __str__(self) -> str:
         kind = f'--{self.flag}' if self.flag else 'the base model'
-        return f'{kind} {self.path}' + (f' (weights {self.fingerprint})' if self.fingerprint else '')
+        if self.fingerprint:
+            return f'{kind} {self.path} (weights {self.fingerprint})'
+        return f'{kind} {self.path}'
 
-    def save(self, checkpoint: str) -> None:
-        write_json(Path(checkpoint, FILE_NAME), {'format_version': FORMAT_VERSION, **asdict(self)})
-
-
-def _fingerprint(folder: Path) -> str:
-    """Samples of the weight files: enough to notice that a folder was overwritten, without reading it all."""
-    patterns = ('*.safetensors', 'iter_*/*.distcp')
-    files = sorted(path for pattern in patterns for path in folder.glob(pattern))[:_SAMPLED_FILES]
-    samples = (sample(path, (path.stat().st_size * quarter // 4 for quarter in range(4))) for path in files)
-    return hashlib.sha256(b''.join(samples)).hexdigest()[:16]
-
-
-def _undamaged(path: Path) -> Json:
-    if (content := read_json(path)) == {}:
-        raise SwiftGuardError(f'{path} is damaged, so the reference model is unknown. {_NAME_IT}')
-    return content or {}
-
-
-def _value(flags: Flags, name: str) -> str:
-    value = flags.get(name)
-    return (value[0] if value and isinstance(value, list) else value) or ''
-
-
-def _flag_pairs(flags: Flags) -> dict[str, str]:
-    return _FULL if flags['tuner_type'] == 'full' else _LORA
-
-
-def _base(flags: Flags) -> Reference:
-    return Reference.at(None, _value(flags, 'mcore_model') or _value(flags, 'model'))
-
-
-def named(flags: Flags) -> Reference | None:
-    for flag in _flag_pairs(flags).values():
-        if path := _value(flags, flag):
-            return Reference.at(flag, path)
-    # With LoRA upstream ignores --ref_model and uses the base model, which is how a user can ask for that.
-    return _base(flags) if _value(flags, 'ref_model') else None
-
-
-def loaded_policy(flags: Flags) -> Reference:
-    """The weights that this run starts with, as a reference."""
-    for flag, reference_flag in _flag_pairs(flags).items():
-        if path := _value(flags, flag):
-            return Reference.at(reference_flag, path)
-    return _base(flags)
+    def save(self, checkpoint: Path) -> None:
+        """Record this reference in a checkpoint's folder."""
+        write_json(checkpoint / FILE_NAME, {'format_version': FORMAT_VERSION, **asdict(self)})
 
 
 def resolve(flags: Flags) -> Reference:
-    """Follows resumed checkpoints back to the run that began the training. Stock's checkpoints work too."""
-    lora = flags['tuner_type'] != 'full'
+    """Return the reference model of the job that has these flags.
+
+    A resumed job must use the reference of the run that began the training. A checkpoint that swift-guard saved records
+    that reference. For one that unpatched ms-swift saved, the question is asked again with the flags in its args.json,
+    until a run is reached that was not resumed.
+    """
+    is_lora = flags['tuner_type'] != 'full'
     for _ in range(MAX_RESUMES):
-        if reference := named(flags):
-            return _usable(reference)
-        start = _usable(loaded_policy(flags))
-        earlier = {} if flags['finetune'] else _undamaged(Path(start.path, 'args.json'))
-        if earlier.get('rlhf_type') not in METHODS:
-            return start
-        if start.flag is None or (earlier['tuner_type'] != 'full') != lora:
+        explicit = named_by_flags(flags)
+        if explicit:
+            _require_folder(explicit)
+            return explicit
+
+        policy = initial_policy(flags)
+        _require_folder(policy)
+        if flags['finetune']:  # This run is not a resume.
+            return policy
+        earlier_flags = _read_intact_json(Path(policy.path, 'args.json'))
+        if earlier_flags.get('rlhf_type') not in METHODS:  # DPO or KTO began with this run.
+            return policy
+
+        if policy.flag is None or (earlier_flags['tuner_type'] != 'full') != is_lora:
             raise SwiftGuardError(
-                f'{start.path} holds merged weights, or another --tuner_type, so it cannot be resumed against its '
-                'reference model. Resume from the adapter checkpoint, or pass --finetune true to start anew from it.'
+                f'{policy.path} holds merged weights, or was trained with another --tuner_type, so a resume cannot '
+                'restore its reference model. Resume from the adapter checkpoint, or pass --finetune true to start a '
+                'new run from these weights.'
             )
-        if saved := _undamaged(Path(start.path, FILE_NAME)):
-            return _restored(saved, start.path)
-        # A relative --model was relative to that run's folder.
-        flags = {**earlier, 'model': earlier['model_dir']} if os.path.isdir(earlier['model_dir']) else earlier
-    raise SwiftGuardError(f'The checkpoint was resumed over {MAX_RESUMES} times, or from itself. {_NAME_IT}')
+        saved = _read_intact_json(Path(policy.path, FILE_NAME))
+        if saved:
+            return _from_saved(saved, policy.path)
+
+        flags = earlier_flags
+        # A relative --model was relative to that run's working directory, so prefer the folder that it resolved to.
+        if os.path.isdir(earlier_flags['model_dir']):
+            flags = {**earlier_flags, 'model': earlier_flags['model_dir']}
+
+    raise SwiftGuardError(
+        f'Cannot find the reference model: the checkpoint was resumed more than {MAX_RESUMES} times, or from itself. '
+        f'{_REMEDY}'
+    )
 
 
-def _usable(reference: Reference) -> Reference:
-    if reference.flag and os.path.isabs(reference.path) and not os.path.isdir(reference.path):
-        raise SwiftGuardError(f'The reference model, or the way to it, is gone: {reference.path}. {_NAME_IT}')
-    return reference
+def named_by_flags(flags: Flags) -> Reference | None:
+    """Return the reference that a flag such as --ref_model names, or None if no flag names one."""
+    for reference_flag in _policy_to_reference_flags(flags).values():
+        path = _path_in(flags, reference_flag)
+        if path:
+            return Reference.at(reference_flag, path)
+    # With LoRA, upstream ignores the value of --ref_model and uses the base model. So that flag is how a user can ask
+    # for the base model.
+    if _path_in(flags, 'ref_model'):
+        return _base_model(flags)
+    return None
 
 
-def _restored(saved: Json, checkpoint: str) -> Reference:
+def initial_policy(flags: Flags) -> Reference:
+    """Return the weights that this run starts with, described as a reference."""
+    for policy_flag, reference_flag in _policy_to_reference_flags(flags).items():
+        path = _path_in(flags, policy_flag)
+        if path:
+            return Reference.at(reference_flag, path)
+    return _base_model(flags)
+
+
+def _policy_to_reference_flags(flags: Flags) -> dict[str, str]:
+    if flags['tuner_type'] == 'full':
+        return _FULL_TRAINING_FLAGS
+    return _LORA_FLAGS
+
+
+def _base_model(flags: Flags) -> Reference:
+    return Reference.at(None, _path_in(flags, 'mcore_model') or _path_in(flags, 'model'))
+
+
+def _path_in(flags: Flags, name: str) -> str:
+    """Return the path that a flag holds, or '' if the flag is not set. For a list of adapters, return the first."""
+    value = flags.get(name)
+    if value and isinstance(value, list):
+        value = value[0]
+    return value or ''
+
+
+def _fingerprint(folder: Path) -> str:
+    """Hash a few blocks of the weight files. That shows whether a folder was overwritten, without reading all of it."""
+    files = sorted([*folder.glob('*.safetensors'), *folder.glob('iter_*/*.distcp')])
+    digest = hashlib.sha256()
+    for path in files[:_MAX_FINGERPRINT_FILES]:
+        size = path.stat().st_size
+        offsets = [size * quarter // 4 for quarter in range(4)]
+        digest.update(sample(path, offsets))
+    return digest.hexdigest()[:16]
+
+
+def _read_intact_json(path: Path) -> Json:
+    """Return the file's content, or an empty dict if there is no such file. Raise if the file is damaged."""
+    content = read_json(path)
+    if content == {}:
+        raise SwiftGuardError(f'{path} is damaged, so the reference model is unknown. {_REMEDY}')
+    return content or {}
+
+
+def _require_folder(weights: Reference) -> None:
+    """Raise if the weights should be in a local folder, and that folder is gone."""
+    if weights.flag and os.path.isabs(weights.path) and not os.path.isdir(weights.path):
+        raise SwiftGuardError(
+            f'The reference model, or an earlier checkpoint that names it, no longer exists: {weights.path}. {_REMEDY}'
+        )
+
+
+def _from_saved(saved: Json, checkpoint: str) -> Reference:
+    """Return the reference that a checkpoint has recorded. Raise if its weights are gone or have changed."""
     if saved.get('format_version') != FORMAT_VERSION:
         raise SwiftGuardError(
-            f'{checkpoint}/{FILE_NAME} is damaged, or is from a newer swift-guard. Restore the file, or upgrade. '
-            f'Or: {_NAME_IT}'
+            f'{checkpoint}/{FILE_NAME} is damaged, or was written by a newer swift-guard. Restore the file, or upgrade '
+            f'swift-guard. If you can do neither, use a flag instead. {_REMEDY}'
         )
-    reference = _usable(Reference.at(saved['flag'], saved['path']))
-    if reference.flag and reference.fingerprint != saved['fingerprint']:
-        raise SwiftGuardError(f'The reference model {reference.path} has changed since {checkpoint}. {_NAME_IT}')
-    return reference
+    recorded = Reference.at(saved['flag'], saved['path'])
+    _require_folder(recorded)
+    if recorded.flag and recorded.fingerprint != saved['fingerprint']:
+        raise SwiftGuardError(
+            f'The reference model {recorded.path} has changed since {checkpoint} was saved. {_REMEDY}'
+        )
+    return recorded
