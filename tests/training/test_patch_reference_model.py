@@ -3,9 +3,12 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
+from swift_guard.run import resume as automatic_resume
+from swift_guard.training.patch_reference_model import set_reference_flag
 from swift_guard.training.reference import FILE_NAME
 from tests.harness import datasets, long
 from tests.harness.training import RESUMABLE, as_stock, train, without
@@ -89,6 +92,41 @@ def test_a_reference_that_has_changed_or_gone_stops_a_resume(dpo, tiny, tmp_path
     error = train(resume, tmp_path / 'out').job.errors[0]
     assert f'no longer exists: {model}. Name the reference model with --ref_model' in error
     assert len(train({**resume, 'ref_model': dpo['model']}, tmp_path / 'out').losses) == 1
+
+
+INTACT_RECORD = json.dumps({'format_version': 1, 'flag': 'ref_model', 'path': 'org/model', 'fingerprint': None})
+
+
+@pytest.mark.parametrize(
+    'content, ref_model, is_skipped',
+    [
+        pytest.param(INTACT_RECORD, None, False, id='intact'),
+        pytest.param(INTACT_RECORD[:20], None, True, id='truncated'),
+        pytest.param(INTACT_RECORD.replace('path', 'pbth'), None, True, id='changed-key'),
+        pytest.param('{"format_version": 2}', None, False, id='newer'),
+        pytest.param(INTACT_RECORD[:20], 'org/model', False, id='not-needed'),
+    ],
+)
+def test_which_reference_records_an_automatic_resume_skips(tmp_path, content, ref_model, is_skipped):
+    (tmp_path / FILE_NAME).write_text(content)
+    args = SimpleNamespace(rlhf_type='dpo', tuner_type='full', finetune=True, model='org/model', ref_model=ref_model)
+    problems = []
+
+    def choose_checkpoint(_args):
+        problems.extend(check(tmp_path) for check in automatic_resume.checks)
+
+    set_reference_flag(choose_checkpoint, args)
+    assert (f'its file {FILE_NAME} is damaged' in problems) == is_skipped
+
+
+def test_an_automatic_resume_falls_back_from_a_damaged_reference_record(dpo, tmp_path):
+    flags = {**dpo, **RESUMABLE, 'train_iters': 2, 'save_steps': 1}
+    env = {'SWIFT_GUARD_RESUME': 'auto'}
+    first = train(flags, tmp_path, env=env)
+    (first.checkpoint(2) / FILE_NAME).write_text('{"format_')
+    output = train(flags, tmp_path, env=env).job.succeeded().output
+    assert f'checkpoint-2: its file {FILE_NAME} is damaged' in output
+    assert f'Resuming from {tmp_path}/checkpoint-1.' in output
 
 
 @pytest.mark.long

@@ -12,6 +12,7 @@ Each `v...` folder is a run folder. With `--add_version false`, OUTPUT_DIR itsel
 import os
 import re
 from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -37,6 +38,16 @@ _FORMAT_OF_FLAG = {
 # Patches add their checks to this list. Before an automatic resume, every rank calls each check with the checkpoint's
 # folder. A check returns what is wrong with the checkpoint, or None.
 checks: list[Callable[[Path], str | None]] = []
+
+
+@contextmanager
+def also_checking(check: Callable[[Path], str | None]) -> Iterator[None]:
+    """Add a check to `checks` for the duration of this block."""
+    checks.append(check)
+    try:
+        yield
+    finally:
+        checks.remove(check)
 
 
 class Weights(NamedTuple):

@@ -18,7 +18,7 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.log import logger
 from swift_guard.patching import Patch, events
-from swift_guard.run import completion, record
+from swift_guard.run import completion, record, resume
 from swift_guard.training import reference
 from swift_guard.upstream import Arguments, Original, T, Trainer
 
@@ -40,7 +40,14 @@ PATCH = Patch(
 @PATCH.wraps('swift.megatron.arguments.rlhf_args:MegatronRLHFArguments.__post_init__')
 def set_reference_flag(original: Original[None], self: Arguments) -> None:
     """Name the reference in upstream's own flags, so that unpatched ms-swift reads the same one from args.json."""
-    original(self)
+    # An automatic resume chooses its checkpoint inside `original`. Unless the command names the reference, it must skip
+    # a checkpoint whose record of the reference is damaged.
+    if self.rlhf_type in reference.METHODS and not reference.named_by_flags(vars(self)):
+        with resume.also_checking(reference.find_damage):
+            original(self)
+    else:
+        original(self)
+
     if self.rlhf_type not in reference.METHODS:
         return
     chosen = reference.resolve(vars(self))

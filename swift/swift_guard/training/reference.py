@@ -119,6 +119,18 @@ def initial_policy(flags: Flags) -> Reference:
     return _base_model(flags)
 
 
+def find_damage(checkpoint: Path) -> str | None:
+    """Return a reason if the checkpoint's record of its reference is unreadable or incomplete, and otherwise None."""
+    saved = read_json(checkpoint / FILE_NAME)
+    if saved is None:  # Unpatched ms-swift saves no such record.
+        return None
+    if saved.get('format_version', FORMAT_VERSION) != FORMAT_VERSION:
+        return None  # A newer swift-guard may have saved it. Such a checkpoint is never skipped; `resolve` refuses it.
+    if saved.keys() >= {'format_version', 'flag', 'path', 'fingerprint'}:
+        return None
+    return f'its file {FILE_NAME} is damaged'
+
+
 def _policy_to_reference_flags(flags: Flags) -> dict[str, str]:
     if flags['tuner_type'] == 'full':
         return _FULL_TRAINING_FLAGS
