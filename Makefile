@@ -1,153 +1,110 @@
+# `make help` lists the targets. It prints the text after ## on each target's line.
+#
+# The version of Python decides the version of megatron-core: 0.16 on Python 3.10 and 3.11, and 0.19 on Python 3.12.
+# To test on Python 3.12, give it an environment of its own. The same two variables work for the other test targets:
+#
+#     make test PYTHON=python3.12 VENV=.venv-py312
+
 PYTHON ?= python3
-PYTHON312 ?= python3.12
 VENV ?= .venv
+METHOD ?= sft
+
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
-KIT ?= .venv-bundle
-# gpu-check and bench use the bundle in .whl where there is no .venv, and otherwise the machine's own stack.
-NODE_KIT := $(if $(wildcard $(INSTALLED)),,$(if $(wildcard .whl),$(KIT)/.installed))
-NODE_PYTHON := $(if $(NODE_KIT),$(abspath $(KIT))/bin/python,$(or $(wildcard $(BIN)/python),$(PYTHON)))
-QUICK := placement/test_patch_device_placement.py datasets/test_patch_dataset_once.py \
-	attention/test_patch_flash_attn_single_load.py attention/test_patch_varlen_check.py
+PYTEST := $(BIN)/python -m pytest
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install fixtures demo demo-dpo test test-quick test-stacks test-variants test-slow-ranks test-py312 matrix soak bench bench-preflight compare-memory audio architectures test-preflight test-verify bench-data bench-supervision test-8-ranks test-16-ranks test-examples test-mindspeed test-install test-harm test-stalls test-slurm bench-checksums test-fuse lint docs gpu-bundle gpu-check
+# `bench` and `gpu-check` also run on a GPU machine without a network, so they do not depend on `install`.
+# They use the first of these that exists: $(VENV), the wheels that `gpu-bundle` put in .whl, and $(PYTHON) itself.
+BUNDLE_VENV ?= .venv-bundle
+ifneq ($(wildcard $(INSTALLED)),)
+NODE_PYTHON := $(BIN)/python
+else ifneq ($(wildcard .whl),)
+NODE_PYTHON := $(abspath $(BUNDLE_VENV))/bin/python
+NODE_INSTALLED := $(BUNDLE_VENV)/.installed
+else
+NODE_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
+endif
 
-install: $(INSTALLED)
+QUICK_TESTS := \
+	tests/patching/test_hooks.py \
+	tests/patching/test_declarations.py \
+	tests/placement/test_patch_device_placement.py \
+	tests/datasets/test_patch_dataset_once.py \
+	tests/attention/test_patch_flash_attn_single_load.py \
+	tests/attention/test_patch_varlen_check.py
+
+# pytest gets only the files that use the marker, because other files import packages that the bundle lacks.
+GPU_TESTS = $(sort $(shell grep -rl --include='test_*.py' 'mark\.accelerator' tests))
+
+.DEFAULT_GOAL := help
+.PHONY: help install demo test test-quick test-long test-stacks lint docs bench gpu-bundle gpu-check
+
+help: ## List these targets.
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+# ms-swift cannot open Qwen's Omni models without the audio packages. `make test` runs without them.
+# These need them: the tests of ms-swift's examples (EXAMPLES, below), scripts.architectures and scripts.compare_memory.
+install: $(INSTALLED) ## Create .venv with swift-guard and the test tools. AUDIO=1 adds what Qwen's Omni models need.
+ifneq ($(AUDIO)$(EXAMPLES),)
+	$(BIN)/python -m pip install --quiet qwen-omni-utils soundfile
+endif
 
 $(INSTALLED): setup.py swift/swift_guard.pth $(wildcard requirements/*.txt)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -r requirements/dev.txt -e '.[vision]'
-	$(MAKE) fixtures
+	$(BIN)/python -m scripts.install_fixtures
 	touch $@
 
-fixtures:
-	for release in $$(grep -v '^#' requirements/fixtures.txt); do \
-		$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/fixtures/$$release $$release || exit; \
-	done
+demo: install ## Fine-tune a small model on two CPU ranks. METHOD=dpo trains with DPO.
+	$(BIN)/python -m scripts.demo $(METHOD)
 
-demo: install
-	$(BIN)/python -m scripts.demo sft
+test: install ## Run every test that is not marked long. No GPU is needed.
+	$(PYTEST) -n 2
 
-demo-dpo: install
-	$(BIN)/python -m scripts.demo dpo
+test-quick: install ## Test only the three core fixes and the patch engine.
+	$(PYTEST) -n 2 $(QUICK_TESTS)
 
-test: install
-	$(BIN)/python -m pytest -n 2
+# Examples:
+#     make test-long TESTS=tests/checkpoints
+#     make test-long TESTS='tests/examples -k 2_nodes'
+#     make test-long TESTS=tests/examples/test_on_mindspeed.py MINDSPEED=path/to/MindSpeed
+#     make test-long TESTS=tests/preflight/test_upstream_examples.py EXAMPLES=path/to/ms-swift
+#
+# A test that needs root, Slurm, FUSE or a checkout skips itself, and the summary says how to enable it.
+# The first pass runs two tests at a time. The second pass runs those marked `alone` in tests/conftest.py, one at a time.
+# pytest exits with 5 if it selects no test. That is an error only if it happens in both passes.
+test-long: install ## Run the tests marked long, which take hours. TESTS=... takes paths and any other pytest arguments.
+	$(PYTEST) -m long -rfEs -n 2 $(TESTS) --alone=exclude; first=$$?; \
+	$(PYTEST) -m long -rfEs $(TESTS) -n 0 --alone=only; second=$$?; \
+	case $$first,$$second in \
+		0,0 | 0,5 | 5,0) ;; \
+		5,5) echo 'TESTS selects no test that is marked long.' >&2; exit 1 ;; \
+		*) echo "pytest exited with $$first in the first pass and $$second in the second pass." >&2; exit 1 ;; \
+	esac
 
-# The three core fixes and the patch engine.
-test-quick: install
-	$(BIN)/python -m pytest -n 2 tests/patching/test_hooks.py tests/patching/test_declarations.py \
-		$(addprefix tests/,$(QUICK))
-
-# Older and newer releases, each in an environment of its own. STACKS names some of those in docs/stacks.md.
-test-stacks: install
+test-stacks: install ## Test older and newer releases of ms-swift, each in its own environment. STACKS=... names some.
 	$(BIN)/python -m scripts.stacks $(STACKS)
 
-# The cases that `make test` samples: each loss type, resume, signal and broken kernel.
-test-variants: install
-	$(BIN)/python -m pytest -m long -n 2 tests/datasets/test_leader_faults.py --ignore tests/telemetry/test_patch_slow_ranks.py \
-		$(addprefix tests/,attention checkpoints datasets placement releases speed supervision telemetry training contracts compatibility cli portable flags matrix/test_methods.py) \
-		tests/supervision/test_open_files.py
-
-# One at a time: each rank needs a core of its own.
-test-slow-ranks: install
-	$(BIN)/python -m pytest -m long tests/telemetry/test_patch_slow_ranks.py
-
-test-py312:
-	$(MAKE) test PYTHON=$(PYTHON312) VENV=.venv-py312
-
-matrix: install
-	$(BIN)/python -m pytest -m long -n 2 tests/matrix/test_matrix.py
-	$(BIN)/python -m tests.matrix.table
-
-# The full disk needs root.
-soak: install
-	$(BIN)/python -m pytest -m long -s tests/supervision/test_soak.py
-
-# On a GPU if there is one.
-bench: $(NODE_KIT)
-	$(NODE_PYTHON) -u -m scripts.bench $(PARTS)
-
-bench-preflight: install
-	$(BIN)/python -m scripts.bench_preflight
-
-compare-memory: audio
-	$(BIN)/python -m scripts.compare_memory
-
-test-preflight: install
-	$(BIN)/python -m pytest -m long tests/preflight --ignore tests/preflight/test_verify.py
-
-test-verify: install
-	$(BIN)/python -m pytest -m 'long or not long' -n 2 tests/preflight/test_verify.py
-
-# Qwen's Omni models cannot be opened without it, and `make test` has none.
-audio: install
-	$(BIN)/python -m pip install --quiet qwen-omni-utils soundfile
-
-architectures: audio
-	$(BIN)/python -m scripts.architectures
-
-bench-data: install
-	$(BIN)/python -m scripts.bench_data
-	$(BIN)/python -m scripts.bench_reading
-
-bench-supervision: install
-	$(BIN)/python -m scripts.bench_supervision
-	$(BIN)/python -m scripts.bench_store
-
-bench-checksums: install
-	$(BIN)/python -m scripts.bench_checksums
-
-test-16-ranks: install
-	$(BIN)/python -m pytest -m long -k 2_nodes_of_8_ranks
-
-test-8-ranks: install
-	$(BIN)/python -m pytest -m long tests/examples/test_reported_jobs.py -k 'not 2_nodes_of_8_ranks'
-
-# Our examples on the real Transformer Engine or, with EXAMPLES, those of that checkout of ms-swift.
-test-examples: $(if $(EXAMPLES),audio,install)
-	EXAMPLES='$(EXAMPLES)' $(BIN)/python -m pytest -m long \
-		$(if $(EXAMPLES),-n 2 tests/preflight/test_upstream_examples.py,tests/examples/test_on_real_te.py)
-
-# MINDSPEED is a checkout of the branch for the installed megatron-core.
-test-mindspeed: install
-	MINDSPEED='$(MINDSPEED)' $(BIN)/python -m pytest -m long tests/examples/test_on_mindspeed.py
-
-test-install: install
-	$(BIN)/python -m pytest -m 'long or not long' -n 2 tests/install
-
-test-harm: install
-	$(BIN)/python -m pytest -m 'long or not long' -n 2 tests/harm
-
-# PYTHONS lists the interpreters to try. The default is the environment's own.
-test-stalls: install
-	$(BIN)/python -m pytest -m long tests/supervision/test_stall_warnings.py
-
-# Needs root and Slurm (Debian: slurmctld, slurmd and iproute2).
-test-slurm: install
-	$(BIN)/python -m pytest -m long tests/examples/test_on_slurm.py
-
-# Needs root and libfuse (Debian: fuse3).
-test-fuse: install
-	$(BIN)/python -m pytest -m long tests/datasets/test_on_fuse.py
-
-lint: install
+lint: install ## Check the style, the types and the direction of imports.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: install
+docs: install ## Regenerate the reference pages, and the record of the upstream code that the patches use.
 	$(BIN)/python -m scripts.generate_docs
 	$(BIN)/python -m scripts.record_tested
 
-# Wheels for a GPU machine without a network. PYTHON must be of that machine's version. BUNDLE=small takes 40 MB.
-gpu-bundle: install
+bench: $(NODE_INSTALLED) ## Run the benchmarks, on a GPU if there is one. PARTS=... names some, and PARTS=--help lists them.
+	$(NODE_PYTHON) -u -m scripts.bench $(PARTS)
+
+# PYTHON must have the same version as the GPU machine's Python. BUNDLE=small makes a bundle of 40 MB.
+gpu-bundle: install ## Collect wheels in .whl, for running gpu-check and bench on a machine without a network.
 	PYTHON='$(PYTHON)' bash scripts/gpu_bundle.sh pack $(BUNDLE)
 
-$(KIT)/.installed: $(wildcard .whl/*.whl)
-	PYTHON='$(PYTHON)' KIT='$(KIT)' bash scripts/gpu_bundle.sh install
+$(BUNDLE_VENV)/.installed: $(wildcard .whl/*.whl)
+	PYTHON='$(PYTHON)' BUNDLE_VENV='$(BUNDLE_VENV)' bash scripts/gpu_bundle.sh install
 
-gpu-check: $(NODE_KIT)
-	$(NODE_PYTHON) -m pytest -m accelerator -v -rs $(PYTEST_FLAGS) tests/attention tests/speed tests/portable
+gpu-check: $(NODE_INSTALLED) ## Run the tests that need a CUDA GPU. PYTEST_FLAGS=... adds pytest arguments.
+	$(NODE_PYTHON) -m pytest -m accelerator -v -rs $(PYTEST_FLAGS) $(GPU_TESTS)

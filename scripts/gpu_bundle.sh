@@ -1,13 +1,14 @@
 #!/usr/bin/env bash
 # Bring swift-guard to a GPU machine that has PyTorch and no network. The Makefile calls this: see docs/verification.md.
-#   pack [small]   Where there is a network: fill .whl with wheels for $PYTHON.
-#   install        On the GPU machine: build $KIT over the PyTorch of $PYTHON, which is left as it is.
+#   pack [small]   On a machine with a network: fill .whl with wheels for $PYTHON.
+#   install        On the GPU machine: create the environment $BUNDLE_VENV from those wheels.
+#                  The new environment borrows PyTorch from $PYTHON, and does not change that installation.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PYTHON=${PYTHON:-python3}
-KIT=${KIT:-.venv-bundle}
+BUNDLE_VENV=${BUNDLE_VENV:-.venv-bundle}
 
-# Every library that the tests and the benchmarks need, except torch and the libraries that come with its build.
+# Print every library that the tests and the benchmarks need, except torch and the libraries that come with its build.
 full_list() {
     printf '%s\n' pip setuptools pytest pytest-xdist hypothesis qwen_vl_utils torchvision |
         .venv/bin/uv pip compile --quiet --python "$PYTHON" --no-header --no-annotate \
@@ -38,14 +39,16 @@ install() {
             "Run 'make gpu-bundle PYTHON=python$(python_version)' where there is a network." >&2
         exit 1
     fi
-    # A real environment, because swift_guard.pth would not run under pip's --target.
-    "$PYTHON" -m venv --clear --without-pip "$KIT"
+    # A virtual environment is needed, because Python would not run swift_guard.pth from a `pip --target` folder.
+    "$PYTHON" -m venv --clear --without-pip "$BUNDLE_VENV"
+    # machine.pth makes the machine's own packages, such as torch, importable in the new environment.
     "$PYTHON" -c 'import site; print("import site; list(map(site.addsitedir, %r))" % site.getsitepackages())' \
-        > "$(echo "$KIT"/lib/python*/site-packages)/machine.pth"
+        > "$(echo "$BUNDLE_VENV"/lib/python*/site-packages)/machine.pth"
     local offline=(install --quiet --no-index --no-deps --ignore-installed --no-compile)
-    "$KIT/bin/python" "$(echo .whl/pip-*.whl)/pip" "${offline[@]}" .whl/*.whl
-    "$KIT/bin/python" -m pip "${offline[@]}" --no-build-isolation --editable .
-    touch "$KIT/.installed"
+    # The new environment has no pip yet, so the first command runs pip from its wheel.
+    "$BUNDLE_VENV/bin/python" "$(echo .whl/pip-*.whl)/pip" "${offline[@]}" .whl/*.whl
+    "$BUNDLE_VENV/bin/python" -m pip "${offline[@]}" --no-build-isolation --editable .
+    touch "$BUNDLE_VENV/.installed"
 }
 
 case ${1:-} in

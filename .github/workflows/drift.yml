@@ -1,3 +1,4 @@
+# Each week: install the newest releases of everything, and see which patches no longer match or can retire.
 name: Drift
 
 on:
@@ -34,5 +35,5 @@ jobs:
         if: ${{ !cancelled() }}
         run: |
           .venv/bin/pip install -e '.[vision]' pytest-xdist hypothesis
-          make fixtures
+          .venv/bin/python -m scripts.install_fixtures
           .venv/bin/python -m scripts.drift >> "$GITHUB_STEP_SUMMARY"

@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include: # pip chooses the megatron-core by the Python
+        include: # requirements/tested.txt chooses the megatron-core release by the version of Python
           - {python: '3.11', megatron: '0.16'}
           - {python: '3.12', megatron: '0.19'}
     steps:

@@ -1,4 +1,7 @@
-"""The Ascend example against a MindSpeed checkout, on the simulated device: make test-mindspeed MINDSPEED=path"""
+"""The Ascend example on a MindSpeed checkout and simulated NPUs.
+
+make test-long TESTS=tests/examples/test_on_mindspeed.py MINDSPEED=path/to/MindSpeed
+"""
 
 import math
 import os
@@ -11,7 +14,14 @@ from tests.harness.examples import COMPARABLE, assert_equals_one_rank, flags_of
 from tests.harness.fake_npu import ascend_path
 from tests.harness.training import BF16, resume_flags, train
 
-pytestmark = pytest.mark.long
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(
+        not os.environ.get('MINDSPEED'),
+        reason="This test needs a checkout of MindSpeed's branch for the installed megatron-core. "
+        'Run: make test-long MINDSPEED=path/to/MindSpeed',
+    ),
+]
 FAMILIES = {'dense': {}, 'moe': {'expert_model_parallel_size': 2}}
 # All that all-linear finds among MindSpeed's layers.
 LORA_TARGETS = {'dense': ['linear_qkv', 'linear_fc1'], 'moe': ['linear_qkv', 'linear_fc1', 'linear_fc2']}
@@ -19,8 +29,8 @@ LORA_TARGETS = {'dense': ['linear_qkv', 'linear_fc1'], 'moe': ['linear_qkv', 'li
 
 @pytest.fixture(scope='module')
 def on_mindspeed(tmp_path_factory):
-    checkout = Path(os.environ.get('MINDSPEED', '')).resolve()
-    assert (checkout / 'mindspeed/megatron_adaptor.py').is_file(), 'Set MINDSPEED to a checkout of MindSpeed.'
+    checkout = Path(os.environ['MINDSPEED']).resolve()
+    assert (checkout / 'mindspeed/megatron_adaptor.py').is_file(), f'MINDSPEED={checkout} is not a MindSpeed checkout.'
     # What `pip install -e` records. mcore-bridge chooses its LoRA layers by it.
     record = tmp_path_factory.mktemp('installed') / 'mindspeed-0.16.0.dist-info'
     record.mkdir()

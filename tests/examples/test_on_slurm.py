@@ -1,4 +1,4 @@
-"""examples/slurm.sbatch under a real Slurm: make test-slurm"""
+"""examples/slurm.sbatch under a real Slurm. These tests skip themselves without Slurm and root."""
 
 import shlex
 import time

@@ -2,6 +2,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+FIXTURES = Path(sys.prefix, 'fixtures')  # filled by scripts/install_fixtures.py
 
 
 def long(*values, **options):
@@ -13,7 +14,7 @@ def long(*values, **options):
 
 def release_folder(requirement):
     """Where `make install` put one line of requirements/fixtures.txt."""
-    folder = Path(sys.prefix, 'fixtures', requirement)
+    folder = FIXTURES / requirement
     assert folder.is_dir(), f'{folder} is missing. Run `make install`.'
     return folder
 

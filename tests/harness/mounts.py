@@ -7,11 +7,19 @@ import subprocess
 
 import pytest
 
-CLONE_NEWNS = 0x20000
+CLONE_NEWNS = 0x20000  # the flag for a new mount namespace, from <sched.h>
+HOW_TO_GET_ROOT = 'Run it as root, and in a container add --privileged.'
+
+
+def can_unshare(*options):
+    """Return whether this process may create the namespaces that these options of `unshare` name."""
+    if not shutil.which('unshare'):
+        return False
+    return subprocess.run(['unshare', *options, 'true'], capture_output=True).returncode == 0
+
 
 needs_mounts = pytest.mark.skipif(
-    not shutil.which('unshare') or subprocess.run(['unshare', '-m', 'true'], capture_output=True).returncode != 0,
-    reason='needs the right to create a mount namespace',
+    not can_unshare('--mount'), reason=f'This test creates a mount namespace. {HOW_TO_GET_ROOT}'
 )
 
 

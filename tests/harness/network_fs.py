@@ -77,8 +77,23 @@ def serve(habit, shared, mount_point):
     mfusepy.FUSE(View(), mount_point, foreground=True, negative_timeout=negative_timeout)
 
 
+def _skip_unless_fuse_can_run():
+    # Imported here, so that the FUSE server, which runs this file, starts without pytest.
+    import pytest
+
+    from tests.harness.mounts import HOW_TO_GET_ROOT, can_unshare
+
+    try:
+        import mfusepy  # noqa: F401
+    except (ImportError, OSError):  # it raises OSError if it finds no libfuse
+        pytest.skip('This test needs mfusepy and libfuse. Run `make install`, and on Debian: apt install fuse3')
+    if not os.access('/dev/fuse', os.R_OK | os.W_OK) or not can_unshare('--mount'):
+        pytest.skip(f'This test opens /dev/fuse and creates a mount namespace. {HOW_TO_GET_ROOT}')
+
+
 @contextlib.contextmanager
 def mounted(habit, shared, mount_point):
+    _skip_unless_fuse_can_run()
     for folder in (shared, mount_point):
         folder.mkdir(exist_ok=True)
     server = subprocess.Popen([sys.executable, '-m', __name__, habit, shared, mount_point], cwd=ROOT)

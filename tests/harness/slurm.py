@@ -5,6 +5,9 @@ import os
 import shutil
 import subprocess
 
+import pytest
+
+from tests.harness.mounts import HOW_TO_GET_ROOT, can_unshare
 from tests.harness.waiting import wait_until
 
 NODES = {'node0': '127.0.0.1', 'node1': '127.0.0.2'}
@@ -54,9 +57,17 @@ class Slurm:
         return dict(word.split('=', 1) for word in self.run('scontrol', 'show', 'job', number).split() if '=' in word)
 
 
+def _skip_unless_slurm_can_run():
+    for program in ('slurmctld', 'slurmd', 'sbatch', 'ip', 'nsenter'):
+        if not shutil.which(program):
+            pytest.skip(f'This test needs `{program}`. On Debian, run: apt install slurmctld slurmd iproute2')
+    if not can_unshare('--net', '--mount', '--uts'):
+        pytest.skip(f'This test starts Slurm in a network namespace. {HOW_TO_GET_ROOT}')
+
+
 @contextlib.contextmanager
 def running(folder):
-    assert shutil.which('slurmctld'), 'Install Slurm. On Debian: apt install slurmctld slurmd iproute2'
+    _skip_unless_slurm_can_run()
     (folder / 'slurm.conf').write_text(_CONFIGURATION.format(folder))
     (folder / 'hosts').write_text('127.0.0.1 localhost\n' + ''.join(f'{ip} {name}\n' for name, ip in NODES.items()))
     command = ['unshare', '--net', '--mount', '--uts', 'sh', '-c', _ENTER, folder / 'hosts']

@@ -108,7 +108,11 @@ HELPERS = ('chardet', 'filelock', 'matplotlib', 'msgspec', 'psutil', 'xopen', 'x
 def build_tools(tmp_path_factory):
     """What pip needs for an isolated build, so that it can run without an index."""
     folder = tmp_path_factory.mktemp('build-tools')
-    run(sys.executable, '-m', 'pip', 'download', '--quiet', '--dest', folder, 'setuptools', 'packaging')
+    command = [sys.executable, '-m', 'pip', 'download', '--quiet', '--dest', folder, 'setuptools', 'packaging']
+    download = subprocess.run(command, capture_output=True, text=True)
+    if 'No matching distribution found' in download.stderr:  # what pip says when it reaches no index
+        pytest.skip('This test downloads setuptools. Connect to a network, or set PIP_INDEX_URL to a mirror of PyPI.')
+    assert download.returncode == 0, download.stderr
     return folder
 
 
