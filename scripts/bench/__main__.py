@@ -1,45 +1,122 @@
-"""python -m scripts.bench [head] [reference] [trainers] [overhead] [balance] [balance:SECTION] [costs] [pace]"""
+"""Run benchmarks, and print their results."""
 
+import argparse
 import os
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
-from scripts.bench import balance, costs, options, overhead, pace, trainers
-from scripts.bench.measuring import on_gpu
+
+@dataclass(frozen=True)
+class Part:
+    """One benchmark. Its module is imported only when it runs, so one part never needs another part's libraries."""
+
+    description: str
+    runs_by_default: bool = False
+    uses_gpu: bool = False  # if there is one
+    sections: tuple[str, ...] = ()  # each can be run alone, as PART:SECTION
+    options: tuple[str, ...] = ()  # the command's options that the part's `run` takes
+
 
 PARTS = {
-    'head': options.lean_head,
-    'reference': options.reference,
-    'trainers': trainers.compare,
-    'overhead': overhead.patches,
-    'balance': balance.compare,
-    'costs': costs.compare,
-    'pace': pace.measure,
+    'head': Part('chunked cross-entropy (the lean head): time and memory', runs_by_default=True, uses_gpu=True),
+    'reference': Part("DPO's precomputed reference: time and memory", runs_by_default=True, uses_gpu=True),
+    'trainers': Part('`megatron sft` against `swift sft` and TRL', runs_by_default=True, uses_gpu=True),
+    'overhead': Part('what all patches add to start-up and to a step', runs_by_default=True, uses_gpu=True),
+    'balance': Part(
+        'balanced steps against unpatched ms-swift and against packing',
+        runs_by_default=True,
+        uses_gpu=True,
+        sections=('dpo', 'pipeline', 'padded', 'options', 'planning'),
+    ),
+    'costs': Part('offload-threads, gc-freeze and mask-on-device, off and on', runs_by_default=True, uses_gpu=True),
+    'pace': Part('what throughput logging and `swift-guard report` cost', runs_by_default=True, uses_gpu=True),
+    'data': Part('preparing a dataset: the first launch, a second launch and one fetch', options=('rows', 'scale')),
+    'reading': Part('the first read of a JSONL file, in five formats', options=('rows',)),
+    'supervision': Part('what the watchdog adds to a step'),
+    'store': Part('the load that 1,024 watchdogs put on the rendezvous store'),
+    'checksums': Part('what checksums add to a save'),
+    'preflight': Part('time and memory of `plan` and `rehearse` on the example jobs', sections=('plan', 'rehearse')),
+    'startup': Part('what swift-guard adds to the start of Python and to `import swift`'),
 }
-SECTIONS = {f'balance:{name}': partial(balance.compare, only=name) for name in balance.SECTIONS}
 
 
-def run(name: str) -> None:
+def describe_parts() -> str:
+    """Return the list of parts for --help."""
+    lines = ['parts (those with * run if none is named, and take about an hour on 2 cores):']
+    for name, part in PARTS.items():
+        star = '*' if part.runs_by_default else ' '
+        lines.append(f'  {star} {name:13}{part.description}')
+        if part.sections:
+            lines.append(f'{"":17}sections: {", ".join(part.sections)}')
+    return '\n'.join(lines)
+
+
+def known_names() -> list[str]:
+    """Return every PART and PART:SECTION."""
+    names = list(PARTS)
+    for name, part in PARTS.items():
+        names += [f'{name}:{section}' for section in part.sections]
+    return names
+
+
+def print_hardware(part: Part) -> None:
     import torch
 
-    hardware = torch.cuda.get_device_name() if on_gpu() else f'{os.cpu_count()} CPU cores'
+    if part.uses_gpu and torch.cuda.is_available():
+        hardware = torch.cuda.get_device_name()
+    else:
+        hardware = f'{os.cpu_count()} CPU cores'
     print(f'On {hardware}, torch {torch.__version__}')
+
+
+def run_here(name: str, options: argparse.Namespace) -> None:
+    """Run one PART or PART:SECTION in this process, with empty dataset caches."""
+    part_name, _, section = name.partition(':')
+    part = PARTS[part_name]
+    arguments = {option: getattr(options, option) for option in part.options if getattr(options, option)}
+    if section:
+        arguments['section'] = section
+    print_hardware(part)
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(MODELSCOPE_CACHE=folder, HF_DATASETS_CACHE=folder)
-        {**PARTS, **SECTIONS}[name](Path(folder))
+        import_module(f'scripts.bench.{part_name}').run(Path(folder), **arguments)
+
+
+def run_in_new_process(name: str, options: argparse.Namespace) -> None:
+    command = [sys.executable, '-u', '-m', 'scripts.bench', name]
+    if options.rows:
+        command += ['--rows', str(options.rows)]
+    if options.scale:
+        command.append('--scale')
+    subprocess.run(command, check=True)
 
 
 def main() -> None:
-    names = sys.argv[1:] or list(PARTS)
-    if unknown := set(names) - PARTS.keys() - SECTIONS.keys():
-        sys.exit(f'There is no part {min(unknown)!r}. Usage: {__doc__}')
+    parser = argparse.ArgumentParser(
+        prog='python -m scripts.bench',
+        description=__doc__,
+        epilog=describe_parts(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument('names', nargs='*', metavar='PART', help='a part, or one section of it, as in balance:dpo')
+    parser.add_argument('--rows', type=int, help='the number of rows for `data` (50,000) and `reading` (1,000,000)')
+    parser.add_argument('--scale', action='store_true', help='make `data` compare its rows with ten times as many')
+    options = parser.parse_intermixed_args()
+
+    names = options.names or [name for name, part in PARTS.items() if part.runs_by_default]
+    for name in names:
+        if name not in known_names():
+            parser.error(f'There is no part {name!r}. Choose from: {", ".join(known_names())}.')
     if len(names) == 1:
-        return run(names[0])
-    for name in names:  # each in a process of its own, as they set up the allocator differently
-        subprocess.run([sys.executable, '-u', '-m', 'scripts.bench', name], check=True)
+        run_here(names[0], options)
+        return
+    # Each part gets a process of its own, because the parts configure the memory allocator differently.
+    for name in names:
+        run_in_new_process(name, options)
 
 
 if __name__ == '__main__':

@@ -1,4 +1,7 @@
-"""Balanced steps against stock's, against packing, and against rows of one length that cost the same."""
+"""Compare balanced steps (SWIFT_GUARD_BALANCE=1) with unpatched ms-swift, with packing and with an ideal dataset.
+
+The ideal dataset has rows of one length, which cost as much in total as the real rows.
+"""
 
 import math
 import random
@@ -13,168 +16,212 @@ from typing import Any
 import numpy as np
 
 from scripts import model_source
-from scripts.bench import options
-from scripts.bench.measuring import MIB, Turns, body, measure_ranks, on_gpu, save_random_model, start_megatron
+from scripts.bench.measuring import (
+    MIB,
+    TEMPLATE_TOKENS,
+    Flags,
+    Measured,
+    layer_sizes,
+    on_gpu,
+    random_letters,
+    rank_count,
+    run_in_turns,
+    save_random_model,
+)
 from swift_guard.common import arithmetic, timing
 from swift_guard.speed.balance import planner
 from tests.harness import datasets
 from tests.harness.ranks import in_process
 from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, as_stock
 
-SIGMA, MAX_LENGTH = 0.9, 2048
+# For each row, the tokens of each of its sequences: one sequence for SFT, and two for a preference pair.
+Lengths = list[list[int]]
+
+SIGMA = 0.9  # of the log-normal distribution of the rows' lengths
+PAIR_SIGMA = 0.3  # of the log-normal ratio between the two sequences of a pair
+MAX_LENGTH = 2048
 PACKING = {'packing': True, 'padding_free': True, 'micro_batch_size': 1, 'dataloader_multiprocessing_context': 'fork'}
 
 
 @dataclass
 class Case:
-    name: str
-    steps: int  # the first is not timed
-    flags: dict[str, Any]
+    """A job on which the contenders are compared."""
+
+    title: str
+    steps: int  # the first step is not timed
+    flags: Flags
 
     @property
-    def pairs(self) -> bool:
-        return 'rlhf_type' in self.flags
+    def sequences_per_row(self) -> int:
+        return 2 if 'rlhf_type' in self.flags else 1
 
 
-CASES = {
-    'dpo': Case('DPO on DP 2', 25, {'rlhf_type': 'dpo', 'micro_batch_size': 1, 'global_batch_size': 16}),
-    'pipeline': Case(
-        'SFT on PP 2', 9, {'pipeline_model_parallel_size': 2, 'micro_batch_size': 1, 'global_batch_size': 64}
-    ),
-    'padded': Case('Padded SFT on DP 2', 6, {'padding_free': False, 'micro_batch_size': 4, 'global_batch_size': 64}),
-}
+DPO = Case('DPO on DP 2', 25, {'rlhf_type': 'dpo', 'micro_batch_size': 1, 'global_batch_size': 16})
+PIPELINE = Case('SFT on PP 2', 9, {'pipeline_model_parallel_size': 2, 'micro_batch_size': 1, 'global_batch_size': 64})
+PADDED = Case('Padded SFT on DP 2', 6, {'padding_free': False, 'micro_batch_size': 4, 'global_batch_size': 64})
 
 
-def _lengths(count: int, sequences: int, median: int, shortest: int) -> list[list[int]]:
-    """Rows outside the limits are left out, as upstream deletes long ones. The answers of a pair differ a bit."""
-    rng, rows = random.Random(0), []
-    while len(rows) < count:
-        length = median * rng.lognormvariate(0, SIGMA)
-        row = [round(length), round(length * rng.lognormvariate(0, 0.3))][:sequences]
-        rows += [row] if shortest <= min(row) <= max(row) <= MAX_LENGTH else []
-    return rows
+def draw_lengths(rows: int, sequences_per_row: int, median: int, shortest: int) -> Lengths:
+    """Return log-normal lengths. A row outside the limits is drawn again, as upstream would delete a long one."""
+    rng = random.Random(0)
+    lengths = []
+    while len(lengths) < rows:
+        chosen = median * rng.lognormvariate(0, SIGMA)
+        rejected = chosen * rng.lognormvariate(0, PAIR_SIGMA)
+        row = [round(chosen), round(rejected)][:sequences_per_row]
+        if min(row) >= shortest and max(row) <= MAX_LENGTH:
+            lengths.append(row)
+    return lengths
 
 
-def _write(path: Path, lengths: list[list[int]], text: Callable[[int], str], around: int) -> Path:
-    """`around` is what the template adds."""
-
-    def row(lengths: list[int]) -> dict[str, Any]:
-        question = (min(lengths) - around) // 2
-        answers = [text(length - around - question) for length in lengths]
-        turns = [{'role': 'user', 'content': text(question)}, {'role': 'assistant', 'content': answers[0]}]
-        return {'messages': turns, **({'rejected_response': answers[1]} if answers[1:] else {})}
-
-    return datasets.write_jsonl(path, map(row, lengths))
-
-
-def _arithmetic(width: int, layers: int) -> arithmetic.Arithmetic:
-    """Of `body`."""
-    return arithmetic.Arithmetic(layers, 0, 24 * width * width * layers, 0, 0, 0, 4 * width * layers, 0, 0, True)
+def write_rows(path: Path, lengths: Lengths, make_text: Callable[[int], str], template_tokens: int) -> Path:
+    """Write rows that have these lengths once the template has added its tokens."""
+    rows = []
+    for row_lengths in lengths:
+        question_length = (min(row_lengths) - template_tokens) // 2
+        responses = [make_text(length - template_tokens - question_length) for length in row_lengths]
+        question = make_text(question_length)
+        row = {'messages': [{'role': 'user', 'content': question}, {'role': 'assistant', 'content': responses[0]}]}
+        if len(responses) == 2:
+            row['rejected_response'] = responses[1]
+        rows.append(row)
+    return datasets.write_jsonl(path, rows)
 
 
-def _length_of_the_same_cost(lengths: list[list[int]], model: arithmetic.Arithmetic) -> int:
-    def cost(each: Any) -> Any:
-        return model.token * each + model.attention(each)
-
-    return int(np.abs(cost(np.arange(MAX_LENGTH, dtype=float)) - cost(np.array(lengths, float)).mean()).argmin())
-
-
-def race(contenders: dict[str, tuple[dict[str, Any], dict[str, str]]], folder: Path, skip: int) -> dict[str, Any]:
-    """They take turns, a step each. Each gives its timed steps' seconds, and the peak memory of its fullest rank."""
-    jobs = {}
-    for seat, (name, (flags, env)) in enumerate(contenders.items()):
-        measure = partial(measure_ranks, Turns(folder, seat, len(contenders), flags['train_iters']), skip)
-        jobs[name] = start_megatron(flags, folder / name, env, measure, ranks=_ranks())
-    results = {name: job.wait(timeout=3600).succeeded().results for name, job in jobs.items()}
-    return {name: (ranks[0].seconds, max(rank.peak for rank in ranks)) for name, ranks in results.items()}
+def operations_of(width: int, layers: int) -> arithmetic.Arithmetic:
+    """Return the operation counts of the dense model that `layer_sizes` describes."""
+    per_token = 24 * width * width * layers
+    of_attention = 4 * width * layers
+    return arithmetic.Arithmetic(layers, 0, per_token, 0, 0, 0, of_attention, 0, 0, True)
 
 
-def _ranks() -> int:
-    import torch
+def length_of_mean_cost(lengths: Lengths, model: arithmetic.Arithmetic) -> int:
+    """Return the length at which a sequence costs as much as these sequences do on average."""
 
-    return min(2, torch.cuda.device_count()) if on_gpu() else 2
+    def cost(tokens: Any) -> Any:
+        return model.token * tokens + model.attention(tokens)
+
+    mean_cost = cost(np.array(lengths, float)).mean()
+    cost_by_length = cost(np.arange(MAX_LENGTH, dtype=float))
+    return int(np.abs(cost_by_length - mean_cost).argmin())
 
 
-def _compare(case: Case, folder: Path) -> None:
+def print_results(results: dict[str, Measured]) -> None:
+    for name, result in results.items():
+        speedup = results['unpatched'].seconds / result.seconds
+        print(f'  {name:20}{result.seconds:7.3f} s  {speedup:5.2f} times as fast  {result.peak / MIB:6,.0f} MiB')
+
+
+def compare_on(case: Case, folder: Path) -> None:
+    """Train the five contenders on one job, and print their times and peak memory."""
     width, layers = (2048, 8) if on_gpu() else (256, 2)
-    model, batch = in_process(save_random_model, folder / 'model', body(width, layers)), case.flags['global_batch_size']
-    steps = case.steps
-    lengths, rng = _lengths(steps * batch, 1 + case.pairs, 250, 32), random.Random(0)
-    timed = lengths[batch:]
-    even = [[_length_of_the_same_cost(timed, _arithmetic(width, layers))] * (1 + case.pairs)] * len(lengths)
-    write = partial(_write, text=partial(options.letters, rng), around=options.TEMPLATE_TOKENS)
-    flags = {**model, **case.flags, 'max_length': MAX_LENGTH, 'train_iters': steps, 'recompute_granularity': 'none'}
-    flags['dataset'], tokens = write(folder / 'rows.jsonl', lengths), sum(map(sum, timed)) / (steps - 1)
-    pack = MAX_LENGTH * (1 + case.pairs)
-    packs = max(1, round(tokens / pack / _ranks())) * _ranks()
+    model = in_process(save_random_model, folder / 'model', layer_sizes(width, layers))
+    batch_size = case.flags['global_batch_size']
+
+    lengths = draw_lengths(case.steps * batch_size, case.sequences_per_row, median=250, shortest=32)
+    timed_lengths = lengths[batch_size:]
+    tokens_per_step = sum(map(sum, timed_lengths)) / (case.steps - 1)
+    ideal_length = length_of_mean_cost(timed_lengths, operations_of(width, layers))
+    ideal_lengths = [[ideal_length] * case.sequences_per_row] * len(lengths)
+
+    make_text = partial(random_letters, random.Random(0))
+    dataset = write_rows(folder / 'rows.jsonl', lengths, make_text, TEMPLATE_TOKENS)
+    ideal_dataset = write_rows(folder / 'ideal.jsonl', ideal_lengths, make_text, TEMPLATE_TOKENS)
+    flags = {
+        **model,
+        **case.flags,
+        'dataset': dataset,
+        'max_length': MAX_LENGTH,
+        'train_iters': case.steps,
+        'recompute_granularity': 'none',
+    }
+
+    # A step of packs has about as many tokens as a step of rows, and the same number of packs on each rank.
+    pack_length = MAX_LENGTH * case.sequences_per_row
+    packs_per_step = max(1, round(tokens_per_step / pack_length / rank_count())) * rank_count()
+    packing_flags = {**flags, **PACKING, 'packing_length': pack_length, 'global_batch_size': packs_per_step}
+
     contenders = {
-        'stock': (flags, as_stock()),
+        'unpatched': (flags, as_stock()),
         'default patches': (flags, {}),
         'balanced': (flags, BALANCED),
-        'ideal': ({**flags, 'dataset': write(folder / 'even.jsonl', even)}, as_stock()),
-        'stock, packing': ({**flags, **PACKING, 'packing_length': pack, 'global_batch_size': packs}, as_stock()),
+        'ideal': ({**flags, 'dataset': ideal_dataset}, as_stock()),
+        'unpatched, packing': (packing_flags, as_stock()),
     }
-    found = race(contenders, folder, 1)
-    # Packs are full, and their steps have other rows: the time is for as many tokens.
-    found['stock, packing'] = found['stock, packing'][0] * tokens / (packs * pack), found['stock, packing'][1]
-    print(f'{case.name}: {batch} rows of {tokens:,.0f} tokens a step, {layers} layers of width {width}')
-    _show(found)
-    print(f'  balanced takes {found["balanced"][0] / found["ideal"][0]:.2f} times as long as the ideal')
+    results = run_in_turns(contenders, folder, skip=1)
+    # A step of full packs holds other rows, so its time is scaled to the same number of tokens.
+    results['unpatched, packing'].seconds *= tokens_per_step / (packs_per_step * pack_length)
 
-
-def _show(found: dict[str, Any]) -> None:
-    for name, (seconds, peak) in found.items():
-        print(f'  {name:18}{seconds:7.3f} s  {found["stock"][0] / seconds:5.2f} times as fast  {peak / MIB:6,.0f} MiB')
-
-
-def _all_options(folder: Path) -> None:
-    model = model_source.find(folder)
-    batch = 16
-    epoch = 2
-    rng = random.Random(0)
-    rows = _write(
-        folder / 'rows.jsonl',
-        _lengths(batch * epoch, 2, 100, 16),
-        lambda count: ' '.join(rng.choices(datasets.WORDS[:8], k=count)),
-        around=11,
+    print(
+        f'{case.title}: {batch_size} rows of {tokens_per_step:,.0f} tokens per step, {layers} layers of width {width}'
     )
-    flags = {**model.flags, 'dataset': rows, 'max_length': 8 * MAX_LENGTH}  # room for one token per byte
-    flags.update(CASES['dpo'].flags, train_iters=2 * epoch, recompute_granularity='none')
-    contenders = {'stock': (flags, as_stock()), 'all three options': (flags, {**BALANCED, **LEAN, **PRECOMPUTED})}
-    found = race(contenders, folder, epoch)
-    print(f'DPO of {model.name} on DP {_ranks()}, second epoch: {batch} pairs a step')
-    _show(found)
+    print_results(results)
+    print(f'  balanced takes {results["balanced"].seconds / results["ideal"].seconds:.2f} times as long as the ideal')
 
 
-def _planning(_: Path) -> None:
-    model, rng = _arithmetic(4096, 36), np.random.default_rng(0)
-    rows = planner.Rows(1 + rng.lognormal(math.log(1000), SIGMA, (4096 * 20, 1)).astype(int), np.zeros(4096 * 20, bool))
-    steps = np.arange(len(rows.lengths)).reshape(-1, 8, 512, 1)
-    print('Planning a step of 4,096 rows for 512 ranks')
+def compare_with_all_options(folder: Path) -> None:
+    """Time the second epoch of DPO on the demo's model, with all three speed options and with no patch."""
+    model = model_source.find(folder)
+    batch_size = DPO.flags['global_batch_size']
+    steps_per_epoch = 2
+    rng = random.Random(0)
+
+    def random_words(count: int) -> str:
+        return ' '.join(rng.choices(datasets.WORDS[:8], k=count))
+
+    lengths = draw_lengths(batch_size * steps_per_epoch, DPO.sequences_per_row, median=100, shortest=16)
+    flags = {
+        **model.flags,
+        **DPO.flags,
+        'dataset': write_rows(folder / 'rows.jsonl', lengths, random_words, template_tokens=11),
+        'max_length': 8 * MAX_LENGTH,  # enough for a generated model, which has one token per byte
+        'train_iters': 2 * steps_per_epoch,
+        'recompute_granularity': 'none',
+    }
+    contenders = {'unpatched': (flags, as_stock()), 'all three options': (flags, {**BALANCED, **LEAN, **PRECOMPUTED})}
+    results = run_in_turns(contenders, folder, skip=steps_per_epoch)
+    print(f'DPO of {model.name} on DP {rank_count()}, second epoch: {batch_size} pairs per step')
+    print_results(results)
+
+
+def time_the_planner(folder: Path) -> None:
+    """Print how long the planner takes for one step of a large job. Nothing is trained."""
+    ranks = 512
+    rows_per_step = 4096
+    row_count = 20 * rows_per_step
+    model = operations_of(width=4096, layers=36)
+    lengths = 1 + np.random.default_rng(0).lognormal(math.log(1000), SIGMA, (row_count, 1)).astype(int)
+    rows = planner.Rows(lengths, np.zeros(row_count, bool))
+    steps = np.arange(row_count).reshape(-1, rows_per_step // ranks, ranks, 1)  # step, micro-batch, rank, row
+
+    print(f'Planning a step of {rows_per_step:,} rows for {ranks} ranks')
     layouts = {'DP': {}, 'padded': {'padded': True}, 'PP 4': {'stages': 4}, 'PP 4, EP 8': {'stages': 4, 'peers': 8}}
     for name, layout in layouts.items():
-        own, times = (
-            planner.Planner(rows, timing.Timing(model, timing.Layout(512, **layout), timing.ACCELERATOR), steps),
-            [],
-        )
+        time_model = timing.Timing(model, timing.Layout(ranks, **layout), timing.ACCELERATOR)
+        step_planner = planner.Planner(rows, time_model, steps)
+        milliseconds = []
         for step in steps:
             start = time.perf_counter()
-            own.deal(step).of_rank(0)
-            times.append(1e3 * (time.perf_counter() - start))
-        print(f'  {name:12}{statistics.median(times):5.1f} ms, at most {max(times):.1f}')
+            step_planner.deal(step).of_rank(0)
+            milliseconds.append(1e3 * (time.perf_counter() - start))
+        print(f'  {name:12}{statistics.median(milliseconds):5.1f} ms, at most {max(milliseconds):.1f} ms')
 
 
 SECTIONS = {
-    **{name: partial(_compare, case) for name, case in CASES.items()},
-    'options': _all_options,
-    'planning': _planning,
+    'dpo': partial(compare_on, DPO),
+    'pipeline': partial(compare_on, PIPELINE),
+    'padded': partial(compare_on, PADDED),
+    'options': compare_with_all_options,
+    'planning': time_the_planner,
 }
 
 
-def compare(folder: Path, only: str = '') -> None:
-    for name, section in SECTIONS.items():
-        if name == 'pipeline' and _ranks() < 2:
-            print(f'{CASES[name].name} needs two GPUs, and did not run.')
-        elif only in ('', name):
-            (folder / name).mkdir()
-            section(folder / name)
+def run(folder: Path, section: str | None = None) -> None:
+    """Run the named section, or all sections."""
+    names = [section] if section else list(SECTIONS)
+    for name in names:
+        if name == 'pipeline' and rank_count() < 2:
+            print(f'{PIPELINE.title} needs two GPUs, and did not run.')
+            continue
+        (folder / name).mkdir()
+        SECTIONS[name](folder / name)

@@ -1,24 +1,37 @@
-"""Time steps and weigh memory in the same way for every contender. Needs Linux and the test harness."""
+"""What the benchmarks share: small models, starting a job, and measuring its time and memory.
+
+A "contender" is one of the variants that a benchmark compares. A "setup" is a function that runs in each rank before
+training. A setup may return a function, which is called after training to get the rank's result.
+"""
 
 import ctypes
 import itertools
 import os
+import random
 import re
+import resource
 import statistics
+import string
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from tests.harness import datasets, tiny_models
 from tests.harness.probes import count_as_upstream
-from tests.harness.ranks import Job
+from tests.harness.ranks import Job, in_process
 from tests.harness.training import BF16, EXACT, FP32, ON_GPU, megatron_main
 from tests.harness.waiting import wait_until
 
+Flags = dict[str, Any]
+
 WARM_UP_STEPS = 2
 MIB = 2**20
+TINY_JOB_STEPS = 60
+# What the chatml template adds to a question and its response. The tiny models have one token per byte.
+TEMPLATE_TOKENS = 21
 
 
 @cache
@@ -28,154 +41,278 @@ def on_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+def rank_count() -> int:
+    """Return the number of ranks for a job of several ranks: two, unless the machine has a single GPU."""
+    import torch
+
+    if on_gpu():
+        return min(2, torch.cuda.device_count())
+    return 2
+
+
+# Models and data
+
+
+def layer_sizes(width: int, layers: int) -> dict[str, int]:
+    """Return the config values of a Qwen3 with this hidden size and number of layers."""
+    return {
+        'hidden_size': width,
+        'intermediate_size': 3 * width,
+        'num_hidden_layers': layers,
+        'num_attention_heads': width // 64,
+        'num_key_value_heads': width // 128,
+        'head_dim': 64,
+    }
+
+
+def save_random_model(folder: Path, sizes: dict[str, Any]) -> Flags:
+    """Save a Qwen3 with random bf16 weights, and return the flags that name it."""
+    import transformers
+
+    config = transformers.AutoConfig.for_model('qwen3', **{**tiny_models.TEXT_MODELS['qwen3'], **sizes})
+    config.initializer_range = 0.02
+    config.max_position_embeddings = 8192
+    transformers.AutoModelForCausalLM.from_config(config, dtype='bfloat16').save_pretrained(folder)
+    tiny_models.tokenizer().save_pretrained(folder)
+    return {'model': folder, 'model_type': 'qwen3', 'template': 'chatml'}
+
+
+def tiny_job(folder: Path) -> Flags:
+    """Save the tests' tiny Qwen3 and a small dataset, and return the flags of an SFT job on them."""
+    in_process(tiny_models.build, 'qwen3', folder / 'model')
+    return {
+        **EXACT,
+        'model': folder / 'model',
+        'model_type': 'qwen3',
+        'template': 'chatml',
+        'train_iters': TINY_JOB_STEPS,
+        'dataset': datasets.write_jsonl(folder / 'rows.jsonl', datasets.chat_rows(64)),
+    }
+
+
+def random_letters(rng: random.Random, count: int) -> str:
+    return ''.join(rng.choices(string.ascii_lowercase, k=count))
+
+
+def random_pair(rng: random.Random, question_length: int, response_length: int) -> dict[str, object]:
+    """Return a preference pair whose texts have these numbers of letters."""
+    messages = [
+        {'role': 'user', 'content': random_letters(rng, question_length)},
+        {'role': 'assistant', 'content': random_letters(rng, response_length)},
+    ]
+    return {'messages': messages, 'rejected_response': random_letters(rng, response_length)}
+
+
+# Time and memory
+
+
 @dataclass
 class Measured:
-    seconds: float  # the median step
-    resident: int  # between steps
+    """The time and the memory of one contender."""
+
+    seconds: float  # of one step
+    resident: int  # bytes in use between steps
+    peak: int  # bytes in use at the peak of a step
+
+
+class _StepEnd(NamedTuple):
+    """The readings that are taken after an optimizer step."""
+
+    ended: float  # the time at which the step was over
+    resumed: float  # the time at which the next step began, after measuring and waiting
+    resident: int
     peak: int
 
 
-def _host_bytes(name: str) -> int:
-    return 1024 * int(re.findall(rf'{name}:\s+(\d+)', Path('/proc/self/status').read_text())[0])
+class _MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
 
-
-def _memory_and_reset(trim: bool) -> tuple[int, int]:
-    """Now, and at the peak since the last call."""
-    import torch
-
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-        sizes = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        return sizes
-    if trim:
-        ctypes.CDLL(None).malloc_trim(0)
-    sizes = _host_bytes('VmRSS'), _host_bytes('VmHWM')
-    Path('/proc/self/clear_refs').write_text('5')
-    return sizes
+    _fields_ = [('fields', ctypes.c_size_t * 10)]
 
 
 @dataclass
 class Turns:
-    """Contenders that live side by side step one at a time, so that a machine's slow minutes hit them alike."""
+    """Makes contenders that run side by side take one step each in turn, so a slow minute affects them all alike."""
 
-    folder: Path
-    seat: int
-    seats: int
+    folder: Path  # a contender creates a file here after each step
+    position: int  # this contender's place in the order, from 0
+    contenders: int
     steps: int
 
     def after_step(self, step: int) -> None:
-        (self.folder / f'turn-{step}-{self.seat}').touch()
-        ahead = [f'turn-{step + (seat < self.seat)}-{seat}' for seat in range(self.seats)]
-        if step < self.steps:
-            wait_until(lambda: all((self.folder / name).exists() for name in ahead), 600)
+        """Record that this contender has finished the step, and wait until it is its turn again."""
+        self._file(step, self.position).touch()
+        if step >= self.steps:
+            return
+        # The contenders before this one must finish the next step. The others must finish this step.
+        awaited = [self._file(step + 1, other) for other in range(self.position)]
+        awaited += [self._file(step, other) for other in range(self.position, self.contenders)]
+        wait_until(lambda: all(file.exists() for file in awaited), 600)
+
+    def _file(self, step: int, position: int) -> Path:
+        return self.folder / f'turn-{step}-{position}'
 
 
-def measure_steps(skip: int = WARM_UP_STEPS, trim: bool = True, turns: Turns | None = None) -> Callable[[], Measured]:
-    """From one optimizer step to the next, so with everything that a trainer does in between."""
+def cpu_seconds() -> float:
+    """Return the CPU time of this process and of its children that have ended."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def _process_status_bytes(field: str) -> int:
+    kibibytes = re.findall(rf'{field}:\s+(\d+)', Path('/proc/self/status').read_text())[0]
+    return 1024 * int(kibibytes)
+
+
+def _read_memory_and_reset_peak(trim: bool) -> tuple[int, int]:
+    """Return the bytes in use now, and the peak since the last call."""
     import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    torch.set_num_threads(min(8, os.cpu_count() or 1))
-    marks: list[tuple[float, float, int, int]] = []
-
-    def mark(*_: Any) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        ended, sizes = time.perf_counter(), _memory_and_reset(trim)
-        if turns:
-            turns.after_step(len(marks) + 1)
-        marks.append((ended, time.perf_counter(), *sizes))
-
-    def result() -> Measured:
-        steps = [(now[0] - before[1], now[2], now[3]) for before, now in itertools.pairwise(marks[skip - 1 :])]
-        seconds, resident, peak = map(statistics.median, zip(*steps, strict=True))
-        return Measured(seconds, int(resident), int(peak))
-
-    register_optimizer_step_post_hook(mark)
-    return result
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+        resident = torch.cuda.memory_allocated()
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return resident, peak
+    if trim:
+        ctypes.CDLL(None).malloc_trim(0)  # gives freed memory back to the kernel
+    resident = _process_status_bytes('VmRSS')
+    peak = _process_status_bytes('VmHWM')
+    Path('/proc/self/clear_refs').write_text('5')  # resets VmHWM
+    return resident, peak
 
 
-def _allocated() -> int:
-    """Tensors and all else that is in use. Resident memory also has what the allocator keeps of earlier steps."""
+def _allocated_bytes() -> int:
+    """Return the bytes that tensors and all other objects use. On a GPU, return the peak so far.
+
+    Resident memory would also count what the allocator has kept from earlier steps.
+    """
     import torch
 
     if on_gpu():
         return torch.cuda.max_memory_allocated()
-    (mallinfo := ctypes.CDLL(None).mallinfo2).restype = _MallocInfo
-    return (info := mallinfo()).fields[4] + info.fields[7]  # mapped, and from the heap
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _MallocInfo
+    fields = mallinfo().fields
+    mapped = fields[4]  # hblkhd
+    from_the_heap = fields[7]  # uordblks
+    return mapped + from_the_heap
 
 
-class _MallocInfo(ctypes.Structure):
-    _fields_ = [('fields', ctypes.c_size_t * 10)]
+def measure_steps(skip: int = WARM_UP_STEPS, trim: bool = True, turns: Turns | None = None) -> Callable[[], Measured]:
+    """Set up a job of one rank to report the medians over its steps, without the first `skip` steps.
+
+    A step lasts from one optimizer step to the next, so it includes everything that the trainer does in between.
+    """
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    torch.set_num_threads(min(8, os.cpu_count() or 1))
+    step_ends: list[_StepEnd] = []
+
+    def after_optimizer_step(*_: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        ended = time.perf_counter()
+        resident, peak = _read_memory_and_reset_peak(trim)
+        if turns:
+            turns.after_step(len(step_ends) + 1)
+        step_ends.append(_StepEnd(ended, time.perf_counter(), resident, peak))
+
+    def result() -> Measured:
+        seconds = [step.ended - previous.resumed for previous, step in itertools.pairwise(step_ends[skip - 1 :])]
+        resident = statistics.median(step.resident for step in step_ends[skip:])
+        peak = statistics.median(step.peak for step in step_ends[skip:])
+        return Measured(statistics.median(seconds), int(resident), int(peak))
+
+    register_optimizer_step_post_hook(after_optimizer_step)
+    return result
 
 
 def measure_ranks(turns: Turns, skip: int) -> Callable[[], Measured]:
-    """For ranks with a core each and steps that differ: the mean step, until every rank has ended it.
+    """Set up a job of several ranks to report its mean step, without the first `skip` steps.
 
-    The peak is that of all steps. On a CPU it is read as each backward pass begins.
+    This is for steps that differ in size. A step lasts until every rank has ended it, and each rank gets one core.
+    The peak memory is the peak over all steps. On a CPU it is read as each backward pass begins.
     """
     import torch
     import torch.distributed as dist
     from megatron.core.pipeline_parallel import schedules
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
-    cores = sorted(os.sched_getaffinity(0))
     if not on_gpu():
+        cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, [cores[int(os.environ['RANK']) % len(cores)]])
-    run, backward, steps, sizes = BaseMegatronTrainer.run_train_step, schedules.backward_step, [], []
+    run_train_step = BaseMegatronTrainer.run_train_step
+    backward_step = schedules.backward_step
+    step_seconds = []
+    allocated = []
 
-    def timed(*args: Any) -> Any:
+    def timed_step(*args: Any) -> Any:
         dist.barrier()
-        start, more = time.perf_counter(), run(*args)
+        start = time.perf_counter()
+        result = run_train_step(*args)
         dist.barrier()
         if on_gpu():
             torch.cuda.synchronize()
-        steps.append(time.perf_counter() - start)
-        turns.after_step(len(steps))
-        return more
+        step_seconds.append(time.perf_counter() - start)
+        turns.after_step(len(step_seconds))
+        return result
+
+    def read_memory_and_run_backward(*args: Any, **kwargs: Any) -> Any:
+        allocated.append(_allocated_bytes())
+        return backward_step(*args, **kwargs)
 
     count_as_upstream(__file__)
-    BaseMegatronTrainer.run_train_step = timed
-    schedules.backward_step = lambda *args, **kwargs: sizes.append(_allocated()) or backward(*args, **kwargs)
-    return lambda: Measured(statistics.mean(steps[skip:]), min(sizes), max(*sizes, _allocated()))
+    BaseMegatronTrainer.run_train_step = timed_step
+    schedules.backward_step = read_memory_and_run_backward
+    return lambda: Measured(statistics.mean(step_seconds[skip:]), min(allocated), max(*allocated, _allocated_bytes()))
+
+
+# Running jobs
 
 
 def never_save() -> None:
+    """Set up a job to save no checkpoint."""
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     BaseMegatronTrainer.save_checkpoint = lambda self: None
 
 
-def start_megatron(
-    flags: dict[str, Any], folder: Path, env: dict[str, str], setup: Any = measure_steps, ranks: int = 1
-) -> Job:
-    """With upstream's default loss, in bf16 on a GPU and in fp32 on a CPU."""
-    flags = {**EXACT, **(BF16 if on_gpu() else FP32), 'cross_entropy_loss_fusion': None, 'lr': 1e-5, **flags}
-    env = {**ON_GPU, **env} if on_gpu() else env
-    return Job(megatron_main, {**flags, 'output_dir': folder / 'out'}, setup, never_save, env=env, ranks=ranks)
+def start_megatron(flags: Flags, folder: Path, env: dict[str, str], setup: Any = measure_steps, ranks: int = 1) -> Job:
+    """Start a job with upstream's default loss, in bf16 on a GPU and in fp32 on a CPU."""
+    precision = FP32
+    if on_gpu():
+        precision = BF16
+        env = {**ON_GPU, **env}
+    flags = {**EXACT, **precision, 'cross_entropy_loss_fusion': None, 'lr': 1e-5, **flags, 'output_dir': folder / 'out'}
+    return Job(megatron_main, flags, setup, never_save, env=env, ranks=ranks)
 
 
-def result_of(job: Job) -> Measured:
-    return job.wait(timeout=1800).succeeded().results[0]
+def result_of(job: Job, timeout: int = 1800) -> Any:
+    """Wait for the job, and return the result of rank 0."""
+    return job.wait(timeout=timeout).succeeded().results[0]
 
 
-def megatron(*args: Any) -> Measured:
-    return result_of(start_megatron(*args))
+def run_megatron(flags: Flags, folder: Path, env: dict[str, str], setup: Any = measure_steps) -> Any:
+    """Run a job on one rank, and return what its setup reports."""
+    return result_of(start_megatron(flags, folder, env, setup))
 
 
-def save_random_model(folder: Path, sizes: dict[str, Any]) -> dict[str, Any]:
-    import transformers
+def run_in_turns(contenders: dict[str, tuple[Flags, dict[str, str]]], folder: Path, skip: int) -> dict[str, Measured]:
+    """Train the contenders side by side, one step each in turn. Each contender is its flags and its environment.
 
-    from tests.harness import tiny_models
-
-    config = transformers.AutoConfig.for_model('qwen3', **{**tiny_models.TEXT_MODELS['qwen3'], **sizes})
-    config.initializer_range, config.max_position_embeddings = 0.02, 8192
-    transformers.AutoModelForCausalLM.from_config(config, dtype='bfloat16').save_pretrained(folder)
-    tiny_models.tokenizer().save_pretrained(folder)
-    return {'model': folder, 'model_type': 'qwen3', 'template': 'chatml'}
-
-
-def body(width: int, layers: int) -> dict[str, int]:
-    heads = {'num_attention_heads': width // 64, 'num_key_value_heads': width // 128, 'head_dim': 64}
-    return {'hidden_size': width, 'intermediate_size': 3 * width, 'num_hidden_layers': layers, **heads}
+    Return each contender's mean step, and the memory of the rank that used most.
+    """
+    jobs = {}
+    for position, (name, (flags, env)) in enumerate(contenders.items()):
+        turns = Turns(folder, position, len(contenders), flags['train_iters'])
+        setup = partial(measure_ranks, turns, skip)
+        jobs[name] = start_megatron(flags, folder / name, env, setup, ranks=rank_count())
+    results = {}
+    for name, job in jobs.items():
+        ranks = job.wait(timeout=3600).succeeded().results
+        resident = max(rank.resident for rank in ranks)
+        peak = max(rank.peak for rank in ranks)
+        results[name] = Measured(ranks[0].seconds, resident, peak)
+    return results
