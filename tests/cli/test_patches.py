@@ -1,3 +1,5 @@
+"""`swift-guard patches`, and the options of the `swift-guard` command itself."""
+
 import json
 
 import pytest
@@ -14,7 +16,8 @@ def test_each_patch_is_listed_with_its_status(capsys, monkeypatch):
     assert main(['patches', '--json']) == 0
     statuses = {row['name']: row['status'] for row in json.loads(capsys.readouterr().out)['patches']}
     assert list(statuses) == [patch.name for patch in PATCHES]
-    assert (statuses['backend-check'], statuses['fp32-optimizer-shards']) == ('off', 'on')
+    assert statuses['backend-check'] == 'off'
+    assert statuses['fp32-optimizer-shards'] == 'on'
     assert main(['patches']) == 0
     assert 'backend-check: off' in capsys.readouterr().out
 

@@ -24,7 +24,7 @@ CHANGES = {
     'megatron/utils/utils.py': (r'(def get_padding_to\(.*\n)', r'\1    # only a comment\n'),
     'pipelines/base.py': (r'(    def main\(.*\n)', r'\1        added = 1\n'),
 }
-LOST = {'dataset-reader', 'loss-type', 'resume-position', 'preemption', 'dpo-syncs'}
+TURNED_OFF = {'dataset-reader', 'loss-type', 'resume-position', 'preemption', 'dpo-syncs'}
 
 
 def patches(env):
@@ -51,7 +51,7 @@ def test_on_the_tested_releases_no_fix_is_lost(previous):
 
 def test_only_the_patches_that_a_change_touches_go_off(edited):
     rows = patches(edited)
-    assert names_on(patches({})) - names_on(rows) == LOST
+    assert names_on(patches({})) - names_on(rows) == TURNED_OFF
     assert rows['preemption']['status'] == 'does not fit'
     assert rows['loss-type']['status'] == 'not applicable'
     assert 'differs from the tested releases' in rows['watchdog']['reason']
@@ -64,7 +64,7 @@ def test_a_renamed_flag_turns_off_only_the_patches_that_read_it(tmp_path):
     assert 'use_rslora does not exist' in rows['lora-flags']['reason']
 
 
-def test_it_trains_and_one_line_names_every_patch_that_is_off(edited, sft, tmp_path):
+def test_a_changed_release_trains_and_one_line_names_every_patch_that_is_off(edited, sft, tmp_path):
     command = ['megatron', 'sft', *argv({**sft, 'output_dir': tmp_path})]
     output = Nodes(command, env={**CPU_ENV, **edited}).wait().succeeded().output
     losses = [step['loss'] for step in logged_steps(tmp_path)]
@@ -73,7 +73,7 @@ def test_it_trains_and_one_line_names_every_patch_that_is_off(edited, sft, tmp_p
     assert output.count('This ms-swift (4.6.1) is not one that swift-guard was tested on.') == 1
     (line,) = re.findall(r'is active: .*', output)
     off = json.loads((tmp_path / 'swift_guard.json').read_text())['off']
-    assert off.keys() > LOST
+    assert off.keys() > TURNED_OFF
     for name, reason in off.items():
         assert name in line
         assert reason.removesuffix('.') in line
@@ -94,21 +94,22 @@ def test_an_automatic_restart_stops_with_the_reason_and_keeps_the_checkpoints(ed
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob('*')} == saved
 
 
-def test_it_stops_too_where_every_patch_is_disabled(resumable, tmp_path):
+def test_an_automatic_restart_stops_too_where_every_patch_is_disabled(resumable, tmp_path):
     (tmp_path / 'v0-20260101-000000/checkpoint-2').mkdir(parents=True)
     flags = {**resumable, 'add_version': True, 'train_iters': 1}
     (error,) = train(flags, tmp_path, env={**AUTO_RESUME, **without('all')}).job.errors
     assert 'cannot resume this job, because the patch auto-resume is off. SWIFT_GUARD_DISABLE names it.' in error
 
 
-def test_it_resumes_where_only_a_requirement_is_disabled(resumable, tmp_path):
-    flags, env = {**resumable, 'train_iters': 2}, {**AUTO_RESUME, **without('resume-position')}
+def test_a_job_resumes_where_only_a_requirement_is_disabled(resumable, tmp_path):
+    flags = {**resumable, 'train_iters': 2}
+    env = {**AUTO_RESUME, **without('resume-position')}
     train(flags, tmp_path, env=env).job.succeeded()
     assert 'Resuming from' in train(flags, tmp_path, env=env).job.succeeded().output
 
 
 @pytest.mark.parametrize('command', [long('swift infer'), long('megatron export'), long('megatron sft')])
-def test_help_works_on_it(edited, command):
+def test_help_works_on_a_changed_release(edited, command):
     env = {**CPU_ENV, **edited, 'NPROC_PER_NODE': 1}
     result = run_python(f'import subprocess; subprocess.run("{command} --help".split(), check=True)', env=env)
     assert result.returncode == 0, result.stderr
@@ -116,7 +117,7 @@ def test_help_works_on_it(edited, command):
 
 
 def test_an_older_stack_trains_with_the_core_fixes(sft, tmp_path):
-    older = [release_folder(each) for each in ('ms-swift==4.1.3', 'mcore-bridge==1.0.2', 'datasets==3.6.0')]
+    older = [release_folder(release) for release in ('ms-swift==4.1.3', 'mcore-bridge==1.0.2', 'datasets==3.6.0')]
     run = train(sft, tmp_path, ranks=2, import_path=older)
     assert_matches(run, reference_history(sft))
     assert run.record['versions']['ms-swift'] == '4.1.3'
@@ -136,4 +137,4 @@ def test_plan_never_trains_where_the_launcher_has_changed(sft, tmp_path, off):
     env = checkout(tmp_path, '4.7.0', {'cli/main.py': ('get_torchrun_args', 'launch_arguments')})
     nodes = Nodes(['megatron', 'sft', *argv(sft)], env={**env, **without(off), 'SWIFT_GUARD_MODE': 'plan'}).wait()
     assert nodes.exit_codes == [1]
-    assert 'cannot be stopped short of training' in nodes.output
+    assert 'cannot intercept that command in this release' in nodes.output

@@ -1,19 +1,26 @@
-"""For each flag that the ledger calls working: a job, what that job needs first, and another value for the flag.
+"""The values with which test_ledger.py tries each flag.
 
-A value in braces stands for a file or a folder that the test makes.
+CHANGES maps the name of a job to pairs. In each pair, the first dictionary has flags that the job needs beforehand. The
+second has the flags to try, one at a time, each with a value that must change the run. A value in braces, such as
+'{lora}', stands for a file or a folder that the test makes.
 """
 
 from tests.harness.training import BF16, RESUMABLE
 
-LORA, THINKS = {'tuner_type': 'lora'}, {'template': 'qwen3', 'dataset': '{turns}'}
+LORA = {'tuner_type': 'lora'}
+THINKS = {'template': 'qwen3', 'dataset': '{turns}'}
 PACKS = {'packing': True, 'micro_batch_size': 1, 'max_length': 200, 'global_batch_size': 2}
-COSINE, WSD = {'lr_decay_style': 'cosine'}, {'lr_decay_style': 'WSD', 'lr_wsd_decay_iters': 2}
-RISING = {'weight_decay_incr_style': 'linear', 'start_weight_decay': 0.1, 'end_weight_decay': 0.2}
-SHUFFLED, FROZEN = {'train_dataloader_shuffle': True}, {'freeze_parameters': 'decoder'}
-VALIDATED, MTP = {'val_dataset': '{chat}', 'eval_iters': 1}, {'mtp_num_layers': 1}
-SAVES, CAPPED = {'save_safetensors': True}, {'moe_expert_capacity_factor': 0.5}
+COSINE = {'lr_decay_style': 'cosine'}
+WSD = {'lr_decay_style': 'WSD', 'lr_wsd_decay_iters': 2}
+RISING_DECAY = {'weight_decay_incr_style': 'linear', 'start_weight_decay': 0.1, 'end_weight_decay': 0.2}
+SHUFFLED = {'train_dataloader_shuffle': True}
+FROZEN = {'freeze_parameters': 'decoder'}
+VALIDATED = {'val_dataset': '{chat}', 'eval_iters': 1}
+MTP = {'mtp_num_layers': 1}
+SAVES = {'save_safetensors': True}
+CAPPED = {'moe_expert_capacity_factor': 0.5}
 RESUMES = {**RESUMABLE, 'mcore_model': '{full}', 'finetune': False, 'train_iters': 4}
-SEES = {'freeze_vit': False, 'freeze_aligner': False}
+TRAINS_VISION = {'freeze_vit': False, 'freeze_aligner': False}
 
 CHANGES = {
     'sft': [
@@ -74,7 +81,7 @@ CHANGES = {
         (COSINE, {'min_lr': 1e-3, 'lr_decay_iters': 9}),
         ({'lr_warmup_iters': 2}, {'lr_warmup_init': 1e-3}),
         (WSD, {'lr_wsd_decay_style': 'linear', 'lr_wsd_decay_iters': 1}),
-        (RISING, {'weight_decay_incr_style': 'cosine', 'start_weight_decay': 0, 'end_weight_decay': 1}),
+        (RISING_DECAY, {'weight_decay_incr_style': 'cosine', 'start_weight_decay': 0, 'end_weight_decay': 1}),
         ({'use_distributed_optimizer': False}, {'optimizer': 'sgd'}),
         ({'use_distributed_optimizer': False, 'optimizer': 'sgd'}, {'sgd_momentum': 0.1}),
         ({'save_steps': 1}, {'save_total_limit': 2}),
@@ -90,7 +97,7 @@ CHANGES = {
     ],
     'vision': [
         ({}, {'freeze_vit': False, 'freeze_aligner': False, 'mtp_num_layers': 1}),
-        (SEES, {'freeze_llm': True, 'vit_lr': 0.1, 'aligner_lr': 0.1}),
+        (TRAINS_VISION, {'freeze_llm': True, 'vit_lr': 0.1, 'aligner_lr': 0.1}),
         (MTP, {'mtp_loss_scaling_factor': 1, 'mtp_decoder_input_detach': True}),
     ],
     'dpo': [

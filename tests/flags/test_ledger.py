@@ -41,7 +41,7 @@ COMPARED = [
 APPLY_LORA_FLAGS = {'SWIFT_GUARD_LORA_FLAGS': 'apply'}
 
 
-def upstreams_flags():
+def upstream_flags():
     from swift.megatron.arguments import MegatronPretrainArguments, MegatronRLHFArguments
 
     return {
@@ -49,9 +49,9 @@ def upstreams_flags():
     }
 
 
-def test_each_flag_stands_once():
+def test_each_flag_is_listed_once():
     listed = Counter(name for names in ledger.KINDS.values() for name in names)
-    assert listed == Counter(in_process(upstreams_flags))
+    assert listed == Counter(in_process(upstream_flags))
     assert {name for rule in (*effects.CONDITIONS, *effects.IGNORED_BY_ALL) for name in rule.flags} <= set(listed)
     assert set(listed) <= known_flags('rlhf')
     assert sorted(case.id for case in CASES) == sorted(ledger.WORKS)
@@ -72,7 +72,9 @@ def saved_files(output_dir):
 
 @pytest.fixture(scope='module')
 def outcome(sft, dpo, vision_sft, tiny, data, tmp_path_factory):
-    folder, rows = tmp_path_factory.mktemp('ledger'), datasets.chat_rows(12)
+    """Return a function that runs a job with some flags changed. Each distinct job runs only once."""
+    folder = tmp_path_factory.mktemp('ledger')
+    rows = datasets.chat_rows(12)
     usual = {'train_iters': 3, 'lr': 1e-2, 'save_safetensors': False}
     tools = [{'name': 'tide', 'description': 'High water', 'parameters': {}}]
     thought = [say('user', 'Q'), say('assistant', '<think>\nHm.\n</think>\n\nA', loss_scale=3)]
@@ -83,7 +85,7 @@ def outcome(sft, dpo, vision_sft, tiny, data, tmp_path_factory):
     }
 
     @cache
-    def made(name):
+    def path_of(name):
         if name in files:
             return datasets.write_jsonl(folder / f'{name}.jsonl', files[name])
         if name in ('full', 'lora'):
@@ -99,14 +101,16 @@ def outcome(sft, dpo, vision_sft, tiny, data, tmp_path_factory):
             'moe': lambda: {**sft, **tiny('qwen3_moe')},
             'vision': lambda: {**vision_sft, **tiny('qwen3_5')},
             'dpo': lambda: dpo,
-            'kto': lambda: {**sft, 'rlhf_type': 'kto', 'dataset': made('kto')},
+            'kto': lambda: {**sft, 'rlhf_type': 'kto', 'dataset': path_of('kto')},
         }
         return known[job]() if job in known else method_job(job, sft, tmp_path_factory.mktemp(job))
 
     @cache
-    def of(job, changes, env, repeat):
+    def cached_outcome(job, changes, env, repeat):
         changes = json.loads(changes)
-        changes = {key: made(v[1:-1]) if str(v)[:1] == '{' and v[1:-1].isalpha() else v for key, v in changes.items()}
+        for flag, value in changes.items():
+            if re.fullmatch(r'\{[a-z]+\}', str(value)):  # a placeholder such as {lora}, and not JSON
+                changes[flag] = path_of(value[1:-1])
         ranks = changes.pop('ranks', 1)
         out = tmp_path_factory.mktemp('run')
         run = train({**job_flags(job), **usual, **changes}, out, ranks=ranks, env=RERANKER_TOKENS | json.loads(env))
@@ -117,7 +121,7 @@ def outcome(sft, dpo, vision_sft, tiny, data, tmp_path_factory):
 
     def outcome(job, changes, env=None, repeat=False):
         """Return what the job logged and saved. With `repeat`, the result is from a second run."""
-        return of(job, json.dumps(changes), json.dumps(env or {}), repeat)
+        return cached_outcome(job, json.dumps(changes), json.dumps(env or {}), repeat)
 
     return outcome
 
@@ -155,8 +159,8 @@ def test_a_flag_that_needs_the_setting_works_only_with_it(outcome, flag, value):
 @pytest.mark.long
 def test_ignored_flags_change_nothing(outcome):
     assert sorted(IGNORED) == sorted(ledger.KINDS['Ignored'])
-    idle = {**IGNORED, 'ref_model_sync_steps': 1, 'lora_rank': 2, 'temperature': 5, 'beta': 9}
-    assert outcome('sft', idle) == outcome('sft', {})
+    without_effect = {**IGNORED, 'ref_model_sync_steps': 1, 'lora_rank': 2, 'temperature': 5, 'beta': 9}
+    assert outcome('sft', without_effect) == outcome('sft', {})
 
 
 def test_a_flag_that_is_said_to_be_never_read_is_not_read():
@@ -179,12 +183,14 @@ def test_the_teachers_model_type_is_for_gkd(method, warned):
 
 
 def note_what_upstream_reads():
+    """Set up a job to report the names of the arguments that ms-swift's own code has read."""
     from swift.megatron.arguments import MegatronSftArguments
 
     read = set()
 
     def note(self, name):
-        if 'swift_guard' not in (file := sys._getframe(1).f_code.co_filename) and '/swift/' in file:
+        file = sys._getframe(1).f_code.co_filename
+        if 'swift_guard' not in file and '/swift/' in file:
             read.add(name)
         return object.__getattribute__(self, name)
 

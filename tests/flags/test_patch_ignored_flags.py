@@ -1,3 +1,5 @@
+"""A flag that has no effect, and a listed name that matches nothing, each get one warning."""
+
 import re
 
 import pytest
@@ -5,7 +7,7 @@ import pytest
 from tests.harness.checking import report
 from tests.harness.training import train, without
 
-IDLE = {
+WITHOUT_EFFECT = {
     'offload_model': True,
     'sequence_packing_scheduler': 'dp_balanced',
     'ref_model_sync_steps': 8,
@@ -17,16 +19,18 @@ IDLE = {
 }
 
 
-def named(text):
+def warned_flags(text):
     return re.findall(r'--(\w+) has no effect here', text)
 
 
 def test_ignored_flags_get_one_warning_each(dpo, tiny, tmp_path):
-    flags = {**dpo, **IDLE, 'train_iters': 1, 'tuner_type': 'lora', 'merge_lora': False, 'lora_rank': 4}
+    flags = {**dpo, **WITHOUT_EFFECT, 'train_iters': 1, 'tuner_type': 'lora', 'merge_lora': False, 'lora_rank': 4}
     flags['ref_model'] = tiny('qwen3', 1)['model']
-    assert named(train(flags, tmp_path / 'stock', env=without('ignored-flags')).job.succeeded().output) == []
-    assert named(train(flags, tmp_path / 'patched', ranks=2).job.succeeded().output) == sorted([*IDLE, 'ref_model'])
-    assert named(' '.join(report('plan', flags)['warnings'])) == sorted([*IDLE, 'ref_model'])
+    expected = sorted([*WITHOUT_EFFECT, 'ref_model'])
+    unpatched = train(flags, tmp_path / 'unpatched', env=without('ignored-flags'))
+    assert warned_flags(unpatched.job.succeeded().output) == []
+    assert warned_flags(train(flags, tmp_path / 'patched', ranks=2).job.succeeded().output) == expected
+    assert warned_flags(' '.join(report('plan', flags)['warnings'])) == expected
 
 
 @pytest.mark.long

@@ -1,11 +1,22 @@
+"""The entry point of the `swift-guard` command: declare the subcommands, and run the one that was chosen."""
+
 import argparse
 import sys
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import swift_guard
 from swift_guard import SwiftGuardError, settings
 from swift_guard.cli import cache, data, doctor, patches, plan, rehearse, report, verify, why
 from swift_guard.cli.output import surviving_closed_pipes
+
+_EXIT_ERROR = 1
+_EXIT_USAGE = 2  # as argparse exits
+_EXIT_INTERRUPTED = 130  # 128 + SIGINT, as a shell reports it
+
+_JOB_USAGE = '%(prog)s [options] [NAME=VALUE ...] megatron COMMAND [CONFIG.yaml] [--flag value ...]'
+_DATA_USAGE = '%(prog)s [options] [CONFIG.yaml] --model MODEL --dataset FILE [--flag value ...]'
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -15,47 +26,81 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _parse_and_run(argv: list[str] | None) -> int:
+    """Run the chosen subcommand. An expected error is printed without a traceback."""
+    parser = _build_parser()
+    options = _parse(parser, argv)
+    if 'run' not in options:  # no subcommand was given
+        parser.print_help()
+        return _EXIT_USAGE
+    run = options.pop('run')
+    try:
+        return run(**options)
+    except SwiftGuardError as error:
+        print(f'swift-guard: {error}', file=sys.stderr)
+        return _EXIT_ERROR
+    except KeyboardInterrupt:
+        return _EXIT_INTERRUPTED
+
+
+def _parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> dict[str, Any]:
+    """Return the subcommand's function as `run`, together with that function's keyword arguments."""
+    namespace, other_words = parser.parse_known_args(argv)
+    options = vars(namespace)
+    if options.get('run') in (data.run, plan.run, rehearse.run, verify.run):
+        # These subcommands take a job's command or flags, so every word that is not their own option is the job's.
+        return {**options, 'words': other_words}
+    return vars(parser.parse_args(argv))  # exits if there are other words
+
+
+def _add_command(commands: Any, module: ModuleType, usage: str | None = None) -> argparse.ArgumentParser:
+    """Add the subcommand that a module implements, with the option --json, and return its parser."""
+    name = module.__name__.rpartition('.')[2]
+    # Without allow_abbrev=False, a job's flag could be taken as an abbreviation of the subcommand's own option.
+    command = commands.add_parser(
+        name, help=module.__doc__, description=module.__doc__, usage=usage, allow_abbrev=False
+    )
+    command.add_argument('--json', dest='as_json', action='store_true', help='print the result as JSON')
+    command.set_defaults(run=module.run)
+    return command
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    """Return the parser of all subcommands. `--help` lists them in this order."""
     parser = argparse.ArgumentParser(
-        prog='swift-guard', description='ms-swift with its Megatron faults fixed. Train with `megatron ...` as before.'
+        prog='swift-guard',
+        description="swift-guard fixes faults in ms-swift's Megatron training. Train with `megatron ...` as before, "
+        'and use the commands below to check a job or to inspect a run.',
     )
     parser.add_argument('--version', action='version', version=f'swift-guard {swift_guard.__version__}')
     commands = parser.add_subparsers(title='commands')
-    for module in (plan, rehearse, verify, patches, doctor, why, report, data, cache):
-        name = module.__name__.rpartition('.')[2]
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        command.add_argument('--json', dest='as_json', action='store_true', help='print JSON')
-        if module in (why, report):
-            command.add_argument('output_dir', type=Path, metavar='OUTPUT_DIR')
-        if module is patches:
-            command.add_argument(
-                'names', nargs='*', metavar='NAME', help='show only these patches or groups, in detail'
-            )
-            command.add_argument('--detail', action='store_true', help="show each patch's fault and effects")
-        if module is why:
-            command.add_argument('--full', '--all', action='store_true', help='show every stack and sample')
-        if module is report:
-            command.add_argument('--html', type=Path, metavar='FILE', help='also write a page with charts')
-        if module is cache:
-            command.add_argument('--clear', action='store_true', help='delete every entry')
-        if module is plan:
-            command.add_argument('--device', help=settings.PLAN_DEVICE.accepts.replace('`', ''))
-        if module is rehearse:
-            command.add_argument('--max-ranks', type=int, help='by default as many as memory allows, up to 32')
-        if module in (plan, rehearse, verify):
-            command.usage = '%(prog)s [options] [NAME=VALUE ...] megatron COMMAND [CONFIG.yaml] [--flag value ...]'
-        if module is data:
-            command.usage = '%(prog)s [options] [CONFIG.yaml] --model MODEL --dataset FILE [--flag value ...]'
-        command.set_defaults(run=module.run)
-    known, others = parser.parse_known_args(argv)
-    takes_a_job = vars(known).get('run') in (data.run, plan.run, rehearse.run, verify.run)
-    options = {**vars(known), 'words': others} if takes_a_job else vars(parser.parse_args(argv))
-    if 'run' not in options:
-        parser.print_help()
-        return 2
-    try:
-        return options.pop('run')(**options)
-    except SwiftGuardError as error:
-        print(f'swift-guard: {error}', file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+
+    command = _add_command(commands, plan, _JOB_USAGE)
+    devices = settings.PLAN_DEVICE.accepts.replace('`', '')
+    command.add_argument('--device', help=f'the device whose memory the job must fit in: {devices}')
+
+    command = _add_command(commands, rehearse, _JOB_USAGE)
+    command.add_argument(
+        '--max-ranks', type=int, help='the most CPU ranks to start (default: as many as memory allows, up to 32)'
+    )
+
+    _add_command(commands, verify, _JOB_USAGE)
+
+    command = _add_command(commands, patches)
+    command.add_argument('names', nargs='*', metavar='NAME', help='show only these patches or groups, in detail')
+    command.add_argument('--detail', action='store_true', help='show what each patch fixes and what it can do to a job')
+
+    _add_command(commands, doctor)
+
+    command = _add_command(commands, why)
+    command.add_argument('output_dir', type=Path, metavar='OUTPUT_DIR', help="the job's --output_dir")
+    command.add_argument('--full', '--all', action='store_true', help='show every stack and sample')
+
+    command = _add_command(commands, report)
+    command.add_argument('output_dir', type=Path, metavar='OUTPUT_DIR', help="the job's --output_dir")
+    command.add_argument('--html', type=Path, metavar='FILE', help='also write an HTML page with charts to this file')
+
+    _add_command(commands, data, _DATA_USAGE)
+
+    command = _add_command(commands, cache)
+    command.add_argument('--clear', action='store_true', help='delete every entry of the cache')
+    return parser

@@ -1,3 +1,16 @@
+"""ignored-flags: warn of each flag that the user gave and that has no effect on this job.
+
+Upstream: `MegatronSftArguments` accepts the flags of every training method, and many flags that are meant for
+transformers' models. `BaseMegatronTrainer._prepare_peft_model` applies lists of names, such as --freeze_parameters and
+--target_modules, to whatever they match.
+
+Problem: Megatron training never reads many of these flags, and reads others only in some jobs. A name that matches
+nothing is passed over. The user gets no message, and the job does not do what its command says.
+
+Fix: once the arguments are complete, log one warning for each such flag, with the reason from effects.py. Once the
+model is built, log one warning for each name that matches nothing on any pipeline stage. The job is not changed.
+"""
+
 import contextlib
 import re
 
@@ -5,22 +18,23 @@ from swift_guard.cluster.barrier import gathered
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import given
 from swift_guard.flags import effects, name_lists
+from swift_guard.flags.name_lists import ListedName
 from swift_guard.log import logger
 from swift_guard.patching import Patch
 from swift_guard.upstream import TRAINER, Arguments, Model, Original, T, Trainer, later_flag, mpu
 
 PATCH = Patch(
     group='convenience',
-    fault='Many flags are accepted and then ignored, always or in some jobs. This fix names each one that a command '
-    'sets. [Flags](flags.md) lists them.',
-    requires={'given-flags': 'it notes which flags the command names'},
-    retire_when='ms-swift honours or rejects them.',
+    fault='ms-swift accepts many flags and then ignores them, either always or in some jobs. This patch warns of each '
+    'such flag that a command sets. [Flags](flags.md) lists them.',
+    requires={'given-flags': 'it records which flags the user gave'},
+    retire_when='ms-swift uses or rejects each of these flags.',
     needs={'mcore_bridge': 'ModelConfig', 'megatron.core.optimizer': 'OptimizerConfig'},
 )
 
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments.__post_init__')
-def warn(original: Original[None], self: Arguments) -> None:
+def check_flags(original: Original[None], self: Arguments) -> None:
     original(self)
     if is_rank_zero():
         _warn_of_ignored_flags(self)
@@ -28,26 +42,33 @@ def warn(original: Original[None], self: Arguments) -> None:
 
 @PATCH.observer
 def _warn_of_ignored_flags(args: Arguments) -> None:
-    if not later_flag(args, 'skip_megatron_init'):
-        for warning in effects.warnings(given.not_default, args):
-            logger.warning(warning)
+    if later_flag(args, 'skip_megatron_init'):
+        return
+    for warning in effects.warnings(given.not_default, args):
+        logger.warning(warning)
 
 
 @PATCH.observer
-def _find_unmatched_names(args: Arguments, models: list[Model], found: set[tuple[str, str]]) -> None:
-    with contextlib.suppress(re.error):  # upstream reports an invalid pattern
-        found.update(name_lists.unmatched(args, given.not_default, models))
+def _add_unmatched_names(args: Arguments, models: list[Model], unmatched: set[ListedName]) -> None:
+    """Add this stage's unmatched names to `unmatched`. An observer cannot return a value."""
+    with contextlib.suppress(re.error):  # upstream reports an invalid pattern itself
+        unmatched.update(name_lists.find_unmatched(args, given.not_default, models))
 
 
 @PATCH.wraps(f'{TRAINER}._prepare_peft_model')
-def warn_of_names_that_match_nothing(original: Original[T], self: Trainer, models: list[Model]) -> T:
-    own: set[tuple[str, str]] = set()
-    _find_unmatched_names(self.args, models, own)
+def warn_of_unmatched_names(original: Original[T], self: Trainer, models: list[Model]) -> T:
+    """Warn of the listed names that match nothing on any pipeline stage."""
+    unmatched: set[ListedName] = set()
+    _add_unmatched_names(self.args, models, unmatched)
+    # The collective is outside the observer, so every rank joins it even if its own search has failed.
     if self.args.pipeline_model_parallel_size > 1:
-        own = own.intersection(*gathered(own, mpu.get_pipeline_model_parallel_group()))
-    for flag, name in sorted(own) if is_rank_zero() else ():
-        logger.warning(
-            f"--{flag} {name} matches nothing. Megatron's names are not transformers': it has "
-            'decoder.layers.0.self_attention.linear_qkv, mlp.linear_fc1, embedding.word_embeddings and output_layer.'
-        )
+        of_each_stage = gathered(unmatched, mpu.get_pipeline_model_parallel_group())
+        unmatched = unmatched.intersection(*of_each_stage)
+    if is_rank_zero():
+        for flag, name in sorted(unmatched):
+            logger.warning(
+                f'--{flag} {name} matches nothing in the model. Megatron names its modules differently from '
+                'transformers. Use names such as decoder.layers.0.self_attention.linear_qkv, mlp.linear_fc1, '
+                'embedding.word_embeddings and output_layer.'
+            )
     return original(self, models)
