@@ -1,3 +1,5 @@
+"""`make demo` trains with or without a model hub."""
+
 import re
 import socket
 import sys

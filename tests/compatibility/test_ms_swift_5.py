@@ -37,14 +37,14 @@ def test_a_job_on_the_new_route_runs_unpatched_and_is_told_once(version_5):
     assert 'SWIFT_GUARD_BALANCE=1 has no effect' in output
 
 
-def test_it_is_stopped_if_it_would_restart_over_its_checkpoints(version_5, tmp_path):
+def test_a_job_on_the_new_route_is_stopped_if_it_would_restart_over_its_checkpoints(version_5, tmp_path):
     (tmp_path / 'checkpoint-8').mkdir()
     program = f'import sys; sys.argv += ["--output_dir", {str(tmp_path)!r}]; import swift.dev'
     assert run_python(program, env=version_5).returncode == 0
     assert 'holds checkpoints' in run_python(program, env={**version_5, 'SWIFT_GUARD_RESUME': 'auto'}).stderr
 
 
-def test_its_version_4_code_keeps_the_patches_that_match(version_5):
+def test_the_version_4_code_keeps_the_patches_that_match(version_5):
     result = run_python('import swift, swift_guard; print(*swift_guard.active_patches())', env=version_5)
     assert 'dataset-once' in result.stdout.split()
     assert 'launcher-signals' not in result.stdout.split()  # its launcher starts the ranks in another way

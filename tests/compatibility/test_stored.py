@@ -1,4 +1,4 @@
-"""What a release of ours has stored opens whole today."""
+"""Today's code can read everything that earlier releases of swift-guard stored."""
 
 import json
 from pathlib import Path
@@ -35,7 +35,7 @@ def test_the_job_resumes_exactly_with_its_reference_and_its_cache(stored):
     assert f'Resuming from {stored}/out/checkpoint-2.' in output
     assert '0 pairs computed, 20 reused' in output
     losses = [step['loss'] for step in logged_steps(stored / 'out')[-3:]]
-    # Another processor may round otherwise.
+    # Another processor may round differently.
     assert losses == pytest.approx(json.loads((stored / 'losses.json').read_text())[2:], rel=1e-5)
 
     # An entry is keyed by the code that made it, so each is made again.
@@ -46,12 +46,12 @@ def test_the_job_resumes_exactly_with_its_reference_and_its_cache(stored):
     assert sorted(again) == sorted(map(content, tables.values()))
 
 
-def test_its_failure_report_is_read(stored, capsys):
+def test_the_failure_report_is_read(stored, capsys):
     assert main(['why', str(stored / 'out')]) == 0
     assert 'at step 4: it raised ZeroDivisionError' in capsys.readouterr().out
 
 
-def test_its_run_is_reported(stored, capsys):
+def test_the_run_is_reported(stored, capsys):
     assert main(['report', str(stored / 'out')]) == 0
     assert 'Failed at step 3 of' in capsys.readouterr().out
 

@@ -23,15 +23,16 @@ pytestmark = [
     ),
 ]
 FAMILIES = {'dense': {}, 'moe': {'expert_model_parallel_size': 2}}
-# All that all-linear finds among MindSpeed's layers.
+# The only modules that all-linear finds among MindSpeed's layers.
 LORA_TARGETS = {'dense': ['linear_qkv', 'linear_fc1'], 'moe': ['linear_qkv', 'linear_fc1', 'linear_fc2']}
 
 
 @pytest.fixture(scope='module')
 def on_mindspeed(tmp_path_factory):
+    """Return the options of `train` for four simulated NPUs with the MindSpeed checkout."""
     checkout = Path(os.environ['MINDSPEED']).resolve()
     assert (checkout / 'mindspeed/megatron_adaptor.py').is_file(), f'MINDSPEED={checkout} is not a MindSpeed checkout.'
-    # What `pip install -e` records. mcore-bridge chooses its LoRA layers by it.
+    # Write the record that `pip install -e` would leave. mcore-bridge reads it to choose its LoRA layers.
     record = tmp_path_factory.mktemp('installed') / 'mindspeed-0.16.0.dist-info'
     record.mkdir()
     (record / 'METADATA').write_text('Metadata-Version: 2.1\nName: mindspeed\nVersion: 0.16.0\n')
@@ -40,7 +41,10 @@ def on_mindspeed(tmp_path_factory):
 
 @pytest.fixture
 def example(tiny, tmp_path):
-    """Two steps of 4 pairs, and one pair to evaluate: the simulated device takes a millisecond for each operation."""
+    """Return a function that gives the example's flags for two steps of 4 pairs, and one pair to evaluate.
+
+    The job is so small because the simulated device takes a millisecond for each operation.
+    """
     rows = datasets.write_jsonl(tmp_path / 'rows.jsonl', datasets.preference_rows(9))
 
     def flags(family):
@@ -57,17 +61,18 @@ def test_the_example_trains(example, on_mindspeed, tmp_path, family, tuner):
     assert run.losses[0] == pytest.approx(math.log(2), abs=1e-6)
     assert all(0 < norm < math.inf for norm in run.metric('grad_norm'))
     assert list(run.checkpoint(2).glob('*.safetensors'))
-    assert (run.record['device'], run.record['kernels']) == ('npu', 'native')
+    assert run.record['device'] == 'npu'
+    assert run.record['kernels'] == 'native'
     assert run.record['versions']['mindspeed'].startswith('0.')
 
 
 @pytest.mark.parametrize('tuner', ['full', 'lora'])
 @pytest.mark.parametrize('family', FAMILIES)
-def test_in_fp32_it_equals_one_rank(example, on_mindspeed, bench, tmp_path, family, tuner):
+def test_in_fp32_the_example_equals_one_rank(example, on_mindspeed, bench, tmp_path, family, tuner):
     flags = {**example(family), **COMPARABLE, 'tuner_type': tuner, 'split_dataset_ratio': 0}
     if tuner == 'lora':  # a new adapter is drawn differently in each layout
         flags.update(adapters=bench.job_flags(family, 'dpo', 'lora')['adapters'], lora_dropout=0, merge_lora=False)
-    ranks = 8 if (family, tuner) == ('dense', 'full') else 4  # the example's own
+    ranks = 8 if (family, tuner) == ('dense', 'full') else 4  # the example itself has 8 ranks
     run = train(flags, tmp_path / 'npus', **{**on_mindspeed, 'ranks': ranks})
     assert ('all-linear gives no LoRA to' in run.job.output) == (tuner == 'lora')
     assert_equals_one_rank(run, flags, tmp_path / 'one', target_modules=LORA_TARGETS[family])
@@ -76,6 +81,6 @@ def test_in_fp32_it_equals_one_rank(example, on_mindspeed, bench, tmp_path, fami
 def test_a_resume_is_exact(example, on_mindspeed, tmp_path):
     flags = {**example('dense'), **BF16, 'lr': 1e-3, 'split_dataset_ratio': 0, 'global_batch_size': 3}
     flags.update(save_steps=1, save_total_limit=None)
-    unbroken = train(flags, tmp_path / 'unbroken', **on_mindspeed)
-    resumed = train(resume_flags(flags, unbroken.checkpoint(1)), tmp_path / 'resumed', **on_mindspeed)
-    assert resumed.losses == unbroken.losses[1:]
+    uninterrupted = train(flags, tmp_path / 'uninterrupted', **on_mindspeed)
+    resumed = train(resume_flags(flags, uninterrupted.checkpoint(1)), tmp_path / 'resumed', **on_mindspeed)
+    assert resumed.losses == uninterrupted.losses[1:]

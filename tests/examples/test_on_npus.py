@@ -13,18 +13,20 @@ LAYOUT = {
 
 
 def where_the_model_is():
+    """Set up a job to report the devices of its parameters, and whether upstream's NPU patches have run."""
     import os
 
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
-    devices, finalize = set(), BaseMegatronTrainer.finalize_training
+    devices = set()
+    finalize = BaseMegatronTrainer.finalize_training
 
     def look_and_finalize(trainer):
-        devices.update(str(each.device) for each in trainer.unwrapped_models[0].parameters())
+        devices.update(str(parameter.device) for parameter in trainer.unwrapped_models[0].parameters())
         finalize(trainer)
 
     BaseMegatronTrainer.finalize_training = look_and_finalize
-    return lambda: (devices, 'HCCL_CONNECT_TIMEOUT' in os.environ)  # which upstream's NPU patches set
+    return lambda: (devices, 'HCCL_CONNECT_TIMEOUT' in os.environ)  # upstream's NPU patches set this variable
 
 
 def test_moe_dpo_matches_transformers(dpo, tiny, tmp_path):

@@ -34,14 +34,15 @@ def job(request, tiny, tmp_path):
     return {**flags, 'split_dataset_ratio': 0, 'num_train_epochs': 2}, {'nodes': nodes, 'ranks': ranks, 'timeout': 1200}
 
 
-def test_it_trains_in_bf16(job, backend, tmp_path):
+def test_the_example_trains_in_bf16(job, backend, tmp_path):
     flags, layout = job
     run = backend(OLD_TE).train({**flags, **BF16, 'lr': 3e-3, 'lr_warmup_fraction': None}, tmp_path / 'out', **layout)
     assert run.losses[1] < run.losses[0] - 0.1  # the example's own rate would not move a bf16 weight
     assert (run.checkpoint(2) / 'config.json').exists()
 
 
-def test_in_fp32_it_equals_one_rank(job, backend, tmp_path):
-    flags, layout = {**job[0], **COMPARABLE}, job[1]
+def test_in_fp32_the_example_equals_one_rank(job, backend, tmp_path):
+    flags, layout = job
+    flags = {**flags, **COMPARABLE}
     run = backend(NEW_TE).train(flags, tmp_path / 'out', **layout)
     assert_equals_one_rank(run, flags, tmp_path / 'one')

@@ -22,13 +22,17 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def submit(cluster, resumable, tmp_path):
-    """The example as it is, without its line for GPUs. Returns the job's number and a reader of its log."""
+    """Return a function that submits the example, without its line for GPUs.
+
+    That function returns the job's number, and a function that reads the job's log.
+    """
     lines = (ROOT / 'examples/slurm.sbatch').read_text().splitlines(keepends=True)
     (tmp_path / 'job.sbatch').write_text(''.join(line for line in lines if '--gpus-per-node' not in line))
     flags = {**resumable, 'train_iters': 5000, 'save_steps': 5000, 'output_dir': tmp_path / 'out'}
     flags['external_plugins'] = ROOT / 'tests/harness/fault_plugin.py'
     (tmp_path / 'train.sh').write_text(f'exec {shlex.join([str(BIN / "megatron"), "sft", *argv(flags)])}')
-    log, numbers = tmp_path / 'log', []
+    log = tmp_path / 'log'
+    numbers = []
 
     def run(*options):
         command = ['sbatch', '--parsable', '--nodes=2', f'--output={log}', *options, tmp_path / 'job.sbatch']
@@ -53,12 +57,14 @@ def test_the_notice_saves_and_requeues_and_scancel_is_final(cluster, submit):
     cluster.run('scancel', number)
     wait_until(lambda: cluster.job(number)['JobState'] != 'COMPLETING')
     time.sleep(3)
-    assert (cluster.job(number)['JobState'], cluster.job(number)['Restarts']) == ('CANCELLED', '1')
+    assert cluster.job(number)['JobState'] == 'CANCELLED'
+    assert cluster.job(number)['Restarts'] == '1'
     assert log().count('Stopped by SIGTERM after step') == 4
 
 
 def test_a_time_limit_within_the_notice_is_refused(cluster, submit):
     number, log = submit('--time=10')
     wait_until(lambda: cluster.job(number)['JobState'] == 'FAILED')
-    assert (cluster.job(number)['ExitCode'], cluster.job(number)['Restarts']) == ('2:0', '0')
+    assert cluster.job(number)['ExitCode'] == '2:0'
+    assert cluster.job(number)['Restarts'] == '0'
     assert 'Raise --time' in log()

@@ -1,4 +1,7 @@
-"""Awkward things that ordinary jobs do. What a function returns is compared with and without the patches."""
+"""Unusual things that the code of real jobs does, such as forking, handling signals or closing stdout.
+
+test_harm.py runs each of these in a job, and compares what it returns with and without the patches.
+"""
 
 import asyncio
 import concurrent.futures
@@ -22,7 +25,8 @@ FORK = multiprocessing.get_context('fork')
 def _every(event, action):
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
-    call_event, results = BaseMegatronTrainer.call_event, []
+    call_event = BaseMegatronTrainer.call_event
+    results = []
 
     class Callback:
         def __getattr__(self, name):
@@ -38,10 +42,12 @@ def _every(event, action):
 
 
 def each_step(action):
+    """Return a setup that calls `action` after each step. The rank reports the list of its results."""
     return partial(_every, 'on_step_end', action)
 
 
 def each_save(action):
+    """Return a setup that calls `action` after each save. The rank reports the list of its results."""
     return partial(_every, 'on_save', action)
 
 
@@ -58,6 +64,7 @@ def _in_the_collator(action):
 
 
 def each_batch(action):
+    """Return a setup that calls `action` in the collator, which may run in a data loader's worker."""
     return partial(_in_the_collator, action)
 
 
@@ -94,13 +101,14 @@ def end_a_decoder():
 
 
 def end_a_fork_in_a_worker():
-    if not (pid := os.fork()):
+    pid = os.fork()
+    if pid == 0:
         time.sleep(30)
         os._exit(0)
     started = time.monotonic()
     os.kill(pid, signal.SIGTERM)
     os.waitpid(pid, 0)
-    assert time.monotonic() - started < 20, 'it slept on'
+    assert time.monotonic() - started < 20, 'SIGTERM did not end the child'
 
 
 def signals_of_a_program():
@@ -247,7 +255,7 @@ def copy_and_delete_checkpoints():
 
 
 def be_paused():
-    """With all that it has started, as by `scontrol suspend`."""
+    """Stop this process and all its children for 14 s, once, as `scontrol suspend` would."""
     if not (marker := vars(be_paused)):
         marker['done'] = True
         pids = ' '.join(str(each.pid) for each in (psutil.Process(), *psutil.Process().children(recursive=True)))
@@ -271,10 +279,11 @@ def augment_now_and_then():
 
     from swift.template import Template
 
-    own, encode = random.Random(1), Template.encode
+    rng = random.Random(1)
+    encode = Template.encode
 
     def augmenting(self, row, **options):
-        if own.random() < 0.1:
+        if rng.random() < 0.1:
             row = {**row, 'messages': [{'role': 'system', 'content': 'Be loud'}, *row['messages']]}
         return encode(self, row, **options)
 

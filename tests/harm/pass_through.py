@@ -25,12 +25,12 @@ def trainer_class(job):
 
 def methods_of(job):
     """Map each method of the job's trainer to the name of the class that defines it."""
-    found = {}
+    owners = {}
     for kind in reversed(trainer_class(job).__mro__):
         if kind.__module__.startswith('swift.'):
             methods = (name for name, value in vars(kind).items() if inspect.isfunction(value) or _is_static(value))
-            found.update(dict.fromkeys(methods, kind.__name__))
-    return found
+            owners.update(dict.fromkeys(methods, kind.__name__))
+    return owners
 
 
 def _is_static(value):

@@ -60,21 +60,21 @@ def flags_of(sft, dpo, tmp_path_factory):
                 'save_safetensors': True,
             }
         if job in ('sft', 'dpo'):
-            found = {**(dpo if job == 'dpo' else sft), 'padding_free': job == 'dpo'}
+            job_flags = {**(dpo if job == 'dpo' else sft), 'padding_free': job == 'dpo'}
             rows = datasets.write_jsonl(folder / 'val.jsonl', datasets.preference_rows(8))
         elif job == 'kto':
             labelled = [{**row, 'label': index % 2 == 0} for index, row in enumerate(datasets.chat_rows(16))]
             rows = datasets.write_jsonl(folder / 'rows.jsonl', labelled)
-            found = {**sft, 'rlhf_type': 'kto', 'dataset': rows}
+            job_flags = {**sft, 'rlhf_type': 'kto', 'dataset': rows}
         else:
             name = {'rm': 'rm', 'embedding': 'infonce', 'reranker': 'pointwise_reranker'}[job]
-            found = method_job(name, sft, folder, rows=16)
-            rows = found['dataset']
+            job_flags = method_job(name, sft, folder, rows=16)
+            rows = job_flags['dataset']
             if job == 'rm':  # unpatched ms-swift crashes on the `margin` column
                 datasets.write_jsonl(rows, datasets.preference_rows(16))
         # Full global batches, which unpatched ms-swift evaluates correctly too.
         validation = {'val_dataset': rows} if job != 'reranker' else {}  # its metrics need scikit-learn
-        return {**found, **validation, 'train_iters': 2, 'save_safetensors': False, 'no_save_optim': False}
+        return {**job_flags, **validation, 'train_iters': 2, 'save_safetensors': False, 'no_save_optim': False}
 
     return flags
 
@@ -153,7 +153,7 @@ def test_one_method(flags_of, unpatched, tmp_path, job, method, way, options):
     check(flags_of, unpatched, tmp_path, job, [method], way, options)
 
 
-def test_a_difference_that_no_patch_declares_is_found(unpatched):
+def test_a_difference_that_no_patch_declares_is_job_flags(unpatched):
     _, calls = unpatched('sft', 'subclass')
     assert undeclared_differences(calls, calls, 'defaults') == ''
     twice = {'compute_eval_metrics': calls['compute_eval_metrics'] + calls['compute_eval_metrics']}

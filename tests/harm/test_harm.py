@@ -1,4 +1,4 @@
-"""Each job ends alike, with the same losses, with every patch off and on. `make test-harm` runs them all."""
+"""A job that does unusual things ends in the same way, with the same losses, with every patch off and on."""
 
 import signal
 from functools import partial
@@ -13,11 +13,12 @@ from tests.harness.training import train, without
 from tests.supervision.test_patch_watchdog import set_timeout_after_start_up
 
 WORKER = {'dataloader_num_workers': 1, 'dataloader_multiprocessing_context': 'fork'}
-IMPATIENT = {'SWIFT_GUARD_HANG_TIMEOUT': 10}
+SHORT_HANG_TIMEOUT = {'SWIFT_GUARD_HANG_TIMEOUT': 10}
 SAVING = {'save_steps': 1, 'save_total_limit': 2}
 
 
 def job(name, setup, flags=None, *, env=None, nodes=1, quick=False, marks=()):
+    """Return one case of the test. A case is long unless it is `quick`."""
     return pytest.param(
         setup, flags or {}, env or {}, nodes, id=name, marks=[*marks, *([] if quick else [pytest.mark.long])]
     )
@@ -51,22 +52,22 @@ JOBS = [
     job('own-faulthandler', each_step(habits.use_faulthandler)),
     job('manual-collection', each_step(habits.collect_by_hand)),
     job('changes-folder', each_step(habits.change_folder), SAVING),
-    job('slow-upload-on-save', each_save(partial(faults.read_slowly, 14)), {'save_steps': 2}, env=IMPATIENT),
+    job('slow-upload-on-save', each_save(partial(faults.read_slowly, 14)), {'save_steps': 2}, env=SHORT_HANG_TIMEOUT),
     job('moves-each-checkpoint-away', each_save(habits.copy_and_delete_checkpoints), SAVING),
-    job('paused', each_step(habits.be_paused), env=IMPATIENT),
+    job('paused', each_step(habits.be_paused), env=SHORT_HANG_TIMEOUT),
     job('full-temporary-folder', habits.fill_the_temporary_folder, marks=[needs_mounts]),
     job('augmenting-template', habits.augment_now_and_then, {'train_iters': 12}, quick=True),
 ]
 
 
 @pytest.mark.parametrize('setup, flags, env, nodes', JOBS)
-def test_it_ends_as_on_stock(sft, tmp_path, setup, flags, env, nodes):
+def test_the_job_ends_as_in_unpatched_ms_swift(sft, tmp_path, setup, flags, env, nodes):
     def outcome(name, patches):
         setups = [setup, set_timeout_after_start_up] if env else [setup]
         variables = {**env, **patches, 'OUTPUT_DIR': tmp_path / name}
         run = train({**sft, 'train_iters': 3, **flags}, tmp_path / name, *setups, nodes=nodes, env=variables)
         return run.losses, run.job.results
 
-    stock = outcome('stock', without('all'))
-    assert len(stock[0]) >= 3
-    assert outcome('patched', {}) == stock
+    unpatched = outcome('unpatched', without('all'))
+    assert len(unpatched[0]) >= 3
+    assert outcome('patched', {}) == unpatched

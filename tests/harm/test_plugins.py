@@ -46,7 +46,7 @@ CASES = [
     for plugin, (_, _, quick) in JOBS.items()
     for option in OPTIONS
 ]
-OF_THE_CLOCK = ('elapsed_time', 'remaining_time', 'memory(GiB)', 'train_speed(s/it)')
+VARY_BETWEEN_RUNS = ('elapsed_time', 'remaining_time', 'memory(GiB)', 'train_speed(s/it)')
 
 
 def outcome(flags, folder, env):
@@ -74,5 +74,5 @@ def test_the_result_is_that_of_unpatched_ms_swift(request, tmp_path, plugin, opt
     assert checkpoints == expected_checkpoints
     assert len(rows) == len(expected_rows) > 0
     for row, expected in zip(rows, expected_rows, strict=True):
-        numbers = {name: value for name, value in expected.items() if name not in (*OF_THE_CLOCK, 'iteration')}
+        numbers = {name: value for name, value in expected.items() if name not in (*VARY_BETWEEN_RUNS, 'iteration')}
         assert {name: row.get(name) for name in numbers} == pytest.approx(numbers, rel=1e-4, abs=1e-4)

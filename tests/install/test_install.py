@@ -36,6 +36,7 @@ def run(*command, cwd=None):
 
 @pytest.fixture(scope='module')
 def repository(tmp_path_factory):
+    """Return a new git repository with the files that a build needs."""
     folder = tmp_path_factory.mktemp('repository')
     for name in ('swift', 'requirements'):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns('__pycache__', '*.egg-info'))
@@ -55,6 +56,7 @@ def wheel(repository, tmp_path_factory):
 
 
 def install(folder, *requirement):
+    """Install the requirement into a new environment, and return its Python and its site-packages."""
     venv.create(folder, symlinks=True)
     site = next(folder.glob('lib/*/site-packages'))
     (site / 'dependencies.pth').write_text(sysconfig.get_path('purelib'))
@@ -82,7 +84,7 @@ def test_an_install_trains_with_every_rank_patched(sft, repository, wheel, tmp_p
 
 
 # A user's environment -> its distributions, each with its version and what it requires.
-_OF_4_6 = ['transformers<5.20', 'peft<0.21', 'mcore-bridge>=1.6.3; extra == "megatron"']
+REQUIRED_BY_4_6 = ['transformers<5.20', 'peft<0.21', 'mcore-bridge>=1.6.3; extra == "megatron"']
 ENVIRONMENTS = {
     '4.0 without a bridge': {'ms-swift 4.0.2': ['datasets<4'], 'megatron-core 0.15.3': [], 'datasets 3.6.0': []},
     '4.1 with old helpers': {
@@ -92,13 +94,17 @@ ENVIRONMENTS = {
         'xopen 1.9.0': [],
     },
     'the newest bridge': {
-        'ms-swift 4.6.0': _OF_4_6,
+        'ms-swift 4.6.0': REQUIRED_BY_4_6,
         'mcore-bridge 1.8.0': [],
         'transformers 5.19.0': [],
         'peft 0.20': [],
     },
-    'libraries newer than ms-swift allows': {'ms-swift 4.6.0': _OF_4_6, 'transformers 5.27.0': [], 'peft 0.22.0': []},
-    'a core without a bridge': {'ms-swift 4.6.0': _OF_4_6[2:], 'megatron-core 0.15.3': []},
+    'libraries newer than ms-swift allows': {
+        'ms-swift 4.6.0': REQUIRED_BY_4_6,
+        'transformers 5.27.0': [],
+        'peft 0.22.0': [],
+    },
+    'a core without a bridge': {'ms-swift 4.6.0': REQUIRED_BY_4_6[2:], 'megatron-core 0.15.3': []},
     'ms-swift 5': {'ms-swift 5.0.0.dev0': []},
 }
 HELPERS = ('chardet', 'filelock', 'matplotlib', 'msgspec', 'psutil', 'xopen', 'xxhash')
@@ -106,7 +112,7 @@ HELPERS = ('chardet', 'filelock', 'matplotlib', 'msgspec', 'psutil', 'xopen', 'x
 
 @pytest.fixture(scope='module')
 def build_tools(tmp_path_factory):
-    """What pip needs for an isolated build, so that it can run without an index."""
+    """Return a folder with the wheels that an isolated build needs, so that pip can run without an index."""
     folder = tmp_path_factory.mktemp('build-tools')
     command = [sys.executable, '-m', 'pip', 'download', '--quiet', '--dest', folder, 'setuptools', 'packaging']
     download = subprocess.run(command, capture_output=True, text=True)
@@ -121,7 +127,10 @@ def test_pip_replaces_no_installed_library(repository, build_tools, tmp_path, na
     """There is no index, so pip fails if it wants any release that is not installed."""
     venv.create(tmp_path, symlinks=True)
     site = next(tmp_path.glob('lib/*/site-packages'))
-    distributions = {each.split()[0]: (each.split()[1], needs) for each, needs in ENVIRONMENTS[name].items()}
+    distributions = {}
+    for release, needs in ENVIRONMENTS[name].items():
+        distribution, version = release.split()
+        distributions[distribution] = (version, needs)
     for distribution, (version, needs) in {**dict.fromkeys(HELPERS, ('1.0', [])), **distributions}.items():
         pretend_installed(site, distribution, version, needs)
     pip = [sys.executable, '-m', 'pip', '--python', tmp_path / 'bin/python']
@@ -140,7 +149,8 @@ def test_a_broken_install_stops_ms_swift_and_no_other_program(wheel, tmp_path):
     assert not (site / 'transformer_engine').exists()
     (site / 'swift_guard/placement/patch_backend_check.py').unlink()
     unrelated = run_python('import json', python=python, cwd=tmp_path)
-    assert (unrelated.returncode, unrelated.stderr) == (0, '')
+    assert unrelated.returncode == 0
+    assert unrelated.stderr == ''
     assert run_python('import megatron', python=python, cwd=tmp_path).returncode == 0
     guarded = run_python('try: import swift\nexcept ImportError: pass', python=python, cwd=tmp_path)
     assert guarded.returncode == 1

@@ -15,15 +15,17 @@ from tests.matrix.configurations import FAMILIES, Configuration
 from tests.matrix.gradients import capture_first_gradients
 
 TOLERANCE = 1e-4
-STEPS, ROWS_A_STEP = 2, 8
+STEPS = 2
+ROWS_PER_STEP = 8
 # Adam's default epsilon turns the rounding error of a gradient that is nearly 0 into a whole step.
-TRAINING = {**EXACT, 'train_iters': STEPS, 'global_batch_size': ROWS_A_STEP, 'lr': 3e-3, 'adam_eps': 1e-3}
+TRAINING = {**EXACT, 'train_iters': STEPS, 'global_batch_size': ROWS_PER_STEP, 'lr': 3e-3, 'adam_eps': 1e-3}
 LORA = {'tuner_type': 'lora', 'lora_dropout': 0, 'merge_lora': False}
 
 
 def _rows(folder, with_images):
-    """Ragged, but so near in length that two rows always fill a pack and three never fit."""
-    rng, count = random.Random(3), STEPS * ROWS_A_STEP
+    """Return rows that differ in length, but so little that two rows always fill a pack and three never fit."""
+    rng = random.Random(3)
+    count = STEPS * ROWS_PER_STEP
     rows = datasets.image_rows(count, folder) if with_images else datasets.chat_rows(count)
 
     def text(low, high):
@@ -43,7 +45,10 @@ def _pack_length(flags):
 
 
 def _save_adapter_with_random_b():
-    """Every layout must start from the same adapter, and while B is 0, A gets no gradient."""
+    """Set up a job to save an adapter with random B matrices, and not to train.
+
+    Every layout must start from the same adapter. B must not be 0, because A would then get no gradient.
+    """
     import torch
     from swift.megatron.trainers import MegatronTrainer
 
@@ -57,18 +62,28 @@ def _save_adapter_with_random_b():
 
 
 class Bench:
+    """Trains configurations, and compares them with one rank and with transformers. Each distinct job runs once."""
+
     def __init__(self, tiny, backend, folder, ragged=False):
         self._ragged = ragged
-        self._tiny, self._backend, self._folder, self._runs = tiny, backend, folder, itertools.count()
-        self.job_flags, self.outcome = cache(self._job_flags), cache(self._outcome)
-        self._adapter, self._pack_length = cache(self._make_adapter), cache(self._measure_pack_length)
+        self._tiny = tiny
+        self._backend = backend
+        self._folder = folder
+        self._runs = itertools.count()
+        self.job_flags = cache(self._job_flags)
+        self.outcome = cache(self._outcome)
+        self._adapter = cache(self._make_adapter)
+        self._pack_length = cache(self._measure_pack_length)
 
     def _new_folder(self):
-        (folder := self._folder / str(next(self._runs))).mkdir()
+        folder = self._folder / str(next(self._runs))
+        folder.mkdir()
         return folder
 
     def _job_flags(self, model, method, tuner):
-        flags, folder = {**TRAINING, **self._tiny(FAMILIES[model])}, self._new_folder()
+        """Return the flags of the job on one rank, with its dataset and, for LoRA, its initial adapter."""
+        flags = {**TRAINING, **self._tiny(FAMILIES[model])}
+        folder = self._new_folder()
         rows = _rows(folder, with_images=model.startswith('hybrid'))
         rows = datasets.with_ragged_answers(rows, seed=1) if self._ragged else rows
         if model.startswith('hybrid'):
@@ -89,20 +104,22 @@ class Bench:
         return in_process(_pack_length, self.job_flags(model, method, 'full'))
 
     def flags(self, configuration):
+        """Return the flags of the job in this configuration's layout."""
         flags = {**self.job_flags(*configuration[:3]), **configuration.flags()}
         if configuration.method == 'dpo':
-            flags['ref_adapters'] = flags.get('adapters')  # named, so that stock has the same reference
+            flags['ref_adapters'] = flags.get('adapters')  # named, so that unpatched ms-swift has the same reference
         if configuration.averages_each_micro_batch:
             flags['micro_batch_size'] = 1
         if configuration.batching == 'packing':
             flags.update(
                 packing=True, packing_strategy='sequential', packing_length=self._pack_length(*configuration[:2])
             )
-            flags.update(micro_batch_size=1, global_batch_size=ROWS_A_STEP // 2)
+            flags.update(micro_batch_size=1, global_batch_size=ROWS_PER_STEP // 2)
             flags['dataloader_multiprocessing_context'] = 'fork'
         return flags
 
     def _outcome(self, configuration, kernels, *env):
+        """Train, and return the losses, gradients and final weights, or the first error that is not a lost connection."""
         options = {'ranks': configuration.ranks, 'env': dict(env)}
         flags = self.flags(configuration)
         run = self._backend(kernels).train(flags, self._new_folder(), capture_first_gradients, note_deals, **options)
@@ -114,24 +131,28 @@ class Bench:
             'grad_norm': run.metric('grad_norm'),
             'gradients': run.job.results[0],
             'weights': read_checkpoint(run.checkpoint(STEPS)),
-            'deals': deals_of(run.output_dir),
+            'assignments': deals_of(run.output_dir),
         }
 
-    def was_dealt_anew(self, configuration, env):
-        """Whether some micro-batch of the first step has other rows than any of stock's."""
+    def was_rebalanced(self, configuration, env):
+        """Return whether the first step has a micro-batch that unpatched ms-swift would not have formed."""
 
         def rows(outcome):
-            batches = (batch for rank in outcome['deals'][0] for batch in rank)
+            batches = (batch for rank in outcome['assignments'][0] for batch in rank)
             return [batch[: len(batch) // 2] if configuration.method == 'dpo' else batch for batch in batches]
 
         in_order = list(itertools.chain(*rows(self.outcome(configuration.on_one_rank, PORTABLE))))
-        at_once, ranks = self.flags(configuration)['micro_batch_size'] * configuration.dp, configuration.dp
+        ranks = configuration.dp
+        at_once = self.flags(configuration)['micro_batch_size'] * ranks
         rounds = (in_order[start : start + at_once] for start in range(0, len(in_order), at_once))
-        stock = [each[rank::ranks] for each in rounds for rank in range(ranks)]
-        return any(batch not in stock for batch in rows(self.outcome(configuration, PORTABLE, *env.items())))
+        unpatched = [one_round[rank::ranks] for one_round in rounds for rank in range(ranks)]
+        return any(batch not in unpatched for batch in rows(self.outcome(configuration, PORTABLE, *env.items())))
 
     def differences(self, configuration, env=None, kernels=PORTABLE):
-        """Quantity -> (relative error, where). `env` and `kernels` do not reach the runs compared with."""
+        """Return each quantity's largest relative error, with the step or the tensor that has it.
+
+        `env` and `kernels` apply only to this configuration's run, and not to the runs that it is compared with.
+        """
         actual = self.outcome(configuration, kernels, *(env or {}).items())
         if 'error' in actual:
             return {'crash': (float('inf'), actual['error'])}
@@ -140,17 +161,18 @@ class Bench:
         transformers = reference_history(self.job_flags(*configuration[:3]))
         if configuration.model == 'hybrid-mtp':  # transformers has no MTP head, and the first loss needs none
             transformers = {'loss': transformers['loss'][:1]}
-        found = {}
-        for expected in ({name: value for name, value in one_rank.items() if name != 'deals'}, transformers):
+        differences = {}
+        for expected in ({name: value for name, value in one_rank.items() if name != 'assignments'}, transformers):
             for quantity, values in expected.items():
                 if isinstance(values, dict):
                     worst = worst_difference(actual[quantity], values)
                 else:
                     steps = enumerate(zip(actual[quantity], values, strict=False), 1)
                     worst = max((abs(got / wanted - 1), f'step {step}') for step, (got, wanted) in steps)
-                found[quantity] = max(worst, found.get(quantity, worst))
-        return found
+                differences[quantity] = max(worst, differences.get(quantity, worst))
+        return differences
 
     def faults(self, configuration, env=None, kernels=PORTABLE):
+        """Return the differences that exceed TOLERANCE. An empty result means that the configuration is correct."""
         differences = self.differences(configuration, env, kernels)
-        return {name: found for name, found in differences.items() if not found[0] <= TOLERANCE}
+        return {name: worst for name, worst in differences.items() if not worst[0] <= TOLERANCE}

@@ -36,6 +36,8 @@ LINEAR_ATTENTION_HAS_CP = Versions('megatron-core', '0.18', '1').match()
 
 
 class Configuration(NamedTuple):
+    """One model, method and parallel layout. AXES lists the values of each field."""
+
     model: str = 'dense'
     method: str = 'sft'
     tuner: str = 'full'
@@ -56,11 +58,12 @@ class Configuration(NamedTuple):
 
     @property
     def averages_each_micro_batch(self):
-        """DPO does so with the MTP loss, so runs that are compared must group their rows alike."""
+        """Whether a loss is a mean per micro-batch, as MTP is in DPO. Compared runs must then group rows alike."""
         return (self.model, self.method) == ('hybrid-mtp', 'dpo')
 
     @property
     def on_one_rank(self):
+        """The same job without any parallelism."""
         packed = self.averages_each_micro_batch and self.batching == 'packing'
         return Configuration(self.model, self.method, self.tuner, batching='packing' if packed else 'padding-free')
 
@@ -72,6 +75,7 @@ class Configuration(NamedTuple):
         return ' '.join(words)
 
     def is_allowed(self):
+        """Return whether upstream accepts this configuration, and it needs at most MAX_RANKS ranks."""
         has_experts = self.model not in ('dense', 'tied', 'hybrid-dense')
         refusals = (
             self.ranks > MAX_RANKS,
@@ -85,6 +89,7 @@ class Configuration(NamedTuple):
         return not any(refusals)
 
     def flags(self):
+        """Return the flags that select this layout."""
         pipeline = {'pipeline_model_parallel_size': 2}
         return {
             'tensor_model_parallel_size': self.tp,
@@ -111,17 +116,22 @@ class Configuration(NamedTuple):
 
 
 def pairs(configuration):
+    """Return every pair of axis values that this configuration has."""
     return set(itertools.combinations(enumerate(configuration), 2))
 
 
 def allowed():
+    """Return every configuration that is allowed."""
     everything = itertools.starmap(Configuration, itertools.product(*AXES.values()))
     return [each for each in everything if each.is_allowed()]
 
 
 @cache
 def covering():
-    """Greedy and seeded. Once every pair is covered, random ones fill the list."""
+    """Return configurations that together have every allowed pair of axis values.
+
+    The choice is greedy and seeded. Once every pair is covered, random small configurations fill the list up to COUNT.
+    """
     candidates = allowed()
     random.Random(0).shuffle(candidates)
     chosen, covered, pairs_of = [], set(), {candidate: pairs(candidate) for candidate in candidates}

@@ -1,4 +1,7 @@
-"""Each layout trains the same model as one rank and as transformers. `make matrix` runs them all."""
+"""Each layout trains the same model as one rank and as transformers.
+
+The long tests store their results, from which `python -m tests.matrix.table` writes the tables in the docs.
+"""
 
 import pytest
 
@@ -20,8 +23,8 @@ QUICK_ON_REAL_TE = [
     (NEW_TE, Configuration('moe', tp=2, sp=True, ep=2)),
     (NEW_TE, QUICK[0]),
 ]
-# Without that one, stock cannot offload in fp32 at all, which would hide its other faults.
-STOCK = without(*(patch.name for patch in PATCHES if patch.name != 'fp32-optimizer-shards'))
+# One patch stays on. Without it, ms-swift cannot offload in fp32 at all, which would hide its other faults.
+UNPATCHED = without(*(patch.name for patch in PATCHES if patch.name != 'fp32-optimizer-shards'))
 OPTIONS = {**LEAN, **PRECOMPUTED}
 
 
@@ -39,7 +42,7 @@ def test_layout_on_real_te(bench, version, configuration):
 @pytest.mark.long
 @pytest.mark.parametrize('configuration', covering(), ids=str)
 def test_every_layout(bench, configuration):
-    for column, env in (('stock', STOCK), ('patched', None), ('options', OPTIONS)):
+    for column, env in (('stock', UNPATCHED), ('patched', None), ('options', OPTIONS)):
         table.store(configuration, column, bench.differences(configuration, env))
     test_layout(bench, configuration)
 
@@ -47,13 +50,13 @@ def test_every_layout(bench, configuration):
 @pytest.mark.long
 @pytest.mark.parametrize('configuration', [each for each in covering() if each.batching != 'packing'], ids=str)
 def test_every_layout_balanced(ragged_bench, configuration):
-    """So short a run leaves little room without a budget."""
+    """The token budget is set, because the default budget leaves little room in so short a run."""
     env = {**OPTIONS, **BALANCED, 'SWIFT_GUARD_BALANCE_TOKENS': 300 if configuration.method == 'dpo' else 150}
-    if not ragged_bench.was_dealt_anew(configuration, env):  # stock's own deal was the best within it
+    if not ragged_bench.was_rebalanced(configuration, env):  # upstream's own assignment was the best within it
         env['SWIFT_GUARD_BALANCE_TOKENS'] *= 2
     table.store(configuration, 'balanced', ragged_bench.differences(configuration, env))
     assert not ragged_bench.faults(configuration, env)
-    assert ragged_bench.was_dealt_anew(configuration, env)
+    assert ragged_bench.was_rebalanced(configuration, env)
 
 
 @pytest.mark.long

@@ -19,11 +19,12 @@ def job(sft, tmp_path_factory):
 
 
 @pytest.mark.parametrize('name, layout', CASES)
-def test_it_matches_its_definition(job, tmp_path, name, layout):
+def test_the_method_matches_its_definition(job, tmp_path, name, layout):
     flags = job(name)
     run = train({**flags, **LAYOUTS[layout]}, tmp_path, ranks=ranks_for(layout), env=RERANKER_TOKENS)
-    # This one takes a mean within each micro-batch, and logs the mean over all tokens.
+    # This method takes a mean within each micro-batch, and logs the mean over all tokens.
     per_batch = name == 'per-batch'
     expected = reference_history({**flags, **LAYOUTS['dp2']} if per_batch and layout == 'dp2' else flags)
     assert run.metric('grad_norm') == pytest.approx(expected['grad_norm'], rel=1e-4)
-    assert per_batch or run.losses == pytest.approx(expected['loss'], rel=1e-4)
+    if not per_batch:
+        assert run.losses == pytest.approx(expected['loss'], rel=1e-4)

@@ -1,15 +1,17 @@
-"""The stacks that `make test-stacks` builds. docs/stacks.md is generated from their results."""
+"""The stacks that `make test-stacks` builds. scripts/stacks.py writes their results into the docs."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Stack:
+    """A version of Python with one set of releases of ms-swift and its libraries."""
+
     name: str
     python: str
     # With no pins, the stack is whatever an install of swift-guard brings into an empty environment.
     pins: tuple[str, ...] = ()
-    # Libraries that are not pinned are the newest of this date, so that the stack is one of its time.
+    # Libraries that are not pinned are the newest of this date, as a user of that time would have had them.
     date: str | None = None
 
 

@@ -42,28 +42,28 @@ def outcomes(tmp_path_factory):
     def run(program, env):
         result = run_python(program, env={**CPU_ENV, **env, 'PYTHONPATH': node})
         assert result.returncode == 0, result.stderr
-        found = [line for line in result.stdout.splitlines() if line.startswith('outcome:')]
-        assert len(found) == 16
-        return found
+        lines = [line for line in result.stdout.splitlines() if line.startswith('outcome:')]
+        assert len(lines) == 16
+        return lines
 
     return run
 
 
 def with_the_patch_off(outcomes, program):
-    """In some processes the new operator lands at the freed one's address, which hides the fault. So try several."""
+    """Yield the outcomes of several processes, because the new operator may get the freed one's address by chance."""
     return (outcome for _ in range(8) for outcome in outcomes(program, OFF))
 
 
 def test_the_reported_error_appears_with_the_patch_off(outcomes):
-    found = with_the_patch_off(outcomes, THE_TWO_IMPORTS)
-    assert any('ValueError: basic_string::_M_create' in outcome for outcome in found)
+    unpatched = with_the_patch_off(outcomes, THE_TWO_IMPORTS)
+    assert any('ValueError: basic_string::_M_create' in outcome for outcome in unpatched)
 
 
 def test_ms_swifts_own_imports_crash_with_the_patch_off(outcomes):
-    found = with_the_patch_off(outcomes, THE_REAL_IMPORTS)
+    unpatched = with_the_patch_off(outcomes, THE_REAL_IMPORTS)
     # Which one appears depends on what has overwritten the freed operator. The last one means that nothing has.
     crashes = ('signal', 'basic_string', 'std::bad_alloc', 'schema_.has_value() INTERNAL ASSERT FAILED')
-    assert any(crash in outcome for outcome in found for crash in crashes)
+    assert any(crash in outcome for outcome in unpatched for crash in crashes)
 
 
 @pytest.mark.parametrize('program', [THE_TWO_IMPORTS, THE_REAL_IMPORTS], ids=['two-imports', 'real-imports'])
