@@ -1,3 +1,9 @@
+"""Build swift-guard. Two things here cannot be declared in pyproject.toml.
+
+1. swift_guard.pth must be installed at the top of site-packages, where Python runs it at start-up.
+2. The requirements depend on what is already installed, so that pip never replaces a library of a working environment.
+"""
+
 import re
 import site
 import sysconfig
@@ -18,38 +24,51 @@ class BuildWithPth(build_py):
 
     def run(self) -> None:
         super().run()
-        editable = getattr(self, 'editable_mode', False)
-        top = self.get_finalized_command('install').install_lib if editable else self.build_lib
-        self.copy_file(f'swift/{PTH}', str(Path(top, PTH)))
+        if getattr(self, 'editable_mode', False):
+            destination = self.get_finalized_command('install').install_lib
+        else:
+            destination = self.build_lib
+        self.copy_file(f'swift/{PTH}', str(Path(destination, PTH)))
 
 
 def requirements(name: str) -> list[str]:
-    lines = (line.split('#')[0].strip() for line in (ROOT / 'requirements' / f'{name}.txt').read_text().splitlines())
+    """Return the lines of requirements/NAME.txt, without comments."""
+    text = (ROOT / 'requirements' / f'{name}.txt').read_text()
+    lines = [line.partition('#')[0].strip() for line in text.splitlines()]
     return [line for line in lines if line]
 
 
 def installed_distributions() -> dict[str, metadata.Distribution]:
-    """What the target environment has. pip hides it from sys.path during a build, so it is found by its folders."""
+    """Return the distributions in the target environment, by name.
+
+    pip hides that environment from sys.path during a build, so its folders are searched directly.
+    """
     folders = [sysconfig.get_path('purelib'), sysconfig.get_path('platlib')]
     if site.ENABLE_USER_SITE:
         folders.insert(0, site.getusersitepackages())
-    found: dict[str, metadata.Distribution] = {}
+    installed: dict[str, metadata.Distribution] = {}
     for distribution in metadata.distributions(path=folders):
-        found.setdefault(canonicalize_name(distribution.metadata.get('Name') or ''), distribution)
-    return found
+        installed.setdefault(canonicalize_name(distribution.metadata.get('Name') or ''), distribution)
+    return installed
+
+
+def dependencies(distribution: metadata.Distribution, extra: str) -> list[Requirement]:
+    """Return what an installed distribution requires on this machine, with this extra or with '' for no extra."""
+    declared = [Requirement(line) for line in distribution.requires or ()]
+    return [needed for needed in declared if not needed.marker or needed.marker.evaluate({'extra': extra})]
 
 
 def would_replace_a_library(line: str, installed: dict[str, metadata.Distribution]) -> bool:
-    """Whether pip could change an installed library to satisfy this installed requirement and all that it requires."""
-    waiting = [Requirement(line)]
+    """Return whether this requirement is installed, and pip could replace a library to satisfy its dependencies."""
+    to_check = [Requirement(line)]
     seen = set()
-    if canonicalize_name(waiting[0].name) not in installed:
+    if canonicalize_name(to_check[0].name) not in installed:
         return False
-    while waiting:
-        requirement = waiting.pop()
+    while to_check:
+        requirement = to_check.pop()
         name = canonicalize_name(requirement.name)
         if name not in installed:
-            # The newest mcore-bridge needs the newest megatron-core.
+            # pip would install the newest mcore-bridge, which needs the newest megatron-core.
             if name == 'mcore-bridge' and 'megatron-core' in installed:
                 return True
             continue
@@ -58,13 +77,16 @@ def would_replace_a_library(line: str, installed: dict[str, metadata.Distributio
         for extra in ('', *requirement.extras):
             if (name, extra) not in seen:
                 seen.add((name, extra))
-                declared = map(Requirement, installed[name].requires or ())
-                waiting += [each for each in declared if not each.marker or each.marker.evaluate({'extra': extra})]
+                to_check += dependencies(installed[name], extra)
     return False
 
 
 def runtime_requirements() -> list[str]:
-    """Leave out what is installed beside libraries that it calls too new or too old. pip would "repair" those."""
+    """Return the lines of requirements/runtime.txt that are safe to give to pip.
+
+    Users often run ms-swift with libraries that its own requirements call too new or too old. If swift-guard required
+    ms-swift there, pip would replace those libraries. So such a requirement is left out.
+    """
     installed = installed_distributions()
     return [line for line in requirements('runtime') if not would_replace_a_library(line, installed)]
 

@@ -1,7 +1,11 @@
-"""Collect, from our own source, the flags and the members of upstream's trainer that each patch reads.
+"""Find, in swift-guard's source, the flags and the members of upstream's trainer that each patch reads.
 
-A patch applies only where the installed ms-swift has all of them. The search starts at the patch's file, and follows
-every function and class of ours that it mentions.
+A patch applies only where the installed ms-swift has all of them. `make docs` writes them to
+swift_guard/patching/members_read.json. The search starts at the patch's file, and follows every function, class and
+constant of swift-guard that the file mentions.
+
+Upstream's objects are recognised by their annotation, as in `self: Trainer`. An object without an annotation is
+recognised by its usual name, as in `args.lr` or `trainer.args.lr`.
 """
 
 import ast
@@ -10,6 +14,7 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from swift_guard import upstream
 from swift_guard.patches import ALWAYS, PATCHES
@@ -17,106 +22,164 @@ from swift_guard.patching import Hooks, catalogue
 from swift_guard.patching.names import spelled_out
 
 SOURCE = Path(upstream.__file__).parents[1]
-# Our protocol -> the class in which upstream has its members, and the usual name of a variable that holds one.
+
+
+class UpstreamType(NamedTuple):
+    upstream_class: str  # the class that must have the members
+    usual_name: str  # of a variable that holds such an object
+
+
+class Member(NamedTuple):
+    protocol: str  # a key of PROTOCOLS
+    name: str
+
+
+# The protocols in swift_guard/upstream.py, by name.
 PROTOCOLS = {
-    'Arguments': (upstream.ARGUMENTS, 'args'),
-    'State': ('swift.megatron.trainers.utils:TrainerState', 'state'),
-    'Trainer': ('swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer', 'trainer'),
-    'Pipeline': ('swift.megatron.pipelines.train.sft:MegatronSft', 'pipeline'),
+    'Arguments': UpstreamType(upstream.ARGUMENTS, 'args'),
+    'State': UpstreamType('swift.megatron.trainers.utils:TrainerState', 'state'),
+    'Trainer': UpstreamType('swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer', 'trainer'),
+    'Pipeline': UpstreamType('swift.megatron.pipelines.train.sft:MegatronSft', 'pipeline'),
 }
 
 
 @cache
-def parsed(module: str) -> ast.Module | None:
+def parse_module(module: str) -> ast.Module | None:
+    """Return the syntax tree of a module of swift-guard, or None if the name is not such a module."""
+    if not module.startswith('swift_guard'):
+        return None
     path = SOURCE.joinpath(*module.split('.'))
     for file in (path / '__init__.py', path.with_suffix('.py')):
-        if module.startswith('swift_guard') and file.is_file():
+        if file.is_file():
             return ast.parse(file.read_text())
     return None
 
 
 @cache
-def visible_names(module: str) -> dict[str, str]:
-    """Map each name that a module defines, or imports from our package, to its full dotted name."""
-    names = {}
-    for node in ast.walk(parsed(module)):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith('swift_guard'):
-            names.update({alias.asname or alias.name: f'{node.module}.{alias.name}' for alias in node.names})
-    return {**names, **{name: f'{module}.{name}' for name in definitions(module)}}
+def definitions(module: str) -> dict[str, ast.AST]:
+    """Return the functions, classes and assignments at the top level of a module, by name."""
+    tree = parse_module(module)
+    if tree is None:
+        return {}
+    by_name = {}
+    for node in tree.body:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            by_name[node.name] = node
+        elif isinstance(node, ast.Assign):
+            by_name[ast.unparse(node.targets[0])] = node
+        elif isinstance(node, ast.AnnAssign):
+            by_name[ast.unparse(node.target)] = node
+    return by_name
 
 
 @cache
-def definitions(module: str) -> dict[str, ast.AST]:
-    found = {}
-    for node in getattr(parsed(module), 'body', ()):
-        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
-            found[node.name] = node
-        elif isinstance(node, ast.Assign):
-            found[ast.unparse(node.targets[0])] = node
-        elif isinstance(node, ast.AnnAssign):
-            found[ast.unparse(node.target)] = node
-    return found
+def visible_names(module: str) -> dict[str, str]:
+    """Map each name that a module defines, or imports from swift-guard, to its full dotted name."""
+    full_names = {}
+    for node in ast.walk(parse_module(module)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith('swift_guard'):
+            for alias in node.names:
+                full_names[alias.asname or alias.name] = f'{node.module}.{alias.name}'
+    for name in definitions(module):
+        full_names[name] = f'{module}.{name}'
+    return full_names
 
 
 def reachable(module: str, node: ast.AST, seen: set[str]) -> Iterator[ast.AST]:
-    """Yield this code, and every definition of ours that it mentions, directly or through others."""
+    """Yield this code, and every definition in swift-guard that it mentions, directly or through others.
+
+    The patch engine, swift_guard.patching, is not searched. `seen` collects the names that have been yielded.
+    """
     yield node
     for mention in ast.walk(node):
         if not isinstance(mention, (ast.Name, ast.Attribute)):
             continue
         first, dot, rest = ast.unparse(mention).partition('.')
         full_name = visible_names(module).get(first, '') + dot + rest
-        home, _, name = full_name.rpartition('.')
-        if name in definitions(home) and full_name not in seen and not home.startswith('swift_guard.patching'):
+        defining_module, _, name = full_name.rpartition('.')
+        if full_name in seen or defining_module.startswith('swift_guard.patching'):
+            continue
+        if name in definitions(defining_module):
             seen.add(full_name)
-            yield from reachable(home, definitions(home)[name], seen)
+            yield from reachable(defining_module, definitions(defining_module)[name], seen)
 
 
-def protocol_of(holder: ast.AST, annotations: dict[str, str]) -> str | None:
-    text = ast.unparse(holder)
-    for protocol, (_, usual_name) in PROTOCOLS.items():
+def annotations_of(function: ast.FunctionDef) -> dict[str, str]:
+    """Map each annotated parameter to the first word of its annotation, so that `Trainer | None` gives `Trainer`."""
+    annotations = {}
+    for node in ast.walk(function.args):
+        if isinstance(node, ast.arg) and node.annotation:
+            annotations[node.arg] = ast.unparse(node.annotation).partition(' ')[0]
+    return annotations
+
+
+def protocol_of(expression: ast.AST, annotations: dict[str, str]) -> str | None:
+    """Return the protocol of the upstream object that an expression holds, or None if it holds something else."""
+    text = ast.unparse(expression)
+    for protocol, upstream_type in PROTOCOLS.items():
         if annotations.get(text) == protocol:
             return protocol
-        if text not in annotations and re.fullmatch(rf'(\w+\.)*{usual_name}', text):
+        if text not in annotations and re.fullmatch(rf'(\w+\.)*{upstream_type.usual_name}', text):
             return protocol
     return None
 
 
-def members_in(code: ast.AST) -> Iterator[tuple[str, str]]:
-    """Yield the protocol and the name of each member that the functions in this code read."""
-    for function in (node for node in ast.walk(code) if isinstance(node, ast.FunctionDef)):
-        parameters = (node for node in ast.walk(function.args) if isinstance(node, ast.arg) and node.annotation)
-        annotations = {each.arg: ast.unparse(each.annotation).partition(' ')[0] for each in parameters}
+def member_read_by(node: ast.AST, annotations: dict[str, str]) -> Member | None:
+    """Return the member that a node reads, as in `args.lr`, `later_flag(args, 'lr')` or `flags['lr']`."""
+    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+        protocol = protocol_of(node.value, annotations)
+        # Every attribute of the arguments is a flag. Of the other objects, only the protocol's own attributes count.
+        if protocol == 'Arguments' or (protocol and node.attr in getattr(upstream, protocol).__annotations__):
+            return Member(protocol, node.attr)
+    elif isinstance(node, ast.Call) and ast.unparse(node.func) == 'later_flag':
+        return Member('Arguments', node.args[1].value)
+    elif annotations.get('flags') == 'Flags' and re.fullmatch(r"flags\['\w+'\]", ast.unparse(node)):
+        return Member('Arguments', node.slice.value)
+    return None
+
+
+def members_in(code: ast.AST) -> Iterator[Member]:
+    """Yield each member that the functions in this code read."""
+    for function in ast.walk(code):
+        if not isinstance(function, ast.FunctionDef):
+            continue
+        annotations = annotations_of(function)
         for node in ast.walk(function):
-            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
-                protocol = protocol_of(node.value, annotations)
-                if protocol == 'Arguments' or (protocol and node.attr in getattr(upstream, protocol).__annotations__):
-                    yield protocol, node.attr
-            elif isinstance(node, ast.Call) and ast.unparse(node.func) == 'later_flag':
-                yield 'Arguments', node.args[1].value
-            elif annotations.get('flags') == 'Flags' and re.fullmatch(r"flags\['\w+'\]", ast.unparse(node)):
-                yield 'Arguments', node.slice.value
+            member = member_read_by(node, annotations)
+            if member:
+                yield member
 
 
 def members_of(hooks: Hooks, module: str) -> dict[str, str]:
-    """Leave out what the patch declares by hand, which it may have marked as optional."""
+    """Map each upstream class to the members of it that a patch reads, separated by spaces.
+
+    Members that the patch declares in `needs` are left out, because the patch may have marked them as optional there.
+    """
     declared = {re.split('[.:]', name.removesuffix('?'))[-1] for name in spelled_out(hooks.needs)}
-    found = {member for code in reachable(module, parsed(module), set()) for member in members_in(code)}
-    members = {}
-    for protocol, (holder, _) in PROTOCOLS.items():
-        names = sorted(name for its_protocol, name in found if its_protocol == protocol and name not in declared)
+    members = set()
+    for code in reachable(module, parse_module(module), set()):
+        members.update(member for member in members_in(code) if member.name not in declared)
+    by_class = {}
+    for protocol, upstream_type in PROTOCOLS.items():
+        names = sorted(member.name for member in members if member.protocol == protocol)
         if names:
-            members[holder] = ' '.join(names)
-    return members
+            by_class[upstream_type.upstream_class] = ' '.join(names)
+    return by_class
+
+
+def module_of(hooks: Hooks) -> str:
+    """Return the name of the module that declares one of the hooks that are always active."""
+    wrap = hooks.wrapped[0]
+    function = wrap.listener.function if wrap.listener else wrap.wrapper
+    return function.__module__
 
 
 def file_text() -> str:
-    modules = {}
+    """Return the content of members_read.json."""
+    members = {}
     for hooks in ALWAYS:
-        wrap = hooks.wrapped[0]
-        modules[hooks] = (wrap.listener.function if wrap.listener else wrap.wrapper).__module__
+        members[hooks.name] = members_of(hooks, module_of(hooks))
     for patch in PATCHES:
-        modules[patch] = catalogue.module_name(patch.name)
-    members = {hooks.name: members_of(hooks, module) for hooks, module in modules.items()}
-    content = {'format_version': 1, 'members': {name: found for name, found in sorted(members.items()) if found}}
-    return json.dumps(content, indent=1) + '\n'
+        members[patch.name] = members_of(patch, catalogue.module_name(patch.name))
+    not_empty = {name: members[name] for name in sorted(members) if members[name]}
+    return json.dumps({'format_version': 1, 'members': not_empty}, indent=1) + '\n'

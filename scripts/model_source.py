@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 REPOSITORY = 'HuggingFaceTB/SmolLM2-135M-Instruct'
-# By name, because some mirrors serve a repository's files and do not list them.
+# The files are listed here because some mirrors serve a repository's files but cannot list them.
 FILES = (
     'config.json',
     'generation_config.json',
@@ -17,6 +17,7 @@ FILES = (
     'model.safetensors',
 )
 HUB_TIMEOUT_SECONDS = (4, 12)  # to connect, and to answer
+# The model that is generated where there is no hub.
 GENERATED_SIZES = {
     'hidden_size': 128,
     'intermediate_size': 384,
@@ -28,6 +29,8 @@ GENERATED_SIZES = {
 
 @dataclass
 class Model:
+    """A folder with a model in transformers' format, and the name to print for it."""
+
     folder: Path
     name: str
     generated: bool = False
@@ -38,10 +41,12 @@ class Model:
 
     @property
     def flags(self) -> dict[str, str]:
+        """The flags that name this model in a job."""
         return {'model': str(self.folder), 'model_type': self.config['model_type'], 'template': 'chatml'}
 
 
 def _download(**options: bool) -> Path:
+    """Download the model's files into the hub's cache, and return their folder."""
     from huggingface_hub import hf_hub_download
 
     paths = [Path(hf_hub_download(REPOSITORY, name, **options)) for name in FILES]
@@ -49,6 +54,7 @@ def _download(**options: bool) -> Path:
 
 
 def _from_the_hub() -> Path:
+    """Return the model's folder in the hub's cache, and download the model first if it is not there."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -62,8 +68,9 @@ def _from_the_hub() -> Path:
 
 
 def find(scratch: Path) -> Model:
-    """Use the folder that MODEL names, or else SmolLM2. Without a hub, generate a model under `scratch`."""
-    if given := os.environ.get('MODEL'):
+    """Return the model in the folder $MODEL, or else SmolLM2. If there is no hub, generate a model under `scratch`."""
+    given = os.environ.get('MODEL')
+    if given:
         folder = Path(given).expanduser().absolute()
         if not (folder / 'config.json').is_file():
             sys.exit(f'MODEL={given} is not a folder with a config.json. Name a model folder, or unset MODEL.')

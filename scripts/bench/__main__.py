@@ -96,6 +96,7 @@ def run_in_new_process(name: str, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    """Check the names of the parts, and run each part."""
     parser = argparse.ArgumentParser(
         prog='python -m scripts.bench',
         description=__doc__,
