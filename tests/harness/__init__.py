@@ -1,3 +1,57 @@
+"""Helpers for the tests: real ms-swift jobs on CPU ranks, with tiny models. Start with training.py.
+
+Three words are used throughout:
+
+- `flags` is a dictionary of a job's flags, without their dashes. A flag whose value is None is left out.
+- A "setup" is a function that runs in each rank before training, to plant a fault or to watch something. It may return
+  a function, which is called after training to get the rank's result.
+- `env` is a dictionary of environment variables. `without('my-fix')` gives the one that switches a patch off.
+
+Running a job
+    training.py            `train` runs upstream's entry point on forked ranks, in a few seconds.
+    ranks.py               Any function on forked ranks. A fork server imports the stack once, through preload.py.
+    nodes.py               A real command through torchrun, on several "nodes" over loopback. Also a fresh interpreter.
+    launching.py           Upstream's launcher, with ranks that run only a few lines of Python.
+    checking.py            `swift-guard plan`, `rehearse` and `verify`.
+    preparing.py           Only the preparation of a dataset.
+    reading.py             Only the loading of a dataset file.
+    supervised.py          Which text of a row counts towards the loss.
+
+Models, data and jobs
+    tiny_models.py         Tiny random models that can be trained. vision_plugin.py adapts Qwen3.5's template to them.
+    architectures.py       A config without weights for each architecture. real_sizes.py has those of public models.
+    datasets.py            Seeded rows.
+    methods.py             A small job for each training method.
+    examples.py            The jobs in examples/. upstream_scripts.py reads those of an ms-swift checkout.
+
+Expected results
+    reference.py           The same training in plain transformers, with method_losses.py and preference_losses.py.
+    saved_forms.py         The loss of a saved model or adapter, in transformers and PEFT.
+    tensors.py             Reading and comparing named tensors.
+    deals.py               Which samples each rank trained on.
+
+Faults
+    faults.py              Make a rank crash, hang or get a signal. fault_plugin.py does so for a real command.
+    slowing.py             Make one rank slow.
+    mounts.py              Private mounts, such as a full disk. network_fs.py imitates network file systems.
+    slurm.py               A real Slurm cluster of two nodes.
+
+Simulated hardware
+    backends.py            Choose between the portable kernels and Transformer Engine.
+    real_te/               Transformer Engine's own Python code on CPU ranks, loaded with the help of rewriting.py.
+    fake_hopper/           Flash-attention kernels for Transformer Engine, which can be broken on purpose.
+    real_fa3/              The real FlashAttention-3 binary.
+    fla_node.py            The real flash-linear-attention, with interpreted_triton.py.
+    fake_npu/              Ranks on simulated Ascend NPUs.
+
+Other releases
+    releases.py            Skip or adapt a test, depending on the installed releases.
+    checkouts.py           A changed copy of ms-swift.
+    released.py            The files that earlier releases of swift-guard stored.
+
+Small tools: probes.py, simulated_run.py and waiting.py.
+"""
+
 import sys
 from pathlib import Path
 
@@ -6,20 +60,21 @@ FIXTURES = Path(sys.prefix, 'fixtures')  # filled by scripts/install_fixtures.py
 
 
 def long(*values, **options):
-    """One case of a parametrized test, left out of `make test`."""
+    """Return one case of a parametrized test, marked `long` so that `make test` leaves it out."""
     import pytest  # ranks and benchmarks import this package too
 
     return pytest.param(*values, marks=pytest.mark.long, **options)
 
 
 def release_folder(requirement):
-    """Where `make install` put one line of requirements/fixtures.txt."""
+    """Return the folder into which `make install` put one line of requirements/fixtures.txt."""
     folder = FIXTURES / requirement
     assert folder.is_dir(), f'{folder} is missing. Run `make install`.'
     return folder
 
 
 def pretend_installed(folder, distribution, version, requires=()):
+    """Write pip's record of a distribution, without its code. Return the environment in which it seems installed."""
     info = folder / f'{distribution.replace("-", "_")}-{version}.dist-info'
     info.mkdir(parents=True)
     lines = ['Metadata-Version: 2.1', f'Name: {distribution}', f'Version: {version}']
@@ -31,7 +86,7 @@ def pretend_installed(folder, distribution, version, requires=()):
 
 
 def pretend_clone(folder, distribution, version):
-    """A package that holds nothing but its release, stated as upstream states it."""
+    """Write a package that has only upstream's version file. Return the environment that imports this package."""
     parts = zip(('MAJOR', 'MINOR', 'PATCH'), version.split('.'), strict=True)
     file, source = {
         'ms-swift': ('swift/version.py', f"__version__ = '{version}'\n"),

@@ -45,6 +45,7 @@ def _rope(sections, **others):
 
 
 def dense(layers, hidden, ffn, heads, groups, vocab=151936, **others):
+    """Return the config values of a dense decoder."""
     return {
         'num_hidden_layers': layers,
         'hidden_size': hidden,
@@ -59,6 +60,7 @@ def dense(layers, hidden, ffn, heads, groups, vocab=151936, **others):
 
 
 def experts(count, chosen, ffn, **others):
+    """Return the config values of an MoE with `count` experts, of which each token uses `chosen`."""
     return {'num_experts': count, 'num_experts_per_tok': chosen, 'moe_intermediate_size': ffn, **others}
 
 
@@ -125,7 +127,7 @@ CONFIGS = {
     'qwen3_5': {'text_config': QWEN3_5, 'vision_config': {'out_hidden_size': 4096}},
     'qwen3_5_moe': {'text_config': QWEN3_5, 'vision_config': {'out_hidden_size': 2048}},
 }
-# These bring their own code. Of a text model's, Megatron needs only the config, so plain classes will do.
+# These models come with their own code. For a text model Megatron needs only the config, so plain classes will do.
 _PLAIN = {'hidden_act': 'silu', 'rms_norm_eps': 1e-6, 'rope_theta': 1e6}
 _LATENT = {'q_lora_rank': 1536, 'kv_lora_rank': 512, 'qk_nope_head_dim': 128, 'qk_rope_head_dim': 64, 'v_head_dim': 128}
 _LING = {'num_shared_experts': 1, 'first_k_dense_replace': 1, 'n_group': 8, 'topk_group': 4, 'use_qk_norm': True}
@@ -163,6 +165,7 @@ WITH_IMAGES = ('qwen2_vl', 'qwen2_5_vl', 'qwen3_vl', 'qwen3_vl_moe', 'qwen3_5', 
 
 
 def known():
+    """Return the model types that mcore-bridge supports."""
     import swift.megatron  # noqa: F401
     from mcore_bridge.model.register import MODEL_MAPPING
 
@@ -170,6 +173,7 @@ def known():
 
 
 def _tokenizer(first_special):
+    """Return a tokenizer with one token per byte, whose special tokens start at this id."""
     from tokenizers import pre_tokenizers
     from transformers import Qwen2Tokenizer
 
@@ -183,7 +187,7 @@ def _tokenizer(first_special):
 
 
 def _save_processor(config, folder):
-    """Each of its parts with its defaults."""
+    """Save a multimodal model's processor, with the default settings for each of its parts."""
     import transformers
     from transformers.models.auto import feature_extraction_auto, image_processing_auto, video_processing_auto
 
@@ -208,7 +212,7 @@ def _save_processor(config, folder):
 
 
 def _update(config, values):
-    """transformers consumes some keys that mcore-bridge reads."""
+    """Put back the values that mcore-bridge reads and that transformers has dropped from the config."""
     for name, value in values.items():
         if name.endswith('_config'):
             _update(getattr(config, name), value)
@@ -217,7 +221,7 @@ def _update(config, values):
 
 
 def build(model_type, folder, values=None):
-    """The flags that name it. None if it cannot be had without its publisher's code."""
+    """Write the model's folder, and return the flags that name it. Return None if it needs its publisher's code."""
     import transformers
     from swift.model import MODEL_MAPPING
 

@@ -1,4 +1,4 @@
-"""The kernels that a test can train on: ours, or the real Transformer Engine in its oldest or newest release."""
+"""The kernels that a test can train on: the portable kernels, or an old or a new release of Transformer Engine."""
 
 from typing import NamedTuple
 
@@ -8,14 +8,17 @@ from tests.harness.training import train, without
 
 PORTABLE = 'portable'
 REAL_TE = (OLD_TE, NEW_TE)
-# `make test` has the time for one of them, and `make test-variants` runs the others.
+# `make test` has the time for one backend, and `make test-long` runs the others.
 EVERY_BACKEND = (NEW_TE, *(long(name) for name in (OLD_TE, PORTABLE)))
 
 
 class Backend(NamedTuple):
+    """A set of kernels. An empty import path selects the portable kernels."""
+
     import_path: tuple = ()
 
     def train(self, flags, output_dir, *setups, env=None, **options):
+        """Run `training.train` on these kernels."""
         if self.import_path:
             # In fp32 TE has only its unfused attention, and a probe would import the stack again for every run.
             flags = flags if flags.get('bf16') else {**flags, 'attention_backend': 'auto'}

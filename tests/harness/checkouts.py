@@ -7,7 +7,10 @@ from swift_guard.patching.versions import code_folder
 
 
 def checkout(folder, version, changes=None):
-    """`changes` maps a file to a pattern and its replacement. Returns the environment that imports the copy."""
+    """Copy ms-swift, give the copy this version, and return the environment that imports the copy.
+
+    `changes` maps a file to a regular expression and its replacement.
+    """
     package = shutil.copytree(code_folder('ms-swift'), folder / 'swift')
     for file, (old, new) in {
         'version.py': (r"__version__ = '.*'", f"__version__ = '{version}'"),

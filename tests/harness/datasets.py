@@ -1,4 +1,4 @@
-"""Seeded datasets whose rows all differ in length."""
+"""Seeded datasets whose rows differ in length."""
 
 import json
 import random
@@ -12,6 +12,7 @@ def _words(rng, most):
 
 
 def chat_rows(count, seed=0):
+    """Return rows with one question and one response."""
     rng = random.Random(seed)
     return [
         {'messages': [{'role': 'user', 'content': _words(rng, 6)}, {'role': 'assistant', 'content': _words(rng, 10)}]}
@@ -20,12 +21,13 @@ def chat_rows(count, seed=0):
 
 
 def preference_rows(count):
+    """Return `chat_rows` with a rejected response in each row."""
     rng = random.Random(1)
     return [{**row, 'rejected_response': f'no {_words(rng, 8)}'} for row in chat_rows(count)]
 
 
 def image_rows(count, folder):
-    """Every other row has a picture."""
+    """Return `chat_rows` with an image in every second row. The images are saved in the folder."""
     from PIL import Image
 
     rng = random.Random(2)
@@ -40,13 +42,14 @@ def image_rows(count, folder):
 
 
 def write_jsonl(path, rows):
+    """Write the rows, creating the folder if needed, and return the path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(''.join(json.dumps(row) + '\n' for row in rows))
     return path
 
 
 def with_ragged_answers(rows, seed=0, median=20, longest=120):
-    """Their answers get log-normal lengths, in letters."""
+    """Replace the responses with random letters of log-normal lengths, in place, and return the rows."""
     rng = random.Random(seed)
 
     def text():

@@ -17,7 +17,7 @@ LAYOUT = (
     'sequence_parallel',
     'decoder_first_pipeline_num_layers',
 )
-# These rightly differ between layouts: each rank routes, drops and rounds for its own tokens, and draws its own rows.
+# With these flags, layouts are expected to differ: each rank routes and drops its own tokens, and draws its own rows.
 BY_LAYOUT = ('moe_aux_loss_coeff', 'moe_expert_capacity_factor', 'group_by_length')
 COMPARABLE = {
     **FP32,
@@ -33,19 +33,22 @@ _SMALL = {**OFFLINE, 'logging_steps': 1, 'add_version': False, 'dataloader_num_w
 
 
 def flags_of(script, model, dataset):
-    """What the script passes to `megatron`, with a tiny model and no worker processes."""
+    """Return the flags that the script passes to `megatron`, with a tiny model and no worker processes."""
     with tempfile.TemporaryDirectory() as folder:
         echo = Path(folder, 'megatron')
         echo.write_text('#!/bin/sh\nshift\nprintf "%s\\n" "$@"\n')
         echo.chmod(0o700)
         env = {'PATH': f'{folder}:{os.environ["PATH"]}', 'MODEL': str(model['model']), 'DATASET': str(dataset)}
         words = subprocess.check_output(['bash', ROOT / 'examples' / script], env=env, text=True).splitlines()
-    own = {name.removeprefix('--'): value for name, value in zip(words[::2], words[1::2], strict=True)}
-    return {**own, **model, **_SMALL}
+    script_flags = {name.removeprefix('--'): value for name, value in zip(words[::2], words[1::2], strict=True)}
+    return {**script_flags, **model, **_SMALL}
 
 
 def assert_equals_one_rank(run, flags, folder, **changes):
-    """The one rank runs on the portable kernels, which the matrix holds to transformers."""
+    """Assert that the run has the losses and gradient norms of the same job on one rank.
+
+    That rank runs on the portable kernels, which tests/matrix compares with transformers.
+    """
     one_rank = train({**flags, **dict.fromkeys(LAYOUT), **changes}, folder)
     assert len(one_rank.losses) > 1
     for name in ('loss', 'grad_norm'):

@@ -1,6 +1,10 @@
-"""An --external_plugins file. FAULT=kind,step,rank makes that rank misbehave, unless the file FAULT_DONE exists.
+"""A file for --external_plugins that plants faults in a real `megatron` command.
 
-For each file `hold-STEP` in the folder HOLDS, rank 0 renames it to `held` in that step, and waits until it is gone.
+FAULT=kind,step,rank makes that rank misbehave in that step. If FAULT_DONE names a file, the fault happens only while
+that file does not exist, and creates it.
+
+HOLDS names a folder through which a test can pause the job. For each file `hold-STEP` in it, rank 0 renames the file to
+`held` in that step, and waits until the test deletes it.
 """
 
 import os
@@ -41,6 +45,8 @@ IN_A_SAVE = {'kill-in-save': faults.be_killed, 'full-disk': fill_the_disk}
 
 
 def once(action):
+    """Return `action`, changed so that it runs in only one launch if FAULT_DONE is set."""
+
     def act():
         if done := os.environ.get('FAULT_DONE'):
             if os.path.exists(done):
@@ -52,8 +58,9 @@ def once(action):
 
 
 def hold(request):
+    """Wait until the test deletes the file `held`."""
     held = request.rename(request.with_name('held'))
-    with tqdm(desc='Held') as bar:  # which counts as progress
+    with tqdm(desc='Held') as bar:  # the watchdog counts a moving bar as progress
         while held.exists():
             time.sleep(0.1)
             bar.update()

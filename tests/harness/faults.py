@@ -12,36 +12,44 @@ from tests.harness.training import Run, megatron_main
 
 
 def segfault():
+    """Crash this process with SIGSEGV."""
     ctypes.string_at(0)
 
 
 def explode():
+    """Raise a ValueError."""
     raise ValueError('a made-up fault')
 
 
 def be_killed():
+    """Send SIGKILL to this process."""
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def be_suspended():
+    """Send SIGSTOP to this process."""
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def be_terminated():
+    """Send SIGTERM to this process."""
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def hold_the_gil():
+    """Hang in native code, so that no other Python thread can run."""
     while True:
         ctypes.PyDLL(None).sleep(1000)
 
 
 def spin():
+    """Hang in a Python loop."""
     while True:
         pass
 
 
 def read_slowly(seconds):
+    """Read a little from a file every half second, as a slow but healthy job would."""
     for _ in range(2 * seconds):
         with open('/dev/zero', 'rb') as file:
             file.read(1 << 20)
@@ -49,6 +57,7 @@ def read_slowly(seconds):
 
 
 def _install(action, rank, step):
+    """Make the trainer call `action` once, after it has fetched the first batch of this step."""
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     get_batch, pending = BaseMegatronTrainer.get_batch, [action]
@@ -68,6 +77,7 @@ def _install(action, rank, step):
 
 
 def in_step(step, action, rank=0):
+    """Return a setup that calls `action` once on this rank, in this step. Steps count from 1."""
     return partial(_install, action, rank, step)
 
 
@@ -85,10 +95,13 @@ def _install_in_save(action, step):
 
 
 def in_save(step, action):
-    """On rank 0, after the Megatron weights and the tracker file, and before the safetensors."""
+    """Return a setup that calls `action` on rank 0 in the middle of this step's save.
+
+    By then Megatron's weights and the tracker file are written, and the safetensors are not finished.
+    """
     return partial(_install_in_save, action, step)
 
 
 def start(flags, output_dir, *setups, **job_options):
-    """`train` without the wait."""
+    """Start a job as `train` does, and return its `Run` without waiting for it."""
     return Run(Job(megatron_main, {**flags, 'output_dir': output_dir}, *setups, **job_options), output_dir)

@@ -1,4 +1,4 @@
-"""The real fla in a forked rank."""
+"""Load the real flash-linear-attention (fla) in a forked rank, with its kernels interpreted on the CPU."""
 
 import contextlib
 import sys
@@ -9,11 +9,12 @@ OLD_FLA, NEW_FLA = '0.5.2', '0.6.2'
 
 
 def folder(release):
+    """Return the folder that holds this release of fla."""
     return str(release_folder(f'fla-core=={release}'))
 
 
 def load(path):
-    """Its three functions, under the names that Megatron and mcore-bridge import."""
+    """Import fla from this folder, and return the three functions that Megatron and mcore-bridge use, by name."""
     sys.path.append(path)
     interpreted_triton.install()
     import fla.utils

@@ -4,14 +4,14 @@ import os
 
 
 def install():
-    """Before any kernel is defined."""
+    """Turn Triton's interpreter on. Call this before any kernel is defined."""
     os.environ['TRITON_INTERPRET'] = '1'
     from triton.runtime import Autotuner
 
     create = Autotuner.__init__
 
     def with_one_configuration(self, function, names, configs, *args, **kwargs):
-        """Then there is nothing to time."""
+        """Give the autotuner a single configuration, so that it has nothing to time."""
         kwargs['do_bench'] = lambda *args, **options: 0  # Triton 3.3 would ask a GPU's driver for its timer
         create(self, function, names, configs[:1], *args, **kwargs)
 
@@ -24,5 +24,5 @@ class _Index(int):
 
 
 def counting(*limits):
-    """For a kernel's `range`: compiled, its index is a tensor, and interpreted a bare int."""
+    """Replace `range` in a kernel. A compiled kernel's index has the method `to`, and a plain int does not."""
     return [_Index(index) for index in range(*limits)]

@@ -14,6 +14,7 @@ def _last_state(model, tokens):
 
 
 def _tokens(flags, model, rows, head):
+    """Return the mean cross-entropy over the supervised tokens, with DFT or loss weights if the job has them."""
     import torch
 
     total = count = 0
@@ -31,6 +32,7 @@ def _tokens(flags, model, rows, head):
 
 
 def _reward(flags, model, rows, head):
+    """Return a reward model's pairwise loss."""
     import torch
 
     total = 0
@@ -42,6 +44,7 @@ def _reward(flags, model, rows, head):
 
 
 def _classes(flags, model, rows, head):
+    """Return the loss of sequence classification or regression."""
     import torch
 
     def of_row(scores, label):
@@ -56,6 +59,7 @@ def _classes(flags, model, rows, head):
 
 
 def _embedding(flags, model, rows, head):
+    """Return an embedding model's loss."""
     import torch
 
     def vectors(token_lists):
@@ -74,6 +78,7 @@ def _embedding(flags, model, rows, head):
 
 
 def _ranking(flags, model, rows, head):
+    """Return a generative reranker's loss."""
     import torch
 
     yes, no = tokenizer().convert_tokens_to_ids(['y', 'n'])
@@ -89,7 +94,7 @@ def _ranking(flags, model, rows, head):
 
 
 def loss_of(flags, trainable):
-    """None for plain SFT, DPO and KTO."""
+    """Return the function that computes a step's loss for this job, or None for plain SFT, DPO and KTO."""
     by_task = {'seq_cls': _classes, 'embedding': _embedding, 'generative_reranker': _ranking}
     loss = _reward if flags.get('rlhf_type') == 'rm' else by_task.get(flags.get('task_type'))
     size = flags['micro_batch_size']

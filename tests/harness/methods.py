@@ -19,10 +19,12 @@ LAYOUTS = {
 
 
 def ranks_for(layout):
+    """Return the number of ranks that a key of LAYOUTS needs."""
     return 2 if '2' in layout else 1
 
 
 def with_a_head(model, labels, folder):
+    """Copy a model into the folder, add a seeded score head with this many outputs, and return the folder."""
     from safetensors.numpy import load_file, save_file
 
     folder = shutil.copytree(model, folder)
@@ -49,7 +51,7 @@ def _weighed(row, index):
     return {'messages': [row['messages'][0], {**row['messages'][1], 'loss_scale': 0.5 + index % 3}]}
 
 
-# name -> (its flags, its row from a chat row and a number)
+# A method's name -> its flags, and a function that makes its row from a chat row and that row's index.
 METHODS = {
     'pt': ({'use_chat_template': False, 'loss_scale': 'all'}, lambda row, i: {'messages': row['messages'][1:]}),
     'dft': ({'enable_dft_loss': True}, lambda row, i: row),
@@ -82,6 +84,7 @@ METHODS = {
 
 
 def method_job(name, sft, folder, rows=12):
+    """Write the dataset for a key of METHODS, and return the flags of a job of three steps."""
     own, make_row = METHODS[name]
     data = [make_row(row, index) for index, row in enumerate(datasets.chat_rows(rows))]
     flags = {**sft, **own, 'train_iters': 3, 'adam_eps': 1e-3, 'save_safetensors': False}

@@ -24,6 +24,7 @@ needs_mounts = pytest.mark.skipif(
 
 
 def mount_privately(target, *arguments):
+    """Move this process into a new mount namespace, and run `mount` with these arguments on the target."""
     assert ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0
     os.makedirs(target, exist_ok=True)
     subprocess.run(['mount', '--make-rprivate', '/'], check=True)

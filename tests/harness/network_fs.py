@@ -1,6 +1,6 @@
-"""One node's FUSE view of a shared folder, with the habits of a network file system.
+"""One node's view of a shared folder, through FUSE, with one of the quirks that network file systems have.
 
-python -m tests.harness.network_fs HABIT SHARED_FOLDER MOUNT_POINT
+Usage: python -m tests.harness.network_fs HABIT SHARED_FOLDER MOUNT_POINT
 """
 
 import contextlib
@@ -19,12 +19,15 @@ LATENCY_SECONDS = 0.002
 
 
 def serve(habit, shared, mount_point):
+    """Serve the shared folder at the mount point, until this process is terminated."""
     import mfusepy
 
     def on_path(function):
         return lambda self, path, *args: function(shared + path, *args)
 
     class View(mfusepy.Operations):
+        """Passes each operation on to the shared folder."""
+
         use_ns = True
         mkdir, rmdir, unlink, chmod = map(on_path, (os.mkdir, os.rmdir, os.unlink, os.chmod))
 
@@ -93,6 +96,7 @@ def _skip_unless_fuse_can_run():
 
 @contextlib.contextmanager
 def mounted(habit, shared, mount_point):
+    """Mount a view with one of HABITS for the duration of the block. Skip the test if FUSE cannot run here."""
     _skip_unless_fuse_can_run()
     for folder in (shared, mount_point):
         folder.mkdir(exist_ok=True)

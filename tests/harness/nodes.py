@@ -19,6 +19,8 @@ BIN = Path(sys.executable).parent
 
 
 class Nodes:
+    """A running command, started once per node. `node_env` maps the number of a node to its own variables."""
+
     def __init__(self, command, *, ranks=1, nodes=1, env=None, node_env=None, cwd=None):
         self._folder = tempfile.TemporaryDirectory(prefix='nodes-')
         shared = {
@@ -45,6 +47,7 @@ class Nodes:
             self.launchers.append(launcher)
 
     def wait(self, timeout=400):
+        """Wait for every launcher, and set `exit_codes`. One that outlasts the timeout is stopped, and has None."""
         deadline = time.monotonic() + timeout
         try:
             for launcher in self.launchers:
@@ -56,25 +59,29 @@ class Nodes:
         return self
 
     def stop(self):
+        """Interrupt the launchers that are still running, and wait for them."""
         for launcher in self.launchers:
             if launcher.poll() is None:
                 os.killpg(launcher.pid, signal.SIGINT)  # reaches torchrun, which ends its ranks
                 launcher.wait()
 
     def log(self, node):
+        """Return what one node's processes have printed so far."""
         return Path(f'{self._folder.name}/{node}.log').read_text(errors='replace')
 
     @property
     def output(self):
+        """What all nodes have printed so far."""
         return ''.join(self.log(node) for node in range(len(self.launchers)))
 
     def succeeded(self):
+        """Assert that every launcher exited with 0, and return this object. Call `wait` first."""
         assert set(self.exit_codes) == {0}, '\n'.join(self.log(node)[-8000:] for node in range(len(self.launchers)))
         return self
 
 
 def run_python(code, *, python=sys.executable, flags=(), env=None, cwd=None):
-    """A fresh interpreter, for what happens at start-up and import."""
+    """Run code in a fresh interpreter, and return the finished process. Use this to test start-up and imports."""
     return subprocess.run(
         [str(python), *flags, '-c', code],
         env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
@@ -86,15 +93,16 @@ def run_python(code, *, python=sys.executable, flags=(), env=None, cwd=None):
 
 
 def processes_with(variable, value):
-    """Everything that a command started, found by a variable that it was given."""
-    found = []
+    """Return the processes that have this environment variable, which finds all that a command has started."""
+    processes = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            found += [process] if process.environ().get(variable) == str(value) else []
-    return found
+            if process.environ().get(variable) == str(value):
+                processes.append(process)
+    return processes
 
 
 def launch(flags, env, command='sft', **options):
-    """`megatron sft` with the fault plugin. Its processes can be found by JOB=output_dir."""
+    """Start `megatron` with the fault plugin. `processes_with("JOB", output_dir)` finds its processes."""
     words = ['megatron', command, *argv({**flags, 'external_plugins': ROOT / 'tests/harness/fault_plugin.py'})]
     return Nodes(words, env={**CPU_ENV, 'JOB': flags['output_dir'], **env}, **options)

@@ -8,7 +8,7 @@ from torch.nn.functional import softplus
 
 
 class Answers(NamedTuple):
-    """One side of a micro-batch's pairs."""
+    """The summed log-probabilities and the token counts of a micro-batch's chosen or rejected responses."""
 
     policy: torch.Tensor
     reference: torch.Tensor
@@ -16,6 +16,7 @@ class Answers(NamedTuple):
 
     @property
     def gain(self):
+        """The policy's log-probability minus the reference's."""
         return self.policy - self.reference
 
 
@@ -24,7 +25,7 @@ def _logistic(margin, noise):
 
 
 def _exo(margin, noise):
-    """KL from the model's belief in each order to the label's."""
+    """Return the KL divergence from the model's probabilities of the two orders to the label's probabilities."""
     belief = torch.stack([margin, -margin]).sigmoid()
     return (belief * (belief / torch.tensor([[1 - noise], [noise]])).log()).sum(0)
 
@@ -34,6 +35,8 @@ def _ranked(values):
 
 
 class PairLoss:
+    """The DPO loss that the flags choose. It remembers past rewards, because `bco_pair` uses their running mean."""
+
     def __init__(self, flags):
         self.kind, self.beta = flags.get('loss_type', 'sigmoid'), flags.get('beta', 0.1)
         self.noise, self._rewards = flags.get('label_smoothing', 0), []
@@ -66,6 +69,6 @@ class PairLoss:
 
 
 def unpaired_loss(flags, answers, mismatched, desirable):
-    """KTO measures a reward against the drift on answers to other prompts, and APO against 0."""
+    """Return the KTO or unpaired APO loss. Only KTO subtracts the mean gain on responses to other prompts."""
     drift = mismatched.gain.mean().detach().clamp(min=0) if flags['loss_type'] == 'kto' else 0
     return torch.sigmoid(torch.where(desirable, -1, 1) * flags.get('beta', 0.1) * (answers.gain - drift)).mean()

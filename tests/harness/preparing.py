@@ -7,21 +7,25 @@ from pathlib import Path
 from tests.harness.ranks import Job
 from tests.harness.training import OFFLINE, argv
 
-# With these off, a local file goes the way of folders and hub datasets, through the `datasets` library's cache.
+# With these patches off, a local file goes through the `datasets` library's cache, as folders and hub datasets do.
 OWN_READING = ('dataset-reader', 'tokenise-once')
 
 
 def caches(folder):
+    """Return the environment that puts both dataset caches in this folder."""
     return {'MODELSCOPE_CACHE': folder / 'modelscope', 'HF_DATASETS_CACHE': folder / 'huggingface'}
 
 
 def new_pipeline(flags):
-    """`command` among the flags picks it; the default is `megatron sft`, or `megatron rlhf` for an `rlhf_type`."""
+    """Return upstream's pipeline for these flags. Call this in a rank.
+
+    The extra flag `command` chooses it. The default is `megatron sft`, or `megatron rlhf` if there is an `rlhf_type`.
+    """
     import datasets.config
     from swift.megatron.pipelines.train import pretrain, rlhf, sft
     from swift.pipelines.train import SwiftRLHF, SwiftSft
 
-    datasets.config.HF_DATASETS_CACHE = Path(os.environ['HF_DATASETS_CACHE'])  # it was read at import
+    datasets.config.HF_DATASETS_CACHE = Path(os.environ['HF_DATASETS_CACHE'])  # the library read the variable at import
     flags = dict(flags)
     command = flags.pop('command', 'megatron rlhf' if 'rlhf_type' in flags else 'megatron sft')
     pipelines = {
@@ -35,7 +39,7 @@ def new_pipeline(flags):
 
 
 def token_rows(dataset):
-    """Every sample as the trainer would get it."""
+    """Return the token ids of the first 200 items as the trainer would get them. Each item is a list of samples."""
     if dataset is None:
         return None
     rows = (dataset[index] for index in range(len(dataset))) if hasattr(dataset, '__len__') else iter(dataset)
@@ -44,7 +48,7 @@ def token_rows(dataset):
 
 
 def prepare_main(flags, *setups):
-    """Runs in each rank. A setup may return a function, whose result is reported beside the rows."""
+    """Prepare the datasets in this rank. Return their `rows`, and the first result of a setup as `report`."""
     pipeline = new_pipeline(flags)
     reporters = [setup() for setup in setups]
     prepared = pipeline._prepare_dataset()
@@ -53,16 +57,18 @@ def prepare_main(flags, *setups):
 
 
 def start_preparing(flags, folder, *setups, env=None, **options):
+    """Start preparing on forked ranks, with the caches in this folder, and return the `Job`."""
     flags = {**OFFLINE, 'max_length': 256, 'output_dir': folder / 'out', 'add_version': False, **flags}
     return Job(prepare_main, flags, *setups, env={**caches(folder), **(env or {})}, **options)
 
 
 def prepare(*args, **options):
+    """Run `start_preparing`, wait, and return the finished `Job`."""
     return start_preparing(*args, **options).wait()
 
 
 def before_each_row(action):
-    """A setup: `action()` runs wherever a row is tokenised during preparation, in workers too."""
+    """Set up a job to call `action` before each row is tokenised during preparation, also in worker processes."""
     from swift.dataset import AddLengthPreprocessor
 
     from swift_guard.datasets.tokens import encoder
@@ -75,11 +81,12 @@ def before_each_row(action):
 
 
 def sign_in(folder):
-    """Leave this process's id in a folder. Returns the ids there."""
+    """Record this process's id in a folder, and return all ids that are recorded there."""
     folder.mkdir(exist_ok=True)
     (folder / str(os.getpid())).touch()
     return signed_in(folder)
 
 
 def signed_in(folder):
+    """Return the ids of the processes that have called `sign_in` on this folder."""
     return [int(path.name) for path in folder.glob('*')]

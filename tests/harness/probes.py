@@ -2,7 +2,7 @@
 
 
 def count_as_upstream(file):
-    """Call this in the rank, with the `__file__` of the wrappers."""
+    """Make the patches treat this file's functions as upstream's. Call it in a rank, with the wrappers' `__file__`."""
     from swift_guard.patching import user_code
 
     is_known = user_code.is_known

@@ -25,12 +25,16 @@ CPU_ENV = {'SWIFT_GUARD_DEVICE': 'cpu', 'OMP_NUM_THREADS': '1', 'TOKENIZERS_PARA
 
 
 def python_path(folders):
+    """Return a value for PYTHONPATH: these folders, and then the repository."""
     return os.pathsep.join(str(folder) for folder in (*folders, ROOT))
 
 
 @cache
 def _own_ports():
-    """Below those that the kernel gives to outgoing connections, and apart from those of other pytest workers."""
+    """Return this pytest worker's ports, in an endless random order.
+
+    They are below the ports that the kernel gives to outgoing connections, and differ from other workers' ports.
+    """
     worker = int(os.environ.get('PYTEST_XDIST_WORKER', 'gw0').removeprefix('gw'))
     ports = list(range(10_000 + worker, 32_000, int(os.environ.get('PYTEST_XDIST_WORKER_COUNT', 1))))
     random.SystemRandom().shuffle(ports)
@@ -38,7 +42,7 @@ def _own_ports():
 
 
 def free_port():
-    """Never one that was handed out a moment ago, and that its job has yet to bind."""
+    """Return a free port. A port is not returned again soon, because its job may not have bound it yet."""
     for port in _own_ports():
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(('', port))  # as torch's store does
@@ -47,6 +51,7 @@ def free_port():
 
 @cache
 def _server(import_path, preloaded):
+    """Return the fork server for this import path, and start it on the first call."""
     server = multiprocessing.forkserver.ForkServer()
     server.set_forkserver_preload(['tests.harness.preload'] * preloaded)
     with mock.patch.dict(os.environ, CPU_ENV, PYTHONPATH=python_path(import_path)):
@@ -55,6 +60,7 @@ def _server(import_path, preloaded):
 
 
 def _fork(import_path, preloaded, *args):
+    """Start one rank from the fork server, and return its process."""
     process = multiprocessing.get_context('forkserver').Process(target=_rank_main, args=args)
     connect = _server(import_path, preloaded).connect_to_new_process
     # A child takes over its parent's sys.path.
@@ -67,6 +73,7 @@ def _fork(import_path, preloaded, *args):
 
 
 def _rank_main(function, args, env, stem):
+    """Run the function in a rank. Write the output to STEM.log, and the result or the traceback to STEM.pickle."""
     os.setsid()
     os.environ.update(env)
     log = os.open(f'{stem}.log', os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -85,10 +92,14 @@ def _rank_main(function, args, env, stem):
 
 
 class Job:
-    """`nodes` x `ranks` processes with torchrun's variables. Unlike torchrun, nothing ends a rank for its peers."""
+    """`nodes` x `ranks` running processes, each of which calls `function(*args)` with torchrun's variables set.
+
+    Unlike torchrun, a job does not end the other ranks when one fails. `node_env` maps the number of a node to its own
+    variables. After `wait`, the lists `exit_codes`, `results` and `errors` have one entry per rank.
+    """
 
     def __init__(self, function, *args, ranks=1, nodes=1, env=None, node_env=None, import_path=()):
-        """Each distinct `import_path` costs one more import of the stack."""
+        """Start the ranks. Each distinct `import_path` costs one more import of the stack."""
         self._folder = tempfile.TemporaryDirectory(prefix='ranks-')
         self._stems = [f'{self._folder.name}/{rank}' for rank in range(nodes * ranks)]
         port = free_port()
@@ -113,7 +124,7 @@ class Job:
             self.processes.append(_fork(tuple(import_path), on_cpu, function, args, variables, stem))
 
     def wait(self, timeout=240, grace=30):
-        """Wait for every rank, but only `grace` seconds once one has failed. Those left are killed."""
+        """Wait for every rank, but only for `grace` seconds once one has failed. Then kill the ranks that are left."""
         deadline = time.monotonic() + timeout
         try:
             while (alive := [p for p in self.processes if p.is_alive()]) and time.monotonic() < deadline:
@@ -129,20 +140,24 @@ class Job:
         return self
 
     def kill(self):
+        """Kill every rank, together with its process group."""
         for process in self.processes:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.join()
 
     def log(self, rank):
+        """Return what one rank has printed so far."""
         path = Path(f'{self._stems[rank]}.log')
         return path.read_text(errors='replace') if path.exists() else ''
 
     @property
     def output(self):
+        """What all ranks have printed so far."""
         return ''.join(self.log(rank) for rank in range(len(self.processes)))
 
     def succeeded(self):
+        """Assert that every rank exited with 0, and return this job. Call `wait` first."""
         failures = [
             f'--- rank {rank}, exit code {code} ---\n{self.errors[rank] or self.log(rank)[-3000:]}'
             for rank, code in enumerate(self.exit_codes)
@@ -153,9 +168,10 @@ class Job:
 
 
 def run_ranks(function, *args, timeout=240, **options):
+    """Run a function on forked ranks, wait, and return the finished `Job`."""
     return Job(function, *args, **options).wait(timeout)
 
 
 def in_process(function, *args, **options):
-    """The result of `function` in one forked process."""
+    """Run a function in one forked process, and return its result."""
     return run_ranks(function, *args, **options).succeeded().results[0]

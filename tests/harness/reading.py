@@ -1,4 +1,4 @@
-"""Load files through upstream's `load_dataset`, many to a forked process."""
+"""Load dataset files through upstream's `load_dataset`. One forked process loads many files, to save time."""
 
 import logging
 
@@ -6,7 +6,7 @@ from tests.harness.ranks import in_process
 
 
 def load(path, **options):
-    """In a forked process: (the rows, or the error as text; what swift-guard logged)."""
+    """Return the rows, or the error as text, and what swift-guard logged. Call this in a forked process."""
     from swift.dataset import load_dataset
 
     said, handler = [], logging.Handler()
@@ -27,11 +27,12 @@ def _load_each(paths, options):
 
 
 def load_files(files, folder, env=None, **options):
-    """`files` maps names to text or bytes."""
+    """Write and load the files, and return each name's result of `load`. `files` maps names to text or bytes."""
     for name, content in files.items():
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return in_process(_load_each, [folder / name for name in files], options, env=env)
 
 
 def chats(pairs):
+    """Return one row in the `messages` format for each pair of a question and a response."""
     return [{'messages': [{'role': 'user', 'content': q}, {'role': 'assistant', 'content': a}]} for q, a in pairs]

@@ -70,7 +70,7 @@ MODELS = {
 
 
 def build(name, folder):
-    """The flags that name it."""
+    """Write the folder for a key of MODELS, and return the flags that name it."""
     model_type, values = MODELS[name]
     return architectures.build(model_type, folder, values)
 

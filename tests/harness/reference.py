@@ -1,4 +1,4 @@
-"""The same training in plain transformers and AdamW. Upstream only turns rows into tokens."""
+"""The expected results: the same training in plain transformers and AdamW. ms-swift only turns rows into tokens."""
 
 import json
 import re
@@ -19,6 +19,7 @@ _SHARES_A_WITH.update(dict.fromkeys(('in_proj_z', 'in_proj_b', 'in_proj_a'), 'in
 
 
 def encode(flags):
+    """Return the dataset's rows, each with the tokens and labels that upstream's template gives it."""
     from swift.arguments import BaseArguments
 
     names = {'model', 'model_type', 'template', 'external_plugins', 'loss_scale'} & flags.keys()
@@ -31,7 +32,7 @@ def encode(flags):
 
 
 def _log_probability(model, row, prefix=''):
-    """Of the row's supervised tokens, summed."""
+    """Return the sum of the log-probabilities of the row's supervised tokens."""
     import torch
 
     inputs = {name: row[prefix + name] for name in ('pixel_values', 'image_grid_thw') if prefix + name in row}
@@ -42,12 +43,16 @@ def _log_probability(model, row, prefix=''):
 
 
 def _sft_loss(model, start, rows):
+    """Return the mean negative log-probability over the supervised tokens of all rows."""
     supervised = sum(label != -100 for row in rows for label in row['labels'][1:])
     return -sum(_log_probability(model, row) for row in rows) / supervised
 
 
 def _preference_loss(flags):
-    """The mean over micro-batches, as some losses look across the pairs of one."""
+    """Return the loss function of a DPO or KTO step.
+
+    It takes the mean over micro-batches, because some losses compare the pairs within one micro-batch.
+    """
     import torch
 
     from tests.harness.preference_losses import Answers, PairLoss, unpaired_loss
@@ -73,7 +78,7 @@ def _preference_loss(flags):
 
 
 def _trainable(flags, base):
-    """Checkpoint name -> leaf tensor. LoRA's shared matrices appear under each of their names."""
+    """Map each checkpoint name to its trainable tensor. LoRA's shared matrices appear under each of their names."""
     import torch
 
     if not flags.get('adapters'):
@@ -85,7 +90,7 @@ def _trainable(flags, base):
 
 
 def _network(model, base, trainable):
-    """`model` as a function of the trainable tensors."""
+    """Return a function that runs `model` with the trainable tensors in place of its own weights."""
     import torch
 
     weights = {**base, **trainable}
@@ -107,6 +112,7 @@ def _network(model, base, trainable):
 
 
 def _train(flags):
+    """Train in this process, and return what `reference_history` describes."""
     import torch
     import transformers
 
@@ -147,7 +153,7 @@ _histories = {}
 
 
 def reference_history(flags):
-    """Each step's `loss` and `grad_norm`, the `gradients` of step 1 and the final `weights`."""
+    """Train in transformers, and return each step's `loss` and `grad_norm`, step 1's `gradients` and the `weights`."""
     key = json.dumps(flags, default=str, sort_keys=True)
     if key not in _histories:
         _histories[key] = in_process(_train, flags)
@@ -155,6 +161,7 @@ def reference_history(flags):
 
 
 def assert_matches(run, history):
+    """Assert that a run has the losses and gradient norms of a `reference_history`, within 1e-4."""
     import pytest
 
     for metric in ('loss', 'grad_norm'):

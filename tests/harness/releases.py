@@ -10,11 +10,12 @@ from tests.harness.ranks import CPU_ENV
 
 
 def has_flag(name):
+    """Return whether the installed ms-swift has this flag."""
     return names.exists(f'{ARGUMENTS}.{name}')
 
 
 def where_known(**flags):
-    """Leave out the flags that the installed ms-swift does not have yet."""
+    """Return the flags, without those that the installed ms-swift does not have yet."""
     return {name: value for name, value in flags.items() if has_flag(name)}
 
 
@@ -24,6 +25,7 @@ def needs(name):
 
 
 def needs_flag(name):
+    """Mark a test to be skipped where the installed ms-swift lacks this flag."""
     return needs(f'{ARGUMENTS}.{name}')
 
 

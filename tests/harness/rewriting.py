@@ -1,4 +1,4 @@
-"""Import a package that was written for a device, with its questions about that device answered as it loads."""
+"""Import a package that was written for a GPU, with parts of its source text replaced so that it runs on a CPU."""
 
 import re
 import sys
@@ -8,6 +8,8 @@ from swift_guard.patching.locating import find_real_spec
 
 
 class _Loader(SourceFileLoader):
+    """Applies the replacements to a module's source before compiling it."""
+
     def __init__(self, name, path, replacements):
         super().__init__(name, path)
         self._replacements = replacements
@@ -20,7 +22,7 @@ class _Loader(SourceFileLoader):
 
 
 def rewriting(replacements):
-    """A hook for `provides`. The files and their bytecode stay as they are."""
+    """Return a hook for `provides` that applies these regular expressions. No file on the disk is changed."""
 
     def provide(name):
         parent = sys.modules.get(name.rpartition('.')[0])

@@ -1,4 +1,4 @@
-"""The loss of a saved folder in transformers and PEFT, with no help from ms-swift but the tokens."""
+"""The loss of a saved model or adapter in transformers and PEFT. ms-swift only turns rows into tokens."""
 
 import json
 
@@ -9,6 +9,7 @@ from tests.harness.training import argv
 
 
 def _loss(flags, folder):
+    """Load the folder in this process, and return its loss on the validation rows."""
     import peft
     import torch
     import transformers
@@ -26,18 +27,19 @@ def _loss(flags, folder):
 
 
 def loss_in_transformers(flags, folder):
-    """On the job's validation rows."""
+    """Return the loss of a saved model or adapter on the job's validation rows."""
     return in_process(_loss, flags, folder)
 
 
 def evaluations(run, metric='eval_loss'):
+    """Return the values of a metric from each evaluation of a run."""
     run.job.succeeded()
     rows = map(json.loads, (run.output_dir / 'logging.jsonl').read_text().splitlines())
     return [row[metric] for row in rows if metric in row]
 
 
 def validated(flags, folder):
-    """Two large steps, and then an evaluation on the first rows."""
+    """Return the flags, changed to two large steps and then an evaluation on the first four rows."""
     path = folder / 'validation.jsonl'
     path.write_text(''.join(flags['dataset'].read_text().splitlines(keepends=True)[:4]))
     return {**flags, 'val_dataset': path, 'train_iters': 2, 'lr': 2e-2}
@@ -51,5 +53,5 @@ def _export(words, megatron):
 
 
 def export(flags, *, megatron, **options):
-    """`megatron export` or `swift export`."""
+    """Run `megatron export` or `swift export`, and return the finished `Job`."""
     return run_ranks(_export, argv({'use_hf': True, **flags}), megatron, **options)

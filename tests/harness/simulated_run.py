@@ -1,4 +1,4 @@
-"""The folder of a run that never was, of any size."""
+"""Write the output folder of a made-up run of any size, without training."""
 
 import json
 import math
@@ -8,7 +8,10 @@ from swift_guard.run import timeline
 
 
 def write(folder, steps, ranks, host='node'):
-    """Steps of 2 s. It has ten saves, a kill three steps after one of them, a spike and a slow rank."""
+    """Write the logs of a run with steps of 2 s, and return the folder.
+
+    The run has ten saves, a loss spike and a slow rank. It is killed three steps after one of the saves, and resumes.
+    """
     rng, events, logs, clock = random.Random(0), [], [], [1.7e9]
     every, killed_after = steps // 10, steps // 2 + 3
 

@@ -6,7 +6,7 @@ from functools import partial
 
 
 def _stretched(function, factor):
-    """It keeps the core busy, as a slow device would."""
+    """Return the function, made `factor` times as slow. The extra time keeps the core busy, as on a slow device."""
 
     def call(*args, **kwargs):
         start, result = time.perf_counter(), function(*args, **kwargs)
@@ -28,6 +28,7 @@ def _slow_the_passes(rank, factor):
 
 
 def device(rank, factor):
+    """Return a setup that makes this rank's forward and backward passes `factor` times as slow."""
     return partial(_slow_the_passes, rank, factor)
 
 
@@ -40,4 +41,5 @@ def _slow_the_collator(rank, seconds):
 
 
 def loader(rank, seconds):
+    """Return a setup that adds this many seconds to each batch of this rank's data loader."""
     return partial(_slow_the_collator, rank, seconds)

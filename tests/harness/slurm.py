@@ -42,18 +42,23 @@ echo ready && exec cat
 
 
 class Slurm:
+    """Runs commands inside the cluster's namespaces."""
+
     def __init__(self, folder, pid):
         self._prefix = ['nsenter', '--target', str(pid), '--net', '--mount', '--uts', f'--wd={folder}']
         self._env = {**os.environ, 'SLURM_CONF': str(folder / 'slurm.conf')}
 
     def start(self, *command):
+        """Start a daemon, and return its process."""
         return subprocess.Popen([*self._prefix, *command], env=self._env, stderr=subprocess.DEVNULL)
 
     def run(self, *command, env=None):
+        """Run a command, and return its output."""
         variables = {**self._env, **{name: str(value) for name, value in (env or {}).items()}}
         return subprocess.check_output([*self._prefix, *map(str, command)], env=variables, text=True).strip()
 
     def job(self, number):
+        """Return the fields that `scontrol show job` prints."""
         return dict(word.split('=', 1) for word in self.run('scontrol', 'show', 'job', number).split() if '=' in word)
 
 
@@ -67,6 +72,7 @@ def _skip_unless_slurm_can_run():
 
 @contextlib.contextmanager
 def running(folder):
+    """Run a cluster for the duration of the block, and yield its `Slurm`. Skip the test if Slurm cannot run here."""
     _skip_unless_slurm_can_run()
     (folder / 'slurm.conf').write_text(_CONFIGURATION.format(folder))
     (folder / 'hosts').write_text('127.0.0.1 localhost\n' + ''.join(f'{ip} {name}\n' for name, ip in NODES.items()))

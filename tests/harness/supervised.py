@@ -1,4 +1,4 @@
-"""What a file teaches: its rows through upstream's loader and template, with the supervised text in brackets."""
+"""Show which text of a row counts towards the loss, after upstream's loader and template. It is put in [[brackets]]."""
 
 import itertools
 import json
@@ -9,6 +9,7 @@ from tests.harness.reading import load
 
 
 def _marked(template, encoded, side=''):
+    """Return the decoded text, with the supervised parts in brackets and each end of a message as `|`."""
     pairs = zip(encoded[f'{side}input_ids'], encoded[f'{side}labels'], strict=True)
     runs = itertools.groupby(pairs, lambda pair: pair[1] != -100)
     texts = ((on, template.tokenizer.decode([token for token, _ in run])) for on, run in runs)
@@ -17,6 +18,7 @@ def _marked(template, encoded, side=''):
 
 
 def _teach(flags, paths):
+    """Load and encode each file in this process. Return what `taught` describes."""
     from swift.arguments import BaseArguments
 
     template, taught = BaseArguments(use_hf=True, **flags).get_template(), {}
@@ -41,7 +43,7 @@ def _texts(template, row):
 
 
 def taught(model, rows, folder, env=None, parquet=False, **flags):
-    """`rows` maps names to one row each. For each name: (its texts, what swift-guard logged)."""
+    """Return, for each name, the row's texts with brackets and what swift-guard logged. `rows` maps names to rows."""
     import pyarrow.parquet
 
     paths = [folder / f'{name}.{"parquet" if parquet else "jsonl"}' for name in rows]
@@ -55,4 +57,5 @@ def taught(model, rows, folder, env=None, parquet=False, **flags):
 
 
 def say(role, content=None, **fields):
+    """Return one message."""
     return {'role': role, 'content': content, **fields}

@@ -1,4 +1,4 @@
-"""Named tensors in one spelling, whichever side they come from."""
+"""Read and compare named tensors, whether they come from Megatron, transformers or PEFT."""
 
 import re
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def canonical(tensors):
-    """Checkpoint names as NumPy arrays, with one matrix for each expert's projection."""
+    """Return NumPy arrays under their checkpoint names, with one matrix for each expert's projection."""
     result = {}
     for name, tensor in tensors.items():
         name = name.removeprefix('base_model.model.')
@@ -22,6 +22,7 @@ def canonical(tensors):
 
 
 def read_checkpoint(folder):
+    """Return the tensors of the folder's safetensors files, as `canonical` names them."""
     from safetensors.torch import load_file
 
     return canonical(
@@ -30,7 +31,7 @@ def read_checkpoint(folder):
 
 
 def worst_difference(actual, expected):
-    """(relative error, name) of the tensor that is furthest off. A missing tensor is infinitely far."""
+    """Return the largest relative error and the name of its tensor. The error of a missing tensor is infinite."""
 
     def error(name):
         if name not in actual:

@@ -79,7 +79,7 @@ _QWEN3_5_VISION = {
 
 
 def tokenizer():
-    """One token a byte."""
+    """Return a tokenizer with one token per byte."""
     from tokenizers import pre_tokenizers
     from transformers import Qwen2Tokenizer
 
@@ -92,6 +92,7 @@ def tokenizer():
 
 
 def _save_random(auto_class, config, folder):
+    """Save a model with random weights, changed so that the tests notice more mistakes."""
     import torch
 
     model = auto_class.from_config(config, dtype=torch.float32)
@@ -107,7 +108,7 @@ def _save_random(auto_class, config, folder):
 
 
 def _add_mtp_weights(path):
-    """transformers has no MTP layer, but published checkpoints carry one, shaped like the last layer."""
+    """Add an MTP layer shaped like the last layer. Published checkpoints have one, but transformers builds none."""
     import torch
     from safetensors.torch import load_file, save_file
 
@@ -122,6 +123,7 @@ def _add_mtp_weights(path):
 
 
 def _build_qwen3_5(family, folder, sizes):
+    """Save a Qwen3.5 with its vision tower, its MTP layer and its processor."""
     import transformers
 
     config = transformers.AutoConfig.for_model(
@@ -141,6 +143,7 @@ def _build_qwen3_5(family, folder, sizes):
 
 
 def save_vision_processor(folder):
+    """Save Qwen3.5's processor for images and videos."""
     import transformers
 
     image_processor = transformers.Qwen2VLImageProcessor(patch_size=16)
@@ -154,6 +157,7 @@ def save_vision_processor(folder):
 
 
 def build(family, folder, seed=0, sizes=None):
+    """Save a model of a family in TEXT_MODELS or VISION_MODELS. `sizes` replaces values of its config."""
     import torch
     import transformers
 

@@ -17,10 +17,13 @@ _OF_A_SCHEDULER = {'WORLD_SIZE': '2', 'RANK': '0'}
 
 @dataclass
 class Script:
+    """The training command of one script."""
+
     variables: dict
-    words: list  # after `megatron`
+    words: list  # the words after `megatron`
 
     def flag(self, name):
+        """Return a flag's value from the command line or from the command's YAML file, or None."""
         given = [value for flag, value in zip(self.words, self.words[1:], strict=False) if flag == f'--{name}']
         if not given and self.words[1].endswith('.yaml'):
             import yaml
@@ -30,12 +33,12 @@ class Script:
 
     @property
     def model_name(self):
-        """Among real_sizes.MODELS. Embedding models and rerankers have the sizes of their base."""
+        """The matching key of real_sizes.MODELS. Embedding models and rerankers have the sizes of their base model."""
         name = re.sub('Embedding-|Reranker-', '', Path(self.flag('model') or '').name)
         return max((each for each in real_sizes.MODELS if name.startswith(each)), key=len, default=None)
 
     def rows(self, folder):
-        """Of the kind that its method needs."""
+        """Return generated rows of the kind that the script's method needs."""
         if self.flag('rlhf_type') in ('dpo', 'rm'):
             return datasets.preference_rows(64)
         by_task = {'seq_cls': 'classes', 'embedding': 'infonce', 'generative_reranker': 'pointwise_reranker'}
@@ -54,6 +57,7 @@ class Script:
 
 
 def _commands(text):
+    """Yield each command of a shell script as a list of words."""
     text = re.sub(r'^\s*#.*$', '', text, flags=re.MULTILINE).replace('\\\n', ' ')
     lexer = shlex.shlex(text, posix=True, punctuation_chars='\n;&|')
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = ' \t', True, ''
@@ -67,7 +71,7 @@ def _commands(text):
 
 
 def read(path, checkout):
-    """Its first training command. Paths in it are relative to the checkout, and are made absolute."""
+    """Return the script's first training command. Its paths are relative to the checkout, and are made absolute."""
     variables = {}
 
     def expanded(word):
@@ -87,4 +91,5 @@ def read(path, checkout):
 
 
 def find(checkout):
+    """Return the checkout's example scripts that train with `megatron`."""
     return sorted(path for path in checkout.glob('examples/**/*.sh') if _TRAINS.search(path.read_text()))

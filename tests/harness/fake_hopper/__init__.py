@@ -13,6 +13,7 @@ _SHIM = 'from {0} import *\nfrom {0} import _flash_attn_backward, _flash_attn_fo
 
 
 def install_fa3(folder, layout):
+    """Install a fake FlashAttention-3. `layout` says under which of its two module names the interface is found."""
     interface = (HERE / 'fa3_interface.py').read_text()
     top_level, packaged, package_init = {
         'top-level': (interface, None, None),
@@ -37,7 +38,10 @@ def install_fa3(folder, layout):
 
 
 def build_node(folder, te_version):
-    """The import path of a node with that Transformer Engine, FA2, and FA3 copied as the engine's hint says."""
+    """Return the import path of a node with this Transformer Engine, FlashAttention-2 and FlashAttention-3.
+
+    FlashAttention-3's interface is there twice, as after following Transformer Engine's installation hint.
+    """
     install_fa3(folder, 'both')
     (folder / 'flash_attn').mkdir()
     (folder / 'flash_attn/__init__.py').touch()

@@ -10,7 +10,7 @@ import torch
 
 
 def _misbehave(backend, direction):
-    """True if the result should be wrong."""
+    """Record the call, and act out the fault in FAKE_FAULTS. Return True if the result should be wrong."""
     in_probe = 'probe_child' in sys.argv[0]
     if 'FAKE_CALLS' in os.environ:
         with open(os.environ['FAKE_CALLS'], 'a') as file:
@@ -27,7 +27,7 @@ def _misbehave(backend, direction):
 
 
 def _sequences(cu_seqlens, *tensors):
-    """Each as fp32 [..., heads, tokens, size]. Without boundaries the input is a batch of whole sequences."""
+    """Yield each sequence's tensors in fp32, as [..., heads, tokens, size]. Without boundaries, yield the batch."""
     cuts = [slice(None)] if cu_seqlens is None else [slice(*ends) for ends in pairwise(cu_seqlens.tolist())]
     heads = tensors[0].shape[-2]
     for cut in cuts:
@@ -45,6 +45,7 @@ def _join(pieces, like):
 
 
 def forward(backend, q, k, v, cu_seqlens):
+    """Compute causal attention."""
     wrong = _misbehave(backend, 'forward')
     output = _join([_weights(query, key) @ value for query, key, value in _sequences(cu_seqlens, q, k, v)], q)
     if wrong:
@@ -53,7 +54,7 @@ def forward(backend, q, k, v, cu_seqlens):
 
 
 def backward(backend, output_gradient, q, k, v, cu_seqlens):
-    """By hand, as autograd is off inside a registered operator."""
+    """Compute the gradients of q, k and v by formula, because autograd is off inside a registered operator."""
     wrong = _misbehave(backend, 'backward')
     pieces = []
     for query, key, value, dout in _sequences(cu_seqlens, q, k, v, output_gradient):
@@ -65,6 +66,8 @@ def backward(backend, output_gradient, q, k, v, cu_seqlens):
 
 
 def differentiable(run_forward, run_backward):
+    """Return an autograd function made of these two kernels."""
+
     class Attention(torch.autograd.Function):
         @staticmethod
         def forward(ctx, *inputs):

@@ -1,4 +1,11 @@
-"""An Ascend node without the hardware. Ranks run with the portable kernels and without the CPU adaptor."""
+"""An Ascend node without the hardware. Ranks run with the portable kernels and without the CPU adaptor.
+
+There are two simulations, and both use the device in runtime.py:
+
+- `on_npu()` gives one rank on `npu:3`, without torch_npu. site/ starts it, and adaptor.py makes Megatron run on it.
+- `ascend_path()` gives several ranks with torch_npu. ascend/ starts it, and package.py builds torch_npu from hccl.py,
+  kernels.py and tensors.py. MindSpeed is either a real checkout or the small one in imitation/.
+"""
 
 from pathlib import Path
 
@@ -18,5 +25,5 @@ def on_npu(env=None):
 
 
 def ascend_path(mindspeed=Path(__file__).parent / 'imitation'):
-    """The import path of a node with torch_npu, on which ms-swift applies its own NPU patches."""
+    """Return the import path of a node with torch_npu, on which ms-swift applies its own NPU patches."""
     return Path(__file__).parent / 'ascend', Path(mindspeed)

@@ -16,6 +16,7 @@ HOOKS = stand_ins.HOOKS
 
 
 def _refuse_ms_swift():
+    """Raise if the CUDA call came from ms-swift's Megatron code, which must not rely on being redirected."""
     frame = sys._getframe(2)
     while frame.f_globals['__name__'].startswith(('swift_guard.', 'tests.harness.')) and frame.f_back:
         frame = frame.f_back
@@ -32,6 +33,8 @@ def _for_megatron_only(function):
 
 
 def _rewriting_cuda(function):
+    """Return the function, changed to take a CUDA device as the NPU."""
+
     def to_npu(value):
         if isinstance(value, (str, torch.device)) and str(value).startswith('cuda'):
             _refuse_ms_swift()
@@ -56,6 +59,7 @@ def _through_gloo(collective):
 
 
 def install():
+    """Redirect torch's CUDA functions to the simulated NPU, and its collectives to gloo."""
     torch.utils._device._device_constructors()
     for name in FACTORIES:
         setattr(torch, name, _rewriting_cuda(getattr(torch, name)))
@@ -81,7 +85,7 @@ def install():
 
 @HOOKS.after_import('swift.utils.torch_utils', 'mcore_bridge.utils.torch_utils')
 def see_the_npu(module):
-    """Only the device helpers. The rest of upstream's NPU code needs the real torch_npu."""
+    """Make only upstream's device helpers see an NPU. The rest of upstream's NPU code needs the real torch_npu."""
     module.is_torch_npu_available = lambda: True
 
 

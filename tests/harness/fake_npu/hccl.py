@@ -60,6 +60,7 @@ def _with_gloo(create):
 
 
 def install():
+    """Make every process group that asks for HCCL use gloo."""
     for name in vars(dist.ProcessGroup).copy():
         if name.startswith(_COLLECTIVES):
             setattr(dist.ProcessGroup, name, _through_gloo(getattr(dist.ProcessGroup, name)))

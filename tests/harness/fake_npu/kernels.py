@@ -9,7 +9,7 @@ _CAUSAL_MODES = (2, 3, 4)  # these take a fixed triangle for their mask, whateve
 
 
 def _on_the_host(kernel):
-    """Each operation on the simulated device is slow, and a fused kernel is one."""
+    """Run a kernel on CPU tensors, because each single operation on the simulated device is slow."""
 
     @functools.wraps(kernel)
     def run(*args, **options):
@@ -40,7 +40,7 @@ def npu_grouped_matmul(x, weight, *, bias, group_list, split_item, group_type, g
 
 
 def _attend(query, key, value, hidden, scale):
-    """On [..., heads, tokens, size]. `hidden` marks the keys that a query does not see."""
+    """Compute attention on [..., heads, tokens, size]. `hidden` marks the keys that a query does not see."""
     key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], dim=-3).float() for x in (key, value))
     if hidden is None:
         hidden = torch.ones(query.shape[-2], key.shape[-2], device=query.device).triu(1).bool()
@@ -50,6 +50,7 @@ def _attend(query, key, value, hidden, scale):
 
 @_on_the_host
 def npu_fusion_attention(query, key, value, heads, layout, *, atten_mask, scale, keep_prob, sparse_mode, **others):
+    """Compute attention for padded (SBH) or packed input."""
     assert keep_prob == 1 and others['pse'] is None, 'dropout and position biases are not simulated'
     causal = sparse_mode in _CAUSAL_MODES
     assert causal or (layout == 'SBH' and atten_mask is not None), f'sparse mode {sparse_mode} is not simulated'

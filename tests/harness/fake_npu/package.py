@@ -17,7 +17,7 @@ _NATIVE_PACKAGES = ('torch_npu', 'torchair', 'acl')
 
 
 class _Missing(type):
-    """Can be imported, subclassed and looked into, but not called."""
+    """The type of a name that is not simulated. It can be imported and subclassed, but not called."""
 
     def __getattr__(cls, name):
         return _missing(cls.__name__, name)
@@ -54,6 +54,7 @@ def _fill_submodule(module):
 
 
 def _complete_the_device_module(npu):
+    """Add what torch_npu has beyond the `torch.npu` of runtime.py."""
     shared = [name for name in vars(npu) if not name.startswith('_')]
     nothing = lambda *args, **kwargs: None  # noqa: E731
     random = ModuleType('torch_npu.npu.random')
@@ -76,6 +77,7 @@ def _complete_the_device_module(npu):
 
 
 def fill(names):
+    """Install the simulated device, and put the names of torch_npu into this dictionary."""
     sys.meta_path.insert(0, _Finder())
     runtime.install()
     torch.utils.generate_methods_for_privateuse1_backend(False, False, False, for_storage=True)

@@ -27,6 +27,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def bound_device():
+    """Return the index of the device that this thread has bound, or None."""
     return getattr(_thread, 'device', None)
 
 
@@ -35,7 +36,7 @@ def _is_npu(value):
 
 
 def host_view(tensor):
-    """The same memory, as a CPU tensor."""
+    """Return a CPU tensor that shares the memory of an NPU tensor. Any other value is returned as it is."""
     if not _is_npu(tensor):
         return tensor
     storage = tensor.untyped_storage()
@@ -45,7 +46,7 @@ def host_view(tensor):
 
 
 def _relabel(tensor, index):
-    """The same memory, as an NPU tensor: DLPack's device field follows its data pointer."""
+    """Return an NPU tensor on the same memory, by overwriting the device field that follows DLPack's data pointer."""
     capsule = torch.utils.dlpack.to_dlpack(tensor)
     address = _capsule_pointer(capsule, b'dltensor')
     (ctypes.c_int32 * 2).from_address(address + 8)[:] = _DLPACK_EXTENSION_DEVICE, index
@@ -58,13 +59,14 @@ def _require_bound():
 
 
 def _mapped(function, value):
-    """torch's tree_map takes longer than most operations."""
+    """Apply a function to each leaf of nested lists and tuples. torch's tree_map is slower than most operators."""
     if isinstance(value, (list, tuple)):
         return (list if isinstance(value, list) else tuple)([_mapped(function, each) for each in value])
     return function(value)
 
 
 def _device_of(operator, args, kwargs):
+    """Return the index of the operator's device. Raise if its operands are on two devices."""
     values = []
     _mapped(values.append, (*args, *kwargs.values()))
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
@@ -78,6 +80,7 @@ def _device_of(operator, args, kwargs):
 
 
 def _run_on_cpu(operator, *args, **kwargs):
+    """Run an operator on CPU views of its NPU operands, and return its results as NPU tensors."""
     _require_bound()
     index = _device_of(operator, args, kwargs)
     if operator is torch.ops.aten._copy_from.default:
@@ -129,6 +132,7 @@ class TimedEvent(Event):
 
 
 def _module():
+    """Return the module `torch.npu`."""
     stream = Stream()
     module = ModuleType('torch.npu')
     vars(module).update(
@@ -155,6 +159,7 @@ def _module():
 
 
 def install():
+    """Register the device `npu` with torch."""
     torch.utils.backend_registration._setup_privateuseone_for_python_backend('npu', _module())
     fallback, aten = torch.library.Library('_', 'IMPL'), torch.library.Library('aten', 'IMPL')
     _libraries.extend([fallback, aten])

@@ -25,6 +25,7 @@ def _on_the_bound_device(function):
 
 
 def install():
+    """Make `npu` without an index mean the bound device, and make pinning memory do nothing."""
     torch.utils._device._device_constructors()
     for name in FACTORIES:
         setattr(torch, name, _on_the_bound_device(getattr(torch, name)))

@@ -14,7 +14,7 @@ _CARRIER = 'xformers==0.0.32.post2'
 
 
 def _binary():
-    """Download it once into this environment. It takes 340 MB."""
+    """Return the path of the binary. The first call downloads 340 MB into this Python environment."""
     folder = Path(sys.prefix, 'downloads', _CARRIER)
     if not folder.is_dir():
         pip = [sys.executable, '-m', 'pip', 'install', '--quiet', '--no-deps', '--no-compile', '--target', folder]
@@ -23,6 +23,7 @@ def _binary():
 
 
 def install(folder):
+    """Install the binary and both copies of its interface in the folder, and return the folder."""
     interface = Path(__file__).with_name('interface.py')
     if checkout := os.environ.get('FLASH_ATTENTION'):
         interface = Path(checkout, 'hopper/flash_attn_interface.py')

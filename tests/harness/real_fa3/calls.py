@@ -30,6 +30,7 @@ def _call(attend):
 
 
 def in_forks(attend, second_import):
+    """In each of 16 forks, import the second interface, overwrite freed memory, call `attend` and print the outcome."""
     for sizes in _BLOCK_SIZES:
         for count in _BLOCKS_PER_SIZE:
             child = os.fork()

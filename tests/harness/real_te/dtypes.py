@@ -1,3 +1,5 @@
+"""The extension's enum of data types."""
+
 import enum
 
 import torch
@@ -9,4 +11,5 @@ _IN_TORCH = {DType.kFloat32: torch.float32, DType.kFloat16: torch.float16, DType
 
 
 def torch_dtype(kind, default):
+    """Return torch's dtype for a value of DType, or the default for None."""
     return default if kind is None else _IN_TORCH[int(kind)]

@@ -38,6 +38,7 @@ HOOKS.provides('megatron.core.distributed.fsdp.*')(rewriting(_FSDP_ON_THE_CPU))
 
 @HOOKS.after_import('transformer_engine.common')
 def supply_extension(common):
+    """Make the CPU look like a Hopper GPU, and put the fake extension in place of the compiled one."""
     import torch
 
     from swift_guard.portable import cpu_torch
@@ -54,7 +55,7 @@ def supply_extension(common):
 
 @HOOKS.wraps(f'{ATTENTION}.forward')
 def share_the_context_portably(original, self, *args, **kwargs):
-    """Only TE's half-precision native kernels can split a sequence over ranks."""
+    """Use the portable attention under context parallelism, which only TE's native half-precision kernels support."""
     if self.cp_group is None:
         return original(self, *args, **kwargs)
     from swift_guard.portable.kernels.attention import DotProductAttention
@@ -65,6 +66,6 @@ def share_the_context_portably(original, self, *args, **kwargs):
 
 @HOOKS.wraps('megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer:gradient_reduce_preprocessing')
 def scale_before_summing(original, grad_data, scaling_factor, ddp_config):
-    """gloo cannot do both at once, as NCCL does."""
+    """Scale the gradients in a step of their own, because gloo cannot scale and sum at once, as NCCL does."""
     with mock.patch.object(ddp_config, 'gradient_reduce_div_fusion', False):
         return original(grad_data, scaling_factor, ddp_config)

@@ -5,7 +5,7 @@ import torch
 
 @torch.no_grad()
 def _adam(master, gradient, first, second, lr, beta1, beta2, eps, step, decoupled, corrected, decay):
-    """Updates the moments, and returns the new fp32 weight."""
+    """Update the moments in place, and return the new fp32 weight."""
     gradient = gradient.float() if decoupled else gradient.float() + decay * master
     mean, square = first.float().lerp(gradient, 1 - beta1), second.float().lerp(gradient.square(), 1 - beta2)
     first.copy_(mean)
@@ -23,7 +23,10 @@ def multi_tensor_adam(chunk, overflow, lists, *options):
 
 
 def multi_tensor_adam_param_remainder(chunk, overflow, lists, *options):
-    """The master's high half is the bf16 weight, which was rounded up wherever the low half is negative."""
+    """Run Adam on master weights that are stored as two 16-bit halves.
+
+    The high half is the bf16 weight, which was rounded up wherever the low half is negative.
+    """
     for gradient, weight, first, second, low in zip(*lists, strict=True):
         high = weight.view(torch.int16) - (low < 0).short()
         master = torch.stack([low, high], dim=-1).view(torch.float32)[..., 0]

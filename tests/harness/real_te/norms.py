@@ -15,7 +15,7 @@ def _forward(centered, weight, eps, zero_centered):
 
 
 def _backward(gradient, centered, scale, weight, zero_centered):
-    """The gradients of the centered input and of the weight."""
+    """Return the gradients of the centered input and of the weight."""
     scale, gradient = scale.view(*centered.shape[:-1], 1), gradient.float().view(centered.shape)
     unit, weighed = centered * scale, gradient * _gain(weight, zero_centered)
     along_unit = unit * (weighed * unit).mean(-1, keepdim=True)

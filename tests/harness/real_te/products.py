@@ -19,6 +19,7 @@ def _write(out, result, accumulate):
 
 @torch.no_grad()
 def generic_gemm(*arguments, alpha=1.0, **overlap):
+    """Compute one matrix product, with its bias or the gradient of its bias."""
     *operands, out, quantizer, dtype, bias, _, gelu, _, backward, _, _, accumulate, _ = arguments
     if quantizer is not None or gelu:
         raise NotImplementedError('Quantised outputs and fused GELU are not faked.')
@@ -37,6 +38,7 @@ def generic_gemm(*arguments, alpha=1.0, **overlap):
 
 @torch.no_grad()
 def te_general_grouped_gemm(firsts, transpose_first, seconds, transpose_second, outs, *arguments):
+    """Compute one matrix product for each expert."""
     _, counts, biases, _, single_output, _, backward, _, _, accumulate, *_ = arguments
     if single_output:
         outs = outs[0].data.flatten(0, -2).split(list(counts))

@@ -1,3 +1,5 @@
+"""Set the environment of a node with torch_npu. Python runs this file at start-up."""
+
 import os
 import sys
 

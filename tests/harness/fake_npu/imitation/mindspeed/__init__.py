@@ -1,0 +1,1 @@
+"""A small imitation of MindSpeed."""

@@ -1,4 +1,4 @@
-"""The least of MindSpeed that lets Megatron start on `transfer_to_npu`. The layers are the portable ones."""
+"""The few parts of MindSpeed that Megatron needs to start on `transfer_to_npu`. The layers are the portable ones."""
 
 import torch
 from torch_npu.contrib import transfer_to_npu  # noqa: F401

@@ -1,2 +1,5 @@
+"""MindSpeed's registry of patches, which is empty in this imitation."""
+
+
 class MindSpeedPatchesManager:
     patches_info = {}
