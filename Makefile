@@ -72,7 +72,7 @@ test-quick: install ## Test only the three core fixes and the patch engine.
 #     make test-long TESTS=tests/preflight/test_upstream_examples.py EXAMPLES=path/to/ms-swift
 #
 # A test that needs root, Slurm, FUSE or a checkout skips itself, and the summary says how to enable it.
-# The first pass runs two tests at a time. The second pass runs those marked `alone` in tests/conftest.py, one at a time.
+# The first pass runs two tests at a time. The second pass runs those that tests/conftest.py marks `alone`, one by one.
 # pytest exits with 5 if it selects no test. That is an error only if it happens in both passes.
 test-long: install ## Run the tests marked long, which take hours. TESTS=... takes paths and any other pytest arguments.
 	$(PYTEST) -m long -rfEs -n 2 $(TESTS) --alone=exclude; first=$$?; \
@@ -96,7 +96,7 @@ docs: install ## Regenerate the reference pages, and the record of the upstream 
 	$(BIN)/python -m scripts.generate_docs
 	$(BIN)/python -m scripts.record_tested
 
-bench: $(NODE_INSTALLED) ## Run the benchmarks, on a GPU if there is one. PARTS=... names some, and PARTS=--help lists them.
+bench: $(NODE_INSTALLED) ## Run benchmarks, on a GPU if there is one. PARTS=... names some. PARTS=--help lists them.
 	$(NODE_PYTHON) -u -m scripts.bench $(PARTS)
 
 # PYTHON must have the same version as the GPU machine's Python. BUNDLE=small makes a bundle of 40 MB.

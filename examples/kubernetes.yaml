@@ -1,5 +1,5 @@
-# Two nodes of 8 GPUs. When a pod is evicted or a rank fails, every pod ends, is replaced and carries on from the
-# newest whole checkpoint. Change the image, the volume claim and the flags.
+# Two nodes of 8 GPUs. When a pod is evicted or a rank fails, every pod ends and is replaced. The job then resumes
+# from the newest complete checkpoint. Change the image, the volume claim and the flags.
 apiVersion: v1
 kind: Service
 metadata:
@@ -18,26 +18,26 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  backoffLimit: 20 # counts pods, so each failure of the job uses two
+  backoffLimit: 20 # this counts failed pods, so each failure of the job counts twice
   podFailurePolicy:
     rules:
-      - action: Ignore # an eviction or a pre-emption
+      - action: Ignore # do not count an eviction or a pre-emption as a failure
         onPodConditions:
           - {type: DisruptionTarget, status: 'True'}
-      - action: Ignore # the other pods, which have saved and stopped with it
+      - action: Ignore # 143: the pod saved and stopped because another pod was evicted
         onExitCodes: {containerName: train, operator: In, values: [143]}
-      - action: FailJob # a mistake in the command line
+      - action: FailJob # 2: the command line has a mistake, so a retry would fail too
         onExitCodes: {containerName: train, operator: In, values: [2]}
-  podReplacementPolicy: Failed # not while the old pod is still saving
+  podReplacementPolicy: Failed # start a new pod only after the old pod has finished saving
   template:
     spec:
       subdomain: sft
       restartPolicy: Never
-      terminationGracePeriodSeconds: 660 # more than SWIFT_GUARD_GRACE
+      terminationGracePeriodSeconds: 660 # must be more than SWIFT_GUARD_GRACE
       containers:
         - name: train
           image: registry.example.com/your-image-with-swift-guard
-          # No shell around it, which would swallow SIGTERM.
+          # Do not run the command through a shell, which would not pass SIGTERM on.
           command: [megatron, sft]
           args:
             - --model=/shared/models/Qwen3-8B

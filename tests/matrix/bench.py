@@ -17,7 +17,7 @@ from tests.matrix.gradients import capture_first_gradients
 TOLERANCE = 1e-4
 STEPS = 2
 ROWS_PER_STEP = 8
-# Adam's default epsilon turns the rounding error of a gradient that is nearly 0 into a whole step.
+# Adam's default epsilon turns the rounding error of a gradient that is nearly 0 into a full-sized step.
 TRAINING = {**EXACT, 'train_iters': STEPS, 'global_batch_size': ROWS_PER_STEP, 'lr': 3e-3, 'adam_eps': 1e-3}
 LORA = {'tuner_type': 'lora', 'lora_dropout': 0, 'merge_lora': False}
 
@@ -119,7 +119,7 @@ class Bench:
         return flags
 
     def _outcome(self, configuration, kernels, *env):
-        """Train, and return the losses, gradients and final weights, or the first error that is not a lost connection."""
+        """Train, and return the losses, gradients and weights, or the first error that is not a lost connection."""
         options = {'ranks': configuration.ranks, 'env': dict(env)}
         flags = self.flags(configuration)
         run = self._backend(kernels).train(flags, self._new_folder(), capture_first_gradients, note_deals, **options)
