@@ -1,4 +1,4 @@
-"""The real kernels, through the real Transformer Engine."""
+"""On a GPU, the real kernels pass the probe, and the real operators are live."""
 
 from importlib.util import find_spec
 
@@ -27,7 +27,8 @@ def test_a_real_kernel_passes_the_probe(backend, geometry):
     result = Probe(backend, GEOMETRIES[geometry], 'cuda:0').result()
     if result['status'] == 'unavailable':
         pytest.skip(f'{backend} {result["detail"]}')
-    assert (result['backend'], result['status']) == (backend, 'passed'), result['detail']
+    assert result['status'] == 'passed', result['detail']
+    assert result['backend'] == backend
 
 
 def test_the_real_operators_are_live_after_importing_mcore_bridge():

@@ -1,3 +1,5 @@
+"""attention-errors: an attention kernel's exception gains an explanation, and other exceptions stay unchanged."""
+
 import re
 
 import pytest
@@ -13,8 +15,8 @@ def test_a_kernel_failure_in_a_step_is_explained_and_not_retried(flash_sft, hopp
         env = {**env, 'FAKE_FAULTS': f'flash_3:raise-in-training-{direction}', 'FAKE_CALLS': tmp_path / name}
         return train(flash_sft, tmp_path / 'out', env=env, import_path=hopper(OLD_TE)).job.errors[0]
 
-    stock = last_error('stock', without('attention-errors', 'attention-probe'))
-    assert stock.endswith('ValueError: basic_string::_M_create\n')
+    unpatched = last_error('unpatched', without('attention-errors', 'attention-probe'))
+    assert unpatched.endswith('ValueError: basic_string::_M_create\n')
 
     patched = last_error('patched', without('attention-probe'))
     assert re.search(r'Step 1, rank 0 .* The flash_3 attention kernel failed with ValueError: basic_string', patched)
@@ -24,21 +26,21 @@ def test_a_kernel_failure_in_a_step_is_explained_and_not_retried(flash_sft, hopp
     assert (tmp_path / 'patched').read_text().count(direction) == 1
 
 
-def fail_elsewhere():
+def fail_outside_attention():
     from swift.megatron.trainers import MegatronTrainer
 
     MegatronTrainer.loss_func = lambda *args, **kwargs: 1 / 0
 
 
 def test_other_errors_pass_unchanged(sft, tmp_path):
-    assert train(sft, tmp_path, fail_elsewhere).job.errors[0].endswith('ZeroDivisionError: division by zero\n')
+    assert train(sft, tmp_path, fail_outside_attention).job.errors[0].endswith('ZeroDivisionError: division by zero\n')
 
 
-def explanation(caller, direction):
-    """Of a failure in a function of flash-attn that `caller`, a module, has called itself."""
+def explain_failed_call(caller, direction):
+    """Return the explanation of a failure in a non-causal flash-attn function that the module `caller` has called."""
     import torch
 
-    from swift_guard.attention.failures import explain
+    from swift_guard.attention.kernel_errors import explain
 
     kernel = {'__name__': 'flash_attn.flash_attn_interface', 'torch': torch, 'direction': direction}
     exec(
@@ -57,10 +59,10 @@ def explanation(caller, direction):
 
 @pytest.mark.parametrize('direction', ['forward', 'backward'])
 def test_the_vision_towers_failure_is_not_blamed_on_the_language_models_backend(direction):
-    said = in_process(explanation, 'transformers.modeling_flash_attention_utils', direction)
-    assert '--vit_attn_impl sdpa' in said
-    assert '--attention_backend' not in said
+    explanation = in_process(explain_failed_call, 'transformers.modeling_flash_attention_utils', direction)
+    assert '--vit_attn_impl sdpa' in explanation
+    assert '--attention_backend' not in explanation
 
 
 def test_a_plugins_call_is_named():
-    assert 'kernel that my_plugin called failed' in in_process(explanation, 'my_plugin', 'forward')
+    assert 'kernel that my_plugin called failed' in in_process(explain_failed_call, 'my_plugin', 'forward')

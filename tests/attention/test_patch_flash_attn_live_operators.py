@@ -1,3 +1,5 @@
+"""flash-attn-live-operators: operators that a second registration has freed are replaced before they are called."""
+
 import runpy
 import sys
 from functools import partial
@@ -11,12 +13,16 @@ from tests.harness.training import train, without
 
 
 def register_again_before(method, edit=('', '')):
-    """Runs the interface a second time, as a plugin might, and refuses to call a freed operator."""
+    """Run the interface file a second time before a trainer method, as a plugin might.
+
+    `edit` is a replacement to make in the file first. Each step then asserts that no freed operator is about to run.
+    """
     from swift.megatron.trainers import MegatronTrainer
     from torch._library.custom_ops import OPDEFS
 
     interface = sys.modules['flash_attn_interface']
-    original, train_step = getattr(MegatronTrainer, method), MegatronTrainer.train_step
+    original = getattr(MegatronTrainer, method)
+    train_step = MegatronTrainer.train_step
 
     def after_registering_again(self, *args):
         copy = Path(self.args.output_dir, 'copy.py')
@@ -27,9 +33,10 @@ def register_again_before(method, edit=('', '')):
     def checked_step(self, *args):
         te = sys.modules['transformer_engine.pytorch.attention.dot_product_attention.backends']
         megatron = sys.modules['megatron.core.transformer.attention']
-        bound = interface._flash_attn_forward, interface._flash_attn_backward, te._flash_attn_bwd_v3
-        of_megatron = [megatron._flash_attn_forward] if hasattr(megatron, '_flash_attn_forward') else []  # 0.16 on
-        for operator in (*bound, *of_megatron):
+        operators = [interface._flash_attn_forward, interface._flash_attn_backward, te._flash_attn_bwd_v3]
+        if hasattr(megatron, '_flash_attn_forward'):  # from megatron-core 0.16 on
+            operators.append(megatron._flash_attn_forward)
+        for operator in operators:
             assert OPDEFS[operator._qualname] is operator, 'about to call a freed operator'
         return train_step(self, *args)
 
@@ -39,23 +46,26 @@ def register_again_before(method, edit=('', '')):
 
 @pytest.fixture
 def run(flash_sft, hopper, tmp_path):
-    def run(setup, env):
-        return train(flash_sft, tmp_path / str(len(env['SWIFT_GUARD_DISABLE'])), setup, env=env, import_path=path)
+    """Return a function that trains on a simulated H200 node, with the named patches turned off."""
+    import_path = hopper(OLD_TE)
 
-    path = hopper(OLD_TE)
-    return run
+    def train_without(setup, *patches):
+        output_dir = tmp_path / '+'.join(patches)
+        return train(flash_sft, output_dir, setup, env=without(*patches), import_path=import_path)
+
+    return train_without
 
 
 @pytest.mark.parametrize('moment', ['prepare_model', 'train'])
 def test_freed_operators_are_rebound(run, sft, moment):
     setup = partial(register_again_before, moment)
-    stock = run(setup, without('flash-attn-live-operators', 'attention-probe'))
-    assert 'about to call a freed operator' in stock.job.errors[0]
-    patched = run(setup, without('attention-probe'))
+    unpatched = run(setup, 'flash-attn-live-operators', 'attention-probe')
+    assert 'about to call a freed operator' in unpatched.job.errors[0]
+    patched = run(setup, 'attention-probe')
     assert patched.losses == pytest.approx(reference_history(sft)['loss'][:1], rel=5e-3)
     assert patched.job.output.count('freed operators were rebound') == 1
 
 
 def test_an_operator_replaced_by_another_version_stops_the_job(run):
     setup = partial(register_again_before, 'train', ('cu_seqlens_q: Tensor | None', 'cu_seqlens_q: Tensor'))
-    assert 'replaced by another version of flash attention' in run(setup, without('attention-probe')).job.errors[0]
+    assert 'replaced by another version of flash attention' in run(setup, 'attention-probe').job.errors[0]

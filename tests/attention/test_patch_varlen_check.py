@@ -1,3 +1,6 @@
+"""varlen-check: an invalid packed batch stops the job, and a valid one is prepared without a device sync."""
+
+import copy
 import itertools
 import json
 import random
@@ -11,10 +14,11 @@ from tests.harness.training import train, without
 
 
 def shift_positions_of_the_third_batch():
-    """A template whose position ids do not restart for a sample, which then attends to the one before it."""
+    """Keep a sample's position ids from restarting at 0, so that it would attend to the sample before it."""
     from swift.template import Template
 
-    collate, batches = Template.data_collator, itertools.count(1)
+    collate = Template.data_collator
+    batches = itertools.count(1)
 
     def faulty(self, *args, **kwargs):
         batch = collate(self, *args, **kwargs)
@@ -27,15 +31,16 @@ def shift_positions_of_the_third_batch():
 
 
 def test_a_bad_batch_is_named_instead_of_trained_on(sft, tmp_path):
-    stock = train(sft, tmp_path / 'stock', shift_positions_of_the_third_batch, env=without('varlen-check'))
-    assert len(stock.losses) == 5
+    unpatched = train(sft, tmp_path / 'unpatched', shift_positions_of_the_third_batch, env=without('varlen-check'))
+    assert len(unpatched.losses) == 5
     error = train(sft, tmp_path / 'patched', shift_positions_of_the_third_batch).job.errors[0]
     assert 'A packed batch in step 2 on rank 0' in error
     assert 'each of its 2 samples must start a sequence' in error
-    assert 'its tokens begin [257,' in error
+    assert 'Its first token ids are [257,' in error
 
 
 def megatron_args(**changes):
+    """Return the few flags that upstream reads while it prepares a batch."""
     defaults = {
         'task_type': 'causal_lm',
         'padding_free': True,
@@ -52,16 +57,18 @@ def megatron_args(**changes):
 
 
 def prepare_batch(args, data):
-    """Run upstream's preparation of a batch, on a rank that keeps whole sequences."""
+    """Run upstream's preparation of a batch, without splitting the sequences for context parallelism."""
     from swift.megatron.trainers import MegatronTrainer, base, utils
 
     utils.get_batch_on_this_cp_rank = base.get_batch_on_this_cp_rank = lambda args, batch: batch
     trainer = object.__new__(MegatronTrainer)
-    trainer.args, trainer.state = args, SimpleNamespace(iteration=0)
+    trainer.args = args
+    trainer.state = SimpleNamespace(iteration=0)
     return trainer._prepare_batch(data)
 
 
 def prepare_on_a_device_that_cannot_be_read():
+    """Prepare a batch on the meta device, where any read of a value raises."""
     import torch
     from swift.megatron.trainers import utils
     from swift.utils import to_device
@@ -71,19 +78,25 @@ def prepare_on_a_device_that_cannot_be_read():
     samples = {'seq_lens': [3, 2]} if hasattr(utils, 'prepare_batch') else {'num_samples': 2}  # before ms-swift 4.3
     batch = prepare_batch(megatron_args(), {'input_ids': ids, 'labels': ids, 'position_ids': ids, **samples})
     packed = batch['packed_seq_params']
-    return packed.num_samples, {value.device.type for value in vars(packed).values() if torch.is_tensor(value)}
+    devices = {value.device.type for value in vars(packed).values() if torch.is_tensor(value)}
+    return {'num_samples': packed.num_samples, 'devices': devices}
 
 
 def test_nothing_is_read_back_from_the_device():
-    stock = run_ranks(prepare_on_a_device_that_cannot_be_read, env=without('varlen-check'))
-    assert 'in get_packed_seq_params' in stock.errors[0]
-    assert in_process(prepare_on_a_device_that_cannot_be_read) == (2, {'meta'})
+    unpatched = run_ranks(prepare_on_a_device_that_cannot_be_read, env=without('varlen-check'))
+    assert 'in get_packed_seq_params' in unpatched.errors[0]
+    assert in_process(prepare_on_a_device_that_cannot_be_read) == {'num_samples': 2, 'devices': {'meta'}}
+
+
+def draw_sample(rng, rows, packing):
+    """Return a copy of a random row, or with packing a list of one to three of them."""
+    if packing:
+        return [copy.deepcopy(row) for row in rng.sample(rows, rng.randint(1, 3))]
+    return copy.deepcopy(rng.choice(rows))
 
 
 def prepare_collated_batches(flags, mode):
-    """Seeded batches from upstream's collator under each layout, as plain data."""
-    import copy
-
+    """Prepare seeded batches from upstream's collator under each layout, and return their metadata as text."""
     import torch
     from swift.arguments import BaseArguments
     from swift.megatron.utils import get_padding_to
@@ -93,14 +106,16 @@ def prepare_collated_batches(flags, mode):
     with torch.device('meta'):
         model, processor = base.get_model_processor(return_dummy_model=True)
     template = base.get_template(processor)
-    template.model, template.use_megatron = model, True
+    template.model = model
+    template.use_megatron = True
     template.set_mode(mode)
     rows = [
         template.encode(json.loads(line), return_length=True)
         for line in Path(flags['dataset']).read_text().splitlines()
     ]
 
-    rng, prepared = random.Random(0), []
+    rng = random.Random(0)
+    prepared = []
     layouts = itertools.product([True, False], [True, False], [1, 2, 8], [1, 2, 4], ['flash', 'fused'])
     for padding_free, packing, tp, cp, backend in layouts:
         if packing and not padding_free:
@@ -112,10 +127,11 @@ def prepare_collated_batches(flags, mode):
             context_parallel_size=cp,
             attention_backend=backend,
         )
-        template.padding_free, template.packing, template.sequence_parallel_size = padding_free, packing, cp
+        template.padding_free = padding_free
+        template.packing = packing
+        template.sequence_parallel_size = cp
         for size in (1, 2, 3):
-            samples = [rng.sample(rows, rng.randint(1, 3)) if packing else rng.choice(rows) for _ in range(size)]
-            samples = [[copy.deepcopy(row) for row in s] if packing else copy.deepcopy(s) for s in samples]
+            samples = [draw_sample(rng, rows, packing) for _ in range(size)]
             batch = prepare_batch(args, template.data_collator(samples, padding_to=get_padding_to(args)))
             packed = vars(batch.get('packed_seq_params', SimpleNamespace()))
             prepared.append({name: repr(value) for name, value in {**packed, 'keys': sorted(batch)}.items()})
@@ -123,7 +139,7 @@ def prepare_collated_batches(flags, mode):
 
 
 @pytest.mark.parametrize('job, mode', [('sft', 'train'), ('dpo', 'rlhf'), ('vision_sft', 'train')])
-def test_every_batch_of_upstreams_collator_passes_and_equals_stock(request, job, mode):
+def test_every_batch_of_upstreams_collator_passes_and_is_unchanged(request, job, mode):
     flags = request.getfixturevalue(job)
     prepared = in_process(prepare_collated_batches, flags, mode)
     assert sum('cu_seqlens_q' in batch for batch in prepared) == 108
