@@ -1,3 +1,5 @@
+"""async-save-module: ms-swift can be imported with megatron-core 0.21, and `--async_save true` is refused."""
+
 from tests.harness.releases import import_trainers, needs_fault
 from tests.harness.training import train, without
 

@@ -1,3 +1,5 @@
+"""bridge-unwrap-model: ms-swift can be imported with mcore-bridge 1.8."""
+
 from tests.harness.releases import import_trainers, needs_fault
 from tests.harness.training import without
 

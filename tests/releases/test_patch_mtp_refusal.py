@@ -1,3 +1,5 @@
+"""mtp-refusal: multi-token prediction under context parallelism is refused only where its gradients are wrong."""
+
 import pytest
 
 from tests.harness.releases import needs_fault
@@ -11,22 +13,25 @@ MTP = {'mtp_num_layers': 1, 'megatron_extra_kwargs': '{"mtp_allow_random_init": 
 
 @pytest.fixture
 def run(bench, tmp_path):
-    def on_shards(shards, padding_free, env=None):
+    """Return a function that runs one MTP step on `cp_size` ranks, and captures its gradients."""
+
+    def train_one_step(cp_size, padding_free, env=None):
         flags = {**bench.job_flags('dense', 'sft', 'full'), **MTP}
-        flags.update(context_parallel_size=shards, padding_free=padding_free)
-        return train(flags, tmp_path / f'{shards}-{bool(env)}', capture_first_gradients, ranks=shards, env=env).job
+        flags.update(context_parallel_size=cp_size, padding_free=padding_free)
+        return train(flags, tmp_path / f'{cp_size}-{bool(env)}', capture_first_gradients, ranks=cp_size, env=env).job
 
-    return on_shards
+    return train_one_step
 
 
-def error_between(split, whole):
-    return worst_difference(split.succeeded().results[0], whole.succeeded().results[0])[0]
+def gradient_error(split, one_rank):
+    return worst_difference(split.succeeded().results[0], one_rank.succeeded().results[0])[0]
 
 
 def test_a_job_that_would_get_wrong_gradients_is_refused(run):
-    assert error_between(run(2, False, without('mtp-refusal')), run(1, False)) > 0.1
-    assert 'would give this job wrong MTP gradients. Leave out one of the two flags' in run(2, False).errors[0]
+    assert gradient_error(run(2, padding_free=False, env=without('mtp-refusal')), run(1, padding_free=False)) > 0.1
+    error = run(2, padding_free=False).errors[0]
+    assert 'would give this job wrong MTP gradients. Leave out one of the two flags' in error
 
 
-def test_a_job_that_trains_correctly_is_not(run):
-    assert error_between(run(2, True), run(1, True)) < 1e-4
+def test_a_job_that_trains_correctly_is_not_refused(run):
+    assert gradient_error(run(2, padding_free=True), run(1, padding_free=True)) < 1e-4

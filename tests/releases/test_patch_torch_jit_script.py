@@ -1,3 +1,5 @@
+"""torch-jit-script: ms-swift can be imported with a torch that has no `torch.jit.script`."""
+
 from tests.harness.nodes import run_python
 from tests.harness.ranks import CPU_ENV
 from tests.harness.releases import import_trainers, needs_fault

@@ -1,9 +1,12 @@
-"""Let ms-swift be imported with a megatron-core that has no background saves of its own.
+"""async-save-module: let ms-swift be imported with a megatron-core that has no background saves of its own.
 
-megatron-core 0.21 has removed `strategies.async_utils`. ms-swift 4.6 imports a queue from it and creates one at once,
-so `import swift.megatron` fails, also in jobs that never save in the background.
+Upstream: ms-swift 4.6's `megatron_lm_utils` imports `AsyncCallsQueue` from Megatron's `strategies.async_utils`, and
+creates a queue at once.
 
-We supply a module whose queue is always empty, and refuse `--async_save true`, the only flag that would use it.
+Problem: megatron-core 0.21 has removed that module. `import swift.megatron` fails with "No module named
+...async_utils", even for a job that never saves in the background.
+
+Fix: provide a module whose queue is always empty, and refuse `--async_save true`, the only flag that would use it.
 """
 
 from importlib.machinery import ModuleSpec
@@ -15,17 +18,19 @@ from swift_guard.patching.importer import synthetic_spec
 from swift_guard.upstream import Arguments, Original
 
 _PACKAGE = 'megatron.core.dist_checkpointing.strategies'
+
 PATCH = Patch(
     group='core',
-    fault='With megatron-core 0.21, ms-swift 4.6 cannot be imported: "No module named ...async_utils". This fix lets '
-    'it train, and refuses `--async_save true`.',
-    retire_when="ms-swift uses nvidia-resiliency-ext's queue.",
+    fault='With megatron-core 0.21, ms-swift 4.6 cannot be imported: "No module named ...async_utils". This patch '
+    'lets ms-swift train, but refuses `--async_save true`.',
+    retire_when="ms-swift uses nvidia-resiliency-ext's queue for background saves.",
     stops_job='`--async_save true` is given.',
     versions=Versions('megatron-core', '0.21'),
     restores={_PACKAGE: 'async_utils'},
     swaps={f'{_PACKAGE}.async_utils': 'AsyncCallsQueue? AsyncRequest?'},
     needs={'swift.megatron.utils.megatron_lm_utils': 'AsyncCallsQueue', _PACKAGE: 'torch'},
 )
+
 _REFUSAL = (
     '--async_save true does not work with this megatron-core, which has removed the code that ms-swift uses for it. '
     "Leave the flag out, or run `pip install 'megatron-core<0.21'`."
@@ -33,11 +38,11 @@ _REFUSAL = (
 
 
 class AsyncRequest:
-    """ms-swift uses this name only in annotations."""
+    """An empty class, because ms-swift uses this name only in type annotations."""
 
 
 class AsyncCallsQueue:
-    """A queue of background saves that stays empty."""
+    """A queue of background saves that is always empty, and that refuses every request."""
 
     def __init__(self, persistent: bool = False) -> None:
         pass
@@ -50,7 +55,9 @@ class AsyncCallsQueue:
 
 
 @PATCH.provides(f'{_PACKAGE}.async_utils')
-def supply_the_module(name: str) -> ModuleSpec:
+def provide_async_utils(name: str) -> ModuleSpec:
+    """Return a spec for a module that has only the two names that ms-swift imports."""
+
     def fill(module: ModuleType) -> None:
         vars(module).update(AsyncCallsQueue=AsyncCallsQueue, AsyncRequest=AsyncRequest)
 
@@ -58,7 +65,8 @@ def supply_the_module(name: str) -> ModuleSpec:
 
 
 @PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
-def refuse_the_flag(original: Original[None], self: Arguments) -> None:
+def refuse_async_save(original: Original[None], self: Arguments) -> None:
+    """Refuse the flag at launch, so that the job does not train until its first save and fail there."""
     if self.async_save:
         raise SwiftGuardError(_REFUSAL)
     original(self)

@@ -1,7 +1,11 @@
-"""Give mcore-bridge back the `unwrap_model` that ms-swift imports from it.
+"""bridge-unwrap-model: restore the `unwrap_model` that ms-swift imports from mcore-bridge.
 
-mcore-bridge 1.8 has removed the function, because megatron-core has its own. ms-swift 4.6 still imports it from the
-bridge, so `import swift.megatron` fails. We export megatron-core's function under the old name.
+Upstream: ms-swift 4.6's `megatron_lm_utils` imports `unwrap_model` from mcore-bridge.
+
+Problem: mcore-bridge 1.8 has removed the function, because megatron-core has its own. `import swift.megatron` fails
+with "cannot import name 'unwrap_model'".
+
+Fix: export megatron-core's function from mcore-bridge under the old name.
 """
 
 from swift_guard.patching import Patch, Versions
@@ -18,7 +22,8 @@ PATCH = Patch(
 
 
 @PATCH.before_import('swift.megatron.utils.megatron_lm_utils')
-def export_it_again() -> None:
+def restore_unwrap_model() -> None:
+    """Add the function to mcore-bridge just before ms-swift imports it from there."""
     import mcore_bridge
     from megatron.core.utils import unwrap_model
 

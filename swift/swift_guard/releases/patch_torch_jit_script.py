@@ -1,9 +1,11 @@
-"""Let ms-swift and Megatron be imported on a torch that has no `torch.jit.script`.
+"""torch-jit-script: let ms-swift and Megatron be imported with a torch that has no `torch.jit.script`.
 
-They name that function at import, as older releases of Transformer Engine do, for small helpers that work
-unchanged without it. torch 2.16 has removed it, so the import fails with AttributeError.
+Upstream: ms-swift's `zigzag_ring_attn` uses `torch.jit.script` while it is imported. So do some releases of
+`megatron.core.jit` and of Transformer Engine. They use it for small helpers that also work without being compiled.
 
-We supply a function that compiles nothing, while those modules are imported. Other code still sees torch as it is.
+Problem: torch 2.16 has removed the function, so the import fails with "module 'torch.jit' has no attribute 'script'".
+
+Fix: while those modules are imported, supply a function that compiles nothing. Other code sees torch unchanged.
 """
 
 from types import ModuleType
@@ -20,21 +22,26 @@ PATCH = Patch(
     swaps={'torch.jit': 'script?'},
     before_ms_swift=True,  # a script may import Megatron first
 )
+
+# The modules that use `torch.jit.script` while they are imported.
 _MODULES = (
     'swift.sequence_parallel.zigzag_ring_attn?',
     'megatron.core.jit',
     'transformer_engine.pytorch.jit',
     'transformer_engine.pytorch.quantization',
 )
-_imports_in_progress = 0  # one of these modules may import another
+# One of those modules may import another, so the replacement is removed only when the outermost import ends.
+_imports_in_progress = 0
 
 
 def _uncompiled(function: T) -> T:
+    """Take the place of `torch.jit.script`, and return the function as it is."""
     return function
 
 
 @PATCH.before_import(*_MODULES)
-def supply_script() -> None:
+def add_script() -> None:
+    """Add the replacement, unless `torch.jit.script` already exists."""
     global _imports_in_progress
     _imports_in_progress += 1
     vars(torch.jit).setdefault('script', _uncompiled)
@@ -42,7 +49,8 @@ def supply_script() -> None:
 
 @PATCH.after_import(*_MODULES)
 def remove_script(module: ModuleType) -> None:
+    """Remove the replacement once none of the modules is being imported."""
     global _imports_in_progress
     _imports_in_progress -= 1
-    if not _imports_in_progress and vars(torch.jit).get('script') is _uncompiled:
+    if _imports_in_progress == 0 and vars(torch.jit).get('script') is _uncompiled:
         del vars(torch.jit)['script']
