@@ -1,4 +1,4 @@
-"""The portable kernels behave as Transformer Engine's own Python does, in all that Megatron can see of them."""
+"""The portable kernels behave like Transformer Engine's own Python code, in everything that Megatron can observe."""
 
 import itertools
 
@@ -8,30 +8,45 @@ from tests.harness.backends import REAL_TE
 from tests.harness.ranks import run_ranks
 from tests.harness.real_te import OLD_TE
 
-MARKS = ('tensor_model_parallel', 'partition_dim', 'partition_stride', 'sequence_parallel')
-LAYERS = {
-    f'{kind} {" ".join(f"{name}={value}" for name, value in options.items())}': (kind, sizes, options)
-    for kind, sizes, choices in (
-        ('Linear', (8, 12), {'parallel_mode': (None, 'column', 'row'), 'sequence_parallel': (False, True)}),
-        ('Linear', (8, 12), {'parallel_mode': ('column', 'row'), 'return_bias': (True,)}),
-        ('Linear', (8, 12), {'bias': (False,)}),
-        ('Linear', (8, 13), {'parallel_mode': ('column',)}),
-        (
-            'LayerNormLinear',
-            (8, 12),
-            {
-                'parallel_mode': ('column',),
-                'sequence_parallel': (False, True),
-                'normalization': ('LayerNorm', 'RMSNorm'),
-                'zero_centered_gamma': (False, True),
-            },
-        ),
-        ('GroupedLinear', (3, 8, 12), {'bias': (False, True), 'parallel_mode': (None, 'column', 'row')}),
-        ('LayerNorm', (8,), {'sequence_parallel': (False, True), 'zero_centered_gamma': (False, True)}),
-        ('RMSNorm', (8,), {'sequence_parallel': (False, True), 'zero_centered_gamma': (False, True)}),
-    )
-    for options in (dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values()))
-}
+PARALLEL_ATTRIBUTES = ('tensor_model_parallel', 'partition_dim', 'partition_stride', 'sequence_parallel')
+# A layer's class, its positional sizes, and the values to try for tensor option.
+LAYER_GRIDS = [
+    ('Linear', (8, 12), {'parallel_mode': (None, 'column', 'row'), 'sequence_parallel': (False, True)}),
+    ('Linear', (8, 12), {'parallel_mode': ('column', 'row'), 'return_bias': (True,)}),
+    ('Linear', (8, 12), {'bias': (False,)}),
+    ('Linear', (8, 13), {'parallel_mode': ('column',)}),
+    (
+        'LayerNormLinear',
+        (8, 12),
+        {
+            'parallel_mode': ('column',),
+            'sequence_parallel': (False, True),
+            'normalization': ('LayerNorm', 'RMSNorm'),
+            'zero_centered_gamma': (False, True),
+        },
+    ),
+    ('GroupedLinear', (3, 8, 12), {'bias': (False, True), 'parallel_mode': (None, 'column', 'row')}),
+    ('LayerNorm', (8,), {'sequence_parallel': (False, True), 'zero_centered_gamma': (False, True)}),
+    ('RMSNorm', (8,), {'sequence_parallel': (False, True), 'zero_centered_gamma': (False, True)}),
+]
+
+
+def layer_cases():
+    """Return the class, the sizes and the options of every combination in `LAYER_GRIDS`, by a readable name."""
+    cases = {}
+    for kind, sizes, choices in LAYER_GRIDS:
+        for values in itertools.product(*choices.values()):
+            options = dict(zip(choices, values, strict=True))
+            description = ' '.join(f'{name}={value}' for name, value in options.items())
+            cases[f'{kind} {description}'] = (kind, sizes, options)
+    return cases
+
+
+LAYERS = layer_cases()
+
+
+def parallel_attributes(parameter):
+    return [getattr(parameter, name, None) for name in PARALLEL_ATTRIBUTES]
 
 
 def numbers(*tensors):
@@ -39,6 +54,7 @@ def numbers(*tensors):
 
 
 def layer_facts(kind, sizes, options):
+    """Return a layer's state dict layout, its parameters' attributes, and the numbers of one training pass."""
     import torch
     from transformer_engine import pytorch
 
@@ -47,7 +63,7 @@ def layer_facts(kind, sizes, options):
     try:
         layer = getattr(pytorch, kind)(*sizes, **options, params_dtype=torch.float32, device='cpu')
     except (AssertionError, ValueError):
-        return {'state': 'refused', 'marks': None, 'numbers': []}
+        return {'state': 'refused', 'attributes': None, 'numbers': []}
     torch.manual_seed(torch.distributed.get_rank())
     for parameter in layer.parameters():
         parameter.data.normal_()
@@ -57,12 +73,13 @@ def layer_facts(kind, sizes, options):
     output.backward(torch.randn(output.shape))
     return {
         'state': [(name, list(tensor.shape), str(tensor.dtype)) for name, tensor in layer.state_dict().items()],
-        'marks': [(name, [getattr(each, mark, None) for mark in MARKS]) for name, each in layer.named_parameters()],
+        'attributes': [(name, parallel_attributes(parameter)) for name, parameter in layer.named_parameters()],
         'numbers': numbers(output, x.grad, *(parameter.grad for parameter in layer.parameters())),
     }
 
 
 def adam_facts(dtype, options):
+    """Return Adam's state layout, the dtypes in which it accepts state, and its numbers after three steps."""
     import torch
     from transformer_engine.pytorch.optimizers import FusedAdam
 
@@ -82,7 +99,7 @@ def adam_facts(dtype, options):
     try:
         adam = FusedAdam([weight], lr=0.1, weight_decay=0.1, use_decoupled_grad=True, **options)
     except RuntimeError:
-        return {'state': 'refused', 'marks': None, 'numbers': []}
+        return {'state': 'refused', 'attributes': None, 'numbers': []}
     for _ in range(3):
         weight.decoupled_grad = torch.randn(16)
         adam.step()
@@ -91,7 +108,7 @@ def adam_facts(dtype, options):
     kinds = (torch.float32, torch.bfloat16, torch.int16)
     return {
         'state': (typed(adam.state[weight]), typed(saved['state'][0]), saved['param_groups']),
-        'marks': {name: [accepts(name, given) for given in kinds] for name in list(adam.state[weight])},
+        'attributes': {name: [accepts(name, given) for given in kinds] for name in list(adam.state[weight])},
         'numbers': results,
     }
 
@@ -111,26 +128,30 @@ ADAMS = {
 
 
 def permutation_facts():
+    """Return the outputs and gradients of sorting tokens by expert and merging them again."""
     import torch
     from transformer_engine.pytorch import permutation
 
     torch.manual_seed(0)
-    tokens, scores = torch.randn(5, 8, requires_grad=True), torch.rand(5, 4, requires_grad=True)
+    tokens = torch.randn(5, 8, requires_grad=True)
+    scores = torch.rand(5, 4, requires_grad=True)
     routes = scores >= scores.topk(2).values[:, -1:]
     rows, weights, order = permutation.moe_permute_with_probs(tokens, scores, routes, num_out_tokens=10)
     chunks = routes.sum(0), torch.tensor([2, 0, 3, 1])
     resorted = permutation.moe_sort_chunks_by_index_with_probs(rows, weights, *chunks)
     merged = permutation.moe_unpermute(rows * weights[:, None], order, restore_shape=tokens.shape)
-    sum((each * torch.randn(each.shape)).sum() for each in (merged, *resorted)).backward()
-    return {'state': None, 'marks': None, 'numbers': numbers(rows, *resorted, merged, tokens.grad, scores.grad)}
+    sum((tensor * torch.randn(tensor.shape)).sum() for tensor in (merged, *resorted)).backward()
+    return {'state': None, 'attributes': None, 'numbers': numbers(rows, *resorted, merged, tokens.grad, scores.grad)}
 
 
 def attention_facts(packed, softmax_type='vanilla'):
+    """Return the attention layer's shapes, its parameters' attributes, and the numbers of one training pass."""
     import torch
     from transformer_engine.pytorch import DotProductAttention
 
     torch.manual_seed(0)
-    inputs = [torch.randn(9, *([] if packed else [2]), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    token_axes = (9,) if packed else (9, 2)
+    inputs = [torch.randn(*token_axes, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
     ends = torch.tensor([0, 4, 5, 9], dtype=torch.int32)
     bounds = {'cu_seqlens_q': ends, 'cu_seqlens_kv': ends, 'max_seqlen_q': 4, 'max_seqlen_kv': 4}
     layout = {'qkv_format': 'thd', 'attn_mask_type': 'padding_causal', **bounds} if packed else {}
@@ -140,13 +161,14 @@ def attention_facts(packed, softmax_type='vanilla'):
     output = layer(*inputs, **layout)
     output.backward(torch.randn(output.shape))
     return {
-        'state': (list(output.shape), [(name, list(each.shape)) for name, each in layer.named_parameters()]),
-        'marks': [[getattr(each, mark, None) for mark in MARKS] for each in layer.parameters()],
-        'numbers': numbers(output, *(each.grad for each in (*inputs, *layer.parameters()))),
+        'state': (list(output.shape), [(name, list(tensor.shape)) for name, tensor in layer.named_parameters()]),
+        'attributes': [parallel_attributes(parameter) for parameter in layer.parameters()],
+        'numbers': numbers(output, *(tensor.grad for tensor in (*inputs, *layer.parameters()))),
     }
 
 
 def all_facts():
+    """Return the facts of every case, from whichever `transformer_engine` this rank imports."""
     import torch
 
     torch.distributed.init_process_group('gloo')
@@ -160,17 +182,19 @@ def all_facts():
 
 
 @pytest.mark.parametrize('version', REAL_TE)
-def test_the_stand_in_is_like_the_real_engine(hopper, version):
-    ours, theirs = (
-        run_ranks(all_facts, ranks=2, import_path=path).succeeded().results[1] for path in ((), hopper(version))
-    )
+def test_the_portable_kernels_behave_like_the_real_engine(hopper, version):
+    portable_facts = run_ranks(all_facts, ranks=2).succeeded().results[1]
+    real_facts = run_ranks(all_facts, ranks=2, import_path=hopper(version)).succeeded().results[1]
     differences = {}
-    for name, real in theirs.items():
+    for name, real in real_facts.items():
         expected = {**real, 'numbers': pytest.approx(real['numbers'], rel=1e-4, abs=1e-5)}
-        differences.update(
-            {(name, key): (ours[name][key], real[key]) for key in real if ours[name][key] != expected[key]}
-        )
-    # The stand-in follows the newer release, in which an expert's parameters have lost their marks.
-    lost_marks = {(name, 'marks') for name in LAYERS if name.startswith('GroupedLinear') and version == OLD_TE}
-    assert lost_marks <= differences.keys()
-    assert not {key: both for key, both in differences.items() if key not in lost_marks}
+        for key in real:
+            if portable_facts[name][key] != expected[key]:
+                differences[name, key] = (portable_facts[name][key], real[key])
+
+    # The portable kernels follow the newer release, in which an expert's parameters have no parallel attributes.
+    known_differences = {
+        (name, 'attributes') for name in LAYERS if name.startswith('GroupedLinear') and version == OLD_TE
+    }
+    assert known_differences <= differences.keys()
+    assert not {key: both for key, both in differences.items() if key not in known_differences}

@@ -1,3 +1,5 @@
+"""The CPU adaptor redirects CUDA to the CPU, and changes nothing unless a setting asks for it."""
+
 import pytest
 
 from tests.harness.nodes import run_python
@@ -5,6 +7,7 @@ from tests.harness.ranks import CPU_ENV, in_process, run_ranks
 
 
 def observe_torch():
+    """Ask torch for CUDA in several ways, and return what it gives."""
     import importlib.util
 
     import torch
@@ -18,15 +21,17 @@ def observe_torch():
         torch.nn.Linear(1, 1).to(device='cuda').weight,
     ]
     return {
-        'available': (torch.cuda.is_available(), torch.cuda.device_count()),
+        'available': torch.cuda.is_available(),
+        'device_count': torch.cuda.device_count(),
         'devices': {str(tensor.device) for tensor in requested},
         'default': str(default.device),
         'fla': importlib.util.find_spec('fla'),
     }
 
 
-def test_cuda_is_redirected_without_being_claimed():
-    assert in_process(observe_torch) == {'available': (False, 0), 'devices': {'cpu'}, 'default': 'meta', 'fla': None}
+def test_cuda_is_redirected_to_the_cpu_but_not_reported_as_available():
+    expected = {'available': False, 'device_count': 0, 'devices': {'cpu'}, 'default': 'meta', 'fla': None}
+    assert in_process(observe_torch) == expected
 
 
 @pytest.mark.long
@@ -58,6 +63,7 @@ def test_nothing_portable_is_imported_unless_asked_for():
 
 
 def graph_after_averaging():
+    """Average a tensor that has an autograd graph, and return its value and the last node of the graph."""
     import torch
     import torch.distributed as dist
 
@@ -67,5 +73,5 @@ def graph_after_averaging():
     return metric.item(), metric.grad_fn.name()
 
 
-def test_gloos_thread_leaves_the_graph_alone():
+def test_averaging_with_gloo_does_not_change_the_autograd_graph():
     assert run_ranks(graph_after_averaging, ranks=2).succeeded().results == [(0.5, 'MulBackward0')] * 2

@@ -1,4 +1,4 @@
-"""Each kernel against the slow, obvious formula. The same tests run on a GPU in `make gpu-check`."""
+"""Each portable kernel equals the slow, obvious formula. `make gpu-check` runs the same tests on a GPU."""
 
 import pytest
 import torch
@@ -18,17 +18,20 @@ def device(request):
 
 def assert_same_values_and_gradients(actual, expected, inputs):
     assert_close(actual, expected, atol=2e-5, rtol=1e-4)
-    upstream = torch.randn_like(expected)
-    gradients = [torch.autograd.grad(output, inputs, upstream) for output in (actual, expected)]
+    output_gradient = torch.randn_like(expected)
+    gradients = [torch.autograd.grad(output, inputs, output_gradient) for output in (actual, expected)]
     assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def ends(lengths):
+def boundaries(lengths):
     return torch.tensor([0, *lengths]).cumsum(0).int()
 
 
 def token_by_token_attention(q, k, v, lengths, window, sinks=None):
-    starts = [start for start, length in zip(ends(lengths).tolist(), lengths, strict=False) for _ in range(length)]
+    """Compute causal attention for one query at a time, over the earlier keys of its own sequence."""
+    starts = []  # for each token, where its sequence starts
+    for length in lengths:
+        starts += [len(starts)] * length
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
     rows = []
     for token, start in enumerate(starts):
@@ -44,7 +47,7 @@ def test_packed_attention(window):
     lengths = [5, 1, 9]
     q, k, v = (torch.randn(15, heads, 8, requires_grad=True) for heads in (4, 2, 2))
     layer = attention.DotProductAttention(4, 8, window_size=window and (window, 0))
-    cu = ends(lengths)
+    cu = boundaries(lengths)
     actual = layer(q, k, v, attn_mask_type='padding_causal', qkv_format='thd', cu_seqlens_q=cu, cu_seqlens_kv=cu)
     assert_same_values_and_gradients(actual, token_by_token_attention(q, k, v, lengths, window or 99), (q, k, v))
 
@@ -52,7 +55,8 @@ def test_packed_attention(window):
 def test_packed_attention_with_sinks(monkeypatch):
     q, k, v = (torch.randn(15, heads, 8, requires_grad=True) for heads in (4, 2, 2))
     monkeypatch.setattr(torch.cuda, 'current_device', lambda: q.device)
-    layer, cu = attention.DotProductAttention(4, 8, window_size=(3, 0), softmax_type='learnable'), ends([5, 1, 9])
+    layer = attention.DotProductAttention(4, 8, window_size=(3, 0), softmax_type='learnable')
+    cu = boundaries([5, 1, 9])
     sinks = torch.nn.init.normal_(layer.softmax_offset)
     actual = layer(q, k, v, attn_mask_type='padding_causal', qkv_format='thd', cu_seqlens_q=cu, cu_seqlens_kv=cu)
     assert_same_values_and_gradients(actual, token_by_token_attention(q, k, v, [5, 1, 9], 3, sinks), (q, k, v, sinks))
@@ -67,6 +71,7 @@ def test_attention_honours_a_mask_only_where_transformer_engine_does():
 
 
 def token_by_token_delta_rule(q, k, v, g, beta):
+    """Apply the gated delta rule to one sequence, one token at a time."""
     state = q.new_zeros(q.shape[1], q.shape[2], v.shape[2])
     rows = []
     for t in range(len(q)):
@@ -84,7 +89,7 @@ def test_gated_delta_rule(decay):
     inputs = [
         x.requires_grad_() for x in (q, k, torch.randn(215, 2, 4), -decay * torch.rand(215, 2), torch.rand(215, 2))
     ]
-    actual, _ = gated_delta.chunk_gated_delta_rule(*(x[None] for x in inputs), cu_seqlens=ends(lengths))
+    actual, _ = gated_delta.chunk_gated_delta_rule(*(x[None] for x in inputs), cu_seqlens=boundaries(lengths))
     sequences = zip(*(x.split(lengths) for x in inputs), strict=True)
     expected = torch.cat([token_by_token_delta_rule(*sequence) for sequence in sequences])
     assert_same_values_and_gradients(actual[0], expected, inputs)
@@ -92,8 +97,9 @@ def test_gated_delta_rule(decay):
 
 def test_causal_convolution_stops_at_sequence_boundaries(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, 'allow_tf32', False)
-    x, weight = torch.randn(1, 9, 6, requires_grad=True), torch.randn(6, 4, requires_grad=True)
-    actual, _ = gated_delta.causal_conv1d(x, weight, activation='silu', cu_seqlens=ends([2, 7]))
+    x = torch.randn(1, 9, 6, requires_grad=True)
+    weight = torch.randn(6, 4, requires_grad=True)
+    actual, _ = gated_delta.causal_conv1d(x, weight, activation='silu', cu_seqlens=boundaries([2, 7]))
     pieces = [F.conv1d(F.pad(piece.mT, (3, 0)), weight[:, None], groups=6).mT for piece in x.split([2, 7], dim=1)]
     assert_same_values_and_gradients(actual, F.silu(torch.cat(pieces, dim=1)), (x, weight))
 
@@ -114,7 +120,8 @@ def test_state_has_transformer_engines_names_and_order():
 
 
 def test_an_expert_without_tokens_gets_a_zero_gradient():
-    layer, x = linear.GroupedLinear(2, 4, 6, bias=False), torch.randn(3, 4)
+    layer = linear.GroupedLinear(2, 4, 6, bias=False)
+    x = torch.randn(3, 4)
     output = layer(x, [0, 3])
     output.sum().backward()
     assert_close(output, x @ layer.weight1.T)
@@ -127,7 +134,8 @@ def test_an_unknown_layer_option_is_refused():
 
 
 def test_permutation_sorts_by_expert_and_merges_back():
-    tokens, probs = torch.randn(3, 4), torch.rand(3, 2)
+    tokens = torch.randn(3, 4)
+    probs = torch.rand(3, 2)
     routed = torch.tensor([[0, 1], [1, 1], [1, 0]]).bool()
     rows, row_probs, routes = permutation.moe_permute_with_probs(tokens, probs, routed)
     assert_close(rows, tokens[[1, 2, 0, 1]])
@@ -154,22 +162,24 @@ def test_adam_keeps_an_fp32_master_of_a_bf16_parameter_across_a_reload(remainder
         expected.step()
         state = actual.state_dict()
     stored = actual.get_unscaled_state(param, 'master_param')
-    assert_close(optimizers._joined(param, stored) if remainders else stored, master)
+    assert_close(optimizers._join_master(param, stored) if remainders else stored, master)
     assert_close(param, master.bfloat16())
 
 
 def assert_close_in_bf16(actual, expected, inputs):
-    upstream = torch.randn_like(actual)
+    output_gradient = torch.randn_like(actual)
     assert_close(actual, expected.bfloat16(), atol=5e-2, rtol=2e-2)
-    gradients = [torch.autograd.grad(output, inputs, upstream.to(output.dtype)) for output in (actual, expected)]
+    gradients = [torch.autograd.grad(output, inputs, output_gradient.to(output.dtype)) for output in (actual, expected)]
     assert_close(*gradients, atol=1e-1, rtol=3e-2)
 
 
 def test_packed_attention_in_bf16():
-    """On a GPU this is torch's varlen kernel."""
-    lengths, layer = [5, 1, 30], attention.DotProductAttention(4, 16, window_size=(-1, 0))
+    """On a GPU, this test runs torch's flash kernel for packed sequences."""
+    lengths = [5, 1, 30]
+    layer = attention.DotProductAttention(4, 16, window_size=(-1, 0))
     inputs = [torch.randn(36, heads, 16, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2, 2)]
-    bounds = {'cu_seqlens_q': ends(lengths), 'cu_seqlens_kv': ends(lengths), 'max_seqlen_q': 30, 'max_seqlen_kv': 30}
+    cu = boundaries(lengths)
+    bounds = {'cu_seqlens_q': cu, 'cu_seqlens_kv': cu, 'max_seqlen_q': 30, 'max_seqlen_kv': 30}
     actual = layer(*inputs, attn_mask_type='padding_causal', qkv_format='thd', **bounds)
     assert_close_in_bf16(actual, token_by_token_attention(*(x.float() for x in inputs), lengths, 99), inputs)
 
@@ -183,6 +193,7 @@ def test_grouped_experts_in_bf16(counts):
 
 
 def test_rms_norm_gradients():
-    x, weight = torch.randn(5, 3, 8, requires_grad=True), torch.randn(8, requires_grad=True)
+    x = torch.randn(5, 3, 8, requires_grad=True)
+    weight = torch.randn(8, requires_grad=True)
     expected = x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight
     assert_same_values_and_gradients(norm.normalize(x, weight, None, 1e-5, False), expected, (x, weight))

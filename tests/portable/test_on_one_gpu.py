@@ -1,8 +1,10 @@
-"""Several ranks on one GPU, over real NCCL.
+"""Parallel layouts match transformers, with several ranks on one GPU that communicate over real NCCL.
 
 NCCL refuses two ranks on one device of one host. So each rank is a node of its own, with its own NCCL_HOSTID.
 The `cpu` cases run the same jobs on CPU ranks, and so check this file where there is no GPU.
 """
+
+from typing import NamedTuple
 
 import pytest
 
@@ -18,15 +20,24 @@ ON_LOOPBACK = {'NCCL_SOCKET_IFNAME': 'lo', 'NCCL_IB_DISABLE': 1, 'NCCL_DEBUG': '
 ENVIRONMENTS = {'cuda': {**ON_GPU, **ON_LOOPBACK}, 'cpu': CPU_ENV}
 TP = {'tensor_model_parallel_size': 2, 'sequence_parallel': True}
 PP = {'pipeline_model_parallel_size': 2}
-# Name -> the job, the model, the number of ranks, further flags and further variables.
+
+
+class Case(NamedTuple):
+    job: str
+    model_family: str
+    ranks: int
+    flags: dict
+    env: dict
+
+
 CASES = {
-    'dp-overlap': ('sft', 'qwen3', 2, {'overlap_grad_reduce': True, 'overlap_param_gather': True}, {}),
-    'tp-lean': ('sft', 'qwen3', 2, TP, LEAN),
-    'vpp': ('sft', 'qwen3', 2, {**PP, 'virtual_pipeline_model_parallel_size': 2}, {}),
-    'cp': ('sft', 'qwen3', 2, {'context_parallel_size': 2}, {}),
-    'moe-tp': ('sft', 'qwen3_moe', 2, TP, {}),
-    'moe-tp-ep': ('sft', 'qwen3_moe', 2, {**TP, 'expert_model_parallel_size': 2}, {}),
-    'dpo-dp-pp-balanced': ('dpo', 'qwen3', 4, {**PP, 'micro_batch_size': 1, 'dataloader_num_workers': 1}, BALANCED),
+    'dp-overlap': Case('sft', 'qwen3', 2, {'overlap_grad_reduce': True, 'overlap_param_gather': True}, {}),
+    'tp-lean': Case('sft', 'qwen3', 2, TP, LEAN),
+    'vpp': Case('sft', 'qwen3', 2, {**PP, 'virtual_pipeline_model_parallel_size': 2}, {}),
+    'cp': Case('sft', 'qwen3', 2, {'context_parallel_size': 2}, {}),
+    'moe-tp': Case('sft', 'qwen3_moe', 2, TP, {}),
+    'moe-tp-ep': Case('sft', 'qwen3_moe', 2, {**TP, 'expert_model_parallel_size': 2}, {}),
+    'dpo-dp-pp-balanced': Case('dpo', 'qwen3', 4, {**PP, 'micro_batch_size': 1, 'dataloader_num_workers': 1}, BALANCED),
 }
 
 

@@ -1,4 +1,4 @@
-"""The real stack on CPUs, against transformers."""
+"""Real ms-swift and Megatron jobs on CPU ranks give the same results as transformers."""
 
 import math
 
@@ -26,7 +26,7 @@ def test_other_families_match_transformers(sft, tiny, tmp_path, family):
     assert_matches(train(flags, tmp_path), reference_history(flags))
 
 
-def test_stock_behaviour_runs_on_a_cpu(sft, tmp_path):
+def test_unpatched_ms_swift_runs_on_a_cpu(sft, tmp_path):
     run = train(sft, tmp_path, ranks=2, env=without('all'))
     assert_matches(run, reference_history(sft))
     assert run.record['patches'] == []
@@ -41,6 +41,7 @@ def test_dpo_matches_an_independent_implementation(dpo, tmp_path, layout):
 
 
 def logits_of_base_adapter_and_merged(base, checkpoint):
+    """Return the logits of the base model, of the base model with the adapter, and of the merged model."""
     import torch
     from peft import PeftModel
     from transformers import AutoModelForCausalLM

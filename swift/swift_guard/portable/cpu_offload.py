@@ -1,4 +1,8 @@
-"""Let Megatron's offloading optimizer, which tells originals from host copies by `is_cuda`, split CPU tensors."""
+"""Let Megatron's offloading optimizer work on CPU tensors.
+
+That optimizer tells the original parameters from their host copies by `is_cuda`. On a CPU rank the attribute is false
+for both, so the originals must pretend to be on CUDA while the optimizer divides them.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,31 +12,35 @@ import torch
 
 
 @contextmanager
-def posing_as_cuda(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Within the block these tensors, and any made from them except by `.cpu()`, claim to be on CUDA."""
+def pretend_on_cuda(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Within the block, make `is_cuda` true for these tensors and for any made from them, except by `.cpu()`."""
     real_classes: list[tuple[torch.Tensor, type]] = []
 
-    def pose(tensor: torch.Tensor) -> None:
-        if type(tensor) is not Posing:
+    def make_fake(tensor: torch.Tensor) -> None:
+        # Changing the class in place keeps the tensor's identity, and the optimizer uses tensors as dictionary keys.
+        if type(tensor) is not FakeCudaTensor:
             real_classes.append((tensor, type(tensor)))
-            tensor.__class__ = Posing
+            tensor.__class__ = FakeCudaTensor
 
-    class Posing(torch.Tensor):
+    class FakeCudaTensor(torch.Tensor):
+        """A CPU tensor that says that it is on CUDA."""
+
         is_cuda = True
 
         @classmethod
         def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            """Run an operation on the real data, and make its result a fake CUDA tensor too."""
             with torch._C.DisableTorchFunctionSubclass():
                 if function is torch.Tensor.cpu:
-                    return args[0].clone()
+                    return args[0].clone()  # a plain copy, as from a real GPU
                 result = function(*args, **(kwargs or {}))
             if isinstance(result, torch.Tensor):
-                pose(result)
+                make_fake(result)
             return result
 
     try:
         for tensor in tensors:
-            pose(tensor)
+            make_fake(tensor)
         yield
     finally:
         for tensor, real_class in real_classes:

@@ -1,4 +1,4 @@
-"""What the portable backend cannot do, and how it says so."""
+"""List what the portable backend cannot do, and refuse it with a clear error."""
 
 from collections.abc import Callable
 from typing import NoReturn
@@ -6,11 +6,23 @@ from typing import NoReturn
 from swift_guard import SwiftGuardError, settings
 from swift_guard.upstream import Arguments
 
+# `swift-guard rehearse` recognises a refusal by these words, and cuts the message at the setting that follows them.
 REFUSAL = 'is not supported by the portable backend'
+
+# For each flag, a function that says whether the flag's value needs native kernels. `bool` refuses any value but off.
 _NEEDS_NATIVE_KERNELS: dict[str, Callable[[object], bool]] = {
-    **dict.fromkeys(('fp8_format', 'fp8_param_gather', 'fp4_format', 'fp4_param_gather', 'tp_comm_overlap'), bool),
-    **dict.fromkeys(('te_rng_tracker', 'apply_rope_fusion', 'apply_dsa_kernel_fusion', 'use_fused_mhc'), bool),
-    **dict.fromkeys(('moe_enable_deepep', 'optimizer_cuda_graph', 'use_megatron_fsdp'), bool),
+    'fp8_format': bool,
+    'fp8_param_gather': bool,
+    'fp4_format': bool,
+    'fp4_param_gather': bool,
+    'tp_comm_overlap': bool,
+    'te_rng_tracker': bool,
+    'apply_rope_fusion': bool,
+    'apply_dsa_kernel_fusion': bool,
+    'use_fused_mhc': bool,
+    'moe_enable_deepep': bool,
+    'optimizer_cuda_graph': bool,
+    'use_megatron_fsdp': bool,
     'cp_partition_mode': lambda mode: mode == 'contiguous',
     'moe_token_dispatcher_type': lambda kind: kind == 'flex',
     'cross_entropy_fusion_impl': lambda kind: kind == 'te',
@@ -23,15 +35,16 @@ _NEEDS_NATIVE_KERNELS: dict[str, Callable[[object], bool]] = {
 
 
 def refuse(feature: str) -> NoReturn:
+    """Raise an error that says that the feature is not supported, and names the setting that chose this backend."""
     setting = 'SWIFT_GUARD_DEVICE=cpu' if settings.on_cpu() else 'SWIFT_GUARD_KERNELS=torch'
     raise SwiftGuardError(
-        f'{feature} {REFUSAL} ({setting}). '
-        'Leave it out, or unset that variable on a machine with an accelerator and Transformer Engine.'
+        f'{feature} {REFUSAL} ({setting}). Train without this feature, '
+        'or unset that variable and use a machine that has an accelerator and Transformer Engine.'
     )
 
 
-def unsupported(feature: str) -> type:
-    """A name that upstream can import and subclass, but not call."""
+def unsupported_class(feature: str) -> type:
+    """Return a class that upstream can import and subclass, but that refuses the feature when it is called."""
 
     class Unsupported:
         def __init__(self, *args: object, **kwargs: object) -> None:
@@ -41,9 +54,16 @@ def unsupported(feature: str) -> type:
 
 
 def unsupported_flags(flags: dict[str, object]) -> dict[str, object]:
-    return {name: flags[name] for name, needs in _NEEDS_NATIVE_KERNELS.items() if name in flags and needs(flags[name])}
+    """Return those of the flags whose values need native kernels."""
+    unsupported = {}
+    for name, needs_native_kernels in _NEEDS_NATIVE_KERNELS.items():
+        if name in flags and needs_native_kernels(flags[name]):
+            unsupported[name] = flags[name]
+    return unsupported
 
 
 def refuse_unsupported_flags(args: Arguments) -> None:
-    if flags := unsupported_flags(vars(args)):
-        refuse(', '.join(f'--{name} {str(value).lower()}' for name, value in flags.items()))
+    """Raise if any flag needs native kernels, and name all such flags."""
+    unsupported = unsupported_flags(vars(args))
+    if unsupported:
+        refuse(', '.join(f'--{name} {str(value).lower()}' for name, value in unsupported.items()))

@@ -1,9 +1,10 @@
-"""Context parallelism by gathering keys and values. Each rank keeps its own queries.
+"""Implement context parallelism by gathering all keys and values. Each rank keeps only its own queries.
 
-Megatron cuts a sequence into two chunks a rank, and gives rank r the r-th from the front and the r-th from the back.
+Megatron cuts a sequence into two chunks per rank, in zigzag order: rank r gets the r-th chunk from the front and the
+r-th chunk from the back. With two ranks and the chunks 0 1 2 3, rank 0 has the chunks 0 and 3, and rank 1 has 1 and 2.
 """
 
-import itertools
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -11,30 +12,38 @@ from torch import Tensor
 from swift_guard.upstream import ProcessGroup
 
 
-def positions(local_length: int, rank: int, ranks: int, device: torch.device) -> Tensor:
-    """Where this rank's tokens lie in the whole sequence."""
-    chunks = torch.arange(local_length * ranks, device=device).view(2 * ranks, -1)
+def positions(local_length: int, rank: int, cp_size: int, device: torch.device) -> Tensor:
+    """Return the position of each of this rank's `local_length` tokens in the complete sequence."""
+    chunks = torch.arange(local_length * cp_size, device=device).view(2 * cp_size, -1)  # [chunks, chunk_length]
     return torch.cat([chunks[rank], chunks[-1 - rank]])
 
 
-def packed_positions(boundaries: Tensor, total: int, ranks: int, rank: int) -> Tensor:
-    """`positions` for several sequences in one row. The arguments are those of Transformer Engine's function."""
-    spans = itertools.pairwise(boundaries.tolist())
-    return torch.cat(
-        [start + positions((end - start) // ranks, rank, ranks, boundaries.device) for start, end in spans]
-    )
+def packed_positions(cu_seqlens: Tensor, total_tokens: int, cp_size: int, rank: int) -> Tensor:
+    """Return the position of each of this rank's tokens in a row of packed sequences.
+
+    This replaces Transformer Engine's `thd_get_partitioned_indices`, and takes the same arguments.
+    """
+    per_sequence = []
+    for start, end in pairwise(cu_seqlens.tolist()):
+        local_length = (end - start) // cp_size
+        per_sequence.append(start + positions(local_length, rank, cp_size, cu_seqlens.device))
+    return torch.cat(per_sequence)
 
 
 def gather(tokens: Tensor, group: ProcessGroup) -> Tensor:
-    """[tokens, ...] in, [tokens, ranks, ...] out. Each rank gets the summed gradient of its own part."""
-    # Not at the top: Megatron imports this package while it is itself being imported.
+    """Gather the tokens of all ranks: [tokens, ...] in, [tokens, ranks, ...] out.
+
+    In the backward pass, each rank gets the gradient of its own tokens, summed over all ranks.
+    """
+    # This import cannot be at the top, because Megatron imports this package while Megatron itself is being imported.
     from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
 
-    everyone = gather_from_sequence_parallel_region(tokens.contiguous(), tensor_parallel_output_grad=True, group=group)
-    return everyone.unflatten(0, (group.size(), -1)).transpose(0, 1)
+    gathered = gather_from_sequence_parallel_region(tokens.contiguous(), tensor_parallel_output_grad=True, group=group)
+    by_rank = gathered.unflatten(0, (group.size(), -1))  # [ranks, tokens, ...]
+    return by_rank.transpose(0, 1)
 
 
-def in_order(gathered: Tensor) -> Tensor:
-    """One sequence from `gather`, as [tokens of all ranks, ...]."""
-    fronts, backs = gathered.transpose(0, 1).chunk(2, dim=1)
-    return torch.cat([fronts, backs.flip(0)]).flatten(0, 1)
+def restore_order(gathered: Tensor) -> Tensor:
+    """Undo the zigzag order of one gathered sequence: [tokens, ranks, ...] in, [ranks * tokens, ...] out."""
+    front_chunks, back_chunks = gathered.transpose(0, 1).chunk(2, dim=1)  # both [ranks, chunk_length, ...]
+    return torch.cat([front_chunks, back_chunks.flip(0)]).flatten(0, 1)

@@ -1,8 +1,11 @@
-"""Adam with Transformer Engine's state layout, and the multi-tensor helpers around it."""
+"""Implement Transformer Engine's `FusedAdam`, and the multi-tensor functions with which Megatron clips gradients.
 
-import itertools
+The optimizer's state has the same names and dtypes as Transformer Engine's, so that each loads the other's checkpoints.
+"""
+
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,69 +13,56 @@ from torch import Tensor
 
 from swift_guard.upstream import Json, T
 
-BATCH_ELEMENTS = 1 << 25
+# About how many parameter elements one call of the Adam kernel updates. An fp32 copy of them takes 128 MiB.
+_ELEMENTS_PER_BATCH = 2**25
+_MAX_ROW_ELEMENTS = 1024  # how many squares `_sum_of_squares` adds in one running sum
+
 FusedSGD = torch.optim.SGD
 
 
 def multi_tensor_applier(operation: Callable[..., T], overflow: Tensor, tensors: object, *args: object) -> T:
+    """Call one of the multi-tensor functions below. The native kernels' overflow buffer is not used."""
     return operation(tensors, *args)
 
 
+def multi_tensor_l2norm(tensors: Sequence[Sequence[Tensor]], per_tensor: bool) -> tuple[Tensor, Tensor]:
+    """Return the L2 norm of all tensors in `tensors[0]` together, with shape [1], and the norm of each of them."""
+    gradients = tensors[0]
+    if gradients[0].device.type == 'cuda':
+        squares = torch.stack(torch._foreach_norm(list(gradients), dtype=torch.float32)).square()
+    else:
+        squares = torch.stack([_sum_of_squares(gradient) for gradient in gradients])
+    total_norm = squares.sum(0, keepdim=True).sqrt()
+    return total_norm, squares.sqrt()
+
+
 def _sum_of_squares(tensor: Tensor) -> Tensor:
-    # By rows: on a CPU, vector_norm adds in one running fp32 sum, which drifts on large tensors.
-    rows = tensor.reshape(-1, math.gcd(tensor.numel(), 1024))
+    """Return the sum of the squared elements, added row by row.
+
+    On a CPU, `vector_norm` adds all elements in one running fp32 sum, which loses precision for a large tensor.
+    """
+    row_length = math.gcd(tensor.numel(), _MAX_ROW_ELEMENTS)
+    rows = tensor.reshape(-1, row_length)
     return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32).square().sum()
 
 
-def multi_tensor_l2norm(tensors: Sequence[Sequence[Tensor]], per_tensor: bool) -> tuple[Tensor, Tensor]:
-    if tensors[0][0].device.type == 'cuda':
-        squares = torch.stack(torch._foreach_norm(list(tensors[0]), dtype=torch.float32)).square()
-    else:
-        squares = torch.stack([_sum_of_squares(tensor) for tensor in tensors[0]])
-    return squares.sum(0, keepdim=True).sqrt(), squares.sqrt()
-
-
 def multi_tensor_scale(tensors: Sequence[Sequence[Tensor]], scale: float) -> None:
+    """Multiply each tensor in `tensors[0]` by `scale`, and write the result to its counterpart in `tensors[1]`."""
     for source, destination in zip(*tensors, strict=True):
         torch.mul(source, scale, out=destination)
 
 
-def _adam(masters: list[Tensor], grads: list[Tensor], moments: list[list[Tensor]], group: Json, adam_w: bool) -> None:
-    """In place, on fp32 tensors, with torch's fused kernel where the device has one."""
-    from torch.optim.adam import adam
-
-    device, (beta1, beta2) = masters[0].device, group['betas']
-    fused = device.type in ('cpu', 'cuda')
-    # torch counts the step up by itself.
-    steps = torch.full((len(masters),), group['step'] - 1.0, device=device if fused else 'cpu').unbind()
-    options = {name: group[name] for name in ('lr', 'weight_decay', 'eps')}
-    options.update(beta1=beta1, beta2=beta2, decoupled_weight_decay=adam_w, amsgrad=False, maximize=False)
-    adam(masters, grads, moments[0], moments[1], [], list(steps), foreach=False, fused=fused, **options)
-
-
-def _joined(rounded: Tensor, remainder: Tensor) -> Tensor:
-    return ((rounded.view(torch.int16).int() << 16) + remainder.int()).view(torch.float32)
-
-
-def _split_master(master: Tensor, rounded: Tensor, remainder: Tensor) -> None:
-    """The bf16 parameter and a signed 16-bit remainder together hold the fp32 master exactly."""
-    bits = master.view(torch.int32)
-    high = (bits + 0x8000) >> 16
-    remainder.copy_(bits - (high << 16))
-    rounded.view(torch.int16).copy_(high)
-
-
-def _in_batches(params: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Many to a kernel call, but not so many that their fp32 copies take much memory."""
-    ends = itertools.accumulate(param.numel() for param in params)
-    for _, batch in itertools.groupby(zip(params, ends, strict=True), lambda pair: pair[1] // BATCH_ELEMENTS):
-        yield [param for param, _ in batch]
-
-
 class FusedAdam(torch.optim.Optimizer):
-    """The step count lives in the parameter group, which is where Megatron saves it from."""
+    """Adam that computes in fp32, whichever dtypes its parameters and its state are stored in.
 
-    # Checkpoints of an offloaded run hold this class by name.
+    A parameter's state has the moments `exp_avg` and `exp_avg_sq`. With `master_weights` it also has `master_param`,
+    a more precise copy of the parameter. With `store_param_remainders`, the `master_param` of a bf16 parameter is only
+    an int16 remainder: see `_split_master`. With `use_decoupled_grad`, the gradient is read from `decoupled_grad`.
+
+    The step count is in the parameter group and not in the state, because Megatron saves it from there.
+    """
+
+    # The checkpoints of a run with optimizer offloading refer to this class by its module and name.
     __module__ = 'transformer_engine.pytorch.optimizers.fused_adam'
 
     def __init__(
@@ -96,95 +86,203 @@ class FusedAdam(torch.optim.Optimizer):
             raise RuntimeError(f'Master weights must be fp32 or fp16, not {master_weight_dtype}.')
         defaults = {'lr': lr, 'bias_correction': True, 'betas': betas, 'eps': eps, 'weight_decay': weight_decay}
         super().__init__(params, defaults)
+
         self.adam_w_mode = adam_w_mode
         self.use_decoupled_grad = use_decoupled_grad
         self.store_param_remainders = store_param_remainders and master_weights and master_weight_dtype == torch.float32
-        self._dtypes = {'exp_avg': exp_avg_dtype, 'exp_avg_sq': exp_avg_sq_dtype}
+        self._state_dtypes = {'exp_avg': exp_avg_dtype, 'exp_avg_sq': exp_avg_sq_dtype}
         if master_weights:
-            self._dtypes['master_param'] = master_weight_dtype
+            self._state_dtypes['master_param'] = master_weight_dtype
 
-    def _dtype(self, param: Tensor, name: str) -> torch.dtype:
-        as_remainder = name == 'master_param' and self.store_param_remainders and param.dtype == torch.bfloat16
-        return torch.int16 if as_remainder else self._dtypes[name]
+    def _stored_dtype(self, param: Tensor, state_name: str) -> torch.dtype:
+        """Return the dtype in which this part of the parameter's state is stored."""
+        if state_name == 'master_param' and self.store_param_remainders and param.dtype == torch.bfloat16:
+            return torch.int16
+        return self._state_dtypes[state_name]
 
     def initialize_state(self, param: Tensor) -> None:
+        """Create the parameter's state: moments of zeros, and a master weight that equals the parameter."""
         state = self.state[param]
-        for name in self._dtypes:
-            state[name] = torch.zeros_like(param, dtype=self._dtype(param, name))
+        for name in self._state_dtypes:
+            state[name] = torch.zeros_like(param, dtype=self._stored_dtype(param, name))
+        # A remainder stays zero, which already means that the master weight equals the parameter.
         if 'master_param' in state and state['master_param'].is_floating_point():
             state['master_param'].copy_(param.detach())
 
     def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
+        """Return a part of the parameter's state in fp32, or a remainder in int16."""
         value = self.state[param][state_name]
-        return value.float() if value.is_floating_point() else value
+        if value.is_floating_point():
+            return value.float()
+        return value
 
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
-        stored = self._dtype(param, state_name)
-        if unscaled_state.dtype != (expected := torch.float32 if stored.is_floating_point else stored):
-            # The kind of error that Transformer Engine raises.
-            raise AssertionError(f"Adam's {state_name} must be given as {expected}, not {unscaled_state.dtype}.")
-        self.state[param][state_name] = unscaled_state.to(param.device, stored, copy=True)
+        """Store a part of the parameter's state, given in the dtype that `get_unscaled_state` returns."""
+        stored_dtype = self._stored_dtype(param, state_name)
+        expected_dtype = torch.float32 if stored_dtype.is_floating_point else stored_dtype
+        if unscaled_state.dtype != expected_dtype:
+            # Transformer Engine raises an AssertionError here too.
+            raise AssertionError(f"Adam's {state_name} must be given as {expected_dtype}, not {unscaled_state.dtype}.")
+        self.state[param][state_name] = unscaled_state.to(param.device, stored_dtype, copy=True)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the optimizer's state, with every floating-point tensor in fp32."""
         saved = super().state_dict()
-        params = [param for group in self.param_groups for param in group['params']]
-        saved['state'] = {
-            index: {name: self.get_unscaled_state(params[index], name) for name in state}
-            for index, state in saved['state'].items()
-        }
+        params = self._all_params()
+
+        unscaled = {}
+        for index, state in saved['state'].items():
+            unscaled[index] = {name: self.get_unscaled_state(params[index], name) for name in state}
+        saved['state'] = unscaled
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # torch would cast the state to each parameter's dtype, which loses the fp32 moments of a bf16 one.
+        """Load a saved state, and store each tensor in the dtype that this optimizer is configured for."""
+        # torch loads only the parameter groups. It would cast the state to each parameter's dtype, and so would round
+        # the fp32 moments of a bf16 parameter.
         super().load_state_dict({**state_dict, 'state': {}})
+
         for saved_group, group in zip(state_dict['param_groups'], self.param_groups, strict=True):
             for index, param in zip(saved_group['params'], group['params'], strict=True):
                 for name, value in state_dict['state'].get(index, {}).items():
-                    widen = self._dtype(param, name).is_floating_point
-                    self.set_scaled_state(param, name, value.float() if widen else value)
+                    if self._stored_dtype(param, name).is_floating_point:
+                        value = value.float()
+                    self.set_scaled_state(param, name, value)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients, including the decoupled ones."""
         super().zero_grad(set_to_none)
         if self.use_decoupled_grad:
-            for group in self.param_groups:
-                for param in group['params']:
-                    param.decoupled_grad = None
+            for param in self._all_params():
+                param.decoupled_grad = None
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        """Update every parameter that has a gradient."""
+        loss = None
+        if closure:
+            with torch.enable_grad():
+                loss = closure()
+
         for group in self.param_groups:
             group['step'] = group.get('step', 0) + 1
             for param in group['params']:
                 if not self.state[param]:
                     self.initialize_state(param)
-            for params in _in_batches([param for param in group['params'] if self._grad(param) is not None]):
+            params_with_grad = [param for param in group['params'] if self._gradient(param) is not None]
+            for params in _split_into_batches(params_with_grad):
                 self._update(params, group)
         return loss
 
-    def _grad(self, param: Tensor) -> Any:
-        return getattr(param, 'decoupled_grad', None) if self.use_decoupled_grad else param.grad
+    def _all_params(self) -> list[Any]:
+        """Return the parameters of all groups, in the order in which a state dict numbers them."""
+        params = []
+        for group in self.param_groups:
+            params += group['params']
+        return params
 
-    def _update(self, params: list[Tensor], group: dict[str, Any]) -> None:
+    def _gradient(self, param: Tensor) -> Any:
+        if self.use_decoupled_grad:
+            return getattr(param, 'decoupled_grad', None)
+        return param.grad
+
+    def _stored_master(self, param: Tensor) -> Tensor:
+        """Return the tensor that holds the parameter's master weight or its remainder. It may be the parameter."""
+        # As in Transformer Engine, an fp32 parameter is updated directly, and its `master_param` stays unchanged.
+        if param.dtype == torch.float32:
+            return param
+        return self.state[param].get('master_param', param)
+
+    def _update(self, params: list[Tensor], group: Json) -> None:
+        """Convert these parameters and their state to fp32, apply one Adam step, and store the results."""
         states = [self.state[param] for param in params]
-        # As in Transformer Engine, an fp32 parameter is trained itself, and its master is left as it was.
-        stored = [
-            param if param.dtype == torch.float32 else state.get('master_param', param)
-            for param, state in zip(params, states, strict=True)
-        ]
-        masters = [s.float() if s.is_floating_point() else _joined(p, s) for p, s in zip(params, stored, strict=True)]
-        moments = {name: [state[name].float() for state in states] for name in ('exp_avg', 'exp_avg_sq')}
-        grads = [self._grad(param).float().contiguous() for param in params]
-        _adam(masters, grads, list(moments.values()), group, self.adam_w_mode)
+        stored_masters = [self._stored_master(param) for param in params]
 
-        # These copies cost nothing where .float() returned the stored tensor itself.
-        for name, values in moments.items():
-            for state, value in zip(states, values, strict=True):
-                state[name].copy_(value)
-        for param, kept, master in zip(params, stored, masters, strict=True):
-            if kept.is_floating_point():
-                kept.copy_(master)
+        masters = []
+        for param, stored in zip(params, stored_masters, strict=True):
+            if stored.is_floating_point():
+                masters.append(stored.float())
+            else:
+                masters.append(_join_master(param, stored))
+        exp_avgs = [state['exp_avg'].float() for state in states]
+        exp_avg_sqs = [state['exp_avg_sq'].float() for state in states]
+        grads = [self._gradient(param).float().contiguous() for param in params]
+
+        _adam_step(masters, grads, exp_avgs, exp_avg_sqs, group, self.adam_w_mode)
+
+        # For a tensor that is stored in fp32, `.float()` has returned that tensor itself, and the copy costs nothing.
+        for state, exp_avg in zip(states, exp_avgs, strict=True):
+            state['exp_avg'].copy_(exp_avg)
+        for state, exp_avg_sq in zip(states, exp_avg_sqs, strict=True):
+            state['exp_avg_sq'].copy_(exp_avg_sq)
+        for param, stored, master in zip(params, stored_masters, masters, strict=True):
+            if stored.is_floating_point():
+                stored.copy_(master)
                 param.copy_(master)
             else:
-                _split_master(master, param, kept)
+                _split_master(master, param, stored)
+
+
+def _split_into_batches(params: list[Tensor]) -> list[list[Tensor]]:
+    """Group the parameters, so that one kernel call updates many of them but their fp32 copies need little memory."""
+    batches = defaultdict(list)
+    elements_so_far = 0
+    for param in params:
+        elements_so_far += param.numel()
+        batches[elements_so_far // _ELEMENTS_PER_BATCH].append(param)
+    return list(batches.values())
+
+
+def _adam_step(
+    masters: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    group: Json,
+    adam_w_mode: bool,
+) -> None:
+    """Apply one Adam step to fp32 tensors in place, with torch's fused kernel on the devices that have one."""
+    from torch.optim.adam import adam
+
+    device = masters[0].device
+    fused = device.type in ('cpu', 'cuda')
+    beta1, beta2 = group['betas']
+
+    # torch takes one step count per tensor, and increments it itself. Only the fused kernel wants it on the device.
+    step_device = device if fused else 'cpu'
+    previous_steps = torch.full((len(masters),), group['step'] - 1.0, device=step_device).unbind()
+    adam(
+        params=masters,
+        grads=grads,
+        exp_avgs=exp_avgs,
+        exp_avg_sqs=exp_avg_sqs,
+        max_exp_avg_sqs=[],
+        state_steps=list(previous_steps),
+        foreach=False,
+        fused=fused,
+        lr=group['lr'],
+        beta1=beta1,
+        beta2=beta2,
+        eps=group['eps'],
+        weight_decay=group['weight_decay'],
+        decoupled_weight_decay=adam_w_mode,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+def _split_master(master: Tensor, bf16_param: Tensor, remainder: Tensor) -> None:
+    """Write an fp32 master weight into a bf16 parameter and an int16 remainder, which together hold it exactly.
+
+    A bf16 number is the upper 16 bits of an fp32 number. The remainder is signed, because rounding may go up or down.
+    """
+    bits = master.view(torch.int32)
+    upper_bits = (bits + 0x8000) >> 16  # adding half of the last bf16 digit rounds to the nearest value
+    remainder.copy_(bits - (upper_bits << 16))
+    bf16_param.view(torch.int16).copy_(upper_bits)
+
+
+def _join_master(bf16_param: Tensor, remainder: Tensor) -> Tensor:
+    """Return the fp32 master weight that `_split_master` has split."""
+    bits = (bf16_param.view(torch.int16).int() << 16) + remainder.int()
+    return bits.view(torch.float32)
