@@ -14,6 +14,7 @@ PRINT_THE_KEY = (
 
 
 def key(folder, env=None):
+    """Return the software's part of a cache key, with swift-guard imported from `folder`."""
     result = run_python(PRINT_THE_KEY, env={'PYTHONPATH': folder, **(env or {})})
     assert result.returncode == 0, result.stderr
     return result.stdout
@@ -26,12 +27,13 @@ def package(tmp_path):
 
 def test_the_key_follows_the_code_that_changes_tokens(package, tmp_path):
     keys = [key(tmp_path)]
-    for name, addition in {
+    additions = {
         'telemetry/reporting/page.py': '# has no effect on tokens',
         'datasets/patch_message_fields.py': '# edited',
         'datasets/encoding_shortcuts.py': '# edited',
         '__init__.py': "__version__ = '9.0.0'",
-    }.items():
+    }
+    for name, addition in additions.items():
         with (package / name).open('a') as file:
             file.write(f'{addition}\n')
         keys.append(key(tmp_path))

@@ -1,4 +1,4 @@
-"""Other tools' formats teach what their authors meant, from JSON and from Parquet."""
+"""Rows in other tools' formats train the tokens that their authors meant, from JSON and from Parquet."""
 
 import pytest
 
@@ -7,9 +7,14 @@ from tests.harness.reading import chats, load_files
 from tests.harness.supervised import say, taught
 from tests.harness.training import without
 
-Q, A, B = say('user', 'Q'), say('assistant', 'A'), say('assistant', 'B')
+Q = say('user', 'Q')
+A = say('assistant', 'A')
+B = say('assistant', 'B')
+# In the expected texts, [[...]] encloses the supervised tokens, and | stands for the end of a turn.
 ASKED = 'user\nQ|assistant\n'
-ANSWER, PAIR, SECOND_ONLY = [f'{ASKED}[[A|]]'], [f'{ASKED}[[A|]]', f'{ASKED}[[B|]]'], [f'{ASKED}B|{ASKED}[[A|]]']
+ANSWER = [f'{ASKED}[[A|]]']
+PAIR = [f'{ASKED}[[A|]]', f'{ASKED}[[B|]]']
+SECOND_ONLY = [f'{ASKED}B|{ASKED}[[A|]]']
 TIDE = {'name': 'tide', 'description': 'High water', 'parameters': {'type': 'object', 'required': ['port']}}
 CALL = {'name': 'tide', 'arguments': '{"port": "Quay"}'}
 CALLED = '<tool_call>\n{"name": "tide", "arguments": {"port": "Quay"}}\n</tool_call>'
@@ -27,6 +32,7 @@ def gpt(speaker, value, **fields):
     return {'from': speaker, 'value': value, **fields}
 
 
+# A name -> (a row, the texts that the model is trained on).
 CASES = {
     'weight': (chat(Q, {**B, 'weight': 0}, Q, {**A, 'weight': 1}), SECOND_ONLY),
     'train': (chat(Q, {**B, 'train': False}, Q, A), SECOND_ONLY),
@@ -84,21 +90,20 @@ def test_each_format(tiny, tmp_path, parquet):
     assert result == {name: (texts, '') for name, (_, texts) in cases.items()}
 
 
-def test_stock_trains_on_a_masked_answer(tiny, tmp_path):
+def test_unpatched_ms_swift_trains_on_a_masked_answer(tiny, tmp_path):
     result = taught(tiny('qwen3'), {'row': CASES['weight'][0]}, tmp_path, without('dataset-reader'))
     assert result['row'] == ([f'{ASKED}[[B|]]{ASKED}[[A|]]'], '')
 
 
-def test_calls(tiny, tmp_path):
+def test_tool_calls(tiny, tmp_path):
     both = '[{"name": "tide", "arguments": {"port": "Quay"}}, {"name": "tide", "arguments": {"port": "Quay"}}]'
     rows = {
         'legacy': chat(Q, say('assistant', function_call=CALL), say('function', '6:10'), A, functions=[TIDE]),
         'masked': chat(Q, say('assistant', tool_calls=[{'function': CALL}], weight=0), say('tool', [text('6:10')]), A),
         'parallel': {'conversations': [gpt('human', 'Q'), gpt('function_call', both)]},
     }
-    result = {
-        name: texts[0] for name, (texts, _) in taught(tiny('qwen3'), rows, tmp_path, agent_template='hermes').items()
-    }
+    texts_and_logs = taught(tiny('qwen3'), rows, tmp_path, agent_template='hermes')
+    result = {name: texts[0] for name, (texts, _) in texts_and_logs.items()}
     assert 'High water' in result['legacy']
     assert f'[[{CALLED}|]]' in result['legacy']
     assert f'assistant\n{CALLED}|user\n<tool_response>\n6:10\n' in result['masked']
@@ -124,7 +129,7 @@ def test_text_as_written_and_other_columns(tmp_path):
         'kto.jsonl': '{"instruction": "Q", "output": "A", "kto_tag": false}\n',
         'tie.jsonl': '{"prompt": "Q", "response_0": "A", "response_1": "B", "better_response_id": -1}\n',
         'code.jsonl': '{"query": "Q", "response": "A", "functions": [{"name": "f"}], "segments": [{"text": "B"}]}\n',
-        'picture.jsonl': '{"messages": [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}]}\n',
+        'image.jsonl': '{"messages": [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}]}\n',
     }
     rows = {name: rows for name, (rows, _) in load_files(files, tmp_path).items()}
     assert rows['spaced.csv'] == chats([('Name a tree.', 'Birch.'), ('One, two', 'Three, four')])
@@ -133,7 +138,7 @@ def test_text_as_written_and_other_columns(tmp_path):
     assert rows['kto.jsonl'] == [chat(Q, A, label=False)]
     assert 'Neither answer is preferred' in rows['tie.jsonl']
     assert rows['code.jsonl'] == [chat(Q, A)]
-    assert rows['picture.jsonl'] == [chat(say('user', [{'type': 'image', 'image': 'a.png'}]))]
+    assert rows['image.jsonl'] == [chat(say('user', [{'type': 'image', 'image': 'a.png'}]))]
 
 
 def test_segments_need_no_template(tiny, tmp_path):

@@ -18,7 +18,7 @@ PAIR = [f'{ASKED}[[A|]]', f'{ASKED}[[B|]]']
 TWO_TURNS = [f'{ASKED}[[A|]]user\nMore|assistant\n[[B|]]']
 SHARED_START = {'chosen': 'The text says yes.', 'rejected': 'The text says no.'}
 
-# A name -> (a row, the texts that it teaches).
+# A name -> (a row, the texts that the model is trained on).
 READ = {
     'history-as-messages': ({'history': [Q, A], 'query': 'More', 'response': 'B'}, TWO_TURNS),
     'history-as-text': ({'history': json.dumps([Q, A]), 'query': 'More', 'response': 'B'}, TWO_TURNS),
@@ -106,12 +106,12 @@ def results(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize('name', READ | CONTROLS)
-def test_a_row_with_one_reading_teaches_what_it_means(results, name):
+def test_a_row_with_one_reading_trains_what_it_means(results, name):
     assert results[name][0] == (READ | CONTROLS)[name][1]
 
 
 @pytest.mark.parametrize('name', REFUSED)
-def test_a_row_with_several_readings_teaches_nothing_and_says_why(results, name):
+def test_a_row_with_several_readings_trains_nothing_and_says_why(results, name):
     texts, log = results[name]
     assert '[[' not in texts[0]
     assert REFUSED[name][1] in texts[0] + log
@@ -207,7 +207,7 @@ def cache_files_of_three_readings(path):
         return load_dataset(str(path), use_hf=True, load_from_cache_file=True)[0].cache_files
 
     readings = [cache_files(), cache_files()]
-    cache.own_source = lambda: 'another reader'
+    cache.code_digest = lambda: 'another reader'
     return [*readings, cache_files()]
 
 

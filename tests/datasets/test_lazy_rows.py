@@ -22,18 +22,21 @@ WORKERS = {'dataloader_num_workers': 2, 'dataloader_multiprocessing_context': 'f
 
 
 def with_images(paths):
-    rows = chats((f'<image>Row {index}', 'A picture.') for index in range(len(paths)))
+    rows = chats((f'<image>Row {index}', 'An image.') for index in range(len(paths)))
     return [{**row, 'images': [str(path)]} for row, path in zip(rows, paths, strict=True)]
 
 
 def listed(folder):
     """Return (line, reason, detail) for each row in the list of dropped rows."""
     path = folder / findings.FILE_NAME
-    rows = map(json.loads, path.read_text().splitlines()) if path.exists() else []
+    if not path.exists():
+        return []
+    rows = map(json.loads, path.read_text().splitlines())
     return sorted((row['line'], row['reason'], row['detail']) for row in rows)
 
 
 def data(flags, folder, *options):
+    """Run `swift-guard data`."""
     return checking.swift_guard('data', *options, *argv(flags), env=caches(folder))
 
 
@@ -79,9 +82,9 @@ def test_with_every_image_missing_the_error_names_the_paths_and_the_working_fold
     rows = with_images([f'gone/{line}.png' for line in range(1, 5)])
     flags = {**vision_sft, 'dataset': datasets.write_jsonl(tmp_path / 'rows.jsonl', rows)}
     assert 'max_length' in prepare(flags, tmp_path, env=OFF).errors[0]
-    of_the_job = prepare(flags, tmp_path).errors[0]
-    of_data = in_process(error_of_data, argv(flags), env=caches(tmp_path))
-    for message in (of_the_job, of_data):
+    job_error = prepare(flags, tmp_path).errors[0]
+    data_error = in_process(error_of_data, argv(flags), env=caches(tmp_path))
+    for message in (job_error, data_error):
         assert 'gone/1.png' in message
         assert 'gone/4.png' in message
         assert f'working folder, {os.getcwd()}' in message
@@ -103,7 +106,7 @@ def test_data_tells_the_kinds_apart_and_fetches_no_url(vision_sft, image, tmp_pa
     rows = [
         *with_images([f'http://127.0.0.1:{server.server_port}/a.png', image, tmp_path / 'cut.png']),
         {**chats([('<video>', 'A film.')])[0], 'videos': ['gone/a.mp4']},
-        *chats([([part], 'A picture.')]),
+        *chats([([part], 'An image.')]),
         {**chats([('<image>', 'x' * 999)])[0], 'images': [image]},
     ]
     flags = {**vision_sft, 'dataset': datasets.write_jsonl(tmp_path / 'rows.jsonl', rows)}
@@ -124,7 +127,7 @@ def test_data_tells_the_kinds_apart_and_fetches_no_url(vision_sft, image, tmp_pa
 
 
 def forbid_the_list_within_a_step():
-    """A setup for `train`, after which a step fails if it opens the list of dropped rows in the rank's own process."""
+    """Make a training step fail if it opens the list of dropped rows in the rank's own process."""
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     step = BaseMegatronTrainer.train_step

@@ -1,4 +1,4 @@
-"""Nobody waits on a dead leader, and nobody gives up on a slow one."""
+"""dataset-once: every rank stops when a leader fails or dies, and no rank gives up on a slow leader."""
 
 import ctypes
 import os
@@ -22,10 +22,10 @@ from tests.harness.waiting import wait_until
 def test_every_rank_stops_with_the_leaders_error(chat, tmp_path):
     (tmp_path / 'broken.jsonl').write_text('{"messages": [\n{')
     flags = {**chat, 'dataset': tmp_path / 'broken.jsonl'}
-    stock = prepare(flags, tmp_path, nodes=2, env=without('dataset-once', *OWN_READING))
-    assert 'JSON' in stock.errors[0]
-    assert re.search('Connection (closed|reset) by peer', stock.errors[1])
-    assert 'JSON' not in stock.errors[1]
+    unpatched = prepare(flags, tmp_path, nodes=2, env=without('dataset-once', *OWN_READING))
+    assert 'JSON' in unpatched.errors[0]
+    assert re.search('Connection (closed|reset) by peer', unpatched.errors[1])
+    assert 'JSON' not in unpatched.errors[1]
 
     job = prepare(flags, tmp_path, nodes=2, ranks=2)
     assert job.exit_codes == [1] * 4
@@ -35,6 +35,7 @@ def test_every_rank_stops_with_the_leaders_error(chat, tmp_path):
 
 
 def stall(folder):
+    """Record this process in `folder`, and then hang."""
     sign_in(folder)
     time.sleep(3600)
 
@@ -46,14 +47,17 @@ def node_1_fails_while_node_0_works(folder):
     raise ValueError('a bad row on node 1')
 
 
-def gone(pids):
+def have_exited(pids):
+    """Tell whether none of these stalled processes is still asleep."""
     return not any(psutil.pid_exists(pid) and psutil.Process(pid).status() == 'sleeping' for pid in pids)
 
 
 def test_a_working_leader_is_interrupted_by_anothers_error(chat, tmp_path):
     setup = partial(before_each_row, partial(node_1_fails_while_node_0_works, tmp_path / 'workers'))
     job = prepare({**chat, 'strict': True}, tmp_path, setup, nodes=2, node_env={1: caches(tmp_path / '1')})
-    assert all('rank 1 on node 1' in error and 'a bad row on node 1' in error for error in job.errors)
+    for error in job.errors:
+        assert 'rank 1 on node 1' in error
+        assert 'a bad row on node 1' in error
 
 
 @pytest.mark.parametrize('victim, message', [(0, 'killed'), (2, 'rank 2 on node 1')])
@@ -64,16 +68,19 @@ def test_a_killed_leader_ends_every_rank_and_its_workers(chat, tmp_path, victim,
     try:
         wait_until(lambda: len(signed_in(tmp_path / 'workers')) == 4)
         os.kill(job.processes[victim].pid, signal.SIGKILL)
-        wait_until(lambda: gone(signed_in(tmp_path / 'workers')), 60)
+        wait_until(lambda: have_exited(signed_in(tmp_path / 'workers')), 60)
     finally:
         job.wait(60, grace=60)
-    assert job.exit_codes == [-9 if rank == victim else 1 for rank in range(4)]
-    assert all(message in error for rank, error in enumerate(job.errors) if rank != victim)
+    assert len(job.exit_codes) == 4
+    assert job.exit_codes[victim] == -signal.SIGKILL
+    for survivor in set(range(4)) - {victim}:
+        assert job.exit_codes[survivor] == 1
+        assert message in job.errors[survivor]
 
 
 @pytest.mark.parametrize('victim, message', [long(0, 'Lost the connection'), (1, 'rank 1 on node 1')])
-def test_a_node_that_falls_silent_ends_the_others(chat, tmp_path, victim, message):
-    """Stopping a rank's whole process group leaves its sockets open, as a power cut would."""
+def test_a_node_that_stops_responding_ends_the_others(chat, tmp_path, victim, message):
+    """Stopping a rank's process group leaves its sockets open, as a power cut would."""
     setup = partial(before_each_row, partial(stall, tmp_path / 'workers'))
     options = {'env': {'SWIFT_GUARD_HEARTBEAT_TIMEOUT': 3}, 'node_env': {1: caches(tmp_path / '1')}}
     job = start_preparing(chat, tmp_path, setup, nodes=2, **options)
@@ -104,16 +111,19 @@ def test_under_torchrun_every_node_exits_within_a_minute_of_a_kill(sft, tmp_path
     nodes = Nodes(['megatron', 'sft', *argv(flags)], nodes=2, env=env)
     try:
         wait_until(lambda: len(signed_in(tmp_path / 'workers')) == 2)
-        everyone = [child.pid for node in nodes.launchers for child in psutil.Process(node.pid).children(True)]
+        all_pids = []
+        for launcher in nodes.launchers:
+            all_pids += [child.pid for child in psutil.Process(launcher.pid).children(recursive=True)]
         psutil.Process(signed_in(tmp_path / 'workers')[0]).parent().kill()
     finally:
         nodes.wait(60)
     assert nodes.exit_codes == [137, 137]
     assert 'killed' in nodes.log(1)
-    wait_until(lambda: gone(everyone), 5)
+    wait_until(lambda: have_exited(all_pids), 5)
 
 
 def be_slow():
+    """Make rank 0 slower than the timeout of collectives, both while it loads and while it tokenises."""
     import torch.distributed as dist
     from swift.dataset import DatasetLoader
     from tqdm import tqdm
@@ -138,16 +148,16 @@ def be_slow():
 
 
 def test_slow_work_outlasts_every_timeout_and_shows_its_progress(chat, tmp_path):
-    stock = prepare(chat, tmp_path / 'stock', be_slow, nodes=2, env=without('dataset-once'))
-    assert re.search(r'in safe_ddp_context.*dist.barrier\(.*Timed out waiting 3000ms', stock.errors[1], re.DOTALL)
+    unpatched = prepare(chat, tmp_path / 'unpatched', be_slow, nodes=2, env=without('dataset-once'))
+    assert re.search(r'in safe_ddp_context.*dist.barrier\(.*Timed out waiting 3000ms', unpatched.errors[1], re.DOTALL)
 
     job = prepare(chat, tmp_path, be_slow, nodes=2, env={'SWIFT_GUARD_HEARTBEAT_TIMEOUT': 3}).succeeded()
     assert 'Waiting for rank 0 on node 0' in job.log(1)
     assert 'Tokenising 0/40' in job.log(1)
 
 
-def pause_the_whole_job(folder):
-    """From the leader's first row, as `scontrol suspend` does."""
+def pause_the_job(folder):
+    """Suspend every process of the job for 7 s at the leader's first row, as `scontrol suspend` does."""
     import subprocess
 
     import psutil
@@ -158,15 +168,18 @@ def pause_the_whole_job(folder):
         if not (folder.parent / 'paused').exists():
             (folder.parent / 'paused').touch()
             time.sleep(2)  # every heartbeat process has started
-            ranks = [psutil.Process(pid) for pid in signed_in(folder)]
-            pids = ' '.join(str(each.pid) for rank in ranks for each in (rank, *rank.children()))
+            processes = []
+            for pid in signed_in(folder):
+                rank = psutil.Process(pid)
+                processes += [rank, *rank.children()]
+            pids = ' '.join(str(process.pid) for process in processes)
             subprocess.run(['sh', '-c', f'kill -STOP {pids}; sleep 7; kill -CONT {pids}'], start_new_session=True)
             time.sleep(2)
 
     before_each_row(pause)
 
 
-def test_a_pause_in_the_preparation_is_no_death(chat, tmp_path):
-    pause = partial(pause_the_whole_job, tmp_path / 'ranks')
+def test_a_suspended_job_is_not_taken_for_dead(chat, tmp_path):
+    pause = partial(pause_the_job, tmp_path / 'ranks')
     prepare(chat, tmp_path, pause, nodes=2, env={'SWIFT_GUARD_HEARTBEAT_TIMEOUT': 5}).succeeded()
     assert (tmp_path / 'paused').exists()

@@ -1,4 +1,4 @@
-"""Two nodes of two ranks, each node with its own FUSE mount of one cache."""
+"""Dataset preparation on two nodes of two ranks, where each node has its own FUSE mount of one cache."""
 
 import contextlib
 import os
@@ -17,11 +17,13 @@ LOADS = 50
 
 
 def load_each(flags, folder, sources):
+    """Prepare each source in turn, with the cache on this node's mount, and return the rows."""
     import filelock
 
     assert filelock.__version__ == '3.25.0'
     mount_privately(folder / 'cache', '--bind', folder / f'node{os.environ["NODE_RANK"]}')
-    pipeline, loaded = new_pipeline(flags), []
+    pipeline = new_pipeline(flags)
+    loaded = []
     for source in sources:
         pipeline.args.dataset = [str(source)]
         loaded.append([token_rows(dataset) for dataset in pipeline._prepare_dataset()])
@@ -29,11 +31,12 @@ def load_each(flags, folder, sources):
 
 
 def run_loads(chat, folder, habit, env):
-    """Files and folders in turn. Each is loaded cold, and then again from the cache."""
-    files = [
-        datasets.write_jsonl(folder / f'data{i}/train.jsonl', datasets.chat_rows(20, i)) for i in range(LOADS // 2)
-    ]
-    sources = [file.parent if i % 2 else file for i, file in enumerate(files) for _ in range(2)]
+    """Run a job that loads files and folders in turn. Each is loaded cold, and then again from the cache."""
+    sources = []
+    for index in range(LOADS // 2):
+        file = datasets.write_jsonl(folder / f'data{index}/train.jsonl', datasets.chat_rows(20, index))
+        source = file.parent if index % 2 else file
+        sources += [source, source]
     flags = {**OFFLINE, **chat, 'output_dir': folder / 'out', 'split_dataset_ratio': 0.1, 'load_from_cache_file': True}
     options = {'nodes': 2, 'ranks': 2, 'import_path': [release_folder('filelock==3.25.0')]}
     with contextlib.ExitStack() as mounts:
@@ -50,6 +53,7 @@ def test_no_load_fails(chat, tmp_path, habit):
 
 
 @pytest.mark.parametrize('habit', HABITS)
-def test_stock_fails_on_the_same_mounts(chat, tmp_path, habit):
+def test_unpatched_ms_swift_fails_on_the_same_mounts(chat, tmp_path, habit):
     job = run_loads(chat, tmp_path, habit, without('all'))
-    assert any(str(tmp_path / 'cache') in error or 'No locks available' in error for error in filter(None, job.errors))
+    errors = [error for error in job.errors if error]
+    assert any(str(tmp_path / 'cache') in error or 'No locks available' in error for error in errors)

@@ -1,3 +1,5 @@
+"""dataset-once: only a leader prepares the data, and its followers get the same rows without taking a lock."""
+
 import os
 import sys
 from functools import partial
@@ -12,12 +14,12 @@ from tests.harness.releases import where_known
 from tests.harness.training import OFFLINE, as_stock, train, without
 from tests.harness.waiting import wait_until
 
-STOCK = without('dataset-once', 'dataset-cache', *OWN_READING)
+UNPATCHED = without('dataset-once', 'dataset-cache', *OWN_READING)
 TWO_NODES = {'nodes': 2, 'ranks': 2}
 
 
-def race_to_create_the_lock(meeting_place):
-    """A file system on which the loser of a race to create a file gets EEXIST, and a race that always happens.
+def race_to_create_the_lock(folder):
+    """Simulate a file system on which the loser of a race to create a file gets EEXIST, and force that race.
 
     Upstream lets the second rank of each node go last, together. Each waits here until both have found no lock file.
     """
@@ -29,30 +31,34 @@ def race_to_create_the_lock(meeting_place):
         if not (str(path).endswith('_builder.lock') and flags & os.O_CREAT and os.environ['LOCAL_RANK'] == '1'):
             return real_open(path, flags, *args, **kwargs)
         assert not os.path.exists(path)
-        wait_until(lambda: len(sign_in(meeting_place / 'looked')) == 2)
+        wait_until(lambda: len(sign_in(folder / 'looked')) == 2)
         try:
             return real_open(path, flags | os.O_EXCL, *args, **kwargs)
         finally:
-            wait_until(lambda: len(sign_in(meeting_place / 'tried')) == 2)
+            wait_until(lambda: len(sign_in(folder / 'tried')) == 2)
 
     os.open = racing_open
     return lambda: filelock.__version__
 
 
 def test_the_reported_crash(chat, tmp_path):
+    """Unpatched ms-swift fails with `FileExistsError` on the cache's lock. With the patch, no follower opens it."""
     options = {**TWO_NODES, 'import_path': [release_folder('filelock==3.25.0')]}
     race = partial(race_to_create_the_lock, tmp_path)
 
-    for name, env in {'every-patch': {}, 'this-one-alone': without('dataset-cache', *OWN_READING)}.items():
+    environments = {'every-patch': {}, 'this-one-alone': without('dataset-cache', *OWN_READING)}
+    for name, env in environments.items():
         patched = prepare(chat, tmp_path / name, race, env=env, **options).succeeded()
         assert {result['report'] for result in patched.results} == {'3.25.0'}
     assert signed_in(tmp_path / 'looked') == []
 
-    stock = prepare(chat, tmp_path / 'stock', race, env=STOCK, **options)
-    assert any('FileExistsError' in error and '_builder.lock' in error for error in filter(None, stock.errors))
+    unpatched = prepare(chat, tmp_path / 'unpatched', race, env=UNPATCHED, **options)
+    errors = [error for error in unpatched.errors if error]
+    assert any('FileExistsError' in error and '_builder.lock' in error for error in errors)
 
 
 def watch_locks_writes_and_maps():
+    """Record whether this rank takes a lock, writes a file or preprocesses rows. Return a function that reports it."""
     import datasets
 
     events = []
@@ -66,13 +72,19 @@ def watch_locks_writes_and_maps():
             events.append('lock')
 
     real_map = datasets.Dataset.map
-    datasets.Dataset.map = lambda *args, **kwargs: events.append('map') or real_map(*args, **kwargs)
+
+    def recording_map(*args, **kwargs):
+        events.append('map')
+        return real_map(*args, **kwargs)
+
+    datasets.Dataset.map = recording_map
     sys.dont_write_bytecode = True
     sys.addaudithook(audit)
     return lambda: set(events)
 
 
 def export_cached(flags, folder):
+    """Run `swift export --to_cached_dataset true` into `folder`."""
     from swift.pipelines import export_main
 
     from tests.harness.training import argv
@@ -82,7 +94,7 @@ def export_cached(flags, folder):
 
 
 def download_to_cache(folder, cache):
-    """The layout in which `datasets` keeps the hub dataset acme/chat, where it finds it again offline."""
+    """Put the folder's rows into the cache as the hub dataset acme/chat, so that `datasets` finds it offline."""
     import datasets
 
     datasets.load_dataset(str(folder), cache_dir=str(cache))
@@ -91,6 +103,7 @@ def download_to_cache(folder, cache):
 
 @pytest.fixture
 def job_flags(request, chat, data, tiny, tmp_path):
+    """Return the flags of the kind of job that the test's parameter names."""
     rows = datasets.chat_rows(40)
     folder = datasets.write_jsonl(tmp_path / 'chat/train.jsonl', rows).parent
     split = {'split_dataset_ratio': 0.2}
@@ -100,26 +113,24 @@ def job_flags(request, chat, data, tiny, tmp_path):
     if request.param == 'cached':
         in_process(export_cached, chat, tmp_path / 'cached')
     if request.param == 'hub':
-        for name in ('patched', 'stock'):
+        for name in ('patched', 'unpatched'):
             in_process(download_to_cache, folder, caches(tmp_path / name)['HF_DATASETS_CACHE'])
-    return {
-        **chat,
-        **{
-            'file': {**split, 'dataset_num_proc': 2},
-            'folder': {'dataset': folder, 'val_dataset': f'{data["chat"]}#7'},
-            'hub': {'dataset': 'acme/chat', **split},
-            'packing': {'packing': True, **where_known(dataloader_multiprocessing_context='fork'), **split},
-            'grouped': {'group_by_length': True, 'padding_free': False},
-            'lazy': {'lazy_tokenize': True, **split},
-            'cached': {'cached_dataset': f'{tmp_path}/cached/train#25', 'dataset': f'{data["chat"]}#5'},
-            'streaming': {'streaming': True, 'train_iters': 1},
-            'pt': {'command': 'megatron pt', 'truncation_strategy': 'split', 'max_length': 16},
-            'dpo': {**preferences, **split},
-            'kto': {'rlhf_type': 'kto', 'dataset': kto},
-            'swift-sft': {'command': 'swift sft', **trainer, **split},
-            'swift-rlhf': {'command': 'swift rlhf', **trainer, **preferences},
-        }[request.param],
+    flags_by_job = {
+        'file': {**split, 'dataset_num_proc': 2},
+        'folder': {'dataset': folder, 'val_dataset': f'{data["chat"]}#7'},
+        'hub': {'dataset': 'acme/chat', **split},
+        'packing': {'packing': True, **where_known(dataloader_multiprocessing_context='fork'), **split},
+        'grouped': {'group_by_length': True, 'padding_free': False},
+        'lazy': {'lazy_tokenize': True, **split},
+        'cached': {'cached_dataset': f'{tmp_path}/cached/train#25', 'dataset': f'{data["chat"]}#5'},
+        'streaming': {'streaming': True, 'train_iters': 1},
+        'pt': {'command': 'megatron pt', 'truncation_strategy': 'split', 'max_length': 16},
+        'dpo': {**preferences, **split},
+        'kto': {'rlhf_type': 'kto', 'dataset': kto},
+        'swift-sft': {'command': 'swift sft', **trainer, **split},
+        'swift-rlhf': {'command': 'swift rlhf', **trainer, **preferences},
     }
+    return {**chat, **flags_by_job[request.param]}
 
 
 JOBS = ['file', 'packing', 'streaming', 'dpo']
@@ -127,10 +138,11 @@ JOBS += map(long, ['folder', 'hub', 'grouped', 'lazy', 'cached', 'pt', 'kto', 's
 
 
 @pytest.mark.parametrize('job_flags', JOBS, indirect=True)
-def test_followers_get_stocks_rows_with_no_lock_write_or_preprocessing(job_flags, tmp_path):
-    stock = prepare(job_flags, tmp_path / 'stock', watch_locks_writes_and_maps, env=STOCK, nodes=2).succeeded()
-    assert 'lock' in stock.results[1]['report']
-    expected = stock.results[0]['rows']
+def test_followers_get_the_unpatched_rows_with_no_lock_write_or_preprocessing(job_flags, tmp_path):
+    unpatched = prepare(job_flags, tmp_path / 'unpatched', watch_locks_writes_and_maps, env=UNPATCHED, nodes=2)
+    unpatched.succeeded()
+    assert 'lock' in unpatched.results[1]['report']
+    expected = unpatched.results[0]['rows']
     assert expected[0][0][0]
 
     patched = prepare(job_flags, tmp_path / 'patched', watch_locks_writes_and_maps, **TWO_NODES).succeeded()
@@ -139,12 +151,13 @@ def test_followers_get_stocks_rows_with_no_lock_write_or_preprocessing(job_flags
     assert [result['report'] for result in patched.results[1:]] == [set()] * 3
 
 
-def test_the_losses_and_the_saved_split_equal_stocks(sft, tmp_path):
+def test_the_losses_and_the_saved_split_equal_the_unpatched_ones(sft, tmp_path):
     flags = {**sft, 'dataset_shuffle': True, 'train_dataloader_shuffle': True, 'split_dataset_ratio': 0.2}
-    stock = train(flags, tmp_path / 'stock', nodes=2, env=as_stock())
+    unpatched = train(flags, tmp_path / 'unpatched', nodes=2, env=as_stock())
     patched = train(flags, tmp_path / 'patched', nodes=2)
-    assert patched.losses == stock.losses
-    assert len({(run.output_dir / 'val_dataset.jsonl').read_text() for run in (stock, patched)}) == 1
+    assert patched.losses == unpatched.losses
+    saved_split = (patched.output_dir / 'val_dataset.jsonl').read_text()
+    assert saved_split == (unpatched.output_dir / 'val_dataset.jsonl').read_text()
 
 
 def prepare_twice(flags):

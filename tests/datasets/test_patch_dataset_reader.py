@@ -1,3 +1,5 @@
+"""dataset-reader: local files are read as they are written, or refused with their cause and their line."""
+
 import bz2
 import gzip
 import io
@@ -23,16 +25,22 @@ def jsonl(rows):
 
 
 def keyed(question, answer, /, **others):
+    """Return PAIRS as rows with these column names."""
     return [{question: q, answer: a, **others} for q, a in PAIRS]
 
 
 def table(header='query,response', separator=',', end=''):
-    cells = ([f'"{cell.replace(chr(34), chr(34) * 2)}"' for cell in pair] for pair in PAIRS)
-    return f'{header}\n' + ''.join(f'{separator.join(row)}{end}\n' for row in cells)
+    """Return PAIRS as CSV text, with every cell quoted and `end` after each row."""
+    text = f'{header}\n'
+    for pair in PAIRS:
+        cells = ['"' + cell.replace('"', '""') + '"' for cell in pair]
+        text += f'{separator.join(cells)}{end}\n'
+    return text
 
 
 def zipped(*contents):
-    with zipfile.ZipFile(buffer := io.BytesIO(), 'w') as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, 'w') as archive:
         for index, content in enumerate(contents):
             archive.writestr(f'{index}.jsonl', content)
     return buffer.getvalue()
@@ -42,11 +50,12 @@ def sharegpt(question, answer):
     return {'conversations': [{'from': 'human', 'value': question}, {'from': 'gpt', 'value': answer}]}
 
 
-LINES, ARRAY = jsonl(ROWS), json.dumps(ROWS, ensure_ascii=False, indent=1)
+LINES = jsonl(ROWS)
+ARRAY = json.dumps(ROWS, ensure_ascii=False, indent=1)
 MISREAD = {
     'gbk.json': ARRAY.encode('gbk'),
     'gbk.jsonl': LINES.encode('gbk'),
-    'mark.json': ARRAY.encode('utf-8-sig'),
+    'bom.json': ARRAY.encode('utf-8-sig'),
     'wide.jsonl': LINES.encode('utf-16'),
     'wide.csv': table().encode('utf-16'),
     'space.csv': table('query, response'),
@@ -76,7 +85,7 @@ RETYPED = {
 }
 PAIRED = {
     'strings.jsonl': jsonl(keyed('prompt', 'chosen', rejected='No.')),
-    'whole.jsonl': jsonl(
+    'dialogues.jsonl': jsonl(
         {'prompt': q, 'chosen': chats([(q, a)])[0]['messages'], 'rejected': chats([(q, 'No.')])[0]['messages']}
         for q, a in PAIRS
     ),
@@ -109,12 +118,12 @@ PAIRED = {
     ],
     ids=['misread', 'retyped', 'dates', 'preferences'],
 )
-def test_files_that_stock_gets_wrong(tmp_path, files, expected):
+def test_files_that_unpatched_ms_swift_gets_wrong(tmp_path, files, expected):
     assert [name for name, (rows, _) in load_files(files, tmp_path, OFF).items() if rows == expected] == []
     assert {name: rows for name, (rows, _) in load_files(files, tmp_path).items()} == dict.fromkeys(files, expected)
 
 
-def test_files_that_stock_gets_right_stay_the_same(tmp_path):
+def test_files_that_unpatched_ms_swift_gets_right_stay_the_same(tmp_path):
     many = [
         {**row, 'id': n, 'score': n / 4, 'tags': ['x'] * n, 'meta': {'a': str(n)}} for n, row in enumerate(ROWS * 4)
     ]
@@ -136,12 +145,13 @@ def test_files_that_stock_gets_right_stay_the_same(tmp_path):
         'typed.csv': ',query,response,label,margin,good\n0,a,b,1,0.5,True\n1,c,"d\ne",0,2,False\n2,f,g,1,1,True\n',
         'plain.txt': 'One line\r\nAnother, "quoted"\nA third\n',
     }
-    for keep in (True, False):
-        options = {'remove_unused_columns': keep, 'split_dataset_ratio': 0.3, 'shuffle': True}
-        stock, ours = load_files(files, tmp_path, OFF, **options), load_files(files, tmp_path, **options)
+    for remove_unused in (True, False):
+        options = {'remove_unused_columns': remove_unused, 'split_dataset_ratio': 0.3, 'shuffle': True}
+        unpatched = load_files(files, tmp_path, OFF, **options)
+        patched = load_files(files, tmp_path, **options)
         for name in files:
-            assert isinstance(stock[name][0], list), stock[name]
-            assert ours[name][0] == stock[name][0], name
+            assert isinstance(unpatched[name][0], list), unpatched[name]
+            assert patched[name][0] == unpatched[name][0], name
 
 
 def test_a_key_that_first_appears_after_10_mb(tmp_path):
@@ -157,8 +167,10 @@ def test_a_key_that_first_appears_after_10_mb(tmp_path):
     assert rows[-1] == {'messages': [{'role': 'system', 'content': 'S'}, *late['messages']], 'channel': 'c'}
 
 
-def test_nothing_is_dropped_or_ignored_in_silence(tmp_path):
-    two, pairs = keyed('query', 'response')[:2], keyed('query', 'response', rejected_response='No.')
+def test_nothing_is_dropped_or_ignored_without_a_warning(tmp_path):
+    two = keyed('query', 'response')[:2]
+    pairs = keyed('query', 'response', rejected_response='No.')
+    # A file's name -> (its content, the number of rows that are kept, words of the warning).
     cases = {
         'no-content.jsonl': (jsonl(chats([*PAIRS[:2], ('q', None)])), 2, 'A message has no content (line 3)'),
         'no-query.jsonl': (jsonl([*two, {'query': None, 'response': 'a'}]), 2, 'It has no question (line 3)'),
@@ -176,7 +188,9 @@ def test_nothing_is_dropped_or_ignored_in_silence(tmp_path):
     for _ in ('parsed', 'cached'):
         results = load_files({name: case[0] for name, case in cases.items()}, tmp_path)
         for name, (_, count, message) in cases.items():
-            assert (len(results[name][0]), message in results[name][1]) == (count, True), results[name]
+            rows, log = results[name]
+            assert len(rows) == count, name
+            assert message in log, name
     strict = load_files({'no-query.jsonl': cases['no-query.jsonl'][0]}, tmp_path, strict=True)
     assert 'no-query.jsonl, line 3: It has no question' in strict['no-query.jsonl'][0]
 
@@ -187,7 +201,7 @@ def test_bad_files_are_refused_with_their_cause(tmp_path):
         'cut.json': (ARRAY[:-40], 'cut.json, line 26: Invalid JSON'),
         'open.json': (ARRAY[:-1], 'but the file ends'),
         'twice.jsonl': ('{"query": "a", "query": "b"}', "line 1: The key 'query' occurs twice"),
-        'deep.jsonl': ('{"text": ' + '[' * 100_000, 'nested over 64 deep'),
+        'deep.jsonl': ('{"text": ' + '[' * 100_000, 'nested more than 64 levels deep'),
         'long.jsonl.gz': (gzip.compress(b'{"text": "' + b'x' * (65 << 20), 1), 'line 1: A row is over 64 Mi'),
         'conflicts.jsonl': (jsonl(keyed('prompt', 'response', question='x')), "'prompt' and 'question' could each"),
         'splits.json': (json.dumps({'train': ROWS, 'test': ROWS}), 'rows under each of train, test'),
@@ -269,7 +283,8 @@ def test_our_rows_join_those_that_upstream_reads(tmp_path):
 def test_a_damaged_parquet_file_is_named(chat, tmp_path, as_a_folder):
     from tests.harness.preparing import prepare
 
-    (file := tmp_path / 'data/train.parquet').parent.mkdir()
+    file = tmp_path / 'data/train.parquet'
+    file.parent.mkdir()
     file.write_bytes(b'PAR1 and then nothing')
     (error,) = prepare({**chat, 'dataset': [chat['dataset'], file.parent if as_a_folder else file]}, tmp_path).errors
     assert f'{file} is damaged: ' in error

@@ -1,3 +1,5 @@
+"""dataset-reuse: a later launch reuses the tokens, but never after one of their inputs has changed."""
+
 import os
 import shutil
 
@@ -11,7 +13,7 @@ PLUGIN = 'import os\nfrom swift.template import Template\nTemplate._get_system =
 
 @pytest.fixture
 def launch(chat, tmp_path):
-    """(the rows, whether the tokens were reused)"""
+    """Return a function that prepares the data, and returns (the rows, whether the tokens were reused)."""
     (tmp_path / 'plugin.py').write_text(PLUGIN)
     flags = {**chat, 'external_plugins': tmp_path / 'plugin.py'}
     flags.update(
@@ -20,9 +22,8 @@ def launch(chat, tmp_path):
     )
 
     def run(env=None, **changes):
-        job = prepare(
-            {**flags, **changes}, tmp_path, env={'SWIFT_GUARD_STORE_TOKENS': 'always', **(env or {})}
-        ).succeeded()
+        env = {'SWIFT_GUARD_STORE_TOKENS': 'always', **(env or {})}
+        job = prepare({**flags, **changes}, tmp_path, env=env).succeeded()
         return job.results[0]['rows'], 'Reusing the tokens' in job.output
 
     return run
@@ -40,10 +41,12 @@ def test_a_second_launch_reuses_the_first(launch, tmp_path):
 
 
 def edit(path, old, new):
-    """With the same size and time."""
-    before, text = path.stat(), path.read_text()
+    """Replace the last occurrence of `old` in the file, and keep the file's modification time."""
+    before = path.stat()
+    text = path.read_text()
     assert old in text
-    path.write_text(text[::-1].replace(old[::-1], new[::-1], 1)[::-1])
+    start, _, end = text.rpartition(old)
+    path.write_text(start + new + end)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
@@ -51,7 +54,8 @@ def test_a_changed_input_is_never_a_hit(launch, tmp_path):
     rows, _ = launch()
     edit(tmp_path / 'rows.jsonl', 'cat', 'cow')
     changed, reused = launch()
-    assert (changed != rows, reused) == (True, False)
+    assert changed != rows
+    assert not reused
     edit(tmp_path / 'plugin.py', 'import os', 'import os ')
     assert not launch()[1]
     edit(tmp_path / 'model/tokenizer.json', '"<|video_pad|>"', '"<|video_pod|>"')
@@ -60,4 +64,5 @@ def test_a_changed_input_is_never_a_hit(launch, tmp_path):
     assert not launch(loss_scale='all')[1]
     assert launch()[1]
     prompted, reused = launch({'PROMPT': 'Only the plugin knows of this'})
-    assert (prompted != changed, reused) == (True, False)
+    assert prompted != changed
+    assert not reused

@@ -1,11 +1,14 @@
+"""message-fields: a message's reasoning is trained, and a masked last response is not."""
+
 from tests.harness import datasets
 from tests.harness.supervised import say, taught
 from tests.harness.training import train, without
 
 OFF = without('message-fields')
-ASK, CALL = say('user', 'Q'), {'type': 'function', 'function': {'name': 'tide', 'arguments': '{}'}}
+ASK = say('user', 'Q')
+CALL = {'type': 'function', 'function': {'name': 'tide', 'arguments': '{}'}}
 BLOCK = '<think>\nHm.\n</think>\n\n'
-THOUGHTFUL = {
+WITH_REASONING = {
     'field': {'messages': [ASK, say('assistant', 'A', reasoning_content='Hm.')]},
     'other-name': {'messages': [ASK, say('assistant', 'A', thinking='Hm.')]},
     'part': {
@@ -17,20 +20,18 @@ THOUGHTFUL = {
 
 def test_reasoning_is_trained_in_the_think_block(tiny, tmp_path):
     rows = {
-        **THOUGHTFUL,
+        **WITH_REASONING,
         'call': {'messages': [ASK, say('assistant', reasoning_content='Hm.', tool_calls=[CALL])]},
         'pair': {'prompt': [ASK], 'chosen': 'A', 'rejected': [say('assistant', 'B', reasoning_content='Hm.')]},
     }
     assert 'Hm.' not in taught(tiny('qwen3'), rows, tmp_path, OFF, template='qwen3')['field'][0][0]
     result = taught(tiny('qwen3'), rows, tmp_path, template='qwen3')
-    assert {name: result[name] for name in THOUGHTFUL} == dict.fromkeys(
-        THOUGHTFUL, ([f'user\nQ|assistant\n[[{BLOCK}A|]]'], '')
-    )
+    for name in WITH_REASONING:
+        assert result[name] == ([f'user\nQ|assistant\n[[{BLOCK}A|]]'], ''), name
     assert f'[[{BLOCK}<tool_call>' in result['call'][0][0]
     assert f'[[{BLOCK}B|]]' in result['pair'][0][1]
-    assert taught(tiny('qwen3'), {'field': rows['field']}, tmp_path, parquet=True, template='qwen3') == {
-        'field': result['field']
-    }
+    from_parquet = taught(tiny('qwen3'), {'field': rows['field']}, tmp_path, parquet=True, template='qwen3')
+    assert from_parquet == {'field': result['field']}
 
 
 def test_a_job_trains_as_if_the_reasoning_were_in_the_answer(sft, tmp_path):
@@ -38,11 +39,11 @@ def test_a_job_trains_as_if_the_reasoning_were_in_the_answer(sft, tmp_path):
         path = datasets.write_jsonl(tmp_path / f'{name}.jsonl', [{'messages': [ASK, answer]}] * 4)
         return train({**sft, 'template': 'qwen3', 'dataset': path, 'train_iters': 1, **flags}, tmp_path / name).losses
 
-    assert losses('field', THOUGHTFUL['field']['messages'][1]) == losses('inline', say('assistant', f'{BLOCK}A'))
+    assert losses('field', WITH_REASONING['field']['messages'][1]) == losses('inline', say('assistant', f'{BLOCK}A'))
 
 
 def test_what_the_template_cannot_use_is_named(tiny, tmp_path):
-    rows = {'field': THOUGHTFUL['field'], 'weight': {'messages': [ASK, say('assistant', 'A', weight=0.5)]}}
+    rows = {'field': WITH_REASONING['field'], 'weight': {'messages': [ASK, say('assistant', 'A', weight=0.5)]}}
     result = taught(tiny('qwen3'), rows, tmp_path)
     assert result['field'][0] == ['user\nQ|assistant\n[[A|]]']
     assert 'the template chatml has no think block' in result['field'][1]

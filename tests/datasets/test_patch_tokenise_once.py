@@ -1,3 +1,5 @@
+"""tokenise-once: stored tokens equal unpatched ms-swift's, and rows that cannot be trained on are listed."""
+
 import json
 import pickle
 
@@ -36,16 +38,25 @@ ROWS = [
 
 
 def fetch_all(flags):
-    """(every sample, how many were encoded as they were fetched)"""
+    """Prepare the data and fetch every sample. Return the samples, and how many were encoded during their fetch."""
     from swift.template import Template
 
     dataset = pickle.loads(pickle.dumps(new_pipeline(flags)._prepare_dataset()[0]))  # as a spawned worker gets it
-    encode, calls = Template._encode_truncated, []
-    Template._encode_truncated = lambda *args: (calls.append(1), encode(*args))[1]
-    samples = [dataset[index] for index in range(len(dataset))]
-    return [
-        {key: value.tolist() if hasattr(value, 'tolist') else value for key, value in each.items()} for each in samples
-    ], len(calls)
+    encode = Template._encode_truncated
+    calls = 0
+
+    def counting_encode(*args):
+        nonlocal calls
+        calls += 1
+        return encode(*args)
+
+    Template._encode_truncated = counting_encode
+    samples = [with_lists_for_tensors(dataset[index]) for index in range(len(dataset))]
+    return samples, calls
+
+
+def with_lists_for_tensors(sample):
+    return {key: value.tolist() if hasattr(value, 'tolist') else value for key, value in sample.items()}
 
 
 @pytest.fixture
@@ -56,7 +67,7 @@ def fetch(tmp_path):
 
 @pytest.mark.parametrize('method', ['sft', 'dpo'])
 @pytest.mark.parametrize('template', ['chatml', 'qwen3', 'qwen3_5', 'llama3'])
-def test_stored_tokens_are_stocks(tiny, vision_sft, tmp_path, fetch, template, method):
+def test_stored_tokens_equal_the_unpatched_ones(tiny, vision_sft, tmp_path, fetch, template, method):
     model = {name: vision_sft[name] for name in ('model', 'model_type', 'external_plugins')}
     flags = {**(model if template == 'qwen3_5' else tiny('qwen3')), 'template': template, 'agent_template': 'hermes'}
     flags.update({'rlhf_type': 'dpo'} if method == 'dpo' else {'loss_scale': 'hermes'})
@@ -64,7 +75,8 @@ def test_stored_tokens_are_stocks(tiny, vision_sft, tmp_path, fetch, template, m
     flags['dataset'] = datasets.write_jsonl(tmp_path / 'rows.jsonl', rows)
     expected, encoded_again = fetch(flags, without('all'))
     assert encoded_again >= len(expected) == len(ROWS)
-    assert method == 'dpo' or any(2 in sample['loss_scale'] for sample in expected)
+    if method == 'sft':
+        assert any(2 in sample['loss_scale'] for sample in expected)
     assert fetch(flags) == (expected, 0)
 
 
@@ -97,7 +109,7 @@ def test_rows_that_cannot_train_are_listed(chat, tmp_path):
     for _ in ('tokenised', 'cached'):
         assert len(prepare(flags, tmp_path, nodes=2).succeeded().results[1]['rows'][0]) == 2
         listed = [json.loads(line) for line in (tmp_path / 'out' / FILE_NAME).read_text().splitlines()]
-        assert [(each['file'], each['line'], each['reason']) for each in listed] == [
+        assert [(row['file'], row['line'], row['reason']) for row in listed] == [
             (str(flags['dataset']), 2, 'It is longer than --max_length'),
             (str(flags['dataset']), 3, 'It has no supervised token'),
             (str(flags['dataset']), 4, 'It has no question'),
@@ -135,21 +147,29 @@ def test_a_plugins_encode_is_trusted_only_on_request(chat, tmp_path, setting, ki
 
 
 def suffixes_unmasked_differently():
+    """Return a few random inputs on which the shortcut and upstream's `_add_dynamic_eos` disagree."""
     import copy
     import random
 
     from swift.template import Template
 
-    from swift_guard.datasets.encoding_shortcuts import _only_at_suffixes
+    from swift_guard.datasets.encoding_shortcuts import _unmask_only_near_suffixes
 
-    rng, usual, differing = random.Random(0), Template._add_dynamic_eos, []
+    rng = random.Random(0)
+    upstream = Template._add_dynamic_eos
+    shortcut = _unmask_only_near_suffixes(upstream)
+    differing = []
     for _ in range(20_000):
         tokens = rng.choices((1, 2), k=rng.randint(0, 12))
         labels = [rng.choice((token, -100)) for token in tokens]
         scales = rng.choice((None, [rng.choice((0, 0, 2)) for _ in tokens]))
-        ours = copy.deepcopy(theirs := [tokens, labels, scales, rng.choices((1, 2), k=rng.randint(0, 3))])
-        usual(*theirs), _only_at_suffixes(usual)(*ours)
-        differing += [theirs] if ours != theirs else []
+        suffix = rng.choices((1, 2), k=rng.randint(0, 3))
+        expected = [tokens, labels, scales, suffix]
+        actual = copy.deepcopy(expected)
+        upstream(*expected)  # both change their arguments in place
+        shortcut(*actual)
+        if actual != expected:
+            differing.append(expected)
     return differing[:3]
 
 

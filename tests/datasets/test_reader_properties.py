@@ -1,4 +1,4 @@
-"""However a table is saved, it is read exactly or refused. Seeded."""
+"""However a table is saved, the reader either reads it exactly or refuses it. The random cases are seeded."""
 
 import copy
 import csv
@@ -49,6 +49,7 @@ SEEDED = settings(
 
 
 def spelt(*names):
+    """Draw one of these column names, in any case and with or without spaces around it."""
     cased = st.sampled_from([style(name) for name in names for style in (str.lower, str.upper, str.title)])
     return st.builds('{}{}{}'.format, st.sampled_from(['', ' ']), cased, st.sampled_from(['', ' ']))
 
@@ -59,33 +60,34 @@ def cells(*pieces):
 
 @st.composite
 def saved(draw, pairs):
-    """(extension, text)"""
+    """Draw a way to save these pairs, and return (extension, text)."""
     keys = draw(spelt('query', 'question', 'prompt')), draw(spelt('response', 'answer', 'output'))
-    form, end = draw(st.sampled_from(['csv', 'tsv', 'jsonl', 'json'])), draw(st.sampled_from(['\n', '\r\n']))
-    if form in ('csv', 'tsv'):
+    extension = draw(st.sampled_from(['csv', 'tsv', 'jsonl', 'json']))
+    end = draw(st.sampled_from(['\n', '\r\n']))
+    if extension in ('csv', 'tsv'):
         quoting = draw(st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
-        writer = csv.writer(text := io.StringIO(), delimiter=draw(st.sampled_from(',;\t|')), quoting=quoting)
-        writer.writerows(
-            [
-                *draw(st.sampled_from([[], [['Export', '']], [[]]])),
-                keys,
-                *pairs,
-                *draw(st.sampled_from([[], [['', '']]])),
-            ]
-        )
-        return form, text.getvalue()
+        text = io.StringIO()
+        writer = csv.writer(text, delimiter=draw(st.sampled_from(',;\t|')), quoting=quoting)
+        title_rows = draw(st.sampled_from([[], [['Export', '']], [[]]]))
+        empty_rows = draw(st.sampled_from([[], [['', '']]]))
+        writer.writerows([*title_rows, keys, *pairs, *empty_rows])
+        return extension, text.getvalue()
     rows = [draw(st.sampled_from([dict(zip(keys, pair, strict=True)), *chats([pair])])) for pair in pairs]
-    if form == 'jsonl':
-        return form, ''.join(json.dumps(row, ensure_ascii=False) + end for row in rows)
-    whole = draw(st.sampled_from([rows, {'data': rows}]))
-    return form, json.dumps(whole, ensure_ascii=False, indent=draw(st.sampled_from([None, 2]))).replace('\n', end)
+    if extension == 'jsonl':
+        return extension, ''.join(json.dumps(row, ensure_ascii=False) + end for row in rows)
+    document = draw(st.sampled_from([rows, {'data': rows}]))
+    indent = draw(st.sampled_from([None, 2]))
+    return extension, json.dumps(document, ensure_ascii=False, indent=indent).replace('\n', end)
 
 
 def read_back(folder, data, pairs, encoding):
-    form, text = data.draw(saved(pairs))
-    name, content = f'rows.{data.draw(st.sampled_from([form, form.upper()]))}', text.encode(encoding)
+    """Save the pairs in a drawn format and load them. Return (the rows or the error, the log)."""
+    extension, text = data.draw(saved(pairs))
+    name = f'rows.{data.draw(st.sampled_from([extension, extension.upper()]))}'
+    content = text.encode(encoding)
     if data.draw(st.booleans()):
-        name, content = f'{name}.gz', gzip.compress(content)
+        name += '.gz'
+        content = gzip.compress(content)
     (folder / name).write_bytes(content)
     return load(folder / name)
 
@@ -109,20 +111,23 @@ def check_legacy(folder):
     @given(st.data(), st.sampled_from(list(SENTENCES)), cells(), st.integers(0, 4), st.sampled_from([1, 8]))
     def check(data, encoding, question, start, sentences):
         pairs = [(question, SENTENCES[encoding][start:] * sentences)]
-        rows, said = read_back(folder, data, pairs, encoding)
+        rows, log = read_back(folder, data, pairs, encoding)
         if encoding == 'gb18030':
             assert rows == chats(pairs)
-            assert SENTENCES[encoding][start:] in said
-        else:  # a few words can pass for Chinese
-            assert 'SWIFT_GUARD_ENCODING' in (rows if isinstance(rows, str) or sentences > 1 else said)
+            assert SENTENCES[encoding][start:] in log
+        elif isinstance(rows, str) or sentences > 1:  # refused, as a long text must be
+            assert 'SWIFT_GUARD_ENCODING' in rows
+        else:  # a few words can pass for Chinese, and then get a warning
+            assert 'SWIFT_GUARD_ENCODING' in log
 
     check()
 
 
-def plain_rows_equal_standardised_ones():
+def compare_fast_path_with_standardiser():
+    """Check that both give the same row for random records, and return how many took the fast path."""
     from swift_guard.datasets.reading.columns import Columns
-    from swift_guard.datasets.reading.plain import PlainRows
-    from swift_guard.datasets.reading.rows import Standardiser
+    from swift_guard.datasets.reading.fast_path import FastPath
+    from swift_guard.datasets.reading.standardiser import Standardiser
 
     texts = st.sampled_from(['a', 'b', 'c', '', '[]', 7, None])
     roles = st.sampled_from(['user', 'assistant', 'human', 'gpt', 'system', 'User', 'tool', 'nobody'])
@@ -139,16 +144,17 @@ def plain_rows_equal_standardised_ones():
     @settings(SEEDED, max_examples=3000)
     @given(rows, st.sampled_from(readers))
     def check(fields, columns):
-        if (row := PlainRows(columns)(copy.deepcopy(fields))) is not None:
-            assert (row, '') == Standardiser(columns, pytest.fail)(fields)
+        row = FastPath(columns).standardise(copy.deepcopy(fields))
+        if row is not None:
+            assert (row, '') == Standardiser(columns, pytest.fail).standardise(fields)
             taken.append(row)
 
     check()
     return len(taken)
 
 
-def test_the_short_way_changes_no_row():
-    assert in_process(plain_rows_equal_standardised_ones) > 200
+def test_the_fast_path_changes_no_row():
+    assert in_process(compare_fast_path_with_standardiser) > 200
 
 
 def test_unicode_files_are_read_exactly(tmp_path):

@@ -1,4 +1,4 @@
-"""Nodes with caches of their own, and with files of their own."""
+"""dataset-once: nodes that have their own caches elect their own leaders, and nodes with different data are named."""
 
 import os
 import shutil
@@ -16,15 +16,18 @@ from tests.harness.training import without
 from tests.harness.waiting import wait_until
 
 
-def meet_the_other_leader(folder):
-    wait_until(lambda: len(sign_in(folder / os.environ['NODE_RANK'])) and len(list(folder.glob('*/*'))) >= 2)
+def wait_for_the_other_leader(folder):
+    """Return only when two leaders are preparing at the same time."""
+    sign_in(folder / os.environ['NODE_RANK'])
+    wait_until(lambda: len(list(folder.glob('*/*'))) >= 2)
 
 
 def test_each_node_with_its_own_cache_has_a_leader_and_they_work_at_once(chat, tmp_path):
     options = {'nodes': 2, 'ranks': 2, 'node_env': {1: caches(tmp_path / 'node1')}}
     for attempt in ('cold', 'cached'):
-        (folder := tmp_path / attempt).mkdir()
-        setup = partial(before_each_row, partial(meet_the_other_leader, folder))
+        folder = tmp_path / attempt
+        folder.mkdir()
+        setup = partial(before_each_row, partial(wait_for_the_other_leader, folder))
         job = prepare({**chat, 'load_from_cache_file': False}, tmp_path, setup, **options).succeeded()
         assert [len(signed_in(folder / node)) for node in '01'] == [1, 1]
         assert all(result == job.results[0] for result in job.results)
@@ -55,9 +58,11 @@ def test_a_private_disk_at_the_same_path_is_detected(chat, tmp_path):
 
 
 def files_show_up_after(seconds):
+    """Make each Arrow file seem to be missing for this long after the first attempt to open it."""
     import pyarrow
 
-    memory_map, first_asked = pyarrow.memory_map, {}
+    memory_map = pyarrow.memory_map
+    first_asked = {}
 
     def late(path, *args):
         if time.monotonic() < first_asked.setdefault(path, time.monotonic()) + seconds:
@@ -75,8 +80,8 @@ def test_followers_wait_for_a_file_that_shows_up_late_but_not_for_ever(chat, tmp
         assert 'is still not readable here after 0.2 s' in error
 
 
-def copies(tmp_path, edit):
-    """The file data.jsonl in each node's working folder. Node 1's has one word changed, and the same size."""
+def write_copies(tmp_path, edit):
+    """Write data.jsonl into each node's working folder. With `edit`, node 1's copy differs in a word, not in size."""
     for node in '01':
         path = datasets.write_jsonl(tmp_path / node / 'data.jsonl', datasets.chat_rows(40))
         if edit and node == '1':
@@ -91,12 +96,12 @@ def enter_own_folder(tmp_path):
 def test_nodes_with_different_copies_are_named(chat, tmp_path, streaming):
     flags = {**chat, 'dataset': 'data.jsonl', 'streaming': streaming}
     run = partial(prepare, flags, tmp_path, partial(enter_own_folder, tmp_path), nodes=2)
-    copies(tmp_path, edit=False)
+    write_copies(tmp_path, edit=False)
     run().succeeded()
 
-    copies(tmp_path, edit=True)
-    stock = run(env=without('dataset-once')).succeeded()
-    assert stock.results[0] != stock.results[1]
+    write_copies(tmp_path, edit=True)
+    unpatched = run(env=without('dataset-once')).succeeded()
+    assert unpatched.results[0] != unpatched.results[1]
     for error in run().errors:
         assert 'The nodes hold different data.\n  node 0 (' in error
         assert '\n  node 1 (' in error
@@ -104,7 +109,7 @@ def test_nodes_with_different_copies_are_named(chat, tmp_path, streaming):
 
 @needs_mounts
 def test_different_copies_of_a_cached_dataset_at_one_path_are_named(chat, tmp_path):
-    copies(tmp_path, edit=True)
+    write_copies(tmp_path, edit=True)
     for node in '01':
         in_process(export_cached, {**chat, 'dataset': tmp_path / node / 'data.jsonl'}, tmp_path / f'cached{node}')
     shutil.copytree(tmp_path / 'cached0', tmp_path / 'same', copy_function=shutil.copy)
@@ -119,6 +124,7 @@ def test_different_copies_of_a_cached_dataset_at_one_path_are_named(chat, tmp_pa
 
 
 def rename_together(folder):
+    """Make both leaders find `dataset_infos.json` before either of them renames it."""
     rename = os.rename
 
     def racing(source, destination):

@@ -1,7 +1,10 @@
 """List the rows that fail only when they are fetched, such as those with a missing image.
 
 Upstream's lazy dataset puts another row in the place of one that fails, and does not say which row that was. After ten
-failures in a row it blames `max_length`. The replacement is left as it is here, so the job trains on the same samples.
+consecutive failures it blames `max_length`. We leave the replacement as it is, so the job trains on the same samples.
+
+`RecordingEncoder` sees each failure, `fetch` turns the failures of one fetch into findings, and `_PendingFindings`
+holds those until this process may write to the list of dropped rows.
 """
 
 import atexit
@@ -19,63 +22,65 @@ from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
 from swift_guard.upstream import Dataset, Row, Template, datasets, torch
 
-CHECK_SECONDS = 5  # the most that a launch spends on looking for missing media files
-_LOGGED_ROWS = 10  # per process, as many as upstream logs tracebacks for
-_REPLACED = 'ms-swift trains on another row in its place'
+CHECK_SECONDS = 5  # the most time that a launch spends on looking for missing media files
+_MAX_LOGGED_ROWS = 10  # per process; upstream's `traceback_limit` has the same default
 
 
 class NoRowEncodes(SwiftGuardError, ValueError):
     """Every row that was tried has failed. Upstream raises a ValueError here, which a user's code may catch."""
 
 
-class _Backlog:
-    """The failed rows that this process has met, and has yet to add to one list of dropped rows."""
+class _PendingFindings:
+    """The rows that have failed in this process, and that it has yet to add to one list of dropped rows."""
 
     def __init__(self, path: Path) -> None:
-        self._file = findings.GrowingList(path)
-        self._met: set[findings.Key] = set()
-        self._waiting: list[Finding] = []
+        self._file = findings.DroppedRowsFile(path)
+        self._seen: set[findings.RowKey] = set()
+        self._unwritten: list[Finding] = []
 
     def add(self, finding: Finding) -> bool:
-        """Keep a finding for the next `flush`. Return False if this process has met the row before."""
-        if finding.key in self._met:
+        """Keep a finding for the next `flush`. Return False if this row has failed in this process before."""
+        if finding.key in self._seen:
             return False
-        self._met.add(finding.key)
-        self._waiting.append(finding)
+        self._seen.add(finding.key)
+        self._unwritten.append(finding)
         return True
 
     def flush(self) -> list[Finding]:
-        """Write the waiting findings, and return those that were not listed yet."""
-        waiting = self._waiting
-        self._waiting = []
-        return self._file.extend(waiting) if waiting else []
+        """Write the pending findings, and return those that no other process had listed."""
+        unwritten = self._unwritten
+        self._unwritten = []
+        if not unwritten:
+            return []
+        return self._file.extend(unwritten)
 
 
-_backlogs: dict[Path, _Backlog] = {}
+_pending_by_path: dict[Path, _PendingFindings] = {}
 
 
 def flush() -> None:
     """Write the rows that failed in this process. Never call this within a training step."""
-    for backlog in _backlogs.values():
-        backlog.flush()
+    for pending in _pending_by_path.values():
+        pending.flush()
 
 
 @cache
-def _flush_at_exit() -> None:
+def _register_flush_at_exit() -> None:
+    """Register `flush` to run at exit. Only the first call has an effect."""
     atexit.register(flush)
 
 
-class WatchedEncode:
-    """Takes the place of a lazy dataset's `encode_func`, and keeps the failures of the current fetch."""
+class RecordingEncoder:
+    """Replaces a lazy dataset's `encode_func`, and records the rows that fail during the current fetch."""
 
     def __init__(self, encode: Callable[..., object], output_dir: str | None) -> None:
         self._encode = encode
         self.path = Path(output_dir, findings.FILE_NAME).absolute() if output_dir else None
         self.failures: list[tuple[Row, Exception]] = []
-        self._logged = 0
+        self._reported_rows = 0
 
     def __getattr__(self, name: str) -> Any:
-        """Give a user's code the template, which upstream's bound method has as `__self__`."""
+        """Forward `__self__`. Upstream's `encode_func` is a bound method, so a user's code finds the template there."""
         if name != '__self__':
             raise AttributeError(name)
         return getattr(self._encode, name)
@@ -91,77 +96,69 @@ class WatchedEncode:
         """Describe the rows that failed while row `index` was fetched, and forget them."""
         failures = self.failures
         self.failures = []
-        found = []
+        failed_rows = []
         for attempt, (row, error) in enumerate(failures):
-            # Only upstream knows the position of a replacement. The row is listed when its own turn comes.
+            # Every attempt after the first is a replacement, whose index only upstream knows. Unless such a row carries
+            # its line number, it is listed later, when it is fetched by its own index.
             if attempt == 0 or row.get(PLACE):
-                found.append(media.finding_for(error, row, index))
-        return found
+                failed_rows.append(media.finding_for(error, row, index))
+        return failed_rows
 
-    def record(self, found: list[Finding]) -> None:
-        """Log the findings and add them to the list. The training thread leaves the write to the end of the job."""
-        job = findings.of_the_job()
-        if job:  # the datasets are being prepared, and the list is written afterwards
-            job.add_unlisted(found)
+    def record(self, failed_rows: list[Finding]) -> None:
+        """Log the rows, and add them to the list of dropped rows."""
+        job_problems = findings.current_job_problems()
+        if job_problems is not None:  # the datasets are being prepared, and the list is written afterwards
+            job_problems.add_unlisted(failed_rows)
             return
         if not self.path:
             return
-        if self.path not in _backlogs:
-            _backlogs[self.path] = _Backlog(self.path)
-            _flush_at_exit()
-        backlog = _backlogs[self.path]
-        news = [finding for finding in found if backlog.add(finding)]
+
+        if self.path not in _pending_by_path:
+            _pending_by_path[self.path] = _PendingFindings(self.path)
+            _register_flush_at_exit()
+        pending = _pending_by_path[self.path]
+        new_rows = []
+        for finding in failed_rows:
+            if pending.add(finding):
+                new_rows.append(finding)
+
+        # A data loader worker writes at once. The training thread must not open a file within a step, so it leaves
+        # the write to the end of training.
         if torch.utils.data.get_worker_info() is not None:
-            news = backlog.flush()
-        for finding in news[: max(0, _LOGGED_ROWS - self._logged)]:
-            logger.warning(f'{finding} {_REPLACED}. Such rows are listed in {self.path}.')
-        self._logged += len(news)
+            new_rows = pending.flush()
+
+        rows_left_to_log = max(0, _MAX_LOGGED_ROWS - self._reported_rows)
+        for finding in new_rows[:rows_left_to_log]:
+            logger.warning(
+                f'{finding} ms-swift trains on another row in its place. Such rows are listed in {self.path}.'
+            )
+        self._reported_rows += len(new_rows)
 
 
 def fetch(get_item: Callable[[], object], dataset: Dataset, index: int) -> object:
     """Run upstream's fetch of one row, and record the rows that fail in it."""
-    watched = dataset.encode_func
-    watched.failures.clear()
+    recorder = dataset.encode_func
+    recorder.failures.clear()
     try:
         sample = get_item()
     except Exception as error:
-        if not watched.failures:
+        if not recorder.failures:  # the error has nothing to do with encoding
             raise
-        attempts = len(watched.failures)
-        found = watched.take_findings(index)
+        attempts = len(recorder.failures)
+        failed_rows = recorder.take_findings(index)
         if dataset.strict:
-            raise findings.refusal(found[0]) from error
-        if not isinstance(error, ValueError):
+            raise findings.refusal(failed_rows[0]) from error
+        if not isinstance(error, ValueError):  # upstream raises a ValueError when it has run out of attempts
             raise
-        watched.record(found)
+        recorder.record(failed_rows)
         raise NoRowEncodes(
-            f'{attempts} rows were tried one after another, and none could be encoded:\n{findings.itemised(found)}\n'
-            f'{findings.remedies(found)}'
+            f'{attempts} rows were tried one after another, and none could be encoded:\n'
+            f'{findings.list_first_rows(failed_rows)}\n{findings.remedies(failed_rows)}'
         ) from None
-    if watched.failures:
-        watched.record(watched.take_findings(index))
+
+    if recorder.failures:
+        recorder.record(recorder.take_findings(index))
     return sample
-
-
-def _rows_with_missing_media(rows: Dataset, template: Template) -> list[Finding]:
-    """Find such rows for CHECK_SECONDS. Only the template can tell that a row fails, as it may have its own paths."""
-    found: list[Finding] = []
-    deadline = time.monotonic() + CHECK_SECONDS
-    for index in range(len(rows)):
-        if time.monotonic() > deadline:
-            logger.info(
-                f'The media files of the first {index:,} of {len(rows):,} rows were looked for. '
-                'Other rows that fail are listed when they are fetched. `swift-guard data` checks every row.'
-            )
-            break
-        row = rows[index]
-        if media.has_url(row) or not media.missing_paths(row):
-            continue
-        try:
-            template.encode(encoder.cleaned(row), return_length=True)
-        except Exception as error:
-            found.append(media.finding_for(error, row, index))
-    return found
 
 
 def list_missing_media(dataset: Dataset, template: Template) -> None:
@@ -169,18 +166,41 @@ def list_missing_media(dataset: Dataset, template: Template) -> None:
     rows = dataset.dataset
     if not isinstance(rows, datasets.Dataset) or rows.format['type'] is not None:
         return  # a custom loader's rows may be costly or random to read
-    with encoder.random_state_kept():
-        found = _rows_with_missing_media(rows, template)
-    if not found:
+    with encoder.preserve_random_state():
+        failed_rows = _find_rows_with_missing_media(rows, template)
+    if not failed_rows:
         return
+
     logger.warning(
-        f'{len(found)} rows cannot be encoded, and ms-swift trains on other rows in their place:\n'
-        f'{findings.itemised(found)}\n{findings.remedies(found)}'
+        f'{len(failed_rows)} rows cannot be encoded, and ms-swift trains on other rows in their place:\n'
+        f'{findings.list_first_rows(failed_rows)}\n{findings.remedies(failed_rows)}'
     )
-    job = findings.of_the_job()
+    job_problems = findings.current_job_problems()
     path = dataset.encode_func.path
-    if job:
-        job.add_unlisted(found)
+    if job_problems is not None:
+        job_problems.add_unlisted(failed_rows)
     elif path:
-        findings.GrowingList(path).extend(found)
+        findings.DroppedRowsFile(path).extend(failed_rows)
         logger.warning(f'These rows are listed in {path}.')
+
+
+def _find_rows_with_missing_media(rows: Dataset, template: Template) -> list[Finding]:
+    """Return the rows that fail because of a missing media file, as many as can be found in CHECK_SECONDS."""
+    failed_rows: list[Finding] = []
+    deadline = time.monotonic() + CHECK_SECONDS
+    for index in range(len(rows)):
+        if time.monotonic() > deadline:
+            logger.info(
+                f'Checked the media files of the first {index:,} of {len(rows):,} rows. '
+                'Other rows that fail are listed when they are fetched. To check every row, run `swift-guard data`.'
+            )
+            break
+        row = rows[index]
+        if media.has_url(row) or not media.missing_paths(row):
+            continue
+        # A template may resolve paths in its own way, so only encoding the row shows that it really fails.
+        try:
+            template.encode(encoder.cleaned(row), return_length=True)
+        except Exception as error:
+            failed_rows.append(media.finding_for(error, row, index))
+    return failed_rows

@@ -1,29 +1,50 @@
+"""dataset-once: prepare the datasets on rank 0, while the other ranks wait at a barrier.
+
+Upstream: every rank runs `SwiftSft._prepare_dataset`. `safe_ddp_context` orders the ranks with `dist.barrier()`: rank 0
+goes first, then the first rank of each other node, then all remaining ranks together. Each of them takes the file locks
+of the `datasets` cache, even if it only reads what rank 0 has built.
+
+Problem: filelock 3.20.4 to 3.29.4 deletes a lock file on release, so ranks that go together race to create it again.
+Some shared file systems answer the loser with `FileExistsError` on `..._builder.lock`, and the job dies. If rank 0
+fails, the other ranks see only a closed connection. If its node goes down, they wait for `--ddp_timeout`, which is
+208 days by default. Nothing notices when nodes hold different copies of the data.
+
+Fix: only a *leader* runs upstream's preparation. The leaders are rank 0, and the first rank of each node that cannot
+see rank 0's cache. Every other rank is a *follower*: it waits, receives the names of its leader's files and opens them
+read-only, with no lock. The ranks wait on torch's rendezvous store and exchange heartbeats, so slow work never times
+out, and a failure stops every rank with its cause. `sharing/preparation.py` has the steps.
+"""
+
 import os
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 
 from swift_guard import settings
 from swift_guard.cluster import progress
 from swift_guard.cluster.barrier import Meeting, has_peers, meet
 from swift_guard.cluster.children import children_die_with_parent
-from swift_guard.datasets.sharing.preparation import following, prepare_once
-from swift_guard.datasets.sources import Sources, is_writable
+from swift_guard.datasets.sharing.handover import PreparedDatasets
+from swift_guard.datasets.sharing.preparation import follower_is_opening_stream, prepare_once
+from swift_guard.datasets.sources import DataSources, is_writable
 from swift_guard.device import local_rank
 from swift_guard.patching import Overlay, Patch, imported, one_of, swapped
 from swift_guard.upstream import PIPELINE, Dataset, Original, Pipeline, T, dist, swift
 
+# The class has moved between releases of ms-swift.
 _RAY_HELPER = one_of('swift.ray_utils:RayHelper', 'swift.ray:RayHelper')
+
 PATCH = Patch(
     group='core',
     fault="Every rank takes the dataset cache's locks, which fails with `FileExistsError` on some shared file systems. "
-    'When the preparing rank dies the others wait for days, and nodes with different data train on.',
+    'If the preparing rank dies, the other ranks can wait for days. If nodes hold different data, nothing notices.',
     report='https://github.com/modelscope/ms-swift/issues/8234',
-    retire_when='ms-swift prepares datasets on one rank and hands them over.',
+    retire_when='ms-swift prepares the datasets on one rank and passes them to the other ranks.',
     contract={
-        '_prepare_dataset': "Only the preparing rank of each cache runs a plugin's preprocessor. The other ranks open"
-        ' its result.',
-        '_post_process_datasets': 'The function runs after the ranks have shared the datasets.',
+        '_prepare_dataset': "Only one rank per cache runs a plugin's preprocessor. The other ranks open its result.",
+        '_post_process_datasets': 'The function runs on every rank, after the ranks have shared the datasets.',
     },
-    stops_job='A rank fails or falls silent during dataset preparation, or the nodes hold different data.',
+    stops_job='A rank fails or stops responding during dataset preparation, or the nodes hold different data.',
     tuned_by=(settings.FILE_WAIT,),
     swaps={
         PIPELINE: '_post_process_datasets _show_dataset',
@@ -42,60 +63,113 @@ PATCH = Patch(
 
 @PATCH.wraps(f'{PIPELINE}._prepare_dataset')
 def prepare_on_leaders(original: Original[list[Dataset]], self: Pipeline) -> list[Dataset]:
+    """Return [train, validation] on every rank, having loaded and preprocessed them on the leaders only."""
+    # A single process has no race to avoid. Under Ray, upstream's `RayHelper` decides which workers run this function.
     if not has_peers() or imported(_RAY_HELPER).ray_inited():
         return original(self)
-    with meet('datasets') as meeting, children_die_with_parent():
-        sources = Sources.of(self.args)
-        datasets, unfinished = prepare_once(meeting, sources, self.args.streaming, lambda: _prepare(original, self))
-        if unfinished:
-            datasets = _finish(self, datasets, meeting)
-        meeting.barrier()
+
+    # If any rank raises or dies inside this block, every rank leaves the block with that rank's error.
+    with meet('datasets') as group, children_die_with_parent():
+        prepared = prepare_once(
+            group,
+            DataSources.from_args(self.args),
+            streaming=self.args.streaming,
+            prepare=partial(_prepare_without_collectives, original, self),
+        )
+        datasets = prepared.datasets
+        if prepared.needs_post_processing:
+            datasets = _post_process_on_every_rank(self, datasets, group)
+        group.barrier()
+
+    # All ranks are known to be here, so this collective cannot time out on a slow rank.
     dist.barrier()
     return datasets
 
 
-def _prepare(original: Original[list[Dataset]], pipeline: Pipeline) -> tuple[list[Dataset], bool]:
-    """Upstream's preparation up to its last stage, which holds collectives. Also, whether that stage is due."""
+def _prepare_without_collectives(original: Original[list[Dataset]], pipeline: Pipeline) -> PreparedDatasets:
+    """Run upstream's preparation on this rank alone, up to its last stage.
+
+    The other ranks are not in upstream's code, so a collective would hang. Upstream's barriers are therefore turned
+    off. Its last stage, `_post_process_datasets` and `_show_dataset`, is skipped because packing broadcasts there.
+    """
+    reached_last_stage = False
+
+    def note_last_stage(*_datasets: Dataset) -> None:
+        nonlocal reached_last_stage
+        reached_last_stage = True
+
+    with (
+        _without_upstream_barriers(),
+        swapped(pipeline, _post_process_datasets=lambda datasets: datasets, _show_dataset=note_last_stage),
+        ExitStack() as role,
+    ):
+        if follower_is_opening_stream.get():
+            role.enter_context(_without_file_locks())
+        else:
+            role.enter_context(_as_master_rank())
+        datasets = original(pipeline)
+
+    # For GRPO and GKD, upstream returns before the last stage.
+    return PreparedDatasets(datasets, needs_post_processing=reached_last_stage)
+
+
+@contextmanager
+def _without_upstream_barriers() -> Iterator[None]:
+    """Make upstream's `safe_ddp_context` wait for no other rank."""
+    with swift.utils.disable_safe_ddp_context_use_barrier():
+        if is_writable(swift.utils.torch_utils.get_cache_dir()):
+            yield
+            return
+
+        # Without its barriers, upstream creates a lock in ModelScope's cache. That would fail a job that has a
+        # read-only ModelScope cache and does not otherwise need it.
+        os_without_makedirs = Overlay(os, makedirs=lambda *_, **__: None)
+        with swapped(swift.utils.torch_utils, FileLock=nullcontext, os=os_without_makedirs):
+            yield
+
+
+def _without_file_locks() -> AbstractContextManager[None]:
+    """Make `with FileLock(...)` do nothing. A follower only reads, so it must not join the race for lock files."""
     import filelock
 
-    reached = []
-    with ExitStack() as stack:
-        stack.enter_context(swift.utils.disable_safe_ddp_context_use_barrier())
-        if not is_writable(swift.utils.torch_utils.get_cache_dir()):  # upstream locks there in place of its barriers
-            no_folder = Overlay(os, makedirs=lambda *_, **__: None)
-            stack.enter_context(swapped(swift.utils.torch_utils, FileLock=nullcontext, os=no_folder))
-        stack.enter_context(swapped(pipeline, _post_process_datasets=lambda datasets: datasets))
-        stack.enter_context(swapped(pipeline, _show_dataset=lambda *_: reached.append(1)))
-        if following.get():
-            stack.enter_context(swapped(filelock.FileLock, __enter__=lambda lock: lock, __exit__=lambda *_: None))
-        else:
-            # Otherwise only rank 0 would honour --load_from_cache_file false.
-            stack.enter_context(swapped(swift.dataset.preprocessor.core, is_master=lambda: True))
-        return original(pipeline), bool(reached)
+    return swapped(filelock.FileLock, __enter__=lambda lock: lock, __exit__=lambda *_: None)
 
 
-def _finish(pipeline: Pipeline, datasets: list[Dataset], meeting: Meeting) -> list[Dataset]:
+def _as_master_rank() -> AbstractContextManager[None]:
+    """Make every leader honour `--load_from_cache_file false`. Upstream's preprocessors do so on rank 0 only."""
+    return swapped(swift.dataset.preprocessor.core, is_master=lambda: True)
+
+
+def _post_process_on_every_rank(pipeline: Pipeline, datasets: list[Dataset], group: Meeting) -> list[Dataset]:
+    """Run the last stage of upstream's preparation, which `_prepare_without_collectives` has skipped.
+
+    With `--packing true`, rank 0 computes the packs and broadcasts them. Packing can take long, so the other ranks wait
+    for it at our barrier, which has no timeout and reports failures, and only then enter the broadcast.
+    """
     from swift.dataset import packing
 
-    dist = packing.dist
-    display = progress.Display(meeting.store, [0]) if local_rank() == 0 else None
+    packing_dist = packing.dist
+    show_progress = progress.Display(group.store, [0]) if local_rank() == 0 else None
 
-    def broadcast_when_packed(*args: object, **kwargs: object) -> None:
-        meeting.barrier(display)
-        dist.broadcast_object_list(*args, **kwargs)
+    def broadcast_after_barrier(*args: object, **kwargs: object) -> None:
+        group.barrier(show_progress)
+        packing_dist.broadcast_object_list(*args, **kwargs)
 
     with ExitStack() as stack:
-        stack.enter_context(swapped(packing, dist=Overlay(dist, broadcast_object_list=broadcast_when_packed)))
-        if meeting.rank == 0:
-            stack.enter_context(progress.publishing(meeting.store, 'packing'))
+        stack.enter_context(swapped(packing, dist=Overlay(packing_dist, broadcast_object_list=broadcast_after_barrier)))
+        if group.rank == 0:
+            stack.enter_context(progress.publishing(group.store, 'packing'))
         datasets = pipeline._post_process_datasets(datasets)
     pipeline._show_dataset(*datasets)
     return datasets
 
 
 @PATCH.wraps('swift.dataset.loader:DatasetLoader._load_repo_dataset')
-def allow_a_lost_rename(original: Original[T], *args: object, **kwargs: object) -> T:
-    """Upstream renames a folder's dataset_infos.json, and the leader of another node may get there first."""
+def retry_after_concurrent_rename(original: Original[T], *args: object, **kwargs: object) -> T:
+    """Load a dataset folder again if another leader renamed its `dataset_infos.json` first.
+
+    Upstream checks that this file exists and then renames it. Leaders work at the same time, and may share the folder.
+    """
     try:
         return original(*args, **kwargs)
     except FileNotFoundError as error:

@@ -1,7 +1,16 @@
-"""Read local dataset files as they are written, and list the rows that cannot train.
+"""dataset-reader: read local dataset files as they are written, and list the rows that cannot be trained on.
 
-Upstream hands local files to the `datasets` library, which retypes text and fails without naming a line. We read them
-ourselves. Under lazy tokenisation upstream also replaces a failing row without saying which, so we list those rows.
+Upstream: `DatasetLoader._load_dataset_path` passes a local file to the `datasets` library, which assumes UTF-8 and
+infers a type for each column. Upstream's preprocessors then look for columns by their exact names. Under lazy
+tokenisation, `LazyLLMDataset.__getitem__` replaces a row that fails to encode with a random one.
+
+Problem: many files are misread with no warning. GBK text is garbled, the response "007" becomes 7.0, a column named
+" response" is ignored, and a message with `"weight": 0` is trained. Other files fail with an error that names no line.
+The user never learns which rows were dropped or replaced.
+
+Fix: parse JSON, CSV and text files ourselves (`reading/`), and pass each row to upstream's own preprocessors. Upstream
+still reads Parquet files, folders and hub datasets, and we only translate their rows from other tools' formats. Every
+dropped or replaced row is listed with its reason, and with its line where we have read it (`findings.py`).
 """
 
 import glob
@@ -14,25 +23,27 @@ from typing import Any
 from swift_guard import __version__, settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.datasets import cache, findings, lazy_rows, options
-from swift_guard.datasets.reading import damaged, elsewhere
-from swift_guard.datasets.reading.rows import CHECKS
+from swift_guard.datasets.reading import damaged_files, upstream_rows
+from swift_guard.datasets.reading.standardiser import UPSTREAM_CHECKS
 from swift_guard.patching import Patch, Versions, events, swapped
 from swift_guard.upstream import PIPELINE, ROLLOUT_METHODS, Arguments, Dataset, Original, Pipeline, T, swift
 
 _LOADER = 'swift.dataset.loader:DatasetLoader'
 _LAZY_DATASET = 'swift.dataset.utils:LazyLLMDataset'
+
 PATCH = Patch(
     group='results',
-    fault='Local dataset files are misread in silence (mojibake, "007" as 7.0, an answer column ignored for a stray '
-    'space, an answer with `"weight": 0` trained), or refused with an error that names neither the cause nor the line.',
+    fault='Local dataset files are misread with no warning: text is garbled, "007" becomes 7.0, a response column is '
+    'ignored because of a stray space, or a response with `"weight": 0` is trained. Other files are refused with an '
+    'error that names neither the cause nor the line.',
     retire_when='ms-swift reads local files as they are written.',
     contract={
-        'LazyLLMDataset': "The dataset's `encode_func` is wrapped, and the rows under it have one more column, with "
-        'their line.',
-        '_load_dataset_path': "A local file is parsed by our reader. A plugin's preprocessor gets the file's columns "
-        'as they are.',
+        'LazyLLMDataset': "The dataset's `encode_func` is wrapped. The rows under the dataset have one more column, "
+        'which holds their line number.',
+        '_load_dataset_path': "A local file is parsed by swift-guard's reader. A plugin's preprocessor gets the file's "
+        'columns as they are.',
     },
-    stops_job='A dataset file is malformed or has no usable row. With `--strict true`, any row is refused.',
+    stops_job='A dataset file is malformed or has no usable row. With `--strict true`, one unusable row stops the job.',
     changes_numbers='Misread rows are read correctly, and unusable rows are dropped.',
     tuned_by=(settings.ENCODING,),
     fault_in={_LOADER: '_load_dataset_path'},
@@ -48,7 +59,7 @@ PATCH = Patch(
         'swift.dataset': 'AutoPreprocessor AlpacaPreprocessor ResponsePreprocessor LazyLLMDataset',
         _LAZY_DATASET: 'dataset strict',
         'swift.dataset:MessagesPreprocessor': 'repair_messages',
-        'swift.dataset:RowPreprocessor': f'standard_keys columns {" ".join(CHECKS)} _normalize_tools?',
+        'swift.dataset:RowPreprocessor': f'standard_keys columns {" ".join(UPSTREAM_CHECKS)} _normalize_tools?',
         'datasets': 'Json List',
         'datasets.builder': 'Key',
         'datasets.iterable_dataset': 'ArrowExamplesIterable',
@@ -58,51 +69,108 @@ PATCH = Patch(
 
 
 @PATCH.wraps(f'{_LOADER}._load_dataset_path')
-def read_the_file(original: Original[T], self: Any, dataset_path: str, dataset_meta: Any) -> T:
-    from swift.dataset import AutoPreprocessor, RowPreprocessor, loader
+def read_local_file(original: Original[T], self: Any, dataset_path: str, dataset_meta: Any) -> T:
+    """Read a JSON, CSV or text file with our reader. Leave other files to upstream."""
+    from swift.dataset import RowPreprocessor, loader
 
-    from swift_guard.datasets.reading import dataset as reading
-    from swift_guard.datasets.reading.source import Source, kind_of
+    from swift_guard.datasets.reading.source import SourceFile, detect_format
 
-    path, preprocess, load = Path(dataset_path), dataset_meta.preprocess_func, loader.hf_load_dataset
-
-    def read(source: Source) -> Dataset:
-        if self.streaming:
-            return reading.streamed(source, strict=self.strict)
-        reuse = cache.may_reuse(self.load_from_cache_file)
-        return reading.mapped(source, reuse=reuse, strict=self.strict, with_places=options.places_wanted.get())
-
-    def load_by_its_name(file_type: str, data_files: str, **kwargs: object) -> Dataset:
-        return load(file_type.lower(), data_files=glob.escape(data_files), **kwargs)
-
+    path = Path(dataset_path)
     if not path.is_file():
         return original(self, dataset_path, dataset_meta)
-    if not (kind := kind_of(path)):
-        with swapped(loader, hf_load_dataset=load_by_its_name), damaged.named(path):
+
+    file_format = detect_format(path)
+    if file_format is None:  # Parquet or Arrow, for example
+        load_exact_path = partial(_load_exact_path, loader.hf_load_dataset)
+        with swapped(loader, hf_load_dataset=load_exact_path), damaged_files.name_damaged_file(path):
             return original(self, dataset_path, dataset_meta)
-    usual = type(preprocess) is AutoPreprocessor and not preprocess.kwargs and not self.disable_auto_column_mapping
-    if usual and not (self.columns and preprocess.columns) and 'RANDOM_DATASET_RESPONSE' not in os.environ:
-        keep = frozenset(RowPreprocessor.standard_keys) if self.remove_unused_columns else None
-        return read(Source(path, kind, standard=True, given_columns=self.columns or preprocess.columns, keep=keep))
-    with swapped(loader, hf_load_dataset=lambda *_, **__: read(Source(path, kind, standard=False))):
-        return original(self, dataset_path, dataset_meta)
+
+    preprocessor = dataset_meta.preprocess_func
+    if not _uses_default_preprocessing(self, preprocessor):
+        # We only decode the file. Upstream then runs the job's own preprocessor on the records.
+        raw_source = SourceFile(path, file_format, standardise=False)
+        with swapped(loader, hf_load_dataset=lambda *_, **__: _load(self, raw_source)):
+            return original(self, dataset_path, dataset_meta)
+
+    source = SourceFile(path, file_format, standardise=True, column_mapping=self.columns or preprocessor.columns)
+    if self.remove_unused_columns:
+        source.columns_to_keep = frozenset(RowPreprocessor.standard_keys)
+    return _load(self, source)
+
+
+def _uses_default_preprocessing(dataset_loader: Any, preprocessor: Any) -> bool:
+    """Tell whether upstream would preprocess the file in its default way, which our reader reproduces."""
+    from swift.dataset import AutoPreprocessor
+
+    if type(preprocessor) is not AutoPreprocessor or preprocessor.kwargs or dataset_loader.disable_auto_column_mapping:
+        return False
+    if dataset_loader.columns and preprocessor.columns:  # upstream would rename the columns twice
+        return False
+    # With this variable, upstream may draw one of several responses at random, so the rows must not be cached.
+    return 'RANDOM_DATASET_RESPONSE' not in os.environ
+
+
+def _load(dataset_loader: Any, source: Any) -> Dataset:
+    """Return a `SourceFile` as a stream or as a cached dataset, whichever upstream's loader is set to."""
+    from swift_guard.datasets.reading import loading
+
+    if dataset_loader.streaming:
+        return loading.load_as_stream(source, strict=dataset_loader.strict)
+    return loading.load_through_cache(
+        source,
+        reuse=cache.may_reuse(dataset_loader.load_from_cache_file),
+        strict=dataset_loader.strict,
+        with_places=options.places_wanted.get(),
+    )
+
+
+def _load_exact_path(hf_load_dataset: Original[Dataset], file_type: str, data_files: str, **kwargs: object) -> Dataset:
+    """Load a file with any name, such as `a[1].PARQUET`. `datasets` expects a lower-case type and a glob pattern."""
+    return hf_load_dataset(file_type.lower(), data_files=glob.escape(data_files), **kwargs)
 
 
 @PATCH.wraps('swift.dataset.preprocessor.core:AutoPreprocessor._get_preprocessor')
-def translate_what_upstream_reads(original: Original[Any], self: Any, dataset: Dataset) -> Any:
+def translate_rows_that_upstream_reads(original: Original[Any], self: Any, dataset: Dataset) -> Any:
+    """Make upstream's default preprocessor understand other tools' formats, as our reader does."""
     preprocessor = original(self, dataset)
     if not self.kwargs:
-        elsewhere.require_clear_pairs(dataset)
-        preprocessor.preprocess = elsewhere.Translating(preprocessor.preprocess)
+        upstream_rows.require_unambiguous_pairs(dataset)
+        preprocessor.preprocess = upstream_rows.TranslatingPreprocess(preprocessor.preprocess)
         # Otherwise upstream would reuse rows that it, or an earlier version of the reader, has cached.
-        preprocessor.cache_format_version = f'swift-guard-{__version__}-{cache.own_source()}'
+        preprocessor.cache_format_version = f'swift-guard-{__version__}-{cache.code_digest()}'
     return preprocessor
 
 
 @PATCH.wraps(f'{_LOADER}._load_repo_dataset')
-def name_a_damaged_file(original: Original[T], self: Any, dataset_id: str, *args: object, **kwargs: object) -> T:
-    with damaged.named(Path(dataset_id)):
+def name_damaged_file_in_folder(
+    original: Original[T], self: Any, dataset_id: str, *args: object, **kwargs: object
+) -> T:
+    """If loading a dataset folder fails, name the Parquet or Arrow file that is damaged."""
+    with damaged_files.name_damaged_file(Path(dataset_id)):
         return original(self, dataset_id, *args, **kwargs)
+
+
+@PATCH.wraps(f'{PIPELINE}._prepare_dataset')
+def list_dropped_rows(original: Original[T], self: Pipeline) -> T:
+    """Collect the rows that are dropped during upstream's preparation, and list them in the output folder."""
+    from swift_guard.datasets.tokens.tokenising import without_places
+
+    if not _encodes_at_each_fetch(self.args):
+        with findings.listed_in(self.args.output_dir):
+            return original(self)
+
+    # Each row keeps its line number until it is fetched. The saved validation split must not show that column.
+    save_validation = self._save_val_dataset
+
+    def save_without_places(validation: Dataset) -> None:
+        save_validation(without_places(validation))
+
+    token = options.places_wanted.set(True)
+    try:
+        with findings.listed_in(self.args.output_dir), swapped(self, _save_val_dataset=save_without_places):
+            return original(self)
+    finally:
+        options.places_wanted.reset(token)
 
 
 def _encodes_at_each_fetch(args: Arguments) -> bool:
@@ -112,54 +180,37 @@ def _encodes_at_each_fetch(args: Arguments) -> bool:
     return bool(args.lazy_tokenize)
 
 
-@PATCH.wraps(f'{PIPELINE}._prepare_dataset')
-def list_dropped_rows(original: Original[T], self: Pipeline) -> T:
-    from swift_guard.datasets.tokens.tokenising import without_places
-
-    if not _encodes_at_each_fetch(self.args):
-        with findings.listed_in(self.args.output_dir):
-            return original(self)
-
-    # Each row carries its line until it is fetched. The saved validation split must not show that column.
-    save = self._save_val_dataset
-    token = options.places_wanted.set(True)
-    try:
-        with (
-            findings.listed_in(self.args.output_dir),
-            swapped(self, _save_val_dataset=lambda validation: save(without_places(validation))),
-        ):
-            return original(self)
-    finally:
-        options.places_wanted.reset(token)
-
-
 @PATCH.wraps(f'{PIPELINE}._post_process_datasets')
-def watch_the_lazy_rows(original: Original[list[Dataset]], self: Pipeline, datasets: list[Dataset]) -> list[Dataset]:
+def watch_lazy_datasets(original: Original[list[Dataset]], self: Pipeline, datasets: list[Dataset]) -> list[Dataset]:
+    """Make each lazy dataset record the rows that fail. Other datasets have no further use for line numbers."""
     from swift_guard.datasets.tokens.tokenising import without_places
 
     args = self.args
-    looks_for_media = args.lazy_tokenize and args.model_meta.is_multimodal and not args.strict and is_rank_zero()
-    prepared = original(self, datasets)
-    for position, dataset in enumerate(prepared):
-        lazy = dataset.dataset if args.packing and hasattr(dataset, 'packed_idx') else dataset
-        if not isinstance(lazy, swift.dataset.LazyLLMDataset):
-            prepared[position] = without_places(dataset)
+    checks_media = args.lazy_tokenize and args.model_meta.is_multimodal and not args.strict and is_rank_zero()
+    processed = original(self, datasets)
+    for position, dataset in enumerate(processed):
+        lazy_dataset = dataset
+        if args.packing and hasattr(dataset, 'packed_idx'):  # a packed dataset wraps the lazy one
+            lazy_dataset = dataset.dataset
+        if not isinstance(lazy_dataset, swift.dataset.LazyLLMDataset):
+            processed[position] = without_places(dataset)
             continue
-        lazy.encode_func = lazy_rows.WatchedEncode(lazy.encode_func, args.output_dir)
-        if looks_for_media:
-            lazy_rows.list_missing_media(lazy, self.template)
-    return prepared
+        lazy_dataset.encode_func = lazy_rows.RecordingEncoder(lazy_dataset.encode_func, args.output_dir)
+        if checks_media:
+            lazy_rows.list_missing_media(lazy_dataset, self.template)
+    return processed
 
 
 @PATCH.wraps(f'{_LAZY_DATASET}.__getitem__')
-def record_the_rows_that_fail(original: Original[Any], self: Dataset, idx: int | str) -> Any:
-    if isinstance(idx, str) or not isinstance(self.encode_func, lazy_rows.WatchedEncode):
+def record_rows_that_fail(original: Original[Any], self: Dataset, idx: int | str) -> Any:
+    """Fetch a sample, and record each row that upstream replaces on the way. A string index selects a column."""
+    if isinstance(idx, str) or not isinstance(self.encode_func, lazy_rows.RecordingEncoder):
         return original(self, idx)
     return lazy_rows.fetch(partial(original, self, idx), self, int(idx) % len(self))
 
 
 @PATCH.observes(events.TRAIN.during)
-def list_the_rows_that_failed(call: events.TrainerCall) -> Iterator[None]:
+def list_failed_rows_after_training(call: events.TrainerCall) -> Iterator[None]:
     """Write the rows that failed in the training thread, which must not open a file within a step."""
     try:
         yield

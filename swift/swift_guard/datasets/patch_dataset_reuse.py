@@ -1,3 +1,16 @@
+"""dataset-reuse: reuse parsed rows and tokens at the next launch, unless the user says not to.
+
+Upstream: `DataArguments.load_from_cache_file` is false by default, so each launch preprocesses the data again. With
+`true`, upstream trusts the fingerprints of the `datasets` library, which describe how rows were made and not what they
+contain.
+
+Problem: the user must choose between a slow launch and a cache that can be stale.
+
+Fix: our own cache (`cache.py`) is keyed by content, so it is safe to reuse by default. This patch tells a flag that was
+not given from `--load_from_cache_file false`. Without the flag, our entries are reused and upstream's caches are still
+rebuilt. With `false`, everything is rebuilt.
+"""
+
 from types import ModuleType
 
 from swift_guard.datasets import cache, options
@@ -7,10 +20,11 @@ from swift_guard.upstream import Arguments, Json, Original
 
 _MODULE = 'swift.arguments.base_args.data_args'
 _FLAG = 'load_from_cache_file'
+
 PATCH = Patch(
     group='speed',
     fault='Each launch reads and tokenises the same data again, unless it is told to trust a cache that can be stale.',
-    retire_when='ms-swift keys its cache by content, and uses it by default.',
+    retire_when='ms-swift keys its cache by content, and uses the cache by default.',
     contract={
         'get_dataset_kwargs': 'Where `--load_from_cache_file` is not given, its value is a marker that counts as false.'
     },
@@ -19,23 +33,28 @@ PATCH = Patch(
 
 
 @PATCH.after_import(_MODULE)
-def tell_the_default_from_false(module: ModuleType) -> None:
-    """Before the argument classes that inherit this field are defined."""
+def make_the_default_a_marker(module: ModuleType) -> None:
+    """Change the flag's default to `cache.UNSET`, before upstream defines the argument classes that inherit it."""
     module.DataArguments.__dataclass_fields__[_FLAG].default = cache.UNSET
-    # Whatever the settings say later, the marker must never reach a checkpoint.
-    always = Wrap(LenientHooks(PATCH.name), f'{_MODULE}:DataArguments.__post_init__', _note_the_default)
-    wrapping.install(module, [always])
+    # The marker must never be saved in a checkpoint. So the wrapper that removes it does not belong to PATCH, and runs
+    # even if the patch is disabled later.
+    always_on = Wrap(LenientHooks(PATCH.name), f'{_MODULE}:DataArguments.__post_init__', _replace_the_marker)
+    wrapping.install(module, [always_on])
 
 
-def _note_the_default(original: Original[None], self: Arguments) -> None:
+def _replace_the_marker(original: Original[None], self: Arguments) -> None:
+    """Restore upstream's default of False, and remember that the user did not give the flag."""
     if self.load_from_cache_file is cache.UNSET:
         self.load_from_cache_file = False
         if PATCH.enabled():
-            options.note_default(self, _FLAG)
+            options.record_default(self, _FLAG)
     original(self)
 
 
 @PATCH.wraps(f'{_MODULE}:DataArguments.get_dataset_kwargs')
-def pass_the_default_on(original: Original[Json], self: Arguments) -> Json:
-    kwargs = original(self)
-    return {**kwargs, _FLAG: cache.UNSET} if options.is_default(self, _FLAG) and not kwargs[_FLAG] else kwargs
+def pass_the_marker_to_the_loader(original: Original[Json], self: Arguments) -> Json:
+    """Tell the dataset loader, which does not see the arguments object, that the flag was not given."""
+    loader_options = original(self)
+    if options.is_default(self, _FLAG) and not loader_options[_FLAG]:
+        return {**loader_options, _FLAG: cache.UNSET}
+    return loader_options

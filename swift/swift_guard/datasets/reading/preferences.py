@@ -1,47 +1,84 @@
-"""Rows with `chosen` and `rejected`, which stock discards, as upstream's messages and rejected answer."""
+"""Turn a row's `chosen` and `rejected` into upstream's preference pair. Unpatched ms-swift discards these columns.
+
+In upstream's format, `messages` is the dialogue with the chosen answer. The other side is `rejected_response` if only
+the last answer differs, and otherwise `rejected_messages`, which is a complete dialogue.
+"""
 
 from collections.abc import Callable
 
-from swift_guard.datasets.findings import Unusable
+from swift_guard.datasets.findings import UnusableRow
 from swift_guard.datasets.reading import dialogues
-from swift_guard.datasets.reading.turns import are_parts, starts_with_a_turn
+from swift_guard.datasets.reading.message_formats import Messages, are_content_parts, starts_with_message
 from swift_guard.upstream import Row
 
-Messages = list[Row]
+StandardiseMessages = Callable[[object], Messages]
 
 
-def turns(answer: object, standardise: Callable[[object], Messages]) -> Messages:
-    if (isinstance(answer, list) and not are_parts(answer)) or starts_with_a_turn(answer):
-        return standardise(answer if isinstance(answer, list) else [answer])
+def build_pair(context: Messages, chosen: object, rejected: object, standardise: StandardiseMessages) -> Row:
+    """Return the columns of upstream's preference pair. `context` holds the messages of the row's other columns.
+
+    If `context` ends with an answer, the row is also usable for SFT and keeps that answer. The row then becomes a pair
+    only if that answer is the chosen one.
+    """
+    has_own_answer = bool(context) and context[-1]['role'] == 'assistant'
+    prompt = context
+    if has_own_answer:
+        prompt = context[: _prompt_length(context)]
+
+    chosen_dialogue = _join(prompt, answer_as_messages(chosen, standardise))
+    rejected_dialogue = _join(prompt, answer_as_messages(rejected, standardise))
+    if chosen_dialogue[-1]['role'] == rejected_dialogue[-1]['role'] == 'user':
+        chosen_dialogue = dialogues.cut_after_last_answer(chosen_dialogue)
+        rejected_dialogue = dialogues.cut_after_last_answer(rejected_dialogue)
+
+    sides_are_equal = chosen_dialogue == rejected_dialogue
+    if has_own_answer and (chosen_dialogue != context or sides_are_equal):
+        return {'messages': context}
+    if sides_are_equal:
+        raise UnusableRow('The chosen and the rejected answer are the same')
+    return {'messages': chosen_dialogue, **_rejected_column(chosen_dialogue, rejected_dialogue)}
+
+
+def answer_as_messages(answer: object, standardise: StandardiseMessages) -> Messages:
+    """Return an answer as standard messages. It may be a text, content parts, a message or a list of messages."""
+    if isinstance(answer, list):
+        if not are_content_parts(answer) or starts_with_message(answer):
+            return standardise(answer)
+    elif starts_with_message(answer):
+        return standardise([answer])
     return standardise([{'role': 'assistant', 'content': answer}])
 
 
-def _last_question(messages: Messages) -> int:
-    return max((index for index, message in enumerate(messages) if message['role'] == 'user'), default=-1)
+def _rejected_column(chosen_dialogue: Messages, rejected_dialogue: Messages) -> Row:
+    """Return the rejected side in the shortest of upstream's formats that can hold it."""
+    prompt_length = _prompt_length(chosen_dialogue)
+    if prompt_length == 0:
+        raise UnusableRow('It has no prompt')
+    starts_alike = chosen_dialogue[:prompt_length] == rejected_dialogue[:prompt_length]
+    if not starts_alike or _prompt_length(rejected_dialogue) > prompt_length:
+        return {'rejected_messages': rejected_dialogue}
+
+    rejected_answer = rejected_dialogue[prompt_length:]
+    last_content = rejected_dialogue[-1]['content']
+    if isinstance(last_content, str) and rejected_answer == [{'role': 'assistant', 'content': last_content}]:
+        return {'rejected_response': last_content}
+    return {'rejected_response': rejected_answer}
 
 
-def _whole(context: Messages, said: Messages) -> Messages:
-    """Join an answer's turns to the row's prompt. A system prompt among the turns replaces the row's."""
-    source = said if said[0]['role'] == 'system' else context
-    system = [message for message in source[:1] if message['role'] == 'system']
-    return system + dialogues.continued(dialogues.without_system(context), dialogues.without_system(said))
+def _prompt_length(messages: Messages) -> int:
+    """Return the number of messages up to and including the user's last one. It is 0 if the user never speaks."""
+    length = 0
+    for count, message in enumerate(messages, start=1):
+        if message['role'] == 'user':
+            length = count
+    return length
 
 
-def pair(context: Messages, chosen: object, rejected: object, standardise: Callable[[object], Messages]) -> Row:
-    """`context` is the rest of the row. If that has an answer already, the row is also good for SFT, and keeps it."""
-    answered = bool(context) and context[-1]['role'] == 'assistant'
-    question = context[: _last_question(context) + 1] if answered else context
-    good, bad = (_whole(question, turns(answer, standardise)) for answer in (chosen, rejected))
-    if good[-1]['role'] == bad[-1]['role'] == 'user':
-        good = dialogues.up_to_the_last_answer(good)
-        bad = dialogues.up_to_the_last_answer(bad)
-    if answered and (good != context or good == bad):
-        return {'messages': context}
-    if good == bad:
-        raise Unusable('The chosen and the rejected answer are the same')
-    if (asked := _last_question(good) + 1) == 0:
-        raise Unusable('It has no prompt')
-    if good[:asked] != bad[:asked] or _last_question(bad) >= asked:
-        return {'messages': good, 'rejected_messages': bad}
-    plain = bad[asked:] == [{'role': 'assistant', 'content': str(bad[-1]['content'])}]
-    return {'messages': good, 'rejected_response': bad[-1]['content'] if plain else bad[asked:]}
+def _join(prompt: Messages, answer: Messages) -> Messages:
+    """Join an answer's turns to the row's prompt. A system prompt among those turns replaces the row's."""
+    system = []
+    if answer[0]['role'] == 'system':
+        system = answer[:1]
+    elif prompt and prompt[0]['role'] == 'system':
+        system = prompt[:1]
+    return system + dialogues.join(dialogues.without_system(prompt), dialogues.without_system(answer))

@@ -1,44 +1,73 @@
-"""Pass prepared datasets from a leader to its followers: file paths and row order, not the rows."""
+"""Pass prepared datasets from a leader to its followers.
+
+A dataset that is backed by Arrow files pickles as the paths of those files and the order of its rows. So the rows do
+not travel through the store, and unpickling maps the leader's files read-only.
+"""
 
 import contextlib
 import os
 import pickle
 import time
 import zlib
+from typing import NamedTuple
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster.waiting import Deadline
 from swift_guard.upstream import Dataset
 
-
-def files_of(datasets: list[Dataset]) -> list[str]:
-    return [entry['filename'] for dataset in datasets for entry in getattr(dataset, 'cache_files', ())]
+_RETRY_SECONDS = 0.5  # the pause between two attempts to open the leader's files
 
 
-def pack(datasets: list[Dataset], extra: bool) -> bytes:
-    import dill  # a custom loader's dataset may hold a lambda
+class PreparedDatasets(NamedTuple):
+    """The result of upstream's dataset preparation, without its last stage."""
 
-    return zlib.compress(pickle.dumps((files_of(datasets), dill.dumps((datasets, extra)))), 1)
+    datasets: list[Dataset]  # [train, validation]; either may be None
+    needs_post_processing: bool  # whether every rank must still run the last stage
 
 
-def unpack(payload: bytes, leader: int) -> tuple[list[Dataset], bool]:
-    """Maps the leader's files read-only, allowing for a file system on which they show up late."""
+def arrow_files(datasets: list[Dataset]) -> list[str]:
+    """Return the paths of the Arrow files behind these datasets."""
+    paths = []
+    for dataset in datasets:
+        for cache_file in getattr(dataset, 'cache_files', ()):
+            paths.append(cache_file['filename'])
+    return paths
+
+
+def serialise(prepared: PreparedDatasets) -> bytes:
+    """Return the bytes that a leader puts in the store."""
+    import dill  # unlike pickle, dill accepts a lambda, which the dataset of a custom loader may hold
+
+    # The paths are stored separately, because a follower needs them when it cannot unpickle the datasets yet.
+    paths = arrow_files(prepared.datasets)
+    pickled_datasets = dill.dumps(tuple(prepared))
+    return zlib.compress(pickle.dumps((paths, pickled_datasets)), level=zlib.Z_BEST_SPEED)
+
+
+def deserialise(payload: bytes, leader: int) -> PreparedDatasets:
+    """Open the leader's datasets. Retry for a while, because a network file system may show new files late."""
     import dill
     from pyarrow import ArrowInvalid
 
-    files, pickled = pickle.loads(zlib.decompress(payload))
-    patience = settings.FILE_WAIT.get()
-    deadline = Deadline(patience)
+    paths, pickled_datasets = pickle.loads(zlib.decompress(payload))
+    wait_seconds = settings.FILE_WAIT.get()
+    deadline = Deadline(wait_seconds)
     while True:
         try:
-            return dill.loads(pickled)
-        except (OSError, ArrowInvalid) as error:
+            return PreparedDatasets(*dill.loads(pickled_datasets))
+        except (OSError, ArrowInvalid) as error:  # a file is not visible yet, or only a part of it is
             if deadline.passed():
                 raise SwiftGuardError(
-                    f'A dataset file of rank {leader} is still not readable here after {patience:g} s: {error}. '
-                    'Check that this node has the file, or raise SWIFT_GUARD_FILE_WAIT for a slow file system.'
+                    f'A dataset file that rank {leader} prepared is still not readable here after {wait_seconds:g} s: '
+                    f'{error}. Check that this node can see the file. If the file system is slow, raise '
+                    'SWIFT_GUARD_FILE_WAIT.'
                 ) from error
-        for folder in {os.path.dirname(file) for file in files}:
-            with contextlib.suppress(OSError):
-                os.listdir(folder)  # makes NFS forget that a name was missing
-        time.sleep(0.5)
+        _refresh_folders(paths)
+        time.sleep(_RETRY_SECONDS)
+
+
+def _refresh_folders(paths: list[str]) -> None:
+    """List the folders of these files. An NFS client remembers that a name was missing, and a listing clears that."""
+    for folder in {os.path.dirname(path) for path in paths}:
+        with contextlib.suppress(OSError):
+            os.listdir(folder)

@@ -1,4 +1,15 @@
-"""Leaders prepare, followers open the result, and all check that they agree."""
+"""The protocol by which leaders prepare the datasets and followers open the result.
+
+        leader                              follower
+    1.  elect the leaders                   elect the leaders
+    2.  prepare the datasets                wait, and log the leader's progress
+    3.  put the file names in the store     open those files read-only
+    4.  ---------------------- barrier ----------------------
+    5.  check that all nodes hold the same data
+
+Every wait is on torch's rendezvous store, and has no time limit. If a rank fails or dies, `cluster/barrier.py` ends the
+wait on all other ranks.
+"""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -7,45 +18,66 @@ from swift_guard.cluster import progress
 from swift_guard.cluster.barrier import Meeting
 from swift_guard.datasets import disk_errors
 from swift_guard.datasets.sharing import comparison, election, handover
-from swift_guard.datasets.sources import Sources
+from swift_guard.datasets.sharing.handover import PreparedDatasets
+from swift_guard.datasets.sources import DataSources
 from swift_guard.device import local_rank
-from swift_guard.upstream import Dataset
 
-# True while a follower builds its own view of a stream, for which it needs no lock and writes nothing.
-following: ContextVar[bool] = ContextVar('following', default=False)
-
-Prepare = Callable[[], tuple[list[Dataset], bool]]
+# A stream (`--streaming true`) has no files to hand over, so a follower opens it by running upstream's code after its
+# leader. This variable is true during that time, when the follower must take no lock and write nothing.
+follower_is_opening_stream: ContextVar[bool] = ContextVar('follower_is_opening_stream', default=False)
 
 
-def prepare_once(meeting: Meeting, sources: Sources, streaming: bool, prepare: Prepare) -> tuple[list[Dataset], bool]:
-    """`prepare` returns [train, validation] and a note, which every rank then gets."""
-    with disk_errors.explained(sources.caches):
-        leaders = election.elect(meeting, sources)
-    leader = leaders[meeting.rank]
-    key = f'datasets/{leader}'
-    display = progress.Display(meeting.store, [leader, *sorted(set(leaders))]) if local_rank() == 0 else None
+def prepare_once(
+    group: Meeting, sources: DataSources, *, streaming: bool, prepare: Callable[[], PreparedDatasets]
+) -> PreparedDatasets:
+    """Call `prepare` on the leaders, and return its result on every rank.
 
-    if leader == meeting.rank:
-        with progress.publishing(meeting.store, 'preparing the datasets'):
-            datasets, note = prepare()
-            meeting.store.put_bytes(key, b'' if streaming else handover.pack(datasets, note))
+    Every rank of `group` must call this function. `prepare` must not start a collective.
+    """
+    # Step 1. The election is the first write to the cache, so a full or read-only disk shows up here.
+    with disk_errors.explain_write_errors(sources.caches):
+        leader_of_rank = election.elect_leaders(group, sources)
+    leader = leader_of_rank[group.rank]
+    is_leader = leader == group.rank
+    result_key = f'datasets/{leader}'
+
+    # One rank per node logs progress: first that of its own leader, then that of any leader that is still working.
+    show_progress = None
+    if local_rank() == 0:
+        all_leaders = sorted(set(leader_of_rank))
+        show_progress = progress.Display(group.store, [leader, *all_leaders])
+
+    # Steps 2 and 3.
+    if is_leader:
+        with progress.publishing(group.store, 'preparing the datasets'):
+            prepared = prepare()
+            # For a stream, an empty value only tells the followers that they may start.
+            payload = b'' if streaming else handover.serialise(prepared)
+            group.store.put_bytes(result_key, payload)
     else:
-        meeting.wait_for(key, display)
-        datasets, note = _follow_stream(prepare) if streaming else handover.unpack(meeting.store.get_bytes(key), leader)
-    meeting.barrier(display)
-    if leader == meeting.rank:
-        meeting.store.drop_bytes(key)
+        group.wait_for(result_key, show_progress)
+        if streaming:
+            prepared = _open_stream_as_follower(prepare)
+        else:
+            prepared = handover.deserialise(group.store.get_bytes(result_key), leader)
 
+    # Step 4. After the barrier every follower has read the payload, so the store can free it.
+    group.barrier(show_progress)
+    if is_leader:
+        group.store.drop_bytes(result_key)
+
+    # Step 5.
     if streaming:
-        comparison.require_same_stream(meeting, sources)
+        comparison.require_same_stream(group, sources)
     else:
-        comparison.require_same_rows(meeting, datasets, leader)
-    return datasets, note
+        comparison.require_same_rows(group, prepared.datasets, leader)
+    return prepared
 
 
-def _follow_stream(prepare: Prepare) -> tuple[list[Dataset], bool]:
-    token = following.set(True)
+def _open_stream_as_follower(prepare: Callable[[], PreparedDatasets]) -> PreparedDatasets:
+    """Call `prepare` with `follower_is_opening_stream` set."""
+    token = follower_is_opening_stream.set(True)
     try:
         return prepare()
     finally:
-        following.reset(token)
+        follower_is_opening_stream.reset(token)

@@ -1,4 +1,4 @@
-"""Upstream's lazy dataset, answering from stored tokens where a row has them. Importing this imports upstream."""
+"""The lazy dataset that returns stored tokens. This module imports ms-swift, so import it only inside a function."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -12,31 +12,47 @@ from swift_guard.upstream import Dataset, Row, Table, Template
 
 
 def _encode_cleaned(encode: Callable[..., object], row: Row, **options: object) -> object:
+    """Encode a row without our own columns. This is no closure, because spawned workers pickle the dataset."""
     return encode(cleaned(row), **options)
 
 
 class StoredTokens(LazyLLMDataset):
+    """Upstream's lazy dataset, which here returns a row's stored tokens and encodes only the rows that have none."""
+
     def __init__(self, dataset: Dataset, encode_func: Any, template: Template | None = None, **options: object) -> None:
         super().__init__(dataset, partial(_encode_cleaned, encode_func), **options)
         self._template = template or encode_func.__self__
-        self._stored_under = self._settings()
+        self._settings_when_stored = self._template_settings()
 
-    def _settings(self) -> tuple[object, ...]:
-        """What a trainer or a callback might change."""
+    def _template_settings(self) -> tuple[object, ...]:
+        """Return the settings that a trainer or a callback might change. The stored tokens would then be wrong."""
         return self._template.mode, self._template.max_length, self._template.truncation_strategy
 
     @cached_property
-    def _column(self) -> Table:
-        """Straight from Arrow: a row from `datasets` takes longer than its tokens do."""
-        usable = TOKENS in self.dataset.column_names and self.dataset._indices is None
-        return self.dataset.data.column(TOKENS) if usable else None
+    def _token_column(self) -> Table:
+        """Return the Arrow column of stored tokens, or None if it cannot be used.
+
+        Reading a row through `datasets` takes longer than decoding its tokens, so the column is read directly.
+        """
+        if TOKENS not in self.dataset.column_names:
+            return None
+        if self.dataset._indices is not None:  # the dataset's order is not the order of its Arrow table
+            return None
+        return self.dataset.data.column(TOKENS)
 
     def __getstate__(self) -> Row:
-        return {name: value for name, value in vars(self).items() if name != '_column'}
+        """Leave the cached column out of a pickle, which would otherwise contain all tokens."""
+        return {name: value for name, value in vars(self).items() if name != '_token_column'}
 
     def __getitem__(self, index: int | str) -> object:
-        if not isinstance(index, str) and self._column is not None and self._settings() == self._stored_under:
-            packed = self._column[index]
-            if packed.is_valid:
-                return msgspec.msgpack.decode(packed.as_buffer())
+        """Return the sample at `index`. As in upstream, a string selects a column."""
+        can_use_stored_tokens = (
+            not isinstance(index, str)
+            and self._token_column is not None
+            and self._template_settings() == self._settings_when_stored
+        )
+        if can_use_stored_tokens:
+            serialised = self._token_column[index]
+            if serialised.is_valid:
+                return msgspec.msgpack.decode(serialised.as_buffer())
         return super().__getitem__(index)

@@ -1,4 +1,4 @@
-"""Everything that the tokens of a dataset depend on."""
+"""Compute the cache key of a dataset's tokens from everything that they depend on: the rows and the template."""
 
 import contextlib
 import inspect
@@ -9,51 +9,88 @@ from pathlib import Path
 from swift_guard.datasets import cache
 from swift_guard.upstream import Dataset, Table, Template, Tokenizer
 
-# They shape batches, not rows, and leaving them out lets one cache serve every layout.
-_NOT_FOR_ENCODING = ('use_megatron', 'padding_free', 'packing', 'padding_side', 'sequence_parallel_size')
-_ADDRESS = re.compile(r' at 0x[0-9a-f]+')
+# These attributes of a template affect batches, not rows. Leaving them out lets one entry serve every parallel layout.
+_BATCHING_ATTRIBUTES = ('use_megatron', 'padding_free', 'packing', 'padding_side', 'sequence_parallel_size')
+_TOKENIZER_OPTIONS = ('chat_template', 'special_tokens_map', 'split_special_tokens')
+_MEMORY_ADDRESS = re.compile(r' at 0x[0-9a-f]+')  # in a `repr`; it differs at each launch
 
 
-def _buffers(table: Table) -> Iterator[bytes]:
+def rows_key(dataset: Dataset) -> list[str]:
+    """Return digests of the rows' content and order. A `datasets` fingerprint says only how the rows were made."""
+    digests = [cache.digest(_raw_bytes(dataset.data.table))]
+    if dataset._indices is not None:  # the rows were shuffled or selected
+        digests.append(cache.digest(_raw_bytes(dataset._indices.table)))
+    return digests
+
+
+def template_key(template: Template, plugins: list[str]) -> list[object]:
+    """Return values that identify the tokenizer, the template, the loss scale and the source code of each."""
+    # A tokenizer changes its own options when it is called. One call puts them into the same state at each launch.
+    template._tokenize('a')
+    template_meta = _MEMORY_ADDRESS.sub('', repr(vars(template.template_meta)))
+    return [
+        _tokenizer_key(template.tokenizer),
+        template_meta,
+        _plain_attributes(template),
+        _plain_attributes(template.loss_scale),
+        _source_digests([template, template.loss_scale, template.tokenizer], plugins),
+    ]
+
+
+def _raw_bytes(table: Table) -> Iterator[bytes]:
+    """Yield the schema and the memory buffers of an Arrow table."""
     yield str(table.schema).encode()
-    for chunk in (chunk for column in table.columns for chunk in column.chunks):
-        yield f'{chunk.offset},{len(chunk)}'.encode()
-        yield from filter(None, chunk.buffers())
+    for column in table.columns:
+        for chunk in column.chunks:
+            yield f'{chunk.offset},{len(chunk)}'.encode()  # a chunk may be a slice of its buffers
+            for buffer in chunk.buffers():
+                if buffer:
+                    yield buffer
 
 
-def of_rows(dataset: Dataset) -> list[str]:
-    """By content. A fingerprint of `datasets` says only how the rows were made."""
-    return [cache.digest(_buffers(part.table)) for part in (dataset.data, dataset._indices) if part is not None]
-
-
-def _of_tokenizer(tokenizer: Tokenizer) -> list[object]:
+def _tokenizer_key(tokenizer: Tokenizer) -> list[object]:
+    """Return a digest of the tokenizer's vocabulary and rules, and the options that affect its tokens."""
     backend = getattr(tokenizer, 'backend_tokenizer', None)
-    rules = backend.to_str() if backend else ascii((sorted(tokenizer.get_vocab().items()), tokenizer.name_or_path))
-    options = [getattr(tokenizer, key, 0) for key in ('chat_template', 'special_tokens_map', 'split_special_tokens')]
-    return [cache.digest([rules.encode()]), options]
+    if backend:
+        definition = backend.to_str()
+    else:  # a tokenizer that is written in Python cannot serialise its rules
+        vocabulary = sorted(tokenizer.get_vocab().items())
+        definition = ascii((vocabulary, tokenizer.name_or_path))
+    options = [getattr(tokenizer, name, 0) for name in _TOKENIZER_OPTIONS]
+    return [cache.digest([definition.encode()]), options]
 
 
-def _is_data(value: object) -> bool:
-    if isinstance(value, (list, tuple, dict)):
-        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+def _plain_attributes(instance: object) -> list[object]:
+    """Return (name, value) for each attribute that is plain data and may affect the tokens, sorted by name."""
+    attributes: list[object] = []
+    for name in sorted(vars(instance)):
+        if name in _BATCHING_ATTRIBUTES or name.endswith('_cache'):
+            continue
+        value = vars(instance)[name]
+        if _is_plain_data(value):
+            attributes.append((name, value))
+    return attributes
+
+
+def _is_plain_data(value: object) -> bool:
+    """Tell whether a value consists only of strings, numbers and None, whose `repr` is the same at each launch."""
+    if isinstance(value, dict):
+        return all(map(_is_plain_data, value.values()))
+    if isinstance(value, (list, tuple)):
+        return all(map(_is_plain_data, value))
     return value is None or isinstance(value, (str, int, float))
 
 
-def _settings(holder: object) -> list[object]:
-    wanted = (name for name in vars(holder) if name not in _NOT_FOR_ENCODING and not name.endswith('_cache'))
-    return [(name, vars(holder)[name]) for name in sorted(wanted) if _is_data(vars(holder)[name])]
-
-
-def _sources(objects: list[object], plugins: list[str]) -> list[str]:
+def _source_digests(instances: list[object], plugins: list[str]) -> list[str]:
+    """Return a digest of each plugin, and of each file that defines a class or a base class of these objects."""
     files = set(plugins)
-    for kind in (kind for each in objects for kind in type(each).__mro__):
-        with contextlib.suppress(TypeError, OSError):  # built in, or typed into a notebook
-            files.add(inspect.getsourcefile(kind) or '')
-    return sorted(cache.file_digest(Path(file)) for file in files if Path(file).expanduser().is_file())
+    for instance in instances:
+        for cls in type(instance).__mro__:
+            with contextlib.suppress(TypeError, OSError):  # the class is built in, or was typed into a notebook
+                files.add(inspect.getsourcefile(cls) or '')
 
-
-def of_template(template: Template, plugins: list[str]) -> list[object]:
-    template._tokenize('a')  # leaves the tokenizer's own options in one state
-    parts = [template, template.loss_scale, template.tokenizer]
-    meta = _ADDRESS.sub('', repr(vars(template.template_meta)))
-    return [_of_tokenizer(template.tokenizer), meta, _settings(template), _settings(parts[1]), _sources(parts, plugins)]
+    digests = []
+    for file in files:
+        if Path(file).expanduser().is_file():
+            digests.append(cache.file_digest(Path(file)))
+    return sorted(digests)

@@ -7,8 +7,10 @@ text with no error, which is worse than the refusal.
 import json
 import re
 
-from swift_guard.datasets.reading.columns import folded
+from swift_guard.datasets.reading.columns import normalise_name
 from swift_guard.upstream import Row
+
+MAX_COLUMNS_SHOWN = 20  # in one message
 
 # Column names that describe a row, such as `prompt_id`, `data_source` and `score_chosen`.
 _METADATA_NAME = re.compile(
@@ -17,20 +19,23 @@ _METADATA_NAME = re.compile(
     r'([_ -](chosen|rejected))?|unnamed: \d+'
 )
 _NUMBER = re.compile(r'[-+]?[\d.]+([eE][-+]?\d+)?')
-_LONGEST_WORD = 40  # characters; longer than any word of ordinary English
+_MAX_WORD_CHARACTERS = 40  # longer than any word of ordinary English
 
 # Keys under which chat exports, API responses and question-answering datasets keep the text of a message.
 _TEXT_KEYS = frozenset({'text', 'content', 'contents', 'parts', 'utterance', 'choices', 'messages', 'aliases'})
-# In a list, these keys also mark a list of turns or of candidate answers.
-_ITEM_KEYS = _TEXT_KEYS | {'role', 'speaker', 'assistant', 'gpt', 'answer', 'response', 'body'}
+# In the items of a list, these keys also indicate a list of turns or of candidate answers.
+_LIST_ITEM_KEYS = _TEXT_KEYS | {'role', 'speaker', 'assistant', 'gpt', 'answer', 'response', 'body'}
 
 
-class Ambiguous(Exception):
+class AmbiguousFile(Exception):
     """The file can be read in more than one way, so reading stops."""
 
 
-class DoubtfulAnswer(Exception):
-    """The row's answer cannot be told. The row keeps its question, because GRPO and GKD need no answer."""
+class AmbiguousAnswer(Exception):
+    """The row's answer is unclear. The row keeps its question, because GRPO and GKD need no answer.
+
+    If the row has no question either, it is dropped, and this message becomes its `reason`, a released JSON value.
+    """
 
 
 def columns_flag(column: str, meaning: str) -> str:
@@ -39,19 +44,25 @@ def columns_flag(column: str, meaning: str) -> str:
     return f"--columns '{mapping}'"
 
 
+def list_columns(fields: Row) -> str:
+    """Return the names of a row's first columns, for a message."""
+    return ', '.join(list(fields)[:MAX_COLUMNS_SHOWN])
+
+
 def is_prose(value: object) -> bool:
     """Tell whether a value is more than a single word, such as a name or a label."""
     if not isinstance(value, str):
         return False
     text = value.strip()
-    return len(text.split()) > 1 or len(text) > _LONGEST_WORD or not text.isascii()
+    # Chinese has no spaces between words, so any text that is not ASCII counts.
+    return len(text.split()) > 1 or len(text) > _MAX_WORD_CHARACTERS or not text.isascii()
 
 
 def possible_prompts(columns: Row) -> list[str]:
     """Return the names of the columns that could hold a prompt: those that are not empty, numeric or metadata."""
     names = []
     for name, value in columns.items():
-        if not value or isinstance(value, (int, float)) or _METADATA_NAME.fullmatch(folded(name)):
+        if not value or isinstance(value, (int, float)) or _METADATA_NAME.fullmatch(normalise_name(name)):
             continue
         if isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
             continue
@@ -59,12 +70,15 @@ def possible_prompts(columns: Row) -> list[str]:
     return names
 
 
-def unnamed_prompt(names: list[str]) -> Ambiguous:
-    """Return the error for a row that has answers, no known prompt column, and these other columns."""
-    listed = ', '.join(map(repr, names[:20]))
-    return Ambiguous(
+def unknown_prompt_message(candidates: list[str]) -> str:
+    """Return the message for a row that has answers, no known prompt column, and these other columns.
+
+    The message is also the `reason` of some dropped rows, so it must not be reworded.
+    """
+    listed = ', '.join(map(repr, candidates[:MAX_COLUMNS_SHOWN]))
+    return (
         f'No column is known to hold the prompt, which may be in {listed}. '
-        f'Name the prompt column, as in {columns_flag(names[0], "query")}. '
+        f'Name the prompt column, as in {columns_flag(candidates[0], "query")}. '
         'If the answers already include the prompt, remove the other columns.'
     )
 
@@ -72,7 +86,7 @@ def unnamed_prompt(names: list[str]) -> Ambiguous:
 def may_wrap_text(value: object) -> bool:
     """Tell whether an object or a list may be a wrapper around the text, and not JSON for the model to write."""
     if isinstance(value, dict):
-        keys = set(map(folded, value))
+        keys = set(map(normalise_name, value))
         if keys == {'value'} or keys == {'message'} or isinstance(value.get('message'), dict):
             return True
         return not keys.isdisjoint(_TEXT_KEYS)
@@ -81,6 +95,6 @@ def may_wrap_text(value: object) -> bool:
     for item in value:
         if isinstance(item, str) or may_wrap_text(item):
             return True
-        if isinstance(item, dict) and not _ITEM_KEYS.isdisjoint(map(folded, item)):
+        if isinstance(item, dict) and not _LIST_ITEM_KEYS.isdisjoint(map(normalise_name, item)):
             return True
     return False
