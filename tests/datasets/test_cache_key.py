@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from swift_guard.datasets import cache
+from swift_guard.datasets.tokens import token_key
 from tests.harness import ROOT
 from tests.harness.nodes import run_python
 from tests.harness.training import without
@@ -40,3 +42,11 @@ def test_the_key_follows_the_code_that_changes_tokens(package, tmp_path):
     assert keys[1] == keys[0]
     assert len(set(keys)) == 4
     assert key(tmp_path, without('message-fields')) not in keys
+
+
+def test_a_plugin_whose_path_starts_with_a_tilde_is_part_of_the_key(tmp_path, monkeypatch):
+    """No shell expands the path if it comes from a YAML file."""
+    monkeypatch.setenv('HOME', str(tmp_path))
+    plugin = tmp_path / 'plugin.py'
+    plugin.write_text('# a plugin\n')
+    assert token_key._source_digests([], ['~/plugin.py']) == [cache.file_digest(plugin)]

@@ -91,6 +91,7 @@ def _source_digests(instances: list[object], plugins: list[str]) -> list[str]:
 
     digests = []
     for file in files:
-        if Path(file).expanduser().is_file():
-            digests.append(cache.file_digest(Path(file)))
+        path = Path(file).expanduser()  # as upstream does when it imports a plugin
+        if path.is_file():
+            digests.append(cache.file_digest(path))
     return sorted(digests)
