@@ -69,17 +69,17 @@ def prepare_on_leaders(original: Original[list[Dataset]], self: Pipeline) -> lis
         return original(self)
 
     # If any rank raises or dies inside this block, every rank leaves the block with that rank's error.
-    with meet('datasets') as group, children_die_with_parent():
+    with meet('datasets') as barrier, children_die_with_parent():
         prepared = prepare_once(
-            group,
+            barrier,
             DataSources.from_args(self.args),
             streaming=self.args.streaming,
             prepare=partial(_prepare_without_collectives, original, self),
         )
         datasets = prepared.datasets
         if prepared.needs_post_processing:
-            datasets = _post_process_on_every_rank(self, datasets, group)
-        group.barrier()
+            datasets = _post_process_on_every_rank(self, datasets, barrier)
+        barrier.barrier()
 
     # All ranks are known to be here, so this collective cannot time out on a slow rank.
     dist.barrier()
@@ -140,7 +140,7 @@ def _as_master_rank() -> AbstractContextManager[None]:
     return swapped(swift.dataset.preprocessor.core, is_master=lambda: True)
 
 
-def _post_process_on_every_rank(pipeline: Pipeline, datasets: list[Dataset], group: Meeting) -> list[Dataset]:
+def _post_process_on_every_rank(pipeline: Pipeline, datasets: list[Dataset], barrier: Meeting) -> list[Dataset]:
     """Run the last stage of upstream's preparation, which `_prepare_without_collectives` has skipped.
 
     With `--packing true`, rank 0 computes the packs and broadcasts them. Packing can take long, so the other ranks wait
@@ -149,16 +149,16 @@ def _post_process_on_every_rank(pipeline: Pipeline, datasets: list[Dataset], gro
     from swift.dataset import packing
 
     packing_dist = packing.dist
-    show_progress = progress.Display(group.store, [0]) if local_rank() == 0 else None
+    show_progress = progress.Display(barrier.store, [0]) if local_rank() == 0 else None
 
     def broadcast_after_barrier(*args: object, **kwargs: object) -> None:
-        group.barrier(show_progress)
+        barrier.barrier(show_progress)
         packing_dist.broadcast_object_list(*args, **kwargs)
 
     with ExitStack() as stack:
         stack.enter_context(swapped(packing, dist=Overlay(packing_dist, broadcast_object_list=broadcast_after_barrier)))
-        if group.rank == 0:
-            stack.enter_context(progress.publishing(group.store, 'packing'))
+        if barrier.rank == 0:
+            stack.enter_context(progress.publishing(barrier.store, 'packing'))
         datasets = pipeline._post_process_datasets(datasets)
     pipeline._show_dataset(*datasets)
     return datasets

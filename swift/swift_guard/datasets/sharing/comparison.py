@@ -26,7 +26,7 @@ _PATH_COLUMNS = {'dataset', 'images', 'videos', 'audios', 'rejected_images', 'te
 _SAMPLE_BYTES = 1 << 20  # how much is compared at each end of a streamed file
 
 
-def require_same_rows(group: Meeting, datasets: list[Dataset], leader: int) -> None:
+def require_same_rows(barrier: Meeting, datasets: list[Dataset], leader: int) -> None:
     """Raise on every rank if the nodes' prepared rows differ.
 
     Reading every row is slow, so it is skipped if all nodes have the same leader and see the same files.
@@ -34,22 +34,22 @@ def require_same_rows(group: Meeting, datasets: list[Dataset], leader: int) -> N
     fingerprint = None
     if local_rank() == 0:
         fingerprint = _fingerprint_files(datasets, leader)
-    rows_may_differ = group.decide(fingerprint, _fingerprints_differ)
+    rows_may_differ = barrier.decide(fingerprint, _fingerprints_differ)
     if not rows_may_differ:
         return
 
     report = None
     if local_rank() == 0:
         report = [identity.node_name(), _describe_rows(datasets)]
-    group.decide(report, _require_equal_reports)
+    barrier.decide(report, _require_equal_reports)
 
 
-def require_same_stream(group: Meeting, sources: DataSources) -> None:
+def require_same_stream(barrier: Meeting, sources: DataSources) -> None:
     """Raise on every rank if the nodes' streamed local files differ."""
     report = None
     if local_rank() == 0:
         report = [identity.node_name(), _describe_files(sources)]
-    group.decide(report, _require_equal_reports)
+    barrier.decide(report, _require_equal_reports)
 
 
 def _fingerprint_files(datasets: list[Dataset], leader: int) -> str:

@@ -21,25 +21,25 @@ from swift_guard.upstream import Json
 MARKER_WAIT_SECONDS = 3
 
 
-def elect_leaders(group: Meeting, sources: DataSources) -> list[int]:
+def elect_leaders(barrier: Meeting, sources: DataSources) -> list[int]:
     """Return the leader of each rank, indexed by rank. A leader's entry is its own rank."""
     # The markers must exist until every node has voted, which is when the second `decide` returns.
     with contextlib.ExitStack() as markers:
         announcement = None
-        if group.rank == 0:
+        if barrier.rank == 0:
             # A writer's journal makes a good marker: its name is new, and the next job deletes it if rank 0 is killed.
             writers = [markers.enter_context(CacheWriter(cache)) for cache in sources.caches]
             announcement = {**asdict(sources), 'markers': [str(writer.path) for writer in writers]}
         # Every rank receives rank 0's announcement.
-        rank_zero = group.decide(announcement, lambda announcements: announcements[0])
+        rank_zero = barrier.decide(announcement, lambda announcements: announcements[0])
 
-        if group.rank == 0:
+        if barrier.rank == 0:
             is_leader = True
         elif local_rank() == 0:
             is_leader = not _can_use_files_of_rank_zero(sources, rank_zero)
         else:
             is_leader = False
-        return group.decide([identity.node(), is_leader], _assign_leaders)
+        return barrier.decide([identity.node(), is_leader], _assign_leaders)
 
 
 def _can_use_files_of_rank_zero(sources: DataSources, rank_zero: Json) -> bool:

@@ -28,49 +28,49 @@ follower_is_opening_stream: ContextVar[bool] = ContextVar('follower_is_opening_s
 
 
 def prepare_once(
-    group: Meeting, sources: DataSources, *, streaming: bool, prepare: Callable[[], PreparedDatasets]
+    barrier: Meeting, sources: DataSources, *, streaming: bool, prepare: Callable[[], PreparedDatasets]
 ) -> PreparedDatasets:
     """Call `prepare` on the leaders, and return its result on every rank.
 
-    Every rank of `group` must call this function. `prepare` must not start a collective.
+    Every rank must call this function. `prepare` must not start a collective.
     """
     # Step 1. The election is the first write to the cache, so a full or read-only disk shows up here.
     with disk_errors.explain_write_errors(sources.caches):
-        leader_of_rank = election.elect_leaders(group, sources)
-    leader = leader_of_rank[group.rank]
-    is_leader = leader == group.rank
+        leader_of_rank = election.elect_leaders(barrier, sources)
+    leader = leader_of_rank[barrier.rank]
+    is_leader = leader == barrier.rank
     result_key = f'datasets/{leader}'
 
     # One rank per node logs progress: first that of its own leader, then that of any leader that is still working.
     show_progress = None
     if local_rank() == 0:
         all_leaders = sorted(set(leader_of_rank))
-        show_progress = progress.Display(group.store, [leader, *all_leaders])
+        show_progress = progress.Display(barrier.store, [leader, *all_leaders])
 
     # Steps 2 and 3.
     if is_leader:
-        with progress.publishing(group.store, 'preparing the datasets'):
+        with progress.publishing(barrier.store, 'preparing the datasets'):
             prepared = prepare()
             # For a stream, an empty value only tells the followers that they may start.
             payload = b'' if streaming else handover.serialise(prepared)
-            group.store.put_bytes(result_key, payload)
+            barrier.store.put_bytes(result_key, payload)
     else:
-        group.wait_for(result_key, show_progress)
+        barrier.wait_for(result_key, show_progress)
         if streaming:
             prepared = _open_stream_as_follower(prepare)
         else:
-            prepared = handover.deserialise(group.store.get_bytes(result_key), leader)
+            prepared = handover.deserialise(barrier.store.get_bytes(result_key), leader)
 
     # Step 4. After the barrier every follower has read the payload, so the store can free it.
-    group.barrier(show_progress)
+    barrier.barrier(show_progress)
     if is_leader:
-        group.store.drop_bytes(result_key)
+        barrier.store.drop_bytes(result_key)
 
     # Step 5.
     if streaming:
-        comparison.require_same_stream(group, sources)
+        comparison.require_same_stream(barrier, sources)
     else:
-        comparison.require_same_rows(group, prepared.datasets, leader)
+        comparison.require_same_rows(barrier, prepared.datasets, leader)
     return prepared
 
 
