@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from swift_guard.datasets import cache
+from swift_guard.datasets.tokens import token_key
 from tests.harness import ROOT
 from tests.harness.nodes import run_python
 from tests.harness.training import without
@@ -14,6 +16,7 @@ PRINT_THE_KEY = (
 
 
 def key(folder, env=None):
+    """Return the software's part of a cache key, with swift-guard imported from `folder`."""
     result = run_python(PRINT_THE_KEY, env={'PYTHONPATH': folder, **(env or {})})
     assert result.returncode == 0, result.stderr
     return result.stdout
@@ -26,15 +29,24 @@ def package(tmp_path):
 
 def test_the_key_follows_the_code_that_changes_tokens(package, tmp_path):
     keys = [key(tmp_path)]
-    for name, addition in {
+    additions = {
         'telemetry/reporting/page.py': '# has no effect on tokens',
         'datasets/patch_message_fields.py': '# edited',
         'datasets/encoding_shortcuts.py': '# edited',
         '__init__.py': "__version__ = '9.0.0'",
-    }.items():
+    }
+    for name, addition in additions.items():
         with (package / name).open('a') as file:
             file.write(f'{addition}\n')
         keys.append(key(tmp_path))
     assert keys[1] == keys[0]
     assert len(set(keys)) == 4
     assert key(tmp_path, without('message-fields')) not in keys
+
+
+def test_a_plugin_whose_path_starts_with_a_tilde_is_part_of_the_key(tmp_path, monkeypatch):
+    """No shell expands the path if it comes from a YAML file."""
+    monkeypatch.setenv('HOME', str(tmp_path))
+    plugin = tmp_path / 'plugin.py'
+    plugin.write_text('# a plugin\n')
+    assert token_key._source_digests([], ['~/plugin.py']) == [cache.file_digest(plugin)]
