@@ -1,3 +1,5 @@
+"""`swift-guard data` prepares a job's datasets ahead of the job, and describes them."""
+
 import contextlib
 import io
 import json
@@ -13,9 +15,10 @@ from tests.harness.training import OFFLINE, argv
 
 
 def swift_guard(*words):
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
+    """Run the command in this process, and return its stdout and stderr together."""
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
         main(list(words))
-    return out.getvalue()
+    return output.getvalue()
 
 
 def test_data_is_prepared_ahead_with_no_settings_and_the_job_reuses_it(chat, tmp_path, monkeypatch):
@@ -35,28 +38,46 @@ def test_data_is_prepared_ahead_with_no_settings_and_the_job_reuses_it(chat, tmp
     assert not list(tmp_path.rglob('*.arrow'))
 
 
-def test_dpo_data_and_mistakes(dpo, tmp_path):
+def test_dpo_data_shows_both_responses(dpo, tmp_path):
     flags = {**dpo, 'output_dir': tmp_path}
-    assert 'Its rejected answer' in in_process(swift_guard, 'data', *argv(flags), env=caches(tmp_path))
+    output = in_process(swift_guard, 'data', *argv(flags), env=caches(tmp_path))
+    assert 'The chosen response of a pair' in output
+    assert 'The rejected response of that pair' in output
+
+
+def test_a_misspelled_flag_gets_a_suggestion():
     assert 'Did you mean --dataset?' in in_process(swift_guard, 'data', '--model', 'm', '--datset', 'd')
 
 
 def test_tokens_are_counted_and_duplicates_across_the_split_are_found(chat, tmp_path):
     rows = chats([('Hi', 'Hello'), ('Hi there', 'Good day'), ('Bye', 'So long')])
-    files = {'dataset': rows, 'val_dataset': [rows[1], *chats([('Hi there', 'Good night')])]}
-    flags = {**OFFLINE, **chat, 'system': 'S'}
-    flags.update({name: datasets.write_jsonl(tmp_path / f'{name}.jsonl', each) for name, each in files.items()})
+    validation_rows = [rows[1], *chats([('Hi there', 'Good night')])]
+    flags = {
+        **OFFLINE,
+        **chat,
+        'system': 'S',
+        'dataset': datasets.write_jsonl(tmp_path / 'dataset.jsonl', rows),
+        'val_dataset': datasets.write_jsonl(tmp_path / 'val_dataset.jsonl', validation_rows),
+    }
 
-    def overview(**changes):
+    def data_report(**changes):
         code, output = checking.swift_guard('data', '--json', *argv({**flags, **changes}), env=caches(tmp_path))
         assert code == 0
         return json.loads(output)
 
-    found = overview()
-    answers, questions = len('HelloGood daySo long'), len('HiHi thereBye')
-    around = len('<system\nS>\n<user\n>\n<assistant\n>\n')  # a token for each byte and each marker
-    assert found['tokens'] == {'total': answers + questions + 3 * around, 'supervised': answers + 3 * 2, 'exact': True}
-    assert found['validation_rows_in_training'] == 1
+    # The tokenizer has one token for each byte, and one for each marker of the template.
+    response_tokens = len('HelloGood daySo long')
+    query_tokens = len('HiHi thereBye')
+    template_tokens_per_row = len('<system\nS>\n<user\n>\n<assistant\n>\n')
+    result = data_report()
+    assert result['tokens'] == {
+        'total': response_tokens + query_tokens + 3 * template_tokens_per_row,
+        'supervised': response_tokens + 3 * 2,
+        'exact': True,
+    }
+    assert result['validation_rows_in_training'] == 1
+
     repeated = datasets.write_jsonl(tmp_path / 'repeated.jsonl', rows[:2] * 10)
-    split = overview(dataset=repeated, val_dataset=None, split_dataset_ratio=0.2)
-    assert (split['validation_rows'], split['validation_rows_in_training']) == (4, 4)
+    split = data_report(dataset=repeated, val_dataset=None, split_dataset_ratio=0.2)
+    assert split['validation_rows'] == 4
+    assert split['validation_rows_in_training'] == 4

@@ -1,3 +1,5 @@
+"""`swift-guard doctor` passes a healthy machine, and explains what is wrong with a broken one."""
+
 import json
 import re
 
@@ -11,6 +13,7 @@ from tests.harness.training import without
 
 
 def doctor(*words, env):
+    """Run the command in a new interpreter."""
     return run_python(f'from swift_guard.cli.main import main; raise SystemExit(main({["doctor", *words]}))', env=env)
 
 
@@ -34,7 +37,9 @@ def test_freed_operators_and_broken_kernels_are_faults(hopper):
     node = {'PYTHONPATH': python_path(hopper(OLD_TE)), 'FAKE_FAULTS': 'flash_2:segfault'}
     result = doctor('--json', env={**CPU_ENV, **node, **without('flash-attn-single-load')})
     report = json.loads(result.stdout)
-    assert (result.returncode, report['ok'], report['format_version']) == (1, False, 1)
+    assert result.returncode == 1
+    assert report['ok'] is False
+    assert report['format_version'] == 1
     assert report['versions']['transformer-engine'] == OLD_TE
     assert {check['name']: check['status'] for check in report['checks'] if 'patch is off' not in check['detail']} == {
         'installation': 'ok',
@@ -63,6 +68,7 @@ def test_a_broken_ascend_stack_is_explained(tmp_path):
 
 
 def check_fla_on_hopper(triton):
+    """Return the check `fla` of a machine that seems to have a Hopper GPU and this release of Triton."""
     from types import SimpleNamespace
 
     import torch
@@ -73,7 +79,8 @@ def check_fla_on_hopper(triton):
     fla_node.load(fla_node.folder(fla_node.NEW_FLA))
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(major=9)
     releases = {'fla-core': fla_node.NEW_FLA, 'triton': triton}
-    versions.installed_version = linear_attention.installed_version = releases.get
+    versions.installed_version = releases.get
+    linear_attention.installed_version = releases.get
     return linear_attention.check()
 
 

@@ -3,9 +3,10 @@
 import pytest
 
 from swift_guard.preflight.job import EP, FIRST, PP, TP, VPP
-from tests.harness.checking import command, report, swift_guard
+from tests.harness.checking import command, report, swift_guard, unwrapped
 
-# The model, the ranks and the flags; then words of the message, and the remedies that must be among those offered.
+# Each case has the model, the number of ranks, the changed flags and a part of the expected message. Any further items
+# are remedies that must be among those offered.
 BROKEN = {
     'unknown-flag': ('qwen3', 1, {'tensor_parallel_size': 2}, f'Did you mean --{TP}?'),
     'bad-choice': ('qwen3', 1, {'recompute_granularity': 'ful'}, "granularity: invalid choice: 'ful'"),
@@ -37,10 +38,11 @@ BROKEN = {
 
 @pytest.mark.parametrize('case', BROKEN)
 def test_a_broken_command(sft, tiny, case):
-    family, ranks, changes, words, *remedies = BROKEN[case]
+    family, ranks, changes, expected_text, *remedies = BROKEN[case]
     (fault,) = report('plan', {**sft, **tiny(family), **changes}, ranks=ranks)['faults']
-    assert words in fault['message']
-    assert all(remedy in fault['remedies'] for remedy in remedies), fault
+    assert expected_text in fault['message']
+    for remedy in remedies:
+        assert remedy in fault['remedies'], fault
 
 
 @pytest.mark.parametrize(
@@ -53,12 +55,15 @@ def test_a_broken_command(sft, tiny, case):
 )
 def test_what_cannot_be_checked_is_no_fault(sft, mode, flags, reason):
     code, output = swift_guard(mode, *command({**sft, **flags}))
-    assert (code, output.startswith(f'NOT CHECKED {reason}'), 'FAULT' in output) == (3, True, False), output
+    assert code == 3, output
+    assert output.startswith(f'NOT CHECKED {reason}')
+    assert 'FAULT' not in output
 
 
 def test_two_faults_are_both_shown_without_a_traceback(sft):
     code, output = swift_guard('plan', *command({**sft, 'group_by_length': True, TP: 3}, ranks=4))
-    assert (code, output.count('FAULT')) == (1, 2), output
+    assert code == 1, output
+    assert output.count('FAULT') == 2
     assert f'--{TP} 2' in output
     assert 'Traceback' not in output
 
@@ -66,23 +71,25 @@ def test_two_faults_are_both_shown_without_a_traceback(sft):
 @pytest.mark.parametrize(
     'words, message',
     [
-        (['--model', 'a'], "Give the job's whole command"),
-        (['NPROC_PER_NODE=gpu', 'megatron', 'sft'], "NPROC_PER_NODE='gpu' is not a count"),
+        (['--model', 'a'], "The job's command is missing"),
+        (['NPROC_PER_NODE=gpu', 'megatron', 'sft'], "NPROC_PER_NODE='gpu' is not a positive integer"),
         (['NNODES=9999', 'megatron', 'sft'], 'At most 4096 ranks'),
         (['megatron', 'sft', 'missing.yaml'], 'Cannot read missing.yaml'),
-        (['megatron', 'sft', '--lr', '1', '\x1b[2J'], "'\\x1b[2J' belongs to no flag"),
+        (['megatron', 'sft', '--lr', '1', '\x1b[2J'], "'\\x1b[2J' does not belong to any flag"),
         (['--device', 'B2000', 'megatron', 'sft'], "--device 'B2000' is not known"),
     ],
 )
 def test_bad_input(words, message):
     code, output = swift_guard('plan', *words)
-    assert (code, message in ' '.join(output.split())) == (1, True), output
+    assert code == 1, output
+    assert message in unwrapped(output)
 
 
-def test_traps(sft):
+def test_likely_mistakes_get_warnings(sft):
     flags = {**sft, TP: 4, 'mcore_model': '/elsewhere/checkpoint-5', 'dataset': 'gone.jsonl', 'fp8_format': 'e4m3'}
-    found = report('plan', flags, nodes=2, ranks=2, env={'MASTER_ADDR': 'localhost'})
+    result = report('plan', flags, nodes=2, ranks=2, env={'MASTER_ADDR': 'localhost'})
     expected = ('MASTER_ADDR is localhost', 'spans nodes', 'cannot be resumed', '--finetune false', 'gone.jsonl', 'fp8')
-    assert [words for words in expected if not any(words in warning for warning in found['warnings'])] == []
-    assert found['ok']
+    for text in expected:
+        assert any(text in warning for warning in result['warnings']), (text, result['warnings'])
+    assert result['ok']
     assert report('plan', {**sft, 'no_save_optim': False, 'no_save_rng': False})['warnings'] == []

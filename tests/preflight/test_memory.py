@@ -1,4 +1,4 @@
-"""What `plan` says that a rank holds."""
+"""The memory that `plan` estimates agrees with real runs, and its suggestions fit."""
 
 from unittest import mock
 
@@ -6,17 +6,19 @@ import pytest
 
 from swift_guard.preflight.job import EP, FIRST, PP, TP
 from tests.harness import long, real_sizes
-from tests.harness.checking import report, swift_guard
+from tests.harness.checking import report, swift_guard, unwrapped
 from tests.harness.ranks import in_process
 from tests.harness.training import BF16, LEAN, OFFLINE, OFFLOAD, PRECOMPUTED, train
 
 PRECISION_AWARE = {'use_precision_aware_optimizer': True}
 
 
-def _optimizer_tensors(wrapper):
-    """Whatever it has that is no view of the model's own buffers."""
-    inner = wrapper.optimizer
-    for optimizer in (inner, *getattr(inner, 'sub_optimizers', ())) if inner else ():
+def optimizer_tensors(megatron_optimizer):
+    """Yield the parameters, the state and the host gradients of an optimizer and of its sub-optimizers."""
+    inner = megatron_optimizer.optimizer
+    if not inner:
+        return
+    for optimizer in (inner, *getattr(inner, 'sub_optimizers', ())):
         for group in optimizer.param_groups:
             yield from group['params']
         for state in optimizer.state.values():
@@ -24,23 +26,37 @@ def _optimizer_tensors(wrapper):
     yield from getattr(inner, 'cpu_copy_map_grad', {}).values()
 
 
+def storage_sizes(tensors):
+    """Return the bytes of each storage behind these tensors, by its address. Views of one storage count once."""
+    return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
+
+
+def parameters_of(models):
+    parameters = []
+    for model in models:
+        parameters += model.parameters()
+    return parameters
+
+
 def measure_after_a_step():
+    """A setup for `train`. The rank's result is the bytes that it holds after its step, by the parts of the report."""
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     measured = {}
 
-    def storages(tensors):
-        return {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}
-
     def measure(trainer):
-        weights = [each for model in trainer.unwrapped_models for each in model.parameters()]
-        optimizers = getattr(trainer.optimizer, 'chained_optimizers', [trainer.optimizer])
-        states = storages(tensor for each in optimizers for tensor in _optimizer_tensors(each))
+        weights = parameters_of(trainer.unwrapped_models)
+        weight_storages = storage_sizes(weights)
+        gradient_storages = storage_sizes(weight.main_grad for weight in weights if weight.requires_grad)
+        optimizer_storages = {}
+        for optimizer in getattr(trainer.optimizer, 'chained_optimizers', [trainer.optimizer]):
+            optimizer_storages.update(storage_sizes(optimizer_tensors(optimizer)))
         measured.update(
-            weights=sum(each.nbytes for each in weights),
-            gradients=sum(storages(each.main_grad for each in weights if each.requires_grad).values()),
-            optimizer=sum(size for place, size in states.items() if place not in storages(weights)),
-            reference=sum(each.nbytes for model in getattr(trainer, 'ref_models', ()) for each in model.parameters()),
+            weights=sum(weight.nbytes for weight in weights),
+            gradients=sum(gradient_storages.values()),
+            # Some of the optimizer's parameters are only views of the model's weights.
+            optimizer=sum(size for address, size in optimizer_storages.items() if address not in weight_storages),
+            reference=sum(weight.nbytes for weight in parameters_of(getattr(trainer, 'ref_models', ()))),
         )
 
     BaseMegatronTrainer.save_checkpoint = measure
@@ -69,43 +85,47 @@ def test_bytes_equal_those_of_a_real_run(request, vision_sft, tiny, tmp_path, jo
 
 
 def measure_the_tower():
-    """The bytes that its blocks keep for the backward pass, for each token of an image."""
+    """A setup for `train`. The rank's result is the bytes that the vision blocks save for backward, per image token."""
     import torch
     from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionBlock, Qwen3_5VisionModel
 
-    forward, measured = Qwen3_5VisionModel.forward, []
+    original_forward = Qwen3_5VisionModel.forward
+    measured = []
 
-    def counting(tower, patches, **named):
-        kept, call = {}, Qwen3_5VisionBlock.__call__
-        weights = {each.untyped_storage().data_ptr() for each in tower.parameters()}
+    def measuring_forward(tower, patches, **kwargs):
+        original_call = Qwen3_5VisionBlock.__call__
+        weight_storages = storage_sizes(tower.parameters())
+        saved_storages = {}
 
-        def keep(tensor):
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        def record_saved_tensor(tensor):
+            saved_storages.update(storage_sizes([tensor]))
             return tensor
 
-        def watched(*args, **kwargs):
-            with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-                return call(*args, **kwargs)
+        def recording_call(*args, **kwargs):
+            with torch.autograd.graph.saved_tensors_hooks(record_saved_tensor, lambda tensor: tensor):
+                return original_call(*args, **kwargs)
 
-        with mock.patch.object(Qwen3_5VisionBlock, '__call__', watched):
-            output = forward(tower, patches, **named)
-        measured.append(sum(size for place, size in kept.items() if place not in weights) / (len(patches) / 4))
+        with mock.patch.object(Qwen3_5VisionBlock, '__call__', recording_call):
+            output = original_forward(tower, patches, **kwargs)
+        saved_bytes = sum(size for address, size in saved_storages.items() if address not in weight_storages)
+        image_tokens = len(patches) / 4
+        measured.append(saved_bytes / image_tokens)
         return output
 
-    Qwen3_5VisionModel.forward = counting
+    Qwen3_5VisionModel.forward = measuring_forward
     return lambda: measured[0]
 
 
 @pytest.mark.parametrize('recomputing', [True, long(False)])
-def test_a_trained_tower_keeps_about_what_is_planned(vision_sft, data, tmp_path, recomputing):
+def test_a_trained_tower_saves_about_what_is_planned(vision_sft, data, tmp_path, recomputing):
     flags = {**vision_sft, 'freeze_vit': False, 'vit_gradient_checkpointing': recomputing, 'train_iters': 1}
     real = train(flags, tmp_path, measure_the_tower).job.succeeded().results[0]
 
-    def a_token(**changes):
-        found = report('plan', {**flags, **changes})
-        return found['stages'][0]['bytes']['activations'] / found['tokens_in_a_micro_batch']
+    def bytes_per_token(**changes):
+        result = report('plan', {**flags, **changes})
+        return result['stages'][0]['bytes']['activations'] / result['tokens_in_a_micro_batch']
 
-    assert a_token() - a_token(dataset=data['chat']) == pytest.approx(real, rel=0.25)
+    assert bytes_per_token() - bytes_per_token(dataset=data['chat']) == pytest.approx(real, rel=0.25)
 
 
 @pytest.fixture(scope='module')
@@ -115,22 +135,28 @@ def large(tmp_path_factory):
 
 
 def test_a_job_that_does_not_fit_gets_layouts_that_do(large):
-    found = report('plan', large, '--device', 'H100', ranks=8)
-    assert (found['ok'], len(found['alternatives'])) == (False, 3)
-    assert found['stages'][0]['bytes']['weights'] == 2 * 8_190_735_360  # the model's published size
-    other = next(each for each in found['alternatives'] if not each['variables'])
-    fixed = report('plan', {**large, **other['flags']}, '--device', 'H100', ranks=8)
-    assert (fixed['ok'], max(stage['peak'] for stage in fixed['stages'])) == (True, other['peak'])
+    result = report('plan', large, '--device', 'H100', ranks=8)
+    assert not result['ok']
+    assert len(result['alternatives']) == 3
+    assert result['stages'][0]['bytes']['weights'] == 2 * 8_190_735_360  # the model's published size
+
+    flags_only = next(alternative for alternative in result['alternatives'] if not alternative['variables'])
+    fixed = report('plan', {**large, **flags_only['flags']}, '--device', 'H100', ranks=8)
+    assert fixed['ok']
+    assert max(stage['peak'] for stage in fixed['stages']) == flags_only['peak']
 
 
 def test_the_options_are_suggested_and_accounted_for(large):
     flags = {**large, 'rlhf_type': 'dpo', TP: 2, 'sequence_parallel': True, 'recompute_granularity': 'full'}
     flags.update(recompute_method='uniform', recompute_num_layers=1, max_length=16384)
-    stock, lean = (report('plan', flags, ranks=8, env=env) for env in (None, {**LEAN, **PRECOMPUTED}))
-    savings = {each['variable'].partition('=')[0]: each['saves'] for each in stock['suggestions']}
+    default = report('plan', flags, ranks=8)
+    with_options = report('plan', flags, ranks=8, env={**LEAN, **PRECOMPUTED})
+
+    savings = {hint['variable'].partition('=')[0]: hint['saves'] for hint in default['suggestions']}
     assert savings.keys() == {*LEAN, *PRECOMPUTED}
-    assert stock['stages'][0]['peak'] - sum(savings.values()) == lean['stages'][0]['peak']
-    assert (lean['suggestions'], lean['stages'][0]['bytes']['reference']) == ([], 0)
+    assert default['stages'][0]['peak'] - sum(savings.values()) == with_options['stages'][0]['peak']
+    assert with_options['suggestions'] == []
+    assert with_options['stages'][0]['bytes']['reference'] == 0
 
 
 def test_a_yaml_file_and_the_bars(large, tmp_path):
@@ -140,5 +166,5 @@ def test_a_yaml_file_and_the_bars(large, tmp_path):
     (tmp_path / 'job.yaml').write_text(yaml.safe_dump({'ENV': {'NPROC_PER_NODE': 8}, **flags}))
     code, output = swift_guard('plan', '--device', '96GB', 'megatron', 'sft', tmp_path / 'job.yaml')
     assert code == 0, output
-    for words in ('TP 2, PP 2, DP 2', 'Stage 1: layers 19-36, head', 'WGG', '96.0 GiB', 'CAUTION'):
-        assert words in output, output
+    for text in ('TP 2, PP 2, DP 2', 'Stage 1: layers 19-36, head', 'WGG', '96.0 GiB', 'CAUTION'):
+        assert text in unwrapped(output), output

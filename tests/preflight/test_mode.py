@@ -1,4 +1,4 @@
-"""SWIFT_GUARD_MODE on whole scripts, in fresh interpreters."""
+"""SWIFT_GUARD_MODE checks the jobs of a shell script in place of running them."""
 
 import socket
 
@@ -9,6 +9,7 @@ from tests.harness.nodes import Nodes, run_python
 from tests.harness.ranks import in_process, run_ranks
 from tests.harness.training import argv
 
+# Each example script, with its model and the kind of its data.
 EXAMPLES = {
     'qwen3_8b_dpo_8_npus.sh': ('Qwen3-8B', 'preferences'),
     'qwen3_5_moe_2_nodes.sh': ('Qwen3.5-35B-A3B', 'chat'),
@@ -17,9 +18,12 @@ EXAMPLES = {
 
 
 def check_example(script, mode, data, folder, **env):
-    """With a listener where the job's node 0 would be."""
-    name, rows = EXAMPLES[script]
-    model = in_process(real_sizes.build, name, folder / 'model')
+    """Run an example script in this mode, and return its output.
+
+    Check that the script neither connects to MASTER_PORT, where this test listens, nor writes into --output_dir.
+    """
+    model_name, rows = EXAMPLES[script]
+    model = in_process(real_sizes.build, model_name, folder / 'model')
     command = ['bash', ROOT / 'examples' / script, *argv({**model, 'model': None, 'output_dir': folder / 'out'})]
     with socket.create_server(('127.0.0.1', 0)) as master:
         env.update(SWIFT_GUARD_MODE=mode, MODEL=model['model'], DATASET=data[rows], MASTER_PORT=master.getsockname()[1])
@@ -32,9 +36,9 @@ def check_example(script, mode, data, folder, **env):
 
 
 @pytest.mark.long
-def test_a_script_is_planned_even_with_every_fix_off(data, tmp_path):
+def test_a_script_is_planned_even_with_every_patch_off(data, tmp_path):
     output = check_example('qwen3_8b_dpo_8_npus.sh', 'plan', data, tmp_path, SWIFT_GUARD_DISABLE='all')
-    assert 'It fits (910B)' in output
+    assert 'The job fits in device memory (910B)' in output
     assert len(output.splitlines()) < 25, output
 
 
@@ -56,7 +60,7 @@ def test_the_other_trainers_are_refused_too():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize('mode, words', [('plan', 'It fits'), ('rehearse', 'The job runs')])
+@pytest.mark.parametrize('mode, conclusion', [('plan', 'The job fits'), ('rehearse', 'The job runs')])
 @pytest.mark.parametrize('script', EXAMPLES)
-def test_the_reported_jobs(data, tmp_path, script, mode, words):
-    assert words in check_example(script, mode, data, tmp_path)
+def test_the_reported_jobs(data, tmp_path, script, mode, conclusion):
+    assert conclusion in check_example(script, mode, data, tmp_path)

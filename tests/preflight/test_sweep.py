@@ -10,8 +10,10 @@ from tests.harness.checking import report
 from tests.harness.ranks import Job
 from tests.harness.training import megatron_main
 
-QUICK, ALL = 8, 120
-# Each flag's usual values, and its odd ones.
+# Each seed gives one random layout. The first few seeds have fewer ranks.
+QUICK_SEEDS = 8
+ALL_SEEDS = 120
+# For each flag, its usual values and its unusual values.
 _CHOICES = {
     TP: ([None, 2], [3, 4]),
     PP: ([None, 2], [3, 4]),
@@ -28,35 +30,49 @@ _CHOICES = {
 }
 
 
-def draw(seed):
-    """Few values are odd, so that about half of the layouts are legal and the others break few rules at once."""
+def random_layout(seed):
+    """Return a model family, a number of ranks and the flags of a layout.
+
+    Few values are unusual, so about half of the layouts are valid, and the others break only a few rules at once.
+    """
     rng = random.Random(seed)
+    max_ranks = 4 if seed < QUICK_SEEDS else 6
     while True:
-        flags = {name: rng.choice(values[rng.random() < 0.15]) for name, values in _CHOICES.items()}
-        ranks = (flags[TP] or 1) * (flags[PP] or 1) * (flags[CP] or 1) * rng.choice([1, 1, 2])
-        if 1 < (ranks := ranks + (rng.random() < 0.05)) <= (4 if seed < QUICK else 6):
-            family = rng.choice(['qwen3', 'llama', 'qwen3_moe', 'qwen3_5_moe'])
-            mtp = family == 'qwen3_5_moe' and rng.random() < 0.5
-            return family, ranks, {**flags, 'mtp_num_layers': 1 if mtp else None}
+        flags = {}
+        for name, (usual, unusual) in _CHOICES.items():
+            flags[name] = rng.choice(unusual if rng.random() < 0.15 else usual)
+        replicas = rng.choice([1, 1, 2])
+        ranks = (flags[TP] or 1) * (flags[PP] or 1) * (flags[CP] or 1) * replicas
+        if rng.random() < 0.05:
+            ranks += 1  # a number that the layout does not divide
+        if 1 < ranks <= max_ranks:
+            break
+
+    family = rng.choice(['qwen3', 'llama', 'qwen3_moe', 'qwen3_5_moe'])
+    uses_mtp = family == 'qwen3_5_moe' and rng.random() < 0.5
+    return family, ranks, {**flags, 'mtp_num_layers': 1 if uses_mtp else None}
 
 
-def agreed_verdict(seed, sft, tiny, folder):
-    family, ranks, layout = draw(seed)
+def trains_as_planned(seed, sft, tiny, folder):
+    """Check that `plan` accepts a random layout exactly if it trains. Return whether it trains."""
+    family, ranks, layout = random_layout(seed)
     flags = {**sft, **tiny(family), **layout, 'train_iters': 1, 'output_dir': folder / str(seed), 'merge_lora': False}
     flags['external_plugins'] = ROOT / 'tests/harness/vision_plugin.py'
     job = Job(megatron_main, flags, ranks=ranks).wait(grace=1)
-    planned, runs = report('plan', flags, ranks=ranks), set(job.exit_codes) == {0}
+    trains = set(job.exit_codes) == {0}
+
+    planned = report('plan', flags, ranks=ranks)
     errors = [error[-600:] for error in job.errors if error]
-    assert planned['ok'] == runs, (family, ranks, layout, planned['faults'], errors[:1])
-    return runs
+    assert planned['ok'] == trains, (family, ranks, layout, planned['faults'], errors[:1])
+    return trains
 
 
 @pytest.mark.long
 def test_some_layouts(sft, tiny, tmp_path):
-    assert {agreed_verdict(seed, sft, tiny, tmp_path) for seed in range(QUICK)} == {True, False}
+    assert {trains_as_planned(seed, sft, tiny, tmp_path) for seed in range(QUICK_SEEDS)} == {True, False}
 
 
 @pytest.mark.long
-@pytest.mark.parametrize('seed', range(QUICK, ALL))
+@pytest.mark.parametrize('seed', range(QUICK_SEEDS, ALL_SEEDS))
 def test_many_layouts(sft, tiny, tmp_path, seed):
-    print('runs' if agreed_verdict(seed, sft, tiny, tmp_path) else 'refused')
+    print('runs' if trains_as_planned(seed, sft, tiny, tmp_path) else 'refused')

@@ -1,4 +1,4 @@
-"""`verify` on two nodes of CPU ranks: sound jobs pass, and each fault is named."""
+"""`verify` on two nodes of CPU ranks: correct jobs pass, and each fault is named."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 from swift_guard.preflight.job import CP, EP, ETP, PP, TP
 from tests.harness import long, real_sizes
 from tests.harness.backends import PORTABLE
-from tests.harness.checking import command, details, swift_guard, verify
+from tests.harness.checking import command, details, swift_guard, unwrapped, verify
 from tests.harness.fake_npu import ascend_path
 from tests.harness.nodes import Nodes
 from tests.harness.ranks import CPU_ENV, in_process, python_path
@@ -18,11 +18,23 @@ from tests.harness.real_te import NEW_TE
 from tests.harness.training import BF16, FSDP, OFFLOAD, PRECISION_AWARE, RESUMABLE, has_fault, without
 from tests.matrix.configurations import FAMILIES, covering
 
-CHECKS = {'stack', 'devices', 'collectives', 'links', 'train', 'evaluate', 'replicas', 'save', 'resume'}
-CHECKS |= {'transformers', 'kernels', 'layout'}
+CHECKS = {
+    'stack',
+    'devices',
+    'collectives',
+    'links',
+    'train',
+    'evaluate',
+    'replicas',
+    'save',
+    'resume',
+    'transformers',
+    'kernels',
+    'layout',
+}
 SP = {TP: 2, 'sequence_parallel': True}
 PRECISIONS = {'fp32': {}, 'bf16': {**BF16, 'cross_entropy_loss_fusion': True}}
-LAYOUTS = [each for each in covering() if each.ranks in (2, 4)][::2][:20]
+LAYOUTS = [layout for layout in covering() if layout.ranks in (2, 4)][::2][:20]
 
 
 @pytest.fixture
@@ -31,41 +43,49 @@ def job(sft, tmp_path):
 
 
 @pytest.fixture
-def on(backend):
+def using(backend):
+    """A function that returns the options with which `verify` uses these kernels."""
     return lambda kernels: {'import_path': backend(kernels).import_path}
 
 
 @pytest.mark.parametrize(
     'kernels, precision', [(NEW_TE, 'bf16'), long(NEW_TE, 'fp32'), long(PORTABLE, 'bf16'), long(PORTABLE, 'fp32')]
 )
-def test_a_sound_job_passes_and_leaves_nothing(job, tiny, on, tmp_path, kernels, precision):
+def test_a_correct_job_passes_and_leaves_nothing(job, tiny, using, tmp_path, kernels, precision):
     flags = {**job, **tiny('qwen3_moe'), **PRECISIONS[precision], EP: 2, 'system': 'A secret prompt'}
-    found = verify(flags, **on(kernels))
-    assert found['ok'], str([details(found), found])
-    assert details(found, 'ok').keys() >= CHECKS - {'links'}, found  # a busy machine has slow links
-    assert (found['flags'][EP], found['devices']) == (2, ['cpu'])
+    result = verify(flags, **using(kernels))
+    assert result['ok'], str([details(result), result])
+    assert details(result, 'ok').keys() >= CHECKS - {'links'}, result  # a busy machine has slow links
+    assert result['flags'][EP] == 2
+    assert result['devices'] == ['cpu']
     assert list(tmp_path.iterdir()) == []
-    answer = json.loads(job['dataset'].read_text().splitlines()[0])['messages'][-1]['content']
-    assert [text for text in ('secret', answer, str(job['dataset'])) if text in json.dumps(found)] == []
+
+    # The report is safe to share.
+    first_response = json.loads(job['dataset'].read_text().splitlines()[0])['messages'][-1]['content']
+    for private_text in ('secret', first_response, str(job['dataset'])):
+        assert private_text not in json.dumps(result)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize('index', range(20), ids=[str(each) for each in LAYOUTS])
-def test_no_false_alarm(job, dpo, tiny, vision_sft, on, index):
-    layout, kernels, precision = LAYOUTS[index], (PORTABLE, NEW_TE)[index % 2], ('bf16', 'bf16', 'fp32')[index % 3]
+@pytest.mark.parametrize('index', range(20), ids=[str(layout) for layout in LAYOUTS])
+def test_no_false_alarm(job, dpo, tiny, vision_sft, using, index):
+    layout = LAYOUTS[index]
+    kernels = (PORTABLE, NEW_TE)[index % 2]
+    precision = ('bf16', 'bf16', 'fp32')[index % 3]
     flags = {**job, **tiny(FAMILIES[layout.model]), **layout.flags(), **PRECISIONS[precision]}
     flags.update(tuner_type=layout.tuner, packing=layout.batching == 'packing', global_batch_size=8)
-    flags.update({'rlhf_type': 'dpo', 'dataset': dpo['dataset']} if layout.method == 'dpo' else {})
+    if layout.method == 'dpo':
+        flags.update(rlhf_type='dpo', dataset=dpo['dataset'])
     flags['external_plugins'] = vision_sft['external_plugins']
     if layout.batching == 'padded' and precision == 'bf16':
         flags['attention_backend'] = 'flash'  # the stand-in for cuDNN knows only packed batches
-    found = verify(flags, ranks=layout.ranks // 2, **on(PORTABLE if layout.cp > 1 else kernels))
-    assert found['ok'], str([details(found), found])
-    assert 'layout' in details(found, 'ok')
+    result = verify(flags, ranks=layout.ranks // 2, **using(PORTABLE if layout.cp > 1 else kernels))
+    assert result['ok'], str([details(result), result])
+    assert 'layout' in details(result, 'ok')
 
 
-# The patch -> a job that needs it, and what the verdict must name.
-NEEDED = {
+# For each patch, the model and flags of a job that needs it, and a pattern for the `layout` fault when it is off.
+JOBS_BY_PATCH = {
     'sharded-grad-norm': ('qwen3', {TP: 2}, r'counts .*(word_embeddings|output_layer)'),
     'replicated-grad-norm': ('qwen3', {**SP, 'tuner_type': 'lora'}, r'counts .*lora_[AB]'),
     'expert-grad-norm': ('qwen3_moe', {**SP, EP: 2}, r'counts .*experts'),
@@ -80,35 +100,43 @@ NEEDED = {
     ),
     'offload-fp32-gradients': ('qwen3', {**OFFLOAD, **PRECISION_AWARE}, r'update of \S+'),
 }
-ONLY_ON = {'expert-grad-norm': NEW_TE, 'fsdp-lone-shard': NEW_TE, 'offload-fp32-gradients': NEW_TE}
-ONLY_ON['mtp-context-parallel'] = PORTABLE
+# These patches are tested with only one kind of kernels.
+ONLY_KERNELS = {
+    'expert-grad-norm': NEW_TE,
+    'fsdp-lone-shard': NEW_TE,
+    'offload-fp32-gradients': NEW_TE,
+    'mtp-context-parallel': PORTABLE,
+}
 
 
-def _cases():
-    for patch in NEEDED:
+def patch_cases():
+    """Return each patch with two combinations of kernels and precision, or with one where those are the same."""
+    cases = []
+    for patch in JOBS_BY_PATCH:
         for kernels, precision in ((PORTABLE, 'bf16'), (NEW_TE, 'fp32')):
-            kernels, precision = ONLY_ON.get(patch, kernels), 'fp32' if 'fp32' in patch else precision
-            yield patch, kernels, precision
+            case = (patch, ONLY_KERNELS.get(patch, kernels), 'fp32' if 'fp32' in patch else precision)
+            if case not in cases:
+                cases.append(case)
+    return cases
 
 
 @pytest.mark.long
-@pytest.mark.parametrize('patch, kernels, precision', dict.fromkeys(_cases()))
-def test_a_gradient_patch_that_is_off_is_found(job, dpo, tiny, vision_sft, on, tmp_path, patch, kernels, precision):
+@pytest.mark.parametrize('patch, kernels, precision', patch_cases())
+def test_a_gradient_patch_that_is_off_is_found(job, dpo, tiny, vision_sft, using, tmp_path, patch, kernels, precision):
     if not has_fault('expert-gradients' if patch == 'expert-grad-norm' else patch):
         pytest.skip('This megatron-core does not have the fault.')
-    family, changes, named = NEEDED[patch]
+    family, changes, pattern = JOBS_BY_PATCH[patch]
     # Rounding in bf16 would hide the MTP fault in a model as narrow as the tiny ones.
     model = in_process(real_sizes.build, family, tmp_path / 'model') if family in real_sizes.MODELS else tiny(family)
     flags = {**job, **model, **changes, **PRECISIONS[precision]}
-    flags.update(
-        external_plugins=vision_sft['external_plugins'],
-        **({'dataset': dpo['dataset']} if 'rlhf_type' in changes else {}),
-    )
+    flags['external_plugins'] = vision_sft['external_plugins']
+    if 'rlhf_type' in changes:
+        flags['dataset'] = dpo['dataset']
     env = {'CUDA_DEVICE_MAX_CONNECTIONS': 32} if 'use_megatron_fsdp' in flags else {}
-    faults = details(verify(flags, env={**env, **without(patch)}, **on(kernels)))
-    assert re.search(named, faults.get('layout', '')), faults
-    sound = verify(flags, env=env, **on(kernels))
-    assert sound['ok'], str(sound)
+    faults = details(verify(flags, env={**env, **without(patch)}, **using(kernels)))
+    assert re.search(pattern, faults.get('layout', '')), faults
+    patched = verify(flags, env=env, **using(kernels))
+    assert patched['ok'], str(patched)
 
 
 def miscompute_the_activation():
@@ -122,23 +150,33 @@ def miscompute_products():
     import torch
 
     matmul = torch.matmul
-    torch.matmul = lambda left, right, **named: matmul(left, right, **named) + (left.shape == (256, 256))
+
+    def wrong_matmul(left, right, **kwargs):
+        error = 1 if left.shape == (256, 256) else 0  # only in the product of the check `devices`
+        return matmul(left, right, **kwargs) + error
+
+    torch.matmul = wrong_matmul
 
 
-def drift_and_dawdle():
+def diverge_and_send_slowly():
     import torch.distributed as dist
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
-    train_step, exchange = BaseMegatronTrainer.train_step, dist.batch_isend_irecv
+    train_step = BaseMegatronTrainer.train_step
+    exchange = dist.batch_isend_irecv
 
-    def step_and_drift(trainer, *args):
+    def step_and_diverge(trainer, *args):
         outcome = train_step(trainer, *args)
         if trainer.args.train_iters > 1:
             trainer.unwrapped_models[0].decoder.final_layernorm.weight.data[0] += 1e-6
         return outcome
 
-    BaseMegatronTrainer.train_step = step_and_drift
-    dist.batch_isend_irecv = lambda operations: time.sleep(0.2) or exchange(operations)
+    def slow_exchange(operations):
+        time.sleep(0.2)
+        return exchange(operations)
+
+    BaseMegatronTrainer.train_step = step_and_diverge
+    dist.batch_isend_irecv = slow_exchange
 
 
 def add_wrongly():
@@ -146,13 +184,13 @@ def add_wrongly():
 
     all_reduce = dist.all_reduce
 
-    def flip_a_number(tensor, *args, **named):
-        outcome = all_reduce(tensor, *args, **named)
+    def wrong_all_reduce(tensor, *args, **kwargs):
+        outcome = all_reduce(tensor, *args, **kwargs)
         if tensor.numel() > 1 << 19:
             tensor.view(-1)[5] += 1
         return outcome
 
-    dist.all_reduce = flip_a_number
+    dist.all_reduce = wrong_all_reduce
 
 
 def die_in_training():
@@ -171,44 +209,45 @@ def die_in_training():
         long(miscompute_the_activation, 'kernels', NEW_TE, 'fp32'),
     ],
 )
-def test_a_broken_node_is_named(job, on, tmp_path, fault, check, kernels, precision):
-    words = details(verify({**job, **PRECISIONS[precision]}, fault, **on(kernels)))[check]
-    assert re.findall(r'node (\d) \(', words) == ['1'], words
+def test_a_broken_node_is_named(job, using, tmp_path, fault, check, kernels, precision):
+    detail = details(verify({**job, **PRECISIONS[precision]}, fault, **using(kernels)))[check]
+    assert re.findall(r'node (\d) \(', detail) == ['1'], detail
     assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize('kernels', [PORTABLE, long(NEW_TE)])
-def test_a_diverged_replica_and_a_slow_link_are_named(job, on, kernels):
-    found = verify(job, drift_and_dawdle, **on(kernels))
-    assert re.match(r'decoder.final_layernorm.weight differs .* node 1', details(found)['replicas']), found
-    assert re.match(r'The link between node 0 .* and node 1 .* is slow', details(found, 'warning')['links']), found
+def test_a_diverged_replica_and_a_slow_link_are_named(job, using, kernels):
+    result = verify(job, diverge_and_send_slowly, **using(kernels))
+    assert re.match(r'decoder.final_layernorm.weight differs .* node 1', details(result)['replicas']), result
+    assert re.match(r'The link between node 0 .* and node 1 .* is slow', details(result, 'warning')['links']), result
 
 
 def test_nodes_that_differ_are_named_before_any_rank_starts(job):
-    found = verify(job, node_env={1: without('sharded-grad-norm')})
-    assert [check['name'] for check in found['checks']] == ['stack']
-    assert re.search('sharded-grad-norm.*node 1', details(found)['stack'], re.DOTALL)
+    result = verify(job, node_env={1: without('sharded-grad-norm')})
+    assert [check['name'] for check in result['checks']] == ['stack']
+    assert re.search('sharded-grad-norm.*node 1', details(result)['stack'], re.DOTALL)
 
 
 def test_a_node_that_never_comes_is_named(job):
     code, output = swift_guard('verify', *command(job, nodes=2), env={'SWIFT_GUARD_VERIFY_TIMEOUT': 1})
-    assert (code, 'Nodes 1 did not reach' in output) == (1, True), output
+    assert code == 1, output
+    assert 'Missing NODE_RANK: 1.' in unwrapped(output)
 
 
 @pytest.mark.long
 def test_a_script_on_four_ranks(job, tiny, tmp_path):
     flags = {**job, **tiny('qwen3_moe'), **PRECISIONS['bf16'], **SP, PP: 2, EP: 2}
-    nodes = (
-        Nodes(command(flags)[2:], nodes=2, ranks=2, env={**CPU_ENV, 'SWIFT_GUARD_MODE': 'verify'}).wait().succeeded()
-    )
+    env = {**CPU_ENV, 'SWIFT_GUARD_MODE': 'verify'}
+    nodes = Nodes(command(flags)[2:], nodes=2, ranks=2, env=env).wait().succeeded()
     for node in range(2):
-        assert 'The job trains the same model as one rank' in nodes.log(node).splitlines()[-2]
+        last_paragraph = nodes.log(node).rpartition('\n\n')[2]
+        assert last_paragraph.startswith('OK       The job trains the same model as one rank')
     assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.long
 def test_on_simulated_npus(job, dpo):
-    """Its ranks are new interpreters, as on any accelerator."""
+    """The ranks are new interpreters here, as on any accelerator."""
     flags = {**job, **BF16, 'rlhf_type': 'dpo', 'dataset': dpo['dataset'], TP: 2, 'attention_backend': None}
     env = {'SWIFT_GUARD_MODE': 'verify', 'PYTHONPATH': python_path(ascend_path())}
     output = Nodes(command(flags)[2:], ranks=2, env=env).wait(900).succeeded().output

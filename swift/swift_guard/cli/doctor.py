@@ -1,25 +1,31 @@
-"""Print this machine's stack and check it. Exits non-zero on a fault."""
+"""Show this machine's device and library versions, and check them. The exit code is 1 if a check finds a fault."""
 
 from dataclasses import asdict
 
 from swift_guard.cli.output import print_json
 from swift_guard.preflight import doctor
+from swift_guard.preflight.checks import passed
 from swift_guard.run import record
 
 
 def run(as_json: bool) -> int:
-    device, versions = doctor.describe_device(), record.versions()
+    """Run the checks, print the report, and return the exit code."""
+    device = doctor.describe_device()
+    versions = record.versions()
     if not as_json:
         for name, value in {'device': device, **versions}.items():
             print(f'{name:<20}{value or "not installed"}')
         print(flush=True)
+
     checks = []
     for check in doctor.run_checks(device):
         checks.append(check)
-        if not as_json:
+        if not as_json:  # some checks take minutes, so each result is printed as soon as it is known
             print(f'{check.status:<9}{check.name}: {check.detail}', flush=True)
-    healthy = all(check.status != 'fault' for check in checks)
+
+    healthy = passed(checks)
     if as_json:
-        report = {'device': device, 'versions': versions, 'checks': [asdict(check) for check in checks], 'ok': healthy}
-        print_json(report)
+        print_json(
+            {'device': device, 'versions': versions, 'checks': [asdict(check) for check in checks], 'ok': healthy}
+        )
     return 0 if healthy else 1

@@ -1,90 +1,171 @@
-"""Check a job's flags and layout, and estimate its memory. Takes the job's own command."""
-
-import itertools
+"""Check a job's flags and layout, and estimate its memory. Give it the job's own command."""
 
 from swift_guard import SwiftGuardError, settings
-from swift_guard.cli.output import check_and_show, say, show_findings
+from swift_guard.cli.output import check_and_show, say, show_options, show_problems
 from swift_guard.log import spans
-from swift_guard.preflight.job import as_flags
+from swift_guard.preflight.job import format_flags
 from swift_guard.upstream import Json
 
-_BAR_WIDTH, _WORTH_BALANCING = 60, 1.05
-_PARTS = ('weights', 'gradients', 'optimizer', 'activations', 'logits', 'reference')
-_MARKS = {**{part: part[0].upper() for part in _PARTS}, 'runtime': '+'}
+_BAR_WIDTH = 60  # characters
+_MIN_SUGGESTED_SPEEDUP = 1.05  # balancing is suggested from this modelled speedup on
+
+# The character that draws each part of the memory in a bar, in the order of drawing.
+_BAR_SYMBOLS = {
+    'weights': 'W',
+    'gradients': 'G',
+    'optimizer': 'O',
+    'activations': 'A',
+    'logits': 'L',
+    'reference': 'R',
+    'runtime': '+',
+}
 
 
-def _gib(size: float) -> str:
-    return f'{size / 2**30:,.1f}'
+def run(as_json: bool, device: str | None, words: list[str]) -> int:
+    """Plan the job whose command is `words`, print the report, and return the exit code."""
+    return check_and_show(lambda: _make_report(words, device), _show_report, as_json)
 
 
-def _bar(parts: dict[str, int], capacity: int, scale: int) -> str:
-    """`|` marks the device's size."""
-    bar = ''
-    for mark, end in zip(_MARKS.values(), itertools.accumulate(parts[name] for name in _MARKS), strict=True):
-        bar = bar.ljust(round(end / scale * _BAR_WIDTH), mark)
-    limit = round(capacity / scale * _BAR_WIDTH)
-    return f'{bar[:limit].ljust(limit, ".")}|{bar[limit:]}'.ljust(_BAR_WIDTH + 1)
-
-
-def _describe_data(report: Json) -> str:
-    steps = f' The job has {report["steps"]:,} steps.' if report['steps'] else ''
-    if not (data := report['data']):
-        return f'The data was not read, so each sample is taken to be as long as it may be.{steps}'
-    dropped = f', after dropping {data["dropped"]:,}' if data['dropped'] else ''
-    return (
-        f'Data: {"" if data["exact"] else "about "}{data["rows"]:,} rows of {data["tokens"]:,} tokens{dropped}. '
-        f'The longest has {data["longest"]:,}.{steps}'
-    )
-
-
-def _show_memory(report: Json) -> None:
-    device, peak = report['device'], max(stage['peak'] for stage in report['stages'])
-    print(
-        f'{report["nodes"]} x {report["ranks_per_node"]} ranks: {report["layout"]}. A step is '
-        f'{report["micro_batches"]} micro-batches of up to {report["tokens_in_a_micro_batch"]:,} tokens a rank.'
-    )
-    for index, stage in enumerate(report['stages']):
-        parts = stage['bytes']
-        print(f'\nStage {index}: layers', ', '.join([spans(stage['layers']) or 'none', *stage['also']]))
-        print(f'  {_bar(parts, device["bytes"], max(peak, device["bytes"]))} {_gib(stage["peak"])} GiB')
-        print('  ' + '  '.join(f'{mark} {name} {_gib(parts[name])}' for name, mark in _MARKS.items() if parts[name]))
-    print(f'\nHost memory: {_gib(report["host_bytes_a_node"])} GiB a node.', end=' ')
-    in_all = f', and {_gib(report["disk_bytes"])} GiB for all that are kept' if report['disk_bytes'] else ''
-    print(f'A checkpoint: {_gib(report["checkpoint_bytes"])} GiB{in_all}.')
-    print(_describe_data(report), end='\n\n')
-    show_findings(report)
-    for suggestion in report['suggestions']:
-        say('hint', f'{suggestion["variable"]} would save {_gib(suggestion["saves"])} GiB.')
-    if (balance := report['balance']) and (balance['on'] or balance['speedup'] >= _WORTH_BALANCING):
-        subject = 'Balancing makes' if balance['on'] else f'{settings.BALANCE.name}=1 would make'
-        say('hint', f'{subject} the forward and backward passes about {balance["speedup"]} times as fast (modelled).')
-    for other in report['needless'][-1:]:
-        say('hint', f'It fits, and would be faster, {as_flags(other["flags"])} ({_gib(other["peak"])} GiB).')
-    need = f'Samples of {report["planned_length"]:,} tokens need about {_gib(peak)} of {_gib(device["bytes"])} GiB'
-    if peak <= device['bytes']:
-        say('OK', f'It fits ({device["name"]}). {need}.')
-    elif report['ok']:
-        say('CAUTION', f'It fits ({device["name"]}) only up to {report["longest_that_fits"]:,} tokens. {need}.')
-    else:
-        say('FAULT', f'It does not fit ({device["name"]}). {need}.')
-    for index, other in enumerate(report['alternatives']):
-        changes = ' '.join(filter(None, [*other['variables'], as_flags(other['flags'])]))
-        say('  or' if index else '  try', f'{changes} ({_gib(other["peak"])} GiB)')
-    if peak > device['bytes'] and not report['alternatives']:
-        say('  try', 'more nodes, a lower --max_length or --tuner_type lora: no nearby layout fits.')
-
-
-def _plan(words: list[str], device: str | None) -> Json:
+def _make_report(words: list[str], device: str | None) -> Json:
+    """Check the --device option, and plan the job in a sandbox."""
     from swift_guard.preflight import sandbox
     from swift_guard.preflight.planning import plan
 
     try:
         settings.device_bytes(device or '')
     except ValueError:
-        raise SwiftGuardError(f'--device {device!r:.60} is not known. Give {settings.PLAN_DEVICE.accepts}.') from None
-    with sandbox.entered(words) as (job, box):
-        return plan.make(job, device or settings.PLAN_DEVICE.get(), box)
+        raise SwiftGuardError(f'--device {device!r:.60} is not known. Use {settings.PLAN_DEVICE.accepts}.') from None
+    with sandbox.entered(words) as (job, job_sandbox):
+        return plan.make_report(job, device or settings.PLAN_DEVICE.get(), job_sandbox)
 
 
-def run(as_json: bool, device: str | None, words: list[str]) -> int:
-    return check_and_show(lambda: _plan(words, device), _show_memory, as_json)
+def _show_report(report: Json) -> None:
+    """Print the report of a job whose flags are valid."""
+    peak_bytes = max(stage['peak'] for stage in report['stages'])
+    print(
+        f'{report["nodes"]} x {report["ranks_per_node"]} ranks: {report["layout"]}. Each step has '
+        f'{report["micro_batches"]} micro-batches of up to {report["tokens_in_a_micro_batch"]:,} tokens per rank.'
+    )
+    for index, stage in enumerate(report['stages']):
+        _show_stage(index, stage, report['device']['bytes'], peak_bytes)
+
+    print()
+    print(_describe_host_and_disk(report))
+    print(_describe_data(report))
+    print()
+    show_problems(report)
+    _show_hints(report)
+    _show_conclusion(report, peak_bytes)
+
+
+def _gib(byte_count: float) -> str:
+    return f'{byte_count / 2**30:,.1f}'
+
+
+def _show_stage(index: int, stage: Json, device_bytes: int, job_peak_bytes: int) -> None:
+    """Print what one pipeline stage holds, a bar of its memory, and the bar's legend."""
+    contents = [spans(stage['layers']) or 'none', *stage['also']]
+    print(f'\nStage {index}: layers {", ".join(contents)}')
+
+    bytes_by_part = stage['bytes']
+    bar = _draw_bar(bytes_by_part, device_bytes, full_width_bytes=max(job_peak_bytes, device_bytes))
+    print(f'  {bar} {_gib(stage["peak"])} GiB')
+
+    legend = []
+    for part, symbol in _BAR_SYMBOLS.items():
+        if bytes_by_part[part]:
+            legend.append(f'{symbol} {part} {_gib(bytes_by_part[part])}')
+    print('  ' + '  '.join(legend))
+
+
+def _draw_bar(bytes_by_part: dict[str, int], device_bytes: int, full_width_bytes: int) -> str:
+    """Return a bar such as `WWGGGAA+....|`. Dots are free memory, and `|` is the end of the device's memory."""
+    bar = ''
+    drawn_bytes = 0
+    for part, symbol in _BAR_SYMBOLS.items():
+        drawn_bytes += bytes_by_part[part]
+        bar = bar.ljust(round(drawn_bytes / full_width_bytes * _BAR_WIDTH), symbol)
+
+    device_width = round(device_bytes / full_width_bytes * _BAR_WIDTH)
+    within_device = bar[:device_width].ljust(device_width, '.')
+    beyond_device = bar[device_width:]
+    return f'{within_device}|{beyond_device}'.ljust(_BAR_WIDTH + 1)
+
+
+def _describe_host_and_disk(report: Json) -> str:
+    text = (
+        f'Host memory: {_gib(report["host_bytes_a_node"])} GiB per node. '
+        f'Disk: {_gib(report["checkpoint_bytes"])} GiB per checkpoint'
+    )
+    if report['disk_bytes']:
+        text += f', and up to {_gib(report["disk_bytes"])} GiB in total'
+    return f'{text}.'
+
+
+def _describe_data(report: Json) -> str:
+    """Return a line with the size of the data and the number of steps, as far as they are known."""
+    data = report['data']
+    if data:
+        about = '' if data['exact'] else 'about '
+        text = f'Data: {about}{data["rows"]:,} rows with {data["tokens"]:,} tokens'
+        if data['dropped']:
+            text += f', after dropping {data["dropped"]:,} rows'
+        text += f'. The longest has {data["longest"]:,} tokens.'
+    else:
+        text = 'The data was not read, so every sample is assumed to have the maximum length.'
+    if report['steps']:
+        text += f' The job has {report["steps"]:,} steps.'
+    return text
+
+
+def _show_hints(report: Json) -> None:
+    """Print the optional changes that would save memory or time."""
+    for suggestion in report['suggestions']:
+        say('hint', f'{suggestion["variable"]} would save {_gib(suggestion["saves"])} GiB per rank.')
+
+    balance = report['balance']
+    if balance:
+        effect = f'the forward and backward passes about {balance["speedup"]} times as fast (estimated)'
+        if balance['on']:
+            say('hint', f'Balancing makes {effect}.')
+        elif balance['speedup'] >= _MIN_SUGGESTED_SPEEDUP:
+            say('hint', f'{settings.BALANCE.name}=1 would make {effect}.')
+
+    if report['needless']:
+        fastest = report['needless'][-1]  # the last entry includes the changes of the others
+        say(
+            'hint',
+            f'The job would be faster {format_flags(fastest["flags"])}, and would still fit in memory '
+            f'({_gib(fastest["peak"])} GiB).',
+        )
+
+
+def _show_conclusion(report: Json, peak_bytes: int) -> None:
+    """Print whether the job fits in device memory and, if it may not, what to try."""
+    device = report['device']
+    fits = peak_bytes <= device['bytes']
+    need = (
+        f'Samples of {report["planned_length"]:,} tokens need about {_gib(peak_bytes)} of {_gib(device["bytes"])} GiB.'
+    )
+    if fits:
+        say('OK', f'The job fits in device memory ({device["name"]}). {need}')
+    elif report['ok']:
+        say(
+            'CAUTION',
+            f'The job fits in device memory ({device["name"]}) only if no sample is longer than '
+            f'{report["longest_that_fits"]:,} tokens. {need}',
+        )
+    else:
+        say('FAULT', f'The job does not fit in device memory ({device["name"]}). {need}')
+
+    options = [_describe_alternative(alternative) for alternative in report['alternatives']]
+    if not fits and not options:
+        options.append('more nodes, a lower --max_length or --tuner_type lora. No similar layout fits.')
+    show_options(options)
+
+
+def _describe_alternative(alternative: Json) -> str:
+    words = list(alternative['variables'])
+    if alternative['flags']:
+        words.append(format_flags(alternative['flags']))
+    return f'{" ".join(words)} ({_gib(alternative["peak"])} GiB)'

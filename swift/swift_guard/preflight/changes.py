@@ -1,9 +1,14 @@
-"""What `data`, `plan`, `rehearse` and `verify` change and need in upstream. They do so in processes of their own."""
+"""Declare what `data`, `plan`, `rehearse` and `verify` replace and use in upstream.
+
+These commands change upstream only in their own processes, never in a training job. The declarations are compared with
+the installed releases before a command starts, as a patch's declarations are. A name that ends in `?` may be missing.
+"""
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Hooks, status
 from swift_guard.upstream import PIPELINE, TRAINER
 
+# For `data`.
 PREPARING = Hooks(
     'swift-guard data',
     swaps={PIPELINE: '_save_val_dataset _show_dataset'},
@@ -15,6 +20,8 @@ PREPARING = Hooks(
         'swift.utils': 'parse_args',
     },
 )
+
+# For `plan`, `rehearse` and `verify`.
 CHECKING = Hooks(
     'swift-guard plan',
     swaps={
@@ -56,11 +63,15 @@ CHECKING = Hooks(
 
 
 def incompatibility(hooks: Hooks) -> str | None:
-    if flaws := status.incompatibility(hooks):
-        return f'`{hooks.name}` is not compatible with the installed releases: {flaws} Training does not need it.'
-    return None
+    """Return why the installed releases cannot run the command that `hooks` describes, or None if they can."""
+    reasons = status.incompatibility(hooks)
+    if not reasons:
+        return None
+    return f'`{hooks.name}` is not compatible with the installed releases: {reasons} Training is not affected.'
 
 
 def require_compatible(hooks: Hooks) -> None:
-    if problem := incompatibility(hooks):
+    """Raise if the installed releases cannot run the command that `hooks` describes."""
+    problem = incompatibility(hooks)
+    if problem:
         raise SwiftGuardError(f'{problem} To use this command, install the `tested` extra of swift-guard.')

@@ -1,3 +1,5 @@
+"""The result of one check, and the error for a job that cannot be checked."""
+
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -7,19 +9,21 @@ from swift_guard.errors import SwiftGuardError
 
 @dataclass
 class Check:
+    """One entry of a report's `checks`. Programs match on `name` and `status`, and `detail` is free text."""
+
     name: str
     status: Literal['ok', 'warning', 'fault']
     detail: str
 
 
 class NotChecked(SwiftGuardError):
-    """The limit is the check's own. It says nothing about the job."""
+    """The job cannot be checked because of a limit of the check. The job itself may be fine."""
 
 
-def attempted(name: str, checks: Callable[[], Iterable[Check]]) -> Iterator[Check]:
-    """A run that fails is that check's fault."""
+def with_errors_as_faults(name: str, run_checks: Callable[[], Iterable[Check]]) -> Iterator[Check]:
+    """Yield the results of `run_checks`. If it raises a SwiftGuardError, yield that as a fault of the check `name`."""
     try:
-        yield from checks()
+        yield from run_checks()
     except NotChecked:
         raise
     except SwiftGuardError as error:
@@ -27,4 +31,5 @@ def attempted(name: str, checks: Callable[[], Iterable[Check]]) -> Iterator[Chec
 
 
 def passed(checks: Iterable[Check]) -> bool:
+    """Return whether no check found a fault. Warnings do not count."""
     return all(check.status != 'fault' for check in checks)

@@ -1,4 +1,7 @@
-"""Run in a child by the doctor: import the stack as a rank does, with every patch's target, and report as JSON."""
+"""The child process of `swift-guard doctor`. It imports the Megatron stack as a rank does, and writes a JSON report.
+
+Usage: python -m swift_guard.preflight.import_check REPORT_PATH
+"""
 
 import json
 import sys
@@ -12,18 +15,30 @@ from swift_guard.preflight import linear_attention
 from swift_guard.upstream import Json
 
 
-def main(report: str) -> None:
+def _patched_modules() -> list[str]:
+    """Return the names of the modules in which an enabled patch wraps a function, without duplicates."""
+    modules = []
+    for patch in PATCHES:
+        if patch.enabled():
+            modules += [wrap.module for wrap in patch.chosen_wraps()]
+    return list(dict.fromkeys(modules))
+
+
+def main(report_path: str) -> None:
+    """Import the stack and write the report. If an import fails, there is no report."""
     swift_guard.activate()
     import_module('swift.megatron')
     import_module('mcore_bridge')
-    for module in dict.fromkeys(wrap.module for patch in PATCHES if patch.enabled() for wrap in patch.chosen_wraps()):
+    for module in _patched_modules():
         import_module(module)
-    facts: Json = {'stale': [str(each) for each in operators.find_stale()], 'backends': [], 'fla': None}
+
+    report: Json = {'stale': [str(operator) for operator in operators.find_stale()], 'backends': [], 'fla': None}
     if backends.native_te_loaded():
-        utils = sys.modules[backends.UTILS].FlashAttentionUtils
-        flash = [name for name, flag in backends.FLASH_FLAGS.items() if getattr(utils, flag, False)]
-        facts.update(backends=[*flash, 'fused'], fla=vars(linear_attention.check()))
-    Path(report).write_text(json.dumps(facts))
+        flash_utils = sys.modules[backends.UTILS].FlashAttentionUtils
+        flash_backends = [name for name, flag in backends.FLASH_FLAGS.items() if getattr(flash_utils, flag, False)]
+        report['backends'] = [*flash_backends, 'fused']
+        report['fla'] = vars(linear_attention.check())
+    Path(report_path).write_text(json.dumps(report))
 
 
 if __name__ == '__main__':

@@ -1,4 +1,4 @@
-"""A user's `megatron` command, read as upstream would read it."""
+"""Parse a user's `megatron` command into a `Job`, in the way that ms-swift would parse it."""
 
 import argparse
 import dataclasses
@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,149 +19,242 @@ from swift_guard.preflight.checks import NotChecked
 from swift_guard.settings import did_you_mean
 from swift_guard.upstream import ROLLOUT_METHODS, Json, swift
 
-MAX_RANKS, MAX_CONFIG_BYTES = 4096, 1 << 20
-TP, PP, CP = 'tensor_model_parallel_size', 'pipeline_model_parallel_size', 'context_parallel_size'
-EP, ETP, VPP = 'expert_model_parallel_size', 'expert_tensor_parallel_size', 'virtual_pipeline_model_parallel_size'
-FIRST, LAST = 'decoder_first_pipeline_num_layers', 'decoder_last_pipeline_num_layers'
-SIZES = {'TP': TP, 'PP': PP, 'CP': CP, 'EP': EP, 'ETP': ETP, 'VPP': VPP}
-_PIPELINES = {'sft': ('sft', 'MegatronSft'), 'pt': ('pretrain', 'MegatronPretrain'), 'rlhf': ('rlhf', 'MegatronRLHF')}
-_ONE_RANK = (
-    *(*SIZES.values(), FIRST, LAST, 'pipeline_model_parallel_layout', 'tp_comm_overlap', 'cp_comm_type'),
-    *('account_for_embedding_in_pipeline_split', 'account_for_loss_in_pipeline_split', 'moe_enable_deepep'),
-    *('microbatch_group_size_per_vp_stage', 'overlap_param_gather_with_optimizer_step', 'moe_token_dispatcher_type'),
+MAX_RANKS = 4096
+MAX_CONFIG_BYTES = 1 << 20  # 1 MiB
+
+# Short names for the flags of a parallel layout.
+TP = 'tensor_model_parallel_size'
+PP = 'pipeline_model_parallel_size'
+CP = 'context_parallel_size'
+EP = 'expert_model_parallel_size'
+ETP = 'expert_tensor_parallel_size'
+VPP = 'virtual_pipeline_model_parallel_size'
+FIRST = 'decoder_first_pipeline_num_layers'
+LAST = 'decoder_last_pipeline_num_layers'
+PARALLEL_SIZES = {'TP': TP, 'PP': PP, 'CP': CP, 'EP': EP, 'ETP': ETP, 'VPP': VPP}
+
+# The flags that have a meaning only for a job with several ranks.
+_MULTI_RANK_FLAGS = (
+    *PARALLEL_SIZES.values(),
+    FIRST,
+    LAST,
+    'pipeline_model_parallel_layout',
+    'tp_comm_overlap',
+    'cp_comm_type',
+    'account_for_embedding_in_pipeline_split',
+    'account_for_loss_in_pipeline_split',
+    'moe_enable_deepep',
+    'microbatch_group_size_per_vp_stage',
+    'overlap_param_gather_with_optimizer_step',
+    'moe_token_dispatcher_type',
 )
-OwnVariables = Callable[[], AbstractContextManager[None]]
+
+# For each training command, the module in `swift.megatron.pipelines.train` and the class that run it.
+_PIPELINES = {'sft': ('sft', 'MegatronSft'), 'pt': ('pretrain', 'MegatronPretrain'), 'rlhf': ('rlhf', 'MegatronRLHF')}
+
+# Returns a context in which this process has the job's own environment variables.
+JobEnvironment = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
 class Job:
-    command: str
-    flags: Json  # only those that were given
+    """A training command with its flags and its number of ranks. `job[name]` is the value of a flag."""
+
+    command: str  # sft, pt or rlhf
+    flags: Json  # only the flags that were given
     nodes: int = 1
     ranks_per_node: int = 1
-    samples: int | None = None  # in an epoch, where the data was read
+    samples_per_epoch: int | None = None  # None if the data was not read
+
+    def __getitem__(self, name: str) -> Any:
+        """Return the value that was given for a flag, or else the default of ms-swift."""
+        if name in self.flags:
+            return self.flags[name]
+        field = self.flag_fields[name]
+        if field.default_factory is dataclasses.MISSING:
+            return field.default
+        return field.default_factory()
+
+    @property
+    def pipeline_class(self) -> Any:
+        """The class of ms-swift that runs this command. The first use imports the Megatron stack."""
+        return _pipeline_class(self.command)
+
+    @property
+    def flag_fields(self) -> Json:
+        """The dataclass field of every flag that this command accepts, by the flag's name."""
+        return self.pipeline_class.args_class.__dataclass_fields__
 
     @property
     def world_size(self) -> int:
         return self.nodes * self.ranks_per_node
 
     @property
-    def pipeline(self) -> Any:
-        return _pipeline(self.command)
-
-    def __getitem__(self, name: str) -> Any:
-        """A flag's value, or upstream's default."""
-        if name in self.flags:
-            return self.flags[name]
-        field = self.pipeline.args_class.__dataclass_fields__[name]
-        return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-
-    def changed(self, **changes: object) -> 'Job':
-        """A flag changed to None is left out."""
-        flags = {name: value for name, value in {**self.flags, **changes}.items() if value is not None}
-        return dataclasses.replace(self, flags=flags)
-
-    def on_one_rank(self) -> 'Job':
-        return dataclasses.replace(self.changed(**dict.fromkeys(_ONE_RANK)), nodes=1, ranks_per_node=1)
-
-    @property
     def data_parallel_size(self) -> int:
-        return max(1, self.world_size // max(1, self[TP] * self[PP] * self[CP]))
+        """The number of data-parallel replicas. It is at least 1, even if the layout is invalid."""
+        ranks_per_replica = max(1, self[TP] * self[PP] * self[CP])
+        return max(1, self.world_size // ranks_per_replica)
 
     @property
     def micro_batches(self) -> int:
+        """The number of micro-batches that one replica runs in a step."""
         return self['global_batch_size'] // (self['micro_batch_size'] * self.data_parallel_size)
 
+    def changed(self, **new_values: object) -> 'Job':
+        """Return a copy with these flags changed. The value None removes a flag."""
+        merged = {**self.flags, **new_values}
+        flags = {name: value for name, value in merged.items() if value is not None}
+        return dataclasses.replace(self, flags=flags)
+
+    def without(self, *names: str) -> 'Job':
+        """Return a copy without these flags."""
+        return self.changed(**dict.fromkeys(names))
+
+    def on_one_rank(self) -> 'Job':
+        """Return a copy that runs on a single rank, without any parallelism."""
+        return dataclasses.replace(self.without(*_MULTI_RANK_FLAGS), nodes=1, ranks_per_node=1)
+
     def rank_variables(self, rank: int) -> dict[str, str]:
+        """Return the environment variables that tell one rank its place in the job."""
         node, local_rank = divmod(rank, self.ranks_per_node)
-        values = {'RANK': rank, 'LOCAL_RANK': local_rank, 'NODE_RANK': node, 'GROUP_RANK': node, 'NNODES': self.nodes}
-        values.update(WORLD_SIZE=self.world_size, LOCAL_WORLD_SIZE=self.ranks_per_node)
-        return {name: str(value) for name, value in values.items()}
+        return {
+            'RANK': str(rank),
+            'LOCAL_RANK': str(local_rank),
+            'NODE_RANK': str(node),
+            'GROUP_RANK': str(node),
+            'NNODES': str(self.nodes),
+            'WORLD_SIZE': str(self.world_size),
+            'LOCAL_WORLD_SIZE': str(self.ranks_per_node),
+        }
 
     def layout(self) -> str:
-        sizes = [f'{short} {self[name]}' for short, name in SIZES.items() if (self[name] or 1) > 1]
-        return ', '.join([*sizes, f'DP {self.data_parallel_size}'])
+        """Describe the parallel layout, as in `TP 2, PP 4, DP 8`."""
+        parts = []
+        for short_name, flag in PARALLEL_SIZES.items():
+            size = self[flag] or 1
+            if size > 1:
+                parts.append(f'{short_name} {size}')
+        parts.append(f'DP {self.data_parallel_size}')
+        return ', '.join(parts)
 
 
-def as_flags(flags: Json) -> str:
-    def spelled(value: object) -> str:
-        if isinstance(value, list):
-            return ' '.join(map(spelled, value))
-        return str(value).lower() if isinstance(value, bool) else str(value)
-
-    words = [f'--{name} {spelled(value)}' for name, value in flags.items() if value is not None]
-    left_out = [f'--{name}' for name, value in flags.items() if value is None]
-    return ' '.join([*words, 'without', *left_out] if left_out else words)
+def format_flags(flags: Json) -> str:
+    """Write flags as on a command line. Flags whose value is None come last, after the word `without`."""
+    words = [f'--{name} {_format_value(value)}' for name, value in flags.items() if value is not None]
+    removed = [f'--{name}' for name, value in flags.items() if value is None]
+    if removed:
+        words += ['without', *removed]
+    return ' '.join(words)
 
 
-def _pipeline(command: str) -> Any:
-    from importlib import import_module
-
-    module, name = _PIPELINES[command]
-    return getattr(import_module(f'swift.megatron.pipelines.train.{module}'), name)
-
-
-def _count(variable: str) -> int:
-    text = os.environ.get(variable, '1')
-    if not (match := re.fullmatch(r'(?:\d+:)?([1-9]\d{0,8})', text.strip())):  # torchrun also takes MIN:MAX
-        raise SwiftGuardError(f'{variable}={text[:40]!r} is not a count. Set it to the number that the cluster has.')
-    return int(match[1])
+def _format_value(value: object) -> str:
+    if isinstance(value, list):
+        return ' '.join(_format_value(item) for item in value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
 
 
-def _given_flags(command: str, words: list[str]) -> Json:
-    from transformers import HfArgumentParser
+def parse_command(words: list[str], job_environment: JobEnvironment) -> Job:
+    """Parse `megatron COMMAND [CONFIG.yaml] [--flag value ...]`.
 
-    def parse(parser: argparse.ArgumentParser, words: list[str], **_: object) -> object:
-        for action in parser._actions:
-            action.default = argparse.SUPPRESS
-        return parser.parse_known_args(words)
-
-    def refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
-        raise SwiftGuardError(f'{message[:1].upper()}{message[1:600]}.')
-
-    with swapped(HfArgumentParser, parse_args_into_dataclasses=parse, error=refuse):
-        given, rest = swift.utils.parse_args(_pipeline(command).args_class, words)
-    if rest and not getattr(given, 'ignore_args_error', False):
-        raise SwiftGuardError(f'{rest[0][:200]!r} belongs to no flag. Check the quotes and backslashes before it.')
-    return vars(given)
-
-
-def _with_config_file(words: list[str], own_variables: OwnVariables) -> list[str]:
-    from swift.cli import main as launcher
-
-    if words and os.path.isfile(words[0]) and os.path.getsize(words[0]) > MAX_CONFIG_BYTES:
-        raise SwiftGuardError(f'{words[0]} is larger than {MAX_CONFIG_BYTES} bytes, so it is not a file of flags.')
-    with own_variables():
-        return usage.expanded(words, launcher.parse_yaml_args)
-
-
-def _needs_rollouts(words: list[str]) -> str | None:
-    """Asked before the flags are checked, as a Ray job has flags that only Ray's launcher knows."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument('--rlhf_type', '--rlhf-type', nargs='?', const='', default='')
-    parser.add_argument('--use_ray', '--use-ray', nargs='?', const='true', default='false')
-    given = parser.parse_known_args(words)[0]
-    if given.use_ray.lower() in ('true', 'yes', 't', 'y', '1'):
-        return 'Ray'
-    return given.rlhf_type.upper() if given.rlhf_type in ROLLOUT_METHODS else None
-
-
-def read(words: list[str], own_variables: OwnVariables) -> Job:
-    """`megatron COMMAND [CONFIG.yaml] [--flag value ...]`. The file's variables are set within `own_variables`."""
+    The config file is read inside `job_environment`, because its ENV block sets environment variables.
+    """
     if len(words) < 2 or Path(words[0]).name != 'megatron':
-        raise SwiftGuardError("Give the job's whole command, as in: megatron sft --model MODEL --dataset FILE ...")
-    if (command := words[1]) not in _PIPELINES:
+        raise SwiftGuardError(
+            "The job's command is missing. Give it in full, for example: megatron sft --model MODEL --dataset FILE ..."
+        )
+    command = words[1]
+    if command not in _PIPELINES:
         raise SwiftGuardError(
             f'`megatron {command[:40]}` is not a training command.{did_you_mean(command[:40], _PIPELINES)} '
             'Use sft, pt or rlhf.'
         )
     changes.require_compatible(changes.CHECKING)
-    words = _with_config_file(words[2:], own_variables)
-    if method := _needs_rollouts(words):
-        raise NotChecked(f'{method} jobs need a rollout engine or other processes beside their ranks.')
-    if mistakes := usage.mistakes(words, usage.known_flags(command)):
+
+    flag_words = _expand_config_file(words[2:], job_environment)
+    unsupported_kind = _unsupported_job_kind(flag_words)
+    if unsupported_kind:
+        raise NotChecked(f'{unsupported_kind} jobs need a rollout engine or other processes beside their ranks.')
+    mistakes = usage.mistakes(flag_words, usage.known_flags(command))
+    if mistakes:
         raise SwiftGuardError(' '.join(mistakes))
-    nodes, ranks = _count('NNODES'), _count('NPROC_PER_NODE')
-    if nodes * ranks > MAX_RANKS:
-        raise SwiftGuardError(f'NNODES x NPROC_PER_NODE is {nodes * ranks}. At most {MAX_RANKS} ranks can be checked.')
-    return Job(command, _given_flags(command, words), nodes, ranks)
+
+    nodes = _read_count('NNODES')
+    ranks_per_node = _read_count('NPROC_PER_NODE')
+    if nodes * ranks_per_node > MAX_RANKS:
+        raise SwiftGuardError(
+            f'NNODES x NPROC_PER_NODE is {nodes * ranks_per_node}. At most {MAX_RANKS} ranks can be checked. '
+            'Check the job with fewer nodes.'
+        )
+    return Job(command, _parse_given_flags(command, flag_words), nodes, ranks_per_node)
+
+
+def _pipeline_class(command: str) -> Any:
+    module_name, class_name = _PIPELINES[command]
+    return getattr(import_module(f'swift.megatron.pipelines.train.{module_name}'), class_name)
+
+
+def _expand_config_file(words: list[str], job_environment: JobEnvironment) -> list[str]:
+    """If the first word names a config file, replace it with the flags in that file."""
+    from swift.cli import main as launcher
+
+    if words and os.path.isfile(words[0]) and os.path.getsize(words[0]) > MAX_CONFIG_BYTES:
+        raise SwiftGuardError(
+            f'{words[0]} has more than {MAX_CONFIG_BYTES} bytes, which is too large for a config file. '
+            'If it is a dataset, pass it with --dataset.'
+        )
+    with job_environment():
+        return usage.expanded(words, launcher.parse_yaml_args)
+
+
+def _unsupported_job_kind(words: list[str]) -> str | None:
+    """Return `Ray`, `GRPO` or `GKD` for a job that needs more processes than its ranks, and None for any other job.
+
+    This runs before the flags are checked for typos, because a Ray job has flags that only Ray's launcher knows.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument('--rlhf_type', '--rlhf-type', nargs='?', const='', default='')
+    parser.add_argument('--use_ray', '--use-ray', nargs='?', const='true', default='false')
+    given, _ = parser.parse_known_args(words)
+    if given.use_ray.lower() in ('true', 'yes', 't', 'y', '1'):
+        return 'Ray'
+    if given.rlhf_type in ROLLOUT_METHODS:
+        return given.rlhf_type.upper()
+    return None
+
+
+def _read_count(variable: str) -> int:
+    """Read NNODES or NPROC_PER_NODE. For torchrun's format `MIN:MAX`, return MAX."""
+    text = os.environ.get(variable, '1')
+    match = re.fullmatch(r'(?:\d+:)?([1-9]\d{0,8})', text.strip())
+    if not match:
+        raise SwiftGuardError(
+            f'{variable}={text[:40]!r} is not a positive integer. Set it to the number that the job will use.'
+        )
+    return int(match[1])
+
+
+def _parse_given_flags(command: str, words: list[str]) -> Json:
+    """Return the flags that `words` gives, with the types that ms-swift's parser gives them.
+
+    The parser would normally go on to build ms-swift's arguments object, which starts the distributed run. Here it
+    stops after parsing.
+    """
+    from transformers import HfArgumentParser
+
+    def parse_without_defaults(parser: argparse.ArgumentParser, words: list[str], **_: object) -> object:
+        for action in parser._actions:
+            action.default = argparse.SUPPRESS
+        return parser.parse_known_args(words)
+
+    def raise_instead_of_exiting(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+        raise SwiftGuardError(f'{message[:1].upper()}{message[1:600]}.')
+
+    with swapped(HfArgumentParser, parse_args_into_dataclasses=parse_without_defaults, error=raise_instead_of_exiting):
+        given, unparsed_words = swift.utils.parse_args(_pipeline_class(command).args_class, words)
+    if unparsed_words and not getattr(given, 'ignore_args_error', False):
+        raise SwiftGuardError(
+            f'{unparsed_words[0][:200]!r} does not belong to any flag. Check the quotes and backslashes before it.'
+        )
+    return vars(given)

@@ -1,1 +1,15 @@
-"""Check a job and estimate its memory, without weights or an accelerator."""
+"""`swift-guard plan`: check a job's flags and estimate its memory, without weights or an accelerator.
+
+Each pipeline stage is built by the trainer of ms-swift on the meta device, so `plan` refuses exactly what the real job
+would refuse. The memory estimate starts from the tensors of that build. Start reading at `plan.py`.
+
+    plan.py          Runs the steps below, and puts the report together.
+    pitfalls.py      Warns of flags that ms-swift accepts but that are probably a mistake.
+    lengths.py       Reads local data, to count its rows and measure their lengths.
+    dry_run.py       Builds a job's stages on the meta device.
+    remedies.py      For a job that is refused, searches for the smallest change of flags that is accepted.
+    inventory.py     Counts the bytes that one rank of a built stage holds.
+    memory.py        Adds activations, logits and runtime overhead, to get a rank's peak memory.
+    alternatives.py  Searches for similar layouts that fit in memory, and for memory savings that are not needed.
+    balancing.py     Estimates the speedup from SWIFT_GUARD_BALANCE=1.
+"""

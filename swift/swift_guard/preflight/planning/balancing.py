@@ -1,4 +1,7 @@
-"""What balancing would gain on an accelerator, by the planner's own model and the job's real lengths."""
+"""Estimate how much faster balancing would make a job on an accelerator.
+
+The estimate comes from the balancer's own cost model, applied to the real lengths of the job's rows.
+"""
 
 from swift_guard import settings
 from swift_guard.common import timing
@@ -7,21 +10,30 @@ from swift_guard.preflight.planning.lengths import Lengths
 from swift_guard.speed.balance import padding
 from swift_guard.speed.balance.planner import Planner, Rows
 from swift_guard.speed.balance.stock_order import StockOrder
-from swift_guard.upstream import np
+from swift_guard.upstream import Array, np
 
-MAX_ROWS, PLANNED_STEPS = 100_000, 24
+MAX_SIMULATED_ROWS = 100_000  # for data of which only a sample was measured
+SIMULATED_STEPS = 24
 
 
-def speedup(stage: Stage, data: Lengths) -> float:
-    """Of the forward and backward passes."""
+def _simulated_dataset(data: Lengths, global_batch_size: int) -> Array:
+    """Return sequence lengths like those of the job's data, in random order. The shape is [row, sequence]."""
+    measured = np.array(data.measured_lengths)
+    random = np.random.default_rng(0)
+    if len(measured) == data.rows:
+        return random.permutation(measured)
+
+    row_count = min(data.rows, max(MAX_SIMULATED_ROWS, global_batch_size))
+    weights = np.array(data.measured_weights)
+    return random.choice(measured, row_count, p=weights / weights.sum())
+
+
+def estimate_speedup(stage: Stage, data: Lengths) -> float:
+    """Return the time of the forward and backward passes without balancing, divided by their time with it."""
     from swift.megatron.trainers.batch_sampler import MegatronPretrainingRandomSampler
 
-    args, weights = stage.args, np.array(data.weights)
-    if len(data.sample) == data.rows:
-        lengths = np.random.default_rng(0).permutation(np.array(data.sample))
-    else:
-        count = min(data.rows, max(MAX_ROWS, args.global_batch_size))
-        lengths = np.random.default_rng(0).choice(np.array(data.sample), count, p=weights / weights.sum())
+    args = stage.args
+    lengths = _simulated_dataset(data, args.global_batch_size)
     sampler = MegatronPretrainingRandomSampler(
         {'lengths': lengths.tolist()},
         total_samples=len(lengths),
@@ -33,10 +45,15 @@ def speedup(stage: Stage, data: Lengths) -> float:
         group_by_length=args.group_by_length,
     )
     steps = StockOrder(sampler, args.num_microbatches).first_steps(args.train_iters)
+
     layout = timing.Layout.of(args, bool(stage.config.num_moe_experts))
-    costs = timing.Timing(stage.arithmetic, layout, timing.ACCELERATOR)
-    lengths = padding.rounded_up(lengths, padding.of_each_sequence(args.context_parallel_size))
-    rows = Rows(lengths, np.zeros(len(lengths), bool))
-    planner = Planner(rows, costs, steps, settings.BALANCE_TOKENS.get(), args.padding_to)
-    some = np.random.default_rng(0).permutation(steps)[:PLANNED_STEPS]
-    return sum(planner.as_stock(step).time for step in some) / sum(planner.deal(step).time for step in some)
+    cost_model = timing.Timing(stage.arithmetic, layout, timing.ACCELERATOR)
+    padded_lengths = padding.rounded_up(lengths, padding.of_each_sequence(args.context_parallel_size))
+    has_media = np.zeros(len(padded_lengths), bool)
+    rows = Rows(padded_lengths, has_media)
+    planner = Planner(rows, cost_model, steps, settings.BALANCE_TOKENS.get(), args.padding_to)
+
+    simulated_steps = np.random.default_rng(0).permutation(steps)[:SIMULATED_STEPS]
+    unbalanced_time = sum(planner.as_stock(step).time for step in simulated_steps)
+    balanced_time = sum(planner.deal(step).time for step in simulated_steps)
+    return unbalanced_time / balanced_time

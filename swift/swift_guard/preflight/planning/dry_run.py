@@ -1,48 +1,116 @@
-"""Build one pipeline stage with upstream's own trainer, on the meta device and with no peers."""
+"""Build a job's pipeline stages with the trainer of ms-swift, on the meta device and without peer ranks.
+
+Each stage is built in a fork of its own, which plays the first rank of that stage in a fake process group. The fork
+changes torch and upstream freely, because it exits afterwards. Start reading at `build_all`.
+"""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from swift_guard.common import given
 from swift_guard.flags import effects
 from swift_guard.patching import swapped
-from swift_guard.preflight import forks
+from swift_guard.preflight import processes
 from swift_guard.preflight.job import PP, Job
 from swift_guard.preflight.planning import inventory
-from swift_guard.preflight.sandbox import Sandbox, for_the_portable_backend, switch_off
-from swift_guard.upstream import Arguments, Model, ProcessGroup, Trainer, torch
+from swift_guard.preflight.planning.inventory import Stage
+from swift_guard.preflight.processes import Failure
+from swift_guard.preflight.sandbox import Sandbox, disable_patches, for_portable_backend
+from swift_guard.upstream import Arguments, Batch, Model, ProcessGroup, Trainer, torch
 
-_MANY_SAMPLES = 10**7
+_ASSUMED_SAMPLES = 10**7  # the size of a dataset that was not read: large enough for any batch size
+_TRIAL_TOKENS_PER_TP_RANK = 64  # the length of the trial input, where no packed batch decides it
 
 
-class _Reached(Exception):
-    """Nothing was refused on the way here."""
+def build(job: Job, sandbox: Sandbox) -> list[Stage] | Failure:
+    """Return what each pipeline stage of the job holds, or the reason why upstream refuses the job."""
+    return build_all([job], sandbox)[0]
 
 
-def _nothing(*args: object, **kwargs: object) -> None:
+def build_all(jobs: list[Job], sandbox: Sandbox) -> list[list[Stage] | Failure]:
+    """Do what `build` does for several jobs, partly in parallel."""
+    # Most faults already show on the first stage. The other stages of such a job need not be built.
+    first_stages = processes.run([partial(_build_stage, job, 0) for job in jobs], sandbox.log)
+
+    outcomes: list[list[Stage] | Failure] = []
+    for job, first_stage in zip(jobs, first_stages, strict=True):
+        if isinstance(first_stage, Failure):
+            outcomes.append(first_stage)
+            continue
+        later_stages = processes.run([partial(_build_stage, job, index) for index in range(1, job[PP])], sandbox.log)
+        failure = processes.first_failure(later_stages)
+        outcomes.append(failure or [first_stage, *later_stages])
+    return outcomes
+
+
+def _build_stage(job: Job, stage_index: int) -> Stage:
+    """Build one stage, start a step on it, and count what it holds. This function runs in a fork."""
+    from swift_guard.portable import cpu_torch
+
+    first_rank = stage_index * job.world_size // max(1, job[PP])
+    _join_fake_process_group(job, first_rank)
+    _skip_weight_loading()
+    disable_patches('placement-audit')
+
+    # The job's real flags are validated, and later decide the memory estimate. But the model can only be built without
+    # the flags that need native kernels.
+    real_args = _make_arguments(job)
+    flag_warnings = list(effects.warnings(given.not_default, real_args))
+    args = real_args
+    portable = for_portable_backend(job)
+    if portable.removed_flags:
+        args = _make_arguments(portable.job)
+    pipeline = job.pipeline_class(args)
+
+    # `init_iters` works out the number of steps. It reads only the dataset's length, so a range can stand in for it.
+    dataset = range(_ASSUMED_SAMPLES if job.samples_per_epoch is None else job.samples_per_epoch)
+    args.init_iters(iter(dataset) if args.streaming else dataset, None)
+    real_args.train_iters = args.train_iters
+    real_args.save_steps = args.save_steps
+
+    args.use_cpu_initialization = False
+    with cpu_torch.on_meta():
+        trainer = pipeline.prepare_trainer()
+
+    # Some rules are checked only by the pipeline schedule, the collator or a layer's forward pass.
+    batch = _start_step(trainer)
+    _try_layers(trainer, batch)
+    return inventory.count_stage(trainer, real_args, flag_warnings)
+
+
+def _do_nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
-def _join_a_fake_process_group(job: Job, rank: int) -> None:
+def _join_fake_process_group(job: Job, rank: int) -> None:
+    """Make this process one rank of the job, in a process group whose collectives return without communicating."""
     import torch.distributed as dist
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     os.environ.update(job.rank_variables(rank))
     dist.init_process_group('fake', store=FakeStore(), rank=rank, world_size=job.world_size)
-    new_group = dist.new_group
+    original_new_group = dist.new_group
 
-    def gather_own(gathered: list[object], own: object, group: ProcessGroup | None = None) -> None:
-        gathered[:] = [own] * len(gathered)
+    def new_fake_group(ranks: list[int] | None = None, **_: object) -> object:
+        return original_new_group(ranks)  # the other options could ask for a real backend
 
-    vars(dist).update(new_group=lambda ranks=None, **_: new_group(ranks), all_gather_object=gather_own)
-    vars(dist).update(all_reduce=_nothing, broadcast=_nothing, barrier=_nothing)
+    def gather_copies(results: list[object], value: object, group: ProcessGroup | None = None) -> None:
+        results[:] = [value] * len(results)
+
+    vars(dist).update(
+        new_group=new_fake_group,
+        all_gather_object=gather_copies,
+        all_reduce=_do_nothing,
+        broadcast=_do_nothing,
+        barrier=_do_nothing,
+    )
 
 
-def _leave_out_the_weights() -> None:
+def _skip_weight_loading() -> None:
+    """Stop upstream from downloading, loading or initialising any weight."""
     from mcore_bridge.bridge import GPTBridge
     from mcore_bridge.model.mm_gpts.utils import HuggingFaceVit
     from swift.megatron.trainers import base, rlhf_mixin
@@ -54,98 +122,108 @@ def _leave_out_the_weights() -> None:
         with torch.device('meta'):
             build_tower(*args, **kwargs)
 
+    def load_no_checkpoint(*args: object, **kwargs: object) -> int:
+        return 0  # the step at which training starts
+
     HuggingFaceVit.__init__ = build_tower_on_meta
-    GPTBridge.load_weights = _nothing
-    base.BaseMegatronTrainer._initialize_embedding = _nothing
-    base.load_mcore_checkpoint = rlhf_mixin.load_mcore_checkpoint = lambda *args, **kwargs: 0
-    rlhf_mixin.safe_snapshot_download = _nothing
-    utils.logger.info = _nothing
+    GPTBridge.load_weights = _do_nothing
+    base.BaseMegatronTrainer._initialize_embedding = _do_nothing
+    base.load_mcore_checkpoint = load_no_checkpoint
+    rlhf_mixin.load_mcore_checkpoint = load_no_checkpoint
+    rlhf_mixin.safe_snapshot_download = _do_nothing
+    utils.logger.info = _do_nothing
 
 
-def _arguments(job: Job) -> Arguments:
-    """With the job's own flags, whichever kernels they need."""
+def _make_arguments(job: Job) -> Arguments:
+    """Build the arguments object of ms-swift, which validates the flags. Accept flags that need native kernels."""
     from swift_guard.portable import support
 
-    support.refuse_unsupported_flags = _nothing
-    backend = 'flash' if job['attention_backend'] in ('flash_2', 'flash_3', 'flash_4') else None
-    return job.pipeline.args_class(**job.changed(**({'attention_backend': backend} if backend else {})).flags)
+    support.refuse_unsupported_flags = _do_nothing
+    if job['attention_backend'] in ('flash_2', 'flash_3', 'flash_4'):
+        job = job.changed(attention_backend='flash')  # that version need not be installed on this machine
+    return job.pipeline_class.args_class(**job.flags)
 
 
 @contextlib.contextmanager
-def _only_refusals() -> Iterator[None]:
-    """Meta tensors hold no values, so a forward pass soon fails in torch. That is no fault of the job.
+def _only_upstream_refusals() -> Iterator[None]:
+    """Suppress every error in the block, except those that upstream raises on purpose.
 
-    Nor is a kernel that this machine lacks.
+    Meta tensors hold no values, so a forward pass soon fails inside torch. A kernel may also be missing on this
+    machine. Neither is a fault of the job.
     """
     try:
         yield
     except Exception as error:
-        if forks.is_a_refusal(error) and not isinstance(error, ImportError):
+        if processes.is_upstream_refusal(error) and not isinstance(error, ImportError):
             raise
 
 
-def _start_a_step(trainer: Trainer) -> None:
-    """Some rules are checked only by the schedule, the collator or a layer's forward pass."""
-    args, batches = trainer.args, []
-    turns = [{'role': 'user', 'content': 'a'}, {'role': 'assistant', 'content': 'b'}]
+class _ReachedForwardPass(Exception):
+    """Ends the trial step. Upstream has refused nothing up to the first forward pass."""
 
-    def stop_with_a_batch(data_iterator: object, model: Model) -> NoReturn:
-        with _only_refusals():
+
+def _start_step(trainer: Trainer) -> Batch | None:
+    """Run a training step up to its first forward pass. Return the batch for that pass, if one could be made."""
+    args = trainer.args
+    chunk_count = len(trainer.wrapped_models)  # more than one with virtual pipeline stages
+    batch = None
+
+    def make_batch_and_stop(data_iterator: object, model: Model) -> NoReturn:
+        nonlocal batch
+        with _only_upstream_refusals():
             if args.task_type == 'causal_lm' and args.rlhf_type in (None, 'dpo'):
-                rejected = {'rejected_response': 'c'} if args.rlhf_type else {}
-                with swapped(trainer.template, max_length=None):
-                    row = trainer.template.encode({'messages': turns, **rejected}, return_length=True)
-                rows = [[row] if args.packing else row] * args.micro_batch_size
-                batches.append(trainer._prepare_batch(trainer.data_collator(rows), 0 if chunks > 1 else None))
-        raise _Reached
+                batch = _make_trial_batch(trainer, chunk_count)
+        raise _ReachedForwardPass
 
-    chunks, trainer.forward_step = len(trainer.wrapped_models), stop_with_a_batch
+    trainer.forward_step = make_batch_and_stop
     trainer.setup_model_training()
-    if args.rank == 0:  # the other stages would first wait for their input
-        with contextlib.suppress(_Reached):
-            trainer.train_step([iter(())] * chunks if chunks > 1 else iter(()))
-    packed = batches[0].get('packed_seq_params') if batches else None
-    tokens = batches[0]['position_ids'].shape[-1] if packed else 64 * args.tensor_model_parallel_size
-    tokens //= args.tensor_model_parallel_size if args.sequence_parallel else 1
-    hidden = torch.empty(tokens, 1, trainer.config.hidden_size, dtype=args.torch_dtype, device='meta')
-    layers = list(itertools.chain.from_iterable(map(inventory.layers_of, trainer.unwrapped_models)))
-    for mlp in {type(layer.mlp): layer.mlp for layer in layers}.values():
-        with _only_refusals():
-            mlp(hidden)
-    for attention in {type(layer.self_attention): layer.self_attention for layer in layers}.values():
-        with _only_refusals():
-            attention(hidden, attention_mask=None, packed_seq_params=packed)
+    if args.rank == 0:  # a later stage would first wait for its input
+        data_iterator: object = iter(())
+        if chunk_count > 1:
+            data_iterator = [data_iterator] * chunk_count
+        with contextlib.suppress(_ReachedForwardPass):
+            trainer.train_step(data_iterator)
+    return batch
 
 
-def _build(job: Job, stage: int) -> inventory.Stage:
-    from swift_guard.portable import cpu_torch
+def _make_trial_batch(trainer: Trainer, chunk_count: int) -> Batch:
+    """Encode and collate a micro-batch of very short conversations, as the job would."""
+    args = trainer.args
+    row: dict[str, object] = {'messages': [{'role': 'user', 'content': 'a'}, {'role': 'assistant', 'content': 'b'}]}
+    if args.rlhf_type:
+        row['rejected_response'] = 'c'
+    with swapped(trainer.template, max_length=None):
+        sample = trainer.template.encode(row, return_length=True)
+    if args.packing:
+        sample = [sample]  # a pack is a list of samples
 
-    _join_a_fake_process_group(job, stage * job.world_size // max(1, job[PP]))
-    _leave_out_the_weights()
-    switch_off('placement-audit')
-    args = native_args = _arguments(job)
-    idle_flags = list(effects.warnings(given.not_default, args))
-    portable, left_out = for_the_portable_backend(job)
-    if left_out:
-        args = _arguments(portable)
-    pipeline = job.pipeline(args)
-    rows = range(_MANY_SAMPLES if job.samples is None else job.samples)  # only the dataset's length is asked
-    args.init_iters(iter(rows) if args.streaming else rows, None)
-    native_args.train_iters, native_args.save_steps = args.train_iters, args.save_steps
-    args.use_cpu_initialization = False
-    with cpu_torch.on_meta():
-        trainer = pipeline.prepare_trainer()
-    _start_a_step(trainer)
-    return inventory.take(trainer, native_args, idle_flags)
+    collated = trainer.data_collator([sample] * args.micro_batch_size)
+    virtual_stage = 0 if chunk_count > 1 else None
+    return trainer._prepare_batch(collated, virtual_stage)
 
 
-def stages_of(jobs: list[Job], sandbox: Sandbox) -> list[list[inventory.Stage] | forks.Failure]:
-    """For each job, what its stages hold or why upstream refuses it."""
-    # Most faults show on the first stage, which spares building the others.
-    firsts = forks.run([partial(_build, job, 0) for job in jobs], sandbox.log)
-    results: list[Any] = []
-    for job, first in zip(jobs, firsts, strict=True):
-        later = [] if isinstance(first, forks.Failure) else range(1, job[PP])
-        stages = [first, *forks.run([partial(_build, job, stage) for stage in later], sandbox.log)]
-        results.append(forks.first_failure(stages) or stages)
-    return results
+def _try_layers(trainer: Trainer, batch: Batch | None) -> None:
+    """Call the forward pass of one MLP and one attention module of each class, so that their own checks run."""
+    args = trainer.args
+    packed_seq_params = batch.get('packed_seq_params') if batch else None
+    if batch and packed_seq_params:
+        tokens = batch['position_ids'].shape[-1]
+    else:
+        tokens = _TRIAL_TOKENS_PER_TP_RANK * args.tensor_model_parallel_size
+    if args.sequence_parallel:
+        tokens //= args.tensor_model_parallel_size
+    hidden_states = torch.empty(tokens, 1, trainer.config.hidden_size, dtype=args.torch_dtype, device='meta')
+
+    mlp_by_class = {}
+    attention_by_class = {}
+    for model in trainer.unwrapped_models:
+        for layer in inventory.transformer_layers(model):
+            mlp_by_class[type(layer.mlp)] = layer.mlp
+            attention_by_class[type(layer.self_attention)] = layer.self_attention
+
+    for mlp in mlp_by_class.values():
+        with _only_upstream_refusals():
+            mlp(hidden_states)
+    for attention in attention_by_class.values():
+        with _only_upstream_refusals():
+            attention(hidden_states, attention_mask=None, packed_seq_params=packed_seq_params)

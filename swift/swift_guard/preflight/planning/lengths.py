@@ -1,5 +1,9 @@
-"""How many rows a job's local data has, and how long they are."""
+"""Count the rows of a job's local data and measure their lengths, with the job's own template.
 
+Nothing is downloaded, and large data is estimated from a random sample of its rows. Start reading at `measure`.
+"""
+
+import math
 import os
 import time
 from dataclasses import dataclass, field
@@ -10,178 +14,232 @@ import swift_guard
 from swift_guard.datasets import findings, media, options
 from swift_guard.datasets.tokens import encoder, scope
 from swift_guard.datasets.tokens.encoder import MEDIA
-from swift_guard.preflight import counting, forks
+from swift_guard.preflight import counting, processes
 from swift_guard.preflight.job import Job
-from swift_guard.preflight.planning import traps
+from swift_guard.preflight.planning import pitfalls
 from swift_guard.preflight.sandbox import Sandbox
 from swift_guard.upstream import Arguments, Dataset, Json, Row, Template, np
 
-MAX_BYTES, SAMPLED_ROWS, LARGEST_ROWS, SECONDS = 2 << 30, 4000, 50, 60
+MAX_DATA_BYTES = 2 << 30  # 2 GiB. Larger data is not read at all
+MAX_ENCODING_SECONDS = 60  # for one dataset
+SAMPLED_ROWS = 4000  # the random rows that are measured if all rows would take too long
+LARGEST_ROWS = 50  # the largest rows, which are measured in addition to that sample
 
 
 @dataclass
 class Lengths:
-    """Of the training rows that are kept."""
+    """The number and the lengths of the training rows that the job keeps."""
 
     rows: int = 0
     tokens: int = 0
-    longest: int = 0
-    dropped: int = 0  # as `swift-guard data` counts them: by the reader or the template, in the validation data too
-    exact: bool = True  # else from a sample
-    media: bool = False
-    replaced: int = 0  # dropped training rows that keep their place in an epoch, under lazy tokenisation
-    sample: list[list[int]] = field(default_factory=list)  # each one's sequences
-    weights: list[float] = field(default_factory=list)  # the rows that each stands for
+    longest: int = 0  # tokens in the longest sequence
+    dropped: int = 0  # rows that the reader or the template drops. As in `swift-guard data`, validation rows count too
+    exact: bool = True  # False if the figures are estimates
+    media: bool = False  # whether any row has images, video or audio
+    replaced: int = 0  # dropped training rows for which lazy tokenisation substitutes another row
+    measured_lengths: list[list[int]] = field(default_factory=list)  # the sequence lengths of each measured sample
+    measured_weights: list[float] = field(default_factory=list)  # how many rows each measured sample stands for
 
     def summary(self) -> Json:
-        return {name: value for name, value in vars(self).items() if not isinstance(value, list)}
+        """Return the `data` entry of the report."""
+        return {
+            'rows': self.rows,
+            'tokens': self.tokens,
+            'longest': self.longest,
+            'dropped': self.dropped,
+            'exact': self.exact,
+            'media': self.media,
+            'replaced': self.replaced,
+        }
 
     def add(self, other: 'Lengths') -> None:
-        self.rows, self.tokens, self.dropped = (
-            self.rows + other.rows,
-            self.tokens + other.tokens,
-            self.dropped + other.dropped,
-        )
-        self.longest, self.exact = max(self.longest, other.longest), self.exact and other.exact
-        self.media |= other.media
+        """Include the rows that `other` describes."""
+        self.rows += other.rows
+        self.tokens += other.tokens
+        self.longest = max(self.longest, other.longest)
+        self.dropped += other.dropped
+        self.exact = self.exact and other.exact
+        self.media = self.media or other.media
         self.replaced += other.replaced
-        self.sample += other.sample
-        self.weights += other.weights
+        self.measured_lengths += other.measured_lengths
+        self.measured_weights += other.measured_weights
 
 
-def _has_media(rows: Dataset) -> bool:
-    return any(rows.data.column(name).null_count < rows.data.num_rows for name in MEDIA if name in rows.column_names)
+def measure(job: Job, sandbox: Sandbox, warnings: list[str]) -> Lengths | None:
+    """Measure the job's training data. Return None if some of it is not on this machine, or if it is too large."""
+    sources = pitfalls.dataset_sources(job)
+    training_sources = [source for source in sources if source.flag in ('dataset', 'cached_dataset')]
+    if not training_sources or not all(os.path.exists(source.name) for source in training_sources):
+        return None
+
+    # A cached dataset does not count towards the limit, because its lengths are stored.
+    training_bytes = sum(_bytes_on_disk(Path(source.name)) for source in sources if source.flag == 'dataset')
+    if training_bytes > MAX_DATA_BYTES:
+        warnings.append(
+            f'The data was not read, because it is larger than {MAX_DATA_BYTES >> 30} GiB. '
+            'Run `swift-guard data` to see its lengths.'
+        )
+        return None
+
+    validation_paths = [Path(source.name) for source in sources if source.flag == 'val_dataset']
+    read_validation = False
+    if all(path.exists() for path in validation_paths):
+        validation_bytes = sum(_bytes_on_disk(path) for path in validation_paths)
+        read_validation = training_bytes + validation_bytes <= MAX_DATA_BYTES
+    return processes.call_in_fork(partial(_read_and_measure, job, sandbox, read_validation), sandbox.log)
+
+
+def _bytes_on_disk(path: Path) -> int:
+    """Return the size of a file, or of all files under a folder."""
+    return sum(file.stat().st_size for file in (path, *path.rglob('*')) if file.is_file())
+
+
+def _read_and_measure(job: Job, sandbox: Sandbox, read_validation: bool) -> Lengths:
+    """Load the job's datasets and measure them. This function changes the sandbox's arguments, so it runs in a fork."""
+    from swift.pipelines.utils import get_cached_dataset
+
+    os.environ.update(sandbox.cache_variables)
+    row_encoder = _make_row_encoder(job, sandbox)
+    args = sandbox.model_args
+    args.streaming = False
+    args.dataset_num_proc = 1
+    args.max_length = row_encoder.template.max_length
+    args.cached_val_dataset = []
+    if not read_validation:
+        args.val_dataset = []
+
+    total = Lengths()
+    for cached_dataset in get_cached_dataset(args)[0]:
+        total.add(_measure_cached_dataset(cached_dataset))
+
+    with findings.listed_in(None) as reader_problems:
+        train, validation = args.load_dataset()
+    total.dropped += len(reader_problems.dropped)
+    if train:
+        total.add(_measure_dataset(train, row_encoder))
+    if validation:
+        total.dropped += _measure_dataset(validation, row_encoder).dropped
+    return total
 
 
 @dataclass
-class _Encoding:
-    """Encodes rows, and drops those that the job would drop."""
+class _RowEncoder:
+    """Encodes rows as the job does, and drops the rows that the job would drop."""
 
     template: Template
-    lazy: bool  # whether the job puts another row in the place of one that fails
-    tokenised_once: bool  # whether the job drops rows that have no supervised token
+    lazy: bool  # whether the job substitutes another row for a row that fails
+    stores_tokens: bool  # whether the patch `tokenise-once` applies, which drops rows without a supervised token
 
     def measure(self, row: Row) -> Lengths:
-        """Return the lengths of the samples that one row gives: none if it is dropped, several if it is split."""
+        """Return the lengths of the samples that one row gives: none if it is dropped, and several if it is split."""
         template = self.template
-        if media.has_url(row):  # nothing is downloaded, so the row is taken to be as long as it may be
-            sequences = [template.max_length] * (2 if template.mode == 'rlhf' else 1)
-            return Lengths(1, sum(sequences), template.max_length, exact=False, sample=[sequences])
+        if media.has_url(row):  # nothing is downloaded, so the row is assumed to have the maximum length
+            sequence_count = 2 if template.mode == 'rlhf' else 1
+            lengths = [template.max_length] * sequence_count
+            return Lengths(
+                rows=1, tokens=sum(lengths), longest=template.max_length, exact=False, measured_lengths=[lengths]
+            )
+
         try:
             encoded = template.encode(encoder.cleaned(row), return_length=True)
-            if self.tokenised_once and not (self.lazy and encoder.has_media(row)):
+            if self.stores_tokens and not (self.lazy and encoder.has_media(row)):
                 encoder.require_an_answer(template, encoded)
         except encoder.Unsupervised:
             return Lengths(dropped=1)
         except Exception:
-            return Lengths(dropped=1, replaced=int(self.lazy))
-        found = Lengths()
-        for sample in encoded if isinstance(encoded, list) else [encoded]:
-            found.add(Lengths(1, counting.tokens_of(sample)[0], max(sample['lengths']), sample=[sample['lengths']]))
-        return found
+            return Lengths(dropped=1, replaced=1 if self.lazy else 0)
+
+        samples = encoded if isinstance(encoded, list) else [encoded]
+        result = Lengths()
+        for sample in samples:
+            result.rows += 1
+            result.tokens += counting.count_sample_tokens(sample).total
+            result.longest = max(result.longest, *sample['lengths'])
+            result.measured_lengths.append(sample['lengths'])
+        return result
 
 
-def _largest(rows: Dataset) -> list[int]:
-    """By their characters. A sample would miss them, and they decide the memory."""
-    names = [name for name in rows.column_names if name.endswith(('messages', 'rejected_response'))]
-    batches = rows.select_columns(names).with_format('arrow').iter(batch_size=1000)
-    return np.argsort([len(str(row)) for batch in batches for row in batch.to_pylist()])[-LARGEST_ROWS:].tolist()
-
-
-def _of_rows(rows: Dataset, encoding: _Encoding) -> Lengths:
-    """Encode every row if that takes under SECONDS. Otherwise scale up a random sample."""
-    found = Lengths(media=_has_media(rows))
-    started = time.monotonic()
-    seen = 0
-    for index in np.random.default_rng(0).permutation(len(rows)):
-        found.add(encoding.measure(rows[int(index)]))
-        seen += 1
-        elapsed = time.monotonic() - started
-        too_slow_for_all = elapsed * len(rows) / seen > SECONDS
-        if elapsed > SECONDS or (seen == SAMPLED_ROWS and too_slow_for_all):
-            break
-    scale = len(rows) / seen
-    found.weights = [scale] * len(found.sample)
-    if seen == len(rows):
-        return found
-
-    for index in _largest(rows):
-        # Where the largest are dropped, others come close to the limit.
-        longest = encoding.measure(rows[index]).longest or encoding.template.max_length
-        found.longest = max(found.longest, longest)
-    found.exact = False
-    found.rows = round(found.rows * scale)
-    found.tokens = round(found.tokens * scale)
-    found.dropped = round(found.dropped * scale)
-    found.replaced = round(found.replaced * scale)
-    return found
-
-
-def _of_a_cached_dataset(rows: Dataset) -> Lengths:
-    lengths = [np.atleast_1d(each) for each in rows['lengths']]
-    tokens, longest = int(sum(map(np.sum, lengths))), int(max(map(np.max, lengths), default=0))
-    sample = [each.tolist() for each in lengths[:: -(-len(lengths) // SAMPLED_ROWS) or 1]]
-    weights = [len(lengths) / len(sample) for _ in sample]
-    return Lengths(len(lengths), tokens, longest, media=_has_media(rows), sample=sample, weights=weights)
-
-
-def _encoding(job: Job, sandbox: Sandbox) -> _Encoding:
-    """Return how the job encodes its rows."""
-    args: Arguments = sandbox.model
-    # The sandbox's arguments have the defaults of `megatron sft`. Pre-training and DPO have their own.
+def _make_row_encoder(job: Job, sandbox: Sandbox) -> _RowEncoder:
+    """Return an encoder that treats rows as this job does."""
+    args: Arguments = sandbox.model_args
+    # The sandbox's arguments have the defaults of `megatron sft`. Pre-training and DPO have other defaults.
     if 'loss_scale' not in job.flags:
-        args.loss_scale = args.loss_scale.replace('default', job['loss_scale'])  # upstream may have added a suffix
+        args.loss_scale = args.loss_scale.replace('default', job['loss_scale'])  # ms-swift may have added a suffix
     if job['use_chat_template'] is not None:
         args.use_chat_template = job['use_chat_template']
     if job['group_by_length'] and options.is_default(args, 'lazy_tokenize'):
         args.lazy_tokenize = False
+
     template = sandbox.template(job)
-    may_store = scope.flags_allow_storing(args) and not scope.untrusted_file(template, args)
-    return _Encoding(template, bool(args.lazy_tokenize), may_store and 'tokenise-once' in swift_guard.active_patches())
+    may_store_tokens = scope.flags_allow_storing(args) and not scope.untrusted_file(template, args)
+    return _RowEncoder(
+        template,
+        lazy=bool(args.lazy_tokenize),
+        stores_tokens=may_store_tokens and 'tokenise-once' in swift_guard.active_patches(),
+    )
 
 
-def _read(job: Job, sandbox: Sandbox, reads_val_dataset: bool) -> Lengths:
-    from swift.pipelines.utils import get_cached_dataset
+def _measure_dataset(rows: Dataset, row_encoder: _RowEncoder) -> Lengths:
+    """Encode every row if that is quick enough. Otherwise, estimate the totals from a random sample."""
+    result = Lengths(media=_has_media(rows))
+    start_time = time.monotonic()
+    measured_rows = 0
+    for index in np.random.default_rng(0).permutation(len(rows)):
+        result.add(row_encoder.measure(rows[int(index)]))
+        measured_rows += 1
 
-    os.environ.update(sandbox.caches)
-    encoding = _encoding(job, sandbox)
-    args = sandbox.model
-    args.streaming = False
-    args.dataset_num_proc = 1
-    args.max_length = encoding.template.max_length
-    args.cached_val_dataset = []
-    if not reads_val_dataset:
-        args.val_dataset = []
+        elapsed_seconds = time.monotonic() - start_time
+        if elapsed_seconds > MAX_ENCODING_SECONDS:
+            break
+        projected_seconds = elapsed_seconds * len(rows) / measured_rows
+        if measured_rows == SAMPLED_ROWS and projected_seconds > MAX_ENCODING_SECONDS:
+            break
 
-    found = Lengths()
-    for rows in get_cached_dataset(args)[0]:
-        found.add(_of_a_cached_dataset(rows))
-    with findings.listed_in(None) as by_the_reader:
-        train, validation = args.load_dataset()
-    found.dropped += len(by_the_reader.dropped)
-    if train:
-        found.add(_of_rows(train, encoding))
-    if validation:
-        of_validation = _of_rows(validation, encoding)
-        found.dropped += of_validation.dropped
-    return found
+    scale = len(rows) / measured_rows
+    result.measured_weights = [scale] * len(result.measured_lengths)
+    if measured_rows == len(rows):
+        return result
+
+    # The longest rows decide the memory, and a random sample would probably miss them.
+    for index in _largest_row_indices(rows):
+        longest = row_encoder.measure(rows[index]).longest
+        if not longest:  # the row is dropped, so other rows are likely to come close to the limit
+            longest = row_encoder.template.max_length
+        result.longest = max(result.longest, longest)
+
+    result.exact = False
+    result.rows = round(result.rows * scale)
+    result.tokens = round(result.tokens * scale)
+    result.dropped = round(result.dropped * scale)
+    result.replaced = round(result.replaced * scale)
+    return result
 
 
-def _size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *path.rglob('*')) if file.is_file())
+def _largest_row_indices(rows: Dataset) -> list[int]:
+    """Return the indices of the rows that have the most characters."""
+    columns = [name for name in rows.column_names if name.endswith(('messages', 'rejected_response'))]
+    character_counts = []
+    for batch in rows.select_columns(columns).with_format('arrow').iter(batch_size=1000):
+        character_counts += [len(str(row)) for row in batch.to_pylist()]
+    return np.argsort(character_counts)[-LARGEST_ROWS:].tolist()
 
 
-def measure(job: Job, sandbox: Sandbox, warnings: list[str]) -> Lengths | None:
-    """None unless all the training data is on this machine. Nothing is downloaded."""
-    names = [(name, flag) for name, flag in traps.dataset_names(job) if flag in ('dataset', 'cached_dataset')]
-    if not names or not all(os.path.exists(name) for name, _ in names):
-        return None
-    size = sum(_size(Path(name)) for name, flag in names if flag == 'dataset')
-    if size > MAX_BYTES:
-        warnings.append(
-            f'The data has over {MAX_BYTES >> 30} GiB and was not read. `swift-guard data` shows its lengths.'
-        )
-        return None
-    validation = [Path(name) for name, flag in traps.dataset_names(job) if flag == 'val_dataset']
-    reads_val_dataset = all(path.exists() for path in validation) and size + sum(map(_size, validation)) <= MAX_BYTES
-    return forks.call(partial(_read, job, sandbox, reads_val_dataset), sandbox.log)
+def _measure_cached_dataset(rows: Dataset) -> Lengths:
+    """Measure a --cached_dataset from its `lengths` column, without encoding anything."""
+    lengths = [np.atleast_1d(row_lengths) for row_lengths in rows['lengths']]
+    stride = max(1, math.ceil(len(lengths) / SAMPLED_ROWS))
+    sampled = [row_lengths.tolist() for row_lengths in lengths[::stride]]
+    return Lengths(
+        rows=len(lengths),
+        tokens=int(sum(map(np.sum, lengths))),
+        longest=int(max(map(np.max, lengths), default=0)),
+        media=_has_media(rows),
+        measured_lengths=sampled,
+        measured_weights=[len(lengths) / len(sampled) for _ in sampled],
+    )
+
+
+def _has_media(rows: Dataset) -> bool:
+    """Return whether any row has a value in a media column."""
+    media_columns = [name for name in MEDIA if name in rows.column_names]
+    return any(rows.data.column(name).null_count < rows.data.num_rows for name in media_columns)

@@ -1,204 +1,333 @@
-"""Everything that `swift-guard plan` finds out about a job."""
+"""Check a job, and put together the report of `swift-guard plan`.
+
+`check_job` finds the flags that upstream refuses. `rehearse` and `verify` start with it too. `make_report` adds the
+memory estimate and the suggestions.
+"""
 
 import math
 import os
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from swift_guard import settings
 from swift_guard.patching.versions import installed_version
-from swift_guard.preflight import forks
+from swift_guard.preflight import processes
 from swift_guard.preflight.checks import NotChecked
-from swift_guard.preflight.forks import Failure
-from swift_guard.preflight.job import Job, as_flags
-from swift_guard.preflight.planning import balancing, dry_run, fitting, lengths, memory, nearest, traps
+from swift_guard.preflight.job import Job, format_flags
+from swift_guard.preflight.planning import alternatives, balancing, dry_run, lengths, memory, pitfalls, remedies
 from swift_guard.preflight.planning.inventory import Stage
-from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_the_portable_backend
+from swift_guard.preflight.planning.memory import MemoryOptions
+from swift_guard.preflight.processes import Failure
+from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_portable_backend
 from swift_guard.speed.balance import limits
 from swift_guard.upstream import Json
 
-MAX_FAULTS, SHORT_SAMPLE = 3, 1024
-_WORTH_SUGGESTING = 0.05  # of the peak
-_STACK = ('megatron-core', 'mcore-bridge', 'transformers')
-_PLAIN = (
-    *('model', 'model_type', 'template', 'torch_dtype', 'dataset', 'max_length', 'truncation_strategy', 'use_hf'),
-    *('rlhf_type', 'task_type', 'num_labels', 'problem_type', 'output_dir', 'add_version', 'check_model', 'report_to'),
+MAX_FAULTS = 3  # in one report
+SHORT_SAMPLE_TOKENS = 1024  # if the data was not read, a job must fit at least with samples of this length
+_MIN_SUGGESTED_SAVING = 0.05  # an option is suggested if it saves more than this fraction of the peak memory
+
+_MODEL_LIBRARIES = ('megatron-core', 'mcore-bridge', 'transformers')
+
+# The flags that a minimal job keeps: they name the model, the method, the data and the output.
+_MINIMAL_JOB_FLAGS = (
+    'model',
+    'model_type',
+    'template',
+    'torch_dtype',
+    'dataset',
+    'max_length',
+    'truncation_strategy',
+    'use_hf',
+    'rlhf_type',
+    'task_type',
+    'num_labels',
+    'problem_type',
+    'output_dir',
+    'add_version',
+    'check_model',
+    'report_to',
 )
-_PLAIN_STEP = {'train_iters': 1, 'global_batch_size': 2, 'dataloader_num_workers': 0}
-_FOR_ANY_MODEL = {'padding_free': False, 'attention_backend': 'auto'}
 
 
 @dataclass
 class Fault:
+    """One refusal by upstream. The field names are keys of the JSON report."""
+
     message: str
-    remedies: list[Json] = field(default_factory=list)
+    remedies: list[Json] = field(default_factory=list)  # each is a change of flags that avoids the refusal
 
 
 @dataclass
-class Checked:
-    job: Job
-    stages: list[Stage]  # none if there are faults
+class CheckedJob:
+    """The result of `check_job`."""
+
+    job: Job  # the user's job, changed to run in the sandbox
+    stages: list[Stage]  # empty if there are faults
     faults: list[Fault]
     warnings: list[str]
-    data: lengths.Lengths | None
+    data: lengths.Lengths | None  # None if the data was not read
+
+
+def check_job(user_job: Job, sandbox: Sandbox, *, read_data: bool = False) -> CheckedJob:
+    """Open the job's model and build its stages. Collect upstream's refusals and swift-guard's warnings."""
+    warnings = list(pitfalls.command_warnings(user_job, sandbox.environment))
+    job = sandbox.open_model(_without_missing_weights(user_job, warnings))
+
+    data = lengths.measure(job, sandbox, warnings) if read_data else None
+    if data:
+        job = replace(job, samples_per_epoch=_samples_per_epoch(job, data, sandbox))
+
+    removed_flags = for_portable_backend(job).removed_flags
+    if removed_flags:
+        warnings.append(f'The model was built without these flags, because they need native kernels: {removed_flags}.')
+
+    stages, faults = _build_or_find_faults(job, sandbox)
+    if stages:
+        warnings += stages[0].flag_warnings
+        if settings.BALANCE.get():
+            obstacle = limits.obstacle(stages[0].args, stages[0].config)
+            if obstacle:
+                warnings.append(f'{settings.BALANCE.name} has no effect: {obstacle}.')
+    return CheckedJob(job, [] if faults else stages, faults, warnings, data)
+
+
+def minimal_job(job: Job) -> Job:
+    """Return a job that trains the same model with the same method for one step on one rank, with no other flags.
+
+    If the minimal job fails too, the user's other flags are not the cause.
+    """
+    flags = {name: job[name] for name in _MINIMAL_JOB_FLAGS if name in job.flags}
+    flags.update(train_iters=1, global_batch_size=2, dataloader_num_workers=0)
+    flags.update(padding_free=False, attention_backend='auto')  # every model supports these values
+    return Job(job.command, flags)
 
 
 def _without_missing_weights(job: Job, warnings: list[str]) -> Job:
+    """Remove each flag that names weights that are not on this machine, and add a warning for it."""
     for flag in WEIGHT_FLAGS:
         paths = job[flag] if isinstance(job[flag], list) else [job[flag]]
-        if any(path and not os.path.isdir(path) for path in paths):
-            warnings.append(f'{as_flags({flag: job[flag]})} is not on this machine, and was not checked.')
-            adapting = 'adapter' in flag and job['tuner_type'] == 'full'  # upstream would switch to LoRA
-            job = job.changed(**{flag: None}, **({'tuner_type': 'lora'} if adapting else {}))
+        if not any(path and not os.path.isdir(path) for path in paths):
+            continue
+        warnings.append(
+            f'{format_flags({flag: job[flag]})} is not on this machine, so the job was checked without it. '
+            'Make sure that every node has it.'
+        )
+        job = job.without(flag)
+        if 'adapter' in flag and job['tuner_type'] == 'full':
+            job = job.changed(tuner_type='lora')  # ms-swift would do the same when it loads the adapter
     return job
 
 
-def plainest(job: Job) -> Job:
-    """The job's model and method on one rank, with none of its other flags. If that fails, they are not to blame."""
-    kept = {name: job[name] for name in _PLAIN if name in job.flags}
-    return Job(job.command, {**kept, **_PLAIN_STEP, **_FOR_ANY_MODEL})
+def _samples_per_epoch(job: Job, data: lengths.Lengths, sandbox: Sandbox) -> int:
+    """Return the number of samples in an epoch. With packing a sample is a pack, and packs are assumed to be full."""
+    if job['packing']:
+        tokens_per_pack = job['packing_length'] or sandbox.template(job).max_length
+        return min(data.rows, math.ceil(data.tokens / tokens_per_pack))
+    if not data.rows:
+        return 0
+    return data.rows + data.replaced
 
 
-def _require_a_model_that_builds(job: Job, sandbox: Sandbox) -> None:
-    as_text = Job('sft', job.flags).changed(rlhf_type=None, task_type=None, num_labels=None, problem_type=None)
-    plain = plainest(as_text).changed(dataset=['never/read'])
-    if isinstance(outcome := dry_run.stages_of([plain], sandbox)[0], Failure):
-        stack = ', '.join(f'{name} {installed_version(name)}' for name in _STACK)
+def _build_or_find_faults(job: Job, sandbox: Sandbox) -> tuple[list[Stage], list[Fault]]:
+    """Return the job's stages, if it can be built, and its faults.
+
+    Upstream stops at its first refusal. So each later fault is found by applying a remedy for the fault before it.
+    """
+    faults: list[Fault] = []
+    while True:
+        outcome = dry_run.build(job, sandbox)
+        if not isinstance(outcome, Failure):
+            return outcome, faults
+
+        if not faults:  # first make sure that the job's flags are the cause
+            outcome.raise_if_package_is_missing()
+            _require_buildable_model(job, sandbox)
+        fixes = remedies.find_remedies(job, outcome, sandbox)
+        faults.append(Fault(outcome.message, fixes.changes))
+        if fixes.make_job_valid or not fixes.changes or len(faults) == MAX_FAULTS:
+            return [], faults
+        job = job.changed(**fixes.changes[0])
+
+
+def _require_buildable_model(job: Job, sandbox: Sandbox) -> None:
+    """Raise NotChecked if this machine cannot build the job's model even for the simplest SFT job."""
+    sft_job = Job('sft', job.flags).without('rlhf_type', 'task_type', 'num_labels', 'problem_type')
+    outcome = dry_run.build(minimal_job(sft_job).changed(dataset=['never/read']), sandbox)
+    if isinstance(outcome, Failure):
+        releases = ', '.join(f'{name} {installed_version(name)}' for name in _MODEL_LIBRARIES)
         raise NotChecked(
-            f'A {job["model_type"]} model cannot be built here, whatever the flags: {outcome.message.rstrip(".")}. '
-            f'It needs native kernels, or other releases than {stack}.'
+            f'A {job["model_type"]} model cannot be built on this machine with any flags: '
+            f'{outcome.message.rstrip(".")}. It needs native kernels, or other releases than {releases}.'
         )
 
 
-def _samples(job: Job, data: lengths.Lengths, sandbox: Sandbox) -> int:
-    """Return the number of samples in an epoch. Packs are taken to be full."""
-    if not job['packing']:
-        return data.rows + data.replaced if data.rows else 0
-    return min(data.rows, math.ceil(data.tokens / (job['packing_length'] or sandbox.template(job).max_length)))
+def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
+    """Return the report of `swift-guard plan`. If `device_name` is empty, guess the device from the environment."""
+    checked = check_job(user_job, sandbox, read_data=True)
+    job = checked.job
+    warnings = checked.warnings
+    report: Json = {
+        'ok': False,
+        'nodes': job.nodes,
+        'ranks_per_node': job.ranks_per_node,
+        'faults': [vars(fault) for fault in checked.faults],
+        'warnings': warnings,
+    }
+    if checked.faults:
+        return report
+
+    # Choose the device.
+    on_ascend = pitfalls.sets_ascend_variable(sandbox.environment)
+    if not device_name:
+        device_name = '910B' if on_ascend else 'H200'
+    device_bytes = settings.device_bytes(device_name)
+    safe_bytes = int(device_bytes * memory.SAFE_FRACTION)
+    warnings += pitfalls.model_warnings(job, checked.stages[0].config, on_ascend or device_name.upper() == '910B')
+
+    # Adapt the estimate to the data.
+    stages = checked.stages
+    if checked.data and not checked.data.media:
+        stages = memory.without_images(stages)
+    options = MemoryOptions(settings.LEAN_HEAD.get(), settings.PRECOMPUTE_REFERENCE.get())
+    longest_that_fits = memory.longest_that_fits(stages, options, device_bytes)
+    sample_lengths = _sample_lengths(checked)
+    stages = memory.with_sequence_length(stages, sample_lengths.worst_case)
+
+    # Look for flags that save memory or, if the job fits, for flags that save time.
+    memory_savers = []
+    time_savers = []
+    if longest_that_fits < sample_lengths.worst_case:
+        memory_savers = alternatives.find_alternatives(job, stages, options, safe_bytes, sandbox)
+    else:
+        time_savers = alternatives.find_unneeded_savings(job, stages, options, safe_bytes, sandbox)
+
+    checkpoint_bytes = int(sum(stage.checkpoint_bytes for stage in stages) * job.world_size / len(stages))
+    warnings += _small_data_warnings(checked)
+    warnings += _estimate_warnings(stages, options, safe_bytes, device_bytes)
+    return {
+        **report,
+        'ok': longest_that_fits >= sample_lengths.must_fit,
+        'max_length': checked.stages[0].args.seq_length,
+        'planned_length': sample_lengths.worst_case,
+        'data': checked.data.summary() if checked.data else None,
+        **_steps_and_disk(checked, checkpoint_bytes),
+        'longest_that_fits': longest_that_fits,
+        'layout': job.layout(),
+        'micro_batches': job.micro_batches,
+        'tokens_in_a_micro_batch': int(memory.tokens_per_micro_batch(stages[0].args)),
+        'device': {'name': device_name, 'bytes': device_bytes},
+        'stages': [_stage_report(stage, index, options) for index, stage in enumerate(stages)],
+        'host_bytes_a_node': memory.host_bytes_per_node(stages, job.nodes, job.ranks_per_node),
+        'checkpoint_bytes': checkpoint_bytes,
+        'needless': [{'flags': saver.flags, 'peak': saver.peak} for saver in time_savers],
+        'suggestions': _suggest_options(stages, options),
+        'alternatives': [vars(saver) for saver in memory_savers],
+        'balance': _balance_report(checked, sandbox),
+    }
 
 
-def check(given: Job, sandbox: Sandbox, *, reading: bool = False) -> Checked:
-    """Upstream stops at its first refusal, so each later one is found by fixing those before it."""
-    warnings = list(traps.of_the_command(given, sandbox.environment))
-    job = sandbox.open_model(_without_missing_weights(given, warnings))
-    data = lengths.measure(job, sandbox, warnings) if reading else None
-    job = fixed = replace(job, samples=_samples(job, data, sandbox)) if data else job
-    if left_out := for_the_portable_backend(job)[1]:
-        warnings.append(f'The model was built without what needs native kernels: {left_out}.')
-    faults: list[Fault] = []
-    while isinstance(outcome := dry_run.stages_of([fixed], sandbox)[0], Failure):
-        if not faults:
-            outcome.require_its_packages()
-            _require_a_model_that_builds(job, sandbox)
-        remedies, legal = nearest.remedies(fixed, outcome, sandbox)
-        faults.append(Fault(outcome.message, remedies))
-        if legal or not remedies or len(faults) == MAX_FAULTS:
-            break
-        fixed = fixed.changed(**remedies[0])
-    stages = [] if isinstance(outcome, Failure) else outcome
-    warnings += stages[0].idle_flags if stages else []
-    if stages and settings.BALANCE.get() and (reason := limits.obstacle(stages[0].args, stages[0].config)):
-        warnings.append(f'{settings.BALANCE.name} has no effect: {reason}.')
-    return Checked(job, [] if faults else stages, faults, warnings, data)
+class _SampleLengths(NamedTuple):
+    """The tokens per sample in two micro-batches."""
+
+    worst_case: int  # in the largest micro-batch that can occur. The memory is estimated for this length
+    must_fit: int  # in a micro-batch that is sure to occur. If this length does not fit, the job has a fault
 
 
-def _suggestions(stages: list[Stage], own: fitting.Options) -> list[Json]:
-    peak, suggestions = fitting.peak_of(stages, own), []
-    for other in (fitting.Options(True, own.precomputed), fitting.Options(own.lean, True)):
-        if (saved := peak - fitting.peak_of(stages, other)) > _WORTH_SUGGESTING * peak:
-            variable = next(each for each in other.variables() if each not in own.variables())
-            suggestions.append({'variable': variable, 'saves': saved})
+def _sample_lengths(checked: CheckedJob) -> _SampleLengths:
+    """Return the sample lengths for which the job's memory is judged."""
+    args = checked.stages[0].args
+    if args.packing:  # packs are full
+        return _SampleLengths(worst_case=args.seq_length, must_fit=args.seq_length)
+    if not checked.data:
+        return _SampleLengths(worst_case=args.seq_length, must_fit=min(args.seq_length, SHORT_SAMPLE_TOKENS))
+
+    longest = min(args.seq_length, checked.data.longest)
+    if not args.padding_free:  # the other sequences of its micro-batch are padded to the longest one
+        return _SampleLengths(worst_case=longest, must_fit=longest)
+
+    # Without padding, the other sequences of its micro-batch may be very short.
+    sequences = args.micro_batch_size
+    if args.rlhf_type in ('dpo', 'rm'):
+        sequences *= 2
+    return _SampleLengths(worst_case=longest, must_fit=math.ceil(longest / sequences))
+
+
+def _small_data_warnings(checked: CheckedJob) -> list[str]:
+    """Warn if the data has fewer samples than one step needs."""
+    samples = checked.job.samples_per_epoch
+    batch_size = checked.stages[0].args.global_batch_size
+    if samples is None or samples >= batch_size:
+        return []
+    return [
+        f'The data has only {samples:,} samples, so each step with --global_batch_size {batch_size} repeats some of '
+        'them. Add data, or lower the batch size.'
+    ]
+
+
+def _estimate_warnings(stages: list[Stage], options: MemoryOptions, safe_bytes: int, device_bytes: int) -> list[str]:
+    """Warn if the job may run out of memory although the estimate says that it fits."""
+    warnings = []
+    args = stages[0].args
+    micro_batch_tokens = memory.tokens_per_micro_batch(args) * args.context_parallel_size  # over all CP ranks
+    if settings.BALANCE.get() and settings.BALANCE_TOKENS.get() > micro_batch_tokens:
+        warnings.append(
+            f'{settings.BALANCE_TOKENS.name}={settings.BALANCE_TOKENS.get()} allows larger micro-batches than the '
+            f'{micro_batch_tokens:,.0f} tokens that this estimate assumes. The job may need more memory than is shown.'
+        )
+    if safe_bytes < memory.peak_bytes(stages, options) <= device_bytes:
+        warnings.append(
+            f'The job needs more than {memory.SAFE_FRACTION:.0%} of the device memory, and the estimate can be 10% too '
+            'low. Try a few steps before a long run.'
+        )
+    return warnings
+
+
+def _steps_and_disk(checked: CheckedJob, checkpoint_bytes: int) -> Json:
+    """Return the number of steps, and the most disk space that the job's checkpoints take at one time.
+
+    Both are unknown if the job's length is given in epochs and the data was not read.
+    """
+    args = checked.stages[0].args
+    if checked.job.samples_per_epoch is None and args.num_train_epochs and not args.streaming:
+        return {'steps': None, 'disk_bytes': None}
+
+    checkpoint_count = math.ceil(args.train_iters / (args.save_steps or args.train_iters))
+    if args.save_total_limit:
+        # A new checkpoint is written before the oldest one is deleted.
+        checkpoint_count = min(checkpoint_count, args.save_total_limit + 1)
+    return {'steps': args.train_iters, 'disk_bytes': checkpoint_count * checkpoint_bytes}
+
+
+def _stage_report(stage: Stage, stage_index: int, options: MemoryOptions) -> Json:
+    """Return one entry of the report's `stages`."""
+    bytes_by_part = memory.peak_bytes_by_part(stage, stage_index, options)
+    return {
+        'layers': [layer.number for layer in stage.layers],
+        'also': stage.other_parts,
+        'bytes': bytes_by_part,
+        'peak': sum(bytes_by_part.values()),
+        'host_optimizer_bytes': stage.host_optimizer_bytes,
+    }
+
+
+def _suggest_options(stages: list[Stage], options: MemoryOptions) -> list[Json]:
+    """Return each of swift-guard's memory options that is off and would save enough, with the bytes that it saves."""
+    peak = memory.peak_bytes(stages, options)
+    suggestions = []
+    for with_one_more in (replace(options, lean_head=True), replace(options, precomputed_reference=True)):
+        saved_bytes = peak - memory.peak_bytes(stages, with_one_more)
+        if saved_bytes > _MIN_SUGGESTED_SAVING * peak:
+            suggestions.append({'variable': with_one_more.variables_beyond(options)[0], 'saves': saved_bytes})
     return suggestions
 
 
-def _balance(checked: Checked, sandbox: Sandbox) -> Json | None:
-    stage, data = checked.stages[0], checked.data
-    a_round = stage.args.micro_batch_size * stage.args.data_parallel_size
-    if not data or data.rows < a_round or limits.obstacle(stage.args, stage.config):
+def _balance_report(checked: CheckedJob, sandbox: Sandbox) -> Json | None:
+    """Return the modelled speedup from balancing, or None if the job cannot be balanced or has too little data."""
+    stage = checked.stages[0]
+    data = checked.data
+    min_rows = stage.args.micro_batch_size * stage.args.data_parallel_size  # one micro-batch for each replica
+    if not data or data.rows < min_rows or limits.obstacle(stage.args, stage.config):
         return None
-    speedup = forks.call(partial(balancing.speedup, stage, data), sandbox.log)
+    speedup = processes.call_in_fork(partial(balancing.estimate_speedup, stage, data), sandbox.log)
     return {'on': settings.BALANCE.get(), 'speedup': round(speedup, 2)}
-
-
-def _stage_report(stage: Stage, index: int, options: fitting.Options) -> Json:
-    parts = memory.peak(stage, index, **vars(options))
-    layers = [layer.number for chunk in stage.chunks for layer in chunk]
-    sizes = {'bytes': parts, 'peak': sum(parts.values()), 'host_optimizer_bytes': stage.host_optimizer}
-    return {'layers': layers, 'also': stage.parts, **sizes}
-
-
-def _lengths_to_fit(checked: Checked) -> tuple[int, int]:
-    """The length of each sample in the worst micro-batch that can occur, and in one that surely will."""
-    args = checked.stages[0].args
-    if args.packing:  # packs are full
-        return args.seq_length, args.seq_length
-    if not checked.data:
-        return args.seq_length, min(args.seq_length, SHORT_SAMPLE)
-    longest = min(args.seq_length, checked.data.longest)
-    # Without padding, the longest row may have short ones beside it.
-    beside = args.micro_batch_size * (2 if args.rlhf_type in ('dpo', 'rm') else 1) if args.padding_free else 1
-    return longest, math.ceil(longest / beside)
-
-
-def _run(checked: Checked, checkpoint_bytes: int) -> Json:
-    """Its steps, and the disk that its checkpoints need at the most. Epochs need the data."""
-    job, args = checked.job, checked.stages[0].args
-    if job.samples is None and args.num_train_epochs and not args.streaming:
-        return {'steps': None, 'disk_bytes': None}
-    if job.samples is not None and job.samples < args.global_batch_size:
-        checked.warnings.append(
-            f'The data gives {job.samples:,} samples, so each step of --global_batch_size {args.global_batch_size} '
-            'has some of them twice.'
-        )
-    saves = math.ceil(args.train_iters / (args.save_steps or args.train_iters))
-    kept = min(saves, args.save_total_limit + 1) if args.save_total_limit else saves  # a new one is written first
-    return {'steps': args.train_iters, 'disk_bytes': kept * checkpoint_bytes}
-
-
-def make(given: Job, device: str, sandbox: Sandbox) -> Json:
-    checked = check(given, sandbox, reading=True)
-    job, stages = checked.job, checked.stages
-    report: Json = {'ok': False, 'nodes': job.nodes, 'ranks_per_node': job.ranks_per_node}
-    report.update(faults=[vars(fault) for fault in checked.faults], warnings=checked.warnings)
-    if checked.faults:
-        return report
-    if checked.data and not checked.data.media:
-        stages = fitting.without_images(stages)
-    on_ascend = traps.names_ascend(sandbox.environment)
-    device = device or ('910B' if on_ascend else 'H200')
-    capacity = settings.device_bytes(device)
-    comfortable = int(capacity * memory.COMFORTABLE)
-    options = fitting.Options(settings.LEAN_HEAD.get(), settings.PRECOMPUTE_REFERENCE.get())
-    checked.warnings += traps.of_the_model(job, stages[0].config, on_ascend or device.upper() == '910B')
-    limit, longest = stages[0].args.seq_length, fitting.longest_that_fits(stages, options, capacity)
-    length, must_fit = _lengths_to_fit(checked)
-    stages = fitting.with_length(stages, length)
-    others = [] if longest >= length else fitting.alternatives(job, stages, options, comfortable, sandbox)
-    needless = fitting.needless(job, stages, options, comfortable, sandbox) if longest >= length else []
-    checkpoint = int(sum(stage.checkpoint for stage in stages) * job.world_size / len(stages))
-    run = _run(checked, checkpoint)
-    at_once = memory.tokens_in_a_micro_batch(stages[0].args) * stages[0].args.context_parallel_size
-    if settings.BALANCE.get() and settings.BALANCE_TOKENS.get() > at_once:
-        checked.warnings.append(f'{settings.BALANCE_TOKENS.name} allows larger micro-batches than this estimate has.')
-    if comfortable < fitting.peak_of(stages, options) <= capacity:
-        checked.warnings.append('Little memory is left, and the estimate can be a tenth too low.')
-    return {
-        **report,
-        'ok': longest >= must_fit,
-        'max_length': limit,
-        'planned_length': length,
-        'data': checked.data and checked.data.summary(),
-        **run,
-        'longest_that_fits': longest,
-        'layout': job.layout(),
-        'micro_batches': job.micro_batches,
-        'tokens_in_a_micro_batch': int(memory.tokens_in_a_micro_batch(stages[0].args)),
-        'device': {'name': device, 'bytes': capacity},
-        'stages': [_stage_report(stage, index, options) for index, stage in enumerate(stages)],
-        'host_bytes_a_node': memory.host_bytes_a_node(stages, job.nodes, job.ranks_per_node),
-        'checkpoint_bytes': checkpoint,
-        'needless': [{'flags': each.flags, 'peak': each.peak} for each in needless],
-        'suggestions': _suggestions(stages, options),
-        'alternatives': [vars(each) for each in others],
-        'balance': _balance(checked, sandbox),
-    }

@@ -1,98 +1,147 @@
-"""Read a trainer's gradients and weights as whole tensors under their checkpoint names, whatever the layout."""
+"""Read a trainer's gradients and weights as complete tensors, under the names that they have in a checkpoint.
+
+The result is the same for every parallel layout, so runs with different layouts can be compared. mcore-bridge's export
+does the gathering and the renaming. Every function here that takes a trainer is a collective: all ranks must call it.
+"""
 
 import re
-from collections.abc import Callable
 
 from swift_guard.cluster.barrier import gathered
 from swift_guard.upstream import Model, Parameter, Tensor, Tensors, Trainer, dist, later_flag, mpu, torch
 
-Gradients = dict[Parameter, Tensor]
+# For each of this rank's parameters, a tensor of the same shape.
+ByParameter = dict[Parameter, Tensor]
+
+NORM_TOLERANCE = 1e-3  # the relative difference from which the optimizer's gradient norm counts as wrong
 
 
-def _of_a_chunk(chunk: Model) -> Gradients:
-    """The distributed optimizer leaves each rank with only its own slice of the sum."""
+def uses_fsdp(trainer: Trainer) -> bool:
+    return later_flag(trainer.args, 'use_megatron_fsdp')
+
+
+def read_gradients(trainer: Trainer) -> ByParameter:
+    """Return a copy of the gradient of each of this rank's parameters. Call this just before the optimizer's step."""
     gradients = {}
-    for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers):
-        group, whole = buffer.data_parallel_group, buffer.grad_data.clone()
-        if chunk.ddp_config.use_distributed_optimizer:
-            for bucket in buffer.buckets:
-                view = whole[bucket.offset : bucket.offset + bucket.grad_data.numel()]
-                dist.all_gather_into_tensor(view, view.chunk(group.size())[group.rank()].clone(), group=group)
-        for parameter, (start, _, _) in buffer.param_index_map.items():
-            gradients[parameter] = whole[start : start + parameter.numel()].view_as(parameter)
+    for chunk in trainer.wrapped_models:
+        gradients.update(_read_chunk_gradients(chunk))
     return gradients
 
 
-def of(trainer: Trainer) -> Gradients:
-    """Just before the optimizer's step."""
-    return {parameter: each for chunk in trainer.wrapped_models for parameter, each in _of_a_chunk(chunk).items()}
+def _read_chunk_gradients(chunk: Model) -> ByParameter:
+    """Return the gradients of one model chunk, summed over its data-parallel group."""
+    gradients = {}
+    for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers):
+        group = buffer.data_parallel_group
+        flat_gradients = buffer.grad_data.clone()
+        if chunk.ddp_config.use_distributed_optimizer:
+            # With this optimizer, each rank has only its own slice of each bucket's sum.
+            for bucket in buffer.buckets:
+                bucket_view = flat_gradients[bucket.offset : bucket.offset + bucket.grad_data.numel()]
+                local_slice = bucket_view.chunk(group.size())[group.rank()].clone()
+                dist.all_gather_into_tensor(bucket_view, local_slice, group=group)
+        for parameter, (start, _, _) in buffer.param_index_map.items():
+            gradients[parameter] = flat_gradients[start : start + parameter.numel()].view_as(parameter)
+    return gradients
 
 
-def _exported(trainer: Trainer) -> Tensors:
+def export_weights(trainer: Trainer) -> Tensors:
+    """Return a copy of every complete weight, in fp32 on the CPU."""
+    if not uses_fsdp(trainer):
+        return _export_current_weights(trainer)
+
+    unsharded = {}
+    for chunk in trainer.wrapped_models:
+        fsdp = chunk.module
+        for _, shard in fsdp.param_and_grad_buffer.optimizer_named_parameters:
+            unsharded[shard.orig_param] = _join_fsdp_shards(shard)
+        fsdp._replace_param_with_raw_if_needed()  # the export needs the original parameters, as a forward pass does
+    return _export_as_weights(trainer, unsharded)
+
+
+def _export_current_weights(trainer: Trainer) -> Tensors:
     exported = trainer.bridge.export_weights(trainer.unwrapped_models, peft_format=trainer.args.tuner_type == 'lora')
     return {name: tensor.detach().to('cpu', torch.float32, copy=True) for name, tensor in exported}
 
 
-def _in_place_of_the_weights(trainer: Trainer, tensors: Gradients) -> Tensors:
-    own = {parameter: parameter.data for model in trainer.unwrapped_models for parameter in model.parameters()}
-    for parameter, weight in own.items():
+def _export_as_weights(trainer: Trainer, tensors: ByParameter) -> Tensors:
+    """Export these tensors as if they were the model's weights. A parameter that has no tensor is exported as zeros."""
+    real_weights = {}
+    for model in trainer.unwrapped_models:
+        for parameter in model.parameters():
+            real_weights[parameter] = parameter.data
+
+    for parameter, weight in real_weights.items():
         parameter.data = tensors[parameter] if parameter in tensors else torch.zeros_like(weight)
-    exported = _exported(trainer)
-    for parameter, weight in own.items():
+    exported = _export_current_weights(trainer)
+    for parameter, weight in real_weights.items():
         parameter.data = weight
     return exported
 
 
-def _joined(shard: Model) -> Tensor:
-    """The whole weight, from each rank's run of its numbers."""
-    raw, own = shard.orig_param, shard.to_local().detach().float().flatten()
-    pair = torch.zeros(2, raw.numel(), device=own.device)  # the sum, and how many ranks gave to it
-    place = slice(None) if len(own) == raw.numel() else shard.megatron_fsdp_slice
-    pair[0, place], pair[1, place] = own, 1
-    is_dense = getattr(raw, 'allreduce', True)
-    group = (
-        mpu.get_data_parallel_group(with_context_parallel=True) if is_dense else mpu.get_expert_data_parallel_group()
-    )
-    dist.all_reduce(pair, group=group)
-    return (pair[0] / pair[1]).view(raw.shape)
+def _join_fsdp_shards(shard: Model) -> Tensor:
+    """Return a complete weight. FSDP gives each rank either a slice of the flattened weight or all of it."""
+    parameter = shard.orig_param
+    local_values = shard.to_local().detach().float().flatten()
+    position = slice(None) if len(local_values) == parameter.numel() else shard.megatron_fsdp_slice
+
+    # For each element, row 0 sums the values of the ranks that hold it, and row 1 counts those ranks.
+    sums_and_counts = torch.zeros(2, parameter.numel(), device=local_values.device)
+    sums_and_counts[0, position] = local_values
+    sums_and_counts[1, position] = 1
+    if getattr(parameter, 'allreduce', True):  # Megatron sets this to False on the weights of parallel experts
+        group = mpu.get_data_parallel_group(with_context_parallel=True)
+    else:
+        group = mpu.get_expert_data_parallel_group()
+    dist.all_reduce(sums_and_counts, group=group)
+    return (sums_and_counts[0] / sums_and_counts[1]).view(parameter.shape)
 
 
-def weights(trainer: Trainer) -> Tensors:
-    if not later_flag(trainer.args, 'use_megatron_fsdp'):
-        return _exported(trainer)
-    wholes = {}
-    for fsdp in (chunk.module for chunk in trainer.wrapped_models):
-        shards = (shard for _, shard in fsdp.param_and_grad_buffer.optimizer_named_parameters)
-        wholes.update({shard.orig_param: _joined(shard) for shard in shards})
-        fsdp._replace_param_with_raw_if_needed()  # as its next forward pass would
-    return _in_place_of_the_weights(trainer, wholes)
+class GradientExporter:
+    """Exports gradients under the names and in the shapes of the checkpoint's weights.
+
+    The bridge only rearranges weights, so it can rearrange gradients in the same way. It also adds values of its own,
+    such as buffers. Those are found by exporting zeros, and are subtracted.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._export_of_zeros = _export_as_weights(trainer, {})
+
+    def export(self, gradients: ByParameter) -> Tensors:
+        exported = _export_as_weights(self._trainer, gradients)
+        return {name: tensor - self._export_of_zeros[name] for name, tensor in exported.items()}
 
 
-def exporter(trainer: Trainer) -> Callable[[Gradients], Tensors]:
-    """The bridge only rearranges weights, so it can rearrange gradients. What it adds, as buffers, is taken off."""
-    added = _in_place_of_the_weights(trainer, {})
-    return lambda gradients: {
-        name: each - added[name] for name, each in _in_place_of_the_weights(trainer, gradients).items()
-    }
+def total_norm(tensors: Tensors) -> float:
+    """Return the L2 norm of all tensors together. A tied weight, which appears under several names, counts once."""
+    # Two tensors are taken to be the same if both their sums of squares and their sums are equal.
+    distinct = {(float(tensor.double().square().sum()), float(tensor.double().sum())) for tensor in tensors.values()}
+    return sum(sum_of_squares for sum_of_squares, _ in distinct) ** 0.5
 
 
-def norm(tensors: Tensors) -> float:
-    """A tensor with several names counts once."""
-    squares = {(float(each.double().square().sum()), float(each.double().sum())) for each in tensors.values()}
-    return sum(square for square, _ in squares) ** 0.5
+def find_miscounted_weights(trainer: Trainer, gradients: ByParameter, exporter: GradientExporter) -> dict[str, float]:
+    """Return how many times the optimizer's gradient norm counts each kind of weight that it does not count once.
 
+    The gradients of one kind at a time are given to the optimizer, with all others set to zero. This overwrites the
+    trainer's gradients, so the trainer must not be used afterwards.
+    """
+    kind_by_parameter = {}
+    for model in trainer.unwrapped_models:
+        for name, parameter in model.named_parameters():
+            if parameter in gradients:
+                kind_by_parameter[parameter] = re.sub(r'(?<=\.)\d+|\d+$', '*', name)  # without layer and expert numbers
+    loss_scale = float(trainer.optimizer.get_loss_scale())
 
-def miscounted(trainer: Trainer, gradients: Gradients, export: Callable[[Gradients], Tensors]) -> dict[str, float]:
-    """How many times the optimizer's norm counts each kind of weight, where that is not once. It spoils the trainer."""
-    named = (pair for model in trainer.unwrapped_models for pair in model.named_parameters())
-    kinds = {parameter: re.sub(r'(?<=\.)\d+|\d+$', '*', name) for name, parameter in named if parameter in gradients}
-    scale, found = float(trainer.optimizer.get_loss_scale()), {}
-    for kind in sorted(set().union(*gathered(set(kinds.values())))):
-        chosen = {parameter: each for parameter, each in gradients.items() if kinds[parameter] == kind}
+    # All ranks must go through the same kinds, including those that only other stages hold.
+    kinds_of_all_ranks = set().union(*gathered(set(kind_by_parameter.values())))
+    times_counted = {}
+    for kind in sorted(kinds_of_all_ranks):
+        selected = {parameter: grad for parameter, grad in gradients.items() if kind_by_parameter[parameter] == kind}
         for parameter in gradients:
-            vars(parameter)['main_grad'][...] = chosen.get(parameter, 0)
+            vars(parameter)['main_grad'][...] = selected.get(parameter, 0)
         trainer.optimizer.prepare_grads()
-        counted, true = float(trainer.optimizer.get_grad_norm()), norm(export(chosen)) / scale
-        if true and abs(counted / true - 1) > 1e-3:
-            found[kind] = (counted / true) ** 2
-    return found
+        optimizer_norm = float(trainer.optimizer.get_grad_norm())
+        true_norm = total_norm(exporter.export(selected)) / loss_scale
+        if true_norm and abs(optimizer_norm / true_norm - 1) > NORM_TOLERANCE:
+            times_counted[kind] = (optimizer_norm / true_norm) ** 2
+    return times_counted

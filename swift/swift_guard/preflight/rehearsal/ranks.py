@@ -1,4 +1,4 @@
-"""Run upstream's pipeline on ranks that this process starts."""
+"""Start the ranks of a small job, and run a function on the ms-swift pipeline of each rank."""
 
 import multiprocessing
 import os
@@ -11,80 +11,103 @@ from typing import Any
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.patching import Overlay, names
-from swift_guard.preflight import forks
+from swift_guard.preflight import processes
 from swift_guard.preflight.job import Job
-from swift_guard.preflight.rehearsal import shrink
-from swift_guard.preflight.sandbox import Sandbox, switch_off
+from swift_guard.preflight.rehearsal import small_model
+from swift_guard.preflight.sandbox import Sandbox, disable_patches
 from swift_guard.upstream import Pipeline, T, torch
 
-_WRITER = 'megatron.core.dist_checkpointing.strategies.filesystem_async'
-Work = Callable[[Pipeline], T]
+# A function that runs on every rank. It gets the rank's pipeline, which has not started training yet.
+RankFunction = Callable[[Pipeline], T]
+
+# In the message of a failed run, these words separate the rank from its error.
+FAILURE_SEPARATOR = ' failed: '
+
+_CHECKPOINT_WRITER_MODULE = 'megatron.core.dist_checkpointing.strategies.filesystem_async'
+_CPU_HEARTBEAT_SECONDS = 600  # with more ranks than cores, a rank can wait long for its turn
+
+
+class LocalRanks:
+    """Runs all ranks of a job as forks on this machine's CPU. The ranks connect to each other over loopback.
+
+    `verify` uses a subclass that spreads the ranks over several nodes. `decide` and `from_node_0` exist so that the
+    same checks work with both classes.
+    """
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+
+    def run(self, job: Job, function: RankFunction[T]) -> list[T]:
+        """Run `function` on every rank, and return the results of this node's ranks. Raise if a rank fails."""
+        rendezvous = {'MASTER_ADDR': '127.0.0.1', 'MASTER_PORT': str(free_port())}
+        environments = [{**os.environ, **job.rank_variables(rank), **rendezvous} for rank in range(job.world_size)]
+        rank_main = partial(run_as_rank, job, function, ('attention-probe',))
+        outcomes = processes.run(
+            [rank_main] * job.world_size, self.sandbox.log, as_ranks=True, environments=environments
+        )
+
+        failure = processes.first_failure(outcomes)
+        if not failure:
+            return outcomes
+        failure.raise_if_package_is_missing()
+        if failure.rank_index is None:
+            raise SwiftGuardError(f'The ranks{FAILURE_SEPARATOR}{failure.message}')
+        raise SwiftGuardError(f'Rank {failure.rank_index} of {job.world_size}{FAILURE_SEPARATOR}{failure.message}')
+
+    def decide(self, value: object, combine: Callable[[list[Any]], T]) -> T:
+        """Collect a JSON value from each node, call `combine` on node 0, and return its result on every node."""
+        return combine([value])
+
+    def from_node_0(self, compute: Callable[[], T]) -> T:
+        """Call `compute` only on node 0, and return its JSON result on every node."""
+        return compute()
+
+
+def run_as_rank(job: Job, function: RankFunction[T], disabled_patches: tuple[str, ...] = ()) -> T:
+    """Set this process up as one rank of the job, and return the result of `function`."""
+    os.environ.setdefault('CUDA_DEVICE_MAX_CONNECTIONS', '1')  # the `megatron` command sets it too
+    # The parent process watches the ranks. A watchdog for each rank would take a large part of a small machine.
+    disable_patches('watchdog', 'preemption', *disabled_patches)
+
+    # This must be the first import of Megatron, because ms-swift adapts Megatron to an NPU during this import.
+    pipeline_class = job.pipeline_class
+    if settings.on_cpu():
+        _share_cpu_cores()
+    skip_charts()
+    small_model.wrap_token_ids()
+
+    args = pipeline_class.args_class(**job.flags)
+    return function(pipeline_class(args))
+
+
+def _share_cpu_cores() -> None:
+    """Prepare this rank for a machine that has more ranks than cores."""
+    torch.set_num_threads(1)  # idle OpenMP threads spin
+    os.environ[settings.HEARTBEAT_TIMEOUT.name] = str(_CPU_HEARTBEAT_SECONDS)
+    if sys.platform == 'linux':
+        # gloo's threads spin while another thread holds their lock. Under SCHED_BATCH, a thread that wakes up does not
+        # preempt the lock's holder.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    fork_the_checkpoint_helper()
 
 
 def fork_the_checkpoint_helper() -> None:
-    """Megatron would spawn one for a rank's first save, which imports torch all over again."""
-    if not names.exists(f'{_WRITER}:mp'):  # megatron-core 0.21 saves without one
+    """Make Megatron fork the helper process of a rank's first save. A spawned helper would import torch again."""
+    if not names.exists(f'{_CHECKPOINT_WRITER_MODULE}:mp'):  # megatron-core 0.21 saves without a helper
         return
-    writer: Any = import_module(_WRITER)
+    writer: Any = import_module(_CHECKPOINT_WRITER_MODULE)
     writer.mp = Overlay(writer.mp, get_context=lambda _: multiprocessing.get_context('fork'))
 
 
 def skip_charts() -> None:
-    """Upstream ends every run by drawing a PNG for each metric, which takes longer than a tiny run."""
+    """Stop ms-swift from drawing a PNG for each metric at the end of a run. That takes longer than a small run."""
     from swift.megatron.pipelines.train import sft
 
     sft.plot_images = lambda *args: None
 
 
-def _share_the_cores() -> None:
-    torch.set_num_threads(1)  # idle OpenMP threads spin, and there are more ranks than cores
-    os.environ[settings.HEARTBEAT_TIMEOUT.name] = '600'
-    if sys.platform == 'linux':
-        # gloo's threads spin while another holds their lock, so waking one must not interrupt the holder.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    fork_the_checkpoint_helper()
-
-
-def as_a_rank(job: Job, work: Work[T], off: tuple[str, ...] = ()) -> T:
-    os.environ.setdefault('CUDA_DEVICE_MAX_CONNECTIONS', '1')  # as upstream's command does
-    # The parent watches, and a watchdog for each rank would take a good part of a small machine.
-    switch_off('watchdog', 'preemption', *off)
-    pipeline = job.pipeline  # the first import, as upstream adapts Megatron to an NPU in it
-    if settings.on_cpu():
-        _share_the_cores()
-    skip_charts()
-    shrink.fold_the_vocabulary()
-    return work(pipeline(pipeline.args_class(**job.flags)))
-
-
 def free_port() -> int:
+    """Return a TCP port that is not in use on this machine."""
     with socket.socket() as probe:
         probe.bind(('', 0))
         return probe.getsockname()[1]
-
-
-class Ranks:
-    """All of a job's ranks, as forks on this machine's CPU that meet on loopback."""
-
-    def __init__(self, sandbox: Sandbox) -> None:
-        self.sandbox = sandbox
-
-    def run(self, job: Job, work: Work[T]) -> list[T]:
-        """`work` gets each rank's pipeline. The results are those of this node's ranks."""
-        meeting = {'MASTER_ADDR': '127.0.0.1', 'MASTER_PORT': str(free_port())}
-        environments = [{**os.environ, **job.rank_variables(rank), **meeting} for rank in range(job.world_size)]
-        works = [partial(as_a_rank, job, work, ('attention-probe',))] * job.world_size
-        outcomes = forks.run(works, self.sandbox.log, as_ranks=True, environments=environments)
-        if failure := forks.first_failure(outcomes):
-            failure.require_its_packages()
-            who = 'The ranks' if failure.index is None else f'Rank {failure.index} of {job.world_size}'
-            raise SwiftGuardError(f'{who} failed: {failure.message}')
-        return outcomes
-
-    def decide(self, value: object, judge: Callable[[list[Any]], T]) -> T:
-        """Each node gives a JSON value, and gets what node 0 makes of them all."""
-        return judge([value])
-
-    def of_node_0(self, make: Callable[[], T]) -> T:
-        """Only node 0 calls it. Every node gets its JSON value."""
-        return make()

@@ -1,7 +1,10 @@
-"""Make every run of a step send each token to the experts that the reference chose.
+"""Make every run of a step send each token to the experts that the reference run chose.
 
-Rounding flips the choice between two experts that are nearly tied, and then gradients differ far more than rounding
-explains. A token is recognised by the router's input, so this works under any layout.
+Rounding can flip the choice between two experts whose scores are nearly equal. The gradients then differ by far more
+than rounding explains. So the reference run records its routers' inputs and scores, and the other runs replay those
+scores. A token is recognised by the router's input, which works under any parallel layout.
+
+The recorded file holds one table. Each of its rows is a router's input for one token, followed by that token's scores.
 """
 
 from collections.abc import Callable
@@ -11,39 +14,59 @@ from pathlib import Path
 from swift_guard.upstream import Model, Tensor, Trainer, np, torch
 
 
-def _wrap_routers(trainer: Trainer, wrapper: Callable[..., Tensor]) -> None:
-    for module in (each for model in trainer.unwrapped_models for each in model.modules()):
-        if hasattr(type(module), 'gating') and hasattr(module, 'routing'):
-            module.gating = partial(wrapper, module)
-
-
-def _scores(router: Model, tokens: Tensor) -> Tensor:
-    return type(router).gating(router, tokens)  # looked up late, as LoRA replaces it for each forward pass
-
-
 def record(trainer: Trainer, path: Path) -> Callable[[], None]:
-    """The function returned writes the file."""
-    seen = []
+    """Start recording the routers of this trainer. Return a function that writes what was recorded to `path`."""
+    recorded = []
 
-    def remember(router: Model, tokens: Tensor) -> Tensor:
-        scores = _scores(router, tokens)
-        seen.append(torch.cat([tokens.flatten(0, -2), scores.flatten(0, -2)], dim=1).detach().float().numpy())
+    def gate_and_record(router: Model, tokens: Tensor) -> Tensor:
+        scores = _original_scores(router, tokens)
+        rows = torch.cat([tokens.flatten(0, -2), scores.flatten(0, -2)], dim=1)
+        recorded.append(rows.detach().float().numpy())
         return scores
 
-    _wrap_routers(trainer, remember)
-    return lambda: np.save(path, np.unique(np.concatenate(seen), axis=0) if seen else np.zeros((0, 0), np.float32))
+    def save() -> None:
+        if recorded:
+            np.save(path, np.unique(np.concatenate(recorded), axis=0))
+        else:  # the model has no experts
+            np.save(path, np.zeros((0, 0), np.float32))
+
+    _replace_gating(trainer, gate_and_record)
+    return save
 
 
-def replay(trainer: Trainer, path: Path, within: float) -> None:
-    """Scores that are further than `within` from the reference's are wrong, or padding, and stay as they are."""
-    table = torch.from_numpy(np.load(path)).double()  # in fp32, cdist cannot tell close tokens apart
+def replay(trainer: Trainer, path: Path, tolerance: float) -> None:
+    """Make the routers of this trainer return the recorded scores, wherever their own scores are close to those.
 
-    def repeat(router: Model, tokens: Tensor) -> Tensor:
-        scores, width = _scores(router, tokens), tokens.shape[-1]
-        nearest = torch.cdist(tokens.detach().flatten(0, -2).cpu().double(), table[:, :width]).argmin(dim=1)
-        wanted = table[nearest, width:].to(scores.dtype).to(scores.device).view_as(scores)
-        is_near = (wanted - scores.detach()).norm(dim=-1, keepdim=True) <= within * wanted.norm(dim=-1, keepdim=True)
-        return torch.where(is_near, wanted + (scores - scores.detach()), scores)
+    Scores that differ by more than the relative `tolerance` stay as they are. They are wrong, or belong to padding.
+    """
+    table = torch.from_numpy(np.load(path)).double()  # in fp32, `cdist` cannot tell similar tokens apart
+
+    def gate_as_recorded(router: Model, tokens: Tensor) -> Tensor:
+        """Return the scores of the nearest recorded token, if they are close to the router's own scores."""
+        scores = _original_scores(router, tokens)
+        hidden_size = tokens.shape[-1]
+        flat_tokens = tokens.detach().flatten(0, -2).cpu().double()
+        nearest_rows = torch.cdist(flat_tokens, table[:, :hidden_size]).argmin(dim=1)
+        recorded_scores = table[nearest_rows, hidden_size:].to(scores.dtype).to(scores.device).view_as(scores)
+
+        distance = (recorded_scores - scores.detach()).norm(dim=-1, keepdim=True)
+        is_close = distance <= tolerance * recorded_scores.norm(dim=-1, keepdim=True)
+        # This sum has the values of the recorded scores, and the gradient of the router's own scores.
+        replayed_scores = recorded_scores + (scores - scores.detach())
+        return torch.where(is_close, replayed_scores, scores)
 
     if len(table):
-        _wrap_routers(trainer, repeat)
+        _replace_gating(trainer, gate_as_recorded)
+
+
+def _replace_gating(trainer: Trainer, gate: Callable[[Model, Tensor], Tensor]) -> None:
+    """Make every router call `gate(router, tokens)` in place of its `gating` method."""
+    for model in trainer.unwrapped_models:
+        for module in model.modules():
+            if hasattr(type(module), 'gating') and hasattr(module, 'routing'):
+                module.gating = partial(gate, module)
+
+
+def _original_scores(router: Model, tokens: Tensor) -> Tensor:
+    # The class's method is looked up at each call, because LoRA replaces it for each forward pass.
+    return type(router).gating(router, tokens)

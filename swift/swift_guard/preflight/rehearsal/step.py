@@ -1,10 +1,14 @@
-"""One step of a job, made so that every layout must compute the same, and what a rank sees of it."""
+"""Define a training step that every layout must compute alike, and measure its loss, gradients and updates.
+
+`make_jobs` turns the small job into jobs of that one step. `measure` runs on each rank of such a job, and
+`comparison.py` compares the measurements.
+"""
 
 import os
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from swift_guard import settings
@@ -13,156 +17,269 @@ from swift_guard.common import run_state
 from swift_guard.patching import swapped
 from swift_guard.preflight.checks import Check
 from swift_guard.preflight.job import Job
-from swift_guard.preflight.rehearsal import gradients, routing, sample, watching
-from swift_guard.preflight.rehearsal.miniature import Miniature
-from swift_guard.preflight.sandbox import for_the_portable_backend
-from swift_guard.upstream import Json, Pipeline, Row, Tensors, Trainer, dist, later_flag, np
+from swift_guard.preflight.rehearsal import data_sample, gradients, routing, trainer_hooks
+from swift_guard.preflight.rehearsal.gradients import ByParameter
+from swift_guard.preflight.rehearsal.small_job import SmallJob
+from swift_guard.preflight.rehearsal.trainer_hooks import TrainFunction
+from swift_guard.preflight.sandbox import for_portable_backend
+from swift_guard.upstream import Json, Pipeline, Row, Tensors, Trainer, dist, np
 
-SKETCH, NORM_TOLERANCE = 128, 1e-3
-# Without what by its definition depends on how tokens are shared out, and without FP8, which no CPU can repeat.
-_COMPARABLE = {
-    **dict.fromkeys(('moe_expert_capacity_factor', 'moe_pad_expert_input_to_capacity', 'moe_aux_loss_coeff')),
-    **dict.fromkeys(('moe_z_loss_coeff', 'group_by_length', 'data_sharding', 'val_dataset', 'eval_iters', 'streaming')),
-    **dict.fromkeys(('fp8_format', 'fp8_param_gather', 'fp4_format', 'fp4_param_gather', 'moe_router_dtype')),
-    **dict.fromkeys(('packing', 'packing_length', 'vit_lr', 'aligner_lr', 'metric_for_best_model')),
-    **dict.fromkeys(('dataset_shuffle', 'train_dataloader_shuffle'), False),
+SKETCH_SIZE = 128  # the numbers that stand for one tensor
+
+# The compared step runs without these flags.
+_INCOMPARABLE_FLAGS = (
+    # By their definition, these depend on how the tokens are distributed over ranks and micro-batches.
+    'moe_expert_capacity_factor',
+    'moe_pad_expert_input_to_capacity',
+    'moe_aux_loss_coeff',
+    'moe_z_loss_coeff',
+    'group_by_length',
+    'data_sharding',
+    'streaming',
+    'packing',
+    'packing_length',
+    # The reference on the CPU cannot repeat FP8 or FP4, and every run gets the default dtype for its routers.
+    'fp8_format',
+    'fp8_param_gather',
+    'fp4_format',
+    'fp4_param_gather',
+    'moe_router_dtype',
+    # The step has no evaluation, and one learning rate for all weights.
+    'val_dataset',
+    'eval_iters',
+    'metric_for_best_model',
+    'vit_lr',
+    'aligner_lr',
+)
+_ONE_STEP_FLAGS = {
+    'dataset_shuffle': False,
+    'train_dataloader_shuffle': False,
     'truncation_strategy': 'left',
     'lora_dropout': 0.0,
     'train_iters': 1,
-    # Adam's step is then nearly proportional to the gradient, and large enough to show in bf16.
+    # With these three, Adam's update is nearly proportional to the gradient, and is large enough to show in bf16.
     'adam_eps': 1.0,
     'lr': 30.0,
     'weight_decay': 0.0,
 }
-_NO_ROUNDING = {
-    **dict.fromkeys(('exp_avg_dtype', 'exp_avg_sq_dtype', 'main_grads_dtype', 'main_params_dtype')),
-    **dict.fromkeys(('bf16', 'fp16', 'cross_entropy_loss_fusion'), False),
-    'torch_dtype': 'float32',
-}
-_PLAIN_OPTIMIZER = ('optimizer_cpu_offload', 'optimizer_offload_fraction', 'use_precision_aware_optimizer')
+_OPTIMIZER_DTYPE_FLAGS = ('exp_avg_dtype', 'exp_avg_sq_dtype', 'main_grads_dtype', 'main_params_dtype')
+_OPTIMIZER_MEMORY_FLAGS = ('optimizer_cpu_offload', 'optimizer_offload_fraction', 'use_precision_aware_optimizer')
 
 
 def in_fp32(job: Job) -> Job:
-    return job.changed(**_NO_ROUNDING)
+    """Return a copy of the job that computes and stores everything in fp32."""
+    job = job.without(*_OPTIMIZER_DTYPE_FLAGS)
+    return job.changed(bf16=False, fp16=False, cross_entropy_loss_fusion=False, torch_dtype='float32')
 
 
 @dataclass
-class Step:
-    together: Job
-    alone: Job  # the same step on one rank
-    reference: Job  # and there in fp32, with the portable kernels and a plain optimizer
-    balanced: bool  # whether `together` is to be
+class StepJobs:
+    """Three jobs that must all compute the same step."""
+
+    all_ranks: Job  # with the user's layout
+    one_rank: Job  # with the user's precision and kernels
+    reference: Job  # on one rank in fp32, with the portable kernels and a plain optimizer
+    balanced: bool  # whether `all_ranks` is to be run with balancing
 
 
-def _ignores_grouping(job: Job) -> bool:
-    """Whether it does not matter which rows share a micro-batch."""
-    if job['rlhf_type'] == 'dpo':
-        return not (job['rpo_alpha'] or job['mtp_num_layers']) and job['loss_type'] in (None, 'sigmoid')
-    return (
-        not job['rlhf_type']
-        and job['task_type'] in (None, 'causal_lm')
-        and job['calculate_per_token_loss'] is not False
-    )
-
-
-def make(miniature: Miniature, folder: Path) -> Step:
-    job = miniature.job
+def make_jobs(small: SmallJob, folder: Path) -> StepJobs:
+    """Write the step's data into `folder`, and return the jobs that run the step."""
+    job = small.job
     balanced = settings.BALANCE.get() and not (job['packing'] or job['streaming'])
-    micro = 1 if not _ignores_grouping(job) else 2 if job['packing'] else job['micro_batch_size']
-    replicas, rows = job.data_parallel_size, job.micro_batches * job.data_parallel_size * micro
-    # Embeddings take their negatives from all replicas. Other rows can repeat, so that one rank has few to run.
-    shared = replicas if job['task_type'] == 'embedding' else 1
-    period = rows if shared > 1 else max(n for n in range(micro, sample.ROWS + 1, micro) if rows % n == 0)
-    data = [miniature.rows.write(folder / 'step.jsonl', rows, period)]
-    job = job.changed(**_COMPARABLE, padding_free=job['padding_free'] or job['packing'], dataset=data)
-    job = job.changed(micro_batch_size=micro, global_batch_size=rows, output_dir=str(folder / 'step'))
-    if job['torch_dtype'] == 'float32':
-        job = in_fp32(job)
-    if job['tuner_type'] != 'full':
-        job = job.changed(tuner_type='lora', adapters=[str(miniature.adapter)])
-    alone = job.on_one_rank().changed(micro_batch_size=micro * shared, global_batch_size=period)
-    plain = for_the_portable_backend(in_fp32(alone))[0].changed(
-        **dict.fromkeys(_PLAIN_OPTIMIZER), attention_backend='auto'
+
+    if not _loss_ignores_grouping(job):
+        micro_batch_size = 1
+    elif job['packing']:
+        micro_batch_size = 2  # two rows without padding stand in for a pack
+    else:
+        micro_batch_size = job['micro_batch_size']
+    replicas = job.data_parallel_size
+    step_rows = job.micro_batches * replicas * micro_batch_size
+
+    if job['task_type'] == 'embedding' and replicas > 1:
+        # An embedding loss takes its negatives from all replicas, so one rank must run all their rows at once.
+        one_rank_micro_batch_size = micro_batch_size * replicas
+        one_rank_rows = step_rows
+    else:
+        # The step repeats a few rows. One rank gets the same mean gradient from running those rows only once.
+        one_rank_micro_batch_size = micro_batch_size
+        row_counts = range(micro_batch_size, data_sample.ROWS + 1, micro_batch_size)
+        one_rank_rows = max(count for count in row_counts if step_rows % count == 0)
+    dataset = [small.data.write(folder / 'step.jsonl', step_rows, period=one_rank_rows)]
+
+    all_ranks = job.without(*_INCOMPARABLE_FLAGS).changed(
+        **_ONE_STEP_FLAGS,
+        padding_free=job['padding_free'] or job['packing'],
+        dataset=dataset,
+        micro_batch_size=micro_batch_size,
+        global_batch_size=step_rows,
+        output_dir=str(folder / 'step'),
     )
-    return Step(job, alone, plain, balanced)
+    if all_ranks['torch_dtype'] == 'float32':
+        all_ranks = in_fp32(all_ranks)
+    if all_ranks['tuner_type'] != 'full':
+        all_ranks = all_ranks.changed(tuner_type='lora', adapters=[str(small.adapter)])
+
+    one_rank = all_ranks.on_one_rank()
+    one_rank = one_rank.changed(micro_batch_size=one_rank_micro_batch_size, global_batch_size=one_rank_rows)
+    reference = for_portable_backend(in_fp32(one_rank)).job
+    reference = reference.without(*_OPTIMIZER_MEMORY_FLAGS).changed(attention_backend='auto')
+    return StepJobs(all_ranks, one_rank, reference, balanced)
+
+
+def _loss_ignores_grouping(job: Job) -> bool:
+    """Return whether the job's loss stays the same, whichever rows share a micro-batch."""
+    if job['rlhf_type'] == 'dpo':
+        has_extra_losses = job['rpo_alpha'] or job['mtp_num_layers']
+        return not has_extra_losses and job['loss_type'] in (None, 'sigmoid')
+    if job['rlhf_type']:
+        return False
+    return job['task_type'] in (None, 'causal_lm') and job['calculate_per_token_loss'] is not False
 
 
 def sketches(tensors: Tensors) -> dict[str, list[float]]:
-    """A few sums with random signs, which are as far apart as the tensors are. A layer's experts count as one."""
-    found: Json = {}
+    """Reduce each tensor to `SKETCH_SIZE` numbers, so that it is cheap to send to another node.
+
+    Each number sums a part of the tensor's elements with random signs. Two sketches are about as far apart as their
+    tensors are. The experts of one layer share one sketch.
+    """
+    sketch_by_name: Json = {}
     for name, tensor in tensors.items():
-        signs = np.random.default_rng(zlib.crc32(name.encode())).integers(0, 2, tensor.numel(), np.int8) * 2 - 1
-        signed = np.pad(tensor.flatten().numpy() * signs, (0, -len(signs) % SKETCH))
-        name = re.sub(r'(?<=experts\.)\d+', '*', name.removeprefix('base_model.model.'))
-        found[name] = found.get(name, 0) + signed.reshape(-1, SKETCH).sum(axis=0, dtype=np.float64)
-    return {name: sketch.tolist() for name, sketch in found.items()}
+        random = np.random.default_rng(zlib.crc32(name.encode()))  # the same signs in every run
+        signs = random.integers(0, 2, tensor.numel(), np.int8) * 2 - 1
+        signed_values = tensor.flatten().numpy() * signs
+        padded_values = np.pad(signed_values, (0, -len(signed_values) % SKETCH_SIZE))
+        sketch = padded_values.reshape(-1, SKETCH_SIZE).sum(axis=0, dtype=np.float64)
+
+        shared_name = re.sub(r'(?<=experts\.)\d+', '*', name.removeprefix('base_model.model.'))
+        sketch_by_name[shared_name] = sketch_by_name.get(shared_name, 0) + sketch
+    return {name: sketch.tolist() for name, sketch in sketch_by_name.items()}
 
 
-def observe(
+def measure(
     pipeline: Pipeline,
     routes: Path,
-    within: float | None = None,
-    then: Callable[[Trainer, list[Row], Tensors], Json] | None = None,
+    replay_tolerance: float | None = None,
+    measure_more: Callable[[Trainer, list[Row], Tensors], Json] | None = None,
     balanced: bool = False,
 ) -> Json:
-    """It records the `routes`, or repeats them `within` that error. `then` gets the step's rows and gradients."""
-    # The rows are cut to much the same length, so only more room makes another deal than stock's pay.
-    room = 4 * pipeline.args.micro_batch_size * pipeline.args.max_length
-    os.environ.update({settings.BALANCE.name: str(int(balanced)), settings.BALANCE_TOKENS.name: str(room)})
+    """Run the step on this rank, and return its measurements as JSON.
 
-    def watch(trainer: Trainer, train: watching.Train) -> Json:
-        save_routes = routing.record(trainer, routes) if within is None else None
-        if within is not None:
-            routing.replay(trainer, routes, within)
-        watching.lower_the_loss_scale(trainer)
-        collate, optimize, own = trainer.data_collator, trainer.optimizer.step, {}
-        rows: list[Row] = []
-        counts = [trainer.args.num_microbatches]
-        scale, before = float(trainer.optimizer.get_loss_scale()), gradients.weights(trainer)
+    Args:
+        pipeline: The rank's pipeline.
+        routes: The file with the routers' scores. See `routing.py`.
+        replay_tolerance: None to record the scores in `routes`, or the tolerance with which to replay them.
+        measure_more: Called on rank 0 with the trainer, the step's rows and the complete gradients. Its result is
+            added to the measurements.
+        balanced: Whether to turn balancing on.
 
-        def keep_rows(batch: list[Row]) -> object:
-            rows.extend(dict(row) for row in batch)
-            return collate(batch)
+    Returns:
+        loss, grad_norm: The values that the trainer logged.
+        micro_batches: The micro-batches per rank, first as configured and then as they were run.
+        not_balanced: Why balancing had no effect, or None.
+        true_norm: The norm of the complete gradients. It is missing under FSDP.
+        miscounted: Only if `grad_norm` is not `true_norm`, the result of `gradients.find_miscounted_weights`.
+        gradients, updates: Only on rank 0, a sketch for each weight. Under FSDP, `gradients` is empty.
+    """
+    # The rows are truncated to nearly the same length. So balancing would keep the usual assignment of rows, unless it
+    # is allowed to make larger micro-batches.
+    balance_tokens = 4 * pipeline.args.micro_batch_size * pipeline.args.max_length
+    os.environ[settings.BALANCE.name] = '1' if balanced else '0'
+    os.environ[settings.BALANCE_TOKENS.name] = str(balance_tokens)
 
-        def keep_gradients() -> object:
-            counts.append(trainer.args.num_microbatches)
-            # FSDP keeps only shards of the gradients. Its updates show them as well.
-            if not later_flag(trainer.args, 'use_megatron_fsdp'):
-                own.update(gradients.of(trainer))
-            return optimize()
+    def measure_trainer(trainer: Trainer, train: TrainFunction) -> Json:
+        """Run the step on the prepared trainer, and collect the measurements."""
+        save_routes = None
+        if replay_tolerance is None:
+            save_routes = routing.record(trainer, routes)
+        else:
+            routing.replay(trainer, routes, replay_tolerance)
+        trainer_hooks.limit_loss_scale(trainer)
+        loss_scale = float(trainer.optimizer.get_loss_scale())
+        weights_before = gradients.export_weights(trainer)
 
-        with (
-            swapped(trainer, data_collator=keep_rows, save_checkpoint=lambda: None),
-            swapped(trainer.optimizer, step=keep_gradients),
-        ):
-            logged = train()
+        captured = _train_and_capture(trainer, train)
         if save_routes:
             save_routes()
-        seen: Json = {name: watching.series(logged, name)[0] for name in ('loss', 'grad_norm')}
-        seen.update(micro_batches=counts, not_balanced=run_state.of(trainer).why_not_balanced)
-        updates = {name: weight - before[name] for name, weight in gradients.weights(trainer).items()}
-        whole: Tensors = {}
-        if not later_flag(trainer.args, 'use_megatron_fsdp'):
-            export = gradients.exporter(trainer)
-            whole = {name: each / scale for name, each in export(own).items()}
-            seen['true_norm'] = gradients.norm(whole)
-            if any(gathered(abs(seen['grad_norm'] - seen['true_norm']) > NORM_TOLERANCE * seen['true_norm'])):
-                seen['miscounted'] = gradients.miscounted(trainer, own, export)
+
+        measured: Json = {
+            'loss': trainer_hooks.metric_values(captured.logged_metrics, 'loss')[0],
+            'grad_norm': trainer_hooks.metric_values(captured.logged_metrics, 'grad_norm')[0],
+            'micro_batches': captured.micro_batch_counts,
+            'not_balanced': run_state.of(trainer).why_not_balanced,
+        }
+        updates = {name: weight - weights_before[name] for name, weight in gradients.export_weights(trainer).items()}
+
+        complete_gradients: Tensors = {}
+        if not gradients.uses_fsdp(trainer):
+            exporter = gradients.GradientExporter(trainer)
+            complete_gradients = {name: grad / loss_scale for name, grad in exporter.export(captured.gradients).items()}
+            true_norm = gradients.total_norm(complete_gradients)
+            measured['true_norm'] = true_norm
+            norm_is_wrong = abs(measured['grad_norm'] - true_norm) > gradients.NORM_TOLERANCE * true_norm
+            if any(gathered(norm_is_wrong)):  # the search needs all ranks
+                measured['miscounted'] = gradients.find_miscounted_weights(trainer, captured.gradients, exporter)
+
         if dist.get_rank() == 0:
-            seen.update(
-                gradients=sketches(whole), updates=sketches(updates), **(then(trainer, rows, whole) if then else {})
-            )
-        return seen
+            measured['gradients'] = sketches(complete_gradients)
+            measured['updates'] = sketches(updates)
+            if measure_more:
+                measured.update(measure_more(trainer, captured.rows, complete_gradients))
+        return measured
 
-    return watching.run(pipeline, watch)
+    return trainer_hooks.run_pipeline(pipeline, measure_trainer)
 
 
-def balance_check(seen: Json, layout: Check) -> Check:
-    """`layout` compared the balanced step with one that was not."""
-    usual, dealt = seen['micro_batches'][:2]
-    if seen['not_balanced']:
-        return Check('balance', 'warning', f'it has no effect: {seen["not_balanced"]}')
-    if layout.status != 'ok':
-        return Check('balance', 'warning', f'the step that differs was balanced. Try without {settings.BALANCE.name}')
-    counts = f'{dealt} micro-batches a rank, where stock has {usual}'
-    return Check('balance', 'ok', f'that step was balanced ({counts}), and the one on one rank was not')
+@dataclass
+class _CapturedStep:
+    """What one rank has seen while it ran the step."""
+
+    micro_batch_counts: list[int]  # before the step, and at the optimizer's step. Balancing can change the number
+    rows: list[Row] = field(default_factory=list)  # the encoded rows that were collated
+    gradients: ByParameter = field(default_factory=dict)
+    logged_metrics: list[Json] = field(default_factory=list)
+
+
+def _train_and_capture(trainer: Trainer, train: TrainFunction) -> _CapturedStep:
+    """Run the step without saving a checkpoint, and capture its rows and its gradients."""
+    captured = _CapturedStep(micro_batch_counts=[trainer.args.num_microbatches])
+    original_collator = trainer.data_collator
+    original_step = trainer.optimizer.step
+
+    def capture_rows(batch: list[Row]) -> object:
+        captured.rows.extend(dict(row) for row in batch)
+        return original_collator(batch)
+
+    def capture_gradients() -> object:
+        captured.micro_batch_counts.append(trainer.args.num_microbatches)
+        # FSDP keeps only shards of the gradients. There, a wrong gradient is found through its update.
+        if not gradients.uses_fsdp(trainer):
+            captured.gradients.update(gradients.read_gradients(trainer))
+        return original_step()
+
+    with (
+        swapped(trainer, data_collator=capture_rows, save_checkpoint=lambda: None),
+        swapped(trainer.optimizer, step=capture_gradients),
+    ):
+        captured.logged_metrics = train()
+    return captured
+
+
+def balance_check(measured: Json, layout_check: Check) -> Check:
+    """Report on balancing. `layout_check` has compared the balanced step, `measured`, with an unbalanced step."""
+    if measured['not_balanced']:
+        return Check('balance', 'warning', f'Balancing has no effect: {measured["not_balanced"]}.')
+    if layout_check.status != 'ok':
+        return Check(
+            'balance',
+            'warning',
+            'The step that failed the layout check was balanced. '
+            f'To see whether balancing is the cause, repeat the check without {settings.BALANCE.name}.',
+        )
+    usual_count, balanced_count = measured['micro_batches'][:2]
+    return Check(
+        'balance',
+        'ok',
+        f'The compared step was balanced ({balanced_count} micro-batches per rank, and {usual_count} without '
+        'balancing). It agrees with the unbalanced step on one rank.',
+    )

@@ -1,4 +1,7 @@
-"""Train with an evaluation and a save, compare the replicas, and resume."""
+"""Train the small job with an evaluation and a save, compare the replicas of each weight, and resume from the save.
+
+These are the checks `train`, `evaluate`, `replicas`, `save` and `resume`. Start reading at `run_checks`.
+"""
 
 import hashlib
 import math
@@ -6,152 +9,273 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from swift_guard.cluster import identity
 from swift_guard.log import spans
-from swift_guard.preflight.checks import Check, attempted
+from swift_guard.preflight.checks import Check, with_errors_as_faults
 from swift_guard.preflight.job import Job
-from swift_guard.preflight.rehearsal import watching
-from swift_guard.preflight.rehearsal.miniature import SAVED_STEP, STEPS
-from swift_guard.preflight.rehearsal.ranks import Ranks
+from swift_guard.preflight.rehearsal import gradients, trainer_hooks
+from swift_guard.preflight.rehearsal.ranks import LocalRanks
+from swift_guard.preflight.rehearsal.small_job import SAVED_STEP, STEPS
+from swift_guard.preflight.rehearsal.trainer_hooks import TrainFunction, metric_values
 from swift_guard.run import completion, resume
-from swift_guard.upstream import Json, Pipeline, Tensor, Trainer, later_flag, mpu, torch
+from swift_guard.upstream import Json, Pipeline, Tensor, Trainer, mpu, torch
 
-TOLERANCE = 1e-3
-# Of the distance that the weights go after the save. Adam without its state is off by more than half of it.
-MAX_DRIFT = 0.25
+# The relative difference that is allowed between the metrics of the resumed run and of the uninterrupted run.
+METRIC_TOLERANCE = 1e-3
+# The same for the final weights, as a fraction of the update since the save. If Adam has lost its state, the difference
+# is more than half of the update.
+MAX_WEIGHT_DRIFT = 0.25
 
 
-def _digests(trainer: Trainer) -> dict[str, str]:
-    """By the checkpoint's name for each piece of a weight, which its replicas share."""
+class _RankResult(NamedTuple):
+    """What one rank reports after training."""
+
+    rank: int
+    node: str
+    logged_metrics: list[Json]
+    weight_drift: float  # 0 in the first run. See `_train`
+    digests: dict[str, str]  # for each shard of a weight that the rank holds
+
+
+def run_checks(job: Job, ranks: LocalRanks, folder: Path, rounding: float = 0) -> Iterator[Check]:
+    """Train in `folder`, and yield the result of each check. Raise if the training itself fails.
+
+    `rounding` is the relative difference that two runs of one step may have. It is 0 for deterministic kernels.
+    """
+    first_job = job.changed(output_dir=str(folder / 'run'))
+    results = ranks.run(first_job, partial(_train, weights_folder=ranks.sandbox.folder))
+    logged_metrics = results[0].logged_metrics
+    yield _check_losses('train', metric_values(logged_metrics, 'loss'), expected_count=STEPS)
+    yield _check_losses('evaluate', metric_values(logged_metrics, 'eval_loss'), expected_count=STEPS // SAVED_STEP)
+
+    if job.world_size > 1 and not job['use_megatron_fsdp']:
+        node_report = [results[0].node, _ranks_by_shard_and_digest(results)]
+        yield Check(**ranks.decide(node_report, _check_replicas))
+
+    checkpoint = folder / f'run/checkpoint-{SAVED_STEP}'
+    saves_only_merged = job['tuner_type'] == 'lora_llm' and job['save_safetensors'] and job['no_save_optim']
+    find_problem = _merged_checkpoint_problem if saves_only_merged else completion.flaw_as_a_whole
+    problem = ranks.from_node_0(partial(find_problem, checkpoint))
+    if problem:
+        yield Check('save', 'fault', f'{checkpoint.name} is not complete: {problem}.')
+    else:
+        yield Check('save', 'ok', f'{checkpoint.name} is complete.')
+
+    if saves_only_merged:
+        yield Check(
+            'resume',
+            'warning',
+            'A resume was not tried, because `--tuner_type lora_llm` with `--no_save_optim true` saves only the merged '
+            'weights.',
+        )
+    elif not problem:
+        yield from with_errors_as_faults(
+            'resume', lambda: [_check_resume(job, ranks, checkpoint, logged_metrics, rounding)]
+        )
+
+
+def _train(pipeline: Pipeline, weights_folder: Path) -> _RankResult:
+    """Train on this rank, and store its final weights in `weights_folder`.
+
+    The resumed run finds the first run's weights there. It reports its distance from them as `weight_drift`, as a
+    fraction of the distance that its own weights have moved.
+    """
+    weights_file = weights_folder / f'weights-{identity.rank()}.pt'
+
+    def train_and_inspect(trainer: Trainer, train: TrainFunction) -> _RankResult:
+        """Train, and compare the weights before and after."""
+        initial_weights = _trainable_weights(trainer)
+        logged_metrics = train()
+        final_weights = _trainable_weights(trainer)
+
+        weight_drift = 0.0
+        # The shapes differ under FSDP, which holds complete weights until its first step.
+        if weights_file.exists() and initial_weights.shape == final_weights.shape:
+            distance = (final_weights - torch.load(weights_file)).norm()
+            update_size = (final_weights - initial_weights).norm().clamp(min=1e-30)
+            weight_drift = float(distance / update_size)
+        torch.save(final_weights, weights_file)
+
+        digests = {} if gradients.uses_fsdp(trainer) else _shard_digests(trainer)
+        return _RankResult(identity.rank(), identity.node_name(), logged_metrics, weight_drift, digests)
+
+    return trainer_hooks.run_pipeline(pipeline, train_and_inspect)
+
+
+def _local_values_on_host(tensor: Tensor) -> Tensor:
+    """Return this rank's values of a tensor, flattened, in fp32 on the CPU."""
+    if hasattr(tensor, 'to_local'):  # FSDP's weights are distributed tensors
+        tensor = tensor.to_local()
+    return tensor.detach().float().cpu().flatten()
+
+
+def _trainable_weights(trainer: Trainer) -> Tensor:
+    """Return all trainable weights of this rank as one vector."""
+    weights = [torch.zeros(0)]  # a pipeline stage may have no trainable weight
+    for model in trainer.wrapped_models:
+        weights += [_local_values_on_host(parameter) for parameter in model.parameters() if parameter.requires_grad]
+    return torch.cat(weights)
+
+
+def _shard_digests(trainer: Trainer) -> dict[str, str]:
+    """Return a digest of each weight shard on this rank.
+
+    A shard is named by its key and its offset in a Megatron checkpoint, so all replicas of a shard have the same name.
+    """
     from megatron.core.dist_checkpointing import ShardedTensor
     from megatron.core.dist_checkpointing.dict_utils import nested_values
     from megatron.core.dist_checkpointing.mapping import apply_factories
 
     metadata = {'dp_cp_group': mpu.get_data_parallel_group(with_context_parallel=True)}
-    state = {
-        str(index): model.sharded_state_dict(metadata=metadata) for index, model in enumerate(trainer.unwrapped_models)
-    }
+    state = {}
+    for index, model in enumerate(trainer.unwrapped_models):
+        state[str(index)] = model.sharded_state_dict(metadata=metadata)
     apply_factories(state)
-    pieces = (each for each in nested_values(state) if isinstance(each, ShardedTensor) and each.data is not None)
-    # One stage's copy of the embedding may be updated on the host and another's on the device, which round differently.
+
+    # With partial offload, one stage may update its copy of the embedding on the host and another on the device. The
+    # two round differently, so replicas are then compared only within a stage.
     partly_offloaded = trainer.args.optimizer_cpu_offload and 0 < trainer.args.optimizer_offload_fraction < 1
     stage = mpu.get_pipeline_model_parallel_rank() if partly_offloaded else 'any'
-    return {f'{each.key} {each.global_offset} {stage}': _digest(each.data) for each in pieces}
+
+    digests = {}
+    for shard in nested_values(state):
+        if isinstance(shard, ShardedTensor) and shard.data is not None:
+            shard_bytes = _local_values_on_host(shard.data).numpy().tobytes()
+            digests[f'{shard.key} {shard.global_offset} {stage}'] = hashlib.sha256(shard_bytes).hexdigest()[:12]
+    return digests
 
 
-def _digest(tensor: Tensor) -> str:
-    return hashlib.sha256(_on_the_host(tensor).numpy().tobytes()).hexdigest()[:12]
+def _check_losses(check_name: str, losses: list[float], expected_count: int) -> Check:
+    """Check that the expected number of losses was logged, and that all of them are finite."""
+    shown_losses = ', '.join(f'{loss:.3f}' for loss in losses) or 'none'
+    if len(losses) == expected_count and all(math.isfinite(loss) for loss in losses):
+        return Check(check_name, 'ok', f'The losses are {shown_losses}.')
+    return Check(check_name, 'fault', f'Expected {expected_count} finite losses, but got {shown_losses}.')
 
 
-def _on_the_host(tensor: Tensor) -> Tensor:
-    own = getattr(tensor, 'to_local', tensor.detach)()  # FSDP's are distributed tensors
-    return own.detach().float().cpu().flatten()
-
-
-def _trained_weights(trainer: Trainer) -> Tensor:
-    weights = (each for model in trainer.wrapped_models for each in model.parameters() if each.requires_grad)
-    return torch.cat([torch.zeros(0), *map(_on_the_host, weights)])
-
-
-def _train(pipeline: Pipeline, folder: Path) -> Json:
-    """The second time, it also measures how far it ends from where the first did."""
-    first_time = folder / f'weights-{identity.rank()}.pt'
-
-    def watch(trainer: Trainer, train: watching.Train) -> Json:
-        before, logged = _trained_weights(trainer), train()
-        after, drift = _trained_weights(trainer), 0.0
-        if first_time.exists() and before.shape == after.shape:  # FSDP holds whole weights until its first step
-            drift = float((after - torch.load(first_time)).norm() / (after - before).norm().clamp(min=1e-30))
-        torch.save(after, first_time)
-        digests = {} if later_flag(trainer.args, 'use_megatron_fsdp') else _digests(trainer)
-        return {
-            'rank': identity.rank(),
-            'node': identity.node_name(),
-            'logged': logged,
-            'drift': drift,
-            'digests': digests,
-        }
-
-    return watching.run(pipeline, watch)
-
-
-def _holders(results: list[Json]) -> Json:
-    """Piece -> digest -> ranks."""
-    holders: Json = defaultdict(lambda: defaultdict(list))
+def _ranks_by_shard_and_digest(results: list[_RankResult]) -> Json:
+    """Return `{shard: {digest: ranks}}` for the ranks of one node."""
+    ranks: Json = defaultdict(lambda: defaultdict(list))
     for result in results:
-        for piece, digest in result['digests'].items():
-            holders[piece][digest].append(result['rank'])
-    return holders
+        for shard, digest in result.digests.items():
+            ranks[shard][digest].append(result.rank)
+    return ranks
 
 
-def _judge_replicas(nodes: list[tuple[str, Json]]) -> Json:
-    holders: Json = defaultdict(lambda: defaultdict(list))
-    for node, pieces in nodes:
-        for piece, digests in pieces.items():
-            for digest, ranks in digests.items():
-                holders[piece][digest] += [(node, rank) for rank in ranks]
-    if not (apart := [piece for piece, digests in holders.items() if len(digests) > 1]):
-        copied = sum(len(held) > 1 for digests in holders.values() for held in digests.values())
-        detail = f'{copied:,} tensors are the same on every rank that holds them' if copied else 'no weight has a copy'
-        return vars(Check('replicas', 'ok', detail))
-    sides = [
-        f'ranks {spans(rank for _, rank in held)} on {", ".join(list(dict.fromkeys(node for node, _ in held))[:4])}'
-        for held in sorted(holders[apart[0]].values(), key=len)[:3]
-    ]
-    names = list(dict.fromkeys(piece.split()[0] for piece in apart))
-    others = f'. So do {len(names) - 1} more weights' if names[1:] else ''
-    return vars(Check('replicas', 'fault', f'{names[0]} differs between {" and ".join(sides)}{others}'))
+class _Replica(NamedTuple):
+    node: str
+    rank: int
 
 
-def _finite(name: str, losses: list[float], count: int) -> Check:
-    healthy = len(losses) == count and all(map(math.isfinite, losses))
-    return Check(name, 'ok' if healthy else 'fault', f'loss {", ".join(f"{loss:.3f}" for loss in losses) or "missing"}')
+def _check_replicas(node_reports: list[tuple[str, Json]]) -> Json:
+    """Check that all replicas of each shard have the same bits, and return the Check as JSON.
+
+    Each node's report is its name and the result of `_ranks_by_shard_and_digest`.
+    """
+    replicas: dict[str, dict[str, list[_Replica]]] = defaultdict(lambda: defaultdict(list))
+    for node, shards in node_reports:
+        for shard, ranks_by_digest in shards.items():
+            for digest, ranks in ranks_by_digest.items():
+                replicas[shard][digest] += [_Replica(node, rank) for rank in ranks]
+
+    diverged_shards = [shard for shard, by_digest in replicas.items() if len(by_digest) > 1]
+    if diverged_shards:
+        return vars(Check('replicas', 'fault', _describe_divergence(diverged_shards, replicas[diverged_shards[0]])))
+
+    replicated_count = 0
+    for by_digest in replicas.values():
+        (holders,) = by_digest.values()
+        if len(holders) > 1:
+            replicated_count += 1
+    if not replicated_count:
+        return vars(Check('replicas', 'ok', 'No weight is held by more than one rank.'))
+    return vars(Check('replicas', 'ok', f'{replicated_count:,} tensors are identical on every rank that holds them.'))
 
 
-def _difference(got: float, wanted: float) -> float:
-    if math.isfinite(got + wanted):
-        return abs(got - wanted) / max(abs(wanted), 1e-12)
-    return 0 if math.isfinite(got) == math.isfinite(wanted) else math.inf  # fp16 skips a step that overflows
+def _describe_divergence(diverged_shards: list[str], first_shard_replicas: dict[str, list[_Replica]]) -> str:
+    """Name the first weight that has diverged, and up to three groups of ranks that disagree about it."""
+    groups = []
+    for group in sorted(first_shard_replicas.values(), key=len)[:3]:  # the smallest group is the most suspicious
+        nodes = list(dict.fromkeys(replica.node for replica in group))
+        groups.append(f'ranks {spans(replica.rank for replica in group)} on {", ".join(nodes[:4])}')
+
+    weights = list(dict.fromkeys(shard.split()[0] for shard in diverged_shards))
+    message = f'{weights[0]} differs between {" and ".join(groups)}, although all its copies must be identical.'
+    if len(weights) > 1:
+        message += f' The copies of {len(weights) - 1} more weights differ too.'
+    return f'{message} Do not train with these flags on these ranks.'
 
 
-def _resume(job: Job, ranks: Ranks, checkpoint: Path, unbroken: list[Json], rounding: float) -> Check:
-    flags = {**ranks.of_node_0(partial(resume.loading_flags, checkpoint)), 'save_steps': STEPS, 'eval_steps': STEPS}
-    again = job.changed(**flags, output_dir=str(checkpoint.parents[1] / 'resumed'))
-    results = ranks.run(again, partial(_train, folder=ranks.sandbox.folder))
-    drift = ranks.decide(max(result['drift'] for result in results), max)
-    # Without the optimizer's state, or with kernels that do not repeat, only the first loss can.
-    steps, names = (1, ['loss']) if job['no_save_optim'] or rounding else (STEPS, ['loss', 'grad_norm'])
-    series = [(watching.series(results[0]['logged'], name), watching.series(unbroken, name)) for name in names]
-    pairs = [pair for got, wanted in series for pair in zip(got[:steps], wanted[SAVED_STEP:], strict=False)]
-    difference, tolerance = max((_difference(*pair) for pair in pairs), default=math.inf), TOLERANCE + rounding
-    if difference > tolerance:
-        detail = f"it should repeat the unbroken run's {' and '.join(names)} within {tolerance:.0e}"
-        return Check('resume', 'fault', f'{detail}, and is off by {difference:.0e}')
-    if job['no_save_optim']:
-        return Check('resume', 'warning', 'the weights load, but --no_save_optim true leaves no exact way on')
-    if not drift <= MAX_DRIFT:
-        return Check('resume', 'fault', f"its weights end {drift:.0%} of their way from the unbroken run's")
-    return Check('resume', 'ok', f'it repeats the unbroken run (largest difference {difference:.0e})')
-
-
-def _flaw_of_the_merged_copy(checkpoint: Path) -> str | None:
+def _merged_checkpoint_problem(checkpoint: Path) -> str | None:
+    """Return what is wrong with the merged copy of a LoRA checkpoint, or None if it is complete."""
     merged = Path(f'{checkpoint}-merged')
-    return completion.flaw(merged, completion.SAFETENSORS) if any(merged.glob('*.safetensors')) else 'it has no weights'
+    if not any(merged.glob('*.safetensors')):
+        return 'its merged copy has no weights'
+    return completion.flaw(merged, completion.SAFETENSORS)
 
 
-def checks(job: Job, ranks: Ranks, folder: Path, rounding: float = 0) -> Iterator[Check]:
-    """`rounding` is how far two runs of one step may differ. A failure in training is raised."""
-    results = ranks.run(job.changed(output_dir=str(folder / 'run')), partial(_train, folder=ranks.sandbox.folder))
-    logged, checkpoint = results[0]['logged'], folder / f'run/checkpoint-{SAVED_STEP}'
-    yield _finite('train', watching.series(logged, 'loss'), STEPS)
-    yield _finite('evaluate', watching.series(logged, 'eval_loss'), STEPS // SAVED_STEP)
-    if job.world_size > 1 and not job['use_megatron_fsdp']:
-        yield Check(**ranks.decide([results[0]['node'], _holders(results)], _judge_replicas))
-    only_merged = job['tuner_type'] == 'lora_llm' and job['save_safetensors'] and job['no_save_optim']
-    flaw = ranks.of_node_0(partial(_flaw_of_the_merged_copy if only_merged else completion.flaw_as_a_whole, checkpoint))
-    yield Check('save', 'fault' if flaw else 'ok', flaw or f'{checkpoint.name} is whole')
-    if only_merged:
-        yield Check('resume', 'warning', 'not tried: with --no_save_optim true, lora_llm saves only merged weights')
-    elif not flaw:
-        yield from attempted('resume', lambda: [_resume(job, ranks, checkpoint, logged, rounding)])
+def _check_resume(
+    job: Job, ranks: LocalRanks, checkpoint: Path, uninterrupted_metrics: list[Json], rounding: float
+) -> Check:
+    """Resume from the checkpoint, and check that the remaining steps repeat those of the uninterrupted run."""
+    loading_flags = ranks.from_node_0(partial(resume.loading_flags, checkpoint))
+    resumed_job = job.changed(**loading_flags).changed(
+        save_steps=STEPS, eval_steps=STEPS, output_dir=str(checkpoint.parents[1] / 'resumed')
+    )
+    results = ranks.run(resumed_job, partial(_train, weights_folder=ranks.sandbox.folder))
+    weight_drift = ranks.decide(max(result.weight_drift for result in results), max)
+
+    if job['no_save_optim'] or rounding:
+        # Without the optimizer's state, or with kernels that are not deterministic, only the first loss repeats.
+        metric_names = ['loss']
+        compared_steps = 1
+    else:
+        metric_names = ['loss', 'grad_norm']
+        compared_steps = STEPS
+
+    differences = []
+    for name in metric_names:
+        resumed_values = metric_values(results[0].logged_metrics, name)[:compared_steps]
+        expected_values = metric_values(uninterrupted_metrics, name)[SAVED_STEP:]
+        for actual, expected in zip(resumed_values, expected_values, strict=False):
+            differences.append(_relative_difference(actual, expected))
+    difference = max(differences, default=math.inf)
+    tolerance = METRIC_TOLERANCE + rounding
+
+    if difference > tolerance:
+        return Check(
+            'resume',
+            'fault',
+            f"After resuming, the {' or '.join(metric_names)} differs from an uninterrupted run's value by "
+            f'{difference:.0e} (relative, limit {tolerance:.0e}). The weights or the position in the data may not have '
+            'been restored.',
+        )
+    if job['no_save_optim']:
+        return Check(
+            'resume',
+            'warning',
+            'The saved weights load correctly. A resume will not be exact, because `--no_save_optim true` does not '
+            'save the optimizer.',
+        )
+    if not weight_drift <= MAX_WEIGHT_DRIFT:  # written in this way so that NaN fails too
+        return Check(
+            'resume',
+            'fault',
+            f"After resuming, the weights differ from an uninterrupted run's weights by {weight_drift:.0%} of the "
+            f'update (limit {MAX_WEIGHT_DRIFT:.0%}). The optimizer state may not have been restored.',
+        )
+    return Check(
+        'resume', 'ok', f'The resumed run repeats the uninterrupted run (largest difference {difference:.0e}).'
+    )
+
+
+def _relative_difference(actual: float, expected: float) -> float:
+    """Return the relative difference of two metrics. Two values that are both not finite count as equal."""
+    if math.isfinite(actual + expected):
+        return abs(actual - expected) / max(abs(expected), 1e-12)
+    # In fp16, both runs may skip a step that overflows.
+    if math.isfinite(actual) == math.isfinite(expected):
+        return 0
+    return math.inf

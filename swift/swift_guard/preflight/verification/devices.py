@@ -1,8 +1,9 @@
-"""Each rank tries its own device: a matrix product, and attention with the job's kernel and head sizes."""
+"""Check that each device computes correctly: a matrix product, and attention with the job's kernel and head sizes."""
 
 import copy
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from swift_guard import settings
 from swift_guard.attention import backends
@@ -13,59 +14,108 @@ from swift_guard.device import device_module, device_type, get_device, local_ran
 from swift_guard.preflight.checks import Check
 from swift_guard.upstream import Json, Pipeline, np, swift, torch
 
-_SIZE = 256  # sums of so many numbers from -1 to 1 are exact in bf16
-_PASSED = 'passed'
+_MATRIX_SIZE = 256  # any sum of this many integers from -1 to 1 is exact, even in bf16
+_MAX_NAMED_DEVICES = 4  # in one message
+_PASSED = 'passed'  # the attention probe's status, which is used here for the matrix product too
 
 
-def _product(dtype: 'torch.dtype') -> str:
-    left, right = np.random.default_rng(0).integers(-1, 2, (2, _SIZE, _SIZE))
-    for kind in dict.fromkeys((torch.float32, dtype)):
-        product = torch.matmul(*(torch.from_numpy(each).to(kind).to(get_device()) for each in (left, right)))
-        if wrong := int((product.float().cpu().numpy() != left @ right).sum()):
-            return f'a matrix product in {str(kind).removeprefix("torch.")} has {wrong:,} wrong entries'
-    return _PASSED
+class _AttentionResult(NamedTuple):
+    status: str  # one of the statuses of the attention probe
+    description: str  # the kernel's name if it passed, and otherwise what happened
 
 
-def _attention(pipeline: Pipeline, requested: str) -> tuple[str, str]:
-    """The probe's status, and its words."""
-    args, hf_config = copy.copy(pipeline.args), copy.deepcopy(pipeline.template.config)
-    geometry = Geometry.of(swift.megatron.model.utils.get_mcore_model_config(args, hf_config), packed=args.padding_free)
-    if settings.portable_kernels() and not backends.native_te_loaded():
-        wrong = find_wrong_numbers(geometry, get_device())
-        return ('failed', f'the portable kernel returned wrong numbers: {wrong}') if wrong else (_PASSED, 'portable')
-    if not backends.native_te_loaded() or backends.family(requested) not in ('flash', 'fused', 'auto'):
-        return 'skipped', f'{requested} was not probed, and is judged by its gradients alone'
-    result = Probe(requested, geometry, get_device()).result()
-    return result['status'], result['backend'] + ('' if result['status'] == _PASSED else f' {result["detail"]}')
-
-
-def examine(pipeline: Pipeline, attention_backend: str) -> Json:
-    name = 'cpu' if device_type() == 'cpu' else device_module().get_device_name(local_rank())
+def measure(pipeline: Pipeline, attention_backend: str) -> Json:
+    """Test this rank's device. `attention_backend` is the value of the job's flag."""
+    device_name = 'cpu' if device_type() == 'cpu' else device_module().get_device_name(local_rank())
     return {
-        'device': name,
-        'product': _product(pipeline.args.torch_dtype),
-        'attention': _attention(pipeline, attention_backend),
+        'device': device_name,
+        'product': _test_matrix_product(pipeline.args.torch_dtype),
+        'attention': _test_attention(pipeline, attention_backend),
     }
 
 
-def _where(ranks: list[Json]) -> str:
-    places = [f'device {rank["local_rank"]} of {rank["node"]}' for rank in ranks]
-    return ', '.join(places[:4]) + (f' and {len(places) - 4} more' if places[4:] else '')
+def _test_matrix_product(job_dtype: 'torch.dtype') -> str:
+    """Multiply two matrices of small integers, in fp32 and in the job's dtype. Return `passed` or what was wrong."""
+    left, right = np.random.default_rng(0).integers(-1, 2, (2, _MATRIX_SIZE, _MATRIX_SIZE))
+    expected = left @ right
+    for dtype in dict.fromkeys((torch.float32, job_dtype)):
+        left_on_device = torch.from_numpy(left).to(dtype).to(get_device())
+        right_on_device = torch.from_numpy(right).to(dtype).to(get_device())
+        product = torch.matmul(left_on_device, right_on_device).float().cpu().numpy()
+        wrong_entries = int((product != expected).sum())
+        if wrong_entries:
+            return f'a matrix product in {str(dtype).removeprefix("torch.")} has {wrong_entries:,} wrong entries'
+    return _PASSED
 
 
-def judge(ranks: list[Json]) -> Iterator[Check]:
-    products, probes = defaultdict(list), defaultdict(list)
-    for rank in ranks:
-        products[rank['product']].append(rank)
-        probes[tuple(rank['attention'])].append(rank)
-    kinds = ', '.join(sorted({rank['device'] for rank in ranks}))
-    if list(products) == [_PASSED]:
-        yield Check('devices', 'ok', f'a matrix product is exact on all {len(ranks)} ({kinds})')
-    yield from (
-        Check('devices', 'fault', f'On {_where(on)}, {words}') for words, on in products.items() if words != _PASSED
-    )
-    for (status, words), on in probes.items():
-        if status != _PASSED:
-            yield Check('attention', 'fault' if status == 'failed' else 'warning', f'On {_where(on)}, {words}')
-        elif len(on) == len(ranks):
-            yield Check('attention', 'ok', f'the {words} kernel matches fp32 on every device, forward and backward')
+def _test_attention(pipeline: Pipeline, requested_backend: str) -> _AttentionResult:
+    """Run the attention probe with the head sizes of the job's model."""
+    # Building Megatron's config may change these two objects, so it gets copies.
+    args = copy.copy(pipeline.args)
+    hf_config = copy.deepcopy(pipeline.template.config)
+    model_config = swift.megatron.model.utils.get_mcore_model_config(args, hf_config)
+    geometry = Geometry.of(model_config, packed=args.padding_free)
+
+    if settings.portable_kernels() and not backends.native_te_loaded():
+        wrong_numbers = find_wrong_numbers(geometry, get_device())
+        if wrong_numbers:
+            return _AttentionResult('failed', f'the portable kernel returned wrong numbers: {wrong_numbers}')
+        return _AttentionResult(_PASSED, 'portable')
+
+    if not backends.native_te_loaded() or backends.family(requested_backend) not in ('flash', 'fused', 'auto'):
+        return _AttentionResult(
+            'skipped', f'the {requested_backend} kernel was not probed. Only the comparison of gradients checks it'
+        )
+
+    result = Probe(requested_backend, geometry, get_device()).result()
+    if result['status'] == _PASSED:
+        return _AttentionResult(_PASSED, result['backend'])
+    return _AttentionResult(result['status'], f'the {result["backend"]} kernel {result["detail"]}')
+
+
+def make_checks(rank_results: list[Json]) -> Iterator[Check]:
+    """Yield the checks `devices` and `attention`, from the results of all ranks."""
+    yield from _check_matrix_products(rank_results)
+    yield from _check_attention(rank_results)
+
+
+def _check_matrix_products(rank_results: list[Json]) -> Iterator[Check]:
+    """Yield a fault for each kind of wrong product, or one `ok` if all products are exact."""
+    ranks_by_problem = defaultdict(list)
+    for rank in rank_results:
+        if rank['product'] != _PASSED:
+            ranks_by_problem[rank['product']].append(rank)
+
+    if not ranks_by_problem:
+        device_names = ', '.join(sorted({rank['device'] for rank in rank_results}))
+        yield Check('devices', 'ok', f'A matrix product is exact on all {len(rank_results)} devices ({device_names}).')
+    for problem, ranks in ranks_by_problem.items():
+        yield Check('devices', 'fault', f'On {_name_devices(ranks)}, {problem}. Check the hardware and its driver.')
+
+
+def _check_attention(rank_results: list[Json]) -> Iterator[Check]:
+    """Yield a fault or a warning for each result other than `passed`, or one `ok` if one kernel passed everywhere."""
+    ranks_by_result = defaultdict(list)
+    for rank in rank_results:
+        ranks_by_result[_AttentionResult(*rank['attention'])].append(rank)  # JSON has turned the result into a list
+
+    for result, ranks in ranks_by_result.items():
+        location = f'On {_name_devices(ranks)}'
+        if result.status == 'failed':
+            yield Check('attention', 'fault', f'{location}, {result.description}. Run `swift-guard doctor` there.')
+        elif result.status != _PASSED:
+            yield Check('attention', 'warning', f'{location}, {result.description}.')
+        elif len(ranks) == len(rank_results):
+            yield Check(
+                'attention',
+                'ok',
+                f'The {result.description} kernel matches an fp32 reference on every device, forward and backward.',
+            )
+
+
+def _name_devices(ranks: list[Json]) -> str:
+    names = [f'device {rank["local_rank"]} of {rank["node"]}' for rank in ranks]
+    text = ', '.join(names[:_MAX_NAMED_DEVICES])
+    if len(names) > _MAX_NAMED_DEVICES:
+        text += f' and {len(names) - _MAX_NAMED_DEVICES} more'
+    return text

@@ -1,4 +1,4 @@
-"""What each node has installed and was told to run."""
+"""Check that all nodes have the same releases, patches and settings, and were given the same job."""
 
 import typing
 
@@ -14,43 +14,75 @@ from swift_guard.supervision import stack_differences
 from swift_guard.upstream import Json
 
 
-def public_flags(job: Job) -> Json:
-    """Numbers, switches and choices. Free text may be a path, a prompt or a token."""
-    fields = job.pipeline.args_class.__dataclass_fields__
+def shareable_flags(job: Job) -> Json:
+    """Return the flags that are numbers, switches or choices. Free text could be a path, a prompt or a secret."""
+    fields = job.flag_fields
+    flags = {}
+    for name, value in job.flags.items():
+        is_number_or_switch = isinstance(value, (int, float))
+        is_choice = isinstance(value, str) and name in fields and _contains_literal(fields[name].type)
+        if is_number_or_switch or is_choice:
+            flags[name] = value
+    return flags
 
-    def is_a_choice(kind: object) -> bool:
-        return typing.get_origin(kind) is typing.Literal or any(map(is_a_choice, typing.get_args(kind)))
 
+def _contains_literal(annotation: object) -> bool:
+    """Return whether a type is a Literal or has one inside it, as `Optional[Literal[...]]` does."""
+    if typing.get_origin(annotation) is typing.Literal:
+        return True
+    return any(_contains_literal(inner) for inner in typing.get_args(annotation))
+
+
+def describe_node(job: Job, sandbox: Sandbox) -> Json:
+    """Return what this node has installed and was told to run.
+
+    The keys must not change, because a node with another release of swift-guard may read them.
+    """
+    problems = []
+    with sandbox.job_environment():
+        active_patches = record.active_patches()
+        setting_values = settings.values()
+        for check in (*ascend.check_megatron_copies(), *ascend.check_stack()):
+            if check.status != 'ok':
+                # Even a fault of `doctor` is only a warning here, because the later checks show whether it matters.
+                problems.append(Check(check.name, 'warning', check.detail))
+    for problem in installation.installation_problems():
+        problems.append(Check('installation', 'fault', problem))
+
+    flags = {'command': job.command, 'NPROC_PER_NODE': job.ranks_per_node, 'NNODES': job.nodes, **shareable_flags(job)}
     return {
-        name: value
-        for name, value in job.flags.items()
-        if isinstance(value, (int, float))
-        or (name in fields and isinstance(value, str) and is_a_choice(fields[name].type))
+        'node': identity.node_name(),
+        'versions': record.versions(),
+        'patches': active_patches,
+        'settings': setting_values,
+        'flags': flags,
+        'doubts': [vars(problem) for problem in problems],
     }
 
 
-def facts(job: Job, sandbox: Sandbox) -> Json:
-    with sandbox.own_variables():
-        own = {'patches': record.active_patches(), 'settings': settings.values()}
-        # The later checks show whether the doctor's doubts matter.
-        suspect = (*ascend.check_megatron_copies(), *ascend.check_stack())
-        doubts = [{**vars(check), 'status': 'warning'} for check in suspect if check.status != 'ok']
-    doubts += [vars(Check('installation', 'fault', problem)) for problem in installation.installation_problems()]
-    flags = {'command': job.command, 'NPROC_PER_NODE': job.ranks_per_node, 'NNODES': job.nodes, **public_flags(job)}
-    return {'node': identity.node_name(), 'versions': record.versions(), **own, 'flags': flags, 'doubts': doubts}
-
-
-def judge(nodes: list[Json]) -> list[Json]:
+def compare_nodes(nodes: list[Json]) -> list[Json]:
+    """Return the `stack` checks as JSON, from each node's result of `describe_node`."""
     fault, warnings = stack_differences.between(nodes)
     checks = [Check('stack', 'warning', warning.strip()) for warning in warnings]
-    checks += [Check('stack', 'fault', fault.strip())] if fault else []
-    if flags := stack_differences.listed(nodes, 'flags', {name for node in nodes for name in node['flags']}, 'unset'):
-        checks.append(Check('stack', 'fault', f'The nodes were given different jobs.\n{flags}'.strip()))
+    if fault:
+        checks.append(Check('stack', 'fault', fault.strip()))
+
+    flag_names = set()
     for node in nodes:
-        checks += [Check('stack', each['status'], f'On {node["node"]}: {each["detail"]}') for each in node['doubts']]
-    sound = Check(
-        'stack',
-        'ok',
-        f'{len(nodes)} nodes have the same releases, patches, settings and flags' if nodes[1:] else 'it fits',
-    )
-    return [vars(check) for check in checks or [sound]]
+        flag_names.update(node['flags'])
+    differing_flags = stack_differences.listed(nodes, 'flags', flag_names, 'unset')
+    if differing_flags:
+        message = f'The nodes were given different jobs. Run the same command on every node.\n{differing_flags}'
+        checks.append(Check('stack', 'fault', message.strip()))
+
+    for node in nodes:
+        for problem in node['doubts']:
+            checks.append(Check('stack', problem['status'], f'On {node["node"]}: {problem["detail"]}'))
+
+    if not checks and len(nodes) > 1:
+        checks.append(
+            Check('stack', 'ok', f'All {len(nodes)} nodes have the same releases, patches, settings and flags.')
+        )
+    elif not checks:
+        checks.append(Check('stack', 'ok', 'No problem was found in the installation.'))
+    return [vars(check) for check in checks]

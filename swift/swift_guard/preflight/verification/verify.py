@@ -1,4 +1,8 @@
-"""A verification, from the stack to the gradients. Every node takes the same steps, and ends with the same checks."""
+"""Run the checks of `swift-guard verify`, and put its report together.
+
+Every node runs this same code, and ends with the same checks. The checks go from the cheapest to the most expensive:
+the software stack, the flags, the hardware, a short training, and the comparison of one step with a CPU reference.
+"""
 
 import base64
 import contextlib
@@ -16,177 +20,283 @@ from swift_guard.cluster import identity
 from swift_guard.device import local_rank
 from swift_guard.preflight.checks import Check, NotChecked, passed
 from swift_guard.preflight.job import Job
-from swift_guard.preflight.planning import plan
-from swift_guard.preflight.rehearsal import agreement, miniature, sample, step, training
-from swift_guard.preflight.rehearsal.ranks import Ranks
-from swift_guard.preflight.sandbox import PLUGINS, Sandbox
-from swift_guard.preflight.verification import cluster, devices, network, peer, stack
+from swift_guard.preflight.planning import pitfalls, plan
+from swift_guard.preflight.rehearsal import comparison, data_sample, small_job, step, training
+from swift_guard.preflight.rehearsal.ranks import LocalRanks
+from swift_guard.preflight.rehearsal.small_job import SmallJob
+from swift_guard.preflight.sandbox import PLUGIN_FLAGS, Sandbox
+from swift_guard.preflight.verification import devices, network, stack, transformers_check
+from swift_guard.preflight.verification.cluster import Cluster, joined
 from swift_guard.run import record
 from swift_guard.upstream import Json, Pipeline
 
-CANNOT_SHOW = 'real memory use, faults that need the real sizes, or the real weights and the rest of the data'
-_IN_BF16 = {'torch_dtype': 'bfloat16', 'bf16': True, 'cross_entropy_loss_fusion': True}
-_ROUTED_ALIKE = 32  # roundings, in a router's scores
+CANNOT_SHOW = (
+    'real memory use, faults that occur only at the real sizes, or problems in the real weights or the rest of the data'
+)
 
-
-def _examine(pipeline: Pipeline, job: Job) -> Json:
-    place = {'node': identity.node_name(), 'local_rank': local_rank()}
-    return {**place, **devices.examine(pipeline, job['attention_backend']), **network.examine(job.ranks_per_node)}
-
-
-def _judge_hardware(nodes: list[list[Json]]) -> Json:
-    ranks = [rank for node in nodes for rank in node]
-    checks = [*devices.judge(ranks), *network.judge(ranks)]
-    return {'checks': [vars(check) for check in checks], 'devices': sorted({rank['device'] for rank in ranks})}
-
-
-def _references(jobs: step.Step, sandbox: Sandbox) -> Json:
-    """On this node's CPU: the step in fp32, in bf16 to see what rounding does to it, and in transformers."""
-    routes = sandbox.folder / 'routes.npy'
-
-    def run(job: Job, name: str, routes: Path = routes, **options: Any) -> Json:
-        work = partial(step.observe, routes=routes, **options)
-        return Ranks(sandbox).run(job.changed(output_dir=str(sandbox.folder / name)), work)[0]
-
-    try:
-        exact = run(jobs.reference, 'fp32')
-        rounded = run(jobs.reference.changed(**_IN_BF16), 'bf16', within=_ROUTED_ALIKE * agreement.BF16)
-        plain = peer.job_for(jobs.reference)
-        other = {'obstacle': 'its loss is not one of tokens'}
-        other = run(plain, 'plain', routes=sandbox.folder / 'unused.npy', then=peer.repeat) if plain else other
-    except SwiftGuardError as error:
-        raise NotChecked(f'The reference, one CPU rank with the shrunken model, does not train. {error}') from None
-    routed = base64.b64encode(routes.read_bytes()).decode()
-    return {'exact': exact, 'rounded': rounded, 'routes': routed, 'transformers': vars(peer.judge(other))}
-
-
-def _by_outcome(nodes: list[tuple[str, Json]]) -> list[Json]:
-    failed = defaultdict(list)
-    for node, check in nodes:
-        if check['status'] == 'fault':
-            failed[check['detail']].append(node)
-    faults = [
-        Check('kernels', 'fault', f'One rank alone on {", ".join(on[:4])}: {detail}') for detail, on in failed.items()
-    ]
-    return [vars(each) for each in faults[:4]] or [
-        {**nodes[0][1], 'detail': f'alone on each node, {nodes[0][1]["detail"]}'}
-    ]
-
-
-def _compare(small: miniature.Miniature, nodes: cluster.Cluster, folder: Path, rounding: float) -> Iterator[Check]:
-    sandbox, subject = nodes.sandbox, "one rank in fp32 on node 0's CPU"
-    jobs = step.make(small, sandbox.folder)
-    wanted = nodes.of_node_0(partial(_references, jobs, sandbox))
-    yield Check(**wanted['transformers'])
-    (routes := sandbox.folder / 'routes.npy').write_bytes(base64.b64decode(wanted['routes']))
-    tolerances = agreement.Tolerances.derived(wanted['rounded'], wanted['exact'], rounding)
-    observe = partial(step.observe, routes=routes, within=_ROUTED_ALIKE * rounding)
-
-    def judged(name: str, seen: Json) -> Json:
-        same_rule = jobs.together['optimizer'] == jobs.reference['optimizer']
-        return vars(agreement.check(name, subject, seen, wanted['exact'], tolerances, updates=same_rule))
-
-    if small.job.world_size > 1:
-        alone = judged('kernels', nodes.run_on_each_node(jobs.alone, observe))
-        yield from (Check(**each) for each in nodes.decide([identity.node_name(), alone], _by_outcome))
-    together = jobs.together.changed(output_dir=str(folder / 'step'))
-    seen = nodes.run(together, partial(observe, balanced=jobs.balanced))[0]
-    yield (layout := Check(**nodes.of_node_0(partial(judged, 'layout', seen))))
-    if jobs.balanced:
-        yield step.balance_check(seen, layout)
+_BF16_FLAGS = {'torch_dtype': 'bfloat16', 'bf16': True, 'cross_entropy_loss_fusion': True}
+# A router's scores are replayed if they differ from the reference's scores by at most this many roundings.
+_ROUTER_ROUNDINGS = 32
+_MAX_NAMED = 4  # nodes in one message, and different messages in one check
 
 
 class Verification:
-    def __init__(self, given: Job, sandbox: Sandbox, tell: Callable[[str], None]) -> None:
-        self._given, self._sandbox, self._tell = given, sandbox, tell
+    """One run of `verify` on one node."""
+
+    def __init__(self, user_job: Job, sandbox: Sandbox, show_progress: Callable[[str], None]) -> None:
+        self._user_job = user_job
+        self._sandbox = sandbox
+        self._show_progress = show_progress
         self._checks: list[Check] = []
-        self._doing = 'start'
-        self._leftovers = contextlib.ExitStack()
+        self._current_check = 'start'  # an error is reported as a fault of the check with this name
+        self._cleanup = contextlib.ExitStack()
         self._report: Json = {'faults': [], 'warnings': [], 'changed': [], 'devices': []}
 
-    def _begin(self, check: str, words: str) -> None:
-        self._doing = check
-        self._tell(f'{words}...')
-
-    def _scratch(self, nodes: cluster.Cluster) -> Path:
-        """A folder on the output's file system. It goes when every node's ranks have, with what was made above it."""
-        require_writable(output_dir := self._given['output_dir'] or 'megatron_output')
-        path = Path(output_dir).expanduser().absolute()
-        existing = next(each for each in (path, *path.parents) if each.exists())
-        folder = Path(nodes.of_node_0(lambda: str(existing / f'.swift_guard_verify_{uuid.uuid4().hex}')))
-        self._leftovers.callback(_remove, folder, [each for each in folder.parents if not each.exists()])
-        return folder
-
-    def _shrink(self, nodes: cluster.Cluster) -> miniature.Miniature | None:
-        checked = plan.check(self._given, self._sandbox)
-        faults = nodes.decide([vars(fault) for fault in checked.faults], partial(max, key=len))
-        checked.warnings = [each for each in checked.warnings if not each.startswith('MASTER_ADDR')]  # they have met
-        self._report.update(faults=faults, warnings=checked.warnings)
-        if faults:
-            return None
-        rows = sample.Sample(**nodes.of_node_0(lambda: vars(sample.take(checked.job, self._sandbox, quoting=False))))
-        small = miniature.make(checked, rows, self._given.world_size, self._sandbox, for_kernels=True)
-        checked.warnings += rows.warnings
-        self._report.update(
-            changed=small.changes, model_type=small.job['model_type'], precision=small.job['torch_dtype']
-        )
-        nodes.variables = small.variables
-        return small
-
-    def _take_the_steps(self, nodes: cluster.Cluster) -> None:
-        checks = self._checks
-        checks += [Check(**each) for each in nodes.decide(stack.facts(self._given, self._sandbox), stack.judge)]
-        self._begin('model', 'Shrinking the model')
-        if not passed(checks) or not (small := self._shrink(nodes)):
-            return
-        job, folder = small.job, self._scratch(nodes)
-        self._begin('devices', f'Trying the devices and the network of {job.world_size} ranks')
-        found = nodes.decide(nodes.run(job, partial(_examine, job=job)), _judge_hardware)
-        self._report['devices'] = found['devices']
-        checks += [Check(**each) for each in found['checks']]
-        if not passed(checks):
-            return
-        if all(check.status == 'ok' for check in checks if check.name == 'attention'):
-            nodes.patches_off = ('attention-probe',)  # each run would repeat it
-        exact_cpu = nodes.on_cpu and job['torch_dtype'] == 'float32'
-        rounding = agreement.ROUNDING_OF_A_CPUS_FP32 if exact_cpu else agreement.ROUNDING[job['torch_dtype']]
-        self._begin('train', 'Training, saving and resuming')
-        for check in training.checks(job, nodes, folder, 0 if nodes.on_cpu else agreement.MARGIN * rounding):
-            checks.append(check)
-            self._doing = 'resume'
-        self._begin('layout', 'Comparing with one rank and with transformers')
-        checks += _compare(small, nodes, folder, rounding)
-
-    def perform(self) -> Json:
-        given, report = self._given, self._report
-        self._begin('start', f'Meeting the {given.nodes} nodes' if given.nodes > 1 else 'Starting')
-        plugins = {name: given[name] for name in PLUGINS if name in given.flags}
+    def make_report(self) -> Json:
+        """Run the checks together with the other nodes, and return the report."""
+        job = self._user_job
+        self._begin('start', f'Waiting for all {job.nodes} nodes' if job.nodes > 1 else 'Starting')
+        plugin_flags = {name: job[name] for name in PLUGIN_FLAGS if name in job.flags}
         try:
-            with self._leftovers, cluster.joined(given, self._sandbox, plugins) as nodes:
-                self._take_the_steps(nodes)
+            with self._cleanup, joined(job, self._sandbox, plugin_flags) as cluster:
+                self._run_checks(cluster)
         except NotChecked as error:
-            report.update({'not_checked': str(error)} if passed(self._checks) else {})
+            if passed(self._checks):  # a fault that was already found is the more useful result
+                self._report['not_checked'] = str(error)
         except SwiftGuardError as error:
-            self._checks.append(Check(self._doing, 'fault', str(error)))
-        healthy = passed(self._checks) and not report['faults'] and 'not_checked' not in report
-        with self._sandbox.own_variables():
-            ran_on = {'versions': record.versions(), 'kernels': record.kernels(), 'patches': record.active_patches()}
+            self._checks.append(Check(self._current_check, 'fault', str(error)))
+
+        with self._sandbox.job_environment():
+            software = {'versions': record.versions(), 'kernels': record.kernels(), 'patches': record.active_patches()}
+        checks_passed = passed(self._checks)
         return {
-            'ok': healthy,
-            **report,
-            'nodes': given.nodes,
-            'ranks': given.world_size,
-            'layout': given.layout(),
-            'flags': stack.public_flags(given),
-            **ran_on,
+            'ok': checks_passed and not self._report['faults'] and 'not_checked' not in self._report,
+            **self._report,
+            'nodes': job.nodes,
+            'ranks': job.world_size,
+            'layout': job.layout(),
+            'flags': stack.shareable_flags(job),
+            **software,
             'checks': [vars(check) for check in self._checks],
             'cannot_show': CANNOT_SHOW,
-            'log': None if passed(self._checks) else str(self._sandbox.keep_log()),
+            'log': None if checks_passed else str(self._sandbox.save_log()),
         }
 
+    def _begin(self, check_name: str, progress_message: str) -> None:
+        self._current_check = check_name
+        self._show_progress(f'{progress_message}...')
 
-def _remove(folder: Path, parents: list[Path]) -> None:
-    shutil.rmtree(folder, ignore_errors=True)  # other nodes may be at it too
-    for parent in parents:
+    def _run_checks(self, cluster: Cluster) -> None:
+        """Run the checks in order. After a fault of the stack, the flags or the hardware, nothing is trained."""
+        stack_checks = cluster.decide(stack.describe_node(self._user_job, self._sandbox), stack.compare_nodes)
+        self._checks += [Check(**check) for check in stack_checks]
+
+        self._begin('model', 'Shrinking the model')
+        if not passed(self._checks):
+            return
+        small = self._make_small_job(cluster)
+        if not small:
+            return
+        job = small.job
+        folder = self._choose_scratch_folder(cluster)
+
+        self._begin('devices', f'Testing the devices and the network of {job.world_size} ranks')
+        self._check_hardware(job, cluster)
+        if not passed(self._checks):
+            return
+
+        rounding = comparison.ROUNDING_BY_DTYPE[job['torch_dtype']]
+        if cluster.on_cpu and job['torch_dtype'] == 'float32':
+            rounding = comparison.CPU_FP32_ROUNDING
+        # The kernels on a CPU are deterministic, so there a resumed run must repeat the first run.
+        run_to_run_rounding = 0 if cluster.on_cpu else comparison.MARGIN * rounding
+
+        self._begin('train', 'Training, saving and resuming')
+        for check in training.run_checks(job, cluster, folder, run_to_run_rounding):
+            self._checks.append(check)
+            self._current_check = 'resume'  # the first run has finished, so only the resumed run can still fail
+
+        self._begin('layout', 'Comparing a step with one rank and with transformers')
+        for check in _compare_step(small, cluster, folder, rounding):
+            self._checks.append(check)
+
+    def _make_small_job(self, cluster: Cluster) -> SmallJob | None:
+        """Check the flags as `plan` does, and shrink the job. Return None if upstream refuses the job on any node."""
+        checked = plan.check_job(self._user_job, self._sandbox)
+        # All nodes report the faults of the node that has found the most.
+        faults = cluster.decide([vars(fault) for fault in checked.faults], partial(max, key=len))
+        # The nodes have reached each other, so MASTER_ADDR works, even if it is a loopback address.
+        warnings = [warning for warning in checked.warnings if not warning.startswith(pitfalls.LOOPBACK_WARNING_START)]
+        self._report.update(faults=faults, warnings=warnings)
+        if faults:
+            return None
+
+        def take_data_sample() -> Json:
+            # The report is meant to be shared, so it must not quote the data.
+            return vars(data_sample.take(checked.job, self._sandbox, may_quote_rows=False))
+
+        data = data_sample.DataSample(**cluster.from_node_0(take_data_sample))
+        small = small_job.make(checked, data, self._user_job.world_size, self._sandbox, native_kernels=True)
+        self._report.update(
+            warnings=warnings + data.warnings,
+            changed=small.changes,
+            model_type=small.job['model_type'],
+            precision=small.job['torch_dtype'],
+        )
+        cluster.extra_variables = small.variables
+        return small
+
+    def _choose_scratch_folder(self, cluster: Cluster) -> Path:
+        """Return the path for a hidden folder on the file system of --output_dir, the same on every node.
+
+        The folder is removed when the ranks of all nodes have ended, and so are the parents that were created for it.
+        """
+        output_dir = self._user_job['output_dir'] or 'megatron_output'
+        require_writable(output_dir)
+        existing_folder = Path(output_dir).expanduser().absolute()
+        while not existing_folder.exists():
+            existing_folder = existing_folder.parent
+
+        folder = Path(cluster.from_node_0(lambda: str(existing_folder / f'.swift_guard_verify_{uuid.uuid4().hex}')))
+        # Node 0 has chosen the path, so its parents may not exist on this node.
+        missing_parents = [parent for parent in folder.parents if not parent.exists()]
+        self._cleanup.callback(_remove_scratch_folder, folder, missing_parents)
+        return folder
+
+    def _check_hardware(self, job: Job, cluster: Cluster) -> None:
+        """Add the checks `devices`, `attention`, `collectives` and `links`."""
+        node_results = cluster.run(job, partial(_measure_hardware, job=job))
+        hardware = cluster.decide(node_results, _make_hardware_checks)
+        self._report['devices'] = hardware['devices']
+        self._checks += [Check(**check) for check in hardware['checks']]
+
+        if all(check.status == 'ok' for check in self._checks if check.name == 'attention'):
+            cluster.disabled_patches = ('attention-probe',)  # otherwise, every later run would repeat the probe
+
+
+def _remove_scratch_folder(folder: Path, created_parents: list[Path]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)  # other nodes may be removing the same folder
+    for parent in created_parents:
         with contextlib.suppress(OSError):
             parent.rmdir()
+
+
+def _measure_hardware(pipeline: Pipeline, job: Job) -> Json:
+    """Test this rank's device and its network. This function runs on every rank."""
+    return {
+        'node': identity.node_name(),
+        'local_rank': local_rank(),
+        **devices.measure(pipeline, job['attention_backend']),
+        **network.measure(job.ranks_per_node),
+    }
+
+
+def _make_hardware_checks(results_by_node: list[list[Json]]) -> Json:
+    """Return the hardware checks, and the names of the kinds of device. This function runs on node 0."""
+    rank_results = []
+    for node_results in results_by_node:
+        rank_results += node_results
+    checks = [*devices.make_checks(rank_results), *network.make_checks(rank_results)]
+    return {
+        'checks': [vars(check) for check in checks],
+        'devices': sorted({result['device'] for result in rank_results}),
+    }
+
+
+def _compare_step(small: SmallJob, cluster: Cluster, scratch_folder: Path, rounding: float) -> Iterator[Check]:
+    """Yield the checks `transformers`, `kernels`, `layout` and `balance`.
+
+    Each check adds one possible cause of error to the check before it: first Megatron's model, then the node's kernels,
+    and then the parallel layout.
+    """
+    sandbox = cluster.sandbox
+    jobs = step.make_jobs(small, sandbox.folder)
+    references = cluster.from_node_0(partial(_run_references, jobs, sandbox))
+    yield Check(**references['transformers_check'])
+
+    routes = sandbox.folder / 'routes.npy'
+    routes.write_bytes(base64.b64decode(references['routes']))
+    tolerances = comparison.Tolerances.from_bf16_run(references['bf16'], references['fp32'], rounding)
+    measure = partial(step.measure, routes=routes, replay_tolerance=_ROUTER_ROUNDINGS * rounding)
+
+    def compare_with_reference(check_name: str, measured: Json) -> Json:
+        """Return the Check, as JSON, that compares a measurement with the fp32 reference."""
+        # The reference replaces Muon with Adam, and then only the gradients can be compared.
+        same_optimizer = jobs.all_ranks['optimizer'] == jobs.reference['optimizer']
+        check = comparison.compare(
+            check_name,
+            measured,
+            references['fp32'],
+            "one rank in fp32 on node 0's CPU",
+            tolerances,
+            compare_updates=same_optimizer,
+        )
+        return vars(check)
+
+    if small.job.world_size > 1:
+        node_check = compare_with_reference('kernels', cluster.run_on_each_node(jobs.one_rank, measure))
+        for check in cluster.decide([identity.node_name(), node_check], _merge_kernel_checks):
+            yield Check(**check)
+
+    all_ranks_job = jobs.all_ranks.changed(output_dir=str(scratch_folder / 'step'))
+    measured = cluster.run(all_ranks_job, partial(measure, balanced=jobs.balanced))[0]
+    # Only rank 0 has the gradients, so only node 0 can compare them.
+    layout_check = Check(**cluster.from_node_0(partial(compare_with_reference, 'layout', measured)))
+    yield layout_check
+    if jobs.balanced:
+        yield step.balance_check(measured, layout_check)
+
+
+def _run_references(jobs: step.StepJobs, sandbox: Sandbox) -> Json:
+    """Run the step on one CPU rank of this node: in fp32, in bf16 to see what rounding does, and in transformers."""
+    routes = sandbox.folder / 'routes.npy'
+
+    def run_step(job: Job, output_name: str, **measure_options: Any) -> Json:
+        job = job.changed(output_dir=str(sandbox.folder / output_name))
+        return LocalRanks(sandbox).run(job, partial(step.measure, **measure_options))[0]
+
+    try:
+        in_fp32 = run_step(jobs.reference, 'fp32', routes=routes)
+        in_bf16 = run_step(
+            jobs.reference.changed(**_BF16_FLAGS),
+            'bf16',
+            routes=routes,
+            replay_tolerance=_ROUTER_ROUNDINGS * comparison.BF16_ROUNDING,
+        )
+        transformers_job = transformers_check.make_job(jobs.reference)
+        if transformers_job:
+            with_transformers = run_step(
+                transformers_job,
+                'plain',
+                routes=sandbox.folder / 'unused.npy',
+                measure_more=transformers_check.repeat_step,
+            )
+        else:
+            with_transformers = {'obstacle': 'only a loss over tokens can be compared, and this job has another loss.'}
+    except SwiftGuardError as error:
+        raise NotChecked(f'The reference run, with the shrunken model on one CPU rank, failed. {error}') from None
+
+    return {
+        'fp32': in_fp32,
+        'bf16': in_bf16,
+        'routes': base64.b64encode(routes.read_bytes()).decode(),
+        'transformers_check': vars(transformers_check.make_check(with_transformers)),
+    }
+
+
+def _merge_kernel_checks(named_checks: list[tuple[str, Json]]) -> list[Json]:
+    """Merge the `kernels` checks of all nodes: into one fault for each different message, or else into one `ok`."""
+    nodes_by_fault = defaultdict(list)
+    for node, check in named_checks:
+        if check['status'] == 'fault':
+            nodes_by_fault[check['detail']].append(node)
+
+    if not nodes_by_fault:
+        _, first_check = named_checks[0]
+        return [{**first_check, 'detail': f'Each node ran the step on a single rank. {first_check["detail"]}'}]
+
+    faults = []
+    for detail, nodes in nodes_by_fault.items():
+        message = f'A single rank on {", ".join(nodes[:_MAX_NAMED])} computes a wrong step. {detail}'
+        faults.append(vars(Check('kernels', 'fault', message)))
+    return faults[:_MAX_NAMED]
