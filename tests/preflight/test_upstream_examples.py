@@ -1,6 +1,6 @@
 """`plan` and `rehearse` find no false fault in the example scripts of an ms-swift checkout.
 
-Run with: EXAMPLES=path/to/ms-swift make test-long TESTS=tests/preflight/test_upstream_examples.py
+Run with: make test-long TESTS=tests/preflight/test_upstream_examples.py EXAMPLES=path/to/ms-swift
 """
 
 import os
@@ -20,7 +20,10 @@ CHECKOUT = Path(os.environ.get('EXAMPLES') or 'not given').absolute()
 SCRIPTS = {str(path.relative_to(CHECKOUT / 'examples')): path for path in upstream_scripts.find(CHECKOUT)}
 pytestmark = [
     pytest.mark.long,
-    pytest.mark.skipif(not os.environ.get('EXAMPLES'), reason='Set EXAMPLES to the folder of an ms-swift checkout.'),
+    pytest.mark.skipif(
+        not os.environ.get('EXAMPLES'),
+        reason='This test needs a checkout of ms-swift. Run: make test-long EXAMPLES=path/to/ms-swift',
+    ),
 ]
 
 # Each of these scripts differs from the others in its architecture, its method or its way of training.
@@ -86,7 +89,7 @@ def check(tmp_path_factory):
         if not model_name:
             return {}
         if 'Omni' in model_name and not all(find_spec(package) for package in AUDIO_PACKAGES):
-            pytest.skip(f'{model_name} needs optional packages. Run `pip install qwen-omni-utils soundfile`.')
+            pytest.skip(f'{model_name} needs the audio packages. Run: make install AUDIO=1')
         return in_process(real_sizes.build, model_name, tmp_path_factory.mktemp('model'))
 
     def run(mode, script, *options, **flags):
