@@ -16,7 +16,8 @@ from tests.harness.training import train
 from tests.harness.waiting import wait_until
 
 WEEK = 7 * 86400
-V0, V1 = 'v0-20260101-000000', 'v1-20260108-000000'
+V0 = 'v0-20260101-000000'
+V1 = 'v1-20260108-000000'
 TIMELINE = 'swift_guard_timeline.jsonl'
 
 
@@ -44,8 +45,8 @@ def resuming(checkpoint):
 
 def add_failure(folder, when, rank=0, **fields):
     status = RankStatus(rank, 'node 0 (h)', **{'state': RAISED, 'error': 'ValueError: x', **fields})
-    found = report.stamped(verdict.judge(verdict.FAILURE, 0, [status], []), rank, conclusive=True)
-    report.save({**found, 'time': when, 'name': f'{when:.0f}-failure-{rank}.json'}, folder)
+    failure = report.stamped(verdict.judge(verdict.FAILURE, 0, [status], []), rank, conclusive=True)
+    report.save({**failure, 'time': when, 'name': f'{when:.0f}-failure-{rank}.json'}, folder)
 
 
 @pytest.mark.long
@@ -54,13 +55,13 @@ def test_a_real_job_that_dies_in_start_up_gets_nothing_of_the_finished_one(sft, 
     train(flags, tmp_path).job.succeeded()
     assert summary.make(tmp_path)['saves'] == [2]
     assert train({**flags, 'dataset': tmp_path / 'missing.jsonl'}, tmp_path).job.exit_codes == [1]
-    found = summary.make(tmp_path)
-    assert found['status'] == 'failed'
-    assert found['starts'] == 1
-    assert found['step'] == 0
-    assert found['saves'] == []
-    assert found['series']['loss'] == []
-    assert found['ranks'] == []
+    result = summary.make(tmp_path)
+    assert result['status'] == 'failed'
+    assert result['starts'] == 1
+    assert result['step'] == 0
+    assert result['saves'] == []
+    assert result['series']['loss'] == []
+    assert result['ranks'] == []
 
 
 @pytest.mark.parametrize('outcome', ['finished', 'failed'])
@@ -69,10 +70,10 @@ def test_a_real_job_that_dies_in_start_up_gets_nothing_of_the_finished_one(sft, 
 def test_last_weeks_job_is_another_job(tmp_path, outcome, folder, steps):
     add_launch(tmp_path / V0, 1e9, range(1, 9), outcome)
     add_launch(tmp_path / folder, 1e9 + WEEK, steps)
-    found = summary.make(tmp_path)
-    assert found['starts'] == 1
-    assert found['wall_seconds'] < 100
-    assert len(found['series']['loss']) == len(steps or ())
+    result = summary.make(tmp_path)
+    assert result['starts'] == 1
+    assert result['wall_seconds'] < 100
+    assert len(result['series']['loss']) == len(steps or ())
 
 
 @pytest.mark.parametrize('folder', [V0, V1])
@@ -80,13 +81,13 @@ def test_last_weeks_job_is_another_job(tmp_path, outcome, folder, steps):
 def test_a_resume_a_week_later_is_the_same_job(tmp_path, folder, steps):
     add_launch(tmp_path / V0, 1e9, range(1, 9))
     add_launch(tmp_path / folder, 1e9 + WEEK, steps, **resuming(tmp_path / V0 / 'checkpoint-5'))
-    found = summary.make(tmp_path)
-    assert found['starts'] == 2
-    assert len(found['series']['loss']) == 8
+    result = summary.make(tmp_path)
+    assert result['starts'] == 2
+    assert len(result['series']['loss']) == 8
 
 
 @pytest.mark.parametrize('planned, launches', [(100, 2), (50, 1)], ids=['same-length', 'other-length'])
-def test_a_prompt_launch_from_step_0_is_another_try_unless_it_differs(tmp_path, planned, launches):
+def test_a_prompt_launch_from_step_0_is_a_retry_unless_it_differs(tmp_path, planned, launches):
     add_launch(tmp_path, 1e9, range(1, 3))
     add_launch(tmp_path, 1e9 + 600, range(1, 3), planned=planned)
     assert summary.make(tmp_path)['starts'] == launches
@@ -102,19 +103,19 @@ def test_a_job_that_ran_between_a_launch_and_its_resume_is_left_out(tmp_path):
     add_launch(tmp_path / V0, 1e9, range(1, 9))
     add_launch(tmp_path / V1, 1e9 + 1000, range(1, 4))
     add_launch(tmp_path / V0, 1e9 + 2000, range(6, 12), **resuming(tmp_path / V0 / 'checkpoint-5'))
-    found = summary.make(tmp_path)
-    assert found['restarts'] == [5]
-    assert found['step'] == 11
+    result = summary.make(tmp_path)
+    assert result['restarts'] == [5]
+    assert result['step'] == 11
 
 
 @pytest.mark.parametrize('folder', [V0, V1])
 def test_a_launch_that_left_only_a_failure_report_is_reported(tmp_path, folder):
     add_launch(tmp_path / V0, 1e9, range(1, 9))
     add_failure(tmp_path / folder, 1e9 + WEEK, phase=phases.PREPARING)
-    found = summary.make(tmp_path)
-    assert 'while preparing data' in found['verdict']
-    assert found['step'] == 0
-    assert found['time']['lost_work'] == 0
+    result = summary.make(tmp_path)
+    assert 'while preparing data' in result['verdict']
+    assert result['step'] == 0
+    assert result['time']['lost_work'] == 0
 
 
 def test_a_later_folder_without_a_log_is_named(tmp_path, capsys):
@@ -186,11 +187,11 @@ def test_a_setting_is_advised_only_if_it_is_off_and_would_apply(tmp_path, settin
 
 def diagnoses(folder, capsys):
     """Return what `why` and `report` each say went wrong."""
-    found = []
+    texts = []
     for command in ('why', 'report'):
         assert main([command, '--json', str(folder)]) == 0
-        found.append(json.loads(capsys.readouterr().out)['verdict'])
-    return found
+        texts.append(json.loads(capsys.readouterr().out)['verdict'])
+    return texts
 
 
 def test_why_and_report_choose_the_same_of_several_reports(tmp_path, capsys):

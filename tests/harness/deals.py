@@ -1,4 +1,4 @@
-"""Which sequences each rank trained on, by step and micro-batch."""
+"""Record which sequences each rank trains on, by step and micro-batch."""
 
 import json
 import os
@@ -8,42 +8,59 @@ from collections import defaultdict
 from tests.harness.probes import count_as_upstream
 
 
+def _describe_sequences(batch, args):
+    """Return each sequence of a collated micro-batch as its length and a checksum of its tokens."""
+    lengths = batch['seq_lens']
+    sequences = batch['input_ids']
+    if args.padding_free:
+        # Under context parallelism, the collator pads each sequence so that every rank gets two equal chunks of it.
+        multiple = 2 * args.context_parallel_size if args.context_parallel_size > 1 else 1
+        padded_lengths = [length + (-length % multiple) for length in lengths]
+        sequences = batch['input_ids'][0, : sum(padded_lengths)].split(padded_lengths)
+
+    described = []
+    for tokens, length in zip(sequences, lengths, strict=True):
+        described.append([length, zlib.crc32(tokens[:length].numpy().tobytes())])
+    return described
+
+
 def note_deals():
-    """A setup for `train`. A sequence is its length and a digest of its tokens."""
+    """Make each data-parallel rank write the micro-batches of each step to a file. This is a setup for `train`."""
     from megatron.core import mpu
     from swift.megatron.trainers.base import BaseMegatronTrainer as Trainer
 
-    step = Trainer.train_step
+    train_step = Trainer.train_step
 
-    def noting(self, batches):
-        seen = []
+    def recording_step(self, iterator):
+        micro_batches = []
 
-        def watched(source):
-            for batch in source:
-                if 'seq_lens' not in batch:  # before ms-swift 4.3, where no step is balanced
-                    yield batch
-                    continue
-                tokens, lengths = batch['input_ids'], batch['seq_lens']
-                shards = self.args.context_parallel_size
-                spans = [length + -length % (2 * shards if shards > 1 else 1) for length in lengths]
-                rows = tokens[0, : sum(spans)].split(spans) if self.args.padding_free else tokens
-                seen.append([[n, zlib.crc32(row[:n].numpy().tobytes())] for row, n in zip(rows, lengths, strict=True)])
+        def recorded(batches):
+            for batch in batches:
+                if 'seq_lens' in batch:  # the key is missing before ms-swift 4.3, where no step is balanced
+                    micro_batches.append(_describe_sequences(batch, self.args))
                 yield batch
 
-        result = step(self, [watched(batches[0]), *batches[1:]] if isinstance(batches, list) else watched(batches))
-        if mpu.get_model_parallel_group().rank() == mpu.get_context_parallel_rank() == 0:
-            with open(os.path.join(self.args.output_dir, f'deals-{mpu.get_data_parallel_rank()}.jsonl'), 'a') as file:
-                print(json.dumps([self.state.iteration, seen]), file=file)
+        # A virtual pipeline has a list of iterators, which all yield the same batches.
+        if isinstance(iterator, list):
+            result = train_step(self, [recorded(iterator[0]), *iterator[1:]])
+        else:
+            result = train_step(self, recorded(iterator))
+
+        if mpu.get_model_parallel_group().rank() == 0 and mpu.get_context_parallel_rank() == 0:
+            path = os.path.join(self.args.output_dir, f'micro-batches-{mpu.get_data_parallel_rank()}.jsonl')
+            with open(path, 'a') as file:
+                print(json.dumps([self.state.iteration, micro_batches]), file=file)
         return result
 
     count_as_upstream(__file__)
-    Trainer.train_step = noting
+    Trainer.train_step = recording_step
 
 
 def deals_of(output_dir):
-    """[step][data-parallel rank][micro-batch][sequence]"""
-    steps = defaultdict(list)
-    for file in sorted(output_dir.glob('deals-*.jsonl')):
-        for step, batches in map(json.loads, file.read_text().splitlines()):
-            steps[step].append(batches)
-    return list(steps.values())
+    """Return the recorded sequences as nested lists: [step][data-parallel rank][micro-batch][sequence]."""
+    ranks_by_step = defaultdict(list)
+    for file in sorted(output_dir.glob('micro-batches-*.jsonl')):
+        for line in file.read_text().splitlines():
+            step, micro_batches = json.loads(line)
+            ranks_by_step[step].append(micro_batches)
+    return list(ranks_by_step.values())

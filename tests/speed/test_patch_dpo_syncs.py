@@ -1,3 +1,5 @@
+"""DPO gives the same bits without its reads from the device, and with one all-reduce of the metrics per step."""
+
 import copy
 
 import pytest
@@ -9,44 +11,50 @@ from tests.harness.training import train, without
 
 
 def count_waits():
-    """Reads of a boundary that was sent to the device, and all-reduces of the metrics."""
+    """Count the reads of a boundary that was sent to the device, and the all-reduces of the metrics."""
     import torch
     import torch.distributed as dist
     from swift.megatron.trainers import MegatronDPOTrainer
 
-    all_reduce, waits = dist.all_reduce, {'reads': 0, 'reductions': 0}
+    all_reduce = dist.all_reduce
+    waits = {'reads': 0, 'reductions': 0}
 
     class OnTheDevice(torch.Tensor):
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
-            waits['reads'] += function is torch.Tensor.__index__
+            if function is torch.Tensor.__index__:
+                waits['reads'] += 1
             return super().__torch_function__(function, types, args, kwargs)
 
     def forward_step(self, *args, step=MegatronDPOTrainer.forward_step):
         output, loss = step(self, *args)
         packed = loss.keywords['packed_seq_params']
-        loss.keywords['packed_seq_params'] = own = copy.copy(packed)
-        own.cu_seqlens_q = packed.cu_seqlens_q.as_subclass(OnTheDevice)
-        run_state.note_on(own.cu_seqlens_q).host_copy = run_state.notes_of(packed.cu_seqlens_q).host_copy
+        counting = copy.copy(packed)
+        loss.keywords['packed_seq_params'] = counting
+        counting.cu_seqlens_q = packed.cu_seqlens_q.as_subclass(OnTheDevice)
+        run_state.note_on(counting.cu_seqlens_q).host_copy = run_state.notes_of(packed.cu_seqlens_q).host_copy
         return output, loss
 
     def counted(tensor, *args, **kwargs):
-        waits['reductions'] += tensor.shape[-1:] == (8,)  # the metrics
+        if tensor.shape[-1:] == (8,):  # DPO with RPO has eight metrics
+            waits['reductions'] += 1
         return all_reduce(tensor, *args, **kwargs)
 
     count_as_upstream(__file__)
-    MegatronDPOTrainer.forward_step, dist.all_reduce = forward_step, counted
+    MegatronDPOTrainer.forward_step = forward_step
+    dist.all_reduce = counted
     return lambda: waits
 
 
 def test_the_same_bits_without_waiting(dpo, tmp_path):
     flags = {**dpo, 'rpo_alpha': 0.5, 'global_batch_size': 12, 'train_iters': 2}
-    stock = train(flags, tmp_path / 'stock', count_waits, ranks=2, env=without('dpo-syncs'))
+    unpatched = train(flags, tmp_path / 'unpatched', count_waits, ranks=2, env=without('dpo-syncs'))
     patched = train(flags, tmp_path / 'patched', count_waits, ranks=2)
     for name in ('loss', 'grad_norm', 'nll_loss', 'rewards/margins', 'logps/chosen'):
-        assert patched.metric(name) == stock.metric(name)
-    assert stock.job.results[0]['reads'] >= 8 * 12
-    assert (stock.job.results[0]['reductions'], patched.job.results[0]) == (6, {'reads': 0, 'reductions': 2})
+        assert patched.metric(name) == unpatched.metric(name)
+    assert unpatched.job.results[0]['reads'] >= 8 * 12
+    assert unpatched.job.results[0]['reductions'] == 6
+    assert patched.job.results[0] == {'reads': 0, 'reductions': 2}
 
 
 def note_the_first_use_of_the_group():
@@ -54,7 +62,8 @@ def note_the_first_use_of_the_group():
     from megatron.core import mpu
     from megatron.core.optimizer import ChainedOptimizer
 
-    step, uses = ChainedOptimizer.step, []
+    step = ChainedOptimizer.step
+    uses = []
 
     def noted(optimizer):
         uses.append(mpu.get_data_parallel_group()._get_sequence_number_for_group())

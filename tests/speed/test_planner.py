@@ -1,3 +1,5 @@
+"""The planner's plans are valid and within their limits, and it knows upstream's order of the samples."""
+
 import itertools
 
 import numpy as np
@@ -5,75 +7,118 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swift_guard.common.arithmetic import Arithmetic
-from swift_guard.common.timing import ACCELERATOR, CPU, Layout, Timing, _pipelined
+from swift_guard.common.timing import ACCELERATOR, CPU, Layout, Timing, _simulate_pipeline
 from swift_guard.speed.balance.planner import Planner, Rows
 from tests.harness.ranks import in_process
 
-MODEL = Arithmetic(8, 4, 10**7, 10**7, 10**6, 0, 8192, 0, 0, True)
+MODEL = Arithmetic(
+    layers=8,
+    expert_layers=4,
+    dense=10**7,
+    experts=10**7,
+    head=10**6,
+    linear_attention=0,
+    full_attention=8192,
+    windowed_attention=0,
+    window=0,
+    complete=True,
+)
+
+
+@st.composite
+def layouts(draw):
+    """Draw a layout that Megatron accepts."""
+    peers = draw(st.sampled_from([1, 1, 2, 4]))
+    stages = draw(st.integers(1, 4))
+    chunks = draw(st.integers(1, 2)) if stages > 1 else 1
+    interleave = draw(st.integers(stages, stages + 2)) if chunks > 1 else 1
+    ranks = peers * draw(st.integers(1, 3))
+    return Layout(ranks, peers, stages, chunks, interleave, padded=draw(st.booleans()))
 
 
 @st.composite
 def jobs(draw):
-    peers, stages = draw(st.sampled_from([1, 1, 2, 4])), draw(st.integers(1, 4))
-    chunks = draw(st.integers(1, 2)) if stages > 1 else 1
-    group = draw(st.integers(stages, stages + 2)) if chunks > 1 else 1
-    layout = Layout(peers * draw(st.integers(1, 3)), peers, stages, chunks, group, 1, draw(st.booleans()))
-    shape = 3, layout.allowed(draw(st.integers(1, 9))), layout.ranks, draw(st.integers(1, 4))
+    """Draw the samples, the cost model and three steps of a job."""
+    layout = draw(layouts())
+    micro_batches = layout.next_allowed_count(draw(st.integers(1, 9)))
+    micro_batch_size = draw(st.integers(1, 4))
+    shape = (3, micro_batches, layout.ranks, micro_batch_size)
+    count = np.prod(shape)
+
     rng = np.random.default_rng(draw(st.integers(0, 1000)))
-    lengths = 1 + rng.lognormal(6, draw(st.sampled_from([0, 0.9, 2])), (np.prod(shape), draw(st.integers(1, 2))))
-    rows = Rows(lengths.astype(int), rng.random(len(lengths)) < draw(st.sampled_from([0, 0.3])))
-    return (
-        rows,
-        Timing(MODEL, layout, draw(st.sampled_from([CPU, ACCELERATOR]))),
-        np.arange(len(lengths)).reshape(shape),
-    )
+    sigma = draw(st.sampled_from([0, 0.9, 2]))
+    sequences_per_sample = draw(st.integers(1, 2))
+    lengths = 1 + rng.lognormal(6, sigma, (count, sequences_per_sample))
+    has_media = rng.random(count) < draw(st.sampled_from([0, 0.3]))
+
+    timing = Timing(MODEL, layout, draw(st.sampled_from([CPU, ACCELERATOR])))
+    return Rows(lengths.astype(int), has_media), timing, np.arange(count).reshape(shape)
 
 
-def size(rows, layout, batch):
-    return rows.lengths[batch].max() * rows.lengths[batch].size if layout.padded else rows.lengths[batch].sum()
+def tokens_in(batch, samples, layout):
+    """Return the size of a micro-batch, with its padding."""
+    lengths = samples.lengths[batch]
+    return lengths.max() * lengths.size if layout.padded else lengths.sum()
 
 
-def most_in_flight(sizes, window):
-    return max(sum(rank[start : start + window]) for rank in sizes for start in range(len(rank)))
+def most_in_flight(ranks, window, samples, layout):
+    """Return the most tokens that `window` consecutive micro-batches of one rank hold."""
+    most = 0
+    for batches in ranks:
+        sizes = [tokens_in(batch, samples, layout) for batch in batches]
+        for start in range(len(sizes)):
+            most = max(most, sum(sizes[start : start + window]))
+    return most
 
 
-def dealt(planner, step, layout):
-    deal = planner.deal(step)
-    return deal, [[step.ravel()[batch] for batch in deal.of_rank(rank)] for rank in range(layout.ranks)]
+def batches_by_rank(plan, step, layout):
+    """Return the plan's dataset indices as [rank][micro-batch][sample]."""
+    ranks = []
+    for rank in range(layout.ranks):
+        ranks.append([step.ravel()[positions] for positions in plan.of_rank(rank)])
+    return ranks
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(jobs())
-def test_a_deal_is_legal_and_has_each_row_once_in_no_more_memory_or_time(job):
-    rows, timing, steps = job
-    layout, planner = timing.layout, Planner(rows, timing, steps)
-    deal, ranks = dealt(planner, steps[1], layout)
-    assert sorted(np.concatenate([*itertools.chain(*ranks)])) == sorted(steps[1].ravel())
-    assert all(len(rank) == deal.turns and all(map(len, rank)) for rank in ranks)
-    assert deal.turns >= layout.group
-    assert not 0 < deal.turns % layout.group < layout.stages
-    assert deal.time <= planner.as_stock(steps[1]).time
-    ours = [[size(rows, layout, batch) for batch in rank] for rank in ranks]
-    stock = [[size(rows, layout, batch) for batch in rank] for step in steps for rank in step.swapaxes(0, 1)]
+def test_a_plan_is_valid_and_has_each_sample_once_in_no_more_memory_or_time(job):
+    samples, timing, steps = job
+    layout = timing.layout
+    planner = Planner(samples, timing, steps)
+    plan = planner.deal(steps[1])
+    ranks = batches_by_rank(plan, steps[1], layout)
+
+    all_batches = list(itertools.chain.from_iterable(ranks))
+    assert sorted(np.concatenate(all_batches)) == sorted(steps[1].ravel())
+    assert min(map(len, all_batches)) > 0
+    assert {len(batches) for batches in ranks} == {plan.micro_batches}
+    assert plan.micro_batches >= layout.interleave
+    assert not 0 < plan.micro_batches % layout.interleave < layout.stages
+    assert plan.time <= planner.as_stock(steps[1]).time
+
+    original_ranks = np.concatenate([step.swapaxes(0, 1) for step in steps])
     for window in range(1, layout.stages + 1):
-        assert most_in_flight(ours, window) <= most_in_flight(stock, window)
+        assert most_in_flight(ranks, window, samples, layout) <= most_in_flight(original_ranks, window, samples, layout)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(jobs().filter(lambda job: job[1].layout.chunks == 1), st.sampled_from([1, 500, 5000]))
-def test_only_a_row_alone_may_exceed_the_budget(job, budget):
-    rows, timing, steps = job
-    ranks = dealt(Planner(rows, timing, steps, budget), steps[0], timing.layout)[1]
-    assert all(len(batch) == 1 or size(rows, timing.layout, batch) <= budget for rank in ranks for batch in rank)
+def test_only_a_single_sample_may_exceed_the_budget(job, budget):
+    samples, timing, steps = job
+    plan = Planner(samples, timing, steps, budget).deal(steps[0])
+    for batch in itertools.chain.from_iterable(batches_by_rank(plan, steps[0], timing.layout)):
+        if len(batch) != 1:
+            assert tokens_in(batch, samples, timing.layout) <= budget
 
 
-def test_the_pipeline_has_its_known_bubble():
-    assert _pipelined(np.full((6, 1), 30.0), 4).tolist() == [(6 + 3) * 30]
-    # The long one passes each stage alone, and the short one's backward pass follows it.
-    assert _pipelined(np.array([[300.0], [3.0]]), 2).tolist() == [100 + 100 + 200 + 200 + 2]
+def test_the_simulated_pipeline_has_the_known_bubble():
+    assert _simulate_pipeline(np.full((6, 1), 30.0), 4).tolist() == [(6 + 3) * 30]
+    # The long micro-batch passes each stage alone, and the short one's backward pass follows it.
+    assert _simulate_pipeline(np.array([[300.0], [3.0]]), 2).tolist() == [100 + 100 + 200 + 200 + 2]
 
 
-def orders_that_differ():
+def find_orders_that_differ():
+    """Return the cases in which the first 60 micro-batches of some rank differ from those of upstream's sampler."""
     from swift.megatron.trainers.batch_sampler import MegatronPretrainingRandomSampler as Sampler
 
     from swift_guard.speed.balance.stock_order import StockOrder
@@ -85,13 +130,17 @@ def orders_that_differ():
         samplers = [
             Sampler(data, count, 0, size, rank, ranks, kind == 'sharded', **kinds[kind]) for rank in range(ranks)
         ]
-        order = StockOrder(samplers[-1], 2)
-        ours = np.concatenate([order.step(first) for first in range(0, 60, 2)]).swapaxes(0, 1).tolist()
-        epochs = (itertools.chain.from_iterable(itertools.repeat(sampler)) for sampler in samplers)
-        if ours != [list(itertools.islice(batches, 60)) for batches in epochs]:
+        order = StockOrder(samplers[-1], rounds_per_step=2)
+        rounds = np.concatenate([order.step(first_round) for first_round in range(0, 60, 2)])
+
+        expected = []
+        for sampler in samplers:
+            over_all_epochs = itertools.chain.from_iterable(itertools.repeat(sampler))
+            expected.append(list(itertools.islice(over_all_epochs, 60)))
+        if rounds.swapaxes(0, 1).tolist() != expected:
             differing.append((kind, count, size, ranks))
     return differing
 
 
-def test_the_rows_of_each_step_are_those_of_upstreams_samplers_over_epochs():
-    assert in_process(orders_that_differ) == []
+def test_each_step_has_the_samples_of_upstreams_sampler_over_several_epochs():
+    assert in_process(find_orders_that_differ) == []

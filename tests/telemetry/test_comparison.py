@@ -1,41 +1,74 @@
-"""The comparison on made-up times, for more ranks than a test can start."""
+"""The comparison of ranks finds the right ones in simulated times, for more ranks than a test can start."""
 
 import numpy as np
 import pytest
 
-from swift_guard.telemetry.comparison import FIELDS, Comparison, Place
+from swift_guard.telemetry.comparison import FIELDS, Comparison, RankInfo
 
-STAGES, TEAMS, MEMBERS, STEPS = 2, 8, 2, 40
-PARTS = {'around': 0.02, 'ends': 0.02, 'layers': 0.25, 'kernel': 0.03, 'backward': 0.68}
-
-
-def found(seed=0, device=None, data=None, tokens=None, layers=(8, 8)):
-    """Each keyword maps ranks to factors. The members of a team share their tokens and wait for each other."""
-    rng, count = np.random.default_rng(seed), STAGES * TEAMS * MEMBERS
-    places = [
-        Place(f'host-{rank // 8}', stage := rank // (TEAMS * MEMBERS), rank // MEMBERS, ['dense'] * layers[stage])
-        for rank in range(count)
-    ]
-
-    def factors(given):
-        return np.array([(given or {}).get(rank, 1.0) for rank in range(count)])[:, None]
-
-    lengths = rng.lognormal(6, 0.9, (TEAMS, STEPS, 8)).repeat(MEMBERS, 0)[list(range(TEAMS * MEMBERS)) * STAGES]
-    lengths *= factors(tokens)[..., None]
-    fields = {'micro_batches': 8, 'positions': lengths.sum(-1), 'attention': (lengths**2).sum(-1), 'outside': 1e-3}
-    depth = np.array([len(place.layers) / 8 for place in places])[:, None]
-    work = (0.1 + fields['positions'] / 5e3 + fields['attention'] / 1e8) * rng.lognormal(0, 0.05, (count, STEPS))
-    of_the_team = factors(device).reshape(-1, MEMBERS).max(1).repeat(MEMBERS)[:, None]
-    for part, share in PARTS.items():
-        speed = factors(device) if part in ('around', 'kernel') else of_the_team
-        fields[part] = work * share * speed * (depth if part in ('layers', 'backward') else 1)
-    fields['data'] = work * (factors(data) - 0.99)
-    steps = np.stack([np.broadcast_to(fields[name], (count, STEPS)) for name in FIELDS], -1)
-    return [(slow.ranks, slow.cause, round(float(slow.factor), 1)) for slow in Comparison(steps, places).slow()]
+STAGES = 2
+GROUPS_PER_STAGE = 8
+RANKS_PER_GROUP = 2
+RANKS_PER_STAGE = GROUPS_PER_STAGE * RANKS_PER_GROUP
+RANKS = STAGES * RANKS_PER_STAGE
+STEPS = 40
+SHARE_OF_STEP = {
+    'around_model': 0.02,
+    'embedding_and_head': 0.02,
+    'layers': 0.25,
+    'attention_kernel': 0.03,
+    'backward': 0.68,
+}
 
 
-def test_long_tailed_lengths_name_none():
-    assert [found(seed) for seed in range(100)] == [[]] * 100
+def as_column(factors_by_rank):
+    """Return a factor for each rank, as [rank, 1]. Ranks that are not listed get 1."""
+    factors = np.ones((RANKS, 1))
+    for rank, factor in (factors_by_rank or {}).items():
+        factors[rank] = factor
+    return factors
+
+
+def find_slow_ranks(seed=0, device=None, data=None, tokens=None, layers=(8, 8)):
+    """Simulate a job, and return the ranks, cause and factor of each finding.
+
+    `device`, `data` and `tokens` map ranks to factors. `layers` is each stage's number of layers. The members of a
+    group have the same samples, and wait for each other.
+    """
+    rng = np.random.default_rng(seed)
+    rank_infos = []
+    for rank in range(RANKS):
+        stage = rank // RANKS_PER_STAGE
+        rank_infos.append(RankInfo(f'host-{rank // 8}', stage, rank // RANKS_PER_GROUP, ['dense'] * layers[stage]))
+
+    lengths_in_stage = rng.lognormal(6, 0.9, (GROUPS_PER_STAGE, STEPS, 8)).repeat(RANKS_PER_GROUP, 0)
+    lengths = np.concatenate([lengths_in_stage] * STAGES) * as_column(tokens)[..., None]
+    fields = {
+        'micro_batches': 8,
+        'positions': lengths.sum(-1),
+        'attention': (lengths**2).sum(-1),
+        'between_steps': 1e-3,
+    }
+
+    work = (0.1 + fields['positions'] / 5e3 + fields['attention'] / 1e8) * rng.lognormal(0, 0.05, (RANKS, STEPS))
+    depth = np.array([len(info.layers) / 8 for info in rank_infos])[:, None]
+    rank_slowdown = as_column(device)
+    group_slowdown = rank_slowdown.reshape(-1, RANKS_PER_GROUP).max(1).repeat(RANKS_PER_GROUP)[:, None]
+    for part, share in SHARE_OF_STEP.items():
+        # In a part with collectives, every rank takes as long as the slowest member of its group.
+        slowdown = rank_slowdown if part in ('around_model', 'attention_kernel') else group_slowdown
+        fields[part] = work * share * slowdown
+        if part in ('layers', 'backward'):
+            fields[part] *= depth
+    fields['data'] = work * (as_column(data) - 0.99)
+
+    steps = np.stack([np.broadcast_to(fields[name], (RANKS, STEPS)) for name in FIELDS], -1)
+    slow_ranks = Comparison(steps, rank_infos).slow_ranks()
+    return [(slow.ranks, slow.cause, round(float(slow.factor), 1)) for slow in slow_ranks]
+
+
+def test_long_tailed_lengths_make_no_rank_look_slow():
+    for seed in range(100):
+        assert find_slow_ranks(seed) == []
 
 
 @pytest.mark.parametrize(
@@ -49,16 +82,16 @@ def test_long_tailed_lengths_name_none():
     ids=['rank', 'stage', 'loader', 'split'],
 )
 def test_each_cause(fault, expected):
-    assert found(**fault) == [expected]
+    assert find_slow_ranks(**fault) == [expected]
 
 
 def test_more_tokens_are_not_blamed_on_the_device():
-    slow = found(tokens=dict.fromkeys((2, 3, 18, 19), 3.5))
-    assert [each[:2] for each in slow] == [([2, 3], 'lengths'), ([18, 19], 'lengths')]
+    slow = find_slow_ranks(tokens=dict.fromkeys((2, 3, 18, 19), 3.5))
+    assert [(ranks, cause) for ranks, cause, _ in slow] == [([2, 3], 'lengths'), ([18, 19], 'lengths')]
 
 
 def named_with_experts_over_the_stage(seed, *, packed, between_steps=0.0, device=1.0, tokens=1.0, ranks=8):
-    """Return the ranks that 200 steps name, where all ranks share their experts and so wait for each other.
+    """Return the ranks that are named as slow in 200 steps of a job whose ranks all share their experts.
 
     The last rank spends `between_steps` more seconds between steps, and gets `tokens` times as many tokens. Rank 0's
     device takes `device` times as long.
@@ -75,25 +108,25 @@ def named_with_experts_over_the_stage(seed, *, packed, between_steps=0.0, device
     speed[0] = device
     kernel = speed * np.maximum(0.25e-3, attention * 1.6e-11)  # a short sample takes the time of a launch
     layers = (48 * kernel + speed * (0.07 + positions * 2e-5)).max(0).sum(-1)
-    outside = 1e-3 * rng.normal(1, 0.03, shape)
-    outside[-1] += between_steps
+    pause = 1e-3 * rng.normal(1, 0.03, shape)
+    pause[-1] += between_steps
     fields = {
         'micro_batches': 2,
         'positions': positions.sum(-1),
         'attention': attention.sum(-1),
         'data': 1e-4,
-        'outside': outside,
-        'around': 2e-3 * rng.normal(1, 0.03, shape),
-        'ends': positions.sum(-1) * 1.5e-6,
+        'between_steps': pause,
+        'around_model': 2e-3 * rng.normal(1, 0.03, shape),
+        'embedding_and_head': positions.sum(-1) * 1.5e-6,
         'layers': layers,
-        'kernel': kernel.sum(-1) * rng.normal(1, 0.03, shape),
+        'attention_kernel': kernel.sum(-1) * rng.normal(1, 0.03, shape),
         'backward': 3 * layers,
     }
     steps = np.stack([np.broadcast_to(fields[name], shape) for name in FIELDS], -1)
-    places = [Place('host', 0, 0, ['moe'] * 48)] * ranks
+    rank_infos = [RankInfo('host', 0, 0, ['moe'] * 48)] * ranks
     named = set()
     for end in range(40, 201, 8):
-        for slow in Comparison(steps[:, end - 40 : end], places).slow():
+        for slow in Comparison(steps[:, end - 40 : end], rank_infos).slow_ranks():
             if slow.cause == 'device':
                 named.update(slow.ranks)
     return named

@@ -1,4 +1,4 @@
-"""On a simulated NPU, where each read of the device can be counted."""
+"""Measuring and balancing add no read from the device. A simulated NPU lets the test count each read."""
 
 import json
 
@@ -11,21 +11,29 @@ from tests.harness.training import BALANCED, train, without
 
 
 def count_reads():
+    """The rank's result is the number of values that it reads from the device in the third step."""
     import torch
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     from tests.harness.fake_npu import runtime
 
-    device_of, step, reads = runtime._device_of, BaseMegatronTrainer.run_train_step, [0]
+    device_of = runtime._device_of
+    step = BaseMegatronTrainer.run_train_step
+    reads = [0]  # before training, and then in each step
 
     def counting(operator, args, kwargs):
         copied_back = operator is torch.ops.aten._copy_from.default and args[1].is_cpu
-        reads[-1] += copied_back or operator is torch.ops.aten._local_scalar_dense.default
+        if copied_back or operator is torch.ops.aten._local_scalar_dense.default:
+            reads[-1] += 1
         return device_of(operator, args, kwargs)
+
+    def step_with_new_count(*args):
+        reads.append(0)
+        return step(*args)
 
     runtime._device_of = counting
     count_as_upstream(__file__)
-    BaseMegatronTrainer.run_train_step = lambda *args: reads.append(0) or step(*args)
+    BaseMegatronTrainer.run_train_step = step_with_new_count
     return lambda: reads[3]
 
 
@@ -35,6 +43,7 @@ def test_neither_measuring_nor_balancing_reads_the_device(dpo, tmp_path, padding
     off = train(flags, tmp_path / 'off', count_reads, **on_npu(without('throughput', 'mask-on-device')))
     on = train(flags, tmp_path / 'on', count_reads, **on_npu(BALANCED))
     assert on.losses == pytest.approx(off.losses, rel=1e-4)
-    assert on.job.results == off.job.results != [0]
+    assert off.job.results != [0]
+    assert on.job.results == off.job.results
     assert 'Steps are balanced' in on.job.output
     assert json.loads((on.output_dir / 'swift_guard_ranks.json').read_text())['work_seconds'][0] > 0

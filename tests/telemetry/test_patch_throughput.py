@@ -1,8 +1,10 @@
+"""The logged tokens, FLOPs and time left agree with independent counts."""
+
 import time
 
 import pytest
 
-from swift_guard.telemetry import figures
+from swift_guard.telemetry import log_metrics
 from tests.harness import long
 from tests.harness.ranks import in_process
 from tests.harness.reference import encode
@@ -12,30 +14,41 @@ from tests.matrix.configurations import Configuration
 PEAK = {'SWIFT_GUARD_PEAK_TFLOPS': '0.5'}
 
 
-def counted(flags):
-    """The tokens and the supervised ones of the first two steps together, from the template alone."""
-    rows = in_process(encode, flags)
-    labels = [value for row in rows for name, value in row.items() if name.endswith('labels')]
-    return sum(map(len, labels)), sum(token != -100 for each in labels for token in each[1:])
+def count_tokens(flags):
+    """Count all tokens and the supervised tokens of the first two steps together, with the template alone."""
+    tokens = 0
+    supervised = 0
+    for sample in in_process(encode, flags):
+        for name, labels in sample.items():
+            if name.endswith('labels'):
+                tokens += len(labels)
+                supervised += sum(1 for label in labels[1:] if label != -100)
+    return tokens, supervised
 
 
 def slow_saves():
+    """Make each save take 2 s longer."""
     from swift.megatron.trainers import base
 
     save = base.save_mcore_checkpoint
-    base.save_mcore_checkpoint = lambda *args, **kwargs: time.sleep(2) or save(*args, **kwargs)
+
+    def slow_save(*args, **kwargs):
+        time.sleep(2)
+        return save(*args, **kwargs)
+
+    base.save_mcore_checkpoint = slow_save
 
 
-def test_the_figures_reach_tensorboard_and_a_save_is_no_step(sft, tmp_path):
+def test_the_metrics_reach_tensorboard_and_a_save_is_not_step_time(sft, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     flags = {**sft, 'train_iters': 5, 'save_steps': 2}
-    stock = train({**flags, 'train_iters': 1}, tmp_path / 'stock', env={**PEAK, **without('throughput')})
-    assert len(stock.losses) == 1
-    assert not {'tokens_per_second', 'mfu', 'eta_seconds'} & logged_steps(stock.output_dir)[0].keys()
+    unpatched = train({**flags, 'train_iters': 1}, tmp_path / 'unpatched', env={**PEAK, **without('throughput')})
+    assert len(unpatched.losses) == 1
+    assert not {'tokens_per_second', 'mfu', 'eta_seconds'} & logged_steps(unpatched.output_dir)[0].keys()
 
     run = train(flags, tmp_path / 'patched', slow_saves, env=PEAK)
-    assert run.metric('mfu') == pytest.approx([each / 0.5 for each in run.metric('tflops_per_device')], rel=1e-2)
+    assert run.metric('mfu') == pytest.approx([tflops / 0.5 for tflops in run.metric('tflops_per_device')], rel=1e-2)
     steps = [step['tokens'] / step['tokens_per_second'] for step in logged_steps(run.output_dir)]
     saves = [line['seconds'] for line in run.timeline if line['event'] == 'save']
     # After step 3, two steps and two saves are to come.
@@ -58,44 +71,55 @@ def test_the_figures_reach_tensorboard_and_a_save_is_no_step(sft, tmp_path):
 )
 def test_tokens_equal_an_independent_count(bench, tmp_path, layout, env):
     run = train(bench.flags(layout), tmp_path, ranks=layout.ranks, env=env)
-    tokens, shares = run.metric('tokens'), run.metric('supervised_share')
+    tokens = run.metric('tokens')
+    shares = run.metric('supervised_share')
     supervised = sum(count * share for count, share in zip(tokens, shares, strict=True))
-    assert (sum(tokens), round(supervised)) == counted(bench.job_flags(*layout[:3]))
+    expected_tokens, expected_supervised = count_tokens(bench.job_flags(*layout[:3]))
+    assert sum(tokens) == expected_tokens
+    assert round(supervised) == expected_supervised
     assert (max(run.metric('padding_share')) > 0) == (layout.batching == 'padded' or layout.cp > 1)
     assert 'mfu' not in logged_steps(tmp_path)[0]  # a CPU's peak is unknown
 
 
 def count_operations():
+    """The rank's result is the FLOPs of its step, by torch's counter and by our formulas."""
     from swift.megatron.trainers.base import BaseMegatronTrainer
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
-    from swift_guard.telemetry import figures
+    from swift_guard.telemetry import log_metrics
 
-    step, operations, found = BaseMegatronTrainer.train_step, figures.operations, {}
+    step = BaseMegatronTrainer.train_step
+    training_flops = log_metrics.training_flops
+    flops = {}
 
     def counting(*args):
-        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # it knows no CPU kernel
+        # torch's counter has no formula for the CPU's fused attention kernel.
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
             result = step(*args)
-        found['torch'] = counter.get_total_flops()
+        flops['torch'] = counter.get_total_flops()
         return result
 
     BaseMegatronTrainer.train_step = counting
-    figures.operations = lambda *args, **kwargs: found.setdefault('ours', operations(*args, **kwargs))
-    return lambda: found
+    log_metrics.training_flops = lambda *args, **kwargs: flops.setdefault('ours', training_flops(*args, **kwargs))
+    return lambda: flops
 
 
 @pytest.fixture(scope='module')
 def wide(tmp_path_factory):
-    """Attention is a small part here: the counter takes its whole square, and MFU the causal half."""
+    """Return a function that builds a wide model, in which attention is a small part of the FLOPs.
+
+    torch's counter counts the full square of attention, and MFU counts only the causal half.
+    """
     from tests.harness.tiny_models import build
 
     def flags(family):
         folder = tmp_path_factory.mktemp('wide')
-        sizes = {
-            'hidden_size': 256,
-            **({'moe_intermediate_size': 128} if 'moe' in family else {'intermediate_size': 512}),
-        }
+        sizes = {'hidden_size': 256}
+        if 'moe' in family:
+            sizes['moe_intermediate_size'] = 128
+        else:
+            sizes['intermediate_size'] = 512
         in_process(build, family, folder, 0, sizes)
         return {'model': folder, 'model_type': family, 'template': 'qwen3_5' if '3_5' in family else 'chatml'}
 
@@ -114,11 +138,11 @@ def wide(tmp_path_factory):
     ],
     ids=str,
 )
-def test_the_arithmetic_agrees_with_torchs_counter(request, wide, tmp_path, job, family, changes, env):
+def test_the_flop_count_agrees_with_torchs_counter(request, wide, tmp_path, job, family, changes, env):
     flags = {**request.getfixturevalue(job), **wide(family), 'train_iters': 1, 'recompute_granularity': 'none'}
-    found = train({**flags, **changes}, tmp_path, count_operations, env=env).job.succeeded().results[0]
-    # Qwen3.5's heads are wide for this model, and its vision tower runs on a dummy picture.
-    assert found['ours'] == pytest.approx(found['torch'], rel=0.07 if '3_5' in family else 0.05)
+    flops = train({**flags, **changes}, tmp_path, count_operations, env=env).job.succeeded().results[0]
+    # Qwen3.5's heads are wide for this model, and its vision tower runs on a dummy image.
+    assert flops['ours'] == pytest.approx(flops['torch'], rel=0.07 if '3_5' in family else 0.05)
 
 
 def test_peaks_by_name():
@@ -130,4 +154,4 @@ def test_peaks_by_name():
         'NVIDIA H100 MIG 1g.10gb',
         'Tesla T4',
     )
-    assert list(map(figures.peak_of, names)) == [989, 148, 756, 312, 0, 0]
+    assert list(map(log_metrics.peak_tflops_by_name, names)) == [989, 148, 756, 312, 0, 0]

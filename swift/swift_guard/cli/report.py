@@ -1,4 +1,4 @@
-"""Show where the time of the run in OUTPUT_DIR has gone, and what would save most."""
+"""Show where the time of the run in OUTPUT_DIR went, and which changes would save the most time."""
 
 from pathlib import Path
 
@@ -8,45 +8,57 @@ from swift_guard.files import drafting
 from swift_guard.log import printable
 from swift_guard.upstream import Json
 
-_BAR_WIDTH, _MAX_LISTED = 40, 3
+_BAR_WIDTH = 40  # characters, for all of the wall time
+_MAX_ENTRIES_PER_LABEL = 3  # the terminal gets a short summary. --json and --html list more
 
 
-def _show(found: Json) -> None:
+def _print_summary(summary: Json) -> None:
+    """Print the headline, a bar for each part of the wall time, and then the notes and the advice."""
     from swift_guard.telemetry.reporting import wording
 
-    print(printable(f'{wording.headline(found)}\n{wording.origin(found)}\n{wording.figures(found)}\n'))
-    for name, time, share in wording.shares(found):
-        print(f'  {name:18}{time:>12} {share:4.0%}  {"#" * round(share * _BAR_WIDTH)}'.rstrip())
+    print(printable(wording.headline(summary)))
+    print(printable(wording.origin(summary)))
+    print(printable(wording.key_metrics(summary)))
     print()
-    notes = {
-        'note': wording.notes(found),
-        'failed': [found['verdict']] if found['verdict'] else [],
-        'slow': [each['message'] for each in found['slow_ranks']],
-        'skipped': wording.skipped(found),
-        'dropped': wording.dropped(found),
-        'try': wording.changes(found),
+    for part in wording.time_shares(summary):
+        bar = '#' * round(part.share * _BAR_WIDTH)
+        print(f'  {part.name:18}{part.duration:>12} {part.share:4.0%}  {bar}'.rstrip())
+    print()
+
+    entries_by_label = {
+        'note': wording.notes(summary),
+        'failed': wording.failures(summary),
+        'slow': wording.slow_ranks(summary),
+        'skipped': wording.skipped_steps(summary),
+        'dropped': wording.dropped_rows(summary),
+        'try': wording.changes(summary),
     }
-    for label, lines in notes.items():
-        for line in lines[:_MAX_LISTED]:
-            say(label, line)
+    for label, entries in entries_by_label.items():
+        for entry in entries[:_MAX_ENTRIES_PER_LABEL]:
+            say(label, entry)
 
 
-def _write(found: Json, path: Path) -> None:
-    from swift_guard.telemetry.reporting import page
+def _write_page(summary: Json, path: Path) -> None:
+    """Write the report as an HTML file."""
+    from swift_guard.telemetry.reporting import page  # imports matplotlib, which only --html needs
 
     try:
         with drafting(path) as draft:
-            draft.write_text(page.render(found), encoding='utf-8')
+            draft.write_text(page.render(summary), encoding='utf-8')
     except (OSError, ValueError) as error:
         reason = getattr(error, 'strerror', error)
         raise SwiftGuardError(f'Cannot write {path}: {reason}. Give --html a file in a writable folder.') from None
 
 
 def run(as_json: bool, output_dir: Path, html: Path | None) -> int:
+    """Run `swift-guard report`, and return its exit code."""
     from swift_guard.telemetry.reporting import summary
 
-    found = summary.make(output_dir)
-    (print_json if as_json else _show)(found)
+    run_summary = summary.make(output_dir)
+    if as_json:
+        print_json(run_summary)
+    else:
+        _print_summary(run_summary)
     if html:
-        _write(found, html)
+        _write_page(run_summary, html)
     return 0

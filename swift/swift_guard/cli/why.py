@@ -1,4 +1,4 @@
-"""Say why the run in OUTPUT_DIR failed or hung."""
+"""Explain why the run in OUTPUT_DIR failed or hung."""
 
 import json
 import time
@@ -10,26 +10,35 @@ from swift_guard.run import completion, report
 from swift_guard.telemetry.reporting import jobs
 
 
+def _print_what_followed(output_dir: Path, failure_time: float, last_launch_time: float) -> None:
+    """Tell the user if the run has continued since the failure, which may then be out of date."""
+    markers = output_dir.glob(f'**/checkpoint-*/{completion.FILE_NAME}')
+    if any(marker.stat().st_mtime > failure_time for marker in markers):
+        print('The run saved a checkpoint after this failure.')
+    elif last_launch_time > failure_time:
+        print('There has been another launch since this failure, and no failure is on record for that launch.')
+
+
 def run(as_json: bool, output_dir: Path, full: bool = False) -> int:
+    """Run `swift-guard why`, and return its exit code."""
     if not output_dir.is_dir():
         raise SwiftGuardError(f"{output_dir} is not a folder. Give the job's --output_dir.")
-    launched = jobs.last_launch(output_dir) or 0
-    found = report.newest(output_dir, launched)
-    if found is None:
+    last_launch_time = jobs.last_launch_time(output_dir) or 0
+    failure = report.newest(output_dir, last_launch_time)
+    if failure is None:
         raise SwiftGuardError(
-            f'No failure is on record in {output_dir}. If the job did fail, it was killed as a whole, its disk was '
-            "full, or it never got to make this folder: see its log and the scheduler's."
+            f'No failure is on record in {output_dir}. If the job did fail, then all its processes were killed at '
+            "once, its disk was full, or it failed before it created this folder. See the job's log and the "
+            "scheduler's log."
         )
     if as_json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps(failure, indent=2))
         return 0
+
+    date = time.ctime(failure['time'])
     if full:
-        print(f'{time.ctime(found["time"])}, from {printable(found["path"])}\n\n{report.render(found)}')
+        print(f'{date}, from {printable(failure["path"])}\n\n{report.render(failure)}')
     else:
-        print(f'{time.ctime(found["time"])}. For every stack and sample, add --full.\n{report.on_a_screen(found)}')
-    markers = output_dir.glob(f'**/checkpoint-*/{completion.FILE_NAME}')
-    if any(path.stat().st_mtime > found['time'] for path in markers):
-        print('The run went on to save a checkpoint after this.')
-    elif launched > found['time']:
-        print('There has been another launch since, and no failure is on record for it.')
+        print(f'{date}. For every stack and sample, add --full.\n{report.on_a_screen(failure)}')
+    _print_what_followed(output_dir, failure['time'], last_launch_time)
     return 0

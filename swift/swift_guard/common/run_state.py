@@ -12,12 +12,12 @@ from swift_guard.upstream import Dataset, Model, Tensor
 
 if TYPE_CHECKING:
     from swift_guard.speed.balance.run import BalancedRun
-    from swift_guard.speed.lean_head.deferred_logits import Supervised
+    from swift_guard.speed.lean_head.deferred_logits import SupervisedCount
     from swift_guard.speed.reference.stored_reference import KeyedCollator
     from swift_guard.supervision.non_finite import Trail
-    from swift_guard.telemetry.exchange import Exchange
+    from swift_guard.telemetry.exchange import StepTimeExchange
     from swift_guard.telemetry.meter import Meter
-    from swift_guard.telemetry.totals import Totals
+    from swift_guard.telemetry.replica_counts import ReplicaCounts
     from swift_guard.training.reference import Reference
 
 _ATTRIBUTE = '_swift_guard_run_state'
@@ -25,12 +25,12 @@ _ATTRIBUTE = '_swift_guard_run_state'
 
 @dataclass
 class RunState:
-    """The comment on each group of fields names the patch that writes them."""
+    """The state of one run. The comment on each group of fields names the patches that write them."""
 
     # throughput and slow-ranks
     meter: 'Meter | None' = None
-    totals: 'Totals | None' = None
-    exchange: 'Exchange | None' = None
+    replica_counts: 'ReplicaCounts | None' = None
+    step_time_exchange: 'StepTimeExchange | None' = None
     # balance
     balance: 'BalancedRun | None' = None
     why_not_balanced: str | None = None
@@ -38,7 +38,7 @@ class RunState:
     reference: 'Reference | None' = None
     reference_should_equal_policy: bool = False
     mode_dependent_modules: list[Model] | None = None
-    reference_logps: dict[Any, Any] | None = None  # by pair. None unless the reference is precomputed
+    reference_logps: dict[Any, Any] | None = None  # by the key of a pair. None unless the reference is precomputed
     keyed_collator: 'KeyedCollator | None' = None
     counts_response_lengths: bool = False
     response_lengths: Tensor | None = None  # of the current micro-batch
@@ -54,19 +54,19 @@ class RunState:
     overflows_in_a_row: int = 0
     # gc-freeze
     gc_frozen: bool = False
-    # auto-resume. It writes this on a dataset, of which a spawned data loader worker gets a copy
+    # auto-resume. This field is set on a dataset, because a spawned data loader worker gets a copy of the dataset
     resumes_automatically: bool = False
 
 
 @dataclass
 class TensorNotes:
-    """What is known on the host about one tensor."""
+    """What the patches know about one tensor. Each comment names the kind of tensor, and the patch that writes."""
 
-    loss_weights: Tensor | None = None  # of labels, from balance
-    supervised: 'Supervised | None' = None  # of labels, from lean-head
-    plugin_in_the_loss: str | None = None  # of labels, from lean-head
-    host_copy: Tensor | None = None  # of sequence boundaries, from varlen-check
-    is_replicated_expert: bool = False  # of a parameter, from expert-gradients
+    loss_weights: Tensor | None = None  # on labels, by balance
+    supervised: 'SupervisedCount | None' = None  # on labels, by lean-head
+    plugin_in_the_loss: str | None = None  # on labels, by lean-head
+    host_copy: Tensor | None = None  # on sequence boundaries, by varlen-check
+    is_replicated_expert: bool = False  # on a parameter, by expert-gradients
 
 
 def of(holder: object) -> RunState:
@@ -78,12 +78,13 @@ def of(holder: object) -> RunState:
 
 
 def peek(holder: object) -> RunState:
-    """Like `of`, but for reading only. It adds nothing to an object that may not belong to a Megatron job."""
+    """Return the state for reading only. This adds nothing to the object, which may not belong to a Megatron job."""
     return vars(holder).get(_ATTRIBUTE) or RunState()
 
 
 @functools.cache
 def _notes_by_tensor() -> Any:
+    """Return the table of all notes. The table is created on first use, because it needs torch."""
     from torch.utils.weak import WeakIdKeyDictionary
 
     return WeakIdKeyDictionary()

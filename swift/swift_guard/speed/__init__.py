@@ -1,1 +1,14 @@
-"""Speed and memory"""
+"""Make training steps faster, and make them need less memory. The user's guide is docs/performance.md.
+
+Three patches change the rounding of a step, so each is off until its setting is on. Start reading at the patch file,
+which leads to the logic in a subpackage:
+    patch_balance.py               SWIFT_GUARD_BALANCE: distribute each step's samples by their cost
+    patch_lean_head.py             SWIFT_GUARD_LEAN_HEAD: compute the loss with chunked cross-entropy
+    patch_precompute_reference.py  SWIFT_GUARD_PRECOMPUTE_REFERENCE: run DPO's reference model once, before training
+
+Four patches leave every result bit for bit as it is, and need no setting:
+    patch_dpo_syncs.py             removes DPO's device syncs, and its all-reduce per micro-batch
+    patch_gc_freeze.py             keeps Python's garbage collector from scanning long-lived objects
+    patch_mask_on_device.py        builds the dense attention mask on the device, not in the data loader
+    patch_offload_threads.py       gives the offloaded optimizer more than one CPU thread
+"""

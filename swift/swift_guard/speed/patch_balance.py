@@ -1,3 +1,16 @@
+"""balance: distribute each step's samples over ranks and micro-batches by their cost.
+
+Upstream: `MegatronPretrainingRandomSampler.__iter__` gives every rank micro-batches of `--micro_batch_size` samples,
+however long those samples are.
+
+Problem: ranks and pipeline stages wait for the micro-batch with the longest samples, and micro-batches of short samples
+leave the device idle. With samples of very different lengths, steps are much slower than they need to be.
+
+Fix: with SWIFT_GUARD_BALANCE=1, keep the samples of each step, but split them so that all ranks get about the same
+work. The number of micro-batches then varies from step to step. Losses that are a mean within a micro-batch are
+reweighted, so that the gradient and the logged metrics stay the same up to rounding. The logic is in `balance/`.
+"""
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,29 +40,33 @@ from swift_guard.upstream import (
     torch,
 )
 
-_SFT, _DPO = 'swift.megatron.trainers.trainer:MegatronTrainer', 'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer'
+_SFT_TRAINER = 'swift.megatron.trainers.trainer:MegatronTrainer'
+_DPO_TRAINER = 'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer'
+
 PATCH = Patch(
     group='speed',
-    fault='Every micro-batch has the same number of rows, however long they are. Ranks and stages wait for the '
-    'longest row, and short ones leave the device idle.',
-    retire_when="ms-swift deals a step's rows by their cost.",
+    fault='Every micro-batch has the same number of samples, however long they are. Ranks and pipeline stages wait for '
+    'the longest samples, and short samples leave the device idle.',
+    retire_when="ms-swift distributes a step's samples by their cost.",
     contract={
-        '_log_callback': 'The losses that Megatron sums over micro-batches are rescaled after it returns.',
-        '_aggregated_metrics': 'The function gets another number of micro-batches. The patch steps aside if a plugin '
-        'wraps the loader or the step.',
+        '_log_callback': 'The losses that Megatron sums over micro-batches are rescaled after this function returns.',
+        '_aggregated_metrics': 'The function gets a different number of micro-batches. Balancing stays off if a plugin '
+        'wraps the data loader or the step.',
     },
-    stops_job='A plugin changes the number of micro-batches during training, in code that is not found beforehand.',
-    changes_numbers='Rounding, and losses that depend on the micro-batch, such as the balancing loss of a MoE model.',
+    stops_job='A plugin changes the number of micro-batches during training, and the patch did not detect that plugin '
+    'before training began.',
+    changes_numbers='The rounding changes. So do losses that depend on the micro-batch, such as the load-balancing '
+    'loss of a MoE model.',
     tuned_by=(settings.BALANCE_TOKENS,),
     setting=(settings.BALANCE, '1'),
     some_jobs_require={
-        'loss-normalisation': "a micro-batch's weight assumes its loss under context parallelism",
-        'mtp-context-parallel': "the MTP heads' weights assume their loss under context parallelism",
+        'loss-normalisation': 'under context parallelism, the loss weights assume the corrected loss',
+        'mtp-context-parallel': 'under context parallelism, the MTP weights assume the corrected MTP loss',
     },
     fault_in={
         'swift.megatron.trainers.batch_sampler:MegatronPretrainingRandomSampler': '__iter__',
-        _SFT: 'loss_func',
-        _DPO: 'loss_func',
+        _SFT_TRAINER: 'loss_func',
+        _DPO_TRAINER: 'loss_func',
     },
     swaps={
         TRAINER: '_create_dataloader _all_reduce_metric',
@@ -64,98 +81,130 @@ PATCH = Patch(
         'mcore_bridge.model': 'GPTModel',
     },
 )
-# A balanced step has other micro-batches, and another number of them, from the loader to the loss.
-_BALANCED_PATH = (*user_code.LOADER_PATH, *user_code.ITERATOR_PATH, 'train_step')
-_MODEL_PATH = ('forward', '_postprocess', 'compute_language_model_loss')
-_COLLATORS = ('data_collator', '_data_collator', '_rlhf_data_collator')
+
+# These methods see a balanced step's micro-batches, or their number. A user's code in any of them turns balancing off.
+_TRAINER_METHODS = (*user_code.LOADER_PATH, *user_code.ITERATOR_PATH, 'train_step')
+_MODEL_METHODS = ('forward', '_postprocess', 'compute_language_model_loss')
+_TEMPLATE_METHODS = ('data_collator', '_data_collator', '_rlhf_data_collator')
+# Megatron sums the metrics whose names end like this over micro-batches.
 _SUMMED_OVER_MICRO_BATCHES = ('load_balancing_loss', 'z_loss', 'indexer_loss')
 
 
-def _run(trainer: Trainer) -> BalancedRun | None:
+def _balanced_run(trainer: Trainer) -> BalancedRun | None:
     return run_state.of(trainer).balance
 
 
-def _plugin_on_the_path(trainer: Trainer, sampler: object) -> str | None:
+def _find_plugin(trainer: Trainer, sampler: object) -> str | None:
     """Return the file of a user's code that may depend on how the samples are split into micro-batches."""
-    found = [
-        user_code.in_step(trainer, also=_BALANCED_PATH),
+    files = [
+        user_code.in_step(trainer, also=_TRAINER_METHODS),
         user_code.in_methods(sampler, ['__iter__']),
-        user_code.in_methods(trainer.template, _COLLATORS),
+        user_code.in_methods(trainer.template, _TEMPLATE_METHODS),
         user_code.in_callbacks(trainer.args.callbacks, mentioning='num_microbatches'),
     ]
     for model in trainer.unwrapped_models:
-        found += [user_code.in_methods(model, _MODEL_PATH), user_code.in_hooks(model)]
-    return next(filter(None, found), None)
-
-
-def _other_code(trainer: Trainer, sampler: object) -> str | None:
-    """The weights are worked out for upstream's losses as the patches leave them."""
-    args, shared = trainer.args, trainer.args.context_parallel_size > 1
-    if plugin := _plugin_on_the_path(trainer, sampler):
-        return f'the loss or the order of the rows may come from {plugin}'
-    per_token = args.calculate_per_token_loss
-    needed = {
-        'mtp-context-parallel': shared and args.mtp_num_layers,
-        'loss-normalisation': per_token if args.rlhf_type else shared and not per_token,
-    }
-    for name, is_needed in needed.items():
-        if is_needed and not patch_named(name).enabled():
-            return f'this job needs {name}'
+        files.append(user_code.in_methods(model, _MODEL_METHODS))
+        files.append(user_code.in_hooks(model))
+    for file in files:
+        if file:
+            return file
     return None
 
 
-def _start(trainer: Trainer, dataset: Dataset, sampler: object) -> BalancedRun | None:
-    rows = stored_lengths.agreed(dataset, trainer.args, _other_code(trainer, sampler) or limits.of_the_model(trainer))
-    if isinstance(rows, str):
-        _decline(trainer, rows)
-        return None
-    run = BalancedRun(trainer, rows, sampler)
+def _required_patches(args: Arguments) -> list[str]:
+    """List the patches that correct this job's losses. The weights are derived for the corrected losses."""
+    has_context_parallelism = args.context_parallel_size > 1
+    names = []
+    if has_context_parallelism and args.mtp_num_layers:
+        names.append('mtp-context-parallel')
+    if args.rlhf_type:
+        needs_normalisation = args.calculate_per_token_loss
+    else:
+        needs_normalisation = has_context_parallelism and not args.calculate_per_token_loss
+    if needs_normalisation:
+        names.append('loss-normalisation')
+    return names
+
+
+def _obstacle_on_this_rank(trainer: Trainer, sampler: object) -> str | None:
+    """Return why this rank cannot balance although the job's flags allow it, or None."""
+    plugin = _find_plugin(trainer, sampler)
+    if plugin:
+        return f'the code in {plugin} may change the loss or the order of the samples'
+    for name in _required_patches(trainer.args):
+        if not patch_named(name).enabled():
+            return f'this job also needs the patch {name}, which is off. `swift-guard patches {name}` shows why'
+    return limits.model_obstacle(trainer)
+
+
+def _decline_to_balance(trainer: Trainer, reason: str) -> None:
+    run_state.of(trainer).why_not_balanced = reason
     if is_rank_zero():
-        logger.info(f'Steps are balanced, in micro-batches of up to {run.largest:,} tokens.')
-        if causes := limits.inexact(trainer.args, trainer.config):
-            logger.warning(f"With {' and '.join(causes)}, balanced results differ from stock's as between layouts.")
+        warn_once(f'{settings.BALANCE.name} has no effect: {reason}. Training goes on without balancing.')
+
+
+def _start_balancing(trainer: Trainer, dataset: Dataset, sampler: object) -> BalancedRun | None:
+    """Agree with all ranks on whether to balance, log the decision, and return the run if they do."""
+    obstacle = _obstacle_on_this_rank(trainer, sampler)
+    samples_or_reason = stored_lengths.read_on_all_ranks(dataset, trainer.args, obstacle)
+    if isinstance(samples_or_reason, str):
+        _decline_to_balance(trainer, samples_or_reason)
+        return None
+
+    run = BalancedRun(trainer, samples_or_reason, sampler)
+    if is_rank_zero():
+        logger.info(f'Steps are balanced, in micro-batches of up to {run.max_micro_batch_tokens:,} tokens.')
+        features = limits.features_that_change_results(trainer.args, trainer.config)
+        if features:
+            logger.warning(
+                f'With {" and ".join(features)}, the results depend on which samples share a micro-batch. Balancing '
+                'therefore changes them, as another parallel layout would. To avoid that, unset '
+                f'{settings.BALANCE.name}.'
+            )
     return run
 
 
-def _decline(trainer: Trainer, reason: str) -> None:
-    run_state.of(trainer).why_not_balanced = reason
-    if is_rank_zero():
-        warn_once(f'{settings.BALANCE.name} has no effect: {reason}.')
-
-
 @PATCH.wraps(f'{TRAINER}._prepare_data_iterator')
-def load_by_the_plan(
+def use_balanced_sampler(
     original: Original[T], self: Trainer, train_dataset: Dataset, *others: object, **options: object
 ) -> T:
-    if PATCH.turned_on() and (reason := limits.obstacle(self.args, self.config)):
-        _decline(self, reason)
-    if not PATCH.turned_on() or reason:
+    """Let upstream create its data loaders, but give the training loader our schedule as its batch sampler."""
+    if not PATCH.turned_on():
         return original(self, train_dataset, *others, **options)
-    create: Original[Any] = self._create_dataloader
+    reason = limits.obstacle(self.args, self.config)
+    if reason:
+        _decline_to_balance(self, reason)
+        return original(self, train_dataset, *others, **options)
+
+    create_loader: Original[Any] = self._create_dataloader
     state = run_state.of(self)
 
-    def create_balanced(dataset: Dataset, batch_sampler: object) -> Iterator[Batch]:
-        if dataset is not train_dataset or not hasattr(batch_sampler, 'shuffle'):  # the validation's, or a plugin's
-            return create(dataset, batch_sampler)
-        if not state.balance and not state.why_not_balanced:  # once for all virtual stages
-            state.balance = _start(self, dataset, batch_sampler)
-        if not (run := _run(self)):
-            return create(dataset, batch_sampler)
-        if not run.loss.needs_weights:
-            return create(dataset, run.schedule)
-        loader = create(weights.Weighed(dataset, run.loss, self.data_collator), run.schedule)
-        loader.collate_fn = weights.as_collated
+    def create_balanced_loader(dataset: Dataset, batch_sampler: object) -> Iterator[Batch]:
+        """Create a loader. The validation set, and a plugin's own kind of sampler, are left as they are."""
+        if dataset is not train_dataset or not hasattr(batch_sampler, 'shuffle'):
+            return create_loader(dataset, batch_sampler)
+        # Each virtual stage has a loader of its own. All of them share one decision and one schedule.
+        if not state.balance and not state.why_not_balanced:
+            state.balance = _start_balancing(self, dataset, batch_sampler)
+        run = state.balance
+        if not run:
+            return create_loader(dataset, batch_sampler)
+        if not run.weighting.needs_weights:
+            return create_loader(dataset, run.schedule)
+        loader = create_loader(weights.WeightedDataset(dataset, run.weighting, self.data_collator), run.schedule)
+        loader.collate_fn = weights.already_collated
         return loader
 
-    with swapped(self, _create_dataloader=create_balanced):
+    with swapped(self, _create_dataloader=create_balanced_loader):
         iterators = original(self, train_dataset, *others, **options)
     if not state.balance and not state.why_not_balanced:
-        _decline(self, 'a plugin chooses the rows')
+        _decline_to_balance(self, "a plugin has replaced ms-swift's sampler or data loader")
     return iterators
 
 
 @PATCH.acts(events.TRAIN.during)
-def end_the_planning(call: events.TrainerCall) -> Iterator[None]:
+def stop_planning_after_training(call: events.TrainerCall) -> Iterator[None]:
+    """End the thread that plans the steps."""
     state = run_state.of(call.trainer)
     try:
         yield
@@ -166,88 +215,130 @@ def end_the_planning(call: events.TrainerCall) -> Iterator[None]:
 
 
 @PATCH.acts(events.STEP.during)
-def run_the_planned_count(step: events.Step) -> Iterator[None]:
+def run_planned_micro_batches(step: events.Step) -> Iterator[None]:
+    """Make upstream run the planned number of micro-batches in this step."""
     args = step.trainer.args
-    run = _run(step.trainer)
+    run = _balanced_run(step.trainer)
     if not run:
         yield
         return
-    if args.num_microbatches != run.usual_count:
+    if args.num_microbatches != run.original_count:
         raise SwiftGuardError(
-            f'A plugin has changed the number of micro-batches from {run.usual_count} to {args.num_microbatches}, but '
-            f'the balanced steps are planned ahead. Unset {settings.BALANCE.name}.'
+            f'A plugin has changed the number of micro-batches from {run.original_count} to {args.num_microbatches}, '
+            f'but balanced steps are planned in advance. Unset {settings.BALANCE.name}.'
         )
     with run.step() as count, swapped(args, num_microbatches=count):
         yield
+
+    # Upstream averages DPO's metrics over the micro-batches of all steps since the last log. A step with more
+    # micro-batches would weigh more. So report the step's mean, once for each original micro-batch.
     metrics = step.metrics
-    # Upstream averages DPO's metrics over the micro-batches of all steps since the last log.
-    if metrics and run.loss.pairs:
-        means = {name: torch.stack([each[name] for each in metrics]).mean() for name in metrics[0]}
+    if metrics and run.weighting.is_dpo:
+        means = {}
+        for name in metrics[0]:
+            means[name] = torch.stack([of_micro_batch[name] for of_micro_batch in metrics]).mean()
         metrics[:] = [means] * args.num_microbatches
 
 
 @PATCH.wraps(f'{TRAINER}._log_callback')
-def average_over_what_ran(original: Original[None], self: Trainer, logs: Json, n_steps: int) -> None:
+def rescale_auxiliary_losses(original: Original[None], self: Trainer, logs: Json, n_steps: int) -> None:
+    """Correct the sums that upstream has divided by the original number of micro-batches, not by the real one."""
     original(self, logs, n_steps)
-    if run := _run(self):
-        stretch = run.stretch_since_asked()
-        logs.update({name: logs[name] / stretch for name in logs if name.endswith(_SUMMED_OVER_MICRO_BATCHES)})
+    run = _balanced_run(self)
+    if not run:
+        return
+    count_ratio = run.take_mean_count_ratio()
+    for name in logs:
+        if name.endswith(_SUMMED_OVER_MICRO_BATCHES):
+            logs[name] = logs[name] / count_ratio
 
 
 @PATCH.wraps('swift.megatron.trainers.utils:prepare_batch')
-def keep_with_the_labels(original: Original[Batch], args: Arguments, data: Batch, vp_stage: int | None = None) -> Batch:
+def attach_weights_to_labels(
+    original: Original[Batch], args: Arguments, data: Batch, vp_stage: int | None = None
+) -> Batch:
+    """Move the weights out of the batch, whose keys become the model's arguments, into a note on the labels."""
     batch = original(args, data, vp_stage)
-    if (found := batch.pop(weights.KEY, None)) is not None and (labels := batch['labels']) is not None:
-        run_state.note_on(labels).loss_weights = weights.by_token(found, labels, batch.get('packed_seq_params'), args)
+    sequence_weights = batch.pop(weights.BATCH_KEY, None)
+    if sequence_weights is None or batch['labels'] is None:  # only the last pipeline stage has labels
+        return batch
+    labels = batch['labels']
+    token_weights = weights.expand_to_tokens(sequence_weights, labels, batch.get('packed_seq_params'), args)
+    run_state.note_on(labels).loss_weights = token_weights
     return batch
 
 
 @PATCH.wraps('mcore_bridge.model.gpt_model:GPTModel._postprocess')
-def weigh_the_mtp_heads(original: Original[T], self: Model, *args: object, **kwargs: object) -> T:
+def weight_mtp_losses(original: Original[T], self: Model, *args: object, **kwargs: object) -> T:
+    """Apply each MTP head's weights to its token losses."""
     labels = kwargs.get('labels')
-    if (found := run_state.notes_of(labels).loss_weights) is None or not self.mtp_process:
+    token_weights = run_state.notes_of(labels).loss_weights
+    if token_weights is None or not self.mtp_process:
         return original(self, *args, **kwargs)
-    compute, heads = self.compute_language_model_loss, iter(found[1:])
+    compute_loss = self.compute_language_model_loss
+    mtp_weights = iter(token_weights[1:])
 
-    def weighed(shifted: Tensor, logits: object) -> Tensor:
-        if shifted is labels:
-            return compute(shifted, logits)
-        value, gradient = next(heads)
-        return weights.with_gradient_times(compute(shifted, logits) * value, gradient / value)
+    def compute_weighted_loss(head_labels: Tensor, logits: object) -> Tensor:
+        # Upstream calls this for each MTP head in order, with shifted labels, and then for the main head.
+        if head_labels is labels:
+            return compute_loss(head_labels, logits)
+        value_factor, gradient_factor = next(mtp_weights)
+        losses = compute_loss(head_labels, logits) * value_factor
+        return weights.scale_gradient(losses, gradient_factor / value_factor)
 
-    with swapped(self, compute_language_model_loss=weighed):
+    with swapped(self, compute_language_model_loss=compute_weighted_loss):
         return original(self, *args, **kwargs)
 
 
-@PATCH.wraps(f'{_SFT}.loss_func')
-def weigh_the_tokens(original: Original[T], self: Trainer, output_tensor: Tensor, **inputs: object) -> T:
-    found = run_state.notes_of(inputs.get('labels')).loss_weights
-    if found is not None and not self.args.calculate_per_token_loss:
-        output_tensor = weights.with_gradient_times(output_tensor, found[0, 1])
+@PATCH.wraps(f'{_SFT_TRAINER}.loss_func')
+def weight_sft_loss(original: Original[T], self: Trainer, output_tensor: Tensor, **inputs: object) -> T:
+    """Weight the gradient of the main loss. The logged loss is a mean over all tokens, and needs no weights."""
+    token_weights = run_state.notes_of(inputs.get('labels')).loss_weights
+    if token_weights is not None and not self.args.calculate_per_token_loss:
+        output_tensor = weights.scale_gradient(output_tensor, token_weights[weights.MAIN_HEAD, weights.GRADIENT])
     return original(self, output_tensor, **inputs)
 
 
-@PATCH.wraps(f'{_DPO}.loss_func')
-def weigh_the_pairs(
+def _weighted_rpo_nll(output_tensor: Tensor, labels: Tensor) -> Tensor:
+    """Return this rank's part of RPO's NLL term: the chosen responses' token losses, with their original weights."""
+    token_weights: Any = run_state.notes_of(labels).loss_weights
+    policy_losses = output_tensor[len(labels) :]  # the policy's output follows the reference's output
+    return (policy_losses * (labels != IGNORE_INDEX) * token_weights[weights.MAIN_HEAD, weights.VALUE]).sum()
+
+
+@PATCH.wraps(f'{_DPO_TRAINER}.loss_func')
+def weight_dpo_loss(
     original: Original[Any], self: Trainer, output_tensor: Tensor, *, labels: Any, packed_seq_params: PackedSeqParams
 ) -> Any:
-    if not (run := _run(self)) or not run.stretch:
+    """Weight a micro-batch's loss and metrics by its number of pairs, so that all pairs of a step count equally."""
+    run = _balanced_run(self)
+    if not run or not run.count_ratio:  # evaluations are not balanced
         return original(self, output_tensor, labels=labels, packed_seq_params=packed_seq_params)
-    pairs = len(labels if packed_seq_params is None else packed_seq_params.seq_lens) // 2
-    share, alpha, reduce = pairs * run.stretch / self.args.micro_batch_size, run.loss.rpo_alpha, self._all_reduce_metric
-    if alpha:  # the policy's output follows the reference's
-        token_weights: Any = run_state.notes_of(labels).loss_weights
-        nll = (output_tensor[len(labels) :] * (labels != IGNORE_INDEX) * token_weights[0, 0]).sum()
 
-    def reduce_weighed(metrics: Tensors) -> Tensors:
-        metrics = {name: value * share for name, value in metrics.items()}
-        if alpha:
-            whole = nll.detach().clone()
+    # Upstream takes the mean over this micro-batch's pairs, and Megatron divides by the number of micro-batches.
+    sequences = labels if packed_seq_params is None else packed_seq_params.seq_lens
+    pairs = len(sequences) // 2
+    batch_weight = pairs * run.count_ratio / self.args.micro_batch_size
+
+    # RPO's term is a mean over tokens, so it needs other weights. We hide it from upstream, and add it ourselves.
+    rpo_alpha = run.weighting.rpo_alpha
+    nll = _weighted_rpo_nll(output_tensor, labels) if rpo_alpha else None
+    reduce_metrics = self._all_reduce_metric
+
+    def reduce_weighted_metrics(metrics: Tensors) -> Tensors:
+        """Weight the metrics, and add RPO's term to them, before upstream averages them over the ranks."""
+        metrics = {name: value * batch_weight for name, value in metrics.items()}
+        if nll is not None:
+            total_nll = nll.detach().clone()
             if self.args.context_parallel_size > 1:
-                dist.all_reduce(whole, group=mpu.get_context_parallel_group())
-            metrics.update(loss=metrics['loss'] + alpha * whole, nll_loss=whole)
-        return reduce(metrics)
+                dist.all_reduce(total_nll, group=mpu.get_context_parallel_group())
+            metrics['loss'] = metrics['loss'] + rpo_alpha * total_nll
+            metrics['nll_loss'] = total_nll
+        return reduce_metrics(metrics)
 
-    with swapped(self.args, rpo_alpha=None), swapped(self, _all_reduce_metric=reduce_weighed):
+    with swapped(self.args, rpo_alpha=None), swapped(self, _all_reduce_metric=reduce_weighted_metrics):
         loss, metrics = original(self, output_tensor, labels=labels, packed_seq_params=packed_seq_params)
-    return loss * share + (alpha * nll if alpha else 0), metrics
+    loss = loss * batch_weight
+    if nll is not None:
+        loss = loss + rpo_alpha * nll
+    return loss, metrics

@@ -1,3 +1,15 @@
+"""dpo-syncs: remove DPO's device syncs for each pair, and its all-reduce in each micro-batch.
+
+Upstream: in a padding-free batch, `MegatronRLHFTrainer.get_logps` slices out each sequence with boundaries that are on
+the device. `MegatronDPOTrainer.loss_func` then all-reduces its metrics over the data-parallel ranks.
+
+Problem: each slice reads two boundaries from the device, which makes eight syncs per pair. The all-reduce makes every
+rank wait for the slowest rank in each micro-batch, and not just once per step. Steps are slower than they need to be.
+
+Fix: slice with the copy of the boundaries that varlen-check keeps on the host, and all-reduce the metrics of all
+micro-batches together when the step ends. The results are the same, bit for bit.
+"""
+
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -7,33 +19,40 @@ from swift_guard.common import run_state
 from swift_guard.patching import Overlay, Patch, events, user_code
 from swift_guard.upstream import TRAINER, Original, PackedSeqParams, T, Tensor, Tensors, Trainer, dist, mpu, torch
 
-_DPO = 'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer'
-_RLHF = 'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer'
+_DPO_TRAINER = 'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer'
+_RLHF_TRAINER = 'swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer'
+
 PATCH = Patch(
     group='speed',
-    fault='DPO reads the device eight times for each pair, and all-reduces its metrics in every micro-batch, which '
-    'makes each rank wait for the longest pair of any.',
-    retire_when='ms-swift slices on the host, and reduces the metrics once a step.',
+    fault='DPO reads from the device eight times per pair. It also all-reduces its metrics in every micro-batch, which '
+    'makes each rank wait for the rank with the longest pair.',
+    retire_when='ms-swift slices with boundaries on the host, and reduces the metrics once per step.',
     contract={
-        'MegatronDPOTrainer.loss_func': 'The metrics are summed over the ranks only when the step ends. The patch '
-        'steps aside if a plugin wraps the step.'
+        'MegatronDPOTrainer.loss_func': 'The metrics are reduced over the ranks only when the step ends. The patch '
+        'leaves this function as it is if a plugin wraps the step.'
     },
     helped_by={'varlen-check': 'it keeps the boundaries of packed sequences on the host'},
-    fault_in={_DPO: 'loss_func', _RLHF: 'get_logps'},
+    fault_in={_DPO_TRAINER: 'loss_func', _RLHF_TRAINER: 'get_logps'},
 )
 
-_of_this_step: ContextVar[list[Tensor] | None] = ContextVar('of_this_step', default=None)
-_deferring: ContextVar[list[Tensor] | None] = ContextVar('deferring', default=None)
+# The current step's metrics that still have to be reduced, with one tensor per micro-batch. None outside such a step.
+_pending_in_step: ContextVar[list[Tensor] | None] = ContextVar('pending_in_step', default=None)
+# The same list, but only inside DPO's `loss_func`. All other calls of `_all_reduce_metric` must reduce at once.
+_pending_in_loss: ContextVar[list[Tensor] | None] = ContextVar('pending_in_loss', default=None)
 
 
-def _with_bounds_on_the_host(packed: PackedSeqParams) -> PackedSeqParams:
-    """`varlen-check` keeps them. Upstream only slices by them here."""
-    bounds = packed and run_state.notes_of(packed.cu_seqlens_q).host_copy
-    return packed if bounds is None else Overlay(packed, cu_seqlens_q=bounds)
+def _with_host_boundaries(packed: PackedSeqParams) -> PackedSeqParams:
+    """Return a view of `packed` whose boundaries are on the host, for code that only slices with them."""
+    if packed is None:
+        return packed
+    host_boundaries = run_state.notes_of(packed.cu_seqlens_q).host_copy
+    if host_boundaries is None:
+        return packed
+    return Overlay(packed, cu_seqlens_q=host_boundaries)
 
 
-@PATCH.wraps(f'{_RLHF}.get_logps')
-def slice_on_the_host(
+@PATCH.wraps(f'{_RLHF_TRAINER}.get_logps')
+def slice_with_host_boundaries(
     original: Original[T],
     self: Trainer,
     output_tensor: Tensor,
@@ -41,35 +60,42 @@ def slice_on_the_host(
     packed_seq_params: PackedSeqParams,
     per_token: bool = False,
 ) -> T:
-    packed = packed_seq_params if per_token else _with_bounds_on_the_host(packed_seq_params)
-    return original(self, output_tensor, labels, packed, per_token)
+    """Give upstream the host's boundaries where it sums each sequence's log-probabilities."""
+    if not per_token:
+        packed_seq_params = _with_host_boundaries(packed_seq_params)
+    return original(self, output_tensor, labels, packed_seq_params, per_token)
 
 
-@PATCH.wraps(f'{_DPO}.loss_func')
-def defer_the_metrics(
+@PATCH.wraps(f'{_DPO_TRAINER}.loss_func')
+def compute_loss_without_syncs(
     original: Original[T], self: Trainer, output_tensor: Tensor, *, labels: Tensor, packed_seq_params: PackedSeqParams
 ) -> T:
-    pending = _of_this_step.get()
+    """Run DPO's loss with the host's boundaries. In a training step, also defer the reduction of its metrics."""
+    pending = _pending_in_step.get()
     if pending is None and user_code.in_step(self):
         return original(self, output_tensor, labels=labels, packed_seq_params=packed_seq_params)
-    packed = _with_bounds_on_the_host(packed_seq_params)
-    token = _deferring.set(pending)
+    packed = _with_host_boundaries(packed_seq_params)
+    token = _pending_in_loss.set(pending)
     try:
         return original(self, output_tensor, labels=labels, packed_seq_params=packed)
     finally:
-        _deferring.reset(token)
+        _pending_in_loss.reset(token)
 
 
 @PATCH.wraps(f'{TRAINER}._all_reduce_metric')
-def keep_for_later(original: Original[Tensors], self: Trainer, metric: Tensors, *args: object, **named: object) -> Any:
-    if (pending := _deferring.get()) is None:
+def defer_reduction(original: Original[Tensors], self: Trainer, metric: Tensors, *args: object, **named: object) -> Any:
+    """Inside DPO's loss, keep the metrics for the end of the step instead of reducing them."""
+    pending = _pending_in_loss.get()
+    if pending is None:
         return original(self, metric, *args, **named)
-    pending.append(values := torch.stack(list(metric.values())).detach())
-    return dict(zip(metric, values, strict=True))  # views, which get the reduced values when the step ends
+    values = torch.stack(list(metric.values())).detach()
+    pending.append(values)
+    # The returned tensors are views of `values`, so they get the reduced values when the step ends.
+    return dict(zip(metric, values, strict=True))
 
 
 @PATCH.acts(events.READY.after)
-def open_the_group(ready: events.Ready) -> None:
+def warm_up_data_parallel_group(ready: events.Ready) -> None:
     """Use the data-parallel group once while memory is free, because NCCL allocates its buffers at the first use.
 
     Upstream first uses the group in the first micro-batch. We would first use it after Adam has allocated its state.
@@ -80,19 +106,20 @@ def open_the_group(ready: events.Ready) -> None:
 
 
 @PATCH.acts(events.STEP.during)
-def reduce_once(step: events.Step) -> Iterator[None]:
+def reduce_metrics_once_per_step(step: events.Step) -> Iterator[None]:
+    """Collect the metrics of a DPO step's micro-batches, and reduce them all in one collective."""
     trainer = step.trainer
-    # A plugin may use the reduced values at once.
+    # A plugin in the step may use the reduced values at once.
     if trainer.args.rlhf_type != 'dpo' or user_code.in_step(trainer):
         yield
         return
     pending: list[Tensor] = []
-    token = _of_this_step.set(pending)
+    token = _pending_in_step.set(pending)
     try:
         yield
     finally:
-        _of_this_step.reset(token)
+        _pending_in_step.reset(token)
     if pending:
         reduced = trainer._all_reduce_metric(dict(enumerate(pending)))
-        for own, of_all_ranks in zip(pending, reduced.values(), strict=True):
-            own.copy_(of_all_ranks)
+        for local_values, reduced_values in zip(pending, reduced.values(), strict=True):
+            local_values.copy_(reduced_values)

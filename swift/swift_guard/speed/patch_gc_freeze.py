@@ -1,3 +1,14 @@
+"""gc-freeze: keep Python's garbage collector from scanning long-lived objects during training.
+
+Upstream: `BaseMegatronTrainer.train` runs with Python's automatic garbage collection, unless `--manual_gc true` is set.
+
+Problem: a full collection scans every object of all imported libraries. Each rank does so in a different step, and all
+other ranks wait for it. The user sees occasional slow steps.
+
+Fix: call `gc.freeze()` after the first step, so that later collections scan only newer objects. Undo that when training
+ends.
+"""
+
 import gc
 from collections.abc import Iterator
 
@@ -7,17 +18,20 @@ from swift_guard.upstream import ROLLOUT_METHODS
 
 PATCH = Patch(
     group='speed',
-    fault='Python now and then walks all the objects of its libraries for garbage. Each rank does so in another step, '
-    'and all wait for it.',
-    retire_when='ms-swift sets its lasting objects aside.',
-    contract={'gc.collect': 'Until training ends, it does not collect the objects that existed after the first step.'},
+    fault="From time to time, Python's garbage collector scans all objects of the imported libraries. Each rank does "
+    'so in a different step, and all ranks wait for it.',
+    retire_when='ms-swift excludes its long-lived objects from garbage collection.',
+    contract={
+        'gc.collect': 'Until training ends, the collector skips the objects that existed at the end of the first step.'
+    },
 )
 
 
 @PATCH.observes(events.STEP.after)
-def set_aside_what_lasts(step: events.Step) -> None:
-    """Freeze after the first step, which imports and compiles. Rollouts free engines and batches that exist by then."""
+def freeze_after_first_step(step: events.Step) -> None:
+    """Freeze all objects once the first step has done its imports and compilation."""
     state = run_state.of(step.trainer)
+    # Methods with rollouts later free engines and batches that exist by now, so those must stay collectable.
     if not state.gc_frozen and step.trainer.args.rlhf_type not in ROLLOUT_METHODS:
         state.gc_frozen = True
         gc.collect()
@@ -25,7 +39,8 @@ def set_aside_what_lasts(step: events.Step) -> None:
 
 
 @PATCH.observes(events.TRAIN.during)
-def let_the_model_be_collected(call: events.TrainerCall) -> Iterator[None]:
+def unfreeze_after_training(call: events.TrainerCall) -> Iterator[None]:
+    """Unfreeze the objects, so that a program that goes on after training can free the model."""
     state = run_state.of(call.trainer)
     try:
         yield

@@ -1,3 +1,15 @@
+"""lean-head: compute the loss with chunked cross-entropy, without ever holding all logits.
+
+Upstream: `GPTModel._postprocess` computes the logits of every token, and passes them to `compute_language_model_loss`,
+which keeps them in fp32 for the backward pass. It does the same for each MTP head.
+
+Problem: with a large vocabulary, the logits take gigabytes per micro-batch, and can make the job run out of memory. The
+logits of tokens that are not supervised, such as prompts and padding, are computed for nothing.
+
+Fix: with SWIFT_GUARD_LEAN_HEAD=1, the output layer only passes on its inputs. The loss then computes logits for the
+supervised tokens alone, one block of the vocabulary at a time, and computes them again in the backward pass.
+"""
+
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
@@ -11,14 +23,14 @@ from swift_guard.upstream import TRAINER, Arguments, Batch, Model, Original, T, 
 
 PATCH = Patch(
     group='speed',
-    fault='Logits are computed for every token, supervised or not, and all are held in fp32.',
+    fault='Logits are computed for every token, supervised or not, and all of them are kept in fp32.',
     retire_when='Megatron fuses its output layer with its loss, on every device.',
     contract={
-        'GPTModel.forward': 'The loss of a masked token is 0. The patch steps aside if a plugin wraps the loss.',
-        'output_layer': 'The layer returns a placeholder, not logits. The patch steps aside if a plugin hooks or '
-        'wraps the layer.',
+        'GPTModel.forward': 'The loss of a masked token is 0. The patch stays off if a plugin wraps the loss.',
+        'output_layer': 'The layer returns a placeholder, not logits. The patch stays off if a plugin hooks or wraps '
+        'the layer.',
     },
-    changes_numbers='Rounding of the loss and its gradient.',
+    changes_numbers='The rounding of the loss and of its gradient changes.',
     setting=(settings.LEAN_HEAD, '1'),
     fault_in={'swift.megatron.trainers.utils': 'prepare_batch'},
     swaps={
@@ -35,20 +47,25 @@ PATCH = Patch(
 
 
 @PATCH.acts(events.TRAIN.before)
-def import_the_loss(call: events.TrainerCall) -> None:
-    """Import it now, so that no step opens a file. It needs torch, so this file cannot import it at the top."""
+def import_chunked_loss(call: events.TrainerCall) -> None:
+    """Import the loss now, so that no step opens a file. The loss needs torch, so it cannot be imported at the top."""
     import_module('swift_guard.speed.lean_head.deferred_logits')
 
 
 @PATCH.wraps('swift.megatron.trainers.utils:prepare_batch')
-def count_on_the_host(original: Original[Batch], args: Arguments, data: Batch, vp_stage: int | None = None) -> Batch:
-    labels = data.get('labels') if PATCH.turned_on() and args.task_type == 'causal_lm' else None
+def count_supervised_tokens(
+    original: Original[Batch], args: Arguments, data: Batch, vp_stage: int | None = None
+) -> Batch:
+    """Count the supervised tokens while the labels are still on the host, and note the count on the labels."""
+    if not PATCH.turned_on() or args.task_type != 'causal_lm':
+        return original(args, data, vp_stage)
+    labels = data.get('labels')
     # Rollout batches arrive on the device, where counting would add a sync.
     if labels is None or labels.device.type != 'cpu':
         return original(args, data, vp_stage)
-    from swift_guard.speed.lean_head.deferred_logits import Supervised
+    from swift_guard.speed.lean_head.deferred_logits import SupervisedCount
 
-    supervised = Supervised.count(args, data)
+    supervised = SupervisedCount.of_batch(args, data)
     batch = original(args, data, vp_stage)
     if batch['labels'] is not None:
         run_state.note_on(batch['labels']).supervised = supervised
@@ -56,8 +73,11 @@ def count_on_the_host(original: Original[Batch], args: Arguments, data: Batch, v
 
 
 @PATCH.wraps(f'{TRAINER}._prepare_batch')
-def note_a_plugin_in_the_loss(original: Original[Batch], self: Trainer, *args: object, **kwargs: object) -> Batch:
-    """Upstream returns a loss for masked tokens too, where we return 0. A plugin may use those values."""
+def note_plugin_in_loss(original: Original[Batch], self: Trainer, *args: object, **kwargs: object) -> Batch:
+    """Note on the labels whether a plugin gets the token losses.
+
+    Upstream returns a loss for masked tokens too, where we return 0. A plugin may use those values.
+    """
     batch = original(self, *args, **kwargs)
     if batch.get('labels') is not None:
         plugin = user_code.in_methods(self, ('forward_step', 'loss_func', 'get_logps'))
@@ -65,47 +85,56 @@ def note_a_plugin_in_the_loss(original: Original[Batch], self: Trainer, *args: o
     return batch
 
 
-def _reader_of_the_logits(model: Model) -> str | None:
+def _why_logits_are_needed(model: Model, labels: object) -> str | None:
+    """Return why a plugin or the trainer needs upstream's full logits for this batch, or None."""
     layer = model.output_layer
     plugin = (
         user_code.in_hooks(layer)
         or user_code.in_methods(layer, ['forward'])
         or user_code.in_methods(model, ['_forward_output_layer', 'compute_language_model_loss'])
     )
-    return plugin and f'{plugin} may read the logits'
+    if plugin:
+        return f'the code in {plugin} may read the logits'
+    notes = run_state.notes_of(labels)
+    if notes.plugin_in_the_loss:
+        return f'the code in {notes.plugin_in_the_loss} may read the losses of masked tokens'
+    if not notes.supervised:
+        return 'this training method needs the logits, and not only the loss'
+    return None
 
 
 @PATCH.wraps('mcore_bridge.model.gpt_model:GPTModel._postprocess')
-def skip_the_logits(original: Original[T], self: Model, *args: object, **kwargs: object) -> T:
-    if not (PATCH.turned_on() and self.post_process):
+def use_chunked_loss(original: Original[T], self: Model, *args: object, **kwargs: object) -> T:
+    """Run upstream with the output layer and the loss replaced, so that the full logits are never computed."""
+    if not PATCH.turned_on() or not self.post_process:
         return original(self, *args, **kwargs)
     from megatron.core.transformer import multi_token_prediction as mtp
 
     from swift_guard.speed.lean_head import deferred_logits
 
     labels = kwargs.get('labels')
-    supervised: Any = run_state.notes_of(labels).supervised
-    reason = deferred_logits.obstacle(self) or _reader_of_the_logits(self)
-    if not reason and (plugin := run_state.notes_of(labels).plugin_in_the_loss):
-        reason = f'{plugin} may read the losses of masked tokens'
-    if not reason and not supervised:
-        reason = 'this trainer needs the logits themselves'
+    reason = deferred_logits.model_obstacle(self) or _why_logits_are_needed(self, labels)
     if reason:
-        if identity.is_last_rank():  # it has a head in every layout
-            warn_once(f'{settings.LEAN_HEAD.name} has no effect: {reason}.')
+        if identity.is_last_rank():  # the last rank has an output layer in every layout
+            warn_once(f'{settings.LEAN_HEAD.name} has no effect: {reason}. Training goes on with the full logits.')
         return original(self, *args, **kwargs)
+    supervised: Any = run_state.notes_of(labels).supervised
 
-    def defer(hidden: Tensor, weight: Tensor | None = None, runtime_gather_output: object = None) -> object:
-        """The output layer is still called, as its hooks wait for its weight to be gathered."""
-        return deferred_logits.Deferred(hidden, self.output_layer.weight if weight is None else weight), None
+    def defer_logits(hidden: Tensor, weight: Tensor | None = None, runtime_gather_output: object = None) -> object:
+        """Replace the layer's `forward`. The layer is still called, as its hooks wait for its weight to be gathered."""
+        if weight is None:
+            weight = self.output_layer.weight
+        bias = None
+        return deferred_logits.DeferredLogits(hidden, weight), bias
 
-    def loss(shifted: Tensor, deferred: deferred_logits.Deferred) -> Tensor:
-        shifts = 0 if shifted is labels else self.config.mtp_unroll_steps
-        return deferred_logits.losses(self, shifted, deferred, supervised.after_shifts(shifts))
+    def compute_loss(head_labels: Tensor, deferred: deferred_logits.DeferredLogits) -> Tensor:
+        # The main head gets the labels themselves. An MTP head gets a shifted copy.
+        shifts = 0 if head_labels is labels else self.config.mtp_unroll_steps
+        return deferred_logits.compute_losses(self, head_labels, deferred, supervised.upper_bound(shifts))
 
     with ExitStack() as stack:
-        stack.enter_context(swapped(self.output_layer, forward=defer))
-        stack.enter_context(swapped(self, compute_language_model_loss=loss))
+        stack.enter_context(swapped(self.output_layer, forward=defer_logits))
+        stack.enter_context(swapped(self, compute_language_model_loss=compute_loss))
         if hasattr(mtp, '_compute_mtp_acceptance_counts'):
             stack.enter_context(swapped(mtp, _compute_mtp_acceptance_counts=deferred_logits.count_accepted))
         return original(self, *args, **kwargs)

@@ -1,3 +1,15 @@
+"""mask-on-device: build the dense attention mask on the device, and not in the data loader.
+
+Upstream: without `--padding_free`, `Template._data_collator` builds a boolean mask of the shape
+[samples, 1, length, length] on the host. `prepare_batch` then copies the mask to the device.
+
+Problem: the mask grows with the square of the length. Long batches spend seconds and gigabytes of host memory on it, so
+the device waits for its data.
+
+Fix: let the collator build the mask on torch's meta device, where it has a shape but no memory, and pass on only its
+width. `prepare_batch` builds the same mask on the device, from the lengths of the samples.
+"""
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +22,12 @@ from swift_guard.upstream import TRAINER, Arguments, Batch, Original, Row, Templ
 
 PATCH = Patch(
     group='speed',
-    fault='Without `--padding_free`, the collator builds a mask of rows x length x length on the host. Long batches '
-    'spend seconds and gigabytes on it, in the loader and on the way to the device.',
-    retire_when='ms-swift passes lengths, and no dense mask.',
+    fault='Without `--padding_free`, the collator builds a mask of samples x length x length on the host. Long batches '
+    'spend seconds and gigabytes on that mask, in the data loader and in the copy to the device.',
+    retire_when='ms-swift passes the lengths of the samples to the device, and no dense mask.',
     contract={
-        'data_collator': 'A padded batch has no `attention_mask` until `get_batch`. The patch steps aside for a '
-        "plugin's callback, template, loader or step."
+        'data_collator': 'A padded batch has no `attention_mask` until `get_batch`. The patch stays off if a plugin '
+        'has code in a callback, the template, the data loader or the step.'
     },
     fault_in={'swift.template.base:Template': '_data_collator', 'swift.megatron.trainers.utils': 'prepare_batch'},
     swaps={'swift.template.base': 'torch'},
@@ -24,60 +36,80 @@ PATCH = Patch(
         'swift.megatron.callbacks': 'megatron_callbacks_map',
     },
 )
-_WIDTH = 'swift_guard_mask_width'
-_MASK_PATH = (*user_code.LOADER_PATH, *user_code.ITERATOR_PATH, 'train_step', 'evaluate')
+
+# The key under which a batch carries the width of its mask, in place of the mask.
+_WIDTH_KEY = 'swift_guard_mask_width'
+# The trainer's methods that can see a batch before it has its mask.
+_TRAINER_METHODS = (*user_code.LOADER_PATH, *user_code.ITERATOR_PATH, 'train_step', 'evaluate')
 
 
-def _ones(*args: Any, **options: Any) -> Tensor:
-    """The mask gets a shape and no memory."""
-    if options == {'dtype': torch.bool} and isinstance(args[0], tuple) and len(args[0]) == 3:
+def _ones_with_mask_on_meta(*args: Any, **options: Any) -> Tensor:
+    """Call `torch.ones`. The attention mask, which is recognised by its arguments, gets a shape but no memory."""
+    is_mask = options == {'dtype': torch.bool} and isinstance(args[0], tuple) and len(args[0]) == 3
+    if is_mask:
         options['device'] = 'meta'
     return torch.ones(*args, **options)
 
 
 @dataclass
-class WithoutMask:
+class CollatorWithoutMask:
+    """Runs upstream's collator, and returns a batch that has the mask's width in place of the mask."""
+
     collate: Original[Batch]
 
     def __call__(self, rows: list[Row], **options: object) -> Batch:
-        with swapped(swift.template.base, torch=Overlay(swift.template.base.torch, ones=_ones)):
+        torch_with_meta_mask = Overlay(swift.template.base.torch, ones=_ones_with_mask_on_meta)
+        with swapped(swift.template.base, torch=torch_with_meta_mask):
             batch = self.collate(rows, **options)
         if getattr(batch.get('attention_mask'), 'is_meta', False):
-            batch[_WIDTH] = batch.pop('attention_mask').shape[-1]
+            batch[_WIDTH_KEY] = batch.pop('attention_mask').shape[-1]
         return batch
 
 
-def _reads_the_mask(template: Template) -> bool:
-    own = type(template).__mro__[: type(template).__mro__.index(swift.template.Template)]
-    collators = (value for kind in own for name, value in vars(kind).items() if 'collator' in name)
-    return any('attention_mask' in each.__code__.co_consts for each in collators if hasattr(each, '__code__'))
+def _template_uses_mask(template: Template) -> bool:
+    """Return whether a collator method of the template's own classes mentions the key 'attention_mask'."""
+    classes = type(template).__mro__
+    for subclass in classes[: classes.index(swift.template.Template)]:
+        for name, method in vars(subclass).items():
+            if 'collator' in name and hasattr(method, '__code__') and 'attention_mask' in method.__code__.co_consts:
+                return True
+    return False
 
 
 @PATCH.wraps(f'{TRAINER}._get_data_collator')
-def leave_the_mask_out(original: Original[Original[Batch]], self: Trainer) -> Original[Batch]:
-    args, template = self.args, self.template
+def collate_without_mask(original: Original[Original[Batch]], self: Trainer) -> Original[Batch]:
+    """Wrap the collator of a padded SFT or DPO job, unless other code may read the mask on the host."""
+    args = self.args
+    template = self.template
     if args.padding_free or args.task_type != 'causal_lm' or args.rlhf_type not in (None, 'dpo'):
         return original(self)
     plugin = (
-        user_code.in_step(self, also=_MASK_PATH)
+        user_code.in_step(self, also=_TRAINER_METHODS)
         or user_code.in_callbacks(args.callbacks)
         or foreign_file(template, args.external_plugins)
     )
     if plugin and is_rank_zero():
         logger.info(f'Attention masks are built on the host, as in unpatched ms-swift, because {plugin} may read them.')
-    if plugin or _reads_the_mask(template):
+    if plugin or _template_uses_mask(template):
         return original(self)
-    return WithoutMask(original(self))
+    return CollatorWithoutMask(original(self))
+
+
+def _build_mask(width: int, lengths: list[int]) -> Tensor:
+    """Build upstream's mask, [samples, 1, query, key]. An entry is True if the key follows the query or is padding."""
+    keys = torch.arange(width, device=get_device())
+    lengths_on_device = torch.tensor(lengths).to(keys.device, non_blocking=True)
+    queries = keys[:, None]
+    visible_keys = torch.minimum(queries + 1, lengths_on_device[:, None, None, None])
+    return keys >= visible_keys
 
 
 @PATCH.wraps('swift.megatron.trainers.utils:prepare_batch')
-def build_it_here(original: Original[Batch], args: Arguments, data: Batch, vp_stage: int | None = None) -> Batch:
-    """The same mask: true where a key lies after its query, or in the padding."""
-    width = data.get(_WIDTH)
+def add_mask_on_device(original: Original[Batch], args: Arguments, data: Batch, vp_stage: int | None = None) -> Batch:
+    """Add the mask that the collator has left out. Where upstream lets an NPU generate the mask, none is needed."""
+    width = data.get(_WIDTH_KEY)
     if width and not swift.megatron.trainers.utils._should_use_npu_generated_attention_mask(args):
-        keys = torch.arange(width, device=get_device())
-        lengths = torch.tensor(data['seq_lens']).to(keys.device, non_blocking=True)
-        data = {**data, 'attention_mask': keys >= torch.minimum(keys[:, None] + 1, lengths[:, None, None, None])}
+        data = {**data, 'attention_mask': _build_mask(width, data['seq_lens'])}
     batch = original(args, data, vp_stage)
-    batch.pop(_WIDTH, None)
+    batch.pop(_WIDTH_KEY, None)
     return batch

@@ -1,3 +1,16 @@
+"""precompute-reference: run DPO's reference model once before training, and then free it.
+
+Upstream: `MegatronDPOTrainer.forward_step` runs the reference model and then the policy on every micro-batch. In full
+training, the reference is a second model that stays on the device.
+
+Problem: the reference never changes, but its forward pass is repeated in every epoch and every evaluation. Its weights
+take memory for the entire run.
+
+Fix: with SWIFT_GUARD_PRECOMPUTE_REFERENCE=1, compute the reference's log-probabilities of all pairs before the first
+step, store them in the output folder, and free the model. Each step then runs only the policy, and looks up the
+reference's values. The logic is in `reference/`.
+"""
+
 from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster import sigterm
 from swift_guard.cluster.identity import is_rank_zero
@@ -8,15 +21,15 @@ from swift_guard.upstream import TRAINER, Arguments, Batch, Model, Original, Ten
 
 PATCH = Patch(
     group='speed',
-    fault='DPO holds a second model and repeats its forward pass in every epoch.',
-    retire_when="ms-swift's Megatron DPO can precompute its reference.",
+    fault='DPO keeps the reference model in memory, and repeats its forward pass in every epoch.',
+    retire_when="ms-swift's Megatron DPO can precompute the reference's log-probabilities.",
     contract={
-        'data_collator': 'The collator adds a key for each pair.',
-        'ref_models': "The list is empty during training. The patch steps aside for a plugin's code in the loader, "
-        'the iterators or the step.',
+        'data_collator': 'The collator adds a list to the batch, with a key for each pair.',
+        'ref_models': 'The list is empty during training. The patch stays off if a plugin has code in the data loader, '
+        'the data iterators or the step.',
     },
-    stops_job='A pair has other tokens than when the reference saw it.',
-    changes_numbers="Rounding of the reference's log-probabilities.",
+    stops_job="A pair's tokens in training differ from its tokens when the reference was precomputed.",
+    changes_numbers="The rounding of the reference's log-probabilities changes.",
     setting=(settings.PRECOMPUTE_REFERENCE, '1'),
     helped_by={'preemption': "after SIGTERM, the reference's results so far are stored"},
     fault_in={'swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer': 'forward_step loss_func'},
@@ -29,11 +42,36 @@ PATCH = Patch(
 )
 
 
+def _obstacle_in_flags(args: Arguments) -> str | None:
+    """Return why the reference of a job with these flags cannot be precomputed, or None if it can."""
+    if args.rlhf_type != 'dpo':
+        return 'only the reference of DPO can be precomputed'
+    if args.tuner_type == 'lora_llm':
+        return 'with --tuner_type lora_llm, the reference shares a vision tower that is being trained'
+    if args.streaming:
+        return 'streamed data cannot be read in advance'
+    if args.moe_expert_capacity_factor is not None:
+        return "with --moe_expert_capacity_factor, a pair's result depends on the other pairs in its batch"
+    return None
+
+
+def _check_can_precompute(trainer: Trainer) -> bool:
+    """Return whether the reference can be precomputed. If it cannot, rank 0 logs the reason."""
+    reason = _obstacle_in_flags(trainer.args)
+    plugin = user_code.in_step(trainer, also=(*user_code.LOADER_PATH, *user_code.ITERATOR_PATH))
+    if plugin and not reason:
+        reason = f"the code in {plugin} runs in each step, and may change the pairs or need the reference's output"
+    if reason and is_rank_zero():
+        logger.warning(
+            f'{settings.PRECOMPUTE_REFERENCE.name} has no effect: {reason}. Training goes on without precomputing.'
+        )
+    return not reason
+
+
 @PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer._get_data_collator')
-def name_each_pair(original: Original[Original[Batch]], self: Trainer) -> Original[Batch]:
-    if not PATCH.turned_on():
-        return original(self)
-    if _steps_aside(self):
+def add_pair_keys_to_batches(original: Original[Original[Batch]], self: Trainer) -> Original[Batch]:
+    """Wrap the collator, so that each batch carries the keys under which its pairs are stored."""
+    if not PATCH.turned_on() or not _check_can_precompute(self):
         return original(self)
     from swift_guard.speed.reference.stored_reference import KeyedCollator
 
@@ -43,36 +81,15 @@ def name_each_pair(original: Original[Original[Batch]], self: Trainer) -> Origin
     return state.keyed_collator
 
 
-def _cannot_be_precomputed(args: Arguments) -> str | None:
-    if args.rlhf_type != 'dpo':
-        return 'it is implemented for DPO only'
-    if args.tuner_type == 'lora_llm':
-        return 'with --tuner_type lora_llm the reference shares a vision tower that is being trained'
-    if args.streaming:
-        return 'streamed data cannot be read ahead'
-    if args.moe_expert_capacity_factor is not None:
-        return "with --moe_expert_capacity_factor a pair's result depends on the rest of its batch"
-    return None
-
-
-def _steps_aside(trainer: Trainer) -> bool:
-    """Say whether the reference must run in every step. If so, rank 0 warns of it."""
-    reason = _cannot_be_precomputed(trainer.args)
-    plugin = user_code.in_step(trainer, also=(*user_code.LOADER_PATH, *user_code.ITERATOR_PATH))
-    if plugin and not reason:
-        reason = f"{plugin} takes part in each step, and may change its pairs or need the reference's own output"
-    if reason and is_rank_zero():
-        logger.warning(f'{settings.PRECOMPUTE_REFERENCE.name} has no effect: {reason}.')
-    return bool(reason)
-
-
 @PATCH.acts(events.READY.after)
-def ask_the_reference_once(ready: events.Ready) -> None:
+def precompute_and_free_reference(ready: events.Ready) -> None:
+    """Compute the reference's log-probabilities before the first step, and free the reference model."""
     trainer = ready.trainer
     state = run_state.of(trainer)
     if state.keyed_collator is None or trainer.state.iteration >= trainer.args.train_iters:
         return
-    if _steps_aside(trainer):  # a callback may have replaced a method since the trainer was created
+    # Check again, because a callback may have replaced a method since the trainer was created.
+    if not _check_can_precompute(trainer):
         state.keyed_collator.adds_keys = False
         state.reference_logps = None
         return
@@ -80,7 +97,7 @@ def ask_the_reference_once(ready: events.Ready) -> None:
 
     from swift_guard.speed.reference import precompute
 
-    table = precompute.fill_table(trainer, ready.train_dataset, ready.val_dataset, lambda: sigterm.received)
+    table = precompute.fill_table(trainer, ready.train_dataset, ready.val_dataset, must_stop=lambda: sigterm.received)
     if table is None:
         sigterm.exit_stopped("before training, and stored the reference's results so far")
     state.reference_logps = table
@@ -89,7 +106,8 @@ def ask_the_reference_once(ready: events.Ready) -> None:
 
 
 @PATCH.wraps('swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer.forward_step')
-def run_the_policy_alone(original: Original[object], self: Trainer, data_iterator: object, model: Model) -> object:
+def forward_policy_only(original: Original[object], self: Trainer, data_iterator: object, model: Model) -> object:
+    """Run the policy, and return a loss function that takes the reference's values from the table."""
     table = run_state.of(self).reference_logps
     if table is None:
         return original(self, data_iterator, model)
@@ -99,16 +117,22 @@ def run_the_policy_alone(original: Original[object], self: Trainer, data_iterato
     _, inputs, keys = precompute.take_batch(self, data_iterator, model)
     if any(key not in table for key in keys):
         raise SwiftGuardError(
-            'A pair has other tokens than when the reference saw it, so its template or preprocessing is random. '
-            f'Unset {settings.PRECOMPUTE_REFERENCE.name}.'
+            'A pair now has different tokens than when the reference was precomputed, so the template or the '
+            f'preprocessing is random. Unset {settings.PRECOMPUTE_REFERENCE.name}.'
         )
 
-    def loss(losses: Tensor) -> object:
-        stored = torch.tensor([table[key] for key in keys]).to(losses.device, non_blocking=True)
+    def compute_loss(policy_losses: Tensor) -> object:
+        """Call upstream's `loss_func`, with the stored values in place of the reference's."""
+        stored = torch.tensor([table[key] for key in keys]).to(policy_losses.device, non_blocking=True)
         dpo_loss = self.dummy_dpo_trainer.dpo_loss
-        # Upstream expects the reference's output in front of the policy's. What stands there is never used.
-        both = torch.cat([losses.detach(), losses])
-        with swapped(self.dummy_dpo_trainer, dpo_loss=lambda good, bad, *_: dpo_loss(good, bad, *stored.T)):
-            return self.loss_func(both, labels=inputs['labels'], packed_seq_params=inputs.get('packed_seq_params'))
 
-    return model(**inputs), loss
+        def dpo_loss_with_stored_reference(chosen_logps: Tensor, rejected_logps: Tensor, *_: Tensor) -> object:
+            reference_chosen, reference_rejected = stored.T
+            return dpo_loss(chosen_logps, rejected_logps, reference_chosen, reference_rejected)
+
+        # Upstream expects the reference's output in front of the policy's output. Our placeholder there is never used.
+        output = torch.cat([policy_losses.detach(), policy_losses])
+        with swapped(self.dummy_dpo_trainer, dpo_loss=dpo_loss_with_stored_reference):
+            return self.loss_func(output, labels=inputs['labels'], packed_seq_params=inputs.get('packed_seq_params'))
+
+    return model(**inputs), compute_loss

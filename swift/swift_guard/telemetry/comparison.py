@@ -1,188 +1,298 @@
-"""Which ranks are slower than their peers, and why. One step says nothing, so a rank must be slow in most of many."""
+"""Decide which ranks are slower than the others, and why.
+
+The input is each rank's work and times in its latest steps. Single steps vary too much, so a rank is reported only if
+it is slow in most of them. A rank with more tokens takes longer, so its time is first divided by the time that a
+linear fit expects for its work.
+
+Ranks that share layers through TP, CP or EP form a group. The members of a group wait for each other in every layer,
+so they all show the time of the slowest member. They differ only in the parts of a step that contain no collective.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from swift_guard.log import spans
-from swift_guard.telemetry.stopwatch import AROUND, BACKWARD, DATA, ENDS, KERNEL, LAYERS
+from swift_guard.telemetry.step_timer import AROUND_MODEL, ATTENTION_KERNEL, BACKWARD, DATA, EMBEDDING_AND_HEAD, LAYERS
 from swift_guard.upstream import Array, Json, np
 
-SIZES = ('micro_batches', 'positions', 'attention')
-OUTSIDE = 'outside'
-FIELDS = (*SIZES, DATA, OUTSIDE, AROUND, ENDS, LAYERS, KERNEL, BACKWARD)  # of a rank's step
-MIN_STEPS, MAX_STEPS = 30, 40
-MOST, NEARLY_ALL = 0.8, 0.95  # of the steps. Among many ranks, chance gives one more tokens in most
-AMONG_PEERS, AMONG_OTHERS = 1.15, 1.25  # the second where less can be compared
+# What each rank reports for a step: the size of its work, and then seconds.
+# The sizes and BETWEEN_STEPS are attributes of `meter.Counts`.
+WORK_SIZES = ('micro_batches', 'positions', 'attention')
+BETWEEN_STEPS = 'between_steps'
+FIELDS = (*WORK_SIZES, DATA, BETWEEN_STEPS, AROUND_MODEL, EMBEDDING_AND_HEAD, LAYERS, ATTENTION_KERNEL, BACKWARD)
+
+# How many of the latest steps are compared.
+MIN_STEPS = 30
+MAX_STEPS = 40
+
+# The fraction of those steps in which a rank must be slow.
+MOST_STEPS = 0.8
+# Uneven lengths need a higher fraction. Among many ranks, some rank gets more tokens in most steps by chance.
+NEARLY_ALL_STEPS = 0.95
+
+# How many times as long as the others a rank must take.
+SLOW_FACTOR = 1.15
+# The factor for less reliable comparisons: of small parts of a step, or of stages with different work.
+CLEARLY_SLOW_FACTOR = 1.25
+# The factor for comparing stages that have the same layers.
+SLOW_STAGE_FACTOR = (SLOW_FACTOR + CLEARLY_SLOW_FACTOR) / 2
+# Moving a layer is advised only if the slowest stage exceeds the fastest by the time of this many layers.
+MIN_GAP_IN_LAYERS = 1.3
+
+_MAX_HOSTS_NAMED = 4
+_EPSILON = 1e-9  # the smallest divisor
+
+# The keys of these two tables are the values of `cause` in the timeline and in the report.
+_CAUSES = {
+    'device': 'The cause is the device, which takes longer for the same work.',
+    'data': 'The cause is the data loader, which delivers batches late.',
+    'lengths': 'The cause is uneven sample lengths, which give it more tokens in nearly every step.',
+    'pipeline': 'The cause is an uneven pipeline split, which gives its stage more work.',
+}
 REMEDIES = {
-    'device': 'Check its device and host for throttling and other programs, or leave that node out.',
+    'device': 'Check the device and its host for throttling and for other programs, or leave that node out.',
     'data': "Raise --dataloader_num_workers, or move that node's files to faster storage.",
     'lengths': 'Set SWIFT_GUARD_BALANCE=1, or pass --packing true.',
     'pipeline': 'Give that stage fewer layers, with --decoder_first_pipeline_num_layers or '
     '--decoder_last_pipeline_num_layers.',
 }
-_CAUSES = {
-    'device': 'The cause is the device: it takes longer for the same work.',
-    'data': 'The cause is the data loader: it waits for its batches.',
-    'lengths': 'The cause is uneven lengths: it keeps getting more tokens.',
-    'pipeline': 'The cause is an uneven pipeline split: its stage has more to do.',
-}
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
+    """Where a rank runs, and which part of the model it holds."""
+
     host: str
     stage: int
-    team: int  # its ranks wait for each other in every layer
-    layers: list[str]  # the kind of each
+    group: int  # ranks with the same number wait for each other in every layer
+    layers: list[str]  # the kind of each of the rank's layers
 
 
 @dataclass
-class Slow:
-    ranks: list[int]  # several where they cannot be told apart
+class SlowRanks:
+    """One slow rank, or several ranks that cannot be told apart."""
+
+    ranks: list[int]
     factor: float
     cause: str
 
-    def as_json(self, places: list[Place]) -> Json:
-        first, hosts = self.ranks[0], ', '.join(list(dict.fromkeys(places[rank].host for rank in self.ranks))[:4])
-        who = f'Rank {first} on {hosts} is' if len(self.ranks) == 1 else f'Ranks {spans(self.ranks)} on {hosts} are'
-        message = f'{who} {self.factor:.2f} times as slow as the others. {_CAUSES[self.cause]}'
-        facts = {'rank': first, 'ranks': self.ranks, 'host': places[first].host, 'factor': round(self.factor, 2)}
-        return {**facts, 'cause': self.cause, 'message': message, 'remedy': REMEDIES[self.cause]}
+    def as_json(self, rank_infos: list[RankInfo]) -> Json:
+        """Return the fields of the timeline's `slow` event."""
+        first_rank = self.ranks[0]
+        hosts = list(dict.fromkeys(rank_infos[rank].host for rank in self.ranks))
+        host_names = ', '.join(hosts[:_MAX_HOSTS_NAMED])
+        if len(self.ranks) == 1:
+            subject = f'Rank {first_rank} on {host_names} is'
+        else:
+            subject = f'Ranks {spans(self.ranks)} on {host_names} are'
+        return {
+            'rank': first_rank,
+            'ranks': self.ranks,
+            'host': rank_infos[first_rank].host,
+            'factor': round(self.factor, 2),
+            'cause': self.cause,
+            'message': f'{subject} {self.factor:.2f} times as slow as the others. {_CAUSES[self.cause]}',
+            'remedy': REMEDIES[self.cause],
+        }
 
 
-def _against_the_usual(values: Array) -> Array:
-    """[rank, step]. Of two, the faster is the usual one."""
-    return values / np.sort(values, 0)[(len(values) - 1) // 2].clip(min=1e-9)
+def _relative_to_median(values: Array) -> Array:
+    """Divide each value of [rank, step] by the median over ranks. With two ranks, divide by the faster one's value."""
+    median = np.sort(values, 0)[(len(values) - 1) // 2]
+    return values / median.clip(min=_EPSILON)
 
 
-def _lasting(values: Array, least: float, share: float = MOST) -> Array:
-    """Each one's factor, or 0 unless it is slower in most steps."""
-    ratios = _against_the_usual(values)
+def _persistent_factors(values: Array, min_factor: float, min_fraction: float = MOST_STEPS) -> Array:
+    """Return each rank's median slowdown against the other ranks, or 0 for a rank that is not persistently slow.
+
+    `values` is [rank, step]. A rank is persistently slow if its median slowdown reaches `min_factor`, and if it is at
+    least halfway from 1 to that factor in `min_fraction` of the steps.
+    """
+    ratios = _relative_to_median(values)
     factors = np.median(ratios, 1)
-    return factors * ((factors >= least) & ((ratios >= (1 + least) / 2).mean(1) >= share))
+    fraction_of_slow_steps = (ratios >= (1 + min_factor) / 2).mean(1)
+    is_slow = (factors >= min_factor) & (fraction_of_slow_steps >= min_fraction)
+    return np.where(is_slow, factors, 0.0)
+
+
+def _median_by_stage(values: Array, stages: list[Array]) -> Array:
+    """Reduce [rank, step] to [stage, step], by the median over each stage's ranks."""
+    return np.array([np.median(values[ranks], 0) for ranks in stages])
 
 
 class Comparison:
-    """`steps` is [rank, step, field]."""
+    """Compares all ranks over the same steps. `steps` is [rank, step, field], with the fields of `FIELDS`."""
 
-    def __init__(self, steps: Array, places: list[Place]) -> None:
-        self._steps, self._places = steps, places
-        self._stages, self._teams = (np.array([getattr(place, name) for place in places]) for name in ('stage', 'team'))
-        self.own, self.data = self._sum(OUTSIDE, AROUND, ENDS, LAYERS, KERNEL, BACKWARD), self._sum(DATA)
-        self.expected, self._of_its_tokens = np.ones_like(self.own), np.ones_like(self.own)
+    def __init__(self, steps: Array, rank_infos: list[RankInfo]) -> None:
+        self._steps = steps
+        self._rank_infos = rank_infos
+        self._stages = np.array([info.stage for info in rank_infos])
+        self._groups = np.array([info.group for info in rank_infos])
+
+        # The arrays below are seconds, as [rank, step].
+        self.work = self._seconds(BETWEEN_STEPS, AROUND_MODEL, EMBEDDING_AND_HEAD, LAYERS, ATTENTION_KERNEL, BACKWARD)
+        self.data_wait = self._seconds(DATA)
+        self._expected_in_group = np.ones_like(self.work)  # with the wait for the busiest member of the group
+        self._expected_alone = np.ones_like(self.work)  # for the rank's own tokens
         for stage in np.unique(self._stages):
-            self._fit(self._stages == stage)
+            self._fit_stage(self._stages == stage)
 
-    def _sum(self, *names: str) -> Array:
-        return self._steps[..., [FIELDS.index(name) for name in names]].sum(-1)
-
-    def _fit(self, ranks: Array) -> None:
-        """What a stage's ranks take for so many tokens. A team goes at the pace of the one that has most."""
-        sizes, own = self._steps[ranks, :, : len(SIZES)], self.own[ranks]
-        sizes, teams = sizes / sizes.mean((0, 1)).clip(min=1e-9), np.unique(self._teams[ranks], return_inverse=True)[1]
-        np.maximum.at(most := np.zeros((teams.max() + 1, *sizes.shape[1:])), teams, sizes)
-        weights = np.linalg.lstsq(most[teams].reshape(-1, len(SIZES)), own.ravel(), rcond=1e-6)[0]
-        least = max(own.min(), 1e-9) / 2
-        self.expected[ranks], self._of_its_tokens[ranks] = (
-            (each @ weights).clip(min=least) for each in (most[teams], sizes)
-        )
-
-    def lost_to_lengths(self) -> float:
-        """The share of the work's time that replicas spend waiting for the one with the most tokens."""
-        work = self._of_its_tokens[self._stages == self._stages.max()]
-        return float(1 - work.mean(0).sum() / work.max(0).sum())
-
-    def _for_its_work(self, ranks: Array, *parts: str) -> tuple[Array, Array]:
-        """Return the ranks' seconds in these parts of each step, and the seconds that their own tokens explain.
-
-        The fit covers the whole pipeline stage. It minimises the relative error, so that a few long samples do not
-        decide it.
-        """
-        seconds = self._sum(*parts)
-        stage = self._stages == self._stages[ranks[0]]
-        sizes = self._steps[..., : len(SIZES)]
-        sizes = sizes / sizes[stage].mean((0, 1)).clip(min=1e-9)
-        relative_sizes = sizes[stage] / seconds[stage].clip(min=1e-9)[..., None]
-        rows = relative_sizes.reshape(-1, len(SIZES))
-        weights = np.linalg.lstsq(rows, np.ones(len(rows)), rcond=1e-6)[0]
-        least = max(seconds[stage].min() / 2, 1e-9)
-        return seconds[ranks], (sizes[ranks] @ weights).clip(min=least)
-
-    def _slowdown(self, ranks: Array, least: float, *parts: str) -> Array:
-        """Return how many times longer each rank takes in these parts for the same work, or 0 if below `least`."""
-        seconds, expected = self._for_its_work(ranks, *parts)
-        return _lasting(seconds / expected, least)
-
-    def _cost_between_steps(self, ranks: Array) -> Array:
-        """Return the factor by which each rank's time between steps lengthens a step, or 0 if that is small."""
-        outside = self._sum(OUTSIDE)[ranks]
-        step = self.own[ranks].clip(min=1e-9)
-        extra = outside - outside.min(0)
-        return _lasting(1 + extra / (step - extra).clip(min=1e-9), AMONG_PEERS)
-
-    def _cost_around_the_model(self, ranks: Array) -> Array:
-        """Return the factor by which each rank's time around the model lengthens a forward pass, or 0 if small."""
-        seconds, expected = self._for_its_work(ranks, AROUND)
-        usual = expected * (seconds / expected).min(0)
-        forward = self._sum(ENDS, LAYERS, KERNEL)[ranks] + usual
-        return _lasting(1 + (seconds - usual) / forward.clip(min=1e-9), AMONG_PEERS)
-
-    def _singled_out(self, ranks: Array, least: float) -> list[int]:
-        """Find the slow ones among ranks that wait for each other, by the parts of a step in which they do not wait."""
-        slow_kernel = self._slowdown(ranks, least, KERNEL) > 0
-        slow_device = self._slowdown(ranks, least, AROUND, KERNEL) > 0
-        slow_host = self._cost_between_steps(ranks) > 0
-        return ranks[slow_kernel | slow_device | slow_host].tolist()
-
-    def _cost_to_the_others(self, ranks: Array) -> dict[int, float]:
-        """Return the factor by which each of these ranks holds up the others, or 0 if that is small."""
-        kernel = self._slowdown(ranks, AMONG_PEERS, KERNEL)
-        factors = np.max([kernel, self._cost_around_the_model(ranks), self._cost_between_steps(ranks)], 0)
-        return dict(zip(ranks.tolist(), factors.tolist(), strict=True))
-
-    def _within(self, ranks: Array) -> Iterator[Slow]:
-        own, data, expected = self.own[ranks], self.data[ranks], self.expected[ranks]
-        waits = 1 + data / own.clip(min=1e-9)
-        factors = {'device': _lasting(own / expected, AMONG_PEERS), 'data': _lasting(waits, AMONG_PEERS)}
-        factors['lengths'] = _lasting(self._of_its_tokens[ranks], AMONG_PEERS, NEARLY_ALL)
-        teams = self._teams[ranks]
-        for team in np.unique(teams[sum(factors.values()) > 0]):
-            # A rank that waits for data makes its team seem slow.
-            cause = next(each for each in ('data', 'device', 'lengths') if factors[each][teams == team].any())
-            slow = ranks[(teams == team) & (factors[cause] > 0)].tolist()
-            named = self._singled_out(ranks[teams == team], AMONG_PEERS) if cause == 'device' else []
-            yield Slow(named or slow, factors[cause][teams == team].max(), cause)
-        if len(set(teams)) == 1 < len(ranks) and not factors['data'].any():
-            costs = self._cost_to_the_others(ranks)
-            for rank in self._singled_out(ranks, AMONG_OTHERS):
-                if costs[rank]:
-                    yield Slow([rank], costs[rank], 'device')
-
-    def _across(self, stages: list[Array]) -> Iterator[Slow]:
-        def typical(values: Array) -> Array:
-            return np.array([np.median(values[ranks], 0) for ranks in stages])
-
-        layers = [sorted(self._places[ranks[0]].layers) for ranks in stages]
-        # Without the embedding, the head and the backward pass, stages with the same layers have the same work.
-        body, own, found = typical(self._sum(OUTSIDE, AROUND, LAYERS, KERNEL)), typical(self.own), False
-        for kinds in {tuple(each) for each in layers}:
-            alike = [index for index, each in enumerate(layers) if tuple(each) == kinds]
-            for index, factor in zip(alike, _lasting(body[alike], (AMONG_PEERS + AMONG_OTHERS) / 2), strict=True):
-                if factor:
-                    found = True
-                    yield Slow(
-                        self._singled_out(stages[index], AMONG_PEERS) or stages[index].tolist(), factor, 'device'
-                    )
-        slowest = int((factors := _lasting(own, AMONG_OTHERS)).argmax())
-        forward = typical(self._sum(AROUND, ENDS, LAYERS, KERNEL))[slowest].sum()
-        a_layer = typical(self._sum(LAYERS, KERNEL))[slowest].sum() / max(forward, 1e-9) / max(1, len(layers[slowest]))
-        gap = 1 - own.sum(1).min() / own[slowest].sum()
-        if not found and factors[slowest] and len(layers[slowest]) > 1 and gap > 1.3 * a_layer > 0:  # moving one helps
-            yield Slow(stages[slowest].tolist(), factors[slowest], 'pipeline')
-
-    def slow(self) -> list[Slow]:
-        if self.own.shape[1] < MIN_STEPS:
+    def slow_ranks(self) -> list[SlowRanks]:
+        """Return the slow ranks within each pipeline stage or, if there are none, the slow stages."""
+        if self.work.shape[1] < MIN_STEPS:
             return []
         stages = [np.flatnonzero(self._stages == stage) for stage in np.unique(self._stages)]
-        found = [slow for ranks in stages for slow in self._within(ranks)]
-        return found or list(self._across(stages) if len(stages) > 1 else ())
+        slow: list[SlowRanks] = []
+        for ranks in stages:
+            slow.extend(self._slow_within_stage(ranks))
+        if slow or len(stages) == 1:
+            return slow
+        return list(self._stages_with_slow_devices(stages)) or self._overloaded_stage(stages)
+
+    def lost_to_lengths(self) -> float:
+        """Return the fraction of the working time in which replicas wait for the replica with the most tokens."""
+        work = self._expected_alone[self._stages == self._stages.max()]
+        return float(1 - work.mean(0).sum() / work.max(0).sum())
+
+    def _seconds(self, *parts: str) -> Array:
+        """Return the seconds in these parts together, as [rank, step]."""
+        columns = [FIELDS.index(part) for part in parts]
+        return self._steps[..., columns].sum(-1)
+
+    def _fit_stage(self, in_stage: Array) -> None:
+        """Fit the times of one stage's ranks to the sizes of their work, and store the expected times."""
+        seconds = self.work[in_stage]
+        sizes = self._steps[in_stage, :, : len(WORK_SIZES)]
+        sizes = sizes / sizes.mean((0, 1)).clip(min=_EPSILON)
+
+        # Every member of a group takes as long as the member with the most work.
+        _, group_of_rank = np.unique(self._groups[in_stage], return_inverse=True)
+        largest_by_group = np.zeros((group_of_rank.max() + 1, *sizes.shape[1:]))
+        np.maximum.at(largest_by_group, group_of_rank, sizes)
+        group_sizes = largest_by_group[group_of_rank]
+
+        coefficients = np.linalg.lstsq(group_sizes.reshape(-1, len(WORK_SIZES)), seconds.ravel(), rcond=1e-6)[0]
+        floor = max(seconds.min(), _EPSILON) / 2  # a linear fit can predict zero or less
+        self._expected_in_group[in_stage] = (group_sizes @ coefficients).clip(min=floor)
+        self._expected_alone[in_stage] = (sizes @ coefficients).clip(min=floor)
+
+    def _measured_and_expected(self, ranks: Array, *parts: str) -> tuple[Array, Array]:
+        """Return the ranks' seconds in these parts of each step, and the seconds that their own tokens explain.
+
+        The fit covers the entire pipeline stage. It minimises the relative error, so that a few long samples do not
+        decide it.
+        """
+        seconds = self._seconds(*parts)
+        in_stage = self._stages == self._stages[ranks[0]]
+        sizes = self._steps[..., : len(WORK_SIZES)]
+        sizes = sizes / sizes[in_stage].mean((0, 1)).clip(min=_EPSILON)
+
+        sizes_per_second = sizes[in_stage] / seconds[in_stage].clip(min=_EPSILON)[..., None]
+        equations = sizes_per_second.reshape(-1, len(WORK_SIZES))
+        coefficients = np.linalg.lstsq(equations, np.ones(len(equations)), rcond=1e-6)[0]
+        floor = max(seconds[in_stage].min() / 2, _EPSILON)
+        return seconds[ranks], (sizes[ranks] @ coefficients).clip(min=floor)
+
+    def _slowdown_in_parts(self, ranks: Array, min_factor: float, *parts: str) -> Array:
+        """Return how many times longer each rank takes in these parts for the same work, or 0 if below `min_factor`."""
+        seconds, expected = self._measured_and_expected(ranks, *parts)
+        return _persistent_factors(seconds / expected, min_factor)
+
+    def _slowdown_between_steps(self, ranks: Array) -> Array:
+        """Return the factor by which each rank's time between steps lengthens a step, or 0 if that is small."""
+        between_steps = self._seconds(BETWEEN_STEPS)[ranks]
+        step = self.work[ranks].clip(min=_EPSILON)
+        extra = between_steps - between_steps.min(0)
+        return _persistent_factors(1 + extra / (step - extra).clip(min=_EPSILON), SLOW_FACTOR)
+
+    def _slowdown_around_model(self, ranks: Array) -> Array:
+        """Return the factor by which each rank's time around the model lengthens a forward pass, or 0 if small."""
+        seconds, expected = self._measured_and_expected(ranks, AROUND_MODEL)
+        at_best_speed = expected * (seconds / expected).min(0)
+        forward = self._seconds(EMBEDDING_AND_HEAD, LAYERS, ATTENTION_KERNEL)[ranks] + at_best_speed
+        return _persistent_factors(1 + (seconds - at_best_speed) / forward.clip(min=_EPSILON), SLOW_FACTOR)
+
+    def _slow_members(self, ranks: Array, min_factor: float) -> list[int]:
+        """Find the slow ones among ranks that wait for each other, by the parts of a step in which they do not wait."""
+        slow_kernel = self._slowdown_in_parts(ranks, min_factor, ATTENTION_KERNEL) > 0
+        slow_device = self._slowdown_in_parts(ranks, min_factor, AROUND_MODEL, ATTENTION_KERNEL) > 0
+        slow_host = self._slowdown_between_steps(ranks) > 0
+        return ranks[slow_kernel | slow_device | slow_host].tolist()
+
+    def _slow_within_stage(self, ranks: Array) -> Iterator[SlowRanks]:
+        """Compare the groups of one pipeline stage with each other."""
+        work = self.work[ranks]
+        with_data_wait = 1 + self.data_wait[ranks] / work.clip(min=_EPSILON)
+        # A group gets the first cause that applies. A rank that waits for data makes its group's devices seem slow.
+        factors_by_cause = {
+            'data': _persistent_factors(with_data_wait, SLOW_FACTOR),
+            'device': _persistent_factors(work / self._expected_in_group[ranks], SLOW_FACTOR),
+            'lengths': _persistent_factors(self._expected_alone[ranks], SLOW_FACTOR, NEARLY_ALL_STEPS),
+        }
+        groups = self._groups[ranks]
+        is_slow = sum(factors_by_cause.values()) > 0
+        for group in np.unique(groups[is_slow]):
+            in_group = groups == group
+            for cause, factors in factors_by_cause.items():
+                if factors[in_group].any():
+                    yield self._describe_slow_group(ranks[in_group], factors[in_group], cause)
+                    break
+
+        is_single_group = len(set(groups)) == 1
+        if is_single_group and len(ranks) > 1 and not factors_by_cause['data'].any():
+            yield from self._slow_within_single_group(ranks)
+
+    def _describe_slow_group(self, members: Array, factors: Array, cause: str) -> SlowRanks:
+        """Name the members that slow a group down, as exactly as they can be told apart."""
+        slow = members[factors > 0].tolist()
+        if cause == 'device':
+            slow = self._slow_members(members, SLOW_FACTOR) or slow
+        return SlowRanks(slow, factors.max(), cause)
+
+    def _slow_within_single_group(self, ranks: Array) -> Iterator[SlowRanks]:
+        """Compare the members of a group that spans its entire stage, and so has no other group to be compared with."""
+        slowdowns = [
+            self._slowdown_in_parts(ranks, SLOW_FACTOR, ATTENTION_KERNEL),
+            self._slowdown_around_model(ranks),
+            self._slowdown_between_steps(ranks),
+        ]
+        factor_of_rank = dict(zip(ranks.tolist(), np.max(slowdowns, 0).tolist(), strict=True))
+        for rank in self._slow_members(ranks, CLEARLY_SLOW_FACTOR):
+            # A rank that is slow only in a tiny part of the step does not delay the others, and has the factor 0.
+            if factor_of_rank[rank]:
+                yield SlowRanks([rank], factor_of_rank[rank], 'device')
+
+    def _stages_with_slow_devices(self, stages: list[Array]) -> Iterator[SlowRanks]:
+        """Compare the pipeline stages that have the same kinds of layers."""
+        # Without the embedding, the head and the backward pass, stages with the same layers have the same work.
+        comparable = self._seconds(BETWEEN_STEPS, AROUND_MODEL, LAYERS, ATTENTION_KERNEL)
+        seconds = _median_by_stage(comparable, stages)
+        layers_by_stage = [tuple(sorted(self._rank_infos[ranks[0]].layers)) for ranks in stages]
+        for layers in set(layers_by_stage):
+            alike = [stage for stage, other_layers in enumerate(layers_by_stage) if other_layers == layers]
+            factors = _persistent_factors(seconds[alike], SLOW_STAGE_FACTOR)
+            for stage, factor in zip(alike, factors, strict=True):
+                if factor:
+                    ranks = stages[stage]
+                    slow = self._slow_members(ranks, SLOW_FACTOR) or ranks.tolist()
+                    yield SlowRanks(slow, factor, 'device')
+
+    def _overloaded_stage(self, stages: list[Array]) -> list[SlowRanks]:
+        """Return the slowest stage if moving one of its layers would help, and otherwise an empty list."""
+        work = _median_by_stage(self.work, stages)
+        factors = _persistent_factors(work, CLEARLY_SLOW_FACTOR)
+        slowest = int(factors.argmax())
+        layer_count = len(self._rank_infos[stages[slowest][0]].layers)
+        if not factors[slowest] or layer_count <= 1:
+            return []
+
+        def total_seconds(*parts: str) -> float:
+            return _median_by_stage(self._seconds(*parts), stages)[slowest].sum()
+
+        # One layer and the gap to the fastest stage, both as fractions of the slowest stage's time.
+        forward = total_seconds(AROUND_MODEL, EMBEDDING_AND_HEAD, LAYERS, ATTENTION_KERNEL)
+        one_layer = total_seconds(LAYERS, ATTENTION_KERNEL) / max(forward, _EPSILON) / layer_count
+        gap = 1 - work.sum(1).min() / work[slowest].sum()
+        if one_layer > 0 and gap > MIN_GAP_IN_LAYERS * one_layer:
+            return [SlowRanks(stages[slowest].tolist(), factors[slowest], 'pipeline')]
+        return []

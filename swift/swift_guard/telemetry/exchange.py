@@ -1,4 +1,8 @@
-"""Ranks post their steps' times on the rendezvous store, and the last one compares them. A thread does all of it."""
+"""Send each rank's step times to the last rank, which compares them.
+
+The ranks post their times on torch's rendezvous store, several steps at once. A background thread does all network and
+file work, so training never waits. If the store or a rank does not answer, those steps are left out.
+"""
 
 import contextlib
 import itertools
@@ -7,7 +11,7 @@ import queue
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from swift_guard.cluster import attempt, identity
 from swift_guard.cluster.link import Link, LinkDown
@@ -16,113 +20,195 @@ from swift_guard.cluster.waiting import wait_until
 from swift_guard.files import write_json
 from swift_guard.log import logger
 from swift_guard.run import timeline
-from swift_guard.telemetry.comparison import FIELDS, MAX_STEPS, Comparison, Place
+from swift_guard.telemetry.comparison import FIELDS, MAX_STEPS, Comparison, RankInfo, SlowRanks
 from swift_guard.upstream import Array, Json, np
 
-STEPS_A_POST, WARM_UP_STEPS = 8, 2
-PATIENCE_SECONDS, SECONDS_BETWEEN_WRITES, MAX_WARNINGS = 3, 30, 8
-_READ_AT_ONCE, _KEPT_POSTS = 64, 8  # a reply of the store's is limited in size
-_runs = itertools.count()
+STEPS_PER_POST = 8
+WARM_UP_STEPS = 2  # the first steps of a launch are not compared, because they import and compile
+WAIT_SECONDS = 3  # how long the last rank waits for the other ranks' posts
+SECONDS_BETWEEN_WRITES = 30  # of the ranks file
+MAX_WARNINGS = 8  # further slow ranks appear only in the timeline and the report
+
+_POLL_SECONDS = 0.05
+_KEYS_PER_READ = 64  # a reply of the store is limited in size
+_POST_SLOTS = 8  # the store keeps this many posts per rank, so that it does not grow with the run
+_POSTS_TO_COMPARE = math.ceil(MAX_STEPS / STEPS_PER_POST) + 1  # one more, as some steps may lack times
+
+# A program may train several times in one process. Each training gets keys of its own.
+_training_numbers = itertools.count()
 
 
-class Findings:
-    """The last rank's."""
+class _Post(NamedTuple):
+    """One rank's times for up to `STEPS_PER_POST` steps."""
+
+    number: int  # all ranks count their posts alike, from 0
+    last_step: int
+    steps: list[list[float]]  # [step, field]
+
+
+class SlowRankMonitor:
+    """Collects step times on the last rank, warns of slow ranks and writes the ranks file."""
 
     def __init__(self, output_dir: str) -> None:
-        self._path, self._written = Path(output_dir, timeline.RANKS_FILE_NAME), -math.inf
-        self._recent: list[Array] = []
-        self._told: set[tuple[int, str]] = set()
+        self._path = Path(output_dir, timeline.RANKS_FILE_NAME)
+        self._last_write = -math.inf
+        self._recent_posts: list[Array] = []
+        self._reported: set[tuple[int, str]] = set()  # a rank and a cause
         self._summary: Json = {}
 
-    def add(self, steps: Array, places: list[Place], step: int) -> None:
-        self._recent = [*self._recent, steps][-MAX_STEPS // STEPS_A_POST - 1 :]
-        recent = np.concatenate(self._recent, 1)
-        recent = recent[:, np.isfinite(recent).all((0, 2))][:, -MAX_STEPS:]
+    def add(self, steps: Array, rank_infos: list[RankInfo], last_step: int) -> None:
+        """Add one post of every rank, as [rank, step, field], and compare the latest steps."""
+        self._recent_posts.append(steps)
+        del self._recent_posts[:-_POSTS_TO_COMPARE]
+        recent = np.concatenate(self._recent_posts, 1)
+        timed_on_all_ranks = np.isfinite(recent).all((0, 2))
+        recent = recent[:, timed_on_all_ranks][:, -MAX_STEPS:]
         if not recent.shape[1]:
             return
-        found = Comparison(recent, places)
-        for slow in found.slow():
-            if self._told.isdisjoint(new := {(rank, slow.cause) for rank in slow.ranks}):
-                facts = slow.as_json(places)
-                timeline.note('slow', step=step, **facts)
-                if len({rank for rank, _ in self._told}) < MAX_WARNINGS * len(slow.ranks):
-                    logger.warning(f'{facts["message"]} {facts["remedy"]}')
-                self._told |= new
-        columns = {
-            'host': [place.host for place in places],
-            'stage': [place.stage for place in places],
-            'work_seconds': found.own.mean(1).round(5).tolist(),
-            'data_wait_seconds': found.data.mean(1).round(5).tolist(),
+
+        comparison = Comparison(recent, rank_infos)
+        for slow in comparison.slow_ranks():
+            self._report_once(slow, rank_infos, last_step)
+
+        self._summary = {
+            'step': last_step,
+            'steps': recent.shape[1],
+            'lost_to_lengths': comparison.lost_to_lengths(),
+            'host': [info.host for info in rank_infos],
+            'stage': [info.stage for info in rank_infos],
+            'work_seconds': comparison.work.mean(1).round(5).tolist(),
+            'data_wait_seconds': comparison.data_wait.mean(1).round(5).tolist(),
             'tokens': recent[..., FIELDS.index('positions')].mean(1).round(1).tolist(),
         }
-        self._summary = {'step': step, 'steps': recent.shape[1], 'lost_to_lengths': found.lost_to_lengths(), **columns}
-        if time.monotonic() - self._written > SECONDS_BETWEEN_WRITES:
+        if time.monotonic() - self._last_write > SECONDS_BETWEEN_WRITES:
             self.write()
 
+    def _report_once(self, slow: SlowRanks, rank_infos: list[RankInfo], step: int) -> None:
+        """Record and log these ranks, unless one of them has been reported for the same cause."""
+        ranks_with_cause = {(rank, slow.cause) for rank in slow.ranks}
+        if not self._reported.isdisjoint(ranks_with_cause):
+            return
+        event = slow.as_json(rank_infos)
+        timeline.note('slow', step=step, **event)
+
+        # One warning can name several ranks, so the limit grows with that number.
+        reported_ranks = {rank for rank, _ in self._reported}
+        if len(reported_ranks) < MAX_WARNINGS * len(slow.ranks):
+            logger.warning(f'{event["message"]} {event["remedy"]}')
+        self._reported |= ranks_with_cause
+
     def write(self) -> None:
-        self._written = time.monotonic()
-        with contextlib.suppress(OSError):
-            if self._summary:
+        """Write the ranks file. Errors are ignored, because a full disk must not end the job."""
+        self._last_write = time.monotonic()
+        if self._summary:
+            with contextlib.suppress(OSError):
                 write_json(self._path, {'format_version': timeline.FORMAT_VERSION, **self._summary})
 
 
-class Exchange:
-    """If the store or a rank does not answer, those steps are left out. Training never waits for it."""
+class StepTimeExchange:
+    """One rank's end of the exchange. Every rank posts, and the last rank also reads all posts."""
 
-    def __init__(self, place: Place, output_dir: str) -> None:
-        self._place, self._rank, self._ranks = place, identity.rank(), identity.world_size()
-        self._link = Link(f'swift_guard/{attempt.name()}/pace/{next(_runs)}/')
-        self._findings = Findings(output_dir) if self._rank == self._ranks - 1 else None
-        self._steps: list[list[float]] = []
-        self._posts: queue.Queue[tuple[int, int, list[list[float]]] | None] = queue.Queue()
-        self._seen = self._posted = 0
-        self._places: list[Place] = []
+    def __init__(self, rank_info: RankInfo, output_dir: str) -> None:
+        self._rank_info = rank_info
+        self._rank = identity.rank()
+        self._world_size = identity.world_size()
+        self._link = Link(f'swift_guard/{attempt.name()}/pace/{next(_training_numbers)}/')
+        self._monitor: SlowRankMonitor | None = None
+        if self._rank == self._world_size - 1:
+            self._monitor = SlowRankMonitor(output_dir)
+
+        # Only the training thread uses these.
+        self._unposted_steps: list[list[float]] = []
+        self._step_count = 0
+        self._post_count = 0
+        # Only the background thread uses these.
+        self._has_posted_rank_info = False
+        self._all_rank_infos: list[RankInfo] = []
+
+        self._posts: queue.Queue[_Post | None] = queue.Queue()
         self._thread = threading.Thread(target=self._serve, name='swift-guard-pace', daemon=True)
         self._thread.start()
 
-    def add(self, step: int, values: dict[str, float], *, last: bool) -> None:
-        self._seen += 1
-        if self._seen > WARM_UP_STEPS:
-            self._steps.append([float(f'{values.get(name, 0):.4g}') if values else math.nan for name in FIELDS])
-        if len(self._steps) == STEPS_A_POST or (last and self._steps):
-            if self._posts.qsize() < _KEPT_POSTS:
-                self._posts.put((self._posted, step, self._steps))
-            self._steps, self._posted = [], self._posted + 1
-
-    def _serve(self) -> None:
-        while post := self._posts.get():
-            with contextlib.suppress(LinkDown):
-                self._handle(*post)
-        if self._findings:
-            self._findings.write()
-
-    def _handle(self, number: int, step: int, steps: list[list[float]]) -> None:
-        slot = number % _KEPT_POSTS  # so the store does not grow with the run
-
-        def post(store: Store) -> None:
-            if not self._places:
-                store.set(f'place/{self._rank}', self._place)
-            store.set(f'{slot}/{self._rank}', [number, steps])
-            store.add(f'count/{number}', 1)
-
-        self._link.call(post)
-        if not self._findings:
-            self._places = [self._place]
-        elif wait_until(lambda: self._count(number) == self._ranks, PATIENCE_SECONDS, 0.05):
-            self._places = self._places or [Place(*each) for each in self._of_every_rank('place')]
-            posts = self._of_every_rank(str(slot))
-            self._link.call(lambda store: store.delete(f'count/{number}'))
-            if all(theirs == number for theirs, _ in posts):
-                self._findings.add(np.array([steps for _, steps in posts]), self._places, step)
-
-    def _count(self, number: int) -> int:
-        return self._link.call(lambda store: store.add(f'count/{number}', 0))
-
-    def _of_every_rank(self, name: str) -> list[Any]:
-        keys = [f'{name}/{rank}' for rank in range(self._ranks)]
-        parts = [keys[start : start + _READ_AT_ONCE] for start in range(0, len(keys), _READ_AT_ONCE)]
-        return self._link.call(lambda store: [value for part in parts for value in store.get_many(part)])
+    def add(self, step: int, values: dict[str, float], *, is_last_step: bool) -> None:
+        """Add this rank's values of `FIELDS` for one step. `values` is empty if the step could not be timed."""
+        self._step_count += 1
+        if self._step_count > WARM_UP_STEPS:
+            self._unposted_steps.append(_encode_step(values))
+        if not self._unposted_steps:
+            return
+        if len(self._unposted_steps) == STEPS_PER_POST or is_last_step:
+            self._submit(_Post(self._post_count, step, self._unposted_steps))
+            self._unposted_steps = []
+            self._post_count += 1
 
     def close(self) -> None:
+        """Wait briefly for the remaining posts, and for the last write of the ranks file."""
         self._posts.put(None)
-        self._thread.join(PATIENCE_SECONDS + 1)
+        self._thread.join(WAIT_SECONDS + 1)
+
+    def _submit(self, post: _Post) -> None:
+        """Hand a post to the thread, or drop it if the thread is further behind than the store has slots."""
+        if self._posts.qsize() < _POST_SLOTS:
+            self._posts.put(post)
+
+    def _serve(self) -> None:
+        for post in iter(self._posts.get, None):
+            self._exchange(post)
+        if self._monitor:
+            self._monitor.write()
+
+    def _exchange(self, post: _Post) -> None:
+        """Send a post and, on the last rank, compare it with the other ranks' posts. This runs in the thread."""
+        with contextlib.suppress(LinkDown):
+            self._send(post)
+            if self._monitor:
+                self._collect(post, self._monitor)
+
+    def _send(self, post: _Post) -> None:
+        """Write a post to this rank's slot on the store, and count this rank as having posted."""
+
+        def write(store: Store) -> None:
+            if not self._has_posted_rank_info:
+                store.set(f'place/{self._rank}', self._rank_info)
+            store.set(f'{post.number % _POST_SLOTS}/{self._rank}', [post.number, post.steps])
+            store.add(f'count/{post.number}', 1)
+
+        self._link.call(write)
+        self._has_posted_rank_info = True
+
+    def _collect(self, post: _Post, monitor: SlowRankMonitor) -> None:
+        """Wait for every rank's post with the same number, and give them all to the monitor."""
+        count_key = f'count/{post.number}'
+
+        def all_ranks_have_posted() -> bool:
+            return self._link.call(lambda store: store.add(count_key, 0)) == self._world_size
+
+        if not wait_until(all_ranks_have_posted, WAIT_SECONDS, _POLL_SECONDS):
+            return
+        if not self._all_rank_infos:
+            self._all_rank_infos = [RankInfo(*fields) for fields in self._read_from_all_ranks('place')]
+        posts = self._read_from_all_ranks(str(post.number % _POST_SLOTS))
+        self._link.call(lambda store: store.delete(count_key))
+
+        # A rank that is far ahead may have reused the slot for a later post.
+        if all(number == post.number for number, _ in posts):
+            monitor.add(np.array([steps for _, steps in posts]), self._all_rank_infos, post.last_step)
+
+    def _read_from_all_ranks(self, prefix: str) -> list[Any]:
+        """Return the value of the key `PREFIX/RANK` for every rank."""
+        keys = [f'{prefix}/{rank}' for rank in range(self._world_size)]
+
+        def read(store: Store) -> list[Any]:
+            values: list[Any] = []
+            for start in range(0, len(keys), _KEYS_PER_READ):
+                values.extend(store.get_many(keys[start : start + _KEYS_PER_READ]))
+            return values
+
+        return self._link.call(read)
+
+
+def _encode_step(values: dict[str, float]) -> list[float]:
+    """List a step's values in the order of `FIELDS`, or NaNs if there are none. Four digits keep a post small."""
+    if not values:
+        return [math.nan] * len(FIELDS)
+    return [float(f'{values.get(name, 0):.4g}') for name in FIELDS]

@@ -1,4 +1,13 @@
-"""Say which patches a run has: one log line, and its record. These hooks stay active even with every fix off."""
+"""run-record: log which patches are on, and write them to swift_guard.json.
+
+Upstream: `SwiftPipeline.main` runs a command, whose flags are saved in args.json.
+
+Problem: nothing there shows whether swift-guard was active, or with which patches and settings. A user could not
+tell afterwards how a run was trained.
+
+Fix: before the pipeline runs, rank 0 logs one line, and writes the run record if the command trains. This hook stays
+active even with SWIFT_GUARD_DISABLE=all.
+"""
 
 import swift_guard
 from swift_guard import settings
@@ -15,7 +24,8 @@ HOOKS = Hooks(
 
 
 @HOOKS.observer
-def _log_the_patches(run: events.PipelineCall) -> None:
+def _log_active_patches(run: events.PipelineCall) -> None:
+    """Log one line about the patches, and warn of settings that have no effect."""
     patches = registered_patches()
     logger.info(
         f'swift-guard {swift_guard.__version__} is active: {len(record.active_patches())} patches on, '
@@ -30,14 +40,18 @@ def _log_the_patches(run: events.PipelineCall) -> None:
 
 
 @HOOKS.acts(events.RUN.before)
-def announce(run: events.PipelineCall) -> None:
-    """Answer the other nodes too. That is why this is no observer: they would wait for a missing answer."""
+def record_the_run(run: events.PipelineCall) -> None:
+    """Log the patches, write the run record, and publish this node's versions and settings to the other nodes.
+
+    This is not an observer, whose errors would be ignored. The other nodes would then wait for the missing answer.
+    """
     if is_rank_zero():
-        _log_the_patches(run)
+        _log_active_patches(run)
     if isinstance(run.pipeline, swift.pipelines.SwiftSft):
         output_dir = run.pipeline.args.output_dir
         record.write(output_dir)
         mailbox.leave(mailbox.OUTPUT_DIR, output_dir)
         facts = {'versions': record.versions(), 'patches': record.active_patches(), 'settings': settings.values()}
         node_facts.answer(facts)
+    # The patches have been checked against upstream's source by now, so the parsed files can be freed.
     source.forget(answers=False)

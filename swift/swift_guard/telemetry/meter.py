@@ -1,4 +1,7 @@
-"""Count a rank's tokens and seconds, step by step. Batches are counted on the host, as they leave the loader."""
+"""Count one rank's tokens and seconds, step by step.
+
+Batches are counted on the host as they leave the data loader, so counting adds no device sync.
+"""
 
 import time
 from collections.abc import Iterator
@@ -8,79 +11,128 @@ from dataclasses import dataclass, replace
 from swift_guard.common.arithmetic import Arithmetic
 from swift_guard.upstream import IGNORE_INDEX, Batch, np, torch
 
-SAVE, EVALUATION, LOG = 'save', 'evaluation', 'log'
+# The kinds of pauses between two steps. The first two are also the names of events in the timeline.
+SAVE = 'save'
+EVALUATION = 'evaluation'
+LOG = 'log'
 
 
 @dataclass
 class Counts:
+    """One rank's work and time in one step, or their sums over several steps."""
+
     micro_batches: float = 0
-    tokens: float = 0
-    supervised: float = 0
+    tokens: float = 0  # without padding
+    supervised: float = 0  # the tokens that count towards the loss
     positions: float = 0  # tokens and padding
-    attention: float = 0  # operations in the forward pass
-    data_wait: float = 0
-    seconds: float = 0  # from the end of the step before, without saves and evaluations
-    outside: float = 0  # of those, in neither the step itself nor its logging
+    attention: float = 0  # the FLOPs of attention in the forward pass
+    data_wait: float = 0  # the seconds spent waiting for batches
+    seconds: float = 0  # since the end of the previous step, without saves and evaluations
+    between_steps: float = 0  # the part of `seconds` that is in neither the step itself nor logging
 
     def add(self, other: 'Counts') -> None:
-        vars(self).update({name: value + getattr(other, name) for name, value in vars(self).items()})
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
 
     def minus(self, other: 'Counts') -> 'Counts':
-        return Counts(**{name: value - getattr(other, name) for name, value in vars(self).items()})
+        differences = {name: value - getattr(other, name) for name, value in vars(self).items()}
+        return Counts(**differences)
 
     def copy(self) -> 'Counts':
         return replace(self)
 
 
-class Meter:
-    def __init__(self, model: Arithmetic) -> None:
-        self.model, self.in_a_step, self.steps = model, False, 0
-        self.step = Counts()
-        self.since_launch = Counts()
-        self.steps_logged = 0
-        self._last_end, self._later_steps = time.perf_counter(), 0.0
-        self._pauses: dict[str, tuple[int, float]] = {}  # by kind: how many, and their seconds
-        self._paused: dict[str, float] = {}  # since the last step
+@dataclass
+class _PauseTotals:
+    """All pauses of one kind since the launch."""
 
-    def count(self, batch: Batch) -> None:
+    count: int = 0
+    seconds: float = 0.0
+
+
+class Meter:
+    """Measures the steps of one rank, and the pauses between them."""
+
+    def __init__(self, model: Arithmetic) -> None:
+        self.model = model
+        self.is_in_step = False
+        self.step = Counts()  # the current step or, between steps, the last one
+        self.since_launch = Counts()
+        self.steps_done = 0
+        self.steps_logged = 0
+        self._last_step_end = time.perf_counter()
+        self._seconds_after_first_step = 0.0
+        self._pause_totals: dict[str, _PauseTotals] = {}
+        self._paused_since_last_step: dict[str, float] = {}  # seconds, by kind
+
+    def count_batch(self, batch: Batch) -> None:
         """Add one micro-batch to the current step."""
         self.step.micro_batches += 1
-        # Upstream's collator lists each sequence's length. Rollouts come another way, and are on the device.
-        lengths = batch.get('seq_lens') if isinstance(batch, dict) else None
+        # Upstream's collator lists each sequence's length. Rollout batches lack that list, and are on the device.
+        if not isinstance(batch, dict):
+            return
+        lengths = batch.get('seq_lens')
         if not isinstance(lengths, list):
             return
-        tokens = batch.get('input_ids')
-        labels = batch.get('labels')
-        self.step.tokens += sum(lengths)
-        self.step.positions += sum(lengths) if tokens is None else tokens.numel()
+
+        tokens = sum(lengths)
+        input_ids = batch.get('input_ids')
+        self.step.tokens += tokens
+        self.step.positions += tokens if input_ids is None else input_ids.numel()
         self.step.attention += float(self.model.attention(np.array(lengths, float)).sum())
+
+        # Classification and regression tasks have other labels than token ids of the shape [sample, position].
+        labels = batch.get('labels')
         if torch.is_tensor(labels) and labels.is_cpu and labels.ndim == 2 and not labels.is_floating_point():
-            self.step.supervised += int((labels.numpy()[:, 1:] != IGNORE_INDEX).sum())
+            predicted = labels.numpy()[:, 1:]  # nothing predicts the first token
+            self.step.supervised += int((predicted != IGNORE_INDEX).sum())
 
     @contextmanager
-    def stepping(self) -> Iterator[None]:
-        self.step, self.in_a_step, start = Counts(), True, time.perf_counter()
+    def measure_step(self) -> Iterator[None]:
+        """Measure the block as one training step."""
+        self.step = Counts()
+        self.is_in_step = True
+        start = time.perf_counter()
         try:
             yield
         finally:
-            self.in_a_step = False
-        now, paused = time.perf_counter(), sum(self._paused.values())
-        self.step.seconds = now - self._last_end - paused + self._paused.get(LOG, 0)
-        self.step.outside = start - self._last_end - paused
-        self._later_steps += self.step.seconds * bool(self.steps)
+            self.is_in_step = False
+        end = time.perf_counter()
+
+        # Logging counts towards the step's time. Saves and evaluations do not.
+        paused = sum(self._paused_since_last_step.values())
+        self.step.seconds = end - self._last_step_end - paused + self._paused_since_last_step.get(LOG, 0)
+        self.step.between_steps = start - self._last_step_end - paused
+        if self.steps_done:
+            self._seconds_after_first_step += self.step.seconds
         self.since_launch.add(self.step)
-        self._last_end, self._paused, self.steps = now, {}, self.steps + 1
+
+        self._last_step_end = end
+        self._paused_since_last_step = {}
+        self.steps_done += 1
 
     @contextmanager
-    def pause(self, kind: str) -> Iterator[None]:
+    def measure_pause(self, kind: str) -> Iterator[None]:
+        """Measure the block as a pause between steps: `SAVE`, `EVALUATION` or `LOG`."""
         start = time.perf_counter()
         yield
         seconds = time.perf_counter() - start
-        self._paused[kind] = self._paused.get(kind, 0) + seconds
-        count, spent = self._pauses.get(kind, (0, 0.0))
-        self._pauses[kind] = count + 1, spent + seconds
+        self._paused_since_last_step[kind] = self._paused_since_last_step.get(kind, 0) + seconds
+        totals = self._pause_totals.setdefault(kind, _PauseTotals())
+        totals.count += 1
+        totals.seconds += seconds
 
-    def seconds_for(self, steps: int, pauses: dict[str, int]) -> float:
-        """The first step, which compiles, counts only while it is the only one. A kind not yet seen counts as 0."""
-        step = self._later_steps / (self.steps - 1) if self.steps > 1 else self.step.seconds
-        return steps * step + sum(pauses.get(kind, 0) * spent / count for kind, (count, spent) in self._pauses.items())
+    def estimate_seconds(self, steps: int, pauses: dict[str, int]) -> float:
+        """Estimate the time of this many steps, and of this many pauses of each kind, from their means so far.
+
+        The first step compiles kernels, so it is used only while it is the only step. A kind of pause that has not
+        happened yet counts as 0.
+        """
+        step_seconds = self.step.seconds
+        if self.steps_done > 1:
+            step_seconds = self._seconds_after_first_step / (self.steps_done - 1)
+
+        pause_seconds = 0.0
+        for kind, totals in self._pause_totals.items():
+            pause_seconds += pauses.get(kind, 0) * totals.seconds / totals.count
+        return steps * step_seconds + pause_seconds

@@ -1,8 +1,12 @@
-"""Name the rank that slows a job down, and the cause.
+"""slow-ranks: name the rank that slows a job down, and the cause.
 
-Ranks wait for each other in every step, so ms-swift's log shows the same step time on all of them.
+Upstream: `PrintCallback.on_log` logs one mean step time for the entire job.
 
-We time the parts of each step with device events, which need no sync. A thread sends the times to the last rank.
+Problem: ranks wait for each other in every step, so they all have the same step time. One slow device or data loader
+slows down the job, and the log does not show which one it is.
+
+Fix: each rank times the parts of its steps with device events, which need no sync. A thread sends the times to the last
+rank, which compares them and warns.
 """
 
 import socket
@@ -14,15 +18,15 @@ from swift_guard.cluster import connections
 from swift_guard.common import run_state
 from swift_guard.common.timing import Layout
 from swift_guard.patching import Patch, events
-from swift_guard.telemetry import stopwatch
-from swift_guard.telemetry.comparison import OUTSIDE, SIZES, Place
-from swift_guard.telemetry.exchange import Exchange
+from swift_guard.telemetry import step_timer
+from swift_guard.telemetry.comparison import BETWEEN_STEPS, WORK_SIZES, RankInfo
+from swift_guard.telemetry.exchange import StepTimeExchange
 from swift_guard.upstream import ROLLOUT_METHODS, Model, Trainer, mpu
 
 PATCH = Patch(
     group='convenience',
-    fault='One slow rank sets the pace of all, and nothing says which one it is, or why.',
-    retire_when="ms-swift compares its ranks' work.",
+    fault='One slow rank slows down all ranks, and the log does not show which rank it is, or why.',
+    retire_when="ms-swift compares its ranks' step times.",
     contract={
         'Module.forward': 'The model, its decoder and its first attention kernel have forward hooks, which return '
         'nothing.'
@@ -30,84 +34,106 @@ PATCH = Patch(
     requires={'throughput': "it counts each rank's tokens"},
 )
 
-_watch: ContextVar[stopwatch.Stopwatch | None] = ContextVar('watch', default=None)
+# The timer of the current training, or None if the ranks are not compared.
+_timer: ContextVar[step_timer.StepPartTimer | None] = ContextVar('timer', default=None)
 
 
-def _kind(layer: Model) -> str:
-    return ' '.join(type(getattr(layer, part, layer)).__name__ for part in ('self_attention', 'mlp'))
+def _layer_kind(layer: Model) -> str:
+    """Describe a layer by the classes of its attention and its MLP. Layers of the same kind have the same work."""
+    attention = getattr(layer, 'self_attention', layer)
+    mlp = getattr(layer, 'mlp', layer)
+    return f'{type(attention).__name__} {type(mlp).__name__}'
 
 
-def _place(trainer: Trainer) -> Place:
-    networks = (getattr(model, 'language_model', model) for model in trainer.unwrapped_models)
-    layers = [_kind(layer) for each in networks for layer in getattr(getattr(each, 'decoder', None), 'layers', ())]
-    layout, stage = (
-        Layout.of(trainer.args, bool(trainer.config.num_moe_experts)),
-        mpu.get_pipeline_model_parallel_rank(),
-    )
-    return Place(
-        socket.gethostname(), stage, stage * layout.lanes + mpu.get_data_parallel_rank() // layout.peers, layers
-    )
+def _describe_this_rank(trainer: Trainer) -> RankInfo:
+    """Return this rank's host, stage, group and layers."""
+    layer_kinds = []
+    for model in trainer.unwrapped_models:
+        language_model = getattr(model, 'language_model', model)
+        decoder = getattr(language_model, 'decoder', None)
+        for layer in getattr(decoder, 'layers', ()):
+            layer_kinds.append(_layer_kind(layer))
+
+    layout = Layout.of(trainer.args, has_experts=bool(trainer.config.num_moe_experts))
+    stage = mpu.get_pipeline_model_parallel_rank()
+    group_in_stage = mpu.get_data_parallel_rank() // layout.peers
+    group = stage * layout.peer_groups + group_in_stage
+    return RankInfo(socket.gethostname(), stage, group, layer_kinds)
+
+
+def _can_compare_ranks(trainer: Trainer) -> bool:
+    """Return whether this job's steps can be timed, and their times be sent."""
+    if trainer.args.rlhf_type in ROLLOUT_METHODS:  # generation happens outside the passes that are timed
+        return False
+    if getattr(trainer.config, 'cuda_graph_impl', 'none') != 'none':  # a captured graph does not run module hooks
+        return False
+    return connections.have_room_for(connections.SLOW_RANKS)
 
 
 @PATCH.observer
 def _run_module_hook(method: Callable[..., None], *arguments: str) -> None:
+    """Run one of the timer's module hooks as an observer, so that its errors do not reach the forward pass."""
     method(*arguments)
 
 
 def _timing(part: str) -> AbstractContextManager[None]:
-    watch = _watch.get()
-    return watch.timing(part) if watch else nullcontext()
+    timer = _timer.get()
+    if timer is None:
+        return nullcontext()
+    return timer.timing(part)
 
 
 @PATCH.observes(events.TRAIN.during)
-def compare_while_training(call: events.TrainerCall) -> Iterator[None]:
+def compare_ranks_while_training(call: events.TrainerCall) -> Iterator[None]:
+    """Set up the exchange and the timer, and remove both when training ends."""
     trainer = call.trainer
-    # A rollout's work is not in these passes, and a captured graph takes no hooks.
-    if trainer.args.rlhf_type in ROLLOUT_METHODS or getattr(trainer.config, 'cuda_graph_impl', 'none') != 'none':
+    if not _can_compare_ranks(trainer):
         yield
         return
-    if not connections.have_room_for(connections.SLOW_RANKS):
-        yield
-        return
-    with ExitStack() as stack:
-        exchange = Exchange(_place(trainer), trainer.args.output_dir)
-        stack.callback(exchange.close)
-        run_state.of(trainer).exchange = exchange
-        watch = stopwatch.Stopwatch(_run_module_hook)
-        stack.callback(watch.unwatch)
-        watch.watch([*trainer.unwrapped_models, *getattr(trainer, 'ref_models', ())])
-        stack.callback(_watch.reset, _watch.set(watch))
+    with ExitStack() as cleanup:
+        exchange = StepTimeExchange(_describe_this_rank(trainer), trainer.args.output_dir)
+        cleanup.callback(exchange.close)
+        run_state.of(trainer).step_time_exchange = exchange
+
+        timer = step_timer.StepPartTimer(_run_module_hook)
+        cleanup.callback(timer.remove_hooks)
+        timer.add_hooks([*trainer.unwrapped_models, *getattr(trainer, 'ref_models', ())])
+        token = _timer.set(timer)
+        cleanup.callback(_timer.reset, token)
         yield
 
 
 @PATCH.observes(events.STEP.during)
-def time_the_parts(step: events.Step) -> Iterator[None]:
-    watch = _watch.get()
+def time_step(step: events.Step) -> Iterator[None]:
+    """Time the parts of a step, and hand them to the exchange together with the size of the step's work."""
+    timer = _timer.get()
     state = run_state.of(step.trainer)
-    if not watch or not state.meter or not state.exchange:
+    if not timer or not state.meter or not state.step_time_exchange:
         yield
         return
-    watch.begin_step()
+    timer.begin_step()
     yield
-    times = watch.end_step()
-    if times:
-        times.update({name: getattr(state.meter.step, name) for name in (*SIZES, OUTSIDE)})
-    state.exchange.add(step.number, times, last=step.number >= step.trainer.args.train_iters)
+    values = timer.end_step()
+    if values:
+        for name in (*WORK_SIZES, BETWEEN_STEPS):
+            values[name] = getattr(state.meter.step, name)
+    is_last_step = step.number >= step.trainer.args.train_iters
+    state.step_time_exchange.add(step.number, values, is_last_step=is_last_step)
 
 
 @PATCH.observes(events.FORWARD.during)
-def time_the_forward_pass(forward: events.Forward) -> Iterator[None]:
-    with _timing(stopwatch.AROUND):
+def time_forward_pass(forward: events.Forward) -> Iterator[None]:
+    with _timing(step_timer.AROUND_MODEL):
         yield
 
 
 @PATCH.observes(events.FETCH.during)
-def time_the_loader(fetch: events.Fetch) -> Iterator[None]:
-    with _timing(stopwatch.DATA):
+def time_data_loader(fetch: events.Fetch) -> Iterator[None]:
+    with _timing(step_timer.DATA):
         yield
 
 
 @PATCH.observes(events.BACKWARD.during)
-def time_the_backward_pass(call: events.Call) -> Iterator[None]:
-    with _timing(stopwatch.BACKWARD):
+def time_backward_pass(call: events.Call) -> Iterator[None]:
+    with _timing(step_timer.BACKWARD):
         yield

@@ -1,8 +1,13 @@
-"""Record where a run's time went, over all its launches.
+"""timeline: record where a run's time went, over all its launches.
 
-ms-swift's log has a line only every `--logging_steps`, and nothing on start-up, saves or restarts.
+Upstream: `PrintCallback.on_log` appends a line to logging.jsonl every `--logging_steps` steps. The line's elapsed time
+counts from the start of training in the current launch.
 
-The last rank notes each event, and a thread appends it to the timeline file. `swift-guard report` reads that file.
+Problem: that log has nothing on start-up, data preparation, saves or restarts. A user cannot see how much time they
+took, or how much training a failure threw away.
+
+Fix: the last rank records each of these events, and a thread appends them to swift_guard_timeline.jsonl.
+`swift-guard report` reads that file.
 """
 
 import signal
@@ -19,21 +24,27 @@ from swift_guard.telemetry.meter import EVALUATION, SAVE
 
 PATCH = Patch(
     group='convenience',
-    fault="Nothing records where a run's time went, or how much of it a restart threw away.",
-    retire_when='ms-swift keeps such a record.',
+    fault="Nothing records where a run's time went, or how much training was lost in a restart.",
+    retire_when="ms-swift records where a run's time goes.",
     requires={'throughput': 'it measures the steps'},
 )
 
+# The exit codes of a job that was stopped on purpose: by `sys.exit()`, or by SIGTERM.
+_STOP_CODES = (0, None, 128 + signal.SIGTERM)
+
 
 @contextmanager
-def _noted(event: str, **facts: object) -> Iterator[None]:
+def _timed_event(event: str, **facts: object) -> Iterator[None]:
+    """Record the block as an event, with its duration. Nothing is recorded if the block raises."""
     start = time.perf_counter()
     yield
-    timeline.note(event, seconds=round(time.perf_counter() - start, 4), **facts)
+    seconds = time.perf_counter() - start
+    timeline.note(event, seconds=round(seconds, 4), **facts)
 
 
 @PATCH.observes(events.RUN.during)
-def note_the_start_and_the_end(run: events.PipelineCall) -> Iterator[None]:
+def record_start_and_end(run: events.PipelineCall) -> Iterator[None]:
+    """Open the timeline on the last rank, and close it with the outcome of the launch."""
     if not run.is_megatron_training or not identity.is_last_rank():
         yield
         return
@@ -42,8 +53,8 @@ def note_the_start_and_the_end(run: events.PipelineCall) -> Iterator[None]:
     try:
         yield
         outcome = 'finished'
-    except SystemExit as leaving:
-        if leaving.code in (0, None, 128 + signal.SIGTERM):
+    except SystemExit as system_exit:
+        if system_exit.code in _STOP_CODES:
             outcome = 'stopped'
         raise
     finally:
@@ -51,15 +62,17 @@ def note_the_start_and_the_end(run: events.PipelineCall) -> Iterator[None]:
 
 
 @PATCH.observes(events.DATA.during)
-def note_the_preparation(call: events.PipelineCall) -> Iterator[None]:
-    with _noted('data'):
+def record_data_preparation(call: events.PipelineCall) -> Iterator[None]:
+    with _timed_event('data'):
         yield
 
 
 @PATCH.observes(events.READY.after)
-def note_the_first_step(ready: events.Ready) -> None:
+def record_end_of_start_up(ready: events.Ready) -> None:
+    """Record the step at which training begins, and the facts that the report's advice needs."""
     trainer = ready.trainer
     state = run_state.of(trainer)
+    # The output layer's share of the FLOPs tells the report what SWIFT_GUARD_LEAN_HEAD could save.
     head_share = 0.0
     if state.meter and not settings.LEAN_HEAD.get():
         head_share = state.meter.model.head / state.meter.model.token
@@ -73,18 +86,19 @@ def note_the_first_step(ready: events.Ready) -> None:
 
 
 @PATCH.observes(events.STEP.after)
-def note_the_step(step: events.Step) -> None:
-    if meter := run_state.of(step.trainer).meter:
+def record_step(step: events.Step) -> None:
+    meter = run_state.of(step.trainer).meter
+    if meter:
         timeline.note('step', step=step.number, data_wait=round(meter.step.data_wait, 4))
 
 
 @PATCH.observes(events.EVALUATE.during)
-def note_the_evaluation(call: events.TrainerCall) -> Iterator[None]:
-    with _noted(EVALUATION, step=call.trainer.state.iteration):
+def record_evaluation(call: events.TrainerCall) -> Iterator[None]:
+    with _timed_event(EVALUATION, step=call.trainer.state.iteration):
         yield
 
 
 @PATCH.observes(events.SAVE.during)
-def note_the_save(call: events.TrainerCall) -> Iterator[None]:
-    with _noted(SAVE, step=call.trainer.state.iteration):
+def record_save(call: events.TrainerCall) -> Iterator[None]:
+    with _timed_event(SAVE, step=call.trainer.state.iteration):
         yield

@@ -1,4 +1,4 @@
-"""The padding that upstream's collator adds, which a micro-batch's memory and time include."""
+"""Compute the padding that upstream's collator adds. Padding takes memory and time, as tokens do."""
 
 from typing import TypeVar
 
@@ -8,7 +8,8 @@ Tokens = TypeVar('Tokens', int, Array)
 
 
 def rounded_up(tokens: Tokens, multiple: int) -> Tokens:
-    return tokens + -tokens % multiple
+    """Round a number of tokens, or an array of them, up to a multiple."""
+    return tokens + (-tokens % multiple)
 
 
 def of_each_sequence(context_parallel_size: int) -> int:

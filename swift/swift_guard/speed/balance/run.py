@@ -1,4 +1,4 @@
-"""What a trainer keeps while its steps are balanced."""
+"""Hold the objects that one trainer needs while its steps are balanced."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,39 +9,60 @@ from swift_guard.speed.balance import padding
 from swift_guard.speed.balance.planner import Planner, Rows
 from swift_guard.speed.balance.schedule import Schedule
 from swift_guard.speed.balance.stock_order import StockOrder
-from swift_guard.speed.balance.weights import Loss
+from swift_guard.speed.balance.weights import LossWeighting
 from swift_guard.upstream import Trainer, mpu
 
 
-class BalancedRun:
-    """It reads only what all ranks have alike, so they come to the same plans."""
+def _create_planner(trainer: Trainer, samples: Rows, order: StockOrder) -> Planner:
+    """Create the planner. Its inputs are the same on all ranks, so all ranks compute the same plans."""
+    args = trainer.args
+    layout = timing.Layout.of(args, has_experts=bool(trainer.config.num_moe_experts))
+    device = timing.CPU if get_device() == 'cpu' else timing.ACCELERATOR
+    cost_model = timing.Timing(arithmetic.of(trainer.config), layout, device)
+    first_steps = order.first_steps(args.train_iters)
+    return Planner(samples, cost_model, first_steps, settings.BALANCE_TOKENS.get(), padding.of_a_micro_batch(args))
 
-    def __init__(self, trainer: Trainer, rows: Rows, sampler: object) -> None:
-        args, config = trainer.args, trainer.config
-        self.loss = Loss.of(args, (args.mtp_num_layers and getattr(config, 'mtp_unroll_steps', 1)) or 0)
-        self.usual_count = count = args.num_microbatches
-        order, layout = StockOrder(sampler, count), timing.Layout.of(args, bool(config.num_moe_experts))
-        device = timing.CPU if get_device() == 'cpu' else timing.ACCELERATOR
-        costs = timing.Timing(arithmetic.of(config), layout, device)
-        steps = order.first_steps(args.train_iters)
-        planner = Planner(rows, costs, steps, settings.BALANCE_TOKENS.get(), padding.of_a_micro_batch(args))
-        first_round = trainer.state.consumed_train_samples * count // args.global_batch_size
-        self.schedule = Schedule(order, planner, mpu.get_data_parallel_rank(), first_round, count)
-        self.largest = planner.largest
-        self.stretch = 0.0  # within a step: its micro-batches, as a multiple of stock's
-        self._stretches: list[float] = []
+
+class BalancedRun:
+    """One trainer's schedule of micro-batches, and what its losses must know about the current step.
+
+    A step's count ratio is its number of micro-batches, divided by the original number. Upstream averages over
+    micro-batches in several places, and the ratio corrects those averages.
+    """
+
+    def __init__(self, trainer: Trainer, samples: Rows, sampler: object) -> None:
+        args = trainer.args
+        mtp_heads = 0
+        if args.mtp_num_layers:
+            mtp_heads = getattr(trainer.config, 'mtp_unroll_steps', 1) or 0
+        self.weighting = LossWeighting.of(args, mtp_heads)
+        self.original_count = args.num_microbatches
+
+        order = StockOrder(sampler, self.original_count)
+        planner = _create_planner(trainer, samples, order)
+        # A resumed run continues after the samples that it has trained on.
+        first_round = trainer.state.consumed_train_samples * self.original_count // args.global_batch_size
+        self.schedule = Schedule(order, planner, mpu.get_data_parallel_rank(), first_round, self.original_count)
+        self.max_micro_batch_tokens = planner.max_micro_batch_tokens
+
+        self.count_ratio = 0.0  # 0 outside a training step, such as in an evaluation
+        self._ratios_since_log: list[float] = []
 
     @contextmanager
     def step(self) -> Iterator[int]:
-        """Gives the number of micro-batches."""
+        """Begin the next training step, and yield its number of micro-batches."""
         count = self.schedule.begin_step()
-        self.stretch = count / self.usual_count
-        self._stretches.append(self.stretch)
+        self.count_ratio = count / self.original_count
+        self._ratios_since_log.append(self.count_ratio)
         try:
             yield count
         finally:
-            self.stretch = 0.0
+            self.count_ratio = 0.0
 
-    def stretch_since_asked(self) -> float:
-        stretches, self._stretches = self._stretches or [1], []
-        return sum(stretches) / len(stretches)
+    def take_mean_count_ratio(self) -> float:
+        """Return the mean count ratio of the steps since the last call, or 1 if there were none."""
+        ratios = self._ratios_since_log
+        self._ratios_since_log = []
+        if not ratios:
+            return 1.0
+        return sum(ratios) / len(ratios)

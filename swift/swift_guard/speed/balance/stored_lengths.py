@@ -1,44 +1,85 @@
-"""The lengths that were stored with a prepared dataset."""
+"""Read the sample lengths that were stored with a prepared dataset, and check that all ranks have the same ones."""
 
 import zlib
+from typing import Any
 
 from swift_guard.cluster.barrier import gathered
 from swift_guard.speed.balance import padding
 from swift_guard.speed.balance.planner import Rows
 from swift_guard.upstream import Arguments, Array, Dataset, datasets, np
 
-_MEDIA = ('images', 'videos', 'audios')
+# A column holds media if its name ends with one of these, as `images` and `rejected_images` do.
+_MEDIA_COLUMNS = ('images', 'videos', 'audios')
 
 
-def _read(dataset: Dataset, sequences: int, multiple: int) -> Rows | None:
-    """Each sequence is padded to a `multiple`. None if no row has lengths, or if one has other than `sequences`."""
+def _holds_lists(column: Any) -> bool:
+    return hasattr(column.type, 'value_type')
+
+
+def _has_values(column: Any) -> Array:
+    """Return, for each row of an Arrow column, whether it is neither null nor an empty list."""
     import pyarrow.compute as pc
 
-    table = getattr(dataset, 'dataset', dataset)
+    if _holds_lists(column):
+        return pc.list_value_length(column).fill_null(0).to_numpy() > 0
+    return column.is_valid().to_numpy()
+
+
+def _all_values(column: Any) -> Array:
+    """Return the values of an Arrow column as one flat array, without the null rows."""
+    import pyarrow.compute as pc
+
+    if _holds_lists(column):
+        return pc.list_flatten(column).to_numpy()
+    return column.drop_null().to_numpy()
+
+
+def _read(dataset: Dataset, sequences_per_sample: int, multiple: int) -> Rows | None:
+    """Return the lengths, each rounded up to `multiple`. Return None if there are none, or not the expected number."""
+    table = getattr(dataset, 'dataset', dataset)  # a lazily encoded dataset wraps the table
     if not isinstance(table, datasets.Dataset) or 'lengths' not in table.column_names or len(table) != len(dataset):
         return None
-
-    def items(name: str) -> Array:
-        column = table.data.column(name)
-        is_list = hasattr(column.type, 'value_type')
-        return (pc.list_value_length(column).fill_null(0) if is_list else column.is_valid()).to_numpy()
-
-    known, column = items('lengths') > 0, table.data.column('lengths')
-    values = (pc.list_flatten(column) if hasattr(column.type, 'value_type') else column.drop_null()).to_numpy()
-    if not known.any() or len(values) != sequences * known.sum():
+    column = table.data.column('lengths')
+    has_lengths = _has_values(column)
+    values = _all_values(column)
+    if not has_lengths.any() or len(values) != sequences_per_sample * has_lengths.sum():
         return None
-    # Upstream answers for a lazy row that cannot be encoded with any other row.
-    lengths = np.full((len(known), sequences), values.max())
-    lengths[known] = values.reshape(-1, sequences)
-    media = sum((items(name) for name in table.column_names if name.endswith(_MEDIA)), np.zeros(len(known))) > 0
-    chosen = slice(None) if table._indices is None else table._indices.column(0).to_numpy()
-    return Rows(padding.rounded_up(lengths, multiple)[chosen], media[chosen])
+
+    # Upstream replaces a sample that cannot be encoded with a random other one, so assume the longest.
+    lengths = np.full((len(has_lengths), sequences_per_sample), values.max())
+    lengths[has_lengths] = values.reshape(-1, sequences_per_sample)
+    lengths = padding.rounded_up(lengths, multiple)
+
+    has_media = np.zeros(len(has_lengths), bool)
+    for name in table.column_names:
+        if name.endswith(_MEDIA_COLUMNS):
+            has_media |= _has_values(table.data.column(name))
+
+    if table._indices is None:
+        return Rows(lengths, has_media)
+    # A shuffled or split dataset keeps its Arrow table, and selects from it by index.
+    selected = table._indices.column(0).to_numpy()
+    return Rows(lengths[selected], has_media[selected])
 
 
-def agreed(dataset: Dataset, args: Arguments, obstacle: str | None) -> Rows | str:
-    """Or the reason why some rank cannot balance. Ranks with other lengths would plan apart, and then hang."""
-    rows = _read(dataset, 2 if args.rlhf_type else 1, padding.of_each_sequence(args.context_parallel_size))
-    missing = None if rows else 'the rows have no stored lengths. --lazy_tokenize false stores them'
-    answers = gathered((obstacle or missing, rows and zlib.crc32(rows.lengths.tobytes() + rows.media.tobytes())))
-    reason = next((reason for reason, _ in answers if reason), None)
-    return rows if rows and not reason and len(set(answers)) == 1 else reason or 'the nodes have different lengths'
+def read_on_all_ranks(dataset: Dataset, args: Arguments, obstacle: str | None) -> Rows | str:
+    """Return the lengths if all ranks can balance and have the same lengths. Otherwise return the reason.
+
+    Every rank must call this. `obstacle` is a reason that this rank has found already. Ranks with different lengths
+    would plan different numbers of micro-batches, and then hang.
+    """
+    sequences_per_sample = 2 if args.rlhf_type else 1
+    samples = _read(dataset, sequences_per_sample, padding.of_each_sequence(args.context_parallel_size))
+    checksum = None
+    if samples:
+        checksum = zlib.crc32(samples.lengths.tobytes() + samples.media.tobytes())
+    elif not obstacle:
+        obstacle = 'the samples have no stored lengths. Pass --lazy_tokenize false to store them'
+
+    answers = gathered((obstacle, checksum))
+    for reason, _ in answers:
+        if reason:
+            return reason
+    if samples and len(set(answers)) == 1:
+        return samples
+    return 'the lengths of the samples differ between ranks. Check that all nodes read the same data'

@@ -1,6 +1,7 @@
-"""The changes that would save most time. Each figure is the most that its change can save, and the figures overlap.
+"""Choose the changes that would save the most time.
 
-A change is listed only if the job has not made it yet, and if it would have an effect with the job's other flags.
+Each estimate is the most that its change can save, and the estimates overlap. A change is listed only if the job has
+not made it yet, and if it would have an effect with the job's other flags.
 """
 
 import itertools
@@ -8,14 +9,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from swift_guard import settings
-from swift_guard.telemetry.reporting import starts
+from swift_guard.telemetry.reporting import launches
 from swift_guard.telemetry.reporting.command import Command
-from swift_guard.telemetry.reporting.records import number
-from swift_guard.telemetry.reporting.starts import Start
+from swift_guard.telemetry.reporting.launches import Launch
+from swift_guard.telemetry.reporting.records import as_number
 from swift_guard.upstream import Json
 
-LISTED = 3
-WORTH_LISTING = 0.002  # of the wall time
+MAX_CHANGES = 3
+MIN_SAVING = 0.002  # as a fraction of the wall time
 # A launch that follows a failure sooner than this was started by torchrun or a scheduler.
 PROMPT_RESTART_SECONDS = 60
 # Chunked cross-entropy computes four matrix products where unpatched ms-swift computes three.
@@ -23,21 +24,26 @@ _CHUNKED_COST = 4 / 3
 
 
 class Change(NamedTuple):
+    """One piece of advice, and the most time that it can save."""
+
     text: str
     seconds: float
 
 
-def _data(found: Json, job: list[Start], command: Command) -> Iterator[Change]:
-    waiting = found['time'][starts.DATA] - sum(start.preparing for start in job)
+def _data_changes(summary: Json, job: list[Launch], command: Command) -> Iterator[Change]:
+    """Advise on waiting for batches, and on preparing the data."""
+    data_seconds = summary['time'][launches.DATA]
+    waiting = data_seconds - sum(launch.data_preparation_seconds for launch in job)
     yield Change('Wait less for batches: raise --dataloader_num_workers, or move the data to faster storage.', waiting)
-    if command.flags.get('streaming') or command.flags.get('cached_dataset') or command.lacked('dataset-cache'):
+    if command.flags.get('streaming') or command.flags.get('cached_dataset') or command.had_patch_off('dataset-cache'):
         return
-    # Later launches found the first one's work in the cache.
-    preparing = min(job[0].preparing, found['time'][starts.DATA])
-    yield Change('Prepare the data before the job has its devices, with `swift-guard data`.', preparing)
+    # Only the first launch counts, because later launches found its work in the cache.
+    preparing = min(job[0].data_preparation_seconds, data_seconds)
+    yield Change('Prepare the data before the job occupies its devices: run `swift-guard data` first.', preparing)
 
 
-def _can_save_in_the_background(flags: Json) -> bool:
+def _can_turn_on_async_save(flags: Json) -> bool:
+    """Return whether --async_save is off, and would help if it were on."""
     if flags.get('async_save') is not False:
         return False
     # Upstream refuses it with either of these flags.
@@ -47,104 +53,127 @@ def _can_save_in_the_background(flags: Json) -> bool:
     return not (flags.get('save_safetensors') and flags.get('no_save_optim'))
 
 
-def _all_but_the_last(seconds: float, count: int) -> float:
-    """Return the share of the time that is avoidable: a job always saves and evaluates at its end."""
-    return seconds * (count - 1) / count if count else 0
+def _without_the_final_one(seconds: float, count: int) -> float:
+    """Return the avoidable part of the time of `count` saves or evaluations. A job always has one at its end."""
+    if not count:
+        return 0
+    return seconds * (count - 1) / count
 
 
-def _saves(found: Json, job: list[Start], command: Command, repeated_work: float) -> Iterator[Change]:
+def _save_changes(summary: Json, job: list[Launch], command: Command, repeated_work: float) -> Iterator[Change]:
     """Advise on the save interval in one direction only: against saving, or against lost work, whichever cost more."""
-    by_epoch = command.flags.get('save_strategy') == 'epoch'
-    saving = _all_but_the_last(found['time'][starts.SAVES], sum(len(start.saves) for start in job))
-    save_more_often = repeated_work > saving and command.flags.get('save_steps') != 1
-    if save_more_often:
-        how = 'pass --save_strategy steps and a low --save_steps' if by_epoch else 'lower --save_steps'
-        yield Change(f'Lose less work in a failure: {how}.', repeated_work)
-    ways = []
-    if _can_save_in_the_background(command.flags):
-        ways.append('pass --async_save true')
+    if command.flags.get('save_strategy') == 'epoch':
+        save_more_often = 'pass --save_strategy steps and a low --save_steps'
+        save_less_often = 'pass --save_strategy steps and a high --save_steps'
+    else:
+        save_more_often = 'lower --save_steps'
+        save_less_often = 'raise --save_steps'
+
+    save_count = sum(len(launch.saves) for launch in job)
+    saving = _without_the_final_one(summary['time'][launches.SAVES], save_count)
+    if repeated_work > saving and command.flags.get('save_steps') != 1:
+        yield Change(f'Lose less work in a failure: {save_more_often}.', repeated_work)
+
+    remedies = []
+    if _can_turn_on_async_save(command.flags):
+        remedies.append('pass --async_save true')
     if saving > repeated_work:
-        ways.append('pass --save_strategy steps and a high --save_steps' if by_epoch else 'raise --save_steps')
-    if ways:
-        yield Change(f'Spend less time on saves: {", or ".join(ways)}.', saving)
+        remedies.append(save_less_often)
+    if remedies:
+        yield Change(f'Spend less time on saves: {", or ".join(remedies)}.', saving)
 
 
-def _evaluation(found: Json, job: list[Start], command: Command) -> Iterator[Change]:
-    seconds = found['time'][starts.EVALUATION]
-    count = sum(part == starts.EVALUATION for start in job for _, part, _ in start.spent)
-    ways = []
-    if count > 1 and command.flags.get('save_strategy') != 'epoch':  # which replaces --eval_steps
-        ways.append('raise --eval_steps')
-    if command.flags.get('eval_iters') == 1:
-        seconds = _all_but_the_last(seconds, count)
+def _evaluation_changes(summary: Json, job: list[Launch], command: Command) -> Iterator[Change]:
+    """Advise fewer or shorter evaluations."""
+    count = 0
+    for launch in job:
+        count += sum(1 for interval in launch.intervals if interval.part == launches.EVALUATION)
+
+    seconds = summary['time'][launches.EVALUATION]
+    remedies = []
+    # With `--save_strategy epoch`, upstream overwrites --eval_steps.
+    if count > 1 and command.flags.get('save_strategy') != 'epoch':
+        remedies.append('raise --eval_steps')
+    if command.flags.get('eval_iters') == 1:  # an evaluation cannot get any shorter
+        seconds = _without_the_final_one(seconds, count)
     else:
-        ways.append('set a lower --eval_iters')
-    if ways:
-        yield Change(f'Evaluate less: {", or ".join(ways)}.', seconds)
+        remedies.append('set a lower --eval_iters')
+    if remedies:
+        yield Change(f'Evaluate less: {", or ".join(remedies)}.', seconds)
 
 
-def _restarts(job: list[Start], command: Command) -> Iterator[Change]:
+def _restart_changes(job: list[Launch], command: Command) -> Iterator[Change]:
+    """Advise on the time in which a job that had ended early was not running."""
     waiting = 0.0
-    for start, following in itertools.pairwise(job):
-        if start.began and following.began and start.outcome != 'finished':
-            gap = following.began - start.ended
-            waiting += gap if gap > PROMPT_RESTART_SECONDS else 0
+    for launch, next_launch in itertools.pairwise(job):
+        if launch.began and next_launch.began and launch.outcome != 'finished':
+            gap = next_launch.began - launch.ended
+            if gap > PROMPT_RESTART_SECONDS:
+                waiting += gap
     if command.setting(settings.RESUME) == 'auto':
-        yield Change('Launch a job that has ended early again sooner, as it resumes by itself.', waiting)
+        yield Change('Relaunch the job sooner after it ends early. The job already resumes by itself.', waiting)
     else:
-        yield Change('Restart at once, with SWIFT_GUARD_RESUME=auto and PET_MAX_RESTARTS or a requeue.', waiting)
+        yield Change('Restart at once: set SWIFT_GUARD_RESUME=auto, and use PET_MAX_RESTARTS or a requeue.', waiting)
 
 
-def _can_be_balanced(facts: Json, command: Command) -> bool:
+def _can_turn_on_balancing(facts: Json, command: Command) -> bool:
+    """Return whether balancing is off, and would apply to this job."""
     flags = command.flags
-    if facts.get('balanced') or command.setting(settings.BALANCE) or flags.get('packing') or flags.get('streaming'):
+    if facts.get('balanced') or command.setting(settings.BALANCE):
         return False
-    if flags.get('tp_comm_overlap'):
+    if flags.get('packing') or flags.get('streaming') or flags.get('tp_comm_overlap'):
         return False
     return flags.get('rlhf_type') in (None, 'dpo') and flags.get('task_type') in (None, 'causal_lm')
 
 
-def _steps(found: Json, facts: Json, command: Command, lost_to_lengths: float) -> Iterator[Change]:
-    seconds = found['time'][starts.STEPS]
-    if _can_be_balanced(facts, command):
-        useful = (1 - lost_to_lengths) * (1 - (found['padding_share'] or 0))
-        yield Change('Spend less on padding and uneven lengths, with SWIFT_GUARD_BALANCE=1.', seconds * (1 - useful))
+def _step_changes(summary: Json, facts: Json, command: Command, lost_to_lengths: float) -> Iterator[Change]:
+    """Advise the options that make each step faster."""
+    seconds = summary['time'][launches.STEPS]
+    if _can_turn_on_balancing(facts, command):
+        useful_share = (1 - lost_to_lengths) * (1 - (summary['padding_share'] or 0))
+        saved = seconds * (1 - useful_share)
+        yield Change('Spend less time on padding and uneven sample lengths: set SWIFT_GUARD_BALANCE=1.', saved)
+
     has_logits = command.flags.get('task_type') in (None, 'causal_lm')
-    if has_logits and found['supervised_share'] is not None and not command.setting(settings.LEAN_HEAD):
-        in_the_head = seconds * (number(facts.get('head_share')) or 0)
-        saved = in_the_head * (1 - _CHUNKED_COST * found['supervised_share'])
-        yield Change('Compute logits only for supervised tokens, with SWIFT_GUARD_LEAN_HEAD=1.', saved)
+    if has_logits and summary['supervised_share'] is not None and not command.setting(settings.LEAN_HEAD):
+        output_layer_seconds = seconds * (as_number(facts.get('head_share')) or 0)
+        saved = output_layer_seconds * (1 - _CHUNKED_COST * summary['supervised_share'])
+        yield Change('Compute logits only for supervised tokens: set SWIFT_GUARD_LEAN_HEAD=1.', saved)
 
 
-def _slowest_rank(found: Json, facts: Json, command: Command) -> Iterator[Change]:
-    if not found['slow_ranks']:
+def _slow_rank_changes(summary: Json, facts: Json, command: Command) -> Iterator[Change]:
+    """Advise on the slowest rank, which limits the speed of all ranks."""
+    if not summary['slow_ranks']:
         return
-    slowest = max(found['slow_ranks'], key=lambda each: each['factor'])
+    slowest = max(summary['slow_ranks'], key=lambda slow: slow['factor'])
     remedy = slowest['remedy']
-    if slowest['cause'] == 'lengths' and not _can_be_balanced(facts, command):
+    # The recorded remedy for uneven lengths is balancing or packing, which this job may use already or be unable to.
+    if slowest['cause'] == 'lengths' and not _can_turn_on_balancing(facts, command):
         if command.flags.get('packing') or facts.get('balanced'):
             return
         remedy = 'Shuffle the data.'
-    seconds = found['time'][starts.STEPS] * (1 - 1 / max(1, slowest['factor']))
+    seconds = summary['time'][launches.STEPS] * (1 - 1 / max(1, slowest['factor']))
     yield Change(f'{slowest["message"]} {remedy}', seconds)
 
 
-def best(found: Json, job: list[Start], facts: Json, *, repeated_work: float, lost_to_lengths: float) -> list[Json]:
-    """Return the changes that would save most.
+def best_changes(
+    summary: Json, job: list[Launch], facts: Json, *, repeated_work: float, lost_to_lengths: float
+) -> list[Json]:
+    """Return the changes that would save the most time, the best one first.
 
     `facts` are from the timeline of the last launch that trained. `repeated_work` is the seconds of training that
-    failures threw away, and `lost_to_lengths` the share of a step in which replicas wait for the longest one.
+    failures threw away. `lost_to_lengths` is the fraction of a step in which replicas wait for the busiest replica.
     """
     command = job[-1].command
     changes = [
-        *_data(found, job, command),
-        *_saves(found, job, command, repeated_work),
-        *_evaluation(found, job, command),
-        *_restarts(job, command),
-        *_steps(found, facts, command, lost_to_lengths),
-        *_slowest_rank(found, facts, command),
+        *_data_changes(summary, job, command),
+        *_save_changes(summary, job, command, repeated_work),
+        *_evaluation_changes(summary, job, command),
+        *_restart_changes(job, command),
+        *_step_changes(summary, facts, command, lost_to_lengths),
+        *_slow_rank_changes(summary, facts, command),
     ]
     changes.sort(key=lambda change: -change.seconds)
-    least = WORTH_LISTING * found['wall_seconds']
-    listed = [change for change in changes[:LISTED] if change.seconds > least]
+    min_seconds = MIN_SAVING * summary['wall_seconds']
+    listed = [change for change in changes[:MAX_CHANGES] if change.seconds > min_seconds]
     return [{'change': change.text, 'saves_seconds': round(change.seconds, 1)} for change in listed]

@@ -1,4 +1,7 @@
-"""The flags and settings of the latest launch in a run's folder. Rank 0 writes them, so other nodes may lack them."""
+"""Read the flags and settings of the latest launch in a run's folder.
+
+Rank 0 writes them, so the folder of another node may lack them.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,26 +12,30 @@ from swift_guard.run import record
 from swift_guard.settings import Setting
 from swift_guard.upstream import Json
 
-# A LoRA job names its base model too, so the adapter's flags come first.
+# The flags that can name a checkpoint. A LoRA job names its base model too, so the adapter's flags come first.
 _CHECKPOINT_FLAGS = ('mcore_adapter', 'adapters', 'mcore_model', 'model')
 
 
 @dataclass
 class Command:
+    """The flags and settings with which a launch was started."""
+
     flags: Json  # upstream's args.json, or empty if unknown
     run_record: Json  # swift_guard.json, or empty if unknown
 
     @classmethod
     def of(cls, folder: Path) -> 'Command':
-        return cls(read_json(folder / 'args.json') or {}, read_json(folder / record.FILE_NAME) or {})
+        flags = read_json(folder / 'args.json') or {}
+        run_record = read_json(folder / record.FILE_NAME) or {}
+        return cls(flags, run_record)
 
     def setting(self, setting: Setting[Any]) -> object:
         """Return the value that the setting had, or None if that is unknown."""
         values = self.run_record.get('settings')
         return values.get(setting.name) if isinstance(values, dict) else None
 
-    def lacked(self, patch: str) -> bool:
-        """Say whether the patch is known to have been off."""
+    def had_patch_off(self, patch: str) -> bool:
+        """Return whether the patch is known to have been off."""
         patches = self.run_record.get('patches')
         return isinstance(patches, list) and patch not in patches
 

@@ -1,17 +1,15 @@
 """Decide which of the launches under an --output_dir belong to its newest job."""
 
-import contextlib
 from pathlib import Path
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.run import report, resume
 from swift_guard.run.phases import START_UP
-from swift_guard.telemetry.reporting import starts
 from swift_guard.telemetry.reporting.command import Command
-from swift_guard.telemetry.reporting.starts import Start
+from swift_guard.telemetry.reporting.launches import Launch, read_folder
 from swift_guard.upstream import Json
 
-# A launch that resumes nothing counts as another try at a failed job for this long. A requeue can take hours.
+# A launch that resumes nothing counts as a retry of a failed job for this long. A requeue can take hours.
 RETRY_SECONDS = 24 * 3600
 
 
@@ -20,59 +18,65 @@ def folder_of(failure: Json) -> Path:
     return Path(failure['path']).parents[1]
 
 
-def _was_in_start_up(failure: Json) -> bool:
+def _happened_in_start_up(failure: Json) -> bool:
+    """Return whether the failed rank was still starting or, if no rank is blamed, whether all ranks were."""
     if failure['cause']:
         return failure['cause'].get('phase') in START_UP
-    moments = {group['when'] for group in failure['others']}
-    return bool(moments) and moments <= {f'while {phase}' for phase in START_UP}
+    phases = {group['when'] for group in failure['others']}
+    start_up_phases = {f'while {phase}' for phase in START_UP}
+    return bool(phases) and phases <= start_up_phases
 
 
-def _is_of_a_later_launch(failure: Json, last: Start | None) -> bool:
-    """Say whether the failure is that of a launch that ended before its last rank had begun a timeline."""
+def _belongs_to_later_launch(failure: Json, last: Launch | None) -> bool:
+    """Return whether the failure belongs to a launch that ended before its last rank had begun a timeline."""
     if last is None:
-        return _was_in_start_up(failure)
+        return _happened_in_start_up(failure)
     if last.began is None or failure['time'] < last.ended:
         return False
-    if last.first_step is not None and _was_in_start_up(failure):
+    if last.began_training and _happened_in_start_up(failure):
         return True
     return last.outcome is not None and failure['time'] > last.ended + report.SAME_FAILURE_SECONDS
 
 
-def _launches_in(folder: Path, failures: list[Json]) -> list[Start]:
-    launches = starts.of_a_folder(folder)
+def _launches_in(folder: Path, failures: list[Json]) -> list[Launch]:
+    """Return one folder's launches, including those that left nothing but a failure report."""
+    launches = read_folder(folder)
     for failure in failures:
-        if folder_of(failure) == folder and _is_of_a_later_launch(failure, launches[-1] if launches else None):
-            launches.append(Start(folder, began=failure['time'], ended=failure['time'], outcome='failed'))
+        last = launches[-1] if launches else None
+        if folder_of(failure) == folder and _belongs_to_later_launch(failure, last):
+            launches.append(Launch(folder, began=failure['time'], ended=failure['time'], outcome='failed'))
     if launches:
+        # Each launch overwrites the files with the flags and settings.
         launches[-1].command = Command.of(folder)
     return launches
 
 
-def all_launches(output_dir: Path, failures: list[Json]) -> list[Start]:
+def all_launches(output_dir: Path, failures: list[Json]) -> list[Launch]:
     """Return the launches in the folder and in its version folders, oldest first. `failures` are oldest first too."""
-    own = _launches_in(output_dir, failures)
+    unversioned = _launches_in(output_dir, failures)
     versioned = []
     for folder in reversed(resume.run_folders(output_dir, versioned=True)):
         versioned += _launches_in(folder, failures)
-    launches = [*versioned, *own]
+    launches = [*versioned, *unversioned]
     if all(launch.began for launch in launches):
         # An automatic resume writes to the folder of its checkpoint, which need not have the highest number.
         return sorted(launches, key=lambda launch: launch.began or 0)
-    return own or versioned  # upstream's log has no dates
+    # Upstream's log has no dates, so the two lists cannot be merged.
+    return unversioned or versioned
 
 
-def _resumed_from(launch: Start, earlier: Start) -> bool:
-    """Say whether the launch's flags name a checkpoint in the earlier launch's folder, wherever that is by now."""
-    named = launch.command.resumed_folder()
-    if named is None:
+def _resumed_from(launch: Launch, earlier: Launch) -> bool:
+    """Return whether the launch's flags name a checkpoint in the earlier launch's folder, even if that has moved."""
+    resumed_folder = launch.command.resumed_folder()
+    if resumed_folder is None:
         return False
-    if str(named) == launch.command.flags.get('output_dir'):
+    if str(resumed_folder) == launch.command.flags.get('output_dir'):
         return earlier.folder == launch.folder
-    return named.name == earlier.folder.resolve().name
+    return resumed_folder.name == earlier.folder.resolve().name
 
 
-def _could_have_saved_its_checkpoint(launch: Start, earlier: Start) -> bool:
-    """Judge by the steps, for a launch whose flags are unknown or name a checkpoint elsewhere."""
+def _could_have_resumed_from(launch: Launch, earlier: Launch) -> bool:
+    """Return whether the steps suggest a resume, for a launch whose flags are unknown or name another folder."""
     if not launch.first_step:
         return False
     if launch.command.resumed_folder():  # perhaps a copy on a faster disk
@@ -81,58 +85,65 @@ def _could_have_saved_its_checkpoint(launch: Start, earlier: Start) -> bool:
     return earlier.began is None or earlier.folder == launch.folder or earlier.last_step >= launch.first_step
 
 
-def _is_another_try(launch: Start, previous: Start) -> bool:
-    """Say whether a launch that resumed nothing repeats the launch before it."""
+def _is_retry(launch: Launch, previous: Launch) -> bool:
+    """Return whether a launch that resumed nothing repeats the launch before it."""
     if launch.first_step or previous.outcome == 'finished' or previous.folder != launch.folder:
         return False
-    planned_steps = [each.facts['last_step'] for each in (launch, previous) if 'last_step' in each.facts]
-    if len(planned_steps) == 2 and planned_steps[0] != planned_steps[1]:
+    both_know_their_length = 'last_step' in launch.facts and 'last_step' in previous.facts
+    if both_know_their_length and launch.facts['last_step'] != previous.facts['last_step']:
         return False
     if launch.began is None or previous.began is None:
         return True
     return launch.began - previous.ended < RETRY_SECONDS
 
 
-def _predecessor(launch: Start, earlier: list[Start]) -> int | None:
-    """Return the index of the launch that this one continues or repeats."""
-    trained = [index for index, each in enumerate(earlier) if each.first_step is not None]
+def _find_predecessor(launch: Launch, earlier: list[Launch]) -> int | None:
+    """Return the index of the earlier launch that this one resumes or repeats, or None."""
     if launch.first_step != 0:
-        for is_its_source in (_resumed_from, _could_have_saved_its_checkpoint):
+        trained = [index for index, candidate in enumerate(earlier) if candidate.began_training]
+        # The flags are better evidence than the steps, so they are tried first.
+        for is_source in (_resumed_from, _could_have_resumed_from):
             for index in reversed(trained):
-                if is_its_source(launch, earlier[index]):
+                if is_source(launch, earlier[index]):
                     return index
-    if earlier and _is_another_try(launch, earlier[-1]):
+    if earlier and _is_retry(launch, earlier[-1]):
         return len(earlier) - 1
     return None
 
 
-def newest(launches: list[Start]) -> list[Start]:
-    """Return the last launch and those that led to it, oldest first."""
+def newest_job(launches: list[Launch]) -> list[Launch]:
+    """Return the last launch and the launches that led to it, oldest first."""
+    if not launches:
+        return []
     job = launches[-1:]
     earlier = launches[:-1]
-    while job and (index := _predecessor(job[0], earlier)) is not None:
-        source = earlier[index]
-        # Launches between the two belong to the job if they tried to resume it and died in start-up.
-        tries = []
-        for each in earlier[index + 1 :]:
-            same_run = each.folder in (source.folder, job[0].folder) or _resumed_from(each, source)
-            if each.first_step is None and same_run:
-                tries.append(each)
-        job = [source, *tries, *job]
+    while True:
+        index = _find_predecessor(job[0], earlier)
+        if index is None:
+            return job
+        predecessor = earlier[index]
+        # The launches between the two belong to the job if they tried to resume it and died in start-up.
+        failed_attempts = []
+        for between in earlier[index + 1 :]:
+            same_run = between.folder in (predecessor.folder, job[0].folder) or _resumed_from(between, predecessor)
+            if same_run and not between.began_training:
+                failed_attempts.append(between)
+        job = [predecessor, *failed_attempts, *job]
         earlier = earlier[:index]
-    return job
 
 
-def later_folder_without_a_log(output_dir: Path, launches: list[Start]) -> Path | None:
-    """Return the highest version folder, if no launch there got as far as to leave a record."""
+def later_folder_without_log(output_dir: Path, launches: list[Launch]) -> Path | None:
+    """Return the highest version folder, if no launch there got far enough to leave a record."""
     folders = resume.run_folders(output_dir, versioned=True)
     if folders and all(launch.folder != folders[0] for launch in launches):
         return folders[0]
     return None
 
 
-def last_launch(output_dir: Path) -> float | None:
-    """Return the time of the newest launch that a timeline records."""
-    with contextlib.suppress(SwiftGuardError, OSError):
-        return max((launch.began for launch in all_launches(output_dir, []) if launch.began), default=None)
-    return None
+def last_launch_time(output_dir: Path) -> float | None:
+    """Return the time of the newest launch that a timeline records, or None if no timeline can be read."""
+    try:
+        launches = all_launches(output_dir, [])
+    except (SwiftGuardError, OSError):
+        return None
+    return max((launch.began for launch in launches if launch.began), default=None)

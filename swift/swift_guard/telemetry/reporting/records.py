@@ -1,72 +1,107 @@
-"""Read the files of a run's folder. Lines that are cut off or damaged are passed over, as a job may be writing."""
+"""Read the JSON-lines files in a run's folder.
+
+A job may be writing these files, or may have been killed while it wrote. So lines that are cut off or damaged are
+skipped, and no value in a line is trusted to have the right type.
+"""
 
 import json
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.upstream import Json
 
-MAX_FILE_BYTES, MAX_LINE_BYTES, FORMAT_VERSION = 1 << 30, 16 << 20, 1
-LOG = 'logging.jsonl'
-_UNITS = {'d': 86400, 'h': 3600, 'm': 60, 's': 1}
+FORMAT_VERSION = 1  # the newest version that this release can read
+MAX_FILE_BYTES = 1 << 30  # 1 GiB
+MAX_LINE_BYTES = 16 << 20  # 16 MiB
+UPSTREAM_LOG = 'logging.jsonl'
+
+_MAX_MAGNITUDE = 1e300  # a larger number is damaged, and could overflow in a sum
+_SECONDS_PER_UNIT = {'d': 86400, 'h': 3600, 'm': 60, 's': 1}
 
 
-def _is_newer(content: Json) -> bool:
-    return (number(content.get('format_version')) or 0) > FORMAT_VERSION
+class LoggedStep(NamedTuple):
+    """One line of upstream's log, which has an `iteration` such as '20/100'."""
+
+    step: int
+    planned_steps: int
+    line: Json
 
 
-def require_known(content: Json, path: Path) -> None:
-    if _is_newer(content):
-        raise SwiftGuardError(f'{path} was written by a newer swift-guard. Upgrade it.')
+def as_number(value: Any) -> float | None:
+    """Return the value if it is a finite int or float, and otherwise None."""
+    if type(value) in (int, float) and abs(value) < _MAX_MAGNITUDE and math.isfinite(value):
+        return value
+    return None
 
 
-def lines(path: Path) -> Iterator[Json]:
-    if not path.is_file():
-        return
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise SwiftGuardError(f'{path} has over {MAX_FILE_BYTES >> 30} GiB. Report on a copy that has only its end.')
-    known = 0
-    newer = []
+def _has_newer_format(content: Json) -> bool:
+    version = as_number(content.get('format_version')) or 0
+    return version > FORMAT_VERSION
+
+
+def require_known_format(content: Json, path: Path) -> None:
+    """Raise if a newer release has written this content."""
+    if _has_newer_format(content):
+        raise SwiftGuardError(f'{path} was written by a newer swift-guard. Upgrade swift-guard to read this file.')
+
+
+def _json_objects(path: Path) -> Iterator[Json]:
+    """Yield each line of the file that is a valid JSON object."""
     with path.open('rb') as file:
-        while line := file.readline(MAX_LINE_BYTES):
+        for line in iter(lambda: file.readline(MAX_LINE_BYTES), b''):
             try:
                 content = json.loads(line)
             except (ValueError, RecursionError):
                 continue
-            if not isinstance(content, dict):
-                continue
-            if not _is_newer(content):
-                known += 1
+            if isinstance(content, dict):
                 yield content
-                continue
-            # One such line among known ones has a damaged version number. A newer release writes several.
-            newer.append(content)
-            if len(newer) > 1:
-                require_known(content, path)
-    if newer and not known:
-        require_known(newer[0], path)
 
 
-def number(value: Any) -> float | None:
-    """None for anything else, and for what is not finite."""
-    return value if type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value) else None
+def read_lines(path: Path) -> Iterator[Json]:
+    """Yield the readable lines of a file, or nothing if it is missing. Raise if it is too large or too new."""
+    if not path.is_file():
+        return
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise SwiftGuardError(
+            f'{path} is larger than {MAX_FILE_BYTES >> 30} GiB. Run the report on a copy of the folder in which this '
+            'file has only its last lines.'
+        )
+    has_known_lines = False
+    newer_lines = []
+    for content in _json_objects(path):
+        if not _has_newer_format(content):
+            has_known_lines = True
+            yield content
+            continue
+        # One such line among known ones has a damaged version number. A newer release writes several.
+        newer_lines.append(content)
+        if len(newer_lines) > 1:
+            require_known_format(content, path)
+    if newer_lines and not has_known_lines:
+        require_known_format(newer_lines[0], path)
 
 
-def logged(folder: Path) -> Iterator[tuple[int, int, Json]]:
-    """The step, the last step and the line, from upstream's log."""
-    for line in lines(folder / LOG):
-        if found := re.fullmatch(r'(\d{1,12})/(\d{1,12})', str(line.get('iteration'))):
-            yield int(found[1]), int(found[2]), line
+def logged_steps(folder: Path) -> Iterator[LoggedStep]:
+    """Yield the lines of upstream's log that belong to a step."""
+    for line in read_lines(folder / UPSTREAM_LOG):
+        match = re.fullmatch(r'(\d{1,12})/(\d{1,12})', str(line.get('iteration')))
+        if match:
+            yield LoggedStep(int(match[1]), int(match[2]), line)
 
 
-def elapsed(line: Json, step: int, first_step: int) -> float:
-    """Upstream rounds it to seconds. Its mean step is exact, where the start of the count is known."""
-    rounded = sum(
-        int(count) * _UNITS[unit] for count, unit in re.findall(r'(\d{1,9})([dhms])', str(line.get('elapsed_time')))
-    )
-    exact = (number(line.get('train_speed(s/it)')) or 0) * (step - first_step)
+def elapsed_seconds(line: Json, step: int, first_step: int) -> float:
+    """Return the seconds from the start of training to this line of upstream's log.
+
+    Upstream rounds `elapsed_time` to seconds. The mean step time gives a more exact value, but only if `first_step` is
+    the step at which the launch began. So the exact value is used where the two agree.
+    """
+    rounded = 0
+    for count, unit in re.findall(r'(\d{1,9})([dhms])', str(line.get('elapsed_time'))):
+        rounded += int(count) * _SECONDS_PER_UNIT[unit]
+    mean_step_seconds = as_number(line.get('train_speed(s/it)')) or 0
+    exact = mean_step_seconds * (step - first_step)
     return exact if abs(exact - rounded) <= 1 else rounded

@@ -1,91 +1,156 @@
-"""What the terminal and the page say alike."""
+"""Turn the report's JSON into sentences. The terminal output and the HTML page share them."""
 
 import contextlib
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from swift_guard.log import duration
+from swift_guard.telemetry.reporting import launches
+from swift_guard.telemetry.reporting.summary import NO_EXIT_RECORD
 from swift_guard.upstream import Json
 
-PART_NAMES = {
-    'start_up': 'start-up and exit',
-    'data': 'data',
-    'steps': 'steps',
-    'evaluation': 'evaluation',
-    'saves': 'saves',
-    'lost_work': 'lost work',
-    'between_starts': 'between starts',
+_PART_NAMES = {
+    launches.START_UP: 'start-up and exit',
+    launches.DATA: 'data',
+    launches.STEPS: 'steps',
+    launches.EVALUATION: 'evaluation',
+    launches.SAVES: 'saves',
+    launches.LOST_WORK: 'lost work',
+    launches.BETWEEN_LAUNCHES: 'between launches',
 }
-INCOMPLETE = "Some of this run has only upstream's log, which leaves out its start-up and counts its saves as steps."
+_METRIC_FORMATS = {
+    'tokens_per_second': '{:,.0f} tokens per second',
+    'mfu': 'MFU {:.1%}',
+    'supervised_share': '{:.0%} supervised',
+    'padding_share': '{:.0%} padding',
+}
+_MAX_SPIKES_NAMED = 5
 
 
-def headline(found: Json) -> str:
-    planned = f' of {found["last_step"]:,.0f}' if found['last_step'] else ''
-    starts = f', in {found["starts"]} starts' if found['starts'] > 1 else ''
-    left = f' About {duration(found["eta_seconds"])} to go.' if found['eta_seconds'] else ''
-    where = f'{found["status"].capitalize()} at step {found["step"]:,}{planned}'
-    return f'{where}, after {duration(found["wall_seconds"])}{starts}.{left}'
+class TimeShare(NamedTuple):
+    """One part of the wall time, ready to be shown."""
+
+    part: str  # one of `launches.PARTS`
+    name: str
+    duration: str
+    share: float
 
 
-def origin(found: Json) -> str:
-    """Say which job the report is about."""
-    if found['launched']:
+def headline(summary: Json) -> str:
+    """Return a line such as 'Running at step 40 of 100, after 5 min 2 s. About 7 min 30 s to go.'"""
+    status = summary['status']
+    if status == NO_EXIT_RECORD:
+        status = 'ended with no exit record'
+    text = f'{status.capitalize()} at step {summary["step"]:,}'
+    if summary['last_step']:
+        text += f' of {summary["last_step"]:,.0f}'
+    text += f', after {duration(summary["wall_seconds"])}'
+    if summary['starts'] > 1:
+        text += f', in {summary["starts"]} launches'
+    text += '.'
+    if summary['eta_seconds']:
+        text += f' About {duration(summary["eta_seconds"])} to go.'
+    return text
+
+
+def origin(summary: Json) -> str:
+    """Return a line that tells which job the report is about."""
+    if summary['launched']:
         with contextlib.suppress(OverflowError, OSError, ValueError):  # a damaged timeline can hold any number
-            return f'Launched on {time.ctime(found["launched"])}, in {found["folder"]}'
-    return f'In {found["folder"]}'
+            return f'Launched on {time.ctime(summary["launched"])}, in {summary["folder"]}'
+    return f'In {summary["folder"]}'
 
 
-def notes(found: Json) -> list[str]:
-    """List what the report leaves out."""
-    lines = [] if found['time_is_complete'] else [INCOMPLETE]
-    if found['later_folder']:
+def notes(summary: Json) -> list[str]:
+    """List what the report does not know, or leaves out."""
+    lines = []
+    if summary['status'] == NO_EXIT_RECORD:
         lines.append(
-            f'{Path(found["later_folder"]).name} holds no log of a training, and is not in this report. '
-            'Its job is still starting, or it ended during start-up: see its console output.'
+            'The job no longer writes to its files, and it recorded no exit. All its processes may have been killed '
+            "at once: see the scheduler's log."
+        )
+    if not summary['time_is_complete']:
+        lines.append(
+            "For a part of this run there is only upstream's log, which leaves out the start-up and counts saves as "
+            'steps.'
+        )
+    if summary['later_folder']:
+        lines.append(
+            f'{Path(summary["later_folder"]).name} holds no log of a training run, and is not in this report. '
+            'The job in that folder is still starting, or it ended during start-up: see its console output.'
         )
     return lines
 
 
-def figures(found: Json) -> str:
-    loss = found['series']['loss']
-    words = [f'Loss {loss[0][1]:.4g} to {loss[-1][1]:.4g}'] if loss else []
-    forms = {
-        'tokens_per_second': '{:,.0f} tokens a second',
-        'mfu': 'MFU {:.1%}',
-        'supervised_share': '{:.0%} supervised',
-        'padding_share': '{:.0%} padding',
-    }
-    words += [form.format(found[name]) for name, form in forms.items() if found[name] is not None]
-    steps = list(dict.fromkeys(f'{spike["step"]:,}' for spike in found['spikes']))
-    words += [f'spikes at step {", ".join(steps[:5])}{", ..." if steps[5:] else ""}'] if steps else []
-    return '; '.join(words) + '.' if words else 'No step has been logged.'
+def key_metrics(summary: Json) -> str:
+    """Return one line with the first and last loss, the medians of the throughput metrics, and the spikes."""
+    phrases = []
+    losses = summary['series']['loss']
+    if losses:
+        _, first_loss = losses[0]
+        _, last_loss = losses[-1]
+        phrases.append(f'Loss {first_loss:.4g} to {last_loss:.4g}')
+    for name, template in _METRIC_FORMATS.items():
+        if summary[name] is not None:
+            phrases.append(template.format(summary[name]))
+
+    spike_steps = list(dict.fromkeys(f'{spike["step"]:,}' for spike in summary['spikes']))
+    if len(spike_steps) > _MAX_SPIKES_NAMED:
+        spike_steps = [*spike_steps[:_MAX_SPIKES_NAMED], '...']
+    if spike_steps:
+        phrases.append(f'spikes at step {", ".join(spike_steps)}')
+
+    if not phrases:
+        return 'No step has been logged.'
+    return '; '.join(phrases) + '.'
 
 
-def shares(found: Json) -> list[tuple[str, str, float]]:
-    """The name, the time and the share of each part that took any."""
-    parts = found['time'].items()
-    return [
-        (PART_NAMES[part], duration(seconds), seconds / found['wall_seconds']) for part, seconds in parts if seconds
-    ]
+def time_shares(summary: Json) -> list[TimeShare]:
+    """Return the parts of the wall time that took any time."""
+    shares = []
+    for part, seconds in summary['time'].items():
+        if seconds:
+            shares.append(TimeShare(part, _PART_NAMES[part], duration(seconds), seconds / summary['wall_seconds']))
+    return shares
 
 
-def changes(found: Json) -> list[str]:
-    return [f'Up to {duration(each["saves_seconds"])}: {each["change"]}' for each in found['changes']]
+def failures(summary: Json) -> list[str]:
+    """Return the diagnosis of the last launch's failure as a list, which is empty if there is none."""
+    if summary['verdict']:
+        return [summary['verdict']]
+    return []
 
 
-def dropped(found: Json) -> list[str]:
-    def lines(group: Json) -> str:
-        more = ', ...' if group['rows'] > len(group['lines']) else ''
-        return f' (line {", ".join(map(str, group["lines"]))}{more})' if group['lines'] else ''
-
-    return [
-        f'{each["rows"]:,} in {each["file"]}: {each["reason"]}{lines(each)}' for each in found['dropped_rows']['groups']
-    ]
+def slow_ranks(summary: Json) -> list[str]:
+    return [slow['message'] for slow in summary['slow_ranks']]
 
 
-def skipped(found: Json) -> list[str]:
-    def suspects(step: Json) -> str:
-        places = '; '.join(f'{row["file"]}, line {row["line"]}' for row in step['suspects'] if row['line'])
-        return f', for {places}' if places else ''
+def changes(summary: Json) -> list[str]:
+    return [f'Saves up to {duration(change["saves_seconds"])}. {change["change"]}' for change in summary['changes']]
 
-    return [f'Step {step["step"]:,}{suspects(step)}' for step in found['skipped_steps']]
+
+def dropped_rows(summary: Json) -> list[str]:
+    """Return a line for each file and reason, such as '7 in train.jsonl: REASON (line 3, 9, ...)'."""
+    lines = []
+    for group in summary['dropped_rows']['groups']:
+        text = f'{group["rows"]:,} in {group["file"]}: {group["reason"]}'
+        if group['lines']:
+            line_numbers = ', '.join(map(str, group['lines']))
+            if group['rows'] > len(group['lines']):
+                line_numbers += ', ...'
+            text += f' (line {line_numbers})'
+        lines.append(text)
+    return lines
+
+
+def skipped_steps(summary: Json) -> list[str]:
+    """Return a line for each skipped step, with the dataset rows that may have caused the skip."""
+    lines = []
+    for skipped in summary['skipped_steps']:
+        text = f'Step {skipped["step"]:,}'
+        places = [f'{row["file"]}, line {row["line"]}' for row in skipped['suspects'] if row['line']]
+        if places:
+            text += f'. Check {"; ".join(places)}'
+        lines.append(text)
+    return lines
