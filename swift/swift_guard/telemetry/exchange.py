@@ -7,12 +7,13 @@ file work, so training never waits. If the store or a rank does not answer, thos
 import contextlib
 import itertools
 import math
-import queue
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from swift_guard.background import Background
 from swift_guard.cluster import attempt, identity
 from swift_guard.cluster.link import Link, LinkDown
 from swift_guard.cluster.store import Store
@@ -125,9 +126,8 @@ class StepTimeExchange:
         self._has_posted_rank_info = False
         self._all_rank_infos: list[RankInfo] = []
 
-        self._posts: queue.Queue[_Post | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._serve, name='swift-guard-pace', daemon=True)
-        self._thread.start()
+        self._background = Background('comparison of ranks')
+        self._room_in_queue = threading.Semaphore(_POST_SLOTS)
 
     def add(self, step: int, values: dict[str, float], *, is_last_step: bool) -> None:
         """Add this rank's values of `FIELDS` for one step. `values` is empty if the step could not be timed."""
@@ -143,22 +143,18 @@ class StepTimeExchange:
 
     def close(self) -> None:
         """Wait briefly for the remaining posts, and for the last write of the ranks file."""
-        self._posts.put(None)
-        self._thread.join(WAIT_SECONDS + 1)
+        if self._monitor:
+            self._background.submit(self._monitor.write)
+        self._background.close(WAIT_SECONDS + 1)
 
     def _submit(self, post: _Post) -> None:
         """Hand a post to the thread, or drop it if the thread is further behind than the store has slots."""
-        if self._posts.qsize() < _POST_SLOTS:
-            self._posts.put(post)
-
-    def _serve(self) -> None:
-        for post in iter(self._posts.get, None):
-            self._exchange(post)
-        if self._monitor:
-            self._monitor.write()
+        if self._room_in_queue.acquire(blocking=False):
+            self._background.submit(partial(self._exchange, post))
 
     def _exchange(self, post: _Post) -> None:
         """Send a post and, on the last rank, compare it with the other ranks' posts. This runs in the thread."""
+        self._room_in_queue.release()
         with contextlib.suppress(LinkDown):
             self._send(post)
             if self._monitor:
