@@ -111,6 +111,14 @@ def test_only_a_single_sample_may_exceed_the_budget(job, budget):
             assert tokens_in(batch, samples, timing.layout) <= budget
 
 
+def test_the_budget_holds_where_the_search_skips_one_sample_per_micro_batch():
+    """Nine samples of 404 tokens need nine micro-batches of 500. The search tries eight, and would try ten next."""
+    samples = Rows(np.full((9, 1), 404), np.zeros(9, bool))
+    steps = np.arange(9).reshape(1, 3, 1, 3)
+    plan = Planner(samples, Timing(MODEL, Layout(ranks=1), CPU), steps, budget=500).deal(steps[0])
+    assert [len(batch) for batch in plan.of_rank(0)] == [1] * 9
+
+
 def test_the_simulated_pipeline_has_the_known_bubble():
     assert _simulate_pipeline(np.full((6, 1), 30.0), 4).tolist() == [(6 + 3) * 30]
     # The long micro-batch passes each stage alone, and the short one's backward pass follows it.

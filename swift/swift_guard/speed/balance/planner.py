@@ -102,6 +102,10 @@ class Planner:
             fastest_time = min(fastest_time, plan.time)
             if slower_tries > slower_tries_allowed:
                 break
+
+        # Only a budget can leave no plan that fits. The search may have skipped the split that always meets it.
+        if best.memory_ratio > 1:
+            return self._one_sample_per_micro_batch(samples, max_tokens, limits) or best
         return best
 
     def as_stock(self, step: Array) -> Plan:
@@ -137,17 +141,29 @@ class Planner:
             count = layout.next_allowed_count(count)
             if count > max_count:
                 return
-            if layout.padded:
-                partition = assignment.partition_padded(
-                    samples.costs, samples.tokens, layout, count, max_tokens, overhead
-                )
-            else:
-                partition = assignment.partition_padding_free(samples.costs, layout, count)
+            partition = self._partition(samples, count, max_tokens)
             if partition is None:
                 return
             yield partition
             count = partition.batches_per_rank(layout)
             count += max(1, count // 4)
+
+    def _partition(self, samples: _SortedSamples, count: int, max_tokens: float) -> assignment.Partition | None:
+        """Split the samples into `count` micro-batches per rank. Padded samples may need more, or give None."""
+        if self._layout.padded:
+            overhead = self._timing.overhead
+            return assignment.partition_padded(samples.costs, samples.tokens, self._layout, count, max_tokens, overhead)
+        return assignment.partition_padding_free(samples.costs, self._layout, count)
+
+    def _one_sample_per_micro_batch(self, samples: _SortedSamples, max_tokens: float, limits: Array) -> Plan | None:
+        """Return the plan with the most micro-batches, or None if a virtual pipeline does not accept their number."""
+        count = len(samples.positions) // self._layout.ranks
+        if self._layout.next_allowed_count(count) != count:
+            return None
+        partition = self._partition(samples, count, max_tokens)
+        if partition is None:
+            return None
+        return self._arrange(samples, partition, limits)
 
     def _arrange(self, samples: _SortedSamples, partition: assignment.Partition, limits: Array) -> Plan:
         """Return the partition's first arrangement that fits in memory or, if none fits, its last one."""
