@@ -21,7 +21,7 @@ from swift_guard.patching.versions import installed_version
 from swift_guard.preflight import changes
 
 # The words by which a statement in a regression test, or a test's parameters, refer to a run with the patch off.
-_PATCH_IS_OFF = re.compile(r'unpatched|stock|\bOFF\b|without\(')
+_PATCH_IS_OFF = re.compile(r'unpatched|\bOFF\b|without\(')
 _PYTEST_RAN_THE_TESTS = (0, 1)  # pytest's exit codes for "all passed" and "some failed"
 
 

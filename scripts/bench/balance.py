@@ -32,7 +32,7 @@ from swift_guard.common import arithmetic, timing
 from swift_guard.speed.balance import planner
 from tests.harness import datasets
 from tests.harness.ranks import in_process
-from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, as_stock
+from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, as_unpatched
 
 # For each row, the tokens of each of its sequences: one sequence for SFT, and two for a preference pair.
 Lengths = list[list[int]]
@@ -88,14 +88,14 @@ def write_rows(path: Path, lengths: Lengths, make_text: Callable[[int], str], te
     return datasets.write_jsonl(path, rows)
 
 
-def operations_of(width: int, layers: int) -> arithmetic.Arithmetic:
+def operations_of(width: int, layers: int) -> arithmetic.ModelFlops:
     """Return the operation counts of the dense model that `layer_sizes` describes."""
     per_token = 24 * width * width * layers
     of_attention = 4 * width * layers
-    return arithmetic.Arithmetic(layers, 0, per_token, 0, 0, 0, of_attention, 0, 0, True)
+    return arithmetic.ModelFlops(layers, 0, per_token, 0, 0, 0, of_attention, 0, 0, True)
 
 
-def length_of_mean_cost(lengths: Lengths, model: arithmetic.Arithmetic) -> int:
+def length_of_mean_cost(lengths: Lengths, model: arithmetic.ModelFlops) -> int:
     """Return the length at which a sequence costs as much as these sequences do on average."""
 
     def cost(tokens: Any) -> Any:
@@ -142,11 +142,11 @@ def compare_on(case: Case, folder: Path) -> None:
     packing_flags = {**flags, **PACKING, 'packing_length': pack_length, 'global_batch_size': packs_per_step}
 
     contenders = {
-        'unpatched': (flags, as_stock()),
+        'unpatched': (flags, as_unpatched()),
         'default patches': (flags, {}),
         'balanced': (flags, BALANCED),
-        'ideal': ({**flags, 'dataset': ideal_dataset}, as_stock()),
-        'unpatched, packing': (packing_flags, as_stock()),
+        'ideal': ({**flags, 'dataset': ideal_dataset}, as_unpatched()),
+        'unpatched, packing': (packing_flags, as_unpatched()),
     }
     results = run_in_turns(contenders, folder, skip=1)
     # A step of full packs holds other rows, so its time is scaled to the same number of tokens.
@@ -178,7 +178,10 @@ def compare_with_all_options(folder: Path) -> None:
         'train_iters': 2 * steps_per_epoch,
         'recompute_granularity': 'none',
     }
-    contenders = {'unpatched': (flags, as_stock()), 'all three options': (flags, {**BALANCED, **LEAN, **PRECOMPUTED})}
+    contenders = {
+        'unpatched': (flags, as_unpatched()),
+        'all three options': (flags, {**BALANCED, **LEAN, **PRECOMPUTED}),
+    }
     results = run_in_turns(contenders, folder, skip=steps_per_epoch)
     print(f'DPO of {model.name} on DP {rank_count()}, second epoch: {batch_size} pairs per step')
     print_results(results)
@@ -191,18 +194,18 @@ def time_the_planner(folder: Path) -> None:
     row_count = 20 * rows_per_step
     model = operations_of(width=4096, layers=36)
     lengths = 1 + np.random.default_rng(0).lognormal(math.log(1000), SIGMA, (row_count, 1)).astype(int)
-    rows = planner.Rows(lengths, np.zeros(row_count, bool))
+    rows = planner.SampleLengths(lengths, np.zeros(row_count, bool))
     steps = np.arange(row_count).reshape(-1, rows_per_step // ranks, ranks, 1)  # step, micro-batch, rank, row
 
     print(f'Planning a step of {rows_per_step:,} rows for {ranks} ranks')
     layouts = {'DP': {}, 'padded': {'padded': True}, 'PP 4': {'stages': 4}, 'PP 4, EP 8': {'stages': 4, 'peers': 8}}
     for name, layout in layouts.items():
-        time_model = timing.Timing(model, timing.Layout(ranks, **layout), timing.ACCELERATOR)
+        time_model = timing.CostModel(model, timing.Layout(ranks, **layout), timing.ACCELERATOR)
         step_planner = planner.Planner(rows, time_model, steps)
         milliseconds = []
         for step in steps:
             start = time.perf_counter()
-            step_planner.deal(step).of_rank(0)
+            step_planner.plan(step).of_rank(0)
             milliseconds.append(1e3 * (time.perf_counter() - start))
         print(f'  {name:12}{statistics.median(milliseconds):5.1f} ms, at most {max(milliseconds):.1f} ms')
 

@@ -18,7 +18,7 @@ import psutil
 from torch.distributed import TCPStore
 
 from swift_guard.cluster.link import Link
-from swift_guard.supervision import verdict
+from swift_guard.supervision import root_cause
 from swift_guard.supervision.diagnosis import Diagnosis
 from swift_guard.supervision.inspector import RUNNING, RankStatus
 from swift_guard.supervision.watchdog import check_in, tick_seconds
@@ -72,7 +72,7 @@ def answer_alarm(rank: int, link: Link) -> str:
     collective = '' if rank == HUNG_RANK else 'all_reduce'  # all other ranks wait for the hung rank
     diagnosis.submit(RankStatus(rank, f'node {node}', RUNNING, 'training', 9, collective=collective, stack=STACK))
     if rank == 0:
-        diagnosis.judge({'kind': verdict.HANG, 'seconds': 3600, 'rank': 0})
+        diagnosis.write_report({'kind': root_cause.HANG, 'seconds': 3600, 'rank': 0})
     diagnosis.summary()
     if local_rank != 0:
         return ''

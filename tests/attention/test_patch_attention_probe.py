@@ -122,7 +122,7 @@ def test_a_fault_on_a_nodes_second_device_is_found(cluster, reference_loss):
 def test_latent_attention_is_probed_at_the_sizes_that_it_runs(packed, value_size):
     sizes = {'qk_head_dim': 128, 'qk_pos_emb_head_dim': 64, 'v_head_dim': 128, 'num_attention_heads': 16}
     others = {'tensor_model_parallel_size': 2, 'params_dtype': 'bfloat16', 'attention_dropout': 0, 'window_size': None}
-    geometry = Geometry.of(SimpleNamespace(multi_latent_attention=True, **sizes, **others), packed)
+    geometry = Geometry.from_config(SimpleNamespace(multi_latent_attention=True, **sizes, **others), packed)
     assert geometry.key_size == 192
     assert geometry.value_size == value_size
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.harness import datasets, faults
-from tests.harness.training import RESUMABLE, as_stock, logged_steps, train, without
+from tests.harness.training import RESUMABLE, as_unpatched, logged_steps, train, without
 
 AUTO = {'SWIFT_GUARD_RESUME': 'auto'}
 
@@ -51,7 +51,7 @@ def test_the_same_command_continues_from_the_newest_complete_checkpoint(job, tmp
 def test_a_run_of_unpatched_ms_swift_is_continued(job, dpo, tmp_path, changes):
     flags = {**job, **changes, **({'dataset': dpo['dataset']} if 'rlhf_type' in changes else {})}
     train(flags, tmp_path / 'uninterrupted').job.succeeded()
-    train(flags, tmp_path / 'interrupted', faults.in_save(4, faults.be_killed), env=as_stock())
+    train(flags, tmp_path / 'interrupted', faults.in_save(4, faults.be_killed), env=as_unpatched())
     assert 'checkpoint-2.' in train(flags, tmp_path / 'interrupted', env=AUTO).job.succeeded().output
     assert history(tmp_path / 'interrupted') == history(tmp_path / 'uninterrupted')
 

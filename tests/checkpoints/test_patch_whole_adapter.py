@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness import long
 from tests.harness.saved_forms import evaluations, loss_in_transformers, validated
-from tests.harness.training import as_stock, train, without
+from tests.harness.training import as_unpatched, train, without
 
 OFF = without('whole-adapter')
 BOTH_TIED_MODULES = {'modules_to_save': ['word_embeddings', 'output_layer']}
@@ -47,5 +47,5 @@ def test_training_one_of_two_tied_modules_in_a_pipeline(job, tmp_path):
 def test_unpatched_ms_swift_reads_the_adapter(job, tmp_path):
     flags = {**job('llama', BOTH_TIED_MODULES), 'merge_lora': False}
     first = train(flags, tmp_path / 'first')
-    again = train({**flags, 'adapters': first.checkpoint(2), 'lr': 0}, tmp_path / 'again', env=as_stock())
+    again = train({**flags, 'adapters': first.checkpoint(2), 'lr': 0}, tmp_path / 'again', env=as_unpatched())
     assert evaluations(again) == pytest.approx(evaluations(first), rel=1e-6)

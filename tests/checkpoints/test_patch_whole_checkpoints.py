@@ -58,7 +58,7 @@ def watch_markers():
 
     def save_and_record(trainer):
         save(trainer)
-        seen.append(completion.flaw_as_a_whole(Path(trainer.state.last_model_checkpoint)))
+        seen.append(completion.why_not_resumable(Path(trainer.state.last_model_checkpoint)))
 
     BaseMegatronTrainer.save_checkpoint = save_and_record
     return lambda: seen
@@ -67,7 +67,7 @@ def watch_markers():
 def test_an_async_save_is_complete_only_when_it_has_ended(resumable, tmp_path):
     run = train({**resumable, 'async_save': True, 'save_steps': 3}, tmp_path / 'async', watch_markers, nodes=2)
     assert run.job.succeeded().results[0] == ['its save did not finish'] * 2
-    assert [completion.flaw_as_a_whole(run.checkpoint(step)) for step in (3, 5)] == [None, None]
+    assert [completion.why_not_resumable(run.checkpoint(step)) for step in (3, 5)] == [None, None]
     assert train(resume_flags(resumable, run.checkpoint(3)), tmp_path / 'on', nodes=2).losses == run.losses[3:]
 
 
@@ -89,4 +89,4 @@ def rotate_after_each_save():
 def test_rotation_leaves_a_save_in_progress(resumable, tmp_path):
     run = train({**resumable, 'async_save': True, 'save_steps': 3}, tmp_path, rotate_after_each_save)
     assert run.job.succeeded().results[0][0] == 'its save did not finish'
-    assert [completion.flaw_as_a_whole(run.checkpoint(step)) for step in (3, 5)] == [None, None]
+    assert [completion.why_not_resumable(run.checkpoint(step)) for step in (3, 5)] == [None, None]

@@ -28,8 +28,8 @@ def test_a_patch_that_would_do_nothing_is_not_called_on(capsys, monkeypatch):
     assert main(['patches', '--json']) == 0
     rows = {row['name']: f'{row["status"]}: {row["reason"]}' for row in json.loads(capsys.readouterr().out)['patches']}
     assert rows['lean-head'] == 'off: SWIFT_GUARD_LEAN_HEAD=1 turns it on.'
-    assert rows['preemption'].startswith('off: It needs watchdog')
-    assert rows['auto-resume'].startswith('on: It is compatible with ms-swift')
+    assert rows['preemption'].startswith('off: The patch needs watchdog')
+    assert rows['auto-resume'].startswith('on: The patch is compatible with ms-swift')
 
 
 def test_listing_fails_where_the_pth_file_did_not_run():

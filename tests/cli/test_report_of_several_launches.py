@@ -7,7 +7,7 @@ import pytest
 
 from swift_guard.cli.main import main
 from swift_guard.run import phases, report
-from swift_guard.supervision import verdict
+from swift_guard.supervision import root_cause
 from swift_guard.supervision.inspector import DEAD, RAISED, RankStatus
 from swift_guard.telemetry.reporting import summary
 from tests.harness import simulated_run
@@ -45,7 +45,7 @@ def resuming(checkpoint):
 
 def add_failure(folder, when, rank=0, **fields):
     status = RankStatus(rank, 'node 0 (h)', **{'state': RAISED, 'error': 'ValueError: x', **fields})
-    failure = report.stamped(verdict.judge(verdict.FAILURE, 0, [status], []), rank, conclusive=True)
+    failure = report.with_metadata(root_cause.diagnose(root_cause.FAILURE, 0, [status], []), rank, conclusive=True)
     report.save({**failure, 'time': when, 'name': f'{when:.0f}-failure-{rank}.json'}, folder)
 
 
@@ -215,8 +215,8 @@ def test_why_says_that_a_failure_is_from_before_the_last_launch(tmp_path, capsys
 def test_no_rank_is_blamed_for_a_signal_to_its_launcher_unless_one_had_failed():
     ended = RankStatus(0, 'node 0 (h)', DEAD, 'training', 3, time=1, signal='SIGKILL', launcher_signal='SIGKILL')
     crashed = RankStatus(1, 'node 1 (h)', DEAD, 'training', 3, time=2, signal='SIGSEGV')
-    assert verdict.judge(verdict.FAILURE, 0, [ended], [])['cause'] is None
-    assert verdict.judge(verdict.FAILURE, 0, [ended, crashed], [])['cause']['rank'] == 1
+    assert root_cause.diagnose(root_cause.FAILURE, 0, [ended], [])['cause'] is None
+    assert root_cause.diagnose(root_cause.FAILURE, 0, [ended, crashed], [])['cause']['rank'] == 1
 
 
 @pytest.mark.long

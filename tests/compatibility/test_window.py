@@ -82,7 +82,7 @@ def test_a_changed_release_trains_and_one_line_names_every_patch_that_is_off(edi
 def test_an_automatic_restart_stops_with_the_reason_and_keeps_the_checkpoints(edited, resumable, tmp_path):
     flags = {**resumable, 'train_iters': 4, 'save_total_limit': 2}
     options = {'env': AUTO_RESUME, 'import_path': [edited['PYTHONPATH']]}
-    chain = 'It needs resume-position, which is off. resume-position: It changes numbers'
+    chain = 'The patch needs resume-position, which is off. resume-position: The patch changes numbers'
 
     first = train(flags, tmp_path, **options).job.succeeded()
     assert f'SWIFT_GUARD_RESUME=auto has no effect: the patch auto-resume is off. {chain}' in first.output

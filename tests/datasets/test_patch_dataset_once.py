@@ -11,7 +11,7 @@ from tests.harness import datasets, long, release_folder
 from tests.harness.preparing import OWN_READING, caches, new_pipeline, prepare, sign_in, signed_in
 from tests.harness.ranks import in_process
 from tests.harness.releases import where_known
-from tests.harness.training import OFFLINE, as_stock, train, without
+from tests.harness.training import OFFLINE, as_unpatched, train, without
 from tests.harness.waiting import wait_until
 
 UNPATCHED = without('dataset-once', 'dataset-cache', *OWN_READING)
@@ -153,7 +153,7 @@ def test_followers_get_the_unpatched_rows_with_no_lock_write_or_preprocessing(jo
 
 def test_the_losses_and_the_saved_split_equal_the_unpatched_ones(sft, tmp_path):
     flags = {**sft, 'dataset_shuffle': True, 'train_dataloader_shuffle': True, 'split_dataset_ratio': 0.2}
-    unpatched = train(flags, tmp_path / 'unpatched', nodes=2, env=as_stock())
+    unpatched = train(flags, tmp_path / 'unpatched', nodes=2, env=as_unpatched())
     patched = train(flags, tmp_path / 'patched', nodes=2)
     assert patched.losses == unpatched.losses
     saved_split = (patched.output_dir / 'val_dataset.jsonl').read_text()

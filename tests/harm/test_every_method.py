@@ -17,7 +17,7 @@ from tests.harm.test_observers import ALL_OPTIONS
 from tests.harness import datasets
 from tests.harness.methods import RERANKER_TOKENS, method_job
 from tests.harness.ranks import in_process
-from tests.harness.training import as_stock, logged_steps, train
+from tests.harness.training import as_unpatched, logged_steps, train
 
 OPTIONS = {'defaults': {}, 'all-options': {**ALL_OPTIONS, 'SWIFT_GUARD_RESUME': 'auto'}}
 WAYS = ('subclass', 'assignment')
@@ -100,7 +100,7 @@ def unpatched(flags_of, tmp_path_factory):
     @cache
     def outcome(job, way):
         methods = list(in_process(pass_through.methods_of, job))
-        return run(flags_of(job), job, methods, way, as_stock(), tmp_path_factory.mktemp('unpatched'))
+        return run(flags_of(job), job, methods, way, as_unpatched(), tmp_path_factory.mktemp('unpatched'))
 
     return outcome
 

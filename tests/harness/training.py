@@ -131,7 +131,7 @@ def patches_on():
     return sorted(patch.name for patch in PATCHES if patch.is_on())
 
 
-def as_stock():
+def as_unpatched():
     """Return the environment that comes closest to unpatched ms-swift and still works with the installed releases.
 
     Every patch is off, except those without which ms-swift cannot be imported or cannot train in fp32.

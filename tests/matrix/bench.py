@@ -6,7 +6,7 @@ from functools import cache
 
 from tests.harness import ROOT, datasets
 from tests.harness.backends import PORTABLE
-from tests.harness.deals import deals_of, note_deals
+from tests.harness.micro_batches import record_micro_batches, recorded_micro_batches
 from tests.harness.ranks import in_process
 from tests.harness.reference import encode, reference_history
 from tests.harness.tensors import read_checkpoint, worst_difference
@@ -122,7 +122,9 @@ class Bench:
         """Train, and return the losses, gradients and weights, or the first error that is not a lost connection."""
         options = {'ranks': configuration.ranks, 'env': dict(env)}
         flags = self.flags(configuration)
-        run = self._backend(kernels).train(flags, self._new_folder(), capture_first_gradients, note_deals, **options)
+        run = self._backend(kernels).train(
+            flags, self._new_folder(), capture_first_gradients, record_micro_batches, **options
+        )
         if any(run.job.exit_codes):
             errors = [error for error in run.job.errors if error]
             return {'error': min(errors, key=lambda error: 'Connection' in error, default='no rank finished')}
@@ -131,7 +133,7 @@ class Bench:
             'grad_norm': run.metric('grad_norm'),
             'gradients': run.job.results[0],
             'weights': read_checkpoint(run.checkpoint(STEPS)),
-            'assignments': deals_of(run.output_dir),
+            'assignments': recorded_micro_batches(run.output_dir),
         }
 
     def was_rebalanced(self, configuration, env):

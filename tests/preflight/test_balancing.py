@@ -19,8 +19,8 @@ def test_the_estimate_follows_the_lengths(sft, tmp_path):
 def forget_to_weigh_the_pairs():
     from swift_guard.speed.balance.run import BalancedRun
 
-    BalancedRun.stretch = property(lambda self: 0.0, lambda self, value: None)
-    BalancedRun.stretch_since_asked = lambda self: 1
+    BalancedRun.count_ratio = property(lambda self: 0.0, lambda self, value: None)
+    BalancedRun.take_mean_count_ratio = lambda self: 1
 
 
 @pytest.mark.long
@@ -44,4 +44,4 @@ def test_verify_balances_too(sft):
 def test_a_job_that_cannot_be_balanced_gets_a_warning(sft):
     result = report('plan', {**sft, 'packing': True}, env=BALANCED)
     assert result['balance'] is None
-    assert 'packs are even already' in str(result['warnings'])
+    assert 'all micro-batches already have about the same length' in str(result['warnings'])

@@ -48,9 +48,9 @@ def test_no_flipped_bit_changes_what_a_marker_says(checkpoints):
 @pytest.mark.parametrize('archive', sorted(released.ARCHIVES.iterdir()), ids=lambda path: path.name)
 def test_no_flipped_bit_makes_a_released_marker_newer_or_gets_its_checkpoint_deleted(archive, tmp_path):
     _, later = unpack(archive, tmp_path)
-    assert completion.flaw_as_a_whole(later) is None
+    assert completion.why_not_resumable(later) is None
     for where in flip_each_bit(later / completion.FILE_NAME):
-        assert not completion.is_debris(later), where
+        assert not completion.is_unfinished(later), where
 
 
 def test_the_checkpoint_before_a_damaged_marker_is_chosen(checkpoints):

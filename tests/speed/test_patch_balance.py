@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.harness import datasets, long
-from tests.harness.deals import deals_of, note_deals
+from tests.harness.micro_batches import record_micro_batches, recorded_micro_batches
 from tests.harness.tensors import worst_difference
 from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, logged_steps, resume_flags, train, without
 from tests.matrix.configurations import Configuration
@@ -60,14 +60,14 @@ def assert_same_logs(run, other_run, rel=1e-4):
 
 def test_ranks_get_even_work_from_the_same_samples(sft, ragged, tmp_path):
     flags = {**sft, **ragged, 'dataloader_num_workers': 1, 'dataloader_multiprocessing_context': 'fork'}
-    unbalanced = train(flags, tmp_path / 'a', note_deals, ranks=2, env=OFF)
-    balanced = train(flags, tmp_path / 'b', note_deals, ranks=2, env=BALANCED)
+    unbalanced = train(flags, tmp_path / 'a', record_micro_batches, ranks=2, env=OFF)
+    balanced = train(flags, tmp_path / 'b', record_micro_batches, ranks=2, env=BALANCED)
     unbalanced.job.succeeded()
     balanced.job.succeeded()
     assert_same_logs(unbalanced, balanced)
 
-    unbalanced_steps = deals_of(unbalanced.output_dir)
-    balanced_steps = deals_of(balanced.output_dir)
+    unbalanced_steps = recorded_micro_batches(unbalanced.output_dir)
+    balanced_steps = recorded_micro_batches(balanced.output_dir)
     assert list(map(sequences, balanced_steps)) == list(map(sequences, unbalanced_steps))
     assert imbalance(balanced_steps) < imbalance(unbalanced_steps) / 3
     assert largest_micro_batch(balanced_steps) <= largest_micro_batch(unbalanced_steps)
@@ -100,7 +100,7 @@ CHANNELS = {'enable_channel_loss': True, 'enable_dft_loss': True}
 )
 def test_gradients_and_logs_equal_those_without_balancing(ragged_bench, tmp_path, layout, changes, options):
     flags = {**ragged_bench.flags(layout), 'train_iters': 3, 'logging_steps': 3, **changes}
-    setups = (capture_first_gradients, note_deals)
+    setups = (capture_first_gradients, record_micro_batches)
     unbalanced = train(flags, tmp_path / 'unbalanced', *setups, ranks=layout.ranks, env=OFF)
     balanced = train(flags, tmp_path / 'balanced', *setups, ranks=layout.ranks, env={**LARGE_BUDGET, **options})
     assert worst_difference(balanced.job.succeeded().results[0], unbalanced.job.succeeded().results[0])[0] < 1e-4
@@ -109,8 +109,8 @@ def test_gradients_and_logs_equal_those_without_balancing(ragged_bench, tmp_path
     logs_mean_over_shards = layout.cp > 1 and flags['mtp_num_layers']
     assert_same_logs(balanced, unbalanced, rel=1e-2 if logs_mean_over_shards else 1e-4)
 
-    balanced_step = deals_of(balanced.output_dir)[0]
-    unbalanced_step = deals_of(unbalanced.output_dir)[0]
+    balanced_step = recorded_micro_batches(balanced.output_dir)[0]
+    unbalanced_step = recorded_micro_batches(unbalanced.output_dir)[0]
     assert balanced_step != unbalanced_step
     assert sequences(balanced_step) == sequences(unbalanced_step)
 

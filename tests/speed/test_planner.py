@@ -6,12 +6,12 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swift_guard.common.arithmetic import Arithmetic
-from swift_guard.common.timing import ACCELERATOR, CPU, Layout, Timing, _simulate_pipeline
-from swift_guard.speed.balance.planner import Planner, Rows
+from swift_guard.common.arithmetic import ModelFlops
+from swift_guard.common.timing import ACCELERATOR, CPU, CostModel, Layout, _simulate_pipeline
+from swift_guard.speed.balance.planner import Planner, SampleLengths
 from tests.harness.ranks import in_process
 
-MODEL = Arithmetic(
+MODEL = ModelFlops(
     layers=8,
     expert_layers=4,
     dense=10**7,
@@ -51,8 +51,8 @@ def jobs(draw):
     lengths = 1 + rng.lognormal(6, sigma, (count, sequences_per_sample))
     has_media = rng.random(count) < draw(st.sampled_from([0, 0.3]))
 
-    timing = Timing(MODEL, layout, draw(st.sampled_from([CPU, ACCELERATOR])))
-    return Rows(lengths.astype(int), has_media), timing, np.arange(count).reshape(shape)
+    timing = CostModel(MODEL, layout, draw(st.sampled_from([CPU, ACCELERATOR])))
+    return SampleLengths(lengths.astype(int), has_media), timing, np.arange(count).reshape(shape)
 
 
 def tokens_in(batch, samples, layout):
@@ -85,7 +85,7 @@ def test_a_plan_is_valid_and_has_each_sample_once_in_no_more_memory_or_time(job)
     samples, timing, steps = job
     layout = timing.layout
     planner = Planner(samples, timing, steps)
-    plan = planner.deal(steps[1])
+    plan = planner.plan(steps[1])
     ranks = batches_by_rank(plan, steps[1], layout)
 
     all_batches = list(itertools.chain.from_iterable(ranks))
@@ -94,7 +94,7 @@ def test_a_plan_is_valid_and_has_each_sample_once_in_no_more_memory_or_time(job)
     assert {len(batches) for batches in ranks} == {plan.micro_batches}
     assert plan.micro_batches >= layout.interleave
     assert not 0 < plan.micro_batches % layout.interleave < layout.stages
-    assert plan.time <= planner.as_stock(steps[1]).time
+    assert plan.time <= planner.original_plan(steps[1]).time
 
     original_ranks = np.concatenate([step.swapaxes(0, 1) for step in steps])
     for window in range(1, layout.stages + 1):
@@ -105,7 +105,7 @@ def test_a_plan_is_valid_and_has_each_sample_once_in_no_more_memory_or_time(job)
 @given(jobs().filter(lambda job: job[1].layout.chunks == 1), st.sampled_from([1, 500, 5000]))
 def test_only_a_single_sample_may_exceed_the_budget(job, budget):
     samples, timing, steps = job
-    plan = Planner(samples, timing, steps, budget).deal(steps[0])
+    plan = Planner(samples, timing, steps, budget).plan(steps[0])
     for batch in itertools.chain.from_iterable(batches_by_rank(plan, steps[0], timing.layout)):
         if len(batch) != 1:
             assert tokens_in(batch, samples, timing.layout) <= budget
@@ -113,9 +113,9 @@ def test_only_a_single_sample_may_exceed_the_budget(job, budget):
 
 def test_the_budget_holds_where_the_search_skips_one_sample_per_micro_batch():
     """Nine samples of 404 tokens need nine micro-batches of 500. The search tries eight, and would try ten next."""
-    samples = Rows(np.full((9, 1), 404), np.zeros(9, bool))
+    samples = SampleLengths(np.full((9, 1), 404), np.zeros(9, bool))
     steps = np.arange(9).reshape(1, 3, 1, 3)
-    plan = Planner(samples, Timing(MODEL, Layout(ranks=1), CPU), steps, budget=500).deal(steps[0])
+    plan = Planner(samples, CostModel(MODEL, Layout(ranks=1), CPU), steps, budget=500).plan(steps[0])
     assert [len(batch) for batch in plan.of_rank(0)] == [1] * 9
 
 
@@ -129,7 +129,7 @@ def find_orders_that_differ():
     """Return the cases in which the first 60 micro-batches of some rank differ from those of upstream's sampler."""
     from swift.megatron.trainers.batch_sampler import MegatronPretrainingRandomSampler as Sampler
 
-    from swift_guard.speed.balance.stock_order import StockOrder
+    from swift_guard.speed.balance.sampler_order import SamplerOrder
 
     differing = []
     kinds = {'plain': {'shuffle': False}, 'shuffled': {}, 'sharded': {}, 'grouped': {'group_by_length': True}}
@@ -138,7 +138,7 @@ def find_orders_that_differ():
         samplers = [
             Sampler(data, count, 0, size, rank, ranks, kind == 'sharded', **kinds[kind]) for rank in range(ranks)
         ]
-        order = StockOrder(samplers[-1], rounds_per_step=2)
+        order = SamplerOrder(samplers[-1], rounds_per_step=2)
         rounds = np.concatenate([order.step(first_round) for first_round in range(0, 60, 2)])
 
         expected = []

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from swift_guard.run import report
-from swift_guard.supervision import activity, flight_recorder, verdict
+from swift_guard.supervision import activity, flight_recorder, root_cause
 from swift_guard.supervision.inspector import DEAD, RAISED
 from tests.harness import faults
 from tests.harness.fake_npu import on_npu
@@ -47,19 +47,21 @@ def test_hccls_trace_is_read(monkeypatch):
 
 
 def test_a_lost_node_is_named_before_the_ranks_that_nccl_aborted():
-    findings = verdict.judge(verdict.FAILURE, 0, [status(rank, **ABORTED) for rank in range(8)], [*range(8, 16)])
+    findings = root_cause.diagnose(
+        root_cause.FAILURE, 0, [status(rank, **ABORTED) for rank in range(8)], [*range(8, 16)]
+    )
     assert findings['verdict'].startswith('No answer from ranks 8-15')
 
 
 def test_an_abort_in_a_job_that_was_making_progress_is_the_cause():
-    findings = verdict.judge(verdict.FAILURE, 1, [status(0, stack=AT_A_SYNC), status(1, **ABORTED)], [])
+    findings = root_cause.diagnose(root_cause.FAILURE, 1, [status(0, stack=AT_A_SYNC), status(1, **ABORTED)], [])
     assert findings['cause']['rank'] == 1
     assert findings['exit_code'] == 134
 
 
 def test_ranks_that_nccl_aborted_at_its_timeout_point_at_the_one_still_running():
     statuses = [status(rank, **ABORTED, aborted_while_idle=True) for rank in range(3)]
-    findings = verdict.judge(verdict.FAILURE, 600, [*statuses, status(3, stack=AT_A_SYNC)], [])
+    findings = root_cause.diagnose(root_cause.FAILURE, 600, [*statuses, status(3, stack=AT_A_SYNC)], [])
     assert findings['kind'] == 'hang'
     assert findings['cause']['rank'] == 3
     assert findings['exit_code'] == 124
@@ -68,7 +70,9 @@ def test_ranks_that_nccl_aborted_at_its_timeout_point_at_the_one_still_running()
 
 def test_with_every_rank_in_the_collective_the_network_is_suspected():
     timed_out = status(0, RAISED, followed=True, error='RuntimeError: error code is 507048', device='npu')
-    findings = report.stamped(verdict.judge(verdict.FAILURE, 1800, [timed_out, status(1)], []), 0, conclusive=True)
+    findings = report.with_metadata(
+        root_cause.diagnose(root_cause.FAILURE, 1800, [timed_out, status(1)], []), 0, conclusive=True
+    )
     assert findings['exit_code'] == 1
     assert 'network is probably at fault. Run the job again with `ASCEND_GLOBAL_LOG_LEVEL=2`' in report.render(findings)
 

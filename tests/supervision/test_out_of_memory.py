@@ -28,7 +28,7 @@ def small_cgroup():
                     return
             finally:
                 group.rmdir()
-    pytest.skip('needs the right to create a memory cgroup')
+    pytest.skip('This test creates a memory cgroup. Run it as root, and in a container add --privileged.')
 
 
 def use_up_memory(group):

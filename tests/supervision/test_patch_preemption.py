@@ -88,7 +88,7 @@ def test_the_signal_needs_no_room_on_a_disk(resumable, tmp_path):
 def terminate_in_the_references_second_step():
     from swift_guard.speed.reference import precompute
 
-    ask = precompute._ask_the_reference
+    ask = precompute._run_reference
     calls = []
 
     def ask_and_count(*args):
@@ -97,7 +97,7 @@ def terminate_in_the_references_second_step():
             faults.be_terminated()
         return ask(*args)
 
-    precompute._ask_the_reference = ask_and_count
+    precompute._run_reference = ask_and_count
 
 
 def test_a_reference_that_is_being_precomputed_is_kept(dpo, tmp_path):

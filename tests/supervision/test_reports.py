@@ -6,7 +6,7 @@ import pytest
 
 from swift_guard.cli.main import main
 from swift_guard.run import phases, report
-from swift_guard.supervision import activity, verdict
+from swift_guard.supervision import activity, root_cause
 from swift_guard.supervision.inspector import DEAD, RAISED, RUNNING, RankStatus
 
 IN_ALL_REDUCE = [('/site-packages/torch/distributed/distributed_c10d.py', 9, 'all_reduce')]
@@ -19,7 +19,7 @@ def status(rank, state=RUNNING, phase=phases.TRAINING, **fields):
 def test_the_flight_recorder_tells_who_waits_where_the_stack_cannot():
     at_a_sync = [('/model.py', 3, 'item')]
     statuses = [status(rank, stack=at_a_sync, collective='' if rank == 5 else 'all_gather') for rank in range(16)]
-    assert verdict.judge(verdict.HANG, 60, statuses, [])['verdict'] == (
+    assert root_cause.diagnose(root_cause.HANG, 60, statuses, [])['verdict'] == (
         'No progress for 60 s, while training, at step 7: rank 5 on node 0 (h) is in item() (model.py:3); '
         'the other 15 wait in all_gather.'
     )
@@ -27,14 +27,16 @@ def test_the_flight_recorder_tells_who_waits_where_the_stack_cannot():
 
 def test_a_follower_is_not_blamed_for_failing_sooner():
     statuses = [status(0, RAISED, followed=True, time=1), status(1, DEAD, signal='SIGSEGV', exit_code=139, time=2)]
-    findings = verdict.judge(verdict.FAILURE, 0, statuses, [])
+    findings = root_cause.diagnose(root_cause.FAILURE, 0, statuses, [])
     assert findings['cause']['rank'] == 1
     assert findings['exit_code'] == 139
 
 
-@pytest.mark.parametrize('phase, kind', [(phases.TRAINING, verdict.FAILURE), (phases.STARTING, verdict.STALL)])
+@pytest.mark.parametrize('phase, kind', [(phases.TRAINING, root_cause.FAILURE), (phases.STARTING, root_cause.STALL)])
 def test_silent_ranks_end_a_stalled_job_unless_they_may_still_be_starting(phase, kind):
-    findings = verdict.judge(verdict.STALL, 60, [status(rank, phase=phase) for rank in range(8)], [8, 9, 10, 12])
+    findings = root_cause.diagnose(
+        root_cause.STALL, 60, [status(rank, phase=phase) for rank in range(8)], [8, 9, 10, 12]
+    )
     assert findings['kind'] == kind
     assert 'No answer from ranks 8-10, 12' in findings['verdict']
 
@@ -72,7 +74,7 @@ def test_a_stall_is_measured_against_the_phases_usual_time(monkeypatch):
 
 def test_why_finds_the_newest_conclusive_report_and_prints_no_control_characters(tmp_path, capsys):
     failed = status(3, RAISED, error='OutOfMemoryError: CUDA out of memory \x1b[2J\nTraceback')
-    first = report.stamped(verdict.judge(verdict.FAILURE, 0, [failed], []), 3, conclusive=True)
+    first = report.with_metadata(root_cause.diagnose(root_cause.FAILURE, 0, [failed], []), 3, conclusive=True)
     report.save(first, tmp_path / 'v1-20260101-000000')
     report.save({**first, 'name': '9.json', 'conclusive': False, 'verdict': 'cut off'}, tmp_path / 'v1-20260101-000000')
     assert main(['why', str(tmp_path)]) == 0
@@ -102,7 +104,10 @@ def test_why_fits_a_screen_unless_asked_for_more(tmp_path, capsys):
     failed = status(3, RAISED, error=f'OutOfMemoryError: CUDA out of memory {"x " * 400}\nTraceback\n{frames}')
     failed.batch = '\n'.join(['  rows ' + 'y' * 500] * 8)
     others = [status(rank, RAISED, error=f'E: {rank}', followed=True) for rank in range(4, 40)]
-    report.save(report.stamped(verdict.judge(verdict.FAILURE, 0, [failed, *others], []), 3, conclusive=True), tmp_path)
+    report.save(
+        report.with_metadata(root_cause.diagnose(root_cause.FAILURE, 0, [failed, *others], []), 3, conclusive=True),
+        tmp_path,
+    )
     assert main(['why', str(tmp_path)]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) <= 24, lines

@@ -15,7 +15,7 @@ from swift_guard.checkpoints import checksums
 from swift_guard.run import completion, report
 from tests.harness import ROOT
 from tests.harness.faults import start
-from tests.harness.mounts import mount_privately
+from tests.harness.mounts import mount_privately, needs_mounts
 from tests.harness.nodes import launch, processes_with
 from tests.harness.probes import count_as_upstream
 from tests.harness.training import RESUMABLE, logged_steps, train
@@ -93,6 +93,7 @@ def corrupt(checkpoint, rng):
     shard.write_bytes(content)
 
 
+@needs_mounts
 def test_sixty_faults_change_nothing(sft, tmp_path):
     disk = tmp_path / 'disk'
     holds = tmp_path / 'holds'
@@ -156,7 +157,7 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
     assert logged_steps(interrupted)[-1]['loss'] == logged_steps(uninterrupted)[-1]['loss']
     weights = [Path(run, f'checkpoint-{STEPS}/model.safetensors').read_bytes() for run in (interrupted, uninterrupted)]
     assert weights[0] == weights[1]
-    assert [completion.flaw_as_a_whole(path) for path in intact_checkpoints(out)] == [None, None]
+    assert [completion.why_not_resumable(path) for path in intact_checkpoints(out)] == [None, None]
     assert not wrong_exits
 
 

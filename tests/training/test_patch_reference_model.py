@@ -11,7 +11,7 @@ from swift_guard.run import resume as automatic_resume
 from swift_guard.training.patch_reference_model import set_reference_flag
 from swift_guard.training.reference import FILE_NAME
 from tests.harness import datasets, long
-from tests.harness.training import RESUMABLE, as_stock, train, without
+from tests.harness.training import RESUMABLE, as_unpatched, train, without
 
 OFF = without('reference-model')
 LN_2 = pytest.approx(math.log(2), abs=1e-6)
@@ -74,7 +74,7 @@ def test_a_resumed_run_continues_the_uninterrupted_one(dpo, tuned, tmp_path, sta
 
 def test_an_unpatched_safetensors_checkpoint_is_not_its_own_reference(dpo, tmp_path):
     flags = {**dpo, 'save_steps': 2, 'train_iters': 3, 'lr': 1e-3}
-    uninterrupted = train(flags, tmp_path / 'uninterrupted', env=as_stock())
+    uninterrupted = train(flags, tmp_path / 'uninterrupted', env=as_unpatched())
     resume = {**flags, 'model': uninterrupted.checkpoint(2), 'finetune': False}
     assert train(resume, tmp_path / 'unpatched', env=OFF).losses[0] == LN_2
     resumed = train(resume, tmp_path / 'resumed')

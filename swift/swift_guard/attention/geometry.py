@@ -21,7 +21,7 @@ class Geometry:
     window: int = NO_WINDOW  # how many earlier tokens a query attends to
 
     @classmethod
-    def of(cls, config: Config, packed: bool) -> 'Geometry':
+    def from_config(cls, config: Config, packed: bool) -> 'Geometry':
         """Return the geometry of one rank, given Megatron's model config."""
         tp_size = config.tensor_model_parallel_size
         heads = config.num_attention_heads // tp_size

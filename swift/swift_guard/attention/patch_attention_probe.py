@@ -108,7 +108,7 @@ def _start_selection(args: Arguments, hf_config: Config) -> Selection | None:
     variant = getattr(config, 'experimental_attention_variant', None)  # new in megatron-core 0.16
     if has_sinks or variant not in (None, 'gated_delta_net'):
         return None
-    return Selection(_requested_backend, Geometry.of(config, packed=args.padding_free))
+    return Selection(_requested_backend, Geometry.from_config(config, packed=args.padding_free))
 
 
 def _switch_backend(args: Arguments, backend: str) -> None:

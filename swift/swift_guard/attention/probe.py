@@ -134,7 +134,7 @@ class Probe:
         return 'failed', f'exited with code {exit_code}: {_last_line(log)}'
 
 
-def on_one_node(results: list[Result]) -> Result:
+def combine_device_results(results: list[Result]) -> Result:
     """Combine the results of a node's devices, given in device order, into the worst one.
 
     If only some of the devices have the problem, the detail names them.

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from swift_guard.attention import backends
 from swift_guard.attention.geometry import Geometry
-from swift_guard.attention.probe import Probe, Result, on_one_node
+from swift_guard.attention.probe import Probe, Result, combine_device_results
 from swift_guard.cluster import identity
-from swift_guard.cluster.barrier import Meeting, meet
+from swift_guard.cluster.barrier import Barrier, open_barrier
 from swift_guard.device import get_device
 from swift_guard.errors import SwiftGuardError
 
@@ -49,7 +49,7 @@ class Selection:
 
     def agree(self) -> Choice:
         """Return the backend for the job, or raise if none works. Every rank must call this."""
-        with meet('attention') as barrier:
+        with open_barrier('attention') as barrier:
             results = self._exchange(barrier, self._first_probe.result())
             works_on_every_node = all(self._permits_requested_backend(result) for result in results)
 
@@ -87,7 +87,7 @@ class Selection:
             return self.geometry.key_size != self.geometry.value_size
         return _found_no_problem(result)
 
-    def _exchange(self, barrier: Meeting, local_result: Result) -> list[Result]:
+    def _exchange(self, barrier: Barrier, local_result: Result) -> list[Result]:
         """Share this device's result with all ranks, and return one result per node."""
         self._local_results.append(local_result)
         return barrier.decide(local_result, _combine_by_node)
@@ -127,7 +127,7 @@ def _combine_by_node(device_results: list[Result]) -> list[Result]:
     results_by_node = defaultdict(list)
     for result in device_results:
         results_by_node[result['node']].append(result)
-    return [on_one_node(results) for results in results_by_node.values()]
+    return [combine_device_results(results) for results in results_by_node.values()]
 
 
 def describe_results(results: list[Result]) -> str:

@@ -84,12 +84,12 @@ def resume_from_newest_checkpoint(original: Original[None], self: Arguments) -> 
     original(self)
 
     # Compare the jobs only now, when the flags have their final values, as they do in the saved args.json.
-    with barrier.meet('same-job') as ranks:
+    with barrier.open_barrier('same-job') as ranks:
         if identity.is_rank_zero():
             if checkpoint:
                 job_identity.require_same_job(checkpoint, swift.utils.check_json_format(vars(self)))
             _log_starting_point(self, checkpoint)
-        ranks.barrier()
+        ranks.wait_for_all()
 
 
 def _agree_on_checkpoint(args: Arguments) -> Path | None:
@@ -106,7 +106,7 @@ def _agree_on_checkpoint(args: Arguments) -> Path | None:
         newest = resume.newest_complete(output_dir, args.add_version, exclude=damaged)
         return str(newest or '')
 
-    with barrier.meet('resume') as ranks:
+    with barrier.open_barrier('resume') as ranks:
         while True:
             proposal = ranks.decide(None, propose_on_rank_zero, waiting=_require_setting_on_every_node)
             if not proposal:
@@ -135,7 +135,7 @@ def _agree_on_checkpoint(args: Arguments) -> Path | None:
 
 def _require_complete_on_this_node(checkpoint: Path) -> None:
     """Raise if this node does not see the complete checkpoint that rank 0 sees."""
-    problem = completion.flaw_as_a_whole(checkpoint)
+    problem = completion.why_not_resumable(checkpoint)
     if problem:
         raise SwiftGuardError(
             f'Cannot resume from {checkpoint}: {problem}. Make sure that every node sees the same --output_dir.'
@@ -179,7 +179,7 @@ def _log_starting_point(args: Arguments, checkpoint: Path | None) -> None:
     else:
         logger.info('No checkpoint to resume from: starting at step 0.')
 
-    lost = resume.what_is_lost(args)
+    lost = resume.describe_unsaved_state(args)
     if lost:
         logger.warning(
             f'A resume of this job will not be exact, because it loses {lost}. It keeps the weights, the step, the '

@@ -41,12 +41,12 @@ def check_free_space(call: events.TrainerCall) -> None:
     """Raise on every rank if the output folder has no room for one checkpoint."""
     trainer = call.trainer
     args = trainer.args
-    bytes_of_this_rank = space.share_of_a_checkpoint(args, trainer.unwrapped_models)
+    bytes_of_this_rank = space.checkpoint_bytes_of_this_rank(args, trainer.unwrapped_models)
     num_checkpoints = _num_checkpoints_to_make_room_for(trainer)
     if trainer.state.iteration >= args.train_iters:  # The job has already finished.
         return
 
-    with barrier.meet('space') as ranks:
+    with barrier.open_barrier('space') as ranks:
         shortage = _check_disks(ranks, args.output_dir, bytes_of_this_rank, num_checkpoints)
         if shortage:
             raise SwiftGuardError(shortage)
@@ -67,7 +67,7 @@ def _num_checkpoints_to_make_room_for(trainer: Trainer) -> int:
     return count
 
 
-def _check_disks(ranks: barrier.Meeting, folder: str, bytes_of_this_rank: float, num_checkpoints: int) -> str | None:
+def _check_disks(ranks: barrier.Barrier, folder: str, bytes_of_this_rank: float, num_checkpoints: int) -> str | None:
     """Compare each disk's free space with what its ranks will write. Return an error message, or None."""
     # Find out which nodes share rank 0's disk: rank 0 creates a file, and a node that cannot see it has its own disk.
     # A disk is known by the number of its node, so rank 0's disk is number 0.

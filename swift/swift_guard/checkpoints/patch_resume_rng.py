@@ -13,7 +13,7 @@ ms-swift can still load such a checkpoint, and uses the first entry. When loadin
 import io
 from typing import Any
 
-from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.patching import Overlay, Patch, swapped
 from swift_guard.upstream import Arguments, Json, Original, T, mpu, swift, torch
 
@@ -37,7 +37,7 @@ def gather_states_of_all_ranks(original: Original[Any], *args: object, **kwargs:
     states = getattr(sharded_object, 'data', None)  # FSDP's checkpoints have another format, without `data`.
     if isinstance(states, list) and len(states) == 1 and mpu.get_data_parallel_world_size() > 1:
         # Send bytes, because some releases of torch and Megatron refuse to unpickle a tensor that was gathered.
-        serialised_states = gathered(_to_bytes(states[0]), mpu.get_data_parallel_group())
+        serialised_states = all_gather_objects(_to_bytes(states[0]), mpu.get_data_parallel_group())
         sharded_object.data = [_from_bytes(serialised) for serialised in serialised_states]
     return sharded_object
 

@@ -96,7 +96,7 @@ def _counts_for_rotation(folder: Path) -> bool:
     marker = completion.marker(folder)
     if marker:
         return bool(marker.get('complete')) and not marker.get(checksums.DAMAGED)
-    return completion.flaw_as_a_whole(folder) is None
+    return completion.why_not_resumable(folder) is None
 
 
 @PATCH.acts(events.TRAIN.before)
@@ -108,7 +108,7 @@ def delete_unfinished_checkpoints(call: events.TrainerCall) -> None:
         return
 
     for folder in resume.checkpoints_in(output_dir):
-        if completion.is_debris(folder) and folder not in _begun_by_this_process:
+        if completion.is_unfinished(folder) and folder not in _begun_by_this_process:
             logger.info(f'Deleting {folder}: its save did not finish.')
             shutil.rmtree(f'{folder}-merged', ignore_errors=True)
             shutil.rmtree(folder, ignore_errors=True)
@@ -132,7 +132,7 @@ def restore_best_checkpoint(call: events.TrainerCall) -> None:
 def refuse_incomplete_weights(original: Original[None], self: Arguments) -> None:
     """Raise if any flag names a checkpoint that is not complete."""
     for weights in resume.named_weights(self):
-        problem = completion.flaw(weights.folder, weights.weight_format)
+        problem = completion.why_not_loadable(weights.folder, weights.weight_format)
         if problem:
             raise SwiftGuardError(
                 f'Cannot load --{weights.flag} {weights.folder}: {problem}. Use a complete checkpoint, or let '

@@ -29,7 +29,7 @@ def require_writable(folder: str) -> None:
         ) from None
 
 
-def share_of_a_checkpoint(args: Arguments, models: list[Model]) -> float:
+def checkpoint_bytes_of_this_rank(args: Arguments, models: list[Model]) -> float:
     """Estimate this rank's part of a checkpoint, in bytes. The sum over all ranks is a little below the true size.
 
     A parameter that several ranks hold is saved once, so its bytes are divided among those ranks.

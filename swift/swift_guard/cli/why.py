@@ -12,7 +12,7 @@ from swift_guard.telemetry.reporting import jobs
 
 def _print_what_followed(output_dir: Path, failure_time: float, last_launch_time: float) -> None:
     """Tell the user if the run has continued since the failure, which may then be out of date."""
-    markers = output_dir.glob(f'**/checkpoint-*/{completion.FILE_NAME}')
+    markers = output_dir.glob(f'**/{completion.FOLDER_PREFIX}*/{completion.FILE_NAME}')
     if any(marker.stat().st_mtime > failure_time for marker in markers):
         print('The run saved a checkpoint after this failure.')
     elif last_launch_time > failure_time:
@@ -39,6 +39,6 @@ def run(as_json: bool, output_dir: Path, full: bool = False) -> int:
     if full:
         print(f'{date}, from {printable(failure["path"])}\n\n{report.render(failure)}')
     else:
-        print(f'{date}. For every stack and sample, add --full.\n{report.on_a_screen(failure)}')
+        print(f'{date}. For every stack and sample, add --full.\n{report.render_summary(failure)}')
     _print_what_followed(output_dir, failure['time'], last_launch_time)
     return 0

@@ -4,10 +4,10 @@ Rank 0 may need hours to prepare a dataset while the other ranks wait. A collect
 short timeout ends a healthy job, and a long timeout leaves the ranks waiting for a rank that has died. So the ranks
 wait on the rendezvous store with no time limit, and heartbeats tell a slow rank from a dead one.
 
-    with meet('datasets') as barrier:
+    with open_barrier('datasets') as barrier:
         if barrier.rank == 0:
             prepare_the_datasets()
-        barrier.barrier()
+        barrier.wait_for_all()
 
 If anything goes wrong inside the block, every rank leaves it with a SwiftGuardError that names the first failure:
 
@@ -30,7 +30,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from swift_guard.cluster import attempt, connections, identity
-from swift_guard.cluster.heartbeat import FAILURE, FAILURE_SIGNAL, LOST_STORE_MESSAGE, MAX_MESSAGE_BYTES, Heartbeat
+from swift_guard.cluster.heartbeat import FAILURE_KEY, FAILURE_SIGNAL, LOST_STORE_MESSAGE, MAX_MESSAGE_BYTES, Heartbeat
 from swift_guard.cluster.store import Store
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.device import local_rank
@@ -39,7 +39,7 @@ from swift_guard.log import logger
 from swift_guard.upstream import ProcessGroup, T, dist
 
 # The longest time that a process delays its exit, so that the other ranks can still read from the store.
-FAREWELL_SECONDS = 10
+EXIT_DELAY_SECONDS = 10
 
 # Polling starts fast, so that a short wait adds little delay. It then slows down, so that a long wait adds little load.
 _FIRST_POLL_SECONDS = 0.002
@@ -57,7 +57,7 @@ class _RemoteFailure(BaseException):
     """
 
 
-class Meeting:
+class Barrier:
     """One rank's handle on a barrier. The ranks can wait at the same barrier several times, in rounds."""
 
     def __init__(self, store: Store, rank: int, world_size: int) -> None:
@@ -91,7 +91,7 @@ class Meeting:
         # Rank 0 reads the decision back too, so that all ranks get the same types from JSON.
         return self.wait_for(f'{round_key}/decision', waiting)
 
-    def barrier(self, waiting: Callable[[], None] | None = None) -> None:
+    def wait_for_all(self, waiting: Callable[[], None] | None = None) -> None:
         """Wait until every rank has made this call."""
         self.decide(None, len, waiting)  # a round whose values and decision do not matter
 
@@ -103,7 +103,7 @@ class Meeting:
         # The sleep must stay in this file: a hang report recognizes a waiting rank by its innermost stack frame.
         poll_seconds = _FIRST_POLL_SECONDS
         while not self.store.has(key):
-            failure_message = self.store.get(FAILURE)
+            failure_message = self.store.get(FAILURE_KEY)
             if failure_message:
                 raise _RemoteFailure(failure_message)
             if waiting is not None:
@@ -114,20 +114,20 @@ class Meeting:
 
 
 @contextlib.contextmanager
-def meet(name: str) -> Iterator[Meeting]:
+def open_barrier(name: str) -> Iterator[Barrier]:
     """Open a barrier for all ranks of the job. Every rank must open the same barriers in the same order."""
     if not has_peers():
         # With a store in memory, callers need no separate code for a job of one rank.
-        yield Meeting(Store(dist.HashStore(), ''), rank=0, world_size=1)
+        yield Barrier(Store(dist.HashStore(), ''), rank=0, world_size=1)
         return
 
-    barrier = Meeting(attempt.store(name), dist.get_rank(), dist.get_world_size())
+    barrier = Barrier(attempt.store(name), dist.get_rank(), dist.get_world_size())
     with watched(barrier):
         yield barrier
 
 
 @contextlib.contextmanager
-def watched(barrier: Meeting) -> Iterator[Meeting]:
+def watched(barrier: Barrier) -> Iterator[Barrier]:
     """Monitor the barrier's ranks during the block. If one fails or dies, raise SwiftGuardError on all of them."""
     may_connect = connections.have_room_for(connections.HEARTBEAT)
     heartbeat = Heartbeat(barrier.store, barrier.rank, barrier.world_size, enabled=may_connect)
@@ -171,14 +171,14 @@ def _interrupted_by(heartbeat: Heartbeat) -> Iterator[None]:
         signal.signal(FAILURE_SIGNAL, previous_handler or signal.SIG_DFL)
 
 
-def _report_failure(barrier: Meeting, error: BaseException) -> str:
+def _report_failure(barrier: Barrier, error: BaseException) -> str:
     """Tell the other ranks about this error, and return the message of the job's first failure."""
     message = _describe_error(error)
 
     # Several ranks can fail at once. The first message in the store wins, and every rank repeats that one.
     # torch raises RuntimeError if the store is gone. This rank then keeps its own message.
     with contextlib.suppress(RuntimeError):
-        message = barrier.store.set_once(FAILURE, message)
+        message = barrier.store.set_once(FAILURE_KEY, message)
 
     if local_rank() == 0:
         logger.error(message)
@@ -187,7 +187,7 @@ def _report_failure(barrier: Meeting, error: BaseException) -> str:
     # could report only a lost connection, so wait until all have read it. A dead rank never does, hence the limit.
     with contextlib.suppress(RuntimeError):
         barrier.store.add('heard', 1)
-        wait_until(lambda: barrier.store.count('heard') >= barrier.world_size, FAREWELL_SECONDS)
+        wait_until(lambda: barrier.store.count('heard') >= barrier.world_size, EXIT_DELAY_SECONDS)
     return message
 
 
@@ -216,7 +216,7 @@ def has_peers() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != 'fake'
 
 
-def gathered(value: T, group: ProcessGroup | None = None) -> list[T]:
+def all_gather_objects(value: T, group: ProcessGroup | None = None) -> list[T]:
     """Return every rank's value, in rank order.
 
     This is an ordinary collective with no monitoring. Use it only where all ranks are known to arrive together.

@@ -27,7 +27,7 @@ from swift_guard.cluster.store import Store
 from swift_guard.cluster.waiting import Deadline, wait_until
 
 # The store key that holds the message of the job's first failure.
-FAILURE = 'failure'
+FAILURE_KEY = 'failure'
 # A process ignores SIGURG by default, so the signal is harmless before and after the barrier has its handler installed.
 FAILURE_SIGNAL = signal.SIGURG
 
@@ -135,7 +135,7 @@ class Heartbeat:
 
         for number in itertools.count():
             if not self._rank_is_alive():
-                store.set_once(FAILURE, _DEAD_RANK_MESSAGE.format(rank_name=identity.rank_name()))
+                store.set_once(FAILURE_KEY, _DEAD_RANK_MESSAGE.format(rank_name=identity.rank_name()))
                 return
 
             # A heartbeat is a counter, not a time, so the nodes' clocks need not agree.
@@ -149,10 +149,10 @@ class Heartbeat:
                 next_rank_deadline = Deadline(self._timeout)
             elif next_rank_deadline.passed():
                 next_rank_name, _ = heartbeat
-                store.set_once(FAILURE, _DEAD_RANK_MESSAGE.format(rank_name=next_rank_name))
+                store.set_once(FAILURE_KEY, _DEAD_RANK_MESSAGE.format(rank_name=next_rank_name))
 
             # Read the key even after setting it: an earlier failure on another rank takes precedence.
-            failure_message = store.get(FAILURE)
+            failure_message = store.get(FAILURE_KEY)
             if failure_message:
                 self._failure_message = failure_message
                 return

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from swift_guard import settings
 from swift_guard.cluster import attempt, identity
-from swift_guard.cluster.barrier import FAREWELL_SECONDS, has_peers
+from swift_guard.cluster.barrier import EXIT_DELAY_SECONDS, has_peers
 from swift_guard.cluster.store import Store
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.log import logger
@@ -19,7 +19,7 @@ from swift_guard.upstream import Json
 _store: Store | None = None  # where this rank has published its facts
 
 
-def answer(facts: Json) -> None:
+def publish(facts: Json) -> None:
     """Publish this rank's facts, together with the name of its node."""
     global _store
     if not has_peers():
@@ -32,7 +32,7 @@ def answer(facts: Json) -> None:
 
 
 @contextlib.contextmanager
-def answers() -> Iterator[list[Json]]:
+def reading_all() -> Iterator[list[Json]]:
     """Wait for the facts of all ranks, and yield them in rank order. Call this on one rank per node.
 
     If the block raises, the error is delayed until the other nodes have read the facts too.
@@ -53,7 +53,7 @@ def answers() -> Iterator[list[Json]]:
         # connection instead of the difference.
         node_count = len({facts['node'] for facts in all_facts})
         with contextlib.suppress(RuntimeError):
-            wait_until(lambda: store.count('readers') >= node_count, FAREWELL_SECONDS)
+            wait_until(lambda: store.count('readers') >= node_count, EXIT_DELAY_SECONDS)
         raise
 
 

@@ -15,7 +15,7 @@ _UNMODELLED_OPTIONS = ('hybrid_layer_pattern', 'dsa_indexer_topk', 'csa_compress
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class ModelFlops:
     """The FLOPs of the entire language model with its MTP layers, however the model is split over ranks."""
 
     # Numbers of layers.
@@ -147,7 +147,7 @@ def _dense_mlp_weights(config: Config, layers: int, expert_layers: int) -> int:
     return (layers - expert_layers) * dense_mlp + expert_layers * (router + shared_expert)
 
 
-def of(config: Config) -> Arithmetic:
+def of(config: Config) -> ModelFlops:
     """Count the FLOPs of the model that this config describes."""
     hidden = config.hidden_size
     mtp_layers = getattr(config, 'mtp_unroll_steps', None) or 0
@@ -183,7 +183,7 @@ def of(config: Config) -> Arithmetic:
         head_weights = (1 + mtp_layers) * hidden * vocabulary
 
     has_unmodelled_layers = any(getattr(config, name, None) for name in _UNMODELLED_OPTIONS)
-    return Arithmetic(
+    return ModelFlops(
         layers=layers,
         expert_layers=expert_layers,
         dense=2 * dense_weights,

@@ -19,7 +19,7 @@ def decode_place(place: int) -> tuple[int, int]:
     return divmod(place, 1 << _ROW_BITS)
 
 
-def of(dataset: Dataset, index: int) -> list[Json]:
+def trace_sample(dataset: Dataset, index: int) -> list[Json]:
     """Return the origin of each row in the sample at `index`. Only a packed sample has more than one.
 
     An origin has the keys `file`, `line`, `row` and `index`. The first three may be None if upstream has read or
@@ -29,7 +29,7 @@ def of(dataset: Dataset, index: int) -> list[Json]:
     if packs:
         origins = []
         for row_index in packs[index]:
-            origins += of(dataset.dataset, row_index)
+            origins += trace_sample(dataset.dataset, row_index)
         return origins
 
     row = _read_origin_columns(dataset, index)
@@ -51,7 +51,7 @@ def _read_origin_columns(dataset: Dataset, index: int) -> Row:
     return rows.select_columns(columns)[index]
 
 
-def in_words(origin: Json) -> str:
+def describe(origin: Json) -> str:
     """Describe an origin for the user, as in "train.jsonl, line 7"."""
     if origin['line'] is None:
         return f'row {origin["index"]} of the prepared dataset'

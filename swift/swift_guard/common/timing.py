@@ -10,7 +10,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from swift_guard.common.arithmetic import Arithmetic
+from swift_guard.common.arithmetic import ModelFlops
 from swift_guard.upstream import Arguments, Array, later_flag, np
 
 TIME_PER_TOKEN = 1000  # the time of one token's matrix products, which defines the unit
@@ -95,10 +95,10 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Timing:
+class CostModel:
     """The cost model of one model, in one layout, on one kind of device."""
 
-    arithmetic: Arithmetic
+    arithmetic: ModelFlops
     layout: Layout
     device: Device
 

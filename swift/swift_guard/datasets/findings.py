@@ -157,7 +157,7 @@ def _media_details(findings: list[Finding]) -> str:
     return f'\nThese media files could not be used:\n{list_first_rows(media_findings)}\n{remedies(media_findings)}'
 
 
-def refusal(finding: Finding) -> SwiftGuardError:
+def strict_mode_error(finding: Finding) -> SwiftGuardError:
     """Return the error that stops a job with `--strict true` at this row."""
     return SwiftGuardError(f'{finding} Fix or remove that row. To skip such rows instead, remove --strict true.')
 
@@ -179,7 +179,7 @@ class DatasetProblems:
     def drop(self, finding: Finding) -> None:
         """Record a dropped row. Raise instead if the job is strict."""
         if self.strict:
-            raise refusal(finding)
+            raise strict_mode_error(finding)
         self.dropped.append(finding)
         if self.log_at_once and len(self.dropped) <= _MAX_ROWS_SHOWN:
             logger.warning(f'Skipping a row of {finding}')
@@ -215,7 +215,7 @@ class DatasetProblems:
     def report(self, strict: bool) -> None:
         """Log the problems, and add the rows to those of the job. If `strict`, raise for the first dropped row."""
         if strict and self.dropped:  # the rows come from a cache entry that was written without --strict true
-            raise refusal(self.dropped[0])
+            raise strict_mode_error(self.dropped[0])
 
         for message in self.warnings:
             logger.warning(message)
@@ -233,7 +233,7 @@ class DatasetProblems:
             job_problems.dropped += self.dropped
             job_problems.unanswered += self.unanswered
 
-    def nothing_left(self, dataset_name: str) -> SwiftGuardError:
+    def no_usable_row_error(self, dataset_name: str) -> SwiftGuardError:
         """Return the error for a dataset with no usable row. The error counts all rows that the job has dropped."""
         job_problems = _job_problems.get() or DatasetProblems()
         job_problems.dropped += self.dropped
@@ -244,8 +244,6 @@ class DatasetProblems:
         return SwiftGuardError(f'{dataset_name} has no usable row:\n{reasons}')
 
 
-Findings = DatasetProblems
-
 _job_problems: ContextVar[DatasetProblems | None] = ContextVar('job_problems', default=None)
 
 
@@ -255,7 +253,7 @@ def current_job_problems() -> DatasetProblems | None:
 
 
 @contextlib.contextmanager
-def listed_in(output_dir: str | None) -> Iterator[DatasetProblems]:
+def collect_problems(output_dir: str | None) -> Iterator[DatasetProblems]:
     """Collect the problems of all datasets that are loaded in the block, and list the dropped rows in `output_dir`.
 
     Rank 0 writes the list, even if the block fails. If blocks are nested, only the outermost one writes it.

@@ -147,7 +147,7 @@ def fetch(get_item: Callable[[], object], dataset: Dataset, index: int) -> objec
         attempts = len(recorder.failures)
         failed_rows = recorder.take_findings(index)
         if dataset.strict:
-            raise findings.refusal(failed_rows[0]) from error
+            raise findings.strict_mode_error(failed_rows[0]) from error
         if not isinstance(error, ValueError):  # upstream raises a ValueError when it has run out of attempts
             raise
         recorder.record(failed_rows)
@@ -200,7 +200,7 @@ def _find_rows_with_missing_media(rows: Dataset, template: Template) -> list[Fin
             continue
         # A template may resolve paths in its own way, so only encoding the row shows that it really fails.
         try:
-            template.encode(encoder.cleaned(row), return_length=True)
+            template.encode(encoder.for_template(row), return_length=True)
         except Exception as error:
             failed_rows.append(media.finding_for(error, row, index))
     return failed_rows

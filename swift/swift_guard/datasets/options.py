@@ -10,7 +10,7 @@ from swift_guard.upstream import Arguments
 
 # While this is true, the reader gives each row a column with its line number (see common/origins.py). A later stage
 # can then name the line of a row that fails to encode.
-places_wanted: ContextVar[bool] = ContextVar('places_wanted', default=False)
+keep_line_numbers: ContextVar[bool] = ContextVar('places_wanted', default=False)
 
 # (id of an arguments object, flag name) for each flag that the user did not give.
 _flags_left_at_default: set[tuple[int, str]] = set()

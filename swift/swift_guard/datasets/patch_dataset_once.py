@@ -22,7 +22,7 @@ from functools import partial
 
 from swift_guard import settings
 from swift_guard.cluster import progress
-from swift_guard.cluster.barrier import Meeting, has_peers, meet
+from swift_guard.cluster.barrier import Barrier, has_peers, open_barrier
 from swift_guard.cluster.children import children_die_with_parent
 from swift_guard.datasets.sharing.handover import PreparedDatasets
 from swift_guard.datasets.sharing.preparation import follower_is_opening_stream, prepare_once
@@ -69,7 +69,7 @@ def prepare_on_leaders(original: Original[list[Dataset]], self: Pipeline) -> lis
         return original(self)
 
     # If any rank raises or dies inside this block, every rank leaves the block with that rank's error.
-    with meet('datasets') as barrier, children_die_with_parent():
+    with open_barrier('datasets') as barrier, children_die_with_parent():
         prepared = prepare_once(
             barrier,
             DataSources.from_args(self.args),
@@ -79,7 +79,7 @@ def prepare_on_leaders(original: Original[list[Dataset]], self: Pipeline) -> lis
         datasets = prepared.datasets
         if prepared.needs_post_processing:
             datasets = _post_process_on_every_rank(self, datasets, barrier)
-        barrier.barrier()
+        barrier.wait_for_all()
 
     # All ranks are known to be here, so this collective cannot time out on a slow rank.
     dist.barrier()
@@ -140,7 +140,7 @@ def _as_master_rank() -> AbstractContextManager[None]:
     return swapped(swift.dataset.preprocessor.core, is_master=lambda: True)
 
 
-def _post_process_on_every_rank(pipeline: Pipeline, datasets: list[Dataset], barrier: Meeting) -> list[Dataset]:
+def _post_process_on_every_rank(pipeline: Pipeline, datasets: list[Dataset], barrier: Barrier) -> list[Dataset]:
     """Run the last stage of upstream's preparation, which `_prepare_without_collectives` has skipped.
 
     With `--packing true`, rank 0 computes the packs and broadcasts them. Packing can take long, so the other ranks wait
@@ -152,7 +152,7 @@ def _post_process_on_every_rank(pipeline: Pipeline, datasets: list[Dataset], bar
     show_progress = progress.Display(barrier.store, [0]) if local_rank() == 0 else None
 
     def broadcast_after_barrier(*args: object, **kwargs: object) -> None:
-        barrier.barrier(show_progress)
+        barrier.wait_for_all(show_progress)
         packing_dist.broadcast_object_list(*args, **kwargs)
 
     with ExitStack() as stack:

@@ -120,7 +120,7 @@ def _load(dataset_loader: Any, source: Any) -> Dataset:
         source,
         reuse=cache.may_reuse(dataset_loader.load_from_cache_file),
         strict=dataset_loader.strict,
-        with_places=options.places_wanted.get(),
+        with_places=options.keep_line_numbers.get(),
     )
 
 
@@ -156,7 +156,7 @@ def list_dropped_rows(original: Original[T], self: Pipeline) -> T:
     from swift_guard.datasets.tokens.tokenising import without_places
 
     if not _encodes_at_each_fetch(self.args):
-        with findings.listed_in(self.args.output_dir):
+        with findings.collect_problems(self.args.output_dir):
             return original(self)
 
     # Each row keeps its line number until it is fetched. The saved validation split must not show that column.
@@ -165,12 +165,12 @@ def list_dropped_rows(original: Original[T], self: Pipeline) -> T:
     def save_without_places(validation: Dataset) -> None:
         save_validation(without_places(validation))
 
-    token = options.places_wanted.set(True)
+    token = options.keep_line_numbers.set(True)
     try:
-        with findings.listed_in(self.args.output_dir), swapped(self, _save_val_dataset=save_without_places):
+        with findings.collect_problems(self.args.output_dir), swapped(self, _save_val_dataset=save_without_places):
             return original(self)
     finally:
-        options.places_wanted.reset(token)
+        options.keep_line_numbers.reset(token)
 
 
 def _encodes_at_each_fetch(args: Arguments) -> bool:

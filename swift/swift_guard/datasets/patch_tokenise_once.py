@@ -83,13 +83,13 @@ def prepare_with_stored_tokens(original: Original[T], self: Pipeline) -> T:
     if not _may_store_tokens(self):
         return original(self)
 
-    token = options.places_wanted.set(True)
+    token = options.keep_line_numbers.set(True)
     encode_datasets = partial(_encode_datasets, self, self._encode_dataset)
     try:
-        with findings.listed_in(self.args.output_dir), swapped(self, _encode_dataset=encode_datasets):
+        with findings.collect_problems(self.args.output_dir), swapped(self, _encode_dataset=encode_datasets):
             return original(self)
     finally:
-        options.places_wanted.reset(token)
+        options.keep_line_numbers.reset(token)
 
 
 def _encode_datasets(
@@ -133,7 +133,7 @@ def _tokenise(pipeline: Pipeline, dataset: Dataset, *, must_have_rows: bool) -> 
     # Under lazy tokenisation, a row that fails is listed as dropped but stays in the dataset.
     no_usable_row = len(tokenised) == 0 or len(problems.dropped) == len(dataset)
     if must_have_rows and no_usable_row:
-        raise problems.nothing_left('The training data')
+        raise problems.no_usable_row_error('The training data')
     problems.report(args.strict)
     if len(tokenised) == 0:
         return None

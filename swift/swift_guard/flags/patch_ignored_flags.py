@@ -14,7 +14,7 @@ model is built, log one warning for each name that matches nothing on any pipeli
 import contextlib
 import re
 
-from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import given
 from swift_guard.flags import effects, name_lists
@@ -62,7 +62,7 @@ def warn_of_unmatched_names(original: Original[T], self: Trainer, models: list[M
     _add_unmatched_names(self.args, models, unmatched)
     # The collective is outside the observer, so every rank joins it even if its own search has failed.
     if self.args.pipeline_model_parallel_size > 1:
-        of_each_stage = gathered(unmatched, mpu.get_pipeline_model_parallel_group())
+        of_each_stage = all_gather_objects(unmatched, mpu.get_pipeline_model_parallel_group())
         unmatched = unmatched.intersection(*of_each_stage)
     if is_rank_zero():
         for flag, name in sorted(unmatched):

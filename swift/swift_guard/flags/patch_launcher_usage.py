@@ -70,9 +70,9 @@ def _check_flags(command: str, words: list[str]) -> None:
     if '--use_ray' in words:  # Ray jobs have a parser of their own
         return
     try:
-        words = usage.expanded(words, swift.cli.main.parse_yaml_args)
+        words = usage.expand_config_file(words, swift.cli.main.parse_yaml_args)
     except SwiftGuardError as error:
         _exit_with_usage_error(f'megatron {command}: {error}')
-    mistakes = usage.mistakes(words, usage.known_flags(command))
+    mistakes = usage.describe_unknown_flags(words, usage.known_flags(command))
     if mistakes:
         _exit_with_usage_error('\n'.join(f'megatron {command}: {mistake}' for mistake in mistakes))

@@ -99,7 +99,7 @@ def known_flags(command: str) -> set[str]:
     return flags
 
 
-def expanded(words: list[str], read_config_file: Callable[[list[str]], None]) -> list[str]:
+def expand_config_file(words: list[str], read_config_file: Callable[[list[str]], None]) -> list[str]:
     """Return the words, with a leading YAML or JSON file replaced by the flags in that file.
 
     `read_config_file` is upstream's `parse_yaml_args`. It also sets the variables of the file's ENV block in this
@@ -153,7 +153,7 @@ def _describe_unknown_flag(name: str, candidates: list[str]) -> str:
     return problem + did_you_mean(f'--{name}', candidates)
 
 
-def mistakes(words: Iterable[str], known: set[str]) -> list[str]:
+def describe_unknown_flags(words: Iterable[str], known: set[str]) -> list[str]:
     """Return one message for each unknown flag among the words.
 
     Nothing is reported if `known` is empty, or if --ignore_args_error tells upstream to allow unknown flags.

@@ -8,7 +8,7 @@ devices". That error names neither the tensor nor the rank, and the other ranks 
 Fix: check the policy and the reference on every rank, and stop all ranks with one list of the misplaced tensors.
 """
 
-from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.cluster.identity import rank_name
 from swift_guard.device import get_device
 from swift_guard.errors import SwiftGuardError
@@ -53,7 +53,7 @@ def audit_before_training(original: Original[None], self: Trainer, *args: object
     own_lines = _misplaced_on_this_rank(self)
     total = 0
     all_lines = []
-    for count, lines in gathered((len(own_lines), own_lines[:MAX_LISTED])):
+    for count, lines in all_gather_objects((len(own_lines), own_lines[:MAX_LISTED])):
         total += count
         all_lines += lines
     if total:

@@ -86,7 +86,7 @@ def save_a_copy(original: Original[None], self: object, name: str, tensor: Tenso
 @HOOKS.first_of().wraps(
     'mcore_bridge.utils.megatron_utils:set_random_seed', 'swift.megatron.utils.megatron_lm_utils:set_random_seed'
 )
-def seed_the_tracker(
+def seed_rng_tracker(
     original: Original[None], seed_: int, data_parallel_random_init: bool = False, *args: object, **kwargs: object
 ) -> None:
     """Seed Megatron's RNG tracker too. Upstream skips the tracker when it finds no GPU."""

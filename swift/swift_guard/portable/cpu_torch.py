@@ -74,7 +74,7 @@ def _wrap_factory(factory: Callable[..., object]) -> Callable[..., object]:
         kwargs.pop('pin_memory', None)
         return factory(*args, **kwargs)
 
-    return _scriptable_as(factory, create_on_cpu)
+    return register_with_torchscript(factory, create_on_cpu)
 
 
 def _cpu_instead_of_cuda(device: object) -> object:
@@ -85,7 +85,7 @@ def _cpu_instead_of_cuda(device: object) -> object:
     return device
 
 
-def _scriptable_as(original: Original[object], replacement: Callable[..., object]) -> Callable[..., object]:
+def register_with_torchscript(original: Original[object], replacement: Callable[..., object]) -> Callable[..., object]:
     """Return the replacement, registered as the original's operator. TorchScript recognises functions by identity."""
     operator = torch.jit._builtins._find_builtin(original)
     if operator:
@@ -158,7 +158,7 @@ def _wrap_product(product: Callable[..., torch.Tensor]) -> Callable[..., object]
             return product(*operands)
         return product(*map(_to_fp32, operands)).bfloat16()
 
-    return _scriptable_as(product, multiply_in_fp32)
+    return register_with_torchscript(product, multiply_in_fp32)
 
 
 def _to_fp32(operand: torch.Tensor | None) -> torch.Tensor | None:

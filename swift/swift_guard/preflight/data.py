@@ -33,7 +33,7 @@ def prepare(words: list[str]) -> Json:
         args = _parse_flags(words)
         pipeline = _make_pipeline(args)
         args.packing = False  # the template has already read this flag, and packs are not cached
-        with findings.listed_in(args.output_dir) as row_problems:
+        with findings.collect_problems(args.output_dir) as row_problems:
             train, validation = pipeline._prepare_dataset()
             if args.lazy_tokenize:
                 report = _describe_lazy(train, validation, pipeline, row_problems)
@@ -76,9 +76,9 @@ def _parse_flags(words: list[str]) -> Arguments:
     """Parse a job's flags. The flags that only the trainer reads are checked for typos and then ignored."""
     from swift.cli import main as launcher
 
-    words = usage.expanded(words, launcher.parse_yaml_args)
+    words = usage.expand_config_file(words, launcher.parse_yaml_args)
     known_flags = usage.known_flags('rlhf')
-    mistakes = usage.mistakes(words, known_flags)
+    mistakes = usage.describe_unknown_flags(words, known_flags)
     if mistakes:
         raise SwiftGuardError(' '.join(mistakes))
 
@@ -126,7 +126,7 @@ def _make_pipeline(args: Arguments) -> Pipeline:
 
 
 def _list_rows_that_upstream_dropped(
-    prepared: list[Dataset], pipeline: Pipeline, row_problems: findings.Findings
+    prepared: list[Dataset], pipeline: Pipeline, row_problems: findings.DatasetProblems
 ) -> None:
     """Add the rows that ms-swift's own encoding dropped to `row_problems`.
 
@@ -139,11 +139,11 @@ def _list_rows_that_upstream_dropped(
         return
 
     dropped_by_reader = list(row_problems.dropped)
-    reset_token = options.places_wanted.set(True)  # so that each row comes with its file and line
+    reset_token = options.keep_line_numbers.set(True)  # so that each row comes with its file and line
     try:
         loaded = args.load_dataset()
     finally:
-        options.places_wanted.reset(reset_token)
+        options.keep_line_numbers.reset(reset_token)
     row_problems.dropped = dropped_by_reader  # the second load has listed these rows a second time
 
     for all_rows, remaining_rows in zip(loaded, prepared, strict=True):
@@ -166,12 +166,14 @@ def _describe_encoded(train: Dataset, validation: Dataset, tokenizer: Tokenizer)
     }
 
 
-def _describe_lazy(train: Dataset, validation: Dataset, pipeline: Pipeline, row_problems: findings.Findings) -> Json:
+def _describe_lazy(
+    train: Dataset, validation: Dataset, pipeline: Pipeline, row_problems: findings.DatasetProblems
+) -> Json:
     """Describe datasets whose rows the job encodes as it fetches them. Add the rows that fail to `row_problems`."""
     train_trial = _try_lazy_rows(train, pipeline, row_problems)
     validation_trial = _try_lazy_rows(validation, pipeline, row_problems)
     if train and len(train_trial.failed) == len(train):
-        raise findings.Findings().nothing_left('The training data')
+        raise findings.DatasetProblems().no_usable_row_error('The training data')
 
     shown_dataset = train or validation
     shown_trial = train_trial if train else validation_trial
@@ -191,14 +193,14 @@ def _describe_lazy(train: Dataset, validation: Dataset, pipeline: Pipeline, row_
     }
 
 
-def _try_lazy_rows(dataset: Dataset | None, pipeline: Pipeline, row_problems: findings.Findings) -> TrialResult:
+def _try_lazy_rows(dataset: Dataset | None, pipeline: Pipeline, row_problems: findings.DatasetProblems) -> TrialResult:
     """Encode every row of a lazy dataset, and list those that fail. With --strict true, raise for the first one."""
     args = pipeline.args
     trial = TrialResult()
     if dataset:
         trial = trial_encoding.encode_all(dataset.dataset, pipeline.template, args.dataset_num_proc or 1)
     if args.strict and trial.failed:
-        raise findings.refusal(trial.failed[0])
+        raise findings.strict_mode_error(trial.failed[0])
     row_problems.add_unlisted(trial.failed)
     return trial
 

@@ -11,7 +11,7 @@ from swift_guard import settings
 from swift_guard.activation import installation
 from swift_guard.attention import backends, fa3_layout, operators
 from swift_guard.attention.geometry import Geometry
-from swift_guard.attention.probe import IMPORT_SECONDS, Probe, Result, on_one_node
+from swift_guard.attention.probe import IMPORT_SECONDS, Probe, Result, combine_device_results
 from swift_guard.device import device_module, device_type
 from swift_guard.patches import PATCHES
 from swift_guard.patching import status
@@ -142,7 +142,7 @@ def _probe_on_every_device(backend: str) -> Result:
     if kind != 'cpu':
         devices = [f'{kind}:{index}' for index in range(device_module().device_count())]
     probes = [Probe(backend, TYPICAL_GEOMETRY, device) for device in devices]
-    return on_one_node([probe.result() for probe in probes])
+    return combine_device_results([probe.result() for probe in probes])
 
 
 def _check_attention_backends(installed_backends: list[str]) -> Iterator[Check]:

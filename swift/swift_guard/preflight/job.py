@@ -176,7 +176,7 @@ def parse_command(words: list[str], job_environment: JobEnvironment) -> Job:
     unsupported_kind = _unsupported_job_kind(flag_words)
     if unsupported_kind:
         raise NotChecked(f'{unsupported_kind} jobs need a rollout engine or other processes beside their ranks.')
-    mistakes = usage.mistakes(flag_words, usage.known_flags(command))
+    mistakes = usage.describe_unknown_flags(flag_words, usage.known_flags(command))
     if mistakes:
         raise SwiftGuardError(' '.join(mistakes))
 
@@ -205,7 +205,7 @@ def _expand_config_file(words: list[str], job_environment: JobEnvironment) -> li
             'If it is a dataset, pass it with --dataset.'
         )
     with job_environment():
-        return usage.expanded(words, launcher.parse_yaml_args)
+        return usage.expand_config_file(words, launcher.parse_yaml_args)
 
 
 def _unsupported_job_kind(words: list[str]) -> str | None:

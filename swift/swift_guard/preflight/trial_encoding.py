@@ -47,7 +47,7 @@ def encode_row(template: Template, row: Row) -> Row:
 
     if row.get(encoder.TOKENS):
         return msgspec.msgpack.decode(row[encoder.TOKENS])
-    return template.encode(encoder.cleaned(row), return_length=True)
+    return template.encode(encoder.for_template(row), return_length=True)
 
 
 def _encode_batch(start: int) -> TrialResult:
@@ -80,7 +80,7 @@ def _encode_batches(starts: range, processes: int) -> Iterator[TrialResult]:
     if processes <= 1:
         yield from map(_encode_batch, starts)
         return
-    with tokenising.workers(processes) as pool:
+    with tokenising.forked_pool(processes) as pool:
         yield from pool.map(_encode_batch, starts)
 
 

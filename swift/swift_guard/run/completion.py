@@ -154,7 +154,7 @@ def _is_newer(content: Json) -> bool:
 # Judging a checkpoint
 
 
-def is_debris(folder: Path) -> bool:
+def is_unfinished(folder: Path) -> bool:
     """Return whether an intact marker says that the save began, and has not finished."""
     content = marker(folder) or {}
     return content.get('complete') is False
@@ -168,7 +168,7 @@ def format_to_resume_from(folder: Path) -> str:
     return MCORE
 
 
-def flaw(folder: Path, weight_format: str) -> str | None:
+def why_not_loadable(folder: Path, weight_format: str) -> str | None:
     """Return why the weights in this format must not be loaded, or None if they may be.
 
     Only the files of that format are checked, because users may delete the other format and edit the config.
@@ -220,12 +220,12 @@ def _has_mcore_metadata(folder: Path) -> bool:
     return any(folder.glob('iter_*/.metadata')) or any(folder.glob('iter_*/metadata.json'))
 
 
-def flaw_as_a_whole(folder: Path) -> str | None:
+def why_not_resumable(folder: Path) -> str | None:
     """Return why a job cannot resume from this checkpoint, or None if it can.
 
     The checkpoint must still be in its run's folder, next to upstream's `last-checkpoint` link.
     """
-    problem = flaw(folder, format_to_resume_from(folder))
+    problem = why_not_loadable(folder, format_to_resume_from(folder))
     if problem:
         return problem
     if not read_json(folder / 'args.json') or not (folder / TRACKER).is_file():

@@ -48,7 +48,7 @@ Report = Json
 # Writing.
 
 
-def stamped(findings: Report, rank: int, *, conclusive: bool) -> Report:
+def with_metadata(findings: Report, rank: int, *, conclusive: bool) -> Report:
     """Return a complete report: the findings, with a format version, a file name and the time."""
     # The file name starts with the time in UTC, so that the names sort in the order of writing.
     timestamp = time.strftime('%Y%m%d-%H%M%S', time.gmtime())
@@ -130,7 +130,7 @@ def _read(path: Path) -> Report:
             raise SwiftGuardError(f'{path} was written by a newer swift-guard. Upgrade swift-guard to read it.')
         # Formatting the report checks that the keys exist and have the right types, so that callers need not.
         render(report)
-        on_a_screen(report)
+        render_summary(report)
         return {**report, 'time': float(report['time']), 'conclusive': report['conclusive'], 'path': str(path)}
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise SwiftGuardError(
@@ -138,7 +138,7 @@ def _read(path: Path) -> Report:
         ) from None
 
 
-def most_telling(reports: Iterable[Report]) -> Report | None:
+def most_informative(reports: Iterable[Report]) -> Report | None:
     """Return the most informative of one launch's reports, which must be given newest first.
 
     That is the newest report, unless it is not conclusive. A conclusive report of the same failure is then preferred.
@@ -160,7 +160,7 @@ def most_telling(reports: Iterable[Report]) -> Report | None:
 def newest(output_dir: Path, launched: float = 0) -> Report | None:
     """Return the report of the latest failure, or None. A report from after the time `launched` is preferred."""
     reports_since_launch = itertools.takewhile(lambda report: report['time'] >= launched, newest_first(output_dir))
-    return most_telling(reports_since_launch) or most_telling(newest_first(output_dir))
+    return most_informative(reports_since_launch) or most_informative(newest_first(output_dir))
 
 
 # Formatting. A report holds text from the user's data, so all output passes through `printable`.
@@ -228,7 +228,7 @@ class _Section(NamedTuple):
     lines: list[str]
 
 
-def on_a_screen(report: Report) -> str:
+def render_summary(report: Report) -> str:
     """Return a summary that fits on one screen: the diagnosis, the advice, and as many details as there is room for."""
     diagnosis_lines = _wrap(report['verdict'])[:_MAX_DIAGNOSIS_LINES]
     advice_lines = _wrap(' '.join(_advice_paragraphs(report)))

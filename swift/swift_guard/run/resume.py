@@ -120,7 +120,7 @@ def newest_complete(output_dir: Path, versioned: bool, exclude: Container[Path] 
     for checkpoint in _checkpoints_newest_first(output_dir, versioned):
         if checkpoint in exclude:
             continue
-        problem = completion.flaw_as_a_whole(checkpoint)
+        problem = completion.why_not_resumable(checkpoint)
         if not problem:
             return checkpoint
         logger.warning(f'Ignoring {checkpoint}: {problem}.')
@@ -158,7 +158,7 @@ def loading_flags(checkpoint: Path) -> Json:
     return flags
 
 
-def what_is_lost(args: Arguments | SimpleNamespace) -> str | None:
+def describe_unsaved_state(args: Arguments | SimpleNamespace) -> str | None:
     """Name the state that this job's checkpoints do not save, or return None if they save everything."""
     lost = []
     if args.no_save_optim:

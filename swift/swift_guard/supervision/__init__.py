@@ -19,7 +19,7 @@ In the watchdog process:
     activity.py           decides whether the job is making progress
     inspector.py          describes the rank's state, and kills the rank
     diagnosis.py          collects all ranks' statuses after an alarm, and distributes the report
-    verdict.py            decides from those statuses which rank caused the failure
+    root_cause.py         decides from those statuses which rank caused the failure
 
 In both:
 

@@ -3,7 +3,7 @@
 Every watchdog takes part, in this order:
 
 1. `submit`: each watchdog writes its rank's status to the store.
-2. `judge`: the watchdog that raised the alarm reads the statuses, finds the cause and writes the report.
+2. `write_report`: the watchdog that raised the alarm reads the statuses, finds the cause and writes the report.
 3. `summary`: each watchdog waits for a short summary, which tells it whether to end its rank.
 4. `report`: one watchdog per node reads the full report, which can be large.
 5. `close`: each watchdog waits until the others have read what they need.
@@ -17,7 +17,7 @@ from collections.abc import Callable
 from swift_guard.cluster.link import Link, LinkDown
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.run import report
-from swift_guard.supervision import verdict
+from swift_guard.supervision import root_cause
 from swift_guard.supervision.inspector import FINISHED, RankStatus
 from swift_guard.upstream import Json
 
@@ -54,7 +54,7 @@ class Diagnosis:
         self._link.call(lambda store: store.set(f'{self._key}/{status.rank}', vars(status)))
         self._increment('statuses')
 
-    def judge(self, alarm: Json) -> None:
+    def write_report(self, alarm: Json) -> None:
         """Collect the statuses, find the cause, and write the report and its summary. Only one watchdog calls this."""
         finished_count = self._link.call(lambda store: store.count('finished'))
         all_accounted_for = self._wait_until(
@@ -76,8 +76,8 @@ class Diagnosis:
         for start in range(0, len(responding_ranks), _STATUSES_PER_REQUEST):
             statuses += self._read_statuses(responding_ranks[start : start + _STATUSES_PER_REQUEST])
 
-        findings = verdict.judge(alarm['kind'], alarm['seconds'], statuses, silent_ranks)
-        full_report = report.stamped(findings, alarm['rank'], conclusive=True)
+        findings = root_cause.diagnose(alarm['kind'], alarm['seconds'], statuses, silent_ranks)
+        full_report = report.with_metadata(findings, alarm['rank'], conclusive=True)
 
         # The summary comes last: a watchdog that has seen it reads the report without waiting.
         self._link.call(lambda store: store.put_bytes(f'{self._key}/report', json.dumps(full_report).encode()))

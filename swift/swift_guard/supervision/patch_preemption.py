@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from swift_guard import settings
 from swift_guard.cluster import sigterm
 from swift_guard.patching import Patch, events, swapped
+from swift_guard.run import completion
 from swift_guard.supervision import rank_monitor, stopping
 from swift_guard.upstream import TRAINER, Arguments, Dataset, Original, T, Trainer, swift
 
@@ -71,7 +72,7 @@ def _save_and_exit(trainer: Trainer) -> NoReturn:
         trainer._pre_hook_enabled = False
 
     last_checkpoint = trainer.state.last_model_checkpoint or ''
-    if not last_checkpoint.endswith(f'checkpoint-{step}'):
+    if not last_checkpoint.endswith(completion.folder_of(trainer.args.output_dir, step).name):
         # Time is short. A merged copy of a LoRA model is as large as the model, and a resume does not need it.
         # `lora_llm` is the exception, because it saves only the merged copy.
         needs_merged_copy = trainer.args.tuner_type == 'lora_llm'

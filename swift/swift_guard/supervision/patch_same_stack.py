@@ -29,8 +29,8 @@ def compare_nodes(run: events.PipelineCall) -> None:
     """Raise on every node if the nodes differ dangerously. Warn on rank 0 about any other difference."""
     if local_rank() != 0:
         return
-    with node_facts.answers() as all_facts:
-        differences = stack_differences.between(all_facts)
+    with node_facts.reading_all() as all_facts:
+        differences = stack_differences.compare(all_facts)
         # Raise inside the block, which delays the error until the other nodes have read the facts too.
         if differences.error:
             raise SwiftGuardError(differences.error)

@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from swift_guard import settings
-from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.log import logger
@@ -73,7 +73,7 @@ def prepare_run_state(ready: events.Ready) -> None:
     earlier_steps = _read_skipped_steps(trainer)
     if _is_skipping_enabled(args):
         # All ranks must reach the limit together, but some nodes may not see the completion marker.
-        earlier_steps = list(itertools.chain.from_iterable(gathered(earlier_steps)))
+        earlier_steps = list(itertools.chain.from_iterable(all_gather_objects(earlier_steps)))
 
     state = run_state.of(trainer)
     state.skipped_steps = sorted(set(earlier_steps))

@@ -4,7 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
-from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import origins
 from swift_guard.log import logger, printable
@@ -19,7 +19,7 @@ _MAX_LOGGED_LINES = 8
 def report_skipped_step(headline: str, step: int, trail: Trail, dataset: Dataset, output_dir: str) -> None:
     """Collect the step's micro-batches from all ranks, and report them on rank 0. Every rank must call this."""
     micro_batches: list[MicroBatch] = []
-    for batches_of_one_rank in gathered(trail.micro_batches()):
+    for batches_of_one_rank in all_gather_objects(trail.micro_batches()):
         micro_batches += batches_of_one_rank
     if not is_rank_zero():
         return
@@ -53,7 +53,7 @@ def _list_rows(micro_batches: list[MicroBatch], dataset: Dataset) -> list[Json]:
 
     rows = []
     for index in sorted(indices):
-        for origin in origins.of(dataset, index):  # a pack has several
+        for origin in origins.trace_sample(dataset, index):  # a pack has several
             rows.append({**origin, 'suspect': index in suspect_indices})
     return rows
 
@@ -61,7 +61,7 @@ def _list_rows(micro_batches: list[MicroBatch], dataset: Dataset) -> list[Json]:
 def _name_suspects(rows: list[Json], descriptions: list[str]) -> list[str]:
     """Return the log lines that best help a user to find the suspect rows. If no row is suspect, name any rows."""
     suspect_rows = [row for row in rows if row['suspect']] or rows
-    locations = [origins.in_words(row) for row in suspect_rows[:_MAX_LOGGED_LINES]]
+    locations = [origins.describe(row) for row in suspect_rows[:_MAX_LOGGED_LINES]]
     if len(suspect_rows) > _MAX_LOGGED_LINES:
         locations.append('...')
 

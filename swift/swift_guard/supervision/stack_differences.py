@@ -31,14 +31,14 @@ class Differences(NamedTuple):
     warnings: list[str]  # differences that may be harmless
 
 
-def between(answers: list[Json]) -> Differences:
+def compare(answers: list[Json]) -> Differences:
     """Compare the nodes' facts, and return the messages for the user."""
-    required_settings = listed(answers, 'settings', [setting.name for setting in _SETTINGS_THAT_MUST_AGREE])
+    required_settings = list_differences(answers, 'settings', [setting.name for setting in _SETTINGS_THAT_MUST_AGREE])
     if required_settings:
         error = f'The nodes have different settings. Give these the same value on every node.\n{required_settings}'
         return Differences(error, [])
 
-    patches = listed(answers, 'versions', ['swift-guard']) + _list_different_patches(answers)
+    patches = list_differences(answers, 'versions', ['swift-guard']) + _list_different_patches(answers)
     libraries = _list_different_libraries(answers)
     if patches:
         error = (
@@ -48,7 +48,7 @@ def between(answers: list[Json]) -> Differences:
         return Differences(error, [])
 
     warnings = []
-    other_settings = listed(answers, 'settings', settings.values())
+    other_settings = list_differences(answers, 'settings', settings.values())
     if other_settings:
         warnings.append(f'The nodes have different settings.\n{other_settings}')
     if libraries:
@@ -56,7 +56,7 @@ def between(answers: list[Json]) -> Differences:
     return Differences(None, warnings)
 
 
-def listed(answers: list[Json], part: str, names: Iterable[str], absent: str = 'None') -> str:
+def list_differences(answers: list[Json], part: str, names: Iterable[str], absent: str = 'None') -> str:
     """Return one line for each name whose value differs between the nodes, or '' if all values agree.
 
     `part` is the key of the facts under which the names are looked up. `absent` is shown for a missing value. A line
@@ -89,7 +89,7 @@ def _list_different_patches(answers: list[Json]) -> str:
     for facts in answers:
         patch_names.update(facts['patches'])
         patch_states.append({'node': facts['node'], 'patches': dict.fromkeys(facts['patches'], 'on')})
-    return listed(patch_states, 'patches', sorted(patch_names - _PATCHES_THAT_MAY_DIFFER), absent='off')
+    return list_differences(patch_states, 'patches', sorted(patch_names - _PATCHES_THAT_MAY_DIFFER), absent='off')
 
 
 def _list_different_libraries(answers: list[Json]) -> str:
@@ -97,4 +97,4 @@ def _list_different_libraries(answers: list[Json]) -> str:
     if not answers:
         return ''
     libraries = [name for name in answers[0]['versions'] if name != 'swift-guard']
-    return listed(answers, 'versions', libraries, absent='not installed')
+    return list_differences(answers, 'versions', libraries, absent='not installed')

@@ -29,7 +29,7 @@ from swift_guard.cluster.waiting import Deadline, wait_until
 from swift_guard.device import local_rank
 from swift_guard.run import report
 from swift_guard.run.phases import FINISHING, START_UP
-from swift_guard.supervision import stopping, verdict
+from swift_guard.supervision import root_cause, stopping
 from swift_guard.supervision.activity import Activity, StallClock, hang_timeout
 from swift_guard.supervision.diagnosis import Diagnosis, announce_finished
 from swift_guard.supervision.inspector import RankInspector, RankStatus
@@ -185,18 +185,18 @@ class Watchdog:
             seconds_since_failure = time.time() - self._inspector.failed_at
             if self._shared.followed and seconds_since_failure < FOLLOWER_DELAY_SECONDS:
                 return None
-            return self._make_alarm(verdict.FAILURE, self._clock.seconds)
+            return self._make_alarm(root_cause.FAILURE, self._clock.seconds)
 
         if self._grace_deadline is None:
             if self._shared.catches_sigterm and self._inspector.was_told_to_stop():
                 return self._make_alarm(STOP, 0.0)
         elif self._grace_deadline.passed():
-            return self._make_alarm(verdict.OVERDUE, settings.GRACE.get())
+            return self._make_alarm(root_cause.OVERDUE, settings.GRACE.get())
 
         if self._clock.is_hung:
-            return self._make_alarm(verdict.HANG, self._clock.seconds)
+            return self._make_alarm(root_cause.HANG, self._clock.seconds)
         if self._clock.is_stalled and not self._stall_was_reported:
-            return self._make_alarm(verdict.STALL, self._clock.seconds)
+            return self._make_alarm(root_cause.STALL, self._clock.seconds)
         return None
 
     def _make_alarm(self, kind: str, seconds: float) -> Json:
@@ -210,7 +210,7 @@ class Watchdog:
 
     def _diagnose(self, alarm_key: str, alarm: Json) -> int:
         """Take part in the diagnosis of an alarm. Return the job's exit code, or 0 if the job continues."""
-        is_warning = alarm['kind'] == verdict.STALL
+        is_warning = alarm['kind'] == root_cause.STALL
         raised_here = alarm['rank'] == self._rank
         self._stall_was_reported = True
 
@@ -224,16 +224,16 @@ class Watchdog:
 
         diagnosis.submit(self._rank_status(ending=not is_warning))
         if raised_here:
-            diagnosis.judge(alarm)
+            diagnosis.write_report(alarm)
         summary = diagnosis.summary()
         # Every node saves the report, because the nodes may not share the output folder.
         if raised_here or self._logs_for_node:
             self._publish(diagnosis.report(), log=self._logs_for_node)
 
         # The summary's kind counts from here on. A stall becomes a failure if a node did not answer.
-        if summary['kind'] == verdict.STALL:
+        if summary['kind'] == root_cause.STALL:
             return 0
-        if summary['kind'] == verdict.OVERDUE:
+        if summary['kind'] == root_cause.OVERDUE:
             mailbox.leave(mailbox.STOPPED)  # the job was told to stop, so the launcher must not restart it
         with contextlib.suppress(LinkDown):
             diagnosis.close(summary['hearers'])
@@ -251,18 +251,18 @@ class Watchdog:
             self._grace_deadline = Deadline(settings.GRACE.get())
             return 0
 
-        must_end = alarm is not None and alarm['kind'] != verdict.STALL
+        must_end = alarm is not None and alarm['kind'] != root_cause.STALL
         if not must_end and not self._is_cut_off():
             return 0
 
         status = self._rank_status(ending=True)
-        is_follower = verdict.is_follower(status, cut_off=True) and not status.launcher_signal
+        is_follower = root_cause.is_follower(status, cut_off=True) and not status.launcher_signal
         knows_the_cause = self._inspector.has_failed() and not is_follower
-        findings = verdict.judge(verdict.HANG, self._clock.seconds, [status], [])
+        findings = root_cause.diagnose(root_cause.HANG, self._clock.seconds, [status], [])
         if not knows_the_cause:
-            findings.update(kind=verdict.FAILURE, verdict=_LOST_STORE_MESSAGE, exit_code=1)
+            findings.update(kind=root_cause.FAILURE, verdict=_LOST_STORE_MESSAGE, exit_code=1)
         if knows_the_cause or self._logs_for_node:
-            self._publish(report.stamped(findings, self._rank, conclusive=knows_the_cause), log=True)
+            self._publish(report.with_metadata(findings, self._rank, conclusive=knows_the_cause), log=True)
         return findings['exit_code']
 
     def _is_cut_off(self) -> bool:
@@ -277,7 +277,7 @@ class Watchdog:
 
     def _publish(self, failure_report: report.Report, *, log: bool) -> None:
         """Save the report, log it if `log` is set, and give it to the launcher, which prints it again at the end."""
-        is_warning = failure_report['kind'] == verdict.STALL
+        is_warning = failure_report['kind'] == root_cause.STALL
         output_dir = self._shared.read('output_dir')
         footer = ''
         if output_dir:
@@ -340,5 +340,5 @@ class Watchdog:
             'ERROR', f'An idle thread or child process has kept {identity.rank_name()} from exiting for {timeout:g} s.'
         )
         if not self._shared.raised:
-            mailbox.leave(mailbox.EXIT_CODE, str(verdict.HUNG_EXIT_CODE))
+            mailbox.leave(mailbox.EXIT_CODE, str(root_cause.HUNG_EXIT_CODE))
         self._inspector.kill()

@@ -52,6 +52,6 @@ def record_the_run(run: events.PipelineCall) -> None:
         record.write(output_dir)
         mailbox.leave(mailbox.OUTPUT_DIR, output_dir)
         facts = {'versions': record.versions(), 'patches': record.active_patches(), 'settings': settings.values()}
-        node_facts.answer(facts)
+        node_facts.publish(facts)
     # The patches have been checked against upstream's source by now, so the parsed files can be freed.
     source.forget(answers=False)

@@ -4,7 +4,7 @@ import re
 
 from swift_guard import settings
 from swift_guard.cluster import identity
-from swift_guard.common.arithmetic import Arithmetic
+from swift_guard.common.arithmetic import ModelFlops
 from swift_guard.device import device_module, device_type, local_rank
 from swift_guard.telemetry.meter import EVALUATION, SAVE, Counts, Meter
 from swift_guard.upstream import Arguments, Json, Trainer
@@ -41,7 +41,7 @@ def peak_tflops_by_name(device_name: str) -> float:
 
 
 def training_flops(
-    model: Arithmetic, counts: Counts, args: Arguments, *, chunked_loss: bool, runs_reference: bool
+    model: ModelFlops, counts: Counts, args: Arguments, *, chunked_loss: bool, runs_reference: bool
 ) -> float:
     """Return the FLOPs that training on these tokens needs. Padding and recomputation do not count."""
     head_tokens = counts.supervised if chunked_loss else counts.tokens
@@ -56,7 +56,7 @@ def training_flops(
     return flops
 
 
-def _token_metrics(args: Arguments, model: Arithmetic, total: Counts, seconds: float, runs_reference: bool) -> Json:
+def _token_metrics(args: Arguments, model: ModelFlops, total: Counts, seconds: float, runs_reference: bool) -> Json:
     """Return the token counts, the throughput and the MFU. `total` is the sum over all replicas."""
     predicts_tokens = args.task_type == 'causal_lm'
     metrics: Json = {'tokens': int(total.tokens), 'tokens_per_second': round(total.tokens / seconds, 1)}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from swift_guard.common.arithmetic import Arithmetic
+from swift_guard.common.arithmetic import ModelFlops
 from swift_guard.upstream import IGNORE_INDEX, Batch, np, torch
 
 # The kinds of pauses between two steps. The first two are also the names of events in the timeline.
@@ -53,7 +53,7 @@ class _PauseTotals:
 class Meter:
     """Measures the steps of one rank, and the pauses between them."""
 
-    def __init__(self, model: Arithmetic) -> None:
+    def __init__(self, model: ModelFlops) -> None:
         self.model = model
         self.is_in_step = False
         self.step = Counts()  # the current step or, between steps, the last one

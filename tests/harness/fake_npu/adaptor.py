@@ -91,5 +91,5 @@ def see_the_npu(module):
 
 HOOKS.after_import('megatron.core.jit')(cpu_megatron.run_fusions_eagerly)
 HOOKS.wraps('swift.utils.torch_utils:init_process_group')(cpu_megatron.use_gloo)
-HOOKS.wraps('mcore_bridge.utils.megatron_utils:set_random_seed')(cpu_megatron.seed_the_tracker)
+HOOKS.wraps('mcore_bridge.utils.megatron_utils:set_random_seed')(cpu_megatron.seed_rng_tracker)
 HOOKS.wraps('megatron.core.tensor_parallel.random:_set_cuda_rng_state')(cpu_megatron.set_cpu_rng_state)

@@ -6,7 +6,7 @@ import torch
 import torch.utils._device
 
 from swift_guard.placement.redirect import FACTORIES
-from swift_guard.portable.cpu_torch import _scriptable_as
+from swift_guard.portable.cpu_torch import register_with_torchscript
 
 
 def _with_index(value):
@@ -21,7 +21,7 @@ def _on_the_bound_device(function):
             kwargs.pop(needs_pinned_memory, None)
         return function(*map(_with_index, args), **{name: _with_index(value) for name, value in kwargs.items()})
 
-    return _scriptable_as(function, call)
+    return register_with_torchscript(function, call)
 
 
 def install():

@@ -109,7 +109,7 @@ def _write_entry(source: SourceFile, entry: cache.Entry, problems: DatasetProble
             pickle.dump(batch.pickled_rows, spool)
             batch_count += 1
         if batch_count == 0:
-            raise problems.nothing_left(str(source.path))
+            raise problems.no_usable_row_error(str(source.path))
 
         spool.seek(0)
         features = schema.features()
@@ -132,7 +132,7 @@ class _TableStream:
         problems = DatasetProblems(strict=strict)
         first_rows = list(itertools.islice(self._rows(problems), BATCH_ROWS))
         if not first_rows:
-            raise problems.nothing_left(str(source.path))
+            raise problems.no_usable_row_error(str(source.path))
         self._schema.observe(first_rows)
         self.features = self._schema.features()
 

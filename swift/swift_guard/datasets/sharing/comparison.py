@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from swift_guard.cluster import identity
-from swift_guard.cluster.barrier import Meeting
+from swift_guard.cluster.barrier import Barrier
 from swift_guard.common.origins import PLACE
 from swift_guard.datasets.sharing.handover import arrow_files
 from swift_guard.datasets.sources import DataSources
@@ -26,7 +26,7 @@ _PATH_COLUMNS = {'dataset', 'images', 'videos', 'audios', 'rejected_images', 'te
 _SAMPLE_BYTES = 1 << 20  # how much is compared at each end of a streamed file
 
 
-def require_same_rows(barrier: Meeting, datasets: list[Dataset], leader: int) -> None:
+def require_same_rows(barrier: Barrier, datasets: list[Dataset], leader: int) -> None:
     """Raise on every rank if the nodes' prepared rows differ.
 
     Reading every row is slow, so it is skipped if all nodes have the same leader and see the same files.
@@ -44,7 +44,7 @@ def require_same_rows(barrier: Meeting, datasets: list[Dataset], leader: int) ->
     barrier.decide(report, _require_equal_reports)
 
 
-def require_same_stream(barrier: Meeting, sources: DataSources) -> None:
+def require_same_stream(barrier: Barrier, sources: DataSources) -> None:
     """Raise on every rank if the nodes' streamed local files differ."""
     report = None
     if local_rank() == 0:

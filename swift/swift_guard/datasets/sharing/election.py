@@ -9,7 +9,7 @@ import os
 from dataclasses import asdict
 
 from swift_guard.cluster import identity
-from swift_guard.cluster.barrier import Meeting
+from swift_guard.cluster.barrier import Barrier
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.datasets.sources import DataSources
 from swift_guard.datasets.writer import CacheWriter
@@ -21,7 +21,7 @@ from swift_guard.upstream import Json
 MARKER_WAIT_SECONDS = 3
 
 
-def elect_leaders(barrier: Meeting, sources: DataSources) -> list[int]:
+def elect_leaders(barrier: Barrier, sources: DataSources) -> list[int]:
     """Return the leader of each rank, indexed by rank. A leader's entry is its own rank."""
     # The markers must exist until every node has voted, which is when the second `decide` returns.
     with contextlib.ExitStack() as markers:

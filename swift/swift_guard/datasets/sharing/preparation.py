@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 from swift_guard.cluster import progress
-from swift_guard.cluster.barrier import Meeting
+from swift_guard.cluster.barrier import Barrier
 from swift_guard.datasets import disk_errors
 from swift_guard.datasets.sharing import comparison, election, handover
 from swift_guard.datasets.sharing.handover import PreparedDatasets
@@ -28,7 +28,7 @@ follower_is_opening_stream: ContextVar[bool] = ContextVar('follower_is_opening_s
 
 
 def prepare_once(
-    barrier: Meeting, sources: DataSources, *, streaming: bool, prepare: Callable[[], PreparedDatasets]
+    barrier: Barrier, sources: DataSources, *, streaming: bool, prepare: Callable[[], PreparedDatasets]
 ) -> PreparedDatasets:
     """Call `prepare` on the leaders, and return its result on every rank.
 
@@ -62,7 +62,7 @@ def prepare_once(
             prepared = handover.deserialise(barrier.store.get_bytes(result_key), leader)
 
     # Step 4. After the barrier every follower has read the payload, so the store can free it.
-    barrier.barrier(show_progress)
+    barrier.wait_for_all(show_progress)
     if is_leader:
         barrier.store.drop_bytes(result_key)
 

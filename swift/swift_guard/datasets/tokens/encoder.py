@@ -52,7 +52,7 @@ def still_encodes_to(template: Template, row: Row, serialised: bytes) -> bool:
     return _encode(template, row, skip_media=False).serialised == serialised
 
 
-def cleaned(row: Row) -> Row:
+def for_template(row: Row) -> Row:
     """Return the row as the template should see it: without our columns, and without empty `rejected_*` columns.
 
     A table has the columns of all its rows. Upstream would take an empty `rejected_*` column for a rejected response.
@@ -75,7 +75,7 @@ def has_media(row: Row) -> bool:
     return any(value for key, value in row.items() if key.endswith(MEDIA))
 
 
-def require_an_answer(template: Template, encoded: Row) -> None:
+def require_supervised_token(template: Template, encoded: Row) -> None:
     """Raise `Unsupervised` if the sample has no token that counts towards the loss."""
     if template.task_type != 'causal_lm':
         return
@@ -118,7 +118,7 @@ def _encode(template: Template, row: Row, skip_media: bool) -> EncodedRow:
         if template.mode == 'rlhf' and not any(key.startswith('rejected_') for key in row):
             raise UnusableRow('It has no rejected answer')
         sample = template.encode(row, return_length=True)
-        require_an_answer(template, sample)
+        require_supervised_token(template, sample)
         lengths = sample['lengths']
     except Exception as error:
         return EncodedRow(error=error)

@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 from swift.dataset import LazyLLMDataset
 
-from swift_guard.datasets.tokens.encoder import TOKENS, cleaned
+from swift_guard.datasets.tokens.encoder import TOKENS, for_template
 from swift_guard.upstream import Dataset, Row, Table, Template
 
 
 def _encode_cleaned(encode: Callable[..., object], row: Row, **options: object) -> object:
     """Encode a row without our own columns. This is no closure, because spawned workers pickle the dataset."""
-    return encode(cleaned(row), **options)
+    return encode(for_template(row), **options)
 
 
 class StoredTokens(LazyLLMDataset):

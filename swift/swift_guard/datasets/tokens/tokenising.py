@@ -82,7 +82,7 @@ def without_places(dataset: Dataset) -> Dataset:
 
 
 @contextmanager
-def workers(count: int) -> Iterator[ProcessPoolExecutor]:
+def forked_pool(count: int) -> Iterator[ProcessPoolExecutor]:
     """Provide a pool of forked processes, which are killed if the block fails."""
     with children_die_with_parent(), ProcessPoolExecutor(count, multiprocessing.get_context('fork')) as pool:
         try:
@@ -112,7 +112,7 @@ def _tokens_are_current(stored: Dataset, template: Template) -> bool:
     stride = max(1, len(stored) // CHECKED_ROWS)
     for index in range(0, len(stored), stride):
         row = stored[index]
-        if row[TOKENS] and not encoder.still_encodes_to(template, encoder.cleaned(row), row[TOKENS]):
+        if row[TOKENS] and not encoder.still_encodes_to(template, encoder.for_template(row), row[TOKENS]):
             return False
     return True
 
@@ -138,7 +138,7 @@ class _BatchTokeniser:
         table = self.dataset.with_format('arrow')[start : start + self.batch_rows]
         features = self.dataset.features  # read it once, because each read makes a copy
         rows = _decode_rows(table, features)
-        template_inputs = [encoder.cleaned(row) for row in rows]
+        template_inputs = [encoder.for_template(row) for row in rows]
         results = encoder.encode_batch(self.template, template_inputs, self.skip_media, self.shortcuts)
 
         failed_rows = []
@@ -218,7 +218,7 @@ def _tokenise_all_batches(
     with ExitStack() as stack:
         batches: Iterator[_TokenisedBatch]
         if worker_count > 1:
-            pool = stack.enter_context(workers(worker_count))
+            pool = stack.enter_context(forked_pool(worker_count))
             batches = pool.map(_tokenise_batch, starts)
         else:
             batches = map(_tokenise_batch, starts)

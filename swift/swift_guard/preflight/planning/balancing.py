@@ -8,8 +8,8 @@ from swift_guard.common import timing
 from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.planning.lengths import Lengths
 from swift_guard.speed.balance import padding
-from swift_guard.speed.balance.planner import Planner, Rows
-from swift_guard.speed.balance.stock_order import StockOrder
+from swift_guard.speed.balance.planner import Planner, SampleLengths
+from swift_guard.speed.balance.sampler_order import SamplerOrder
 from swift_guard.upstream import Array, np
 
 MAX_SIMULATED_ROWS = 100_000  # for data of which only a sample was measured
@@ -44,16 +44,16 @@ def estimate_speedup(stage: Stage, data: Lengths) -> float:
         data_sharding=False,
         group_by_length=args.group_by_length,
     )
-    steps = StockOrder(sampler, args.num_microbatches).first_steps(args.train_iters)
+    steps = SamplerOrder(sampler, args.num_microbatches).first_steps(args.train_iters)
 
     layout = timing.Layout.of(args, bool(stage.config.num_moe_experts))
-    cost_model = timing.Timing(stage.arithmetic, layout, timing.ACCELERATOR)
-    padded_lengths = padding.rounded_up(lengths, padding.of_each_sequence(args.context_parallel_size))
+    cost_model = timing.CostModel(stage.arithmetic, layout, timing.ACCELERATOR)
+    padded_lengths = padding.rounded_up(lengths, padding.sequence_multiple(args.context_parallel_size))
     has_media = np.zeros(len(padded_lengths), bool)
-    rows = Rows(padded_lengths, has_media)
+    rows = SampleLengths(padded_lengths, has_media)
     planner = Planner(rows, cost_model, steps, settings.BALANCE_TOKENS.get(), args.padding_to)
 
     simulated_steps = np.random.default_rng(0).permutation(steps)[:SIMULATED_STEPS]
-    unbalanced_time = sum(planner.as_stock(step).time for step in simulated_steps)
-    balanced_time = sum(planner.deal(step).time for step in simulated_steps)
+    unbalanced_time = sum(planner.original_plan(step).time for step in simulated_steps)
+    balanced_time = sum(planner.plan(step).time for step in simulated_steps)
     return unbalanced_time / balanced_time

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from swift_guard.checkpoints.space import share_of_a_checkpoint
+from swift_guard.checkpoints.space import checkpoint_bytes_of_this_rank
 from swift_guard.common import arithmetic
 from swift_guard.speed.balance import padding
 from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, torch
@@ -42,7 +42,7 @@ class Stage:
     config: SimpleNamespace  # the numbers, switches and strings of Megatron's config
     args: SimpleNamespace  # the same for the flags, after ms-swift has resolved their defaults
     flag_warnings: list[str]  # one for each flag that has no effect in this job
-    arithmetic: arithmetic.Arithmetic  # the model's operation counts, for the balancing estimate
+    arithmetic: arithmetic.ModelFlops  # the model's operation counts, for the balancing estimate
 
     @property
     def layers(self) -> list[Layer]:
@@ -86,7 +86,7 @@ def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> 
     plain_config.element_size = args.torch_dtype.itemsize  # bytes per activation
     plain_args = _plain_values(args)
     plain_args.unfused_attention = args.attention_backend.name in ('unfused', 'local')
-    plain_args.padding_to = padding.of_a_micro_batch(args)
+    plain_args.padding_to = padding.micro_batch_multiple(args)
 
     return Stage(
         chunks=[_describe_layers(transformer_layers(model)) for model in models],
@@ -99,7 +99,7 @@ def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> 
         optimizer_bytes=sum(size.device for size in optimizer_sizes),
         host_optimizer_bytes=sum(size.host for size in optimizer_sizes),
         reference_bytes=sum(_total_bytes(model.parameters()) for model in getattr(trainer, 'ref_models', ())),
-        checkpoint_bytes=share_of_a_checkpoint(args, models),
+        checkpoint_bytes=checkpoint_bytes_of_this_rank(args, models),
         config=plain_config,
         args=plain_args,
         flag_warnings=flag_warnings,

@@ -112,7 +112,7 @@ def _read_and_measure(job: Job, sandbox: Sandbox, read_validation: bool) -> Leng
     for cached_dataset in get_cached_dataset(args)[0]:
         total.add(_measure_cached_dataset(cached_dataset))
 
-    with findings.listed_in(None) as reader_problems:
+    with findings.collect_problems(None) as reader_problems:
         train, validation = args.load_dataset()
     total.dropped += len(reader_problems.dropped)
     if train:
@@ -141,9 +141,9 @@ class _RowEncoder:
             )
 
         try:
-            encoded = template.encode(encoder.cleaned(row), return_length=True)
+            encoded = template.encode(encoder.for_template(row), return_length=True)
             if self.stores_tokens and not (self.lazy and encoder.has_media(row)):
-                encoder.require_an_answer(template, encoded)
+                encoder.require_supervised_token(template, encoded)
         except encoder.Unsupervised:
             return Lengths(dropped=1)
         except Exception:

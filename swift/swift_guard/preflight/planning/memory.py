@@ -125,7 +125,7 @@ def tokens_per_micro_batch(args: SimpleNamespace) -> float:
     if args.rlhf_type in ('dpo', 'rm') and not args.packing:
         sequences *= 2
 
-    sequence_tokens = padding.rounded_up(args.seq_length, padding.of_each_sequence(args.context_parallel_size))
+    sequence_tokens = padding.rounded_up(args.seq_length, padding.sequence_multiple(args.context_parallel_size))
     if args.padding_free:
         tokens = padding.rounded_up(sequences * sequence_tokens, args.padding_to)
     else:

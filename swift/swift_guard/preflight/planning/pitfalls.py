@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from swift_guard.activation import installation
 from swift_guard.preflight.job import EP, TP, Job
-from swift_guard.run.resume import what_is_lost
+from swift_guard.run import completion
+from swift_guard.run.resume import describe_unsaved_state
 
 # `verify` recognises the warning about a loopback address by this beginning.
 LOOPBACK_WARNING_START = 'MASTER_ADDR is '
@@ -110,7 +111,7 @@ def _checkpoint_warnings(job: Job) -> Iterator[str]:
     save_flags = SimpleNamespace(
         save_safetensors=job['save_safetensors'], no_save_optim=job['no_save_optim'], no_save_rng=job['no_save_rng']
     )
-    unsaved_state = what_is_lost(save_flags)
+    unsaved_state = describe_unsaved_state(save_flags)
     if unsaved_state:
         warning = f'This job cannot be resumed exactly, because its checkpoints lack {unsaved_state}.'
         if job['tuner_type'] != 'lora_llm':  # with lora_llm, ms-swift refuses to save the optimizer
@@ -118,7 +119,7 @@ def _checkpoint_warnings(job: Job) -> Iterator[str]:
         yield warning
 
     loaded_weights = job['mcore_model'] or job['mcore_adapter'] or ''
-    if job['finetune'] and 'checkpoint-' in loaded_weights:
+    if job['finetune'] and completion.FOLDER_PREFIX in loaded_weights:
         yield f'The job loads {loaded_weights}, but starts training at step 0. To resume, pass --finetune false.'
 
 

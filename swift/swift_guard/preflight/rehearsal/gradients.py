@@ -6,7 +6,7 @@ does the gathering and the renaming. Every function here that takes a trainer is
 
 import re
 
-from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.upstream import Model, Parameter, Tensor, Tensors, Trainer, dist, later_flag, mpu, torch
 
 # For each of this rank's parameters, a tensor of the same shape.
@@ -133,7 +133,7 @@ def find_miscounted_weights(trainer: Trainer, gradients: ByParameter, exporter: 
     loss_scale = float(trainer.optimizer.get_loss_scale())
 
     # All ranks must go through the same kinds, including those that only other stages hold.
-    kinds_of_all_ranks = set().union(*gathered(set(kind_by_parameter.values())))
+    kinds_of_all_ranks = set().union(*all_gather_objects(set(kind_by_parameter.values())))
     times_counted = {}
     for kind in sorted(kinds_of_all_ranks):
         selected = {parameter: grad for parameter, grad in gradients.items() if kind_by_parameter[parameter] == kind}

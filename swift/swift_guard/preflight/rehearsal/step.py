@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from swift_guard import settings
-from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.common import run_state
 from swift_guard.patching import swapped
 from swift_guard.preflight.checks import Check
@@ -217,7 +217,7 @@ def measure(
             true_norm = gradients.total_norm(complete_gradients)
             measured['true_norm'] = true_norm
             norm_is_wrong = abs(measured['grad_norm'] - true_norm) > gradients.NORM_TOLERANCE * true_norm
-            if any(gathered(norm_is_wrong)):  # the search needs all ranks
+            if any(all_gather_objects(norm_is_wrong)):  # the search needs all ranks
                 measured['miscounted'] = gradients.find_miscounted_weights(trainer, captured.gradients, exporter)
 
         if dist.get_rank() == 0:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.patching import swapped
 from swift_guard.upstream import Json, Pipeline, T, Trainer, dist, torch
 
@@ -39,7 +39,7 @@ def run_pipeline(pipeline: Pipeline, inspect: Callable[[Trainer, TrainFunction],
             def train() -> list[Json]:
                 original_train(*datasets)
                 is_last_rank = dist.get_rank() == dist.get_world_size() - 1
-                return gathered(logged_metrics if is_last_rank else [])[-1]
+                return all_gather_objects(logged_metrics if is_last_rank else [])[-1]
 
             results.append(inspect(trainer, train))
 

@@ -54,9 +54,9 @@ def run_checks(job: Job, ranks: LocalRanks, folder: Path, rounding: float = 0) -
         node_report = [results[0].node, _ranks_by_shard_and_digest(results)]
         yield Check(**ranks.decide(node_report, _check_replicas))
 
-    checkpoint = folder / f'run/checkpoint-{SAVED_STEP}'
+    checkpoint = completion.folder_of(folder / 'run', SAVED_STEP)
     saves_only_merged = job['tuner_type'] == 'lora_llm' and job['save_safetensors'] and job['no_save_optim']
-    find_problem = _merged_checkpoint_problem if saves_only_merged else completion.flaw_as_a_whole
+    find_problem = _merged_checkpoint_problem if saves_only_merged else completion.why_not_resumable
     problem = ranks.from_node_0(partial(find_problem, checkpoint))
     if problem:
         yield Check('save', 'fault', f'{checkpoint.name} is not complete: {problem}.')
@@ -213,7 +213,7 @@ def _merged_checkpoint_problem(checkpoint: Path) -> str | None:
     merged = Path(f'{checkpoint}-merged')
     if not any(merged.glob('*.safetensors')):
         return 'its merged copy has no weights'
-    return completion.flaw(merged, completion.SAFETENSORS)
+    return completion.why_not_loadable(merged, completion.SAFETENSORS)
 
 
 def _check_resume(

@@ -14,7 +14,7 @@ from typing import Any
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster import barrier, identity
-from swift_guard.cluster.heartbeat import FAILURE
+from swift_guard.cluster.heartbeat import FAILURE_KEY
 from swift_guard.cluster.store import Store
 from swift_guard.cluster.waiting import wait_until
 from swift_guard.log import spans
@@ -46,13 +46,13 @@ def joined(job: Job, sandbox: Sandbox, plugin_flags: Json) -> Iterator['Cluster'
     store = _connect(job, node, address, port)
 
     try:
-        with barrier.watched(barrier.Meeting(store, node, job.nodes)) as node_barrier:
+        with barrier.watched(barrier.Barrier(store, node, job.nodes)) as node_barrier:
             try:
-                node_barrier.barrier()
+                node_barrier.wait_for_all()
                 yield Cluster(sandbox, node_barrier, address, plugin_flags)
             except NotChecked as error:
                 raise SwiftGuardError(f'{_NOT_CHECKED_PREFIX}{error}') from None
-            node_barrier.barrier()
+            node_barrier.wait_for_all()
     except SwiftGuardError as error:
         # The barrier describes its members as ranks, but here each member is a node.
         message = str(error).replace('rank 0 on node', 'node')
@@ -62,7 +62,7 @@ def joined(job: Job, sandbox: Sandbox, plugin_flags: Json) -> Iterator['Cluster'
 
     store.add('left', 1)
     if node == 0:  # node 0 hosts the store, so it leaves last
-        wait_until(lambda: store.add('left', 0) >= job.nodes, barrier.FAREWELL_SECONDS)
+        wait_until(lambda: store.add('left', 0) >= job.nodes, barrier.EXIT_DELAY_SECONDS)
 
 
 def _read_number(environment: dict[str, str], name: str, *, default: int, limit: int) -> int:
@@ -89,10 +89,10 @@ def _connect(job: Job, node: int, address: str, port: int) -> Store:
             raise SwiftGuardError(f'Two nodes have NODE_RANK={node}. Give each node a different NODE_RANK.')
         store.add('nodes', 1)
 
-        if not wait_until(lambda: store.add('nodes', 0) >= job.nodes or store.has(FAILURE), timeout_seconds):
+        if not wait_until(lambda: store.add('nodes', 0) >= job.nodes or store.has(FAILURE_KEY), timeout_seconds):
             missing_nodes = spans(other for other in range(job.nodes) if not store.has(f'node/{other}'))
             store.set_once(
-                FAILURE,
+                FAILURE_KEY,
                 f'Not every node connected to {endpoint} within {timeout_seconds:g} s. '
                 f'Missing NODE_RANK: {missing_nodes}. Run the same command on every node.',
             )
@@ -109,7 +109,7 @@ def _connect(job: Job, node: int, address: str, port: int) -> Store:
 class Cluster(LocalRanks):
     """Runs a job's ranks on the job's own nodes and devices. All nodes must call the same methods in the same order."""
 
-    def __init__(self, sandbox: Sandbox, node_barrier: barrier.Meeting, address: str, plugin_flags: Json) -> None:
+    def __init__(self, sandbox: Sandbox, node_barrier: barrier.Barrier, address: str, plugin_flags: Json) -> None:
         super().__init__(sandbox)
         self.extra_variables: dict[str, str] = {}  # added to the environment of every rank
         self.disabled_patches: tuple[str, ...] = ()  # turned off on every rank
@@ -172,7 +172,7 @@ class Cluster(LocalRanks):
                 message = f'Ranks {spans(ranks)} on {node} failed: {failure.message} {advice}'
             else:
                 message = f'Rank {ranks[failure.rank_index]} on {node} failed: {failure.message}'
-            self._barrier.store.set_once(FAILURE, message)
+            self._barrier.store.set_once(FAILURE_KEY, message)
 
         outcomes = processes.run(
             [partial(run_as_rank, job, function, self.disabled_patches)] * len(ranks),

@@ -54,7 +54,7 @@ def _test_attention(pipeline: Pipeline, requested_backend: str) -> _AttentionRes
     args = copy.copy(pipeline.args)
     hf_config = copy.deepcopy(pipeline.template.config)
     model_config = swift.megatron.model.utils.get_mcore_model_config(args, hf_config)
-    geometry = Geometry.of(model_config, packed=args.padding_free)
+    geometry = Geometry.from_config(model_config, packed=args.padding_free)
 
     if settings.portable_kernels() and not backends.native_te_loaded():
         wrong_numbers = find_wrong_numbers(geometry, get_device())

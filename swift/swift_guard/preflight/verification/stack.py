@@ -62,7 +62,7 @@ def describe_node(job: Job, sandbox: Sandbox) -> Json:
 
 def compare_nodes(nodes: list[Json]) -> list[Json]:
     """Return the `stack` checks as JSON, from each node's result of `describe_node`."""
-    fault, warnings = stack_differences.between(nodes)
+    fault, warnings = stack_differences.compare(nodes)
     checks = [Check('stack', 'warning', warning.strip()) for warning in warnings]
     if fault:
         checks.append(Check('stack', 'fault', fault.strip()))
@@ -70,7 +70,7 @@ def compare_nodes(nodes: list[Json]) -> list[Json]:
     flag_names = set()
     for node in nodes:
         flag_names.update(node['flags'])
-    differing_flags = stack_differences.listed(nodes, 'flags', flag_names, 'unset')
+    differing_flags = stack_differences.list_differences(nodes, 'flags', flag_names, 'unset')
     if differing_flags:
         message = f'The nodes were given different jobs. Run the same command on every node.\n{differing_flags}'
         checks.append(Check('stack', 'fault', message.strip()))

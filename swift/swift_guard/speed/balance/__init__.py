@@ -8,7 +8,7 @@ the split that upstream's sampler makes. Every rank computes the same plan by it
     limits.py          the jobs that cannot be balanced, or whose results would differ
     stored_lengths.py  reads each sample's length from the prepared dataset
     padding.py         the padding that upstream's collator adds to those lengths
-    stock_order.py     asks upstream's sampler which samples each step has
+    sampler_order.py   asks upstream's sampler which samples each step has
     planner.py         chooses the fastest plan for a step that fits in memory
     assignment.py      the heuristics that propose such plans
     schedule.py        plans ahead in a thread, and serves as the data loader's batch sampler

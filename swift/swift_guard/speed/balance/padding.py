@@ -12,12 +12,12 @@ def rounded_up(tokens: Tokens, multiple: int) -> Tokens:
     return tokens + (-tokens % multiple)
 
 
-def of_each_sequence(context_parallel_size: int) -> int:
+def sequence_multiple(context_parallel_size: int) -> int:
     """Return the multiple to which each sequence is padded. Context parallelism gives each rank two chunks of it."""
     return 2 * context_parallel_size if context_parallel_size > 1 else 1
 
 
-def of_a_micro_batch(args: Arguments) -> int:
+def micro_batch_multiple(args: Arguments) -> int:
     """Return the multiple to which a micro-batch's width is padded, as for sequence parallelism and FP8.
 
     The width is the longest sequence in a padded micro-batch, and the sum of all sequences in a padding-free one.

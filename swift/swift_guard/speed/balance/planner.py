@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from swift_guard.common.timing import TIME_PER_TOKEN, Timing
+from swift_guard.common.timing import TIME_PER_TOKEN, CostModel
 from swift_guard.speed.balance import assignment, padding
 from swift_guard.upstream import Array, np
 
@@ -20,7 +20,7 @@ _FIRST_TRY_FRACTION = 0.7
 
 
 @dataclass
-class Rows:
+class SampleLengths:
     """What the planner knows about each sample of the dataset."""
 
     lengths: Array  # [sample, sequence]. A preference pair has two sequences, and any other sample has one
@@ -58,7 +58,9 @@ class _SortedSamples(NamedTuple):
 class Planner:
     """Plans steps for one dataset and layout. A step's plan does not depend on the steps that were planned before."""
 
-    def __init__(self, samples: Rows, timing: Timing, first_steps: Array, budget: int = 0, multiple: int = 1) -> None:
+    def __init__(
+        self, samples: SampleLengths, timing: CostModel, first_steps: Array, budget: int = 0, multiple: int = 1
+    ) -> None:
         """Take the memory limits from the original split of `first_steps`: [step, micro-batch, rank, sample].
 
         A `budget` other than 0 replaces those limits with a number of tokens per micro-batch. `multiple` is what
@@ -80,7 +82,7 @@ class Planner:
         self._limits = self._memory_peaks(tokens, media_tokens)
         self.max_micro_batch_tokens = budget or int(self._limits[0, 0])
 
-    def deal(self, step: Array) -> Plan:
+    def plan(self, step: Array) -> Plan:
         """Return the fastest plan for a step that fits in memory or, if none fits, the plan that needs the least."""
         samples = self._sort_by_cost(step)
         best, original_peaks = self._evaluate_original(step, samples)
@@ -108,7 +110,7 @@ class Planner:
             return self._one_sample_per_micro_batch(samples, max_tokens, limits) or best
         return best
 
-    def as_stock(self, step: Array) -> Plan:
+    def original_plan(self, step: Array) -> Plan:
         """Return the original split of a step as a plan, with its time in the cost model."""
         plan, _ = self._evaluate_original(step, self._sort_by_cost(step))
         return plan

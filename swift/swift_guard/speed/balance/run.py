@@ -6,21 +6,21 @@ from contextlib import contextmanager
 from swift_guard import get_device, settings
 from swift_guard.common import arithmetic, timing
 from swift_guard.speed.balance import padding
-from swift_guard.speed.balance.planner import Planner, Rows
+from swift_guard.speed.balance.planner import Planner, SampleLengths
+from swift_guard.speed.balance.sampler_order import SamplerOrder
 from swift_guard.speed.balance.schedule import Schedule
-from swift_guard.speed.balance.stock_order import StockOrder
 from swift_guard.speed.balance.weights import LossWeighting
 from swift_guard.upstream import Trainer, mpu
 
 
-def _create_planner(trainer: Trainer, samples: Rows, order: StockOrder) -> Planner:
+def _create_planner(trainer: Trainer, samples: SampleLengths, order: SamplerOrder) -> Planner:
     """Create the planner. Its inputs are the same on all ranks, so all ranks compute the same plans."""
     args = trainer.args
     layout = timing.Layout.of(args, has_experts=bool(trainer.config.num_moe_experts))
     device = timing.CPU if get_device() == 'cpu' else timing.ACCELERATOR
-    cost_model = timing.Timing(arithmetic.of(trainer.config), layout, device)
+    cost_model = timing.CostModel(arithmetic.of(trainer.config), layout, device)
     first_steps = order.first_steps(args.train_iters)
-    return Planner(samples, cost_model, first_steps, settings.BALANCE_TOKENS.get(), padding.of_a_micro_batch(args))
+    return Planner(samples, cost_model, first_steps, settings.BALANCE_TOKENS.get(), padding.micro_batch_multiple(args))
 
 
 class BalancedRun:
@@ -30,7 +30,7 @@ class BalancedRun:
     micro-batches in several places, and the ratio corrects those averages.
     """
 
-    def __init__(self, trainer: Trainer, samples: Rows, sampler: object) -> None:
+    def __init__(self, trainer: Trainer, samples: SampleLengths, sampler: object) -> None:
         args = trainer.args
         mtp_heads = 0
         if args.mtp_num_layers:
@@ -38,7 +38,7 @@ class BalancedRun:
         self.weighting = LossWeighting.of(args, mtp_heads)
         self.original_count = args.num_microbatches
 
-        order = StockOrder(sampler, self.original_count)
+        order = SamplerOrder(sampler, self.original_count)
         planner = _create_planner(trainer, samples, order)
         # A resumed run continues after the samples that it has trained on.
         first_round = trainer.state.consumed_train_samples * self.original_count // args.global_batch_size

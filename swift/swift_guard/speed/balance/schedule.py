@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from swift_guard.speed.balance.planner import Planner
-from swift_guard.speed.balance.stock_order import StockOrder
+from swift_guard.speed.balance.sampler_order import SamplerOrder
 
 STEPS_AHEAD = 2  # how many steps are planned beyond the one that is asked for
 
@@ -23,7 +23,9 @@ class MicroBatch(list[int]):
 class Schedule:
     """An endless batch sampler for one data-parallel rank. Steps are numbered from 0 in each launch."""
 
-    def __init__(self, order: StockOrder, planner: Planner, rank: int, first_round: int, rounds_per_step: int) -> None:
+    def __init__(
+        self, order: SamplerOrder, planner: Planner, rank: int, first_round: int, rounds_per_step: int
+    ) -> None:
         self._order = order
         self._planner = planner
         self._rank = rank
@@ -37,7 +39,7 @@ class Schedule:
         """Plan a step, and return this rank's micro-batches. This runs in the thread."""
         original = self._order.step(self._first_round + step * self._rounds_per_step)
         original_count, _, micro_batch_size = original.shape
-        plan = self._planner.deal(original)
+        plan = self._planner.plan(original)
 
         original_batches = original.reshape(-1, micro_batch_size)
         indices = original_batches.ravel()

@@ -3,9 +3,9 @@
 import zlib
 from typing import Any
 
-from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.speed.balance import padding
-from swift_guard.speed.balance.planner import Rows
+from swift_guard.speed.balance.planner import SampleLengths
 from swift_guard.upstream import Arguments, Array, Dataset, datasets, np
 
 # A column holds media if its name ends with one of these, as `images` and `rejected_images` do.
@@ -34,7 +34,7 @@ def _all_values(column: Any) -> Array:
     return column.drop_null().to_numpy()
 
 
-def _read(dataset: Dataset, sequences_per_sample: int, multiple: int) -> Rows | None:
+def _read(dataset: Dataset, sequences_per_sample: int, multiple: int) -> SampleLengths | None:
     """Return the lengths, each rounded up to `multiple`. Return None if there are none, or not the expected number."""
     table = getattr(dataset, 'dataset', dataset)  # a lazily encoded dataset wraps the table
     if not isinstance(table, datasets.Dataset) or 'lengths' not in table.column_names or len(table) != len(dataset):
@@ -56,27 +56,27 @@ def _read(dataset: Dataset, sequences_per_sample: int, multiple: int) -> Rows | 
             has_media |= _has_values(table.data.column(name))
 
     if table._indices is None:
-        return Rows(lengths, has_media)
+        return SampleLengths(lengths, has_media)
     # A shuffled or split dataset keeps its Arrow table, and selects from it by index.
     selected = table._indices.column(0).to_numpy()
-    return Rows(lengths[selected], has_media[selected])
+    return SampleLengths(lengths[selected], has_media[selected])
 
 
-def read_on_all_ranks(dataset: Dataset, args: Arguments, obstacle: str | None) -> Rows | str:
+def read_on_all_ranks(dataset: Dataset, args: Arguments, obstacle: str | None) -> SampleLengths | str:
     """Return the lengths if all ranks can balance and have the same lengths. Otherwise return the reason.
 
     Every rank must call this. `obstacle` is a reason that this rank has found already. Ranks with different lengths
     would plan different numbers of micro-batches, and then hang.
     """
     sequences_per_sample = 2 if args.rlhf_type else 1
-    samples = _read(dataset, sequences_per_sample, padding.of_each_sequence(args.context_parallel_size))
+    samples = _read(dataset, sequences_per_sample, padding.sequence_multiple(args.context_parallel_size))
     checksum = None
     if samples:
         checksum = zlib.crc32(samples.lengths.tobytes() + samples.media.tobytes())
     elif not obstacle:
         obstacle = 'the samples have no stored lengths. Pass --lazy_tokenize false to store them'
 
-    answers = gathered((obstacle, checksum))
+    answers = all_gather_objects((obstacle, checksum))
     for reason, _ in answers:
         if reason:
             return reason

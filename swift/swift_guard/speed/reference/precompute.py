@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from swift_guard import get_device
-from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
 from swift_guard.speed.reference import stored_reference
@@ -50,7 +50,7 @@ def _add_remaining_samples(batches: IndexBatches, dataset_size: int, args: Argum
     group = mpu.get_data_parallel_group()
     batch_size = args.micro_batch_size
     covered = set()
-    for batches_of_rank in gathered(batches, group):
+    for batches_of_rank in all_gather_objects(batches, group):
         for batch in batches_of_rank:
             covered.update(batch)
     remaining = [index for index in range(dataset_size) if index not in covered]
@@ -169,7 +169,7 @@ def _share_and_write(table: Table, new_entries: Table, path: Path) -> None:
     """Move all ranks' new entries into every rank's table, and write the table. Every rank must call this."""
     # The tensor- and context-parallel ranks of a replica have the same entries, so only the first one sends them.
     is_sender = mpu.get_tensor_model_parallel_rank() == 0 and mpu.get_context_parallel_rank() == 0
-    for entries_of_rank in gathered(new_entries if is_sender else {}):
+    for entries_of_rank in all_gather_objects(new_entries if is_sender else {}):
         _add_missing(table, entries_of_rank)
     new_entries.clear()
     if is_rank_zero():

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import xxhash
 
-from swift_guard.cluster.barrier import gathered
+from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.files import drafting
 from swift_guard.log import logger
 from swift_guard.upstream import Batch, Row, Trainer
@@ -109,7 +109,7 @@ def reference_digest(trainer: Trainer) -> str:
     config = {key: value for key, value in full_config.items() if key not in _IGNORED_CONFIG_KEYS}
     flags = {name: getattr(trainer.args, name) for name in _FLAGS_THAT_CHANGE_OUTPUT}
     # Data-parallel replicas hold the same shards. The set keeps their number out of the digest.
-    shard_digests = sorted(set(gathered(local_digest)))
+    shard_digests = sorted(set(all_gather_objects(local_digest)))
     return _digest([('weights', shard_digests), ('rest', json.dumps([config, flags], default=str))])
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.files import read_json
-from swift_guard.run import completion, file_names, owner, report, timeline
+from swift_guard.run import completion, file_names, owner, report, resume, timeline
 from swift_guard.telemetry.reporting import advice, curves, jobs, launches, records
 from swift_guard.telemetry.reporting.launches import Launch
 from swift_guard.telemetry.reporting.records import as_number
@@ -136,7 +136,7 @@ def _apply_failures(job: list[Launch], failures: list[Json]) -> str | None:
     diagnosis = None
     for launch, next_launch in _with_next_launch(job):
         its_failures = _failures_of(launch, next_launch, failures)
-        main_failure = report.most_telling(reversed(its_failures))
+        main_failure = report.most_informative(reversed(its_failures))
         diagnosis = None
         if main_failure and launch.outcome != 'finished':
             diagnosis = main_failure['verdict']
@@ -186,9 +186,9 @@ def _saved_steps(job: list[Launch]) -> list[int]:
     for launch in job:
         steps.update(launch.saves)
     for folder in {launch.folder for launch in job if launch.began_training}:
-        for path in folder.glob('checkpoint-*'):
+        for path in resume.checkpoints_in(folder):
             step = completion.step_of(path)
-            if step and not _written_before(path, job[0].began) and not completion.is_debris(path):
+            if step and not _written_before(path, job[0].began) and not completion.is_unfinished(path):
                 steps.add(step)
     return sorted(steps)
 

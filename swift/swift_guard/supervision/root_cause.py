@@ -60,7 +60,7 @@ class _GroupKey(NamedTuple):
     stack: str
 
 
-def judge(kind: str, seconds: float, statuses: list[RankStatus], silent: list[int]) -> Json:
+def diagnose(kind: str, seconds: float, statuses: list[RankStatus], silent: list[int]) -> Json:
     """Return the content of a failure report.
 
     Args:

@@ -24,7 +24,7 @@ def _describe_sequences(batch, args):
     return described
 
 
-def note_deals():
+def record_micro_batches():
     """Make each data-parallel rank write the micro-batches of each step to a file. This is a setup for `train`."""
     from megatron.core import mpu
     from swift.megatron.trainers.base import BaseMegatronTrainer as Trainer
@@ -56,7 +56,7 @@ def note_deals():
     Trainer.train_step = recording_step
 
 
-def deals_of(output_dir):
+def recorded_micro_batches(output_dir):
     """Return the recorded sequences as nested lists: [step][data-parallel rank][micro-batch][sequence]."""
     ranks_by_step = defaultdict(list)
     for file in sorted(output_dir.glob('micro-batches-*.jsonl')):

@@ -15,7 +15,7 @@ from swift_guard.upstream import Array, np
 _NO_SAMPLE = -1
 
 
-class StockOrder:
+class SamplerOrder:
     """The original order of the samples, on all ranks.
 
     A round is one micro-batch on every rank: an array of dataset indices with the shape [rank, sample]. Rounds are
