@@ -1,6 +1,7 @@
 """The manual is small, its links and commands are valid, and the scripts can rewrite its tables."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,9 +15,10 @@ from scripts import doc_sections, stacks
 from scripts.doc_sections import DOCS
 from swift_guard import settings
 from swift_guard.run.remedies import REMEDIES
-from tests.harness import ROOT
+from tests.harness import ROOT, console_samples
 
 MAX_PAGES = 20
+MAX_README_WORDS = 900
 PAGES = sorted([*DOCS.rglob('*.md'), *ROOT.glob('README*.md'), *ROOT.glob('CONTRIBUTING.md')])
 TRANSLATIONS = sorted(DOCS.glob('zh/*.md'))
 CODE_BLOCK = re.compile(r'^ *```[^\n]*\n(.*?)^ *```', re.DOTALL | re.MULTILINE)
@@ -195,3 +197,25 @@ def test_the_stacks_script_can_describe_an_environment():
     facts = json.loads(subprocess.check_output([sys.executable, '-c', stacks.DESCRIBE]))
     assert set(stacks.LIBRARIES) <= set(facts['versions'])
     assert facts['on'] > 0
+
+
+def test_the_readme_is_short():
+    assert len(read(ROOT / 'README.md').split()) <= MAX_README_WORDS
+
+
+@pytest.mark.parametrize('name', ['README.md', 'README.zh.md'])
+def test_the_readme_shows_what_its_commands_print(name):
+    samples = console_samples.of(ROOT / name)
+    assert samples
+    env = {**os.environ, 'PATH': f'{Path(sys.executable).parent}{os.pathsep}{os.environ["PATH"]}'}
+    for command, sample in samples.items():
+        output = subprocess.run(command, shell=True, env=env, capture_output=True, text=True, check=True).stdout
+        assert console_samples.matches(sample, output), output
+        assert not console_samples.matches(sample, output.replace(': on', ': off'))
+
+
+def test_the_chinese_readme_has_every_section_and_table_row():
+    english = read(ROOT / 'README.md').splitlines()
+    chinese = read(ROOT / 'README.zh.md').splitlines()
+    for start in ('## ', '| ', '- ', '```'):
+        assert sum(line.startswith(start) for line in chinese) == sum(line.startswith(start) for line in english)

@@ -52,9 +52,8 @@ def measure(mode: str, script: str, model: Flags, dataset: Path) -> None:
 def run(folder: Path, section: str | None = None) -> None:
     """Check each example job with the named command, or with both commands."""
     modes = [section] if section else SECTIONS
-    rows = {'chat': datasets.chat_rows(300), 'preferences': datasets.preference_rows(300)}
-    for script, (model_name, kind) in EXAMPLES.items():
+    for script, (model_name, make_rows) in EXAMPLES.items():
         model = real_sizes.build(model_name, folder / model_name)
-        dataset = datasets.write_jsonl(folder / f'{kind}.jsonl', rows[kind])
+        dataset = datasets.write_jsonl(folder / f'{script}.jsonl', make_rows(300))
         for mode in modes:
             measure(mode, script, model, dataset)

@@ -27,6 +27,7 @@ Models, data and jobs
 Expected results
     reference.py           The same training in plain transformers, with method_losses.py and preference_losses.py.
     saved_forms.py         The loss of a saved model or adapter, in transformers and PEFT.
+    console_samples.py     The samples of output in the README and the manual.
     tensors.py             Reading and comparing named tensors.
     deals.py               Which samples each rank trained on.
 

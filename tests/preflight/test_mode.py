@@ -4,29 +4,33 @@ import socket
 
 import pytest
 
-from tests.harness import ROOT, real_sizes
+from tests.harness import ROOT, console_samples, datasets, real_sizes
 from tests.harness.nodes import Nodes, run_python
 from tests.harness.ranks import in_process, run_ranks
 from tests.harness.training import argv
 
-# Each example script, with its model and the kind of its data.
+# Each example script, with its model and a function that makes its rows.
 EXAMPLES = {
-    'qwen3_8b_dpo_8_npus.sh': ('Qwen3-8B', 'preferences'),
-    'qwen3_5_moe_2_nodes.sh': ('Qwen3.5-35B-A3B', 'chat'),
-    'qwen3_5_moe_4_nodes.sh': ('Qwen3.5-35B-A3B', 'chat'),
+    'qwen3_8b_dpo_8_npus.sh': ('Qwen3-8B', datasets.preference_rows),
+    'qwen3_5_moe_2_nodes.sh': ('Qwen3.5-35B-A3B', datasets.chat_rows),
+    'qwen3_5_moe_4_nodes.sh': ('Qwen3.5-35B-A3B', datasets.chat_rows),
 }
+# Each mode, with the conclusion that it must print.
+MODES = {'plan': 'The job fits', 'rehearse': 'The job runs'}
+ROWS = 200  # more than the largest --global_batch_size of the examples
 
 
-def check_example(script, mode, data, folder, **env):
+def check_example(script, mode, folder, **env):
     """Run an example script in this mode, and return its output.
 
     Check that the script neither connects to MASTER_PORT, where this test listens, nor writes into --output_dir.
     """
-    model_name, rows = EXAMPLES[script]
+    model_name, make_rows = EXAMPLES[script]
+    dataset = datasets.write_jsonl(folder / 'train.jsonl', make_rows(ROWS))
     model = in_process(real_sizes.build, model_name, folder / 'model')
     command = ['bash', ROOT / 'examples' / script, *argv({**model, 'model': None, 'output_dir': folder / 'out'})]
     with socket.create_server(('127.0.0.1', 0)) as master:
-        env.update(SWIFT_GUARD_MODE=mode, MODEL=model['model'], DATASET=data[rows], MASTER_PORT=master.getsockname()[1])
+        env.update(SWIFT_GUARD_MODE=mode, MODEL=model['model'], DATASET=dataset, MASTER_PORT=master.getsockname()[1])
         output = Nodes(command, ranks=8, env=env).wait(900).succeeded().output
         master.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -36,8 +40,8 @@ def check_example(script, mode, data, folder, **env):
 
 
 @pytest.mark.long
-def test_a_script_is_planned_even_with_every_patch_off(data, tmp_path):
-    output = check_example('qwen3_8b_dpo_8_npus.sh', 'plan', data, tmp_path, SWIFT_GUARD_DISABLE='all')
+def test_a_script_is_planned_even_with_every_patch_off(tmp_path):
+    output = check_example('qwen3_8b_dpo_8_npus.sh', 'plan', tmp_path, SWIFT_GUARD_DISABLE='all')
     assert 'The job fits in device memory (910B)' in output
     assert len(output.splitlines()) < 25, output
 
@@ -60,7 +64,18 @@ def test_the_other_trainers_are_refused_too():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize('mode, conclusion', [('plan', 'The job fits'), ('rehearse', 'The job runs')])
+@pytest.mark.parametrize('mode, conclusion', MODES.items())
 @pytest.mark.parametrize('script', EXAMPLES)
-def test_the_reported_jobs(data, tmp_path, script, mode, conclusion):
-    assert conclusion in check_example(script, mode, data, tmp_path)
+def test_the_reported_jobs(tmp_path, script, mode, conclusion):
+    output = check_example(script, mode, tmp_path)
+    assert conclusion in output
+    sample = console_samples.of(ROOT / 'docs/check-a-job.md').get(f'SWIFT_GUARD_MODE={mode} bash examples/{script}')
+    if sample:
+        assert console_samples.matches(sample, output), output
+
+
+def test_the_manual_shows_only_jobs_that_are_checked_above():
+    commands = {f'SWIFT_GUARD_MODE={mode} bash examples/{script}' for mode in MODES for script in EXAMPLES}
+    shown = set(console_samples.of(ROOT / 'docs/check-a-job.md'))
+    assert len(shown) == 2
+    assert shown <= commands
