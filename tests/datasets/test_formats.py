@@ -35,6 +35,7 @@ def gpt(speaker, value, **fields):
 # A name -> (a row, the texts that the model is trained on).
 CASES = {
     'weight': (chat(Q, {**B, 'weight': 0}, Q, {**A, 'weight': 1}), SECOND_ONLY),
+    'missing-weight': (chat(Q, {**B, 'weight': 0}, Q, {**A, 'weight': float('nan')}), SECOND_ONLY),
     'train': (chat(Q, {**B, 'train': False}, Q, A), SECOND_ONLY),
     'masked': (chat(Q, {**B, 'masked': True}, Q, {**A, 'masked': False}), SECOND_ONLY),
     'sharegpt-weight': (

@@ -161,7 +161,9 @@ def _pop_mask(fields: Row) -> Row:
     factors = []
     for key in _WEIGHT_KEYS:
         if isinstance(fields.get(key), (int, float)):
-            factors.append(float(fields.pop(key)))
+            factor = float(fields.pop(key))
+            if not math.isnan(factor):  # pandas writes NaN for a message that has no weight
+                factors.append(factor)
     for key, do_not_train in _SWITCH_KEYS.items():
         if isinstance(fields.get(key), bool):
             is_masked = fields.pop(key) == do_not_train
