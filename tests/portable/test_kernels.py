@@ -1,5 +1,7 @@
 """Each portable kernel equals the slow, obvious formula. `make gpu-check` runs the same tests on a GPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -182,6 +184,16 @@ def test_packed_attention_in_bf16():
     bounds = {'cu_seqlens_q': cu, 'cu_seqlens_kv': cu, 'max_seqlen_q': 30, 'max_seqlen_kv': 30}
     actual = layer(*inputs, attn_mask_type='padding_causal', qkv_format='thd', **bounds)
     assert_close_in_bf16(actual, token_by_token_attention(*(x.float() for x in inputs), lengths, 99), inputs)
+
+
+@pytest.mark.parametrize(
+    'window, causal, allowed', [((-1, 0), True, True), ((0, 0), True, False), ((-1, 0), False, False)]
+)
+def test_the_flash_kernel_is_not_used_for_a_window_that_it_would_ignore(window, causal, allowed, monkeypatch):
+    monkeypatch.setattr(torch.cuda, 'get_device_capability', lambda: (9, 0))
+    on_a_gpu = SimpleNamespace(element_size=lambda: 2, shape=(36, 4, 16), device=SimpleNamespace(type='cuda'))
+    layer = attention.DotProductAttention(4, 16, window_size=window)
+    assert layer._can_use_flash_kernel(on_a_gpu, on_a_gpu, causal) == allowed
 
 
 @pytest.mark.parametrize('counts', [[3, 0, 18, 0], [0, 0, 0, 0]])

@@ -124,7 +124,7 @@ class DotProductAttention(torch.nn.Module):
 
             if core_attention_bias is not None:
                 refuse('An attention bias on packed input')
-            if not max_seqlen_q or not self._can_use_flash_kernel(query, value):
+            if not max_seqlen_q or not self._can_use_flash_kernel(query, value, causal):
                 return self._attend_packed(query, key, value, cu_seqlens_q, cu_seqlens_kv, causal)
 
             # torch's flash kernel takes all sequences in one call, and does not copy their boundaries to the host.
@@ -152,9 +152,14 @@ class DotProductAttention(torch.nn.Module):
             return self._get_rng_state_tracker().fork()
         return nullcontext()
 
-    def _can_use_flash_kernel(self, query: Tensor, value: Tensor) -> bool:
+    def _has_window(self, causal: bool) -> bool:
+        """Return whether the sliding window hides any key that a causal mask would not hide anyway."""
+        left, right = self.window_size or (_UNLIMITED, _UNLIMITED)
+        return left > _UNLIMITED or (right > _UNLIMITED and not causal)
+
+    def _can_use_flash_kernel(self, query: Tensor, value: Tensor, causal: bool) -> bool:
         """Return whether torch's flash kernel for packed sequences supports these options, inputs and device."""
-        has_window = max(self.window_size or [0]) > 0
+        has_window = self._has_window(causal)
         if self._uses_dropout() or has_window or self.cp_group is not None or self.softmax_offset is not None:
             return False
 
@@ -266,7 +271,7 @@ class DotProductAttention(torch.nn.Module):
         """
         left, right = self.window_size or (_UNLIMITED, _UNLIMITED)
         sinks = self.softmax_offset
-        has_window = left >= 0 or (right >= 0 and not causal)
+        has_window = self._has_window(causal)
         if not has_window and masked_out is None and bias is None and sinks is None and self.cp_group is None:
             return None
 
