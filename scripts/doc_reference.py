@@ -118,7 +118,7 @@ def flags_page() -> list[str]:
 
 def _rules_table(rules: Iterable[effects.Rule]) -> list[str]:
     rows = [[_flag_list(sorted(rule.flags)), rule.why] for rule in rules]
-    return table(['Flags', 'Why they have no effect'], rows)
+    return table(['Flags', 'Each flag has no effect because'], rows)
 
 
 def _flag_list(names: Iterable[str]) -> str:

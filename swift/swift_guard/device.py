@@ -23,7 +23,7 @@ _VISIBILITY_VARIABLES = {
 def get_device() -> str:
     """Return this rank's device with its type and index: `cuda:3`, `npu:3` or `cpu`.
 
-    A bare index or `'cuda'` means a CUDA device to torch, so neither is safe on another accelerator.
+    Use this in place of `'cuda'`, which is wrong on another accelerator, or a bare index, which names no type.
     """
     kind = device_type()
     if kind == 'cpu':

@@ -162,7 +162,7 @@ DISABLE = Setting(
     '',
     'names of patches or groups, separated by commas, or `all`',
     _parse_names,
-    'Turns patches off. The portable backend and the run record stay on.',
+    'Turns patches off. The portable backend stays on, and `swift_guard.json` is still written.',
 )
 DEVICE = _choice(
     'SWIFT_GUARD_DEVICE',

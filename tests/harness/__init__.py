@@ -29,7 +29,7 @@ Expected results
     saved_forms.py         The loss of a saved model or adapter, in transformers and PEFT.
     console_samples.py     The samples of output in the README and the manual.
     tensors.py             Reading and comparing named tensors.
-    deals.py               Which samples each rank trained on.
+    micro_batches.py       Which samples each rank trained on.
 
 Faults
     faults.py              Make a rank crash, hang or get a signal. fault_plugin.py does so for a real command.

@@ -24,7 +24,7 @@ PATCH = Patch(
     "rounds them at each save. The merged copy also lacks a vision tower's LoRA.",
     retire_when='ms-swift merges every LoRA layer, and merges into a copy of the weights.',
     contract={'merge_lora_adapters': 'A save does not call this method. The patch does nothing if a plugin wraps it.'},
-    changes_numbers="Saving no longer rounds the base weights, and the merged copy has the vision tower's LoRA.",
+    changes_numbers="Saving does not round the base weights, and the merged copy has the vision tower's LoRA.",
     fault_in={TRAINER: 'merge_lora_adapters unmerge_lora_adapters'},
     swaps={
         TRAINER: 'merge_lora_adapters unmerge_lora_adapters',

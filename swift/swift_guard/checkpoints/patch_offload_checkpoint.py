@@ -25,7 +25,7 @@ PATCH = Patch(
     '`--mcore_adapter` with older copies, and a resume crashes. The precision-aware optimizer is not affected.',
     report='https://github.com/NVIDIA/Megatron-LM/pull/5071',
     retire_when="megatron-core refreshes the offloading optimizer's copies whenever weights are loaded.",
-    changes_numbers='With offload, the first step no longer overwrites the loaded weights.',
+    changes_numbers='With offload, the first step does not overwrite the loaded weights.',
     versions=Versions('megatron-core', '0.15', '0.21'),
     fault_in={_DISTRIBUTED: '_copy_model_params_to_main_params', _HYBRID: '_update_fp32_params_by_new_state'},
     swaps={_DISTRIBUTED: 'optimizer', 'megatron.core.optimizer.cpu_offloading:HybridDeviceOptimizer': 'state?'},

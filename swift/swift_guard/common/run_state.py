@@ -60,7 +60,7 @@ class RunState:
 
 @dataclass
 class TensorNotes:
-    """What the patches know about one tensor. Each comment names the kind of tensor, and the patch that writes."""
+    """What the patches know about one tensor. Each comment names the kind of tensor, and the note's patch."""
 
     loss_weights: Tensor | None = None  # on labels, by balance
     supervised: 'SupervisedCount | None' = None  # on labels, by lean-head

@@ -51,7 +51,7 @@ def may_reuse(load_from_cache_file: object) -> bool:
 
 
 def folder() -> Path:
-    """Return the folder of the entries. It is in ModelScope's cache, or in Hugging Face's if that is not writable."""
+    """Return the folder of the entries: in ModelScope's cache if that is writable, and otherwise in Hugging Face's."""
     from modelscope.hub.utils.utils import get_cache_dir
 
     subfolder = Path('swift_guard', f'v{FORMAT_VERSION}')

@@ -1,8 +1,8 @@
 """message-fields: honour a message's `reasoning_content`, and its `"loss": false` on the last response.
 
 Upstream: `RowPreprocessor._check_messages` deletes each key of a message other than `role`, `content`, `loss` and
-`loss_scale`. Under the default `--loss_scale`, the template uses a `loss_scale` only to tell 0 from other values.
-`Template._swift_encode` always supervises the end token of the last response.
+`loss_scale` (and a tool's `name`). Under the default `--loss_scale`, the template uses a `loss_scale` only to tell 0
+from other values. `Template._swift_encode` always supervises the end token of the last response.
 
 Problem: reasoning that is stored in `reasoning_content` is not trained, and a weight such as 0.5 counts as 1. A last
 response with `"loss": false` still trains its end token. The user gets no warning of any of this.
@@ -23,8 +23,8 @@ _TEMPLATE = 'swift.template.base:Template'
 
 PATCH = Patch(
     group='results',
-    fault="A message's `reasoning_content` is dropped with no warning, and its `loss_scale` is ignored under the "
-    'default `--loss_scale`. A last response with `"loss": false` still trains its end token.',
+    fault="A message's `reasoning_content` is dropped with no warning, and a `loss_scale` above 0 counts as 1 under "
+    'the default `--loss_scale`. A last response with `"loss": false` still trains its end token.',
     retire_when="ms-swift's templates honour these keys, or warn that they do not.",
     contract={'_check_messages': 'A message keeps its `reasoning_content`.'},
     changes_numbers='Reasoning text is trained, and a masked last response is not.',

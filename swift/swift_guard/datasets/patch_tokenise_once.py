@@ -8,7 +8,7 @@ that has no supervised token is kept, and takes a place in a batch although noth
 
 Fix: encode the rows in batches, and store the tokens in the cache (`tokens/`). The lazy dataset returns the stored
 tokens. Rows that fail, or that have no supervised token, are dropped and listed with their file and line. The patch
-steps aside where a row may not always give the same tokens (`tokens/scope.py`).
+does nothing where a row may not always give the same tokens (`tokens/scope.py`).
 """
 
 from functools import partial
@@ -29,7 +29,7 @@ PATCH = Patch(
     retire_when='ms-swift stores the tokens, and lists the rows that it drops.',
     contract={
         '_post_process_datasets': 'The function returns a subclass of `LazyLLMDataset`, which does not call the '
-        "template again. The patch steps aside for a plugin's template."
+        "template again. The patch stores no tokens for a plugin's template."
     },
     stops_job='No training row is usable. With `--strict true`, one unusable row stops the job.',
     changes_numbers='Rows without a supervised token are dropped.',

@@ -171,7 +171,7 @@ IGNORED = {
 # A heading in docs/flags.md -> the flags under it.
 KINDS = {
     'Works: a test changes the flag, and the run changes': WORKS,
-    'Works only with `SWIFT_GUARD_LORA_FLAGS=apply`, unless PEFT is older than 0.19': WORKS_WITH_A_SETTING,
+    'Works only with `SWIFT_GUARD_LORA_FLAGS=apply`, PEFT before 0.19 or mcore-bridge 1.8': WORKS_WITH_A_SETTING,
     'Passed on: ms-swift reads the flag for Megatron or a library, and its effect is not tested': PASSED_ON,
     'Not tested: needs hardware, a library, a service or a model that the tests lack': NEEDS_HARDWARE,
     'Passed on if the installed megatron-core supports the flag, and otherwise ignored': NEEDS_A_NEWER_MEGATRON,

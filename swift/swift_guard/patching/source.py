@@ -128,6 +128,7 @@ def _find_in_statement(module: str, statement: ast.AST, path: list[str], hops: i
     """Follow a dotted path through one statement. Return None unless the statement binds the path's first name."""
     name, *rest = path
     if isinstance(statement, _DEFINITIONS) and statement.name == name:
+        vars(statement)['module'] = module  # flags/usage.py looks up a class's bases in the module that defines it
         if rest:
             return _find_in_scope(module, statement, rest, hops)
         return statement

@@ -1,10 +1,10 @@
 """device-placement: put every tensor of the Megatron trainers on `get_device()`.
 
 Upstream: the trainers place tensors with `'cuda'`, with `.cuda()`, or with the bare index that `get_current_device()`
-returns. torch reads all three as a CUDA device.
+returns. The first two ask for CUDA, and the third leaves the type of the device to torch.
 
-Problem: on an NPU these work only where torch_npu's `transfer_to_npu` happens to rewrite them. Elsewhere the tensor
-goes to another device, and the job fails with "found at least two devices".
+Problem: on an NPU, a request for CUDA works only where torch_npu's `transfer_to_npu` happens to rewrite it. Elsewhere
+the request fails, or the tensor goes to another device and the job fails with "found at least two devices".
 
 Fix: answer each such request with this rank's full device, such as `npu:3`. There are two kinds of request:
 

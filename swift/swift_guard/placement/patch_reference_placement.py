@@ -1,7 +1,8 @@
 """reference-placement: put the reference and teacher models on the device, as the policy is.
 
 Upstream: `wrap_model` moves the policy to the device, and Megatron's `Float16Module` casts it to half precision. The
-reference model of DPO or KTO, and the teacher of GKD, go through neither.
+reference model of DPO or KTO, and the teacher of GKD, go through neither. The trainers move these models themselves,
+but only without `--use_cpu_initialization`.
 
 Problem: with `--use_cpu_initialization true` these models stay on the CPU, and the first step fails with "found at
 least two devices". The reference also keeps any tensor that was created in fp32, such as MindSpeed's norm weights. It

@@ -7,7 +7,7 @@ Problem: each slice reads two boundaries from the device, which makes eight sync
 rank wait for the slowest rank in each micro-batch, and not just once per step. Steps are slower than they need to be.
 
 Fix: slice with the copy of the boundaries that varlen-check keeps on the host, and all-reduce the metrics of all
-micro-batches together when the step ends. The results are the same, bit for bit.
+micro-batches together when the step ends. The gradients and the weights stay the same, bit for bit.
 """
 
 from collections.abc import Iterator

@@ -128,7 +128,7 @@ def find_damage(checkpoint: Path) -> str | None:
         return None  # A newer swift-guard may have saved it. Such a checkpoint is never skipped; `resolve` refuses it.
     if saved.keys() >= {'format_version', 'flag', 'path', 'fingerprint'}:
         return None
-    return f'its file {FILE_NAME} is damaged'
+    return f'its file {FILE_NAME} is damaged (a command that names the reference model does not need that file)'
 
 
 def _policy_to_reference_flags(flags: Flags) -> dict[str, str]:

@@ -64,7 +64,7 @@ _PART_METADATA_KEYS = ('type', 'id', 'cache_control')
 
 
 def number_as_text(value: object) -> object:
-    """Return a number as the text that the file has for it. Return any other value unchanged."""
+    """Return a number as the text that the file has for it, or None if it is not finite. Leave other values alone."""
     if not isinstance(value, (int, float)):
         return value
     if isinstance(value, float) and not math.isfinite(value):  # pandas writes NaN for an empty cell

@@ -9,7 +9,7 @@ from typing import Any
 
 from swift_guard.upstream import Features, Row, Table, pa
 
-# Cells that are plain numbers. "007" is none, and neither is a number with too many digits for 64 bits.
+# Cells that are plain numbers. "007" is not one, and neither is a number with too many digits for 64 bits.
 _INTEGER = re.compile(r'-?(0|[1-9]\d{0,17})')
 _DECIMAL = re.compile(r'-?(0|[1-9]\d{0,14})?\.\d+([eE][-+]?\d+)?|-?[1-9][eE][-+]?\d+')
 _BOOLEANS = {'true': True, 'false': False}

@@ -190,7 +190,7 @@ class _LeftOutWarnings:
 
 
 def _remove_other_columns(row: Row, columns_to_keep: frozenset[str], ignored_columns: set[str]) -> Row:
-    """Return the row with only `columns_to_keep`. Add the names of removed columns that had a value to the last set."""
+    """Return the row with only `columns_to_keep`. Add each removed column that had a value to `ignored_columns`."""
     if len(ignored_columns) < _MAX_IGNORED_COLUMNS:
         is_pair = not REJECTED_COLUMNS.isdisjoint(row)
         for key in row.keys() - columns_to_keep:

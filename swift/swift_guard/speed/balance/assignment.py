@@ -89,7 +89,7 @@ def assign_greedily(costs: list[int], bins: int, min_items: int = 1) -> list[int
 def _assign_to_peer_groups(costs: Array, layout: Layout, count: int, batches_per_turn: int) -> Array:
     """Return each item's peer group. Every group gets enough items to fill `batches_per_turn` in all `count` turns.
 
-    A pipeline's bubble grows with its largest micro-batch. So a group that gets a very costly item gets less else.
+    A pipeline's bubble grows with its largest micro-batch. So a group with a very costly item gets less other work.
     """
     groups = layout.peer_groups
     min_items = count * batches_per_turn

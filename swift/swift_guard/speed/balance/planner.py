@@ -2,7 +2,8 @@
 
 The planner gets a step in its original split: an array of dataset indices with the shape [micro-batch, rank, sample].
 It tries a few numbers of micro-batches, lets `assignment` propose a split for each, and times those in the cost model.
-The original split is always a candidate, so the chosen plan is never slower in that model.
+The original split is always a candidate. Unless that split exceeds SWIFT_GUARD_BALANCE_TOKENS, the chosen plan is
+therefore never slower in that model.
 """
 
 import math
