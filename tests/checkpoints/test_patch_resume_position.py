@@ -34,10 +34,8 @@ def test_safetensors_keep_the_step_the_data_position_and_the_learning_rate(sft, 
         flags.update(tuner_type='lora', mcore_model=train(resumable, tmp_path / 'base').checkpoint(2))
     uninterrupted = train(flags, tmp_path / 'uninterrupted')
     resume = {**flags, 'adapters' if lora else 'model': uninterrupted.checkpoint(2), 'finetune': False}
-    assert (
-        train(resume, tmp_path / 'unpatched', env=OFF).metric('learning_rate')[0]
-        == uninterrupted.metric('learning_rate')[0]
-    )
+    unpatched = train(resume, tmp_path / 'unpatched', env=OFF)
+    assert unpatched.metric('learning_rate')[0] == uninterrupted.metric('learning_rate')[0]
     patched = train(resume, tmp_path / 'patched')
     assert patched.metric('learning_rate') == uninterrupted.metric('learning_rate')[2:]
     assert patched.losses[0] == pytest.approx(uninterrupted.losses[2], rel=1e-5)

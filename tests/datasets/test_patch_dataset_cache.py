@@ -120,8 +120,8 @@ def test_two_jobs_share_one_cache_even_where_flock_is_local_to_a_node(chat, tmp_
         assert len(signed_in(folder / 'jobs')) == 2, f'a job did not start:\n{jobs[0].output}\n{jobs[1].output}'
         return jobs, len(signed_in(folder / 'builders'))
 
-    _, builders = run_two(tmp_path / 'unpatched', OFF)
-    assert builders == 2
+    _, unpatched_builders = run_two(tmp_path / 'unpatched', OFF)
+    assert unpatched_builders == 2
     jobs, builders = run_two(tmp_path / 'patched', ON)
     assert builders == 1
     jobs_with_reader, _ = run_two(tmp_path / 'reader', {})

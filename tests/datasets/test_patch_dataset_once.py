@@ -53,8 +53,8 @@ def test_the_reported_crash(chat, tmp_path):
     assert signed_in(tmp_path / 'looked') == []
 
     unpatched = prepare(chat, tmp_path / 'unpatched', race, env=UNPATCHED, **options)
-    errors = [error for error in unpatched.errors if error]
-    assert any('FileExistsError' in error and '_builder.lock' in error for error in errors)
+    unpatched_errors = [error for error in unpatched.errors if error]
+    assert any('FileExistsError' in error and '_builder.lock' in error for error in unpatched_errors)
 
 
 def watch_locks_writes_and_maps():

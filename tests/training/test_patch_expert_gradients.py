@@ -10,8 +10,8 @@ OFF = without('expert-gradients')
 
 @pytest.mark.parametrize('layout', [Configuration('moe', tp=2, sp=True), Configuration('moe', dp=2, etp=2)], ids=str)
 def test_experts_learn_from_every_token(bench, layout):
-    _, worst_parameter = bench.faults(layout, OFF).get('gradients', (0, ''))
-    assert ('.experts.' in worst_parameter) == has_fault('expert-gradients')
+    _, worst_unpatched_parameter = bench.faults(layout, OFF).get('gradients', (0, ''))
+    assert ('.experts.' in worst_unpatched_parameter) == has_fault('expert-gradients')
     assert not bench.faults(layout)
 
 

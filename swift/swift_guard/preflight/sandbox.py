@@ -1,7 +1,7 @@
 """Keep a job that is being checked away from its cluster, its output folder and its weights.
 
-Inside the sandbox, this process uses the CPU, has none of torchrun's variables, and writes to a temporary folder. The
-job's own environment is saved, for the code that needs it. Start reading at `entered`.
+Inside the sandbox, this process uses the CPU, cannot join the real run, and writes to a temporary folder. The job's own
+environment is saved, for the code that needs it. Start reading at `entered`.
 """
 
 import contextlib

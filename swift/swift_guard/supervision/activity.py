@@ -20,7 +20,8 @@ COMPILING_CPU_CORES = 0.1
 
 # A pause counts as a stall when it is this many times longer than the longest earlier pause in the same phase.
 STALL_FACTOR = 10
-# Shorter pauses never count. The first limit is for training and evaluation, once their usual pause is known.
+# A shorter pause counts only if it exceeds half of the hang timeout. The first limit is for training and evaluation,
+# once their usual pause is known.
 MIN_STALL_SECONDS = 60
 MIN_STALL_SECONDS_ELSEWHERE = 600
 

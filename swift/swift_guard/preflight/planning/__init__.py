@@ -1,7 +1,7 @@
 """`swift-guard plan`: check a job's flags and estimate its memory, without weights or an accelerator.
 
-Each pipeline stage is built by the trainer of ms-swift on the meta device, so `plan` refuses exactly what the real job
-would refuse. The memory estimate starts from the tensors of that build. Start reading at `plan.py`.
+Each pipeline stage is built by the trainer of ms-swift on the meta device, so the flags go through upstream's own
+checks. The memory estimate starts from the tensors of that build. Start reading at `plan.py`.
 
     plan.py          Runs the steps below, and puts the report together.
     pitfalls.py      Warns of flags that ms-swift accepts but that are probably a mistake.

@@ -68,7 +68,7 @@ def notes(summary: Json) -> list[str]:
     if summary['status'] == NO_EXIT_RECORD:
         lines.append(
             'The job no longer writes to its files, and it recorded no exit. All its processes may have been killed '
-            "at once: see the scheduler's log."
+            "at once. See the job's log and the scheduler's log."
         )
     if not summary['time_is_complete']:
         lines.append(
@@ -127,7 +127,7 @@ def slow_ranks(summary: Json) -> list[str]:
 
 
 def changes(summary: Json) -> list[str]:
-    return [f'Saves up to {duration(change["saves_seconds"])}. {change["change"]}' for change in summary['changes']]
+    return [f'Gain up to {duration(change["saves_seconds"])}. {change["change"]}' for change in summary['changes']]
 
 
 def dropped_rows(summary: Json) -> list[str]:
