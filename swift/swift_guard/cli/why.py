@@ -22,7 +22,7 @@ def _print_what_followed(output_dir: Path, failure_time: float, last_launch_time
 def run(as_json: bool, output_dir: Path, full: bool = False) -> int:
     """Run `swift-guard why`, and return its exit code."""
     if not output_dir.is_dir():
-        raise SwiftGuardError(f"{output_dir} is not a folder. Give the job's --output_dir.")
+        raise SwiftGuardError(f'{output_dir} is not a folder. Give the folder that the job wrote its output to.')
     last_launch_time = jobs.last_launch_time(output_dir) or 0
     failure = report.newest(output_dir, last_launch_time)
     if failure is None:

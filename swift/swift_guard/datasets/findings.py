@@ -221,8 +221,9 @@ class DatasetProblems:
             logger.warning(message)
         if self.unanswered:
             logger.warning(
-                'Some rows have no answer, so SFT cannot train on them. '
-                f'Up to {_MAX_UNANSWERED_ROWS} are counted:\n{_count_by_reason(self.unanswered)}'
+                'Some rows have no usable answer. They stay in the dataset, because GRPO and GKD need none. '
+                'SFT cannot train on them, so for SFT, correct or remove them. '
+                f'The counts cover at most {_MAX_UNANSWERED_ROWS} rows:\n{_count_by_reason(self.unanswered)}'
             )
         if self.dropped:
             summary = _count_by_reason(self.dropped) + _media_details(self.dropped)

@@ -1,4 +1,4 @@
-"""List what the portable backend cannot do, and refuse it with a clear error."""
+"""Refuse the flags and features that need native kernels, when the portable (plain-PyTorch) backend is in use."""
 
 from collections.abc import Callable
 from typing import NoReturn

@@ -35,8 +35,10 @@ def report_skipped_step(headline: str, step: int, trail: Trail, dataset: Dataset
     with contextlib.suppress(OSError), path.open('a', encoding='utf-8') as file:
         print(json.dumps(record), file=file)
 
-    pass_name = 'forward' if suspect_batches else 'backward'
-    lines = [f'{headline} The NaN or infinity began in the {pass_name} pass of:']
+    if suspect_batches:
+        lines = [f'{headline} The NaN or infinity began in the forward pass of:']
+    else:
+        lines = [f'{headline} No NaN or infinity was seen in a forward pass. Any row may be the cause:']
     lines += [f'  {line}' for line in _name_suspects(rows, descriptions)]
     lines.append(f'All rows of this step are listed in {path}.')
     logger.warning(printable('\n'.join(lines)))

@@ -48,7 +48,7 @@ class _Post(NamedTuple):
 
 
 class SlowRankMonitor:
-    """Collects step times on the last rank, warns of slow ranks and writes the ranks file."""
+    """On the last rank, compares all ranks' step times, warns of slow ones and writes swift_guard_ranks.json."""
 
     def __init__(self, output_dir: str) -> None:
         self._path = Path(output_dir, timeline.RANKS_FILE_NAME)

@@ -35,7 +35,11 @@ def _all_values(column: Any) -> Array:
 
 
 def _read(dataset: Dataset, sequences_per_sample: int, multiple: int) -> SampleLengths | None:
-    """Return the lengths, each rounded up to `multiple`. Return None if there are none, or not the expected number."""
+    """Return the dataset's `lengths` column, rounded up to `multiple`, and which samples have media.
+
+    A sample without lengths gets the longest length. Return None if the column is missing or empty, or if it does not
+    hold `sequences_per_sample` lengths per sample.
+    """
     table = getattr(dataset, 'dataset', dataset)  # a lazily encoded dataset wraps the table
     if not isinstance(table, datasets.Dataset) or 'lengths' not in table.column_names or len(table) != len(dataset):
         return None

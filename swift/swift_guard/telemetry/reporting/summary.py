@@ -37,7 +37,7 @@ _RANK_NUMBER_COLUMNS = ('stage', 'work_seconds', 'data_wait_seconds', 'tokens')
 def make(output_dir: Path) -> Json:
     """Return the report on the newest job under an --output_dir."""
     if not output_dir.is_dir():
-        raise SwiftGuardError(f"{output_dir} is not a folder. Give the job's --output_dir.")
+        raise SwiftGuardError(f'{output_dir} is not a folder. Give the folder that the job wrote its output to.')
     failures = _read_failures(output_dir)
     all_launches = jobs.all_launches(output_dir, failures)
     job = jobs.newest_job(all_launches)
