@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from swift_guard.cli.main import main
+from swift_guard.preflight import doctor as doctor_checks
 from tests.harness import fla_node, pretend_clone, pretend_installed
 from tests.harness.nodes import run_python
 from tests.harness.ranks import CPU_ENV, in_process, python_path
@@ -87,3 +89,14 @@ def check_fla_on_hopper(triton):
 def test_a_triton_that_is_wrong_on_hopper_is_reported():
     assert 'pip install tilelang' in in_process(check_fla_on_hopper, '3.6.0').detail
     assert in_process(check_fla_on_hopper, '3.7.1').status == 'ok'
+
+
+@pytest.mark.parametrize('profile, lists_the_patch', [('core', False), ('full', True)])
+def test_patches_that_the_profile_leaves_out_share_one_line(profile, lists_the_patch, monkeypatch, capsys):
+    monkeypatch.setenv('SWIFT_GUARD_PROFILE', profile)
+    monkeypatch.setattr(doctor_checks, 'describe_device', lambda: 'cpu')
+    monkeypatch.setattr(doctor_checks, 'run_checks', lambda device: doctor_checks._check_patches())
+    assert main(['doctor']) == 0
+    output = capsys.readouterr().out
+    assert ('lean-head: The patch is off' in output) == lists_the_patch
+    assert ('`swift-guard patches` lists them' in output) != lists_the_patch

@@ -26,5 +26,5 @@ def test_a_first_loss_far_from_ln_2_gets_one_warning(dpo, tmp_path):
     assert WARNING not in output(corrupt_the_reference, env=without('reference-check'))
     corrupted = output(corrupt_the_reference)
     assert corrupted.count(WARNING) == 1
-    assert 'not ln 2' in corrupted
+    assert 'expected ln 2' in corrupted
     assert WARNING not in output()

@@ -113,7 +113,7 @@ def start(folder: Path) -> None:
 
 @contextlib.contextmanager
 def postponed() -> Iterator[None]:
-    """Make the tasks that are started inside this block wait until the block ends."""
+    """Delay the background checksum threads that are started inside this block until the block ends."""
     _save_in_progress.set()
     try:
         yield
@@ -142,7 +142,7 @@ def wait(seconds: float) -> None:
     if not wait_until(all_finished, seconds, _POLL_SECONDS):
         logger.warning(
             'There was no time left to compute the checksums of the last checkpoint. The checkpoint is complete, and '
-            'you can resume from it.'
+            'you can resume from it. The resume will check only the sizes of its files.'
         )
 
 

@@ -38,7 +38,10 @@ def require_hooks() -> None:
 
 
 def check_command_line() -> None:
-    """Look for checkpoints in a job of ms-swift 5, which does not call the function wrapped above."""
+    """Raise if an automatic resume is requested, its patch is off, and --output_dir holds checkpoints.
+
+    This check is for ms-swift 5, which does not call `_init_output_dir`, so `check_output_dir` never runs there.
+    """
     if not _resume_is_requested_but_off():
         return
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

@@ -154,8 +154,10 @@ def require_same_job(checkpoint: Path, flags: Flags) -> None:
     differences = _differences(saved_flags, marker.get('job') or {}, flags, current)
     if differences:
         raise SwiftGuardError(
-            f'{checkpoint} is from a different job: {"; ".join(differences)}. Give this job its own --output_dir. To '
-            'continue from that checkpoint anyway, unset SWIFT_GUARD_RESUME and resume manually, with --finetune false.'
+            f'{checkpoint} is from a different job: {"; ".join(differences)}. Undo these changes to resume, or give '
+            'this job its own --output_dir to start at step 0. To continue from that checkpoint with the changes, '
+            'unset SWIFT_GUARD_RESUME, and pass --mcore_model CHECKPOINT (with LoRA, --mcore_adapter) and '
+            '--finetune false.'
         )
 
 
@@ -199,9 +201,9 @@ def _saved_origin(saved_flags: Flags, saved_job: Flags) -> Flags:
 
 
 def _flags_to_compare(saved_job: Flags, job: Flags) -> Sequence[str]:
-    """Return the recipe's flags, and every flag that the two commands set differently.
+    """Return `_RECIPE_FLAGS`, and every flag that the saved job's command and this job's command set differently.
 
-    The caller then compares the final values in args.json. So a flag outside the recipe counts as changed only if the
+    The caller then compares the final values in args.json. So any other flag counts as changed only if the
     command has changed it and that has an effect. A value that upstream derives may differ.
     """
     old_command = saved_job.get('flags')

@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
 
 
 class CommandSchedule:
-    """A snapshot of the values that the command has set. Create it before the checkpoint is loaded."""
+    """A snapshot of the command's scheduler and optimizer settings. Create it before the checkpoint is loaded."""
 
     def __init__(self, scheduler: Optimizer, optimizer: Optimizer) -> None:
         self._scheduler = scheduler
@@ -104,5 +104,5 @@ class CommandSchedule:
 
 
 def describe(differences: dict[str, Difference]) -> str:
-    """Return a text such as `max_lr 0.01 -> 0.004; min_lr 0.0 -> 0.001`."""
+    """Format each field's saved and commanded value for the log, as in `max_lr 0.01 -> 0.004; min_lr 0.0 -> 0.001`."""
     return '; '.join(f'{name} {saved} -> {commanded}' for name, (saved, commanded) in differences.items())

@@ -59,7 +59,7 @@ def record_command(original: Original[None], self: Arguments) -> None:
 
 @PATCH.wraps('swift.megatron.arguments.sft_args:MegatronSftArguments._init_megatron_args', without_setting=True)
 def resume_from_newest_checkpoint(original: Original[None], self: Arguments) -> None:
-    """Describe the job. If the setting is on, also point the flags at the checkpoint to resume from."""
+    """Record what identifies this job. With SWIFT_GUARD_RESUME=auto, also set the flags that load its checkpoint."""
     global _resumes_automatically
     if identity.is_rank_zero():
         origin = {name: copy.copy(getattr(self, name)) for name in job_identity.ORIGIN_FLAGS}
@@ -127,8 +127,8 @@ def _agree_on_checkpoint(args: Arguments) -> Path | None:
             newest_damaged = list(damaged)[0]
             raise SwiftGuardError(
                 f'Cannot resume from {newest_damaged}: {damaged[newest_damaged]}, and there is no intact checkpoint '
-                'before it. Restore that file, or move the run out of --output_dir to start at step 0. If you changed '
-                f"the weights on purpose, delete the checkpoint's {completion.FILE_NAME}."
+                'before it. Restore that file from a backup. To start at step 0 instead, choose an empty --output_dir. '
+                f"If you changed the weights on purpose, delete the checkpoint's {completion.FILE_NAME}."
             )
     return None
 
@@ -143,7 +143,7 @@ def _require_complete_on_this_node(checkpoint: Path) -> None:
 
 
 def _run_checks(checkpoint: Path) -> str | None:
-    """Return the first problem that another patch's check finds on this rank, or None."""
+    """Run each of `resume.checks` on the checkpoint, and return the first problem that this rank finds, or None."""
     for check in resume.checks:
         problem = check(checkpoint)
         if problem:
@@ -189,7 +189,7 @@ def _log_starting_point(args: Arguments, checkpoint: Path | None) -> None:
 
 @PATCH.wraps('swift.dataset.utils:LazyLLMDataset.__init__')
 def mark_dataset(original: Original[None], self: Dataset, *args: object, **kwargs: object) -> None:
-    """Note the setting on the dataset itself, because a spawned data loader worker lacks this module's globals."""
+    """Note on the dataset that SWIFT_GUARD_RESUME is auto, because a spawned loader worker lacks our globals."""
     original(self, *args, **kwargs)
     if _resumes_automatically:
         run_state.of(self).resumes_automatically = True

@@ -33,7 +33,10 @@ PATCH = Patch(
 
 @PATCH.wraps('swift.utils.io_utils:update_last_checkpoint_symlink')
 def start_checksums(original: Original[T], checkpoint_dir: str) -> T:
-    """Start computing the checksums. Upstream moves this link when a save is complete, also in an async save."""
+    """Start computing a checkpoint's checksums when upstream points the `last-checkpoint` link at it.
+
+    Upstream does so when the save is complete, also in an async save.
+    """
     link = original(checkpoint_dir)
     if completion.marker(Path(checkpoint_dir)):
         checksums.start(Path(checkpoint_dir))
@@ -42,14 +45,20 @@ def start_checksums(original: Original[T], checkpoint_dir: str) -> T:
 
 @PATCH.acts(events.SAVE.during)
 def postpone_checksums_during_save(call: events.TrainerCall) -> Iterator[None]:
-    """Leave the disk to the save until it returns. After it has moved the link, it still deletes old checkpoints."""
+    """Delay the checksums until `save_checkpoint` returns, so that they do not compete with it for the disk.
+
+    The save still deletes old checkpoints after it has moved the `last-checkpoint` link.
+    """
     with checksums.postponed():
         yield
 
 
 @PATCH.acts(events.CALLBACK.during)
 def lock_markers_during_callbacks(call: events.TrainerCall) -> Iterator[None]:
-    """Write no marker while a callback runs. It may be deleting a checkpoint, and would fail if a file reappeared."""
+    """Keep the checksum threads from writing a completion marker while a trainer callback runs.
+
+    The callback may be deleting a checkpoint, and would fail if a file reappeared in it.
+    """
     with completion.amend_lock:
         yield
 

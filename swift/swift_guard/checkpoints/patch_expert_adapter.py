@@ -33,7 +33,7 @@ _EXPERT_LORA_A = re.compile(r'base_model\.model\.(.*\.experts)\.(\d+)\.(gate|up|
 
 @PATCH.wraps('swift.pipelines.utils:prepare_adapter')
 def add_expert_lora(original: Original[Model], args: Arguments, model: Model, adapters: Any = None) -> Model:
-    """Let PEFT load the adapters, and then handle the experts that it has skipped."""
+    """Let PEFT load the adapters. Then merge the experts' LoRA that it has skipped, or warn that it is missing."""
     adapted = original(args, model, adapters)
     if adapters is None:
         adapters = args.adapters

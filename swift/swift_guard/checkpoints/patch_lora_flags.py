@@ -65,5 +65,5 @@ def _warn_of_ignored_flags(args: Arguments) -> None:
     if ignored:
         logger.warning(
             f"Megatron's LoRA layers ignore {' and '.join(ignored)}.{consequence} Set SWIFT_GUARD_LORA_FLAGS=apply to "
-            'fix that.'
+            'make the layers use these flags, which changes the training results.'
         )

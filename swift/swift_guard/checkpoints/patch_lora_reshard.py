@@ -58,7 +58,7 @@ def reorder_rows_while_loading(
     *others: object,
     **kwargs: object,
 ) -> T:
-    """Correct the state dict after upstream has read it, and before upstream puts it into the model."""
+    """Reorder LoRA's gate and up rows after upstream has read the checkpoint, and before they go into the model."""
     dist_checkpointing = swift.megatron.utils.megatron_lm_utils.dist_checkpointing
 
     def load(*load_args: object, **load_kwargs: object) -> Json:
@@ -73,7 +73,8 @@ def reorder_rows_while_loading(
         if optimizer is not None and not args.finetune and not args.no_load_optim:
             raise SwiftGuardError(
                 f"This adapter's optimizer state can be loaded only with --tensor_model_parallel_size {saved_tp_size}, "
-                f'and this job has {tp_group.size()}. Use the saved size, or pass --no_load_optim true.'
+                f'and this job has {tp_group.size()}. Use the saved size, or pass --no_load_optim true, which keeps '
+                'the weights and resets the optimizer.'
             )
         for weights, name in matrices:
             weights[name] = _reorder_rows(weights[name], saved_tp_size, tp_group)
@@ -84,7 +85,7 @@ def reorder_rows_while_loading(
 
 
 def _find_gate_and_up_matrices(state_dict: Json) -> list[tuple[Tensors, str]]:
-    """Return each affected matrix as the dict that holds it and its name, in the same order on every rank."""
+    """Return (dict, key) for each LoRA matrix that holds an MLP's gate and up rows, in the same order on every rank."""
     matrices = []
     for key, weights in state_dict.items():
         # The weights are under `model`, or with virtual pipeline stages under `model0`, `model1` and so on.

@@ -43,6 +43,7 @@ def _warn_of_missed_layers(model: Model) -> None:
             missed.add('.'.join(name.split('.')[-2:]))
     if missed:
         warn_once(
-            f'With the installed libraries, all-linear gives no LoRA to {", ".join(sorted(missed))}. An adapter that '
-            'was trained elsewhere loses those parts when it is loaded here, so merge it into its model first.'
+            f'With the installed libraries, --target_modules all-linear gives no LoRA to {", ".join(sorted(missed))}. '
+            'These layers are not trained. If this job loads an adapter that has LoRA weights for them, those weights '
+            'are ignored. To keep them, first merge that adapter into its base model, and train from the merged model.'
         )

@@ -67,7 +67,7 @@ def skip_fp32_weights(original: Original[None], self: Optimizer) -> None:
 
 @PATCH.wraps(f'{_DISTRIBUTED}._set_main_param_and_optimizer_states')
 def supply_master_param(original: Original[None], self: Optimizer, model_param: Tensor, tensors: Tensors) -> None:
-    """Supply the master weight under both names that upstream reads. The fully reshardable format saves only one."""
+    """Supply the master weight as `param` and as `master_param`. The fully reshardable format saves only `param`."""
     if offload_optimizer.is_offloading(self.optimizer):
         tensors = {'master_param': tensors['param'], **tensors}
     original(self, model_param, tensors)

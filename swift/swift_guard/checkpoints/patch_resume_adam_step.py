@@ -45,7 +45,10 @@ def keep_restored_step(original: Original[None], self: Optimizer, model_param: T
 
 @PATCH.acts(events.LOAD.after)
 def remove_step_from_outer_groups(call: events.TrainerCall) -> None:
-    """Let the device's Adam continue its count. Its own groups have received the restored step by now."""
+    """Remove `step` from the offloading optimizer's parameter groups, so that the device's Adam keeps counting.
+
+    The groups of the device's Adam have received the restored step count by now.
+    """
     trainer = call.trainer
     for optimizer in offload_optimizer.find_all(trainer.optimizer):
         for group in optimizer.param_groups:

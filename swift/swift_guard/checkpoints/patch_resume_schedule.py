@@ -43,7 +43,7 @@ PATCH = Patch(
 
 @PATCH.acts(events.LOAD.during)
 def reapply_command_schedule(call: events.TrainerCall) -> Iterator[None]:
-    """On a resume, put the command's values back after loading, and log the differences."""
+    """On a resume, restore the command's scheduler and optimizer settings after loading, and log the differences."""
     trainer = call.trainer
     if trainer.args.finetune:
         yield
@@ -57,14 +57,16 @@ def reapply_command_schedule(call: events.TrainerCall) -> Iterator[None]:
 
     if outcome.replaced and is_rank_zero():
         logger.warning(
-            f"From step {trainer.state.iteration + 1} the command's schedule replaces the checkpoint's schedule: "
-            f'{lr_schedule.describe(outcome.replaced)}. Values whose names end in _steps are counted in samples.'
+            f"From step {trainer.state.iteration + 1} the command's schedule replaces the checkpoint's schedule. "
+            f'These optimizer settings change (saved value -> new value): {lr_schedule.describe(outcome.replaced)}. '
+            'Values whose names end in _steps are counted in samples.'
         )
     if outcome.unchanged and is_rank_zero():
         logger.warning(
-            "These values stay as in the checkpoint, because the command does not name their flags (checkpoint's value "
-            f"-> this job's value): {lr_schedule.describe(outcome.unchanged)}. To change one, add its flag to the "
-            'command.'
+            'These learning-rate or weight-decay settings stay as in the checkpoint, because the command does not name '
+            'their flags (saved value, which is used -> value without a resume, which is ignored): '
+            f'{lr_schedule.describe(outcome.unchanged)}. To change one, add its flag to the command, such as --lr for '
+            'max_lr.'
         )
 
 

@@ -39,7 +39,7 @@ def check_before_writing(original: Original[None], self: Arguments) -> None:
 
 @PATCH.acts(events.RUN.during)
 def lock_run_folder(run: events.PipelineCall) -> Iterator[None]:
-    """Own the run's folder for as long as the training runs."""
+    """Lock the run's folder against other jobs for as long as the training runs."""
     if not run.is_megatron_training or not is_rank_zero():
         yield
         return
@@ -56,7 +56,7 @@ def lock_run_folder(run: events.PipelineCall) -> Iterator[None]:
 
 
 def _require_previous_run_ended(folder: Path) -> None:
-    """Raise if the run folder before this one has an owner.
+    """Raise if another job is still running in the run folder that was created just before `folder`.
 
     Two copies of a job that start together both pass `check_before_writing`, and each gets a new folder. This check
     stops the copy that has the later folder.

@@ -56,7 +56,10 @@ def _is_tied(model: Model) -> bool:
 
 @PATCH.wraps('swift.megatron.utils.utils:get_modules_to_save')
 def train_tied_modules_together(original: Original[list[str]], args: Arguments, model: Model) -> list[str]:
-    """Handle a `--modules_to_save` that names only one of the two tied modules."""
+    """Return the modules to train when `--modules_to_save` names only one of a tied embedding and output layer.
+
+    Under pipeline parallelism, add the other one. Otherwise, warn if only the output layer is named.
+    """
     modules_to_save = original(args, model)
 
     requested = set()

@@ -90,8 +90,8 @@ def check_free_space(folder: str, checkpoint_bytes: float, num_checkpoints: int,
     )
     if not shared:
         message = (
-            f'On {identity.node_name()}, {message} That is only the part on this disk, because the nodes do not all '
-            'see the same folder.'
+            f'On {identity.node_name()}, {message} That size counts only the files on this disk, because the nodes '
+            'do not all see the same folder.'
         )
     elif usage.free < checkpoint_bytes:
         return (
@@ -101,8 +101,8 @@ def check_free_space(folder: str, checkpoint_bytes: float, num_checkpoints: int,
 
     if usage.free < num_checkpoints * checkpoint_bytes:
         logger.warning(
-            f'{message} This run needs room for {num_checkpoints} of them. Free some space, or lower '
-            '--save_total_limit.'
+            f'{message} This run needs room for {num_checkpoints} checkpoint(s), so a save may fail. Free some '
+            'space, or keep fewer checkpoints with --save_total_limit.'
         )
     return None
 

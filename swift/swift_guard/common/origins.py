@@ -10,7 +10,7 @@ _ROW_BITS = 32
 
 
 def encode_place(line: int, row_number: int) -> int:
-    """Return the value of the PLACE column for this position."""
+    """Pack a row's line number and row number into the one integer that the dataset column `PLACE` stores."""
     return line << _ROW_BITS | row_number
 
 

@@ -78,7 +78,7 @@ def of(holder: object) -> RunState:
 
 
 def peek(holder: object) -> RunState:
-    """Return the state for reading only. This adds nothing to the object, which may not belong to a Megatron job."""
+    """Return the holder's `RunState`, or an empty one. Attach nothing, as the holder may not be a Megatron job's."""
     return vars(holder).get(_ATTRIBUTE) or RunState()
 
 

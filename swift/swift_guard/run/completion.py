@@ -161,7 +161,10 @@ def is_unfinished(folder: Path) -> bool:
 
 
 def format_to_resume_from(folder: Path) -> str:
-    """Return MCORE or SAFETENSORS. With safetensors and no optimizer state, upstream saves no mcore weights."""
+    """Return the weight format from which to resume this checkpoint: MCORE or SAFETENSORS.
+
+    With --save_safetensors true and --no_save_optim true, upstream saves no mcore weights.
+    """
     flags = read_json(folder / 'args.json') or {}
     if flags.get('save_safetensors') and flags.get('no_save_optim'):
         return SAFETENSORS

@@ -107,7 +107,7 @@ def someone_else_owns(folder: Path) -> bool:
 
 
 def _owner_is_alive(path: Path, first_heartbeat: Json) -> bool:
-    """Watch the owner file. The owner counts as dead only if it sends no heartbeat and holds no lock."""
+    """Return whether the job that wrote this lock file still runs: it sends heartbeats or holds the lock."""
 
     def has_new_heartbeat() -> bool:
         return _read_heartbeat(path) not in (None, first_heartbeat)

@@ -28,11 +28,13 @@ REMEDIES = {
     'The gradient is not finite; found NaN in local grad norm': (
         r'gradient is not finite|found (NaN|Inf) in',
         'Check the samples that the report names. If other samples fail too, lower `--lr` or lengthen the warm-up. If '
-        'the same rank fails every time, test its device. `SWIFT_GUARD_SKIP_NON_FINITE=N` skips up to N such steps.',
+        'the same rank fails every time, its device may be faulty, so try another node. '
+        '`SWIFT_GUARD_SKIP_NON_FINITE=N` skips up to N steps whose gradient is not finite.',
     ),
     'basic_string::_M_create': (
         r'basic_string::_M_create',
-        'FlashAttention-3 was loaded twice. Leave the `flash-attn-*` patches on, and run `swift-guard doctor`.',
+        'FlashAttention-3 was probably loaded twice. Leave the `flash-attn-*` patches on, and run '
+        '`swift-guard doctor`.',
     ),
     'Expected out tensor to have dtype': (
         r'Expected out tensor to have dtype c10::(BFloat16|Half), but got float',
@@ -53,18 +55,20 @@ REMEDIES = {
     ),
     'DataLoader worker is killed; SIGBUS': (
         r'DataLoader worker .* (is killed|exited unexpectedly)|killed by SIGBUS',
-        'Usually `/dev/shm` or the host memory is too small. Increase its size, or lower `--dataloader_num_workers`.',
+        'Usually `/dev/shm` or the host memory is too small. Give the job more of both, or lower '
+        '`--dataloader_num_workers`.',
     ),
     'killed by SIGSEGV, SIGABRT, SIGILL or SIGFPE': (
         r'killed by SIG(SEGV|ABRT|ILL|FPE)',
         'Native code crashed in a call from the innermost frame of the stack. Run `swift-guard doctor` on that node, '
-        'and check that the library was built for the installed torch. If the job fails on the same samples again, '
-        'check those samples and their media files.',
+        'and check that the library which that frame calls was built for the installed torch. If the job fails on the '
+        'same samples again, check those samples and their media files.',
     ),
     'The launcher on node N was killed, or got a signal': (
         r'The launcher on .* which ended the job',
         'A user, the scheduler or the kernel ended the `megatron` command. If that was not intended, see the '
-        "scheduler's log and `dmesg` on that node. To save a checkpoint first, send SIGTERM while the job trains.",
+        "scheduler's log and `dmesg` on that node. To make a job save a checkpoint before it stops, send it SIGTERM "
+        'while it trains.',
     ),
     'killed by SIGKILL': (
         r'killed by SIGKILL',
@@ -72,12 +76,13 @@ REMEDIES = {
     ),
     'No answer from ranks; Lost the rendezvous store': (
         r'No answer from rank|Lost the rendezvous store',
-        "See that node's log and the scheduler's log. Then start the job again with `SWIFT_GUARD_RESUME=auto`.",
+        "See the log of the node that does not answer, and the scheduler's log. Then start the job again with "
+        '`SWIFT_GUARD_RESUME=auto`.',
     ),
     'No checkpoint within the grace period': (
         r'within the grace period',
-        'Set `SWIFT_GUARD_GRACE` to more than the time for one step, one evaluation and one save. Raise the '
-        "scheduler's own limit too.",
+        'Set `SWIFT_GUARD_GRACE` to more than the time for one step, one evaluation and one save. Also make the '
+        'scheduler wait at least that long between SIGTERM and SIGKILL.',
     ),
     'No progress ... in _try_get_data()': (
         r'No progress.* in (_try_get_data|_get_data|_next_data)\(',

@@ -134,7 +134,8 @@ def _read(path: Path) -> Report:
         return {**report, 'time': float(report['time']), 'conclusive': report['conclusive'], 'path': str(path)}
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise SwiftGuardError(
-            f'{path} is damaged, or is larger than {MAX_JSON_BYTES >> 20} MiB. Move the file out of that folder.'
+            f'The failure report {path} is damaged, or is larger than {MAX_JSON_BYTES >> 20} MiB, or cannot be opened. '
+            'Move the file to another folder, so that the other reports can be read.'
         ) from None
 
 

@@ -42,7 +42,7 @@ checks: list[Callable[[Path], str | None]] = []
 
 @contextmanager
 def also_checking(check: Callable[[Path], str | None]) -> Iterator[None]:
-    """Add a check to `checks` for the duration of this block."""
+    """Inside this block, make an automatic resume also skip the checkpoints in which `check` finds a problem."""
     checks.append(check)
     try:
         yield
@@ -133,8 +133,8 @@ def newest_complete(output_dir: Path, versioned: bool, exclude: Container[Path] 
     if newest_damaged:
         raise SwiftGuardError(
             f'Cannot resume from {newest_damaged}: {completion.DAMAGED_MARKER}, and there is no intact checkpoint '
-            'before it. If you know that its save finished, delete the marker. To start at step 0, move the run out '
-            'of --output_dir.'
+            'before it. If you know that its save finished, delete that marker file and start the job again. To start '
+            'at step 0 instead, choose an empty --output_dir.'
         )
     return None
 

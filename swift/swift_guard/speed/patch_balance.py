@@ -144,7 +144,7 @@ def _decline_to_balance(trainer: Trainer, reason: str) -> None:
 
 
 def _start_balancing(trainer: Trainer, dataset: Dataset, sampler: object) -> BalancedRun | None:
-    """Agree with all ranks on whether to balance, log the decision, and return the run if they do."""
+    """Agree with all ranks on whether to balance, and log the decision. Return a `BalancedRun`, or None if not."""
     obstacle = _obstacle_on_this_rank(trainer, sampler)
     samples_or_reason = stored_lengths.read_on_all_ranks(dataset, trainer.args, obstacle)
     if isinstance(samples_or_reason, str):
@@ -158,7 +158,7 @@ def _start_balancing(trainer: Trainer, dataset: Dataset, sampler: object) -> Bal
         if features:
             logger.warning(
                 f'With {" and ".join(features)}, the results depend on which samples share a micro-batch. Balancing '
-                'therefore changes them, as another parallel layout would. To avoid that, unset '
+                'therefore changes the losses and gradients, as another parallel layout would. To avoid that, unset '
                 f'{settings.BALANCE.name}.'
             )
     return run
@@ -225,7 +225,8 @@ def run_planned_micro_batches(step: events.Step) -> Iterator[None]:
     if args.num_microbatches != run.original_count:
         raise SwiftGuardError(
             f'A plugin has changed the number of micro-batches from {run.original_count} to {args.num_microbatches}, '
-            f'but balanced steps are planned in advance. Unset {settings.BALANCE.name}.'
+            f'but balancing has already planned the steps for the old number. Unset {settings.BALANCE.name}, and '
+            'start the job again.'
         )
     with run.step() as count, swapped(args, num_microbatches=count):
         yield
@@ -242,7 +243,7 @@ def run_planned_micro_batches(step: events.Step) -> Iterator[None]:
 
 @PATCH.wraps(f'{TRAINER}._log_callback')
 def rescale_auxiliary_losses(original: Original[None], self: Trainer, logs: Json, n_steps: int) -> None:
-    """Correct the sums that upstream has divided by the original number of micro-batches, not by the real one."""
+    """Correct the logged auxiliary losses, which upstream divides by the number of micro-batches before balancing."""
     original(self, logs, n_steps)
     run = _balanced_run(self)
     if not run:
@@ -257,7 +258,7 @@ def rescale_auxiliary_losses(original: Original[None], self: Trainer, logs: Json
 def attach_weights_to_labels(
     original: Original[Batch], args: Arguments, data: Batch, vp_stage: int | None = None
 ) -> Batch:
-    """Move the weights out of the batch, whose keys become the model's arguments, into a note on the labels."""
+    """Move the loss weights from the batch to the labels' `TensorNotes`, because the model gets every batch key."""
     batch = original(args, data, vp_stage)
     sequence_weights = batch.pop(weights.BATCH_KEY, None)
     if sequence_weights is None or batch['labels'] is None:  # only the last pipeline stage has labels

@@ -60,7 +60,7 @@ def slice_with_host_boundaries(
     packed_seq_params: PackedSeqParams,
     per_token: bool = False,
 ) -> T:
-    """Give upstream the host's boundaries where it sums each sequence's log-probabilities."""
+    """Make upstream sum each packed sequence's log-probabilities with a CPU copy of the sequence boundaries."""
     if not per_token:
         packed_seq_params = _with_host_boundaries(packed_seq_params)
     return original(self, output_tensor, labels, packed_seq_params, per_token)
@@ -70,7 +70,7 @@ def slice_with_host_boundaries(
 def compute_loss_without_syncs(
     original: Original[T], self: Trainer, output_tensor: Tensor, *, labels: Tensor, packed_seq_params: PackedSeqParams
 ) -> T:
-    """Run DPO's loss with the host's boundaries. In a training step, also defer the reduction of its metrics."""
+    """Run DPO's loss with a CPU copy of the sequence boundaries. In a training step, defer its metrics' all-reduce."""
     pending = _pending_in_step.get()
     if pending is None and user_code.in_step(self):
         return original(self, output_tensor, labels=labels, packed_seq_params=packed_seq_params)

@@ -121,7 +121,10 @@ def use_chunked_loss(original: Original[T], self: Model, *args: object, **kwargs
     supervised: Any = run_state.notes_of(labels).supervised
 
     def defer_logits(hidden: Tensor, weight: Tensor | None = None, runtime_gather_output: object = None) -> object:
-        """Replace the layer's `forward`. The layer is still called, as its hooks wait for its weight to be gathered."""
+        """Return the output layer's inputs as `DeferredLogits`, in place of the logits.
+
+        Only `forward` is replaced, because the layer's hooks must still run: they wait for its weight to be gathered.
+        """
         if weight is None:
             weight = self.output_layer.weight
         bias = None

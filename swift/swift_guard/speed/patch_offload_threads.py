@@ -63,7 +63,7 @@ def _threads_per_rank() -> int:
 
 @PATCH.acts(events.TRAIN.before)
 def read_cpu_quota(call: events.TrainerCall) -> None:
-    """Read the quota now, so that no step opens a file."""
+    """Read the cgroup's CPU quota before training, so that no step opens a file."""
     _threads_per_rank()
 
 

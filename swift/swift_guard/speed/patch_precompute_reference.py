@@ -99,7 +99,7 @@ def precompute_and_free_reference(ready: events.Ready) -> None:
 
     table = precompute.fill_table(trainer, ready.train_dataset, ready.val_dataset, must_stop=lambda: sigterm.received)
     if table is None:
-        sigterm.exit_stopped("before training, and stored the reference's results so far")
+        sigterm.exit_stopped('before training. The reference log-probabilities computed so far are saved for reuse')
     state.reference_logps = table
     trainer.ref_models.clear()
     gc_collect()
@@ -107,7 +107,7 @@ def precompute_and_free_reference(ready: events.Ready) -> None:
 
 @PATCH.wraps('swift.megatron.trainers.dpo_trainer:MegatronDPOTrainer.forward_step')
 def forward_policy_only(original: Original[object], self: Trainer, data_iterator: object, model: Model) -> object:
-    """Run the policy, and return a loss function that takes the reference's values from the table."""
+    """Run the policy, and return a loss function that uses the reference's precomputed log-probabilities."""
     table = run_state.of(self).reference_logps
     if table is None:
         return original(self, data_iterator, model)
@@ -117,8 +117,9 @@ def forward_policy_only(original: Original[object], self: Trainer, data_iterator
     _, inputs, keys = precompute.take_batch(self, data_iterator, model)
     if any(key not in table for key in keys):
         raise SwiftGuardError(
-            'A pair now has different tokens than when the reference was precomputed, so the template or the '
-            f'preprocessing is random. Unset {settings.PRECOMPUTE_REFERENCE.name}.'
+            'A DPO pair has no precomputed reference log-probabilities. Its tokens have probably changed since they '
+            'were computed, which happens if the template or the preprocessing is random. '
+            f'Unset {settings.PRECOMPUTE_REFERENCE.name}, and start the job again.'
         )
 
     def compute_loss(policy_losses: Tensor) -> object:

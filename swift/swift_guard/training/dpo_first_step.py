@@ -39,5 +39,8 @@ def describe_mismatch(metrics: list[Json], plain_dpo_loss: bool) -> str | None:
     if rewards_are_zero and not loss_is_wrong:
         return None
 
-    expected = ', not ln 2 = 0.6931' if plain_dpo_loss else ''
-    return f'the first loss is {loss:.4f}{expected}, and the rewards are {chosen:.3f} and {rejected:.3f}, not 0'
+    expected = ' (expected ln 2 = 0.6931)' if plain_dpo_loss else ''
+    return (
+        f'the first loss is {loss:.4f}{expected}, and the rewards of the chosen and the rejected responses are '
+        f'{chosen:.3f} and {rejected:.3f} (expected 0)'
+    )

@@ -81,7 +81,10 @@ def describe_batches(rounds: list[Round], rank: int) -> list[BatchInfo]:
 def read_stream(
     stream: Iterable[object], limit: int, micro_batch_size: int, rank: int, num_ranks: int
 ) -> StreamedSamples:
-    """Read at most `limit` samples. Keep the filler, and the samples that `assign_samples` gives to this rank."""
+    """Read at most `limit` validation samples, and keep those that `assign_samples` gives to this rank.
+
+    Also keep the filler: the sample that a rank runs when it has no samples left, and whose result is ignored.
+    """
     pickled_by_index = {}
     total = 0
     for index, sample in enumerate(itertools.islice(stream, limit)):

@@ -39,7 +39,7 @@ _upstream_intervals = (0, 0)  # save_steps and eval_steps, as upstream has deriv
 def record_epoch_length(
     original: Original[None], self: Arguments, train_dataset: Dataset, val_dataset: Dataset
 ) -> None:
-    """Remember the length of an epoch in samples, and the intervals that upstream has chosen."""
+    """Remember the length of an epoch in samples, and the `save_steps` and `eval_steps` that upstream has chosen."""
     global _samples_per_epoch, _upstream_intervals
     original(self, train_dataset, val_dataset)
     _upstream_intervals = (self.save_steps, self.eval_steps)

@@ -63,6 +63,6 @@ def count_skipped_steps(step: events.Step) -> None:
         )
     if state.overflows_in_a_row >= MAX_SKIPPED_STEPS:
         raise SwiftGuardError(
-            f'The gradient was not finite in {MAX_SKIPPED_STEPS} steps in a row, even without loss scaling, so these '
-            'steps did not update the weights. Train with --torch_dtype bfloat16.'
+            f'The gradient was not finite in {MAX_SKIPPED_STEPS} steps in a row, so these steps did not update the '
+            'weights. The fp16 loss scale is unlikely to be the cause. Train with --torch_dtype bfloat16.'
         )

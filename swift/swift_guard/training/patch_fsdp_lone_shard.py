@@ -46,7 +46,8 @@ def create_gradient_buffer_as_distributed(
     if not shards_gradients and is_rank_zero():
         warn_once(
             f'Megatron-FSDP can compute wrong gradients with --data_parallel_sharding_strategy {strategy} and several '
-            'micro-batches per step. Leave that flag at its default, or remove --use_megatron_fsdp.'
+            'micro-batches per step. Remove --data_parallel_sharding_strategy to use its default, or remove '
+            '--use_megatron_fsdp.'
         )
     if is_main_gradient_buffer and shards_gradients:
         is_data_distributed = True

@@ -35,7 +35,10 @@ PATCH = Patch(
 
 @PATCH.acts(events.BUILD.during)
 def correct_gradient_reductions(build: events.Build) -> Iterator[None]:
-    """Apply both fixes to each linear-attention layer, unless the installed release has fixed that case itself."""
+    """Make each linear-attention layer's gradients be summed exactly once over the tensor-parallel ranks.
+
+    The projections and the output norm each need a fix. A fix is skipped if the installed release already has it.
+    """
     from mcore_bridge.model.modules import gated_delta_net
 
     # mcore-bridge 1.8 has fixed case (1), with this function.
@@ -69,7 +72,7 @@ def _tensor_parallel_layers(models: list[Model], layer_class: type[Model]) -> li
 
 
 def _is_summed_by_megatron(norm: Model) -> bool:
-    """Return whether the norm has the attribute with which megatron-core 0.21 fixes case (2)."""
+    """Return whether Megatron itself sums this norm's gradient over the tensor-parallel ranks, as 0.21 does."""
     return any(getattr(parameter, 'sum_gradients_across_tp_domain', False) for parameter in norm.parameters())
 
 

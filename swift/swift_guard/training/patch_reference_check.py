@@ -52,7 +52,8 @@ def check_first_step(step: events.Step) -> None:
         logger.warning(
             f'\n{_BANNER}\n'
             f'THE REFERENCE MODEL LOOKS WRONG. It should equal the policy, but {mismatch}.\n'
-            'Stop the job. Check the --ref_* flags and your plugins, and check that the checkpoint has all weights.\n'
+            'Training continues, but you should stop the job. Check the --ref_* and --mcore_ref_* flags and your '
+            "plugins, and check that the reference's checkpoint has all weights.\n"
             f'{_BANNER}'
         )
 

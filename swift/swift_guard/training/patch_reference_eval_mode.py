@@ -36,7 +36,7 @@ PATCH = Patch(
 def use_evaluation_mode(
     original: Original[AbstractContextManager[list[Model]]], self: Trainer
 ) -> Iterator[list[Model]]:
-    """Enter upstream's context, and keep the dropout and MTP modules in evaluation mode until it ends."""
+    """Keep the dropout and MTP modules in evaluation mode while `null_ref_context` runs the LoRA reference."""
     with original(self) as models, ExitStack() as stack:
         if self.args.tuner_type != 'full':
             # This runs for every micro-batch, so search the model only once.

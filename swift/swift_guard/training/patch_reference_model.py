@@ -39,7 +39,7 @@ PATCH = Patch(
 
 @PATCH.wraps('swift.megatron.arguments.rlhf_args:MegatronRLHFArguments.__post_init__')
 def set_reference_flag(original: Original[None], self: Arguments) -> None:
-    """Name the reference in upstream's own flags, so that unpatched ms-swift reads the same one from args.json."""
+    """Set a flag such as --ref_model to the reference model, so that unpatched ms-swift finds it in args.json too."""
     # An automatic resume chooses its checkpoint inside `original`. Unless the command names the reference, it must skip
     # a checkpoint whose record of the reference is damaged.
     if self.rlhf_type in reference.METHODS and not reference.named_by_flags(vars(self)):
@@ -61,7 +61,7 @@ def set_reference_flag(original: Original[None], self: Arguments) -> None:
 
 @PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer.prepare_model')
 def record_reference(original: Original[None], self: Trainer) -> None:
-    """Log the reference, write it to the run's record, and remember it for the saves."""
+    """Log which model is the reference, write that to swift_guard.json, and remember it for each checkpoint."""
     original(self)
     if self.args.rlhf_type not in reference.METHODS:
         return

@@ -130,8 +130,9 @@ def replace_validation_iterator(
     if plugin:
         if is_rank_zero():
             warn_once(
-                f'Evaluation runs as in unpatched ms-swift, because {plugin} takes part in it. It scores full global '
-                'batches, so some validation samples may count twice or not at all.'
+                f'Evaluation runs as in unpatched ms-swift, because the code in {plugin} takes part in it. Only full '
+                'global batches are scored, so some validation samples may count twice or not at all. To avoid that, '
+                'make the number of validation samples a multiple of --global_batch_size.'
             )
         args.eval_iters = _validation.upstream_eval_iters
         return original(self, train_dataset, val_dataset, *others, **options)
@@ -245,7 +246,7 @@ def _sum_and_count(mean: Tensor, num_samples: int) -> Tensor:
 
 
 def _without_filler_ranks(accelerator: Any, num_active_ranks: int) -> Overlay:
-    """Return a view of KTO's accelerator whose `gather_for_metrics` leaves out the ranks that run a filler."""
+    """Return a view of KTO's accelerator whose `gather_for_metrics` leaves out the ranks that have no real samples."""
     gather = accelerator.gather_for_metrics
 
     def gather_from_active_ranks(value: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class Reference:
     def __str__(self) -> str:
         kind = f'--{self.flag}' if self.flag else 'the base model'
         if self.fingerprint:
-            return f'{kind} {self.path} (weights {self.fingerprint})'
+            return f'{kind} {self.path} (weights fingerprint {self.fingerprint})'
         return f'{kind} {self.path}'
 
     def save(self, checkpoint: Path) -> None:
@@ -92,8 +92,8 @@ def resolve(flags: Flags) -> Reference:
             flags = {**earlier_flags, 'model': earlier_flags['model_dir']}
 
     raise SwiftGuardError(
-        f'Cannot find the reference model: the checkpoint was resumed more than {MAX_RESUMES} times, or from itself. '
-        f'{_REMEDY}'
+        'Cannot find the reference model, because the run that began the training was not found. The args.json files '
+        f'of the checkpoints lead back through more than {MAX_RESUMES} resumes, or form a loop. {_REMEDY}'
     )
 
 
@@ -128,7 +128,10 @@ def find_damage(checkpoint: Path) -> str | None:
         return None  # A newer swift-guard may have saved it. Such a checkpoint is never skipped; `resolve` refuses it.
     if saved.keys() >= {'format_version', 'flag', 'path', 'fingerprint'}:
         return None
-    return f'its file {FILE_NAME} is damaged (a command that names the reference model does not need that file)'
+    return (
+        f'its file {FILE_NAME} is damaged (the file is not needed if a flag such as --ref_model names the reference '
+        'model)'
+    )
 
 
 def _policy_to_reference_flags(flags: Flags) -> dict[str, str]:
@@ -181,12 +184,13 @@ def _from_saved(saved: Json, checkpoint: str) -> Reference:
     if saved.get('format_version') != FORMAT_VERSION:
         raise SwiftGuardError(
             f'{checkpoint}/{FILE_NAME} is damaged, or was written by a newer swift-guard. Restore the file, or upgrade '
-            f'swift-guard. If you can do neither, use a flag instead. {_REMEDY}'
+            f'swift-guard. The file is not needed if a flag names the reference model. {_REMEDY}'
         )
     recorded = Reference.at(saved['flag'], saved['path'])
     _require_folder(recorded)
     if recorded.flag and recorded.fingerprint != saved['fingerprint']:
         raise SwiftGuardError(
-            f'The reference model {recorded.path} has changed since {checkpoint} was saved. {_REMEDY}'
+            f'The reference model {recorded.path} has changed since {checkpoint} was saved, so the resumed run would '
+            f'train against other weights. Restore the earlier weights, or choose the reference yourself. {_REMEDY}'
         )
     return recorded

@@ -20,7 +20,10 @@ _MAX_SIZE_OVER_MEAN = 1.5
 
 
 class Partition(NamedTuple):
-    """A split of a step's samples into micro-batches, each of which has a peer group but no rank and no turn yet."""
+    """A split of a step's samples into micro-batches, which have no rank and no position in the step yet.
+
+    Each micro-batch already has a peer group: the data-parallel ranks that share experts or FSDP shards.
+    """
 
     batch_of_sample: Array
     group_of_batch: Array
@@ -30,7 +33,10 @@ class Partition(NamedTuple):
         return len(self.group_of_batch) // layout.ranks
 
     def arrangements(self, layout: Layout) -> Iterator[Array]:
-        """Yield each sample's slot: first in the arrangement that is best for speed, and then in the one for memory."""
+        """Yield ways to place the micro-batches: the fastest first, and then possibly one that needs less memory.
+
+        Each is an array of every sample's slot: its micro-batch's position in the step * ranks + its rank.
+        """
         count = self.batches_per_rank(layout)
         peers = layout.peers
         # `position` numbers the micro-batches of each peer group by cost, with 0 for the costliest.
@@ -51,7 +57,10 @@ class Partition(NamedTuple):
 
 
 def _turns_with_costliest_in_the_middle(count: int) -> Array:
-    """Return turns for micro-batches that are sorted by cost. Small ones run while the pipeline fills and drains."""
+    """Return the position in the step of each micro-batch, for micro-batches that are sorted by cost.
+
+    The costliest run in the middle, so that small ones run while the pipeline fills and drains.
+    """
     positions = np.arange(count)
     rising_costs = positions[::2][::-1]
     falling_costs = positions[1::2]
@@ -59,7 +68,7 @@ def _turns_with_costliest_in_the_middle(count: int) -> Array:
 
 
 def _scattered_turns(count: int) -> Array:
-    """Return turns for micro-batches that are sorted by cost, such that those of similar cost run far apart."""
+    """Return the position in the step of each cost-sorted micro-batch, such that similar costs run far apart."""
     fractions = np.arange(count) * _GOLDEN_RATIO % 1
     return np.argsort(np.argsort(fractions, kind='stable'))
 

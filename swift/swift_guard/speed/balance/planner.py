@@ -152,7 +152,10 @@ class Planner:
             count += max(1, count // 4)
 
     def _partition(self, samples: _SortedSamples, count: int, max_tokens: float) -> assignment.Partition | None:
-        """Split the samples into `count` micro-batches per rank. Padded samples may need more, or give None."""
+        """Split the samples into `count` micro-batches per rank, or into more if padding requires it.
+
+        Return None if that takes more micro-batches than there are samples.
+        """
         if self._layout.padded:
             overhead = self._timing.overhead
             return assignment.partition_padded(samples.costs, samples.tokens, self._layout, count, max_tokens, overhead)
@@ -241,6 +244,9 @@ class Planner:
 
 
 def _max_tokens_per_micro_batch(limits: Array, original_count: int) -> float:
-    """Return the size up to which equal micro-batches stay within the limits on a rank's and its experts' tokens."""
+    """Return the most tokens that each of a series of equal micro-batches can have within the memory limits.
+
+    Only two of the limits apply: on a rank's own tokens, and on the tokens that its experts get.
+    """
     window_sizes = np.arange(1, limits.shape[1] + 1).clip(max=original_count)
     return (limits[:2] / window_sizes).min()

@@ -60,7 +60,7 @@ class BalancedRun:
             self.count_ratio = 0.0
 
     def take_mean_count_ratio(self) -> float:
-        """Return the mean count ratio of the steps since the last call, or 1 if there were none."""
+        """Return the mean of (balanced / original number of micro-batches) over the steps since the last call, or 1."""
         ratios = self._ratios_since_log
         self._ratios_since_log = []
         if not ratios:

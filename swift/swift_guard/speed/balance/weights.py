@@ -60,7 +60,10 @@ class LossWeighting(NamedTuple):
         return not self.is_dpo and not self.per_token_loss
 
     def count_tokens(self, sample: Row) -> list[int]:
-        """Count the sample's tokens that each head takes a loss on. For a pair, the main head's count is RPO's."""
+        """Count the sample's supervised tokens for the main loss, and then for each MTP head.
+
+        For a DPO pair, the first count covers only the chosen response, as the NLL term of --rpo_alpha does.
+        """
         label_keys = ('chosen_labels', 'rejected_labels') if self.is_dpo else ('labels',)
         is_supervised = [np.asarray(sample[key]) != IGNORE_INDEX for key in label_keys]
 
@@ -71,7 +74,7 @@ class LossWeighting(NamedTuple):
         return counts
 
     def weights(self, sample_counts: Array, original_counts: Array, count_ratio: float) -> Tensor:
-        """Return one micro-batch's weights, as [head, kind, sequence].
+        """Return one micro-batch's loss weights, as [head, kind, sequence]. The kinds are `VALUE` and `GRADIENT`.
 
         Both inputs are [sample, head]: each sample's own tokens, and all tokens of its original micro-batch.
         """

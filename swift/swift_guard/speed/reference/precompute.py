@@ -166,7 +166,7 @@ def _add_missing(table: Table, entries: Table) -> None:
 
 
 def _share_and_write(table: Table, new_entries: Table, path: Path) -> None:
-    """Move all ranks' new entries into every rank's table, and write the table. Every rank must call this."""
+    """Add all ranks' new log-probabilities to every rank's table, and write it to `path`. All ranks must call this."""
     # The tensor- and context-parallel ranks of a replica have the same entries, so only the first one sends them.
     is_sender = mpu.get_tensor_model_parallel_rank() == 0 and mpu.get_context_parallel_rank() == 0
     for entries_of_rank in all_gather_objects(new_entries if is_sender else {}):

@@ -118,7 +118,10 @@ def file_name(digest: str) -> str:
 
 
 def read(path: Path) -> Table:
-    """Read a table. A missing or damaged file gives an empty table, because all its values can be computed again."""
+    """Read the table of the reference's log-probabilities, by pair key.
+
+    A missing or damaged file gives an empty table, because all its values can be computed again.
+    """
     try:
         with np.load(path, allow_pickle=False) as stored:
             if stored['format_version'] != FORMAT_VERSION:
@@ -134,7 +137,7 @@ def read(path: Path) -> Table:
 
 
 def write(path: Path, table: Table) -> None:
-    """Write a table. The file is replaced only once it is complete."""
+    """Write the table of the reference's log-probabilities. The file is replaced only once the new one is complete."""
     keys = np.array(list(table), dtype='S32')  # a 128-bit digest has 32 hexadecimal digits
     logps = np.array(list(table.values()), dtype=np.float32)
     with drafting(path) as draft, draft.open('wb') as file:
