@@ -23,7 +23,7 @@ _VARLEN_DEFINITION = b'def flash_attn_varlen_func'
 
 
 def canonical_name() -> str | None:
-    """Return the module name to load for both names, or None if FlashAttention-3 is not installed."""
+    """Return which of FlashAttention-3's two module names to load, or None if neither is installed."""
     candidates = full_copies()
     if not candidates:
         candidates = _installed_files()
@@ -31,7 +31,7 @@ def canonical_name() -> str | None:
 
 
 def full_copies() -> dict[str, ModuleSpec]:
-    """Return the installed files that are not shims, by module name, with the preferred one first."""
+    """Return the installed interface files that do more than re-export, by module name, the preferred one first."""
     copies = {}
     for name, spec in _installed_files().items():
         if _VARLEN_DEFINITION in _read_source(spec):

@@ -79,7 +79,10 @@ def _describe_inputs(kernel_frames: list[FrameType]) -> str:
 
 
 def _diagnose(calling_frames: list[FrameType], kernel_entry: FrameType) -> _Diagnosis:
-    """Return whose kernel has failed, and the remedy. Different flags choose the kernels of different callers."""
+    """Return which kernel has failed, and the remedy.
+
+    The remedy depends on the caller: the language model and a vision or audio tower have different attention flags.
+    """
     backend = backends.last_used() or 'flash'
     caller = _find_caller(calling_frames)
     backward_frame = _find_backward_frame([*calling_frames, kernel_entry])

@@ -55,7 +55,7 @@ def find_stale() -> list[StaleOperator]:
 
 
 def _namespaces_to_search() -> list[Namespace]:
-    """Return the globals of the calling modules, and of the flash-attention functions that those have imported."""
+    """Return the globals of each module in _CALLING_MODULES, and of the flash-attention functions that it imports."""
     of_callers = [vars(sys.modules[name]) for name in _CALLING_MODULES if sys.modules.get(name)]
 
     # An imported function keeps using the globals of the module that defined it, even after another module has taken

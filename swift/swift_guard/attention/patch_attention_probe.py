@@ -55,7 +55,7 @@ _pending_selection: Selection | None = None
 
 @PATCH.first_of().wraps(f'{_ARGUMENTS}._init_attention_backend', f'{_ARGUMENTS}.__post_init__')
 def remember_requested_backend(original: Original[None], self: Arguments) -> None:
-    """Remember the flag's value before upstream drops the version from it, by turning `flash_3` into `flash`."""
+    """Remember the value of `--attention_backend`, before upstream turns a value such as `flash_3` into `flash`."""
     global _requested_backend
     _requested_backend = self.attention_backend
     original(self)
@@ -63,7 +63,7 @@ def remember_requested_backend(original: Original[None], self: Arguments) -> Non
 
 @PATCH.wraps('swift.megatron.pipelines.train.sft:MegatronSft.run')
 def start_probe_early(original: Original[T], self: Pipeline) -> T:
-    """Start the first probe now, so that it runs while upstream prepares the datasets."""
+    """Start testing the requested attention backend, so that the test runs while upstream prepares the datasets."""
     global _pending_selection
     _pending_selection = _start_selection(self.args, self.template.config)
     try:
@@ -147,11 +147,11 @@ def _record_and_warn(args: Arguments, selection: Selection, choice: Choice) -> N
     if choice.fell_back:
         headline = (
             f'Attention falls back to {choice.backend} on every node, because --attention_backend '
-            f'{selection.requested} does not give the same working kernel on all of them.'
+            f'{selection.requested} does not work on some node, or selects different kernels on different nodes.'
         )
     elif any(result['status'] != 'passed' for result in choice.results):
         headline = (
-            'The probe could not confirm that one attention backend works on every node. '
+            'The kernel test before training could not confirm that one attention backend works on every node. '
             'The job continues with the backend that Transformer Engine chooses.'
         )
     else:

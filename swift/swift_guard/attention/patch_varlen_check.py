@@ -117,7 +117,7 @@ def _checked_boundaries(args: Arguments, data: Batch) -> Iterator[PackedSeqParam
 
 
 def _build_and_check(args: Arguments, data: Batch, position_ids: Tensor) -> PackedSeqParams:
-    """Return the boundaries that upstream derives from the position ids. Raise if either of them is invalid."""
+    """Return the sequence boundaries that upstream derives. Raise if they or the position ids are invalid."""
     input_ids = data.get('input_ids')
     tokens = position_ids.shape[-1] if input_ids is None else input_ids.shape[-1]
     problem = find_position_error(position_ids, tokens)

@@ -109,8 +109,9 @@ class Selection:
         """Return the error message for a job that has no usable backend."""
         if self._is_pinned():
             headline = (
-                f'--attention_backend {self.requested} failed its probe. swift-guard does not replace a version that '
-                'you have asked for. Repair it, or pass --attention_backend flash to allow a fallback.'
+                f'--attention_backend {self.requested} failed its probe (a test of the kernel before training). '
+                'swift-guard does not switch away from a version that you have asked for. Repair that version as '
+                'described below, or pass --attention_backend flash to allow a fallback.'
             )
         else:
             headline = 'No attention backend works on every node.'

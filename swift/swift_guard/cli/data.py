@@ -76,7 +76,10 @@ def _show_dropped_rows(report: Json) -> None:
             'so an epoch does not get shorter.'
         )
     if report['unchecked_rows']:
-        print(f'{report["unchecked_rows"]:,} of the kept rows were not checked, because URLs are not fetched.')
+        print(
+            f'{report["unchecked_rows"]:,} of the kept rows were not checked, because they refer to media by URL, '
+            'and this command does not download media. These rows may still fail during training.'
+        )
 
 
 def _show_histogram(bins: list[Json]) -> None:

@@ -93,7 +93,7 @@ def _build_parser() -> argparse.ArgumentParser:
 
     command = _add_command(commands, why)
     command.add_argument('output_dir', type=Path, metavar='OUTPUT_DIR', help="the job's --output_dir")
-    command.add_argument('--full', '--all', action='store_true', help='show every stack and sample')
+    command.add_argument('--full', '--all', action='store_true', help='show all stack traces and data samples')
 
     command = _add_command(commands, report)
     command.add_argument('output_dir', type=Path, metavar='OUTPUT_DIR', help="the job's --output_dir")

@@ -160,7 +160,7 @@ def _show_conclusion(report: Json, peak_bytes: int) -> None:
 
     options = [_describe_alternative(alternative) for alternative in report['alternatives']]
     if not fits and not options:
-        options.append('more nodes, a lower --max_length or --tuner_type lora. No similar layout fits.')
+        options.append('more nodes, a lower --max_length, or --tuner_type lora. No similar layout fits in memory.')
     show_options(options)
 
 

@@ -26,7 +26,11 @@ def _show_report(report: Json) -> None:
     show_checks(report)
 
     if report['ok']:
-        say('OK', f'The job trains the same model as one rank. This check cannot show {report["cannot_show"]}.')
+        say(
+            'OK',
+            'The job trains the same model as one rank does without parallelism. '
+            f'This check cannot show {report["cannot_show"]}.',
+        )
     elif not report.get('not_checked'):
         say('FAULT', _describe_failure(report))
 

@@ -27,9 +27,9 @@ def run(as_json: bool, output_dir: Path, full: bool = False) -> int:
     failure = report.newest(output_dir, last_launch_time)
     if failure is None:
         raise SwiftGuardError(
-            f'No failure is on record in {output_dir}. If the job did fail, then all its processes were killed at '
-            "once, its disk was full, or it failed before it created this folder. See the job's log and the "
-            "scheduler's log."
+            f'No failure is on record in {output_dir}. A job can fail without a record, for example if all its '
+            'processes are killed at once, its disk is full, it has not created this folder yet, or failure reports '
+            "are turned off. See the job's log and the scheduler's log."
         )
     if as_json:
         print(json.dumps(failure, indent=2))
@@ -39,6 +39,6 @@ def run(as_json: bool, output_dir: Path, full: bool = False) -> int:
     if full:
         print(f'{date}, from {printable(failure["path"])}\n\n{report.render(failure)}')
     else:
-        print(f'{date}. For every stack and sample, add --full.\n{report.render_summary(failure)}')
+        print(f'{date}. To see all stack traces and data samples, add --full.\n{report.render_summary(failure)}')
     _print_what_followed(output_dir, failure['time'], last_launch_time)
     return 0

@@ -46,7 +46,7 @@ UNSET = _Unset(0)
 
 
 def may_reuse(load_from_cache_file: object) -> bool:
-    """Tell whether this value of `--load_from_cache_file` allows reusing our entries."""
+    """Tell whether this value of `--load_from_cache_file` allows reusing the entries of swift-guard's own cache."""
     return isinstance(load_from_cache_file, _Unset) or bool(load_from_cache_file)
 
 
@@ -79,7 +79,7 @@ def file_digest(path: Path) -> str:
 
 @cache
 def code_digest() -> str:
-    """Digest the code that reads and tokenises rows. Between releases, the version alone would miss a change."""
+    """Return a digest of the code that reads and tokenises rows, which can change without a new version number."""
     package = Path(swift_guard.__file__).parent
     files = sorted((package / 'datasets').rglob('*.py'))
     return digest(path.read_bytes() for path in files)
@@ -109,7 +109,7 @@ class Entry:
         self._rows_written = 0
 
     def stored_problems(self) -> DatasetProblems | None:
-        """Return the problems that were found when the entry was written, or None if it is missing or incomplete."""
+        """Return the dropped rows and warnings that were stored with the entry, or None if the entry is unusable."""
         with contextlib.suppress(*_UNREADABLE_ENTRY):
             description = read_json(self._description_path, math.inf) or {}
             if description['bytes'] == self._arrow_path.stat().st_size:
@@ -118,7 +118,7 @@ class Entry:
 
     @contextlib.contextmanager
     def writing(self, problems: DatasetProblems) -> Iterator[None]:
-        """Publish the entry if the block, which must call `write`, succeeds.
+        """Move the entry's files into the cache if the `with` block succeeds. The block must call `write`.
 
         No lock is needed, because two jobs that write the same entry publish the same bytes.
         """

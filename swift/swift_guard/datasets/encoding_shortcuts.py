@@ -71,7 +71,7 @@ def _is_text_message(value: Any) -> bool:
 def _split_only_texts_with_tags(
     split: Callable[..., ScaledContexts], media_tags: list[str]
 ) -> Callable[..., ScaledContexts]:
-    """Wrap `_split_special_tokens` so that it sees only the pieces that it may change.
+    """Wrap `_split_special_tokens` so that it skips each piece of text that has no media tag.
 
     Upstream builds and runs a regular expression for tags such as `<image>` on every piece of every row.
     """
@@ -95,7 +95,7 @@ def _split_only_texts_with_tags(
 
 
 def _unmask_only_near_suffixes(unmask: Callable[..., None]) -> Callable[..., None]:
-    """Wrap `_add_dynamic_eos` so that it sees only the slices that it may change.
+    """Wrap `_add_dynamic_eos` so that it sees only the slices of the labels where the template's suffix may be.
 
     Upstream unmasks the template's suffix where it follows a response. To find those places, it walks over every label
     in Python.
@@ -116,7 +116,10 @@ def _unmask_only_near_suffixes(unmask: Callable[..., None]) -> Callable[..., Non
 
 
 def _possible_suffixes(input_ids: list[int], labels: list[int], suffix: list[int]) -> list[slice]:
-    """Find where the suffix's first token is masked and follows a supervised token. Each slice starts at the latter."""
+    """Return the slices of `input_ids` where `suffix`, the template's end-of-turn tokens, may follow a response.
+
+    Each slice starts at a supervised token that is followed by the suffix's first token, with a masked label.
+    """
     if not suffix:
         return []
     windows: list[slice] = []

@@ -145,7 +145,7 @@ def remedies(findings: list[Finding]) -> str:
     if UNREADABLE_MEDIA in reasons:
         advice.append('Replace the damaged media files, or check that this user may read them.')
     if TOO_LONG in reasons:
-        advice.append('Raise --max_length, or cut long rows with --truncation_strategy.')
+        advice.append('Raise --max_length, or add --truncation_strategy right to cut off the end of long rows.')
     return ' '.join(advice) or 'Fix or remove these rows.'
 
 
@@ -182,10 +182,10 @@ class DatasetProblems:
             raise strict_mode_error(finding)
         self.dropped.append(finding)
         if self.log_at_once and len(self.dropped) <= _MAX_ROWS_SHOWN:
-            logger.warning(f'Skipping a row of {finding}')
+            logger.warning(f'Skipping a row that cannot be trained on: {finding}')
 
     def add_unlisted(self, findings: list[Finding]) -> None:
-        """Add the findings about rows that are not among the dropped ones yet."""
+        """Add each finding to `self.dropped`, unless its row is there already."""
         listed = {finding.key for finding in self.dropped}
         self.dropped += [finding for finding in findings if finding.key not in listed]
 
@@ -213,7 +213,10 @@ class DatasetProblems:
         return cls(dropped, unanswered, warnings=stored['notes'])
 
     def report(self, strict: bool) -> None:
-        """Log the problems, and add the rows to those of the job. If `strict`, raise for the first dropped row."""
+        """Log the problems, and add their rows to `current_job_problems()`.
+
+        If `strict` is true and a row was dropped, raise for the first such row instead.
+        """
         if strict and self.dropped:  # the rows come from a cache entry that was written without --strict true
             raise strict_mode_error(self.dropped[0])
 
@@ -223,7 +226,7 @@ class DatasetProblems:
             logger.warning(
                 'Some rows have no usable answer. They stay in the dataset, because GRPO and GKD need none. '
                 'SFT cannot train on them, so for SFT, correct or remove them. '
-                f'The counts cover at most {_MAX_UNANSWERED_ROWS} rows:\n{_count_by_reason(self.unanswered)}'
+                f'At most {_MAX_UNANSWERED_ROWS} such rows are counted here:\n{_count_by_reason(self.unanswered)}'
             )
         if self.dropped:
             summary = _count_by_reason(self.dropped) + _media_details(self.dropped)
@@ -275,7 +278,7 @@ def collect_problems(output_dir: str | None) -> Iterator[DatasetProblems]:
 
 
 def _write_dropped_rows(path: Path, dropped: list[Finding]) -> None:
-    """Replace the list of an earlier launch. If no row was dropped, leave no file."""
+    """Write the dropped rows to `path`, replacing an earlier launch's file. If there are none, delete that file."""
     path.unlink(missing_ok=True)
     if not dropped:
         return
@@ -309,12 +312,15 @@ class DroppedRowsFile:
                 text = ''.join(finding.as_line() for finding in added)
                 file.write(text.encode(errors='backslashreplace'))
         except OSError as error:
-            warn_once(f'Rows that failed to encode cannot be listed in {self._path}: {error}. Training continues.')
+            warn_once(
+                f'Cannot write to {self._path}: {error}. Training continues, but that file will not list all rows '
+                'that failed to encode. Check that its folder is writable and has free space.'
+            )
             return findings
         return added
 
     def _read_new_lines(self, file: IO[bytes]) -> None:
-        """Note the rows that any process has added since the last call."""
+        """Add to `self._listed` the rows that any process has appended to the file since the last call."""
         file.seek(self._bytes_read)
         for line in file:
             with contextlib.suppress(ValueError, KeyError, TypeError):  # a line that is still being written

@@ -31,7 +31,7 @@ class NoRowEncodes(SwiftGuardError, ValueError):
 
 
 class _PendingFindings:
-    """The rows that have failed in this process, and that it has yet to add to one list of dropped rows."""
+    """The rows that failed to encode in this process, and are not yet written to the dropped-rows file at `path`."""
 
     def __init__(self, path: Path) -> None:
         self._file = findings.DroppedRowsFile(path)
@@ -59,7 +59,7 @@ _pending_by_path: dict[Path, _PendingFindings] = {}
 
 
 def flush() -> None:
-    """Write the rows that failed in this process. Never call this within a training step."""
+    """Append this process's failed rows to the dropped-rows file. Never call this within a training step."""
     for pending in _pending_by_path.values():
         pending.flush()
 

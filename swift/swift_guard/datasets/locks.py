@@ -36,7 +36,7 @@ def hold(lock: BaseFileLock, writer: CacheWriter) -> Iterator[None]:
 
 
 def _flock_works(writer: CacheWriter) -> bool:
-    """Tell whether the cache's file system supports `flock`, by trying it on the writer's own journal."""
+    """Tell whether the cache's file system supports `flock`, by trying it on this writer's journal file."""
     try:
         with writer.path.open('a') as journal:
             return try_lock(journal.fileno()) is not None
@@ -45,7 +45,7 @@ def _flock_works(writer: CacheWriter) -> bool:
 
 
 def _acquire_with_retries(lock: BaseFileLock) -> None:
-    """Acquire the real lock, and retry after a `FileExistsError`.
+    """Acquire the `filelock` lock itself, and retry after a `FileExistsError`.
 
     Some file systems raise that error for the loser when two nodes create the lock file at the same time.
     """

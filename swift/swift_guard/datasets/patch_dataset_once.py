@@ -63,7 +63,7 @@ PATCH = Patch(
 
 @PATCH.wraps(f'{PIPELINE}._prepare_dataset')
 def prepare_on_leaders(original: Original[list[Dataset]], self: Pipeline) -> list[Dataset]:
-    """Return [train, validation] on every rank, having loaded and preprocessed them on the leaders only."""
+    """Return [train, validation] on every rank. Only the leaders, one rank per cache, load and preprocess them."""
     # A single process has no race to avoid. Under Ray, upstream's `RayHelper` decides which workers run this function.
     if not has_peers() or imported(_RAY_HELPER).ray_inited():
         return original(self)
@@ -87,7 +87,7 @@ def prepare_on_leaders(original: Original[list[Dataset]], self: Pipeline) -> lis
 
 
 def _prepare_without_collectives(original: Original[list[Dataset]], pipeline: Pipeline) -> PreparedDatasets:
-    """Run upstream's preparation on this rank alone, up to its last stage.
+    """Run upstream's dataset preparation on this rank alone, and skip its last stage.
 
     The other ranks are not in upstream's code, so a collective would hang. Upstream's barriers are therefore turned
     off. Its last stage, `_post_process_datasets` and `_show_dataset`, is skipped because packing broadcasts there.

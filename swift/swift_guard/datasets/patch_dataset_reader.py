@@ -111,7 +111,7 @@ def _uses_default_preprocessing(dataset_loader: Any, preprocessor: Any) -> bool:
 
 
 def _load(dataset_loader: Any, source: Any) -> Dataset:
-    """Return a `SourceFile` as a stream or as a cached dataset, whichever upstream's loader is set to."""
+    """Load the `SourceFile` as a stream if `dataset_loader.streaming` is set, and otherwise through our cache."""
     from swift_guard.datasets.reading import loading
 
     if dataset_loader.streaming:
@@ -174,7 +174,10 @@ def list_dropped_rows(original: Original[T], self: Pipeline) -> T:
 
 
 def _encodes_at_each_fetch(args: Arguments) -> bool:
-    """Tell whether a lazy dataset is the first to encode the job's rows. GRPO and GKD encode theirs in the trainer."""
+    """Tell whether the job's rows are not encoded until a lazy dataset fetches them.
+
+    The result is false for GRPO and GKD, which encode their rows in the trainer.
+    """
     if getattr(args, 'rlhf_type', None) in ROLLOUT_METHODS or getattr(args, 'to_cached_dataset', False):
         return False
     return bool(args.lazy_tokenize)
@@ -182,7 +185,7 @@ def _encodes_at_each_fetch(args: Arguments) -> bool:
 
 @PATCH.wraps(f'{PIPELINE}._post_process_datasets')
 def watch_lazy_datasets(original: Original[list[Dataset]], self: Pipeline, datasets: list[Dataset]) -> list[Dataset]:
-    """Make each lazy dataset record the rows that fail. Other datasets have no further use for line numbers."""
+    """Make each lazy dataset record the rows that fail to encode. Remove the line-number column from the others."""
     from swift_guard.datasets.tokens.tokenising import without_places
 
     args = self.args

@@ -34,7 +34,7 @@ PATCH = Patch(
 
 @PATCH.after_import(_MODULE)
 def make_the_default_a_marker(module: ModuleType) -> None:
-    """Change the flag's default to `cache.UNSET`, before upstream defines the argument classes that inherit it."""
+    """Make `cache.UNSET` the default of `--load_from_cache_file`, before upstream defines classes that inherit it."""
     module.DataArguments.__dataclass_fields__[_FLAG].default = cache.UNSET
     # The marker must never be saved in a checkpoint. So the wrapper that removes it does not belong to PATCH, and runs
     # even if the patch is disabled later.
@@ -43,7 +43,7 @@ def make_the_default_a_marker(module: ModuleType) -> None:
 
 
 def _replace_the_marker(original: Original[None], self: Arguments) -> None:
-    """Restore upstream's default of False, and remember that the user did not give the flag."""
+    """Turn `cache.UNSET` back into False, and remember that the user did not give `--load_from_cache_file`."""
     if self.load_from_cache_file is cache.UNSET:
         self.load_from_cache_file = False
         if PATCH.enabled():
@@ -53,7 +53,10 @@ def _replace_the_marker(original: Original[None], self: Arguments) -> None:
 
 @PATCH.wraps(f'{_MODULE}:DataArguments.get_dataset_kwargs')
 def pass_the_marker_to_the_loader(original: Original[Json], self: Arguments) -> Json:
-    """Tell the dataset loader, which does not see the arguments object, that the flag was not given."""
+    """Pass `cache.UNSET` to the dataset loader if `--load_from_cache_file` was not given.
+
+    The loader does not see the arguments object, so it cannot find that out itself.
+    """
     loader_options = original(self)
     if options.is_default(self, _FLAG) and not loader_options[_FLAG]:
         return {**loader_options, _FLAG: cache.UNSET}

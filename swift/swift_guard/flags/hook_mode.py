@@ -65,7 +65,10 @@ def refuse_other_trainers(original: Original[T], *args: object, **kwargs: object
 
 
 def require_hooks() -> None:
-    """Raise if a check is requested and this hook is incompatible with the installed ms-swift, which would train."""
+    """Raise if SWIFT_GUARD_MODE asks for a check, but this hook is incompatible with the installed ms-swift.
+
+    Without the hook, the job would train instead of being checked.
+    """
     if not HOOKS.enabled():
         refuse_to_train('swift-guard cannot intercept that command in this release of ms-swift')
 

@@ -2,7 +2,8 @@
 
 The lists describe SFT, pre-training, DPO, KTO and reward modelling. Each flag is in exactly one list, which
 tests/flags/test_ledger.py checks against upstream's argument classes. So add each flag of a new ms-swift release here.
-effects.py builds warnings from the last four lists, and docs/flags.md is generated from KINDS.
+effects.py builds warnings from NEEDS_A_NEWER_MEGATRON, FOR_GRPO_AND_GKD, NEVER_READ and IGNORED. docs/flags.md is
+generated from KINDS.
 """
 
 import itertools

@@ -50,14 +50,17 @@ def _warn_of_ignored_flags(args: Arguments) -> None:
 
 @PATCH.observer
 def _add_unmatched_names(args: Arguments, models: list[Model], unmatched: set[ListedName]) -> None:
-    """Add this stage's unmatched names to `unmatched`. An observer cannot return a value."""
+    """Add to `unmatched` the names, in flags such as --target_modules, that match nothing on this pipeline stage.
+
+    The result goes into an argument because a function under `PATCH.observer` cannot return a value.
+    """
     with contextlib.suppress(re.error):  # upstream reports an invalid pattern itself
         unmatched.update(name_lists.find_unmatched(args, given.not_default, models))
 
 
 @PATCH.wraps(f'{TRAINER}._prepare_peft_model')
 def warn_of_unmatched_names(original: Original[T], self: Trainer, models: list[Model]) -> T:
-    """Warn of the listed names that match nothing on any pipeline stage."""
+    """Warn of each name, in flags such as --target_modules, that matches nothing on any pipeline stage."""
     unmatched: set[ListedName] = set()
     _add_unmatched_names(self.args, models, unmatched)
     # The collective is outside the observer, so every rank joins it even if its own search has failed.
@@ -67,8 +70,9 @@ def warn_of_unmatched_names(original: Original[T], self: Trainer, models: list[M
     if is_rank_zero():
         for flag, name in sorted(unmatched):
             logger.warning(
-                f'--{flag} {name} matches nothing in the model. Megatron names its modules differently from '
-                'transformers. Use names such as decoder.layers.0.self_attention.linear_qkv, mlp.linear_fc1, '
+                f'--{flag} {name} matches nothing in the model, so this name is ignored. '
+                'Megatron names its modules differently from transformers. '
+                'Use names such as decoder.layers.0.self_attention.linear_qkv, mlp.linear_fc1, '
                 'embedding.word_embeddings and output_layer.'
             )
     return original(self, models)

@@ -92,19 +92,20 @@ def _check_offload(args: Arguments) -> None:
     if not args.no_save_optim and is_rank_zero():
         logger.warning(
             'With --optimizer_cpu_offload true and --use_distributed_optimizer false, the saved optimizer state '
-            'cannot be loaded. To resume this job, add --no_load_optim true.'
+            'cannot be loaded. To resume this job, add --no_load_optim true, which resets the optimizer state.'
         )
 
 
 @PATCH.wraps(f'{PIPELINE}._show_dataset')
 def explain_empty_stream(original: Original[T], self: Pipeline, train_dataset: Dataset, val_dataset: Dataset) -> T:
-    """Replace the StopIteration of a stream without a first row."""
+    """Turn the StopIteration of a streamed dataset that has no usable row into an error with a remedy."""
     try:
         return original(self, train_dataset, val_dataset)
     except StopIteration:
         raise SwiftGuardError(
-            f'The stream has 0 usable rows. Each row is longer than --max_length {self.args.max_length}, or cannot be '
-            'encoded. Raise --max_length, or add --strict true to see why a row is dropped.'
+            'The stream has 0 usable rows. The streamed dataset is empty, or all its rows were dropped because they '
+            f'are longer than --max_length {self.args.max_length} or cannot be encoded. Raise --max_length, or add '
+            '--strict true to see why a row is dropped.'
         ) from None
 
 

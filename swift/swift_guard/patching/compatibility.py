@@ -26,7 +26,7 @@ def of_name(name: str) -> str | None:
 
 
 def _is_a_later_flag(name: str) -> bool:
-    """Return whether this flag was added after the installed release, so that `later_flag` can stand in for it."""
+    """Return whether this flag was added after the installed release, so that a patch can do without it."""
     holder, _, flag = name.rpartition('.')
     if holder != upstream.ARGUMENTS or flag not in upstream.LATER_FLAGS:
         return False

@@ -136,7 +136,7 @@ class Patch(Hooks):
         return self._has_fault
 
     def _look_for_fault(self) -> bool:
-        """Apply whichever of `fault_in`, `restores` and `versions` decides for this patch."""
+        """Return whether the installed code has the fault, judged by `fault_in`, else `restores`, else `versions`."""
         if self.fault_in:
             return not self.unknown_functions()
         if self.restores:

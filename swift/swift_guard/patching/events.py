@@ -27,7 +27,7 @@ from swift_guard.upstream import (
 
 @dataclass
 class Call:
-    """One call of an upstream function. Every record is a `Call`."""
+    """One call of an upstream function. This is the base class of the records that an event's listeners get."""
 
     result: Any = field(default=None, init=False)  # set when upstream's function has returned
 
@@ -168,7 +168,7 @@ def _announce_step(listeners: Listeners, original: Original[Any], self: Trainer,
 
 
 def _announce_forward(listeners: Listeners, original: Original[Any], self: Trainer, train_data_iterator: object) -> Any:
-    """Announce each forward pass of one training step."""
+    """Call the event's listeners around each forward pass of one training step."""
     # Every trainer class, and many plugins, define their own forward_step. So we replace it on the instance.
     forward_step = self.forward_step
 
@@ -183,7 +183,7 @@ def _announce_forward(listeners: Listeners, original: Original[Any], self: Train
 
 
 def _announce_loss(listeners: Listeners, original: Original[Any], self: Trainer, train_data_iterator: object) -> Any:
-    """Announce each call of the loss functions that the forward passes of one training step return."""
+    """Call the event's listeners around each micro-batch's loss function in one training step."""
     forward_step = self.forward_step
 
     def with_announced_loss(*args: object, **kwargs: object) -> object:
@@ -210,7 +210,7 @@ def _announce_fetch(
     data_iterator: Iterator[Batch],
     vp_stage: int | None = None,
 ) -> Any:
-    """Announce each batch that `get_batch` takes from its iterator."""
+    """Call the event's listeners each time that `get_batch` takes a batch from its iterator."""
 
     def fetch_one(batches: Iterator[Batch]) -> Batch:
         fetch = Fetch(self, vp_stage)
@@ -230,7 +230,7 @@ def _announce_draw(
     *args: object,
     **kwargs: object,
 ) -> Iterator[Batch]:
-    """Announce each batch that upstream's `cyclic_iter` draws from a data loader."""
+    """Call the event's listeners each time that upstream's `cyclic_iter` takes a batch from a data loader."""
     batches = original(self, iterable, *args, **kwargs)
     while True:
         draw = Draw(self, iterable)

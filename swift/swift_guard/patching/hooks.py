@@ -137,7 +137,7 @@ class Hooks:
         return self._listening(moment, only_observes=True, without_setting=False)
 
     def observer(self, function: Callable[..., object]) -> Callable[..., None]:
-        """Keep the errors of a function that only watches or warns away from the job, as `observes` does."""
+        """Wrap a function that only watches or warns, so that its errors are logged and do not stop the job."""
         contained = Observer(self, function)
         self.observers.append(contained)
         return contained
@@ -228,7 +228,7 @@ class Hooks:
         return True
 
     def incompatibilities(self) -> list[str]:
-        """Describe each declared thing that the installed source lacks. The answer is computed once."""
+        """Describe each name, call or library that these hooks need and do not find. The result is cached."""
         if self._incompatibilities is None:
             answers = [place.incompatibility() for place in self.places]
             answers += [compatibility.of_name(name) for name in self.required_names()]
@@ -246,7 +246,7 @@ class Hooks:
     def withdraw(self, reason: str) -> None:
         """Turn all of these hooks off, because one of them could not be applied."""
         self.withdrawn = f'The patch cannot be applied: {reason}.'
-        warn_once(f'{self.name} is off. {self.withdrawn}')
+        warn_once(f'{self.name} is off. {self.withdrawn} Another library may have replaced that function.')
 
     def miss_import(self, module: str) -> None:
         """Keep these hooks off for good, because they were off when one of their modules was imported.
@@ -282,7 +282,10 @@ class LenientHooks(Hooks):
         return True
 
     def withdraw(self, reason: str) -> None:
-        warn_once(f'A part of {self.name} cannot be applied: {reason}.')
+        warn_once(
+            f'A part of {self.name} cannot be applied: {reason}. swift-guard leaves that function unpatched. '
+            'If the job then fails, please report this warning.'
+        )
 
 
 def _adding_to(import_hooks: list[Any], modules: tuple[str, ...]) -> Callable[[F], F]:

@@ -31,7 +31,7 @@ def _for_module(module: str, import_hooks: Iterable[tuple[str, Callable[..., Any
 
 
 def _is_due(hooks: Hooks) -> bool:
-    """Return whether these hooks may act yet. Most wait, so that a program without ms-swift is left alone."""
+    """Return whether these hooks may act yet. Most hooks act only after ms-swift has been imported."""
     return hooks.before_ms_swift or route.uses_ms_swift()
 
 
@@ -125,7 +125,7 @@ class SwiftGuardFinder:
                 self._patch_module(name, sys.modules[name], waited)
 
     def wraps_in_place(self) -> list[Wrap]:
-        """Return the wraps that are applied now."""
+        """Return every `Wrap` that is currently installed on its upstream function."""
         wraps = []
         for hooks in self.hook_sets:
             wraps += [wrap for wrap in hooks.wrapped if wrap.in_place()]
@@ -140,7 +140,7 @@ class SwiftGuardFinder:
             wrapping.install(sys.modules[name], module_wraps)
 
     def _patch_module(self, name: str, module: ModuleType, hook_sets: Iterable[Hooks]) -> None:
-        """Run the `after_import` hooks of those sets that are enabled, and then install their wrappers."""
+        """Run the `after_import` hooks of each enabled `Hooks` on this module, and then install their wrappers."""
         enabled = []
         for hooks in hook_sets:
             if hooks.enabled():

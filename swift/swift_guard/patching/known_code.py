@@ -12,7 +12,10 @@ from swift_guard.upstream import Template
 
 
 def foreign_file(template: Template, plugins: list[str]) -> str | None:
-    """Return a file of other code that encoding runs, or None. `plugins` are the job's `--external_plugins`."""
+    """Return a file of user or third-party code that this template may run to encode a row, or None.
+
+    `plugins` are the job's `--external_plugins`.
+    """
     parts = [template, template.loss_scale]
     if template._agent_template:
         parts.append(template.agent_template)

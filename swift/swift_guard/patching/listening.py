@@ -104,13 +104,13 @@ _CONTEXTS: dict[When, Callable[[Any, object], AbstractContextManager[None]]] = {
 
 
 def check_shape(moment: Moment, function: Callable[..., object]) -> None:
-    """Raise for a generator that would never be run, and for a plain function where a generator is needed."""
+    """Raise if a `during` listener is not a generator, or if a `before` or `after` listener is one."""
     if inspect.isgeneratorfunction(function) != (moment.when == 'during'):
         raise TypeError(f'{function.__name__} must be a generator if, and only if, it listens `during` its event.')
 
 
 class _Contained:
-    """A shield around an observer's context. The observer can neither raise into the job nor hide the job's error."""
+    """A context manager that catches an observer's errors, and never lets it suppress an error of the job."""
 
     def __init__(self, owner: Owner, context: AbstractContextManager[None]) -> None:
         self._owner = owner

@@ -15,7 +15,7 @@ _SEPARATOR = '|'
 
 
 def one_of(*places: str) -> str:
-    """Join the places where different releases keep the same thing."""
+    """Join with `|` the full names that one module, class or function has in different releases."""
     return _SEPARATOR.join(places)
 
 
@@ -38,7 +38,7 @@ def spelled_out(names: Names) -> list[str]:
 
 
 def place_of(name: str) -> str | None:
-    """Return the first of a name's places that the installed source has."""
+    """Return the first of the `|`-separated alternatives in `name` that the installed source has, or None."""
     for place in name.split(_SEPARATOR):
         if source.find(place) is not None:
             return place

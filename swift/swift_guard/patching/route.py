@@ -15,7 +15,7 @@ _uses_v5 = False
 
 
 def note_ms_swift() -> None:
-    """Record that ms-swift is imported, for this process's spawned workers."""
+    """Set an environment variable that tells spawned workers that they belong to an ms-swift job."""
     os.environ[_IN_MS_SWIFT] = '1'
 
 

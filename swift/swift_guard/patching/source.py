@@ -45,7 +45,7 @@ def digest(target: str) -> str | None:
     """Hash a function's code, or return None if the target is no function.
 
     Comments, layout and Python's release do not change the hash. tested_digests.json stores these hashes, so any change
-    to this function turns off every patch that has `fault_in`.
+    to the hashing turns off every patch that has `fault_in`.
     """
     function = find(target)
     if not isinstance(function, FUNCTIONS):
@@ -65,7 +65,7 @@ def digest(target: str) -> str | None:
 
 
 def forget(*, answers: bool) -> None:
-    """Free the parsed modules, which take tens of megabytes. With `answers`, also forget what was found in them."""
+    """Free the parsed modules, which take tens of megabytes. With `answers`, also clear cached lookups and digests."""
     _module.cache_clear()
     _attributes_set_by.cache_clear()
     if answers:

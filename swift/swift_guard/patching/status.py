@@ -92,7 +92,7 @@ def _status_without_fault(patch: Patch) -> Status:
     if not patch.fault_in:
         return Status(NOT_APPLICABLE, f'{library} is not installed.')
     function = patch.unknown_functions()[0].partition(':')[2]
-    reason = f'The patch changes numbers, and was not tested on this version of {function}.'
+    reason = f'The patch changes numbers such as losses or gradients, and was not tested on this version of {function}.'
     return Status(NOT_APPLICABLE, reason, expected=False)
 
 
@@ -151,7 +151,7 @@ def caution(patches: list[Patch]) -> str | None:
     if out_of_scope == route.V5_REASON:
         return None  # such a job gets a warning of its own
     if out_of_scope:
-        return f'{out_of_scope} The job runs without the fixes.'
+        return f'{out_of_scope} The job runs without the fixes. To get them, install a supported release of ms-swift.'
 
     sentences = []
     version = installed_version(MS_SWIFT.distribution)
@@ -160,7 +160,10 @@ def caution(patches: list[Patch]) -> str | None:
     if version and patches_on and (on_changed_code or version not in TESTED):
         sentences.append(f'This ms-swift ({version}) is not one that swift-guard was tested on.')
     if on_changed_code:
-        sentences.append(f'These patches are on, though their upstream code differs: {", ".join(on_changed_code)}.')
+        sentences.append(
+            f'These patches are on, though their upstream code differs: {", ".join(on_changed_code)}. '
+            'If one of them causes an error, turn it off with SWIFT_GUARD_DISABLE.'
+        )
 
     wanted = [patch for patch in patches if patch.turned_on()]
     unexpectedly_off = [name for name, status in off_patches(wanted).items() if not status.expected]
@@ -197,7 +200,10 @@ def _overridden_names(patches: list[Patch]) -> list[str]:
         requester = patch.kept_on_by()
         if requester and requester.setting and patch.named_in_disable() and patch.is_on():
             setting = requester.setting[0].as_set()
-            warnings.append(f'{patch.name} stays on although SWIFT_GUARD_DISABLE names it, because {setting} needs it.')
+            warnings.append(
+                f'{patch.name} stays on although SWIFT_GUARD_DISABLE names it, because {setting} needs it. '
+                'To turn the patch off, turn that setting off too.'
+            )
     return warnings
 
 

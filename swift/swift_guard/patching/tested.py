@@ -12,7 +12,7 @@ FILE = Path(__file__).with_name('tested_digests.json')
 
 @cache
 def recorded() -> Json:
-    """Read the file.
+    """Return the contents of tested_digests.json.
 
     `faults` maps each patch to its faulty functions, and each of those to its tested digests. `functions` maps every
     function of ms-swift that a patch uses to its tested digests.

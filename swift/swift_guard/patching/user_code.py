@@ -1,6 +1,6 @@
-"""Tell whether a user's own code is on a path through upstream.
+"""Tell whether a user's own code, such as a plugin, replaces or wraps a function that upstream calls.
 
-A patch that changes what passes between upstream's functions asks this about the entire path. If the answer is yes,
+A patch that changes what passes between upstream's functions asks this about all of them. If the answer is yes,
 that code may rely on upstream's contract, so the patch keeps that contract or leaves the job as it is.
 
 Each `in_...` function returns the file of the user's code, so that a message can name it, or None if there is none.
@@ -109,7 +109,7 @@ def is_known(file: str) -> bool:
 
 
 def _first_unknown(callables: Iterable[object]) -> str | None:
-    """Return the first file of these callables that is the user's."""
+    """Return the first file of user code that defines or wraps one of these callables, or None."""
     for value in callables:
         for file in files_of(value):
             if not is_known(file):

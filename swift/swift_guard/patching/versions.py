@@ -32,7 +32,7 @@ _VERSION_PART = re.compile(r"""^(MAJOR|MINOR|PATCH|PRE_RELEASE)(?:: \w+)? *= *(\
 
 
 def code_folder(distribution: str) -> Path | None:
-    """Return the folder that one of the libraries above is imported from, or None."""
+    """Return the folder that a library is imported from, or None if it is missing or not in `_SOURCES`."""
     if distribution not in _SOURCES:
         return None
     package, _ = _SOURCES[distribution]
@@ -141,4 +141,7 @@ def unused_megatron_clone() -> str | None:
         return None
     else:
         imported = f'megatron-core {installed_version(MEGATRON_CORE.distribution)} in {folder}'
-    return f'MEGATRON_LM_PATH={clone} has no effect: the job imports {imported}. Put that clone on PYTHONPATH.'
+    return (
+        f'MEGATRON_LM_PATH={clone} has no effect: the job imports {imported}. '
+        f'To use the clone, add {clone} to PYTHONPATH.'
+    )

@@ -52,7 +52,7 @@ class Wrap:
         return (self.without_setting or self.owner.turned_on()) and self.owner.enabled()
 
     def in_place(self) -> bool:
-        """Return whether the imported target still leads to this wrapper."""
+        """Return whether this wrapper is still installed on the upstream function. A library may have replaced it."""
         try:
             current = _locate(sys.modules[self.module], self.target).value
         except (KeyError, AttributeError):

@@ -74,7 +74,7 @@ PATCH = Patch(
 
 @PATCH.after_import(*(f'{module}?' for module in MODULES))
 def redirect_global_names(module: ModuleType) -> None:
-    """Replace the names through which this module asks for CUDA.
+    """Replace the module's `torch`, `get_current_device` and `to_device` with versions that use this rank's device.
 
     The replacements stay for good, so each one asks at every call whether the patch is still on.
     """
@@ -99,7 +99,7 @@ def _while_enabled(replacement: Original[T], otherwise: Original[T]) -> Original
 
 @PATCH.after_import('swift.megatron.utils.router_replay_utils?')
 def replace_stored_index(module: ModuleType) -> None:
-    """Replace the bare device index that this module stores when it is imported."""
+    """Set the module's `device_name`, which it computes on import as a bare index, to this rank's device."""
     vars(module)['device_name'] = get_device()
 
 
@@ -121,7 +121,7 @@ def _redirecting_methods() -> Iterator[None]:
 
 @PATCH.acts(events.BUILD.during)
 def redirect_methods_in_wrap_model(build: events.Build) -> Iterator[None]:
-    """Cover `wrap_model`, which moves the policy model with `.cuda()`."""
+    """Redirect `.cuda()` to this rank's device while upstream's `wrap_model` moves the policy model."""
     with _redirecting_methods():
         yield
 

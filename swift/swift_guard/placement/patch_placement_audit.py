@@ -59,7 +59,8 @@ def audit_before_training(original: Original[None], self: Trainer, *args: object
     if total:
         listing = '\n'.join(f'  {line}' for line in all_lines[:MAX_LISTED])
         raise SwiftGuardError(
-            f'Tensors on the wrong device: {total}.\n{listing}\nCreate them on swift_guard.get_device(). '
-            f'If they are meant to be where they are, set SWIFT_GUARD_DISABLE={PATCH.name}.'
+            f'Tensors on the wrong device: {total}.\n{listing}\n'
+            'If your own code creates these tensors, create them with device=swift_guard.get_device(). '
+            f'If they are meant to be where they are, set SWIFT_GUARD_DISABLE={PATCH.name} to skip this check.'
         )
     original(self, *args, **kwargs)

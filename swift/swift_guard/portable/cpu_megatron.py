@@ -39,7 +39,7 @@ def redirect_cuda() -> None:
 
 @HOOKS.after_import('megatron.core.jit')
 def run_fusions_eagerly(module: ModuleType) -> None:
-    """Leave Megatron's fused functions uncompiled. Compiling needs a C++ compiler, and outlasts a short run."""
+    """Leave Megatron's fused functions uncompiled. Compiling them is slow, and needs a C++ compiler."""
     vars(module)['jit_fuser'] = lambda function: function
 
 

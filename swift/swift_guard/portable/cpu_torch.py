@@ -86,7 +86,10 @@ def _cpu_instead_of_cuda(device: object) -> object:
 
 
 def register_with_torchscript(original: Original[object], replacement: Callable[..., object]) -> Callable[..., object]:
-    """Return the replacement, registered as the original's operator. TorchScript recognises functions by identity."""
+    """Make TorchScript treat `replacement` as the same operator as `original`, and return `replacement`.
+
+    TorchScript recognises functions by identity.
+    """
     operator = torch.jit._builtins._find_builtin(original)
     if operator:
         torch.jit._builtins._register_builtin(replacement, operator)
@@ -148,7 +151,7 @@ def _multiply_bf16_in_fp32() -> None:
 
 
 def _wrap_product(product: Callable[..., torch.Tensor]) -> Callable[..., object]:
-    """Return a product that sums bf16 operands in fp32 and rounds the result once, as an accelerator does."""
+    """Wrap a matrix product so that it computes bf16 inputs in fp32 and rounds once, as an accelerator does."""
 
     @functools.wraps(product)
     def multiply_in_fp32(*operands: torch.Tensor, **options: object) -> object:

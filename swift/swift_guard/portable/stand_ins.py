@@ -96,14 +96,14 @@ def _unsupported_module(name: str, description: str) -> ModuleSpec:
 
 @HOOKS.before_import(_IMPORTER_OF_NATIVE_MODULE)
 def add_empty_native_module() -> None:
-    """Let one module's import of Transformer Engine's extension succeed."""
+    """Register an empty `transformer_engine_torch`, so that Megatron's `multi_latent_attention` can import it."""
     if _NATIVE_MODULE not in sys.modules:
         sys.modules[_NATIVE_MODULE] = _empty_native_module
 
 
 @HOOKS.after_import(_IMPORTER_OF_NATIVE_MODULE)
 def remove_empty_native_module(module: ModuleType) -> None:
-    """Remove the empty extension again. Elsewhere, Megatron would conclude from it that the native kernels exist."""
+    """Remove the empty `transformer_engine_torch`, or Megatron would assume that the native kernels exist."""
     if sys.modules.get(_NATIVE_MODULE) is _empty_native_module:
         del sys.modules[_NATIVE_MODULE]
 

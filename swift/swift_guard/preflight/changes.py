@@ -74,4 +74,7 @@ def require_compatible(hooks: Hooks) -> None:
     """Raise if the installed releases cannot run the command that `hooks` describes."""
     problem = incompatibility(hooks)
     if problem:
-        raise SwiftGuardError(f'{problem} To use this command, install the `tested` extra of swift-guard.')
+        raise SwiftGuardError(
+            f"{problem} To use this command, run `pip install '.[tested]'` in swift-guard's source folder. "
+            'That replaces the installed releases with the tested ones.'
+        )

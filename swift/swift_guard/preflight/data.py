@@ -210,7 +210,7 @@ def _row_count(dataset: Dataset | None) -> int:
 
 
 def _estimate_tokens(trial: TrialResult) -> Json:
-    """Return the `tokens` entry of the report. A row with a URL is assumed to have the average length of the others."""
+    """Return the `tokens` entry of the report. Rows with media URLs were not encoded, and count as average rows."""
     scale = 1 + trial.unchecked_rows / max(1, len(trial.lengths))
     return {
         'total': round(trial.tokens * scale),
@@ -220,7 +220,7 @@ def _estimate_tokens(trial: TrialResult) -> Json:
 
 
 def _stored_lengths(dataset: Dataset) -> list[int]:
-    """Return the length of the longest sequence of each row that has its lengths stored."""
+    """Return the longest sequence length of each row, from the `lengths` column. Skip rows without a value."""
     rows = counting.unwrapped(dataset)
     if 'lengths' not in rows.column_names:
         return []

@@ -175,7 +175,10 @@ def parse_command(words: list[str], job_environment: JobEnvironment) -> Job:
     flag_words = _expand_config_file(words[2:], job_environment)
     unsupported_kind = _unsupported_job_kind(flag_words)
     if unsupported_kind:
-        raise NotChecked(f'{unsupported_kind} jobs need a rollout engine or other processes beside their ranks.')
+        raise NotChecked(
+            f'{unsupported_kind} jobs need a rollout engine or other processes beside their ranks, '
+            'and this check cannot start those.'
+        )
     mistakes = usage.describe_unknown_flags(flag_words, usage.known_flags(command))
     if mistakes:
         raise SwiftGuardError(' '.join(mistakes))

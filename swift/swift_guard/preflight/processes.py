@@ -75,7 +75,7 @@ def _short_message(error: BaseException, upstream_frames: list[traceback.FrameSu
 
     if not message and upstream_frames:  # typically an `assert` without a message
         condition = _statement(upstream_frames[-1]).removeprefix('assert ')
-        return f'This condition in ms-swift or Megatron does not hold: {condition}'
+        return f'ms-swift or Megatron requires this condition, which does not hold: {condition}'
     if isinstance(error, SwiftGuardError) or is_upstream_refusal(error):
         return message
     if upstream_frames:

@@ -185,7 +185,7 @@ def _require_model_flag(job: Job) -> None:
 
 
 def _dtype_on_the_cluster(job: Job, args: Arguments) -> str:
-    """Return the dtype that the job gets on an accelerator. Without one, ms-swift would fall back to fp32."""
+    """Return the dtype that the job gets on an accelerator. On a CPU, ms-swift would fall back to fp32."""
     if job['fp16']:
         return 'float16'
     if job['bf16']:
@@ -194,7 +194,7 @@ def _dtype_on_the_cluster(job: Job, args: Arguments) -> str:
 
 
 def is_launch_variable(name: str) -> bool:
-    """Return whether this environment variable connects a process to a real run."""
+    """Return whether this environment variable connects a process to a distributed job, as MASTER_ADDR does."""
     return name in _LAUNCH_VARIABLES or name.startswith('TORCHELASTIC_')
 
 

@@ -21,7 +21,7 @@ _rows_and_template: tuple[Dataset, Template] | None = None
 
 @dataclass
 class TrialResult:
-    """What encoding the rows of a dataset has shown."""
+    """The result of encoding a dataset's rows: their lengths, their token counts and the rows that fail."""
 
     failed: list[Finding] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)  # for each encoded row, the tokens of its longest sequence
@@ -85,7 +85,7 @@ def _encode_batches(starts: range, processes: int) -> Iterator[TrialResult]:
 
 
 def encode_all(rows: Dataset, template: Template, max_processes: int) -> TrialResult:
-    """Encode every row that has no URL."""
+    """Encode every row whose media need no download, and return the lengths and the rows that fail."""
     from tqdm import tqdm
 
     global _rows_and_template

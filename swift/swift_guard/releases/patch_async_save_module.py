@@ -66,7 +66,7 @@ def provide_async_utils(name: str) -> ModuleSpec:
 
 @PATCH.wraps('swift.megatron.arguments.megatron_base_args:MegatronBaseArguments.__post_init__')
 def refuse_async_save(original: Original[None], self: Arguments) -> None:
-    """Refuse the flag at launch, so that the job does not train until its first save and fail there."""
+    """Refuse `--async_save true` at launch, so that the job does not train until its first save and fail there."""
     if self.async_save:
         raise SwiftGuardError(_REFUSAL)
     original(self)

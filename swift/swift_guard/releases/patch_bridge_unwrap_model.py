@@ -23,7 +23,7 @@ PATCH = Patch(
 
 @PATCH.before_import('swift.megatron.utils.megatron_lm_utils')
 def restore_unwrap_model() -> None:
-    """Add the function to mcore-bridge just before ms-swift imports it from there."""
+    """Add `unwrap_model` to mcore-bridge just before ms-swift imports it from there."""
     import mcore_bridge
     from megatron.core.utils import unwrap_model
 

@@ -42,5 +42,8 @@ def refuse_wrong_mtp_gradients(original: Original[None], self: Trainer) -> None:
 
 
 def _mtp_is_correct_across_ranks(args: Arguments) -> bool:
-    """Return whether this is the one case that works: packed batches, a text-only model and a new megatron-core."""
+    """Return whether MTP gradients are correct under context parallelism.
+
+    That needs packed batches, a text-only model and megatron-core 0.21 or newer.
+    """
     return args.padding_free and not args.is_multimodal and _COUNTS_TOKENS_OF_ALL_RANKS.match()

@@ -41,7 +41,7 @@ def _uncompiled(function: T) -> T:
 
 @PATCH.before_import(*_MODULES)
 def add_script() -> None:
-    """Add the replacement, unless `torch.jit.script` already exists."""
+    """Set `torch.jit.script` to a function that compiles nothing, unless torch already has one."""
     global _imports_in_progress
     _imports_in_progress += 1
     vars(torch.jit).setdefault('script', _uncompiled)
@@ -49,7 +49,7 @@ def add_script() -> None:
 
 @PATCH.after_import(*_MODULES)
 def remove_script(module: ModuleType) -> None:
-    """Remove the replacement once none of the modules is being imported."""
+    """Remove our `torch.jit.script` once no module that needs it is still being imported."""
     global _imports_in_progress
     _imports_in_progress -= 1
     if _imports_in_progress == 0 and vars(torch.jit).get('script') is _uncompiled:

@@ -1,4 +1,4 @@
-"""The evidence that the reader needs before it infers anything, and the errors for when it has too little.
+"""Checks that tell whether a record has more than one reading, and the errors for a record that does.
 
 Unpatched ms-swift refuses many files that the reader accepts. A wrong guess about such a file would train the wrong
 text with no error, which is worse than the refusal.
@@ -50,7 +50,7 @@ def list_columns(fields: Row) -> str:
 
 
 def is_prose(value: object) -> bool:
-    """Tell whether a value is more than a single word, such as a name or a label."""
+    """Tell whether a value is running text, as opposed to a single word such as a name or a label."""
     if not isinstance(value, str):
         return False
     text = value.strip()
@@ -71,7 +71,7 @@ def possible_prompts(columns: Row) -> list[str]:
 
 
 def unknown_prompt_message(candidates: list[str]) -> str:
-    """Return the message for a row that has answers, no known prompt column, and these other columns.
+    """Return the message for a row with answers but no known prompt column. `candidates` may hold the prompt.
 
     The message is also the `reason` of some dropped rows, so it must not be reworded.
     """

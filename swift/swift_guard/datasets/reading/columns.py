@@ -55,7 +55,7 @@ class Columns:
         self.plan = lru_cache(maxsize=1024)(self._make_plan)
 
     def is_known(self, key: str) -> bool:
-        """Tell whether a column of this name has a meaning."""
+        """Tell whether the reader recognises this column name, either by itself or through `--columns`."""
         return normalise_name(key) in self._known_names
 
     def _make_plan(self, keys: tuple[str, ...]) -> ColumnPlan:
@@ -116,7 +116,7 @@ class Columns:
 
 
 def _has_only_speaker_columns(names: set[str], meanings: dict[str, str]) -> bool:
-    """Tell whether both speakers have a column, and no column of upstream's holds a question or an answer."""
+    """Tell whether the question and the answer are only in columns that name a speaker, such as `user` and `bot`."""
     if any(meanings.get(name) in ('query', 'response') for name in names):
         return False
     speaker_meanings = {_SPEAKER_COLUMNS.get(name) for name in names}
@@ -124,7 +124,10 @@ def _has_only_speaker_columns(names: set[str], meanings: dict[str, str]) -> bool
 
 
 def _best_candidates(candidates: list[str], name_of_key: dict[str, str], standard_name: str) -> list[str]:
-    """Choose among keys with one meaning. Upstream's standard name wins, and a vague name loses to any other."""
+    """Return the best of several keys that could fill the same standard column. A tie gives several keys.
+
+    A key that is called `standard_name` wins. The vague names `text` and `content` lose to any other name.
+    """
     with_standard_name = [key for key in candidates if name_of_key[key] == standard_name]
     if with_standard_name:
         return with_standard_name

@@ -78,7 +78,10 @@ def _choose_header(path: Path, first_lines: list[str], is_known: Callable[[str],
 
 
 def _find_header(first_lines: list[str], separator: str, is_known: Callable[[str], bool]) -> _Header:
-    """Return the row that looks most like a header under this separator. Only titles, of one cell, may precede it."""
+    """Return the row that looks most like a header under this separator.
+
+    Only empty rows and titles, which are rows with one filled cell, may come before the header.
+    """
     best = _Header(separator, _HeaderScore(0, 0), rows_before=0)
     has_title = False
     try:
@@ -130,7 +133,7 @@ def _parse_rows(path: Path, lines: Iterable[str], separator: str, skip_spaces: b
 
 
 def _column_names(path: Path, header_row: Record, is_known: Callable[[str], bool]) -> list[str]:
-    """Return the names of the columns. Raise if a name that has a meaning occurs twice.
+    """Return the names of the columns. Raise if a name that `is_known` accepts occurs twice.
 
     Other empty or repeated names are numbered as in pandas, with which unpatched ms-swift reads the file.
     """

@@ -151,7 +151,10 @@ def join(earlier: Messages, later: Messages) -> Messages:
 
 
 def cut_after_last_answer(completion: Messages) -> Messages:
-    """Drop the turns after the last answer. With them, `--loss_scale last_round` would supervise nothing."""
+    """Drop the turns after the last answer, unless they have media.
+
+    With such turns, `--loss_scale last_round` would supervise nothing.
+    """
     answers = [index for index, turn in enumerate(completion) if turn.get('role') in ('assistant', 'tool_call')]
     if not answers:
         return completion

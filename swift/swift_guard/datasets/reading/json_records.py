@@ -148,7 +148,7 @@ class _Scanner:
                 return ''
 
     def take(self, character: str) -> bool:
-        """Take the next character and return True, if it is this one."""
+        """Consume the next character if it equals `character`, and return whether it did."""
         if self.peek() != character:
             return False
         self._position += 1
@@ -317,7 +317,9 @@ def _unwrap(path: Path, wrapper: Record, is_known: Callable[[str], bool]) -> lis
         return [wrapper]  # a dialogue under a name that --columns can map
     if len(row_lists) > 1:
         keys = ', '.join(row_lists)
-        raise MalformedFile(path, wrapper.line, f'The file holds rows under each of {keys}. Give each its own file.')
+        raise MalformedFile(
+            path, wrapper.line, f'The file holds rows under each of {keys}. Save each of these lists as its own file.'
+        )
     rows_key = next(iter(row_lists))
 
     # Other text in the wrapper, such as an article, may be what the rows are about.
@@ -328,7 +330,7 @@ def _unwrap(path: Path, wrapper: Record, is_known: Callable[[str], bool]) -> lis
                 path,
                 wrapper.line,
                 f'The rows under {rows_key!r} may depend on the text under {key!r}. '
-                'Add that text to each question, or remove its key.',
+                f'Add that text to each question if the rows need it, and then remove {key!r} from the file.',
             )
     return [wrapper._replace(fields=row) for row in row_lists[rows_key]]
 

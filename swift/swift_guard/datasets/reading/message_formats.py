@@ -186,7 +186,7 @@ def _pop_reasoning(fields: Row) -> str | None:
 
 
 def _translate_model_output(fields: Row) -> None:
-    """Bring the tool calls and the content of a message that the model writes under upstream's keys."""
+    """Rewrite an assistant's `function_call`, `tool_calls`, `refusal` and `train_detail` in upstream's format."""
     function_call = fields.pop('function_call', None)  # OpenAI's older format
     if function_call:
         fields['tool_calls'] = [function_call]

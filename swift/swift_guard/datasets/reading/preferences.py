@@ -50,7 +50,7 @@ def answer_as_messages(answer: object, standardise: StandardiseMessages) -> Mess
 
 
 def _rejected_column(chosen_dialogue: Messages, rejected_dialogue: Messages) -> Row:
-    """Return the rejected side in the shortest of upstream's formats that can hold it."""
+    """Return the rejected side as `rejected_response` if only the answers differ, or else as `rejected_messages`."""
     prompt_length = _prompt_length(chosen_dialogue)
     if prompt_length == 0:
         raise UnusableRow('It has no prompt')

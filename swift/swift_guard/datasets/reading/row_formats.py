@@ -88,7 +88,7 @@ def translate_columns(fields: Row, *, has_question: bool, has_answer: bool) -> R
 
 
 def require_answers_in_the_pair(row: Row) -> None:
-    """Raise `AmbiguousAnswer` if `chosen` and `rejected` only point to the answers."""
+    """Raise `AmbiguousAnswer` if `chosen` and `rejected` hold only the names or indices of answers in other columns."""
     if _points_to_an_answer(row['chosen'], row) and _points_to_an_answer(row['rejected'], row):
         raise AmbiguousAnswer(
             "'chosen' and 'rejected' seem to point to answers in other columns. Put the answers' text into them"
@@ -176,7 +176,7 @@ def _points_to_an_answer(value: object, row: Row) -> bool:
 
 
 def _are_labelled_segments(value: Any) -> bool:
-    """Tell axolotl's segments, which each say whether they are trained, from others such as a transcript's."""
+    """Tell whether a value is a list of axolotl's `segments`, each with a boolean `label` for training on it."""
     if not isinstance(value, list):
         return False
     return all(isinstance(segment, dict) and isinstance(segment.get('label'), bool) for segment in value)

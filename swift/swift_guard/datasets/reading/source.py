@@ -108,7 +108,7 @@ class SourceFile:
         if ignored_names:
             problems.warn(
                 f'{self.path}: these columns are not trained on: {ignored_names}. '
-                'To train on one, give it a standard name with --columns.'
+                'To train on one, rename it with --columns to a standard name, such as "query" or "response".'
             )
 
     @cached_property
@@ -162,15 +162,19 @@ class SourceFile:
             yield record
 
     def _report_single_messages(self, line: int, problems: DatasetProblems) -> None:
-        """Warn of a file with one message per row, which upstream trains as plain text. Refuse it if upstream would."""
+        """Warn that the file has one message per row, which upstream trains on as plain text.
+
+        Raise instead if unpatched ms-swift cannot read the file, because of its extension or its encoding.
+        """
         problem = (
             'Each row is a single message, so questions would be trained like answers. Put each dialogue into one row '
-            f'under "messages". To train on every message as plain text, pass {columns_flag("content", "response")}.'
+            'under "messages". If you do want to train on every message as plain text, confirm that with '
+            f'{columns_flag("content", "response")}.'
         )
         is_utf8 = self._encoding.name in ('utf-8', 'utf-8-sig')
         if self.path.suffix not in _EXTENSIONS_THAT_UPSTREAM_READS or not is_utf8:
             raise MalformedFile(self.path, line, problem)
-        problems.warn(f'{self.path}, line {line}: {problem}')
+        problems.warn(f'{self.path}, line {line}: {problem} The job continues, and reads such rows as plain text.')
 
 
 class _LeftOutWarnings:
@@ -186,7 +190,10 @@ class _LeftOutWarnings:
         if what in self._reported or len(self._reported) >= _MAX_LEFT_OUT_WARNINGS:
             return
         self._reported.add(what)
-        self._problems.warn(f'{self._path}, first on line {self.current_line}: {what[:200]} is left out of training.')
+        self._problems.warn(
+            f'{self._path}, first on line {self.current_line}: {what[:200]} is ignored in training. '
+            'This does not drop the row.'
+        )
 
 
 def _remove_other_columns(row: Row, columns_to_keep: frozenset[str], ignored_columns: set[str]) -> Row:

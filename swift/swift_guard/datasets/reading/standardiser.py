@@ -127,11 +127,14 @@ class Standardiser:
         return _RenamedRow(row, plan, no_answer_reason or answer_conflict)
 
     def _plan_for_filled_columns(self, fields: Row) -> ColumnPlan:
-        """Return the plan for the columns that are not null. An exported table has all formats' columns in each row."""
+        """Return the `ColumnPlan` for the columns that are not null.
+
+        Nulls are left out because each row of an exported table also has the columns of the other rows' formats.
+        """
         return self._columns.plan(tuple(key for key, value in fields.items() if value is not None))
 
     def _translate_other_formats(self, fields: Row) -> Row:
-        """Translate the columns of other tools, given what the record's ordinary columns already provide."""
+        """Translate other tools' columns, depending on whether the record already has a question or an answer."""
         plan = self._plan_for_filled_columns(fields)
         meanings = {*plan.renames.values(), *plan.conflicts}
         has_question = not meanings.isdisjoint({'query', 'instruction', MESSAGES})
@@ -156,7 +159,7 @@ class Standardiser:
             filled_keys = [key for key in keys if fields[key] != ''] or keys
             if not all(fields[key] == fields[filled_keys[0]] for key in filled_keys):
                 flag = columns_flag(keys[0], meaning)
-                raise AmbiguousFile(f'{names} could each be the {meaning}. Name one, as in {flag}.')
+                raise AmbiguousFile(f'{names} could each be the {meaning}. Say which one to use, as in {flag}.')
             renames[filled_keys[0]] = meaning
 
         row = {key: value for key, value in fields.items() if key not in renames and value is not None}
@@ -172,7 +175,10 @@ class Standardiser:
         return _RenamedRow(row, plan, no_answer_reason)
 
     def _add_null_columns(self, row: Row, fields: Row) -> None:
-        """Add those of the record's null columns that matter, unless another column has filled their place."""
+        """Copy null columns from `fields` to `row`: those in _REQUIRED_COLUMNS, and those with an unknown name.
+
+        A value that `row` already has is kept.
+        """
         renames_with_nulls = self._columns.plan(tuple(fields)).renames
         for key, value in fields.items():
             if value is not None:
@@ -361,7 +367,8 @@ def _require_a_clear_answer(fields: Row, row: Row, plan: ColumnPlan) -> None:
         if not questions:
             raise AmbiguousFile(
                 f'{key!r} could be the question for {answer_key!r}, or the text to train on. '
-                f'Say which, with {columns_flag(key, "query")} or {columns_flag(key, "response")}.'
+                f'If it is the question, pass {columns_flag(key, "query")}. '
+                f'If it is the text to train on, pass {columns_flag(key, "response")}.'
             )
         # A text that contains both the question and the answer is only the same dialogue again.
         dialogue_texts = [part.strip() for part in (*questions, row['response']) if isinstance(part, str)]

@@ -40,7 +40,7 @@ _MIN_COMMON_SHARE_IF_SHORT = 0.75
 _LAST_HANGUL_BYTE = 0xC8
 _MIN_CHARACTERS_TO_DETECT_HANGUL = 8
 
-_ENCODING_REMEDY = f'save the file as UTF-8 or name its encoding in {settings.ENCODING.name}.'
+_ENCODING_REMEDY = f'save the file as UTF-8, or set the environment variable {settings.ENCODING.name} to its encoding.'
 
 
 class Record(NamedTuple):
@@ -73,8 +73,8 @@ def row_too_large_error(path: Path, line: int) -> MalformedFile:
     return MalformedFile(
         path,
         line,
-        f'A row is over {MAX_ROW_CHARACTERS >> 20} Mi characters long, or is never closed. '
-        'Split the row, or put each row on its own line.',
+        f'A row is over {MAX_ROW_CHARACTERS >> 20} Mi characters long, or lacks a closing bracket or quote. '
+        'Add what is missing, shorten the row, or put each row on its own line.',
     )
 
 
@@ -128,7 +128,10 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
 
 
 def detect_encoding(path: Path, max_bytes: float = math.inf) -> DetectedEncoding:
-    """Detect the encoding from the file's first `max_bytes`. Raise for a doubtful one that the user has not named."""
+    """Detect the encoding from the file's first `max_bytes`.
+
+    Raise if the guess is neither Unicode nor Chinese text in GB18030, unless SWIFT_GUARD_ENCODING is set.
+    """
     import chardet
 
     sample = _non_ascii_sample(path, max_bytes)
@@ -160,7 +163,7 @@ def _accept_only_gb18030(path: Path, guess: str, sample: bytes, is_short: bool) 
         raise MalformedFile(
             path,
             None,
-            f'The file looks like {guess}, and that encoding is not used unless you name it. {example} '
+            f'The file looks like {guess} text, but swift-guard does not rely on that guess. {example} '
             f'To continue, {_ENCODING_REMEDY}',
         )
     if not _reads_as_chinese(sample, is_short):

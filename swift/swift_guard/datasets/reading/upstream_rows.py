@@ -43,10 +43,16 @@ class TranslatingPreprocess:
         except Exception as error:
             if isinstance(error, (AmbiguousFile, UnusableRow)):
                 reason = str(error).rstrip('.')
-                warn_once(f'A row of the dataset cannot be translated, so ms-swift reads it or drops it: {reason}.')
+                warn_once(
+                    f"A row of the dataset cannot be converted to ms-swift's format: {reason}. Such rows go to "
+                    'ms-swift unchanged, which may misread or drop them. Correct or remove them.'
+                )
             return self._upstream_preprocess(fields)
         if no_answer_reason:
-            warn_once(f'A row of the dataset has no answer that SFT can train on: {no_answer_reason}.')
+            warn_once(
+                f'A row of the dataset has no answer that SFT can train on: {no_answer_reason}. Such rows stay in '
+                'the dataset, because GRPO and GKD need no answer. For SFT, correct or remove them.'
+            )
 
         # Upstream's writer needs every batch to have the columns and the types of the first batch. A rejected response
         # may be a text in one row and a list in another, but `rejected_messages` is always a list.
@@ -86,7 +92,7 @@ def _shared_standardiser() -> Standardiser:
     """Return this process's standardiser. It is kept out of `TranslatingPreprocess`, which must be picklable."""
 
     def warn_of_left_out(what: str) -> None:
-        warn_once(f'The dataset has {what}, which is left out of training.')
+        warn_once(f'The dataset has {what}, which is ignored in training. This does not drop the row.')
 
     return Standardiser(Columns({}), warn_of_left_out)
 

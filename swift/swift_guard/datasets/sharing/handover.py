@@ -19,7 +19,7 @@ _RETRY_SECONDS = 0.5  # the pause between two attempts to open the leader's file
 
 
 class PreparedDatasets(NamedTuple):
-    """The result of upstream's dataset preparation, without its last stage."""
+    """The datasets as they are before upstream's `_post_process_datasets`, which every rank runs itself."""
 
     datasets: list[Dataset]  # [train, validation]; either may be None
     needs_post_processing: bool  # whether every rank must still run the last stage
@@ -35,7 +35,7 @@ def arrow_files(datasets: list[Dataset]) -> list[str]:
 
 
 def serialise(prepared: PreparedDatasets) -> bytes:
-    """Return the bytes that a leader puts in the store."""
+    """Serialise the prepared datasets, so that a leader can pass them to its followers through the rendezvous store."""
     import dill  # unlike pickle, dill accepts a lambda, which the dataset of a custom loader may hold
 
     # The paths are stored separately, because a follower needs them when it cannot unpickle the datasets yet.

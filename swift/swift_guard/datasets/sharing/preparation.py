@@ -75,7 +75,7 @@ def prepare_once(
 
 
 def _open_stream_as_follower(prepare: Callable[[], PreparedDatasets]) -> PreparedDatasets:
-    """Call `prepare` with `follower_is_opening_stream` set."""
+    """Open a streamed dataset on a follower: call `prepare`, which then takes no lock and writes no cache."""
     token = follower_is_opening_stream.set(True)
     try:
         return prepare()

@@ -33,7 +33,7 @@ class Unsupervised(UnusableRow):
 
 
 def encode_batch(template: Template, rows: list[Row], skip_media: bool, shortcuts: Shortcuts) -> list[EncodedRow]:
-    """Encode the rows.
+    """Encode the rows with the template, and return each row's lengths and serialised tokens, or its error.
 
     Only their lengths are kept if the template drew a random number, or if the shortcuts changed the tokens.
     """

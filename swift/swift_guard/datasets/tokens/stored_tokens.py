@@ -12,7 +12,10 @@ from swift_guard.upstream import Dataset, Row, Table, Template
 
 
 def _encode_cleaned(encode: Callable[..., object], row: Row, **options: object) -> object:
-    """Encode a row without our own columns. This is no closure, because spawned workers pickle the dataset."""
+    """Encode a row without the columns that swift-guard has added.
+
+    This is a top-level function because spawned workers pickle the dataset, and a closure cannot be pickled.
+    """
     return encode(for_template(row), **options)
 
 
@@ -25,7 +28,7 @@ class StoredTokens(LazyLLMDataset):
         self._settings_when_stored = self._template_settings()
 
     def _template_settings(self) -> tuple[object, ...]:
-        """Return the settings that a trainer or a callback might change. The stored tokens would then be wrong."""
+        """Return the template's settings that the stored tokens depend on, which a trainer or callback may change."""
         return self._template.mode, self._template.max_length, self._template.truncation_strategy
 
     @cached_property

@@ -31,7 +31,7 @@ def build(job: Job, sandbox: Sandbox) -> list[Stage] | Failure:
 
 
 def build_all(jobs: list[Job], sandbox: Sandbox) -> list[list[Stage] | Failure]:
-    """Do what `build` does for several jobs, partly in parallel."""
+    """Build several jobs, partly in parallel. Return each job's pipeline stages, or its Failure."""
     # Most faults already show on the first stage. The other stages of such a job need not be built.
     first_stages = processes.run([partial(_build_stage, job, 0) for job in jobs], sandbox.log)
 
@@ -159,7 +159,7 @@ def _only_upstream_refusals() -> Iterator[None]:
 
 
 class _ReachedForwardPass(Exception):
-    """Ends the trial step. Upstream has refused nothing up to the first forward pass."""
+    """Raised to end the trial step once it has reached its first forward pass without an error."""
 
 
 def _start_step(trainer: Trainer) -> Batch | None:

@@ -54,7 +54,10 @@ class Stage:
 
 
 def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> Stage:
-    """Count what this trainer holds. Unlike `trainer.args`, `args` includes the flags that need native kernels."""
+    """Return the `Stage` of this trainer: its layers, and the bytes of its weights, gradients and optimizer state.
+
+    Unlike `trainer.args`, `args` includes the flags that need native kernels.
+    """
     models = trainer.unwrapped_models
     weight_bytes = 0
     expert_weight_bytes = 0

@@ -53,7 +53,7 @@ class Lengths:
         }
 
     def add(self, other: 'Lengths') -> None:
-        """Include the rows that `other` describes."""
+        """Add the row counts and the lengths of another dataset to these."""
         self.rows += other.rows
         self.tokens += other.tokens
         self.longest = max(self.longest, other.longest)

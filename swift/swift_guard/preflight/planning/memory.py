@@ -50,7 +50,7 @@ class MemoryOptions:
         return [f'{name}=1' for name, is_on in enabled.items() if is_on]
 
     def variables_beyond(self, current: 'MemoryOptions') -> list[str]:
-        """Return the assignments that a job with the `current` options must add to get these options."""
+        """Return the NAME=1 environment variables that these options need and that `current` lacks."""
         return [variable for variable in self.variables() if variable not in current.variables()]
 
 

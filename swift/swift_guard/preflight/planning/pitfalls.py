@@ -45,7 +45,7 @@ def dataset_sources(job: Job) -> list[DatasetSource]:
 def is_local(name: str, flag: str) -> bool:
     """Return whether a dataset exists on this machine, or is written like a path.
 
-    The spelling counts because ms-swift would take a missing file for a hub id.
+    A name such as `data.jsonl` counts even if the file is missing. ms-swift would mistake it for a hub id.
     """
     looks_like_a_path = re.search(r'^[/.~]|\.(jsonl?|csv|tsv|txt|parquet)$', name, re.IGNORECASE)
     return bool(looks_like_a_path) or flag.startswith('cached') or os.path.exists(name)

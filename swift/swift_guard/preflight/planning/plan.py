@@ -52,7 +52,7 @@ _MINIMAL_JOB_FLAGS = (
 
 @dataclass
 class Fault:
-    """One refusal by upstream. The field names are keys of the JSON report."""
+    """One error with which ms-swift or Megatron refuses the job. The field names are keys of the JSON report."""
 
     message: str
     remedies: list[Json] = field(default_factory=list)  # each is a change of flags that avoids the refusal
@@ -80,7 +80,10 @@ def check_job(user_job: Job, sandbox: Sandbox, *, read_data: bool = False) -> Ch
 
     removed_flags = for_portable_backend(job).removed_flags
     if removed_flags:
-        warnings.append(f'The model was built without these flags, because they need native kernels: {removed_flags}.')
+        warnings.append(
+            f'The model was built without these flags, because they need native kernels: {removed_flags}. '
+            'The real job still uses them.'
+        )
 
     stages, faults = _build_or_find_faults(job, sandbox)
     if stages:
@@ -157,7 +160,7 @@ def _require_buildable_model(job: Job, sandbox: Sandbox) -> None:
     if isinstance(outcome, Failure):
         releases = ', '.join(f'{name} {installed_version(name)}' for name in _MODEL_LIBRARIES)
         raise NotChecked(
-            f'A {job["model_type"]} model cannot be built on this machine with any flags: '
+            f'A {job["model_type"]} model cannot be built on this machine, even with minimal flags: '
             f'{outcome.message.rstrip(".")}. It needs native kernels, or other releases than {releases}.'
         )
 
@@ -228,14 +231,14 @@ def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
 
 
 class _SampleLengths(NamedTuple):
-    """The tokens per sample in two micro-batches."""
+    """Two sample lengths in tokens: the one for the memory estimate, and the one that must fit in memory."""
 
     worst_case: int  # in the largest micro-batch that can occur. The memory is estimated for this length
     must_fit: int  # in a micro-batch that is sure to occur. If this length does not fit, the job has a fault
 
 
 def _sample_lengths(checked: CheckedJob) -> _SampleLengths:
-    """Return the sample lengths for which the job's memory is judged."""
+    """Return the job's worst-case sample length, and the sample length that must fit in memory."""
     args = checked.stages[0].args
     if args.packing:  # packs are full
         return _SampleLengths(worst_case=args.seq_length, must_fit=args.seq_length)
@@ -273,7 +276,8 @@ def _estimate_warnings(stages: list[Stage], options: MemoryOptions, safe_bytes: 
     if settings.BALANCE.get() and settings.BALANCE_TOKENS.get() > micro_batch_tokens:
         warnings.append(
             f'{settings.BALANCE_TOKENS.name}={settings.BALANCE_TOKENS.get()} allows larger micro-batches than the '
-            f'{micro_batch_tokens:,.0f} tokens that this estimate assumes. The job may need more memory than is shown.'
+            f'{micro_batch_tokens:,.0f} tokens that this estimate assumes. The job may need more memory than is shown. '
+            f'To stay within the estimate, lower {settings.BALANCE_TOKENS.name} to {micro_batch_tokens:.0f}.'
         )
     if safe_bytes < memory.peak_bytes(stages, options) <= device_bytes:
         warnings.append(

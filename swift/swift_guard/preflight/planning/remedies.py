@@ -89,7 +89,7 @@ def _flags_mentioned_in(text: str, job: Job) -> list[str]:
 
 
 class _Direction(NamedTuple):
-    """Values of one flag that are still to be tried, nearest first. The first value that is valid ends a direction."""
+    """Values to try for one flag, nearest to the job's value first. The search stops at the first valid one."""
 
     flag: str
     values: list[Any]

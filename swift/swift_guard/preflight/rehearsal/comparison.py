@@ -28,9 +28,12 @@ _QUANTITIES = {'gradients': 'gradient', 'updates': 'update'}
 
 # What the user should do after a fault, by the name of the check.
 _REMEDIES = {
-    'layout': 'Do not train with these flags. Try another layout, and run `swift-guard patches` to see what is off.',
-    'kernels': 'Run `swift-guard doctor` there, and check the devices and the kernel libraries.',
-    'transformers': 'Megatron does not compute the same model as transformers. Check that mcore-bridge supports it.',
+    'layout': (
+        'Do not train with these flags. Try another parallel layout, and run `swift-guard patches` to see whether '
+        'a patch is turned off.'
+    ),
+    'kernels': 'Run `swift-guard doctor` on each affected node, and check its devices and kernel libraries.',
+    'transformers': 'Megatron and transformers disagree. Check that the installed mcore-bridge supports this model.',
 }
 
 
@@ -70,7 +73,7 @@ class Tolerances:
 
     @classmethod
     def from_bf16_run(cls, in_bf16: Json, reference: Json, rounding: float) -> 'Tolerances':
-        """Derive tolerances from the errors that bf16 causes in this same step, scaled to the job's `rounding`."""
+        """Derive tolerances from a bf16 run's errors against `reference`, scaled to the job's rounding error."""
         factor = MARGIN * rounding / BF16_ROUNDING
         by_weight_kind: dict[str, float] = {}
         for quantity in _QUANTITIES:
@@ -94,7 +97,7 @@ def compare(
     *,
     compare_updates: bool = True,
 ) -> Check:
-    """Return whether a run agrees with the reference run. `reference_name` describes that run in the message."""
+    """Return a Check of whether `measured` agrees with `reference`, which the message calls `reference_name`."""
     errors = {'gradients': relative_errors(measured, reference, 'gradients')}
     if compare_updates:
         errors['updates'] = relative_errors(measured, reference, 'updates')

@@ -56,7 +56,8 @@ def take(job: Job, sandbox: Sandbox, *, may_quote_rows: bool) -> DataSample:
     missing = pitfalls.missing_datasets(job.without('val_dataset', 'cached_val_dataset'))
     if missing:
         raise SwiftGuardError(
-            f'The dataset {missing[0]} is not on this machine. This check needs its first rows, so copy them here.'
+            f'The dataset {missing[0]} is not on this machine. This check needs only its first rows, '
+            'so copy the dataset or its first rows to that path.'
         )
     return processes.call_in_fork(partial(_read_sample, job, sandbox, may_quote_rows), sandbox.log)
 
@@ -86,7 +87,10 @@ def _read_sample(job: Job, sandbox: Sandbox, may_quote_rows: bool) -> DataSample
     warnings = []
     if errors:
         row_count = len(errors) + len(usable_rows)
-        warnings.append(f'{len(errors)} of the first {row_count} rows would be dropped. {explanation}')
+        warnings.append(
+            f'{len(errors)} of the first {row_count} rows would be dropped, because the template cannot encode them. '
+            f'{explanation}'
+        )
 
     max_tokens = MAX_TOKENS
     if any(row.get('images') or row.get('videos') or row.get('audios') for row in usable_rows):

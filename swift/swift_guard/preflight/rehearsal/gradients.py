@@ -120,7 +120,7 @@ def total_norm(tensors: Tensors) -> float:
 
 
 def find_miscounted_weights(trainer: Trainer, gradients: ByParameter, exporter: GradientExporter) -> dict[str, float]:
-    """Return how many times the optimizer's gradient norm counts each kind of weight that it does not count once.
+    """Find the kinds of weight that the gradient norm does not count exactly once, and return each kind's count.
 
     The gradients of one kind at a time are given to the optimizer, with all others set to zero. This overwrites the
     trainer's gradients, so the trainer must not be used afterwards.

@@ -93,7 +93,7 @@ def _raise_unless_job_is_the_cause(train_check: Check, job: Job, ranks: LocalRan
     try:
         ranks.run(minimal_job, _train)
     except SwiftGuardError as error:
-        raise NotChecked(f'The shrunken model does not train on a CPU with any flags. {error}') from None
+        raise NotChecked(f'The shrunken model does not train on a CPU, even with minimal flags. {error}') from None
 
 
 def _train(pipeline: Pipeline) -> None:

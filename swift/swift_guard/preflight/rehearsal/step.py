@@ -74,7 +74,7 @@ def in_fp32(job: Job) -> Job:
 
 @dataclass
 class StepJobs:
-    """Three jobs that must all compute the same step."""
+    """The three jobs whose training step is compared: on all ranks, on one rank, and the fp32 reference."""
 
     all_ranks: Job  # with the user's layout
     one_rank: Job  # with the user's precision and kernels
@@ -232,7 +232,7 @@ def measure(
 
 @dataclass
 class _CapturedStep:
-    """What one rank has seen while it ran the step."""
+    """The rows and the gradients that one rank has captured during the compared training step."""
 
     micro_batch_counts: list[int]  # before the step, and at the optimizer's step. Balancing can change the number
     rows: list[Row] = field(default_factory=list)  # the encoded rows that were collated

@@ -52,7 +52,7 @@ def run_pipeline(pipeline: Pipeline, inspect: Callable[[Trainer, TrainFunction],
 
 
 def limit_loss_scale(trainer: Trainer) -> None:
-    """Lower the loss scale of fp16 training. By itself, it would need more steps to come down than a check runs."""
+    """Lower the initial fp16 loss scale. A check has too few steps for the scaler to lower it by itself."""
     for optimizer in getattr(trainer.optimizer, 'chained_optimizers', [trainer.optimizer]):
         scaler = getattr(optimizer, 'grad_scaler', None)
         if not scaler:

@@ -148,7 +148,7 @@ def _shard_digests(trainer: Trainer) -> dict[str, str]:
 
 
 def _check_losses(check_name: str, losses: list[float], expected_count: int) -> Check:
-    """Check that the expected number of losses was logged, and that all of them are finite."""
+    """Check that `expected_count` losses were logged, and that all of them are finite."""
     shown_losses = ', '.join(f'{loss:.3f}' for loss in losses) or 'none'
     if len(losses) == expected_count and all(math.isfinite(loss) for loss in losses):
         return Check(check_name, 'ok', f'The losses are {shown_losses}.')

@@ -64,7 +64,9 @@ def _test_attention(pipeline: Pipeline, requested_backend: str) -> _AttentionRes
 
     if not backends.native_te_loaded() or backends.family(requested_backend) not in ('flash', 'fused', 'auto'):
         return _AttentionResult(
-            'skipped', f'the {requested_backend} kernel was not probed. Only the comparison of gradients checks it'
+            'skipped',
+            f'the {requested_backend} attention kernel was not probed by itself. '
+            'Only a later check tests it, by comparing the gradients of a training step',
         )
 
     result = Probe(requested_backend, geometry, get_device()).result()

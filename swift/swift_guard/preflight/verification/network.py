@@ -237,7 +237,10 @@ def _check_links(rank_results: list[Json]) -> Iterator[Check]:
 
 
 def _usual_rate(rates: dict[Members, float]) -> float:
-    """Return the rate that the fastest quarter reaches. One slow node can affect most links, and so the median."""
+    """Return the transfer rate that the fastest quarter of the links or groups reaches.
+
+    The median is not used, because one slow node can slow down most links.
+    """
     fastest_count = max(1, len(rates) // 4)
     return sorted(rates.values())[-fastest_count]
 
@@ -250,7 +253,7 @@ def _slow_members(rates: dict[Members, float]) -> list[Members]:
 
 
 def _describe_slowest(rates: dict[Members, float]) -> str:
-    """Give the lowest rate, and what to compare it with."""
+    """Describe the lowest transfer rate, compared with the usual rate or with gigabit Ethernet."""
     slowest = _format_rate(min(rates.values()))
     usual_rate = _usual_rate(rates)
     if usual_rate >= MIN_RATE:

@@ -32,7 +32,7 @@ _KNOWN_INPUTS = {
 
 
 def make_job(reference: Job) -> Job | None:
-    """Return a job that trains all weights with plain SFT or DPO, or None if the job's loss is not over tokens."""
+    """Return a plain SFT or DPO job that trains all weights, or None if the model does not predict tokens."""
     if reference['rlhf_type'] == 'rm' or reference['task_type'] not in (None, 'causal_lm'):
         return None
     job = plan.minimal_job(reference).changed(freeze_vit=False, freeze_aligner=False)
@@ -44,7 +44,7 @@ def make_job(reference: Job) -> Job | None:
 def repeat_step(trainer: Trainer, rows: list[Row], megatron_gradients: Tensors) -> Json:
     """Run the step's rows through transformers, and return the measurements of both implementations.
 
-    If transformers cannot run the model, return only the reason, as `obstacle`. That says nothing about the job.
+    If transformers cannot run the model, return only the reason, as `obstacle`. That is no fault of the job.
     """
     try:
         model_folder = Path(trainer.args.model)
@@ -148,7 +148,7 @@ def _log_probability(model: Model, row: Row, prefix: str) -> Tensor:
         inputs['mm_token_type_ids'] = inputs['mm_token_type_ids'].view(1, -1)
     unknown_inputs = inputs.keys() - _KNOWN_INPUTS
     if unknown_inputs:
-        raise LookupError(f'the input {min(unknown_inputs)} is in a format for Megatron only.')
+        raise LookupError(f'this check cannot pass the model input `{min(unknown_inputs)}` to transformers.')
     inputs.pop('position_ids', None)  # transformers works them out by itself
 
     logits = model(input_ids=token_ids[None], use_cache=False, **inputs).logits[0]

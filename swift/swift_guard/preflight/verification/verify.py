@@ -297,6 +297,6 @@ def _merge_kernel_checks(named_checks: list[tuple[str, Json]]) -> list[Json]:
 
     faults = []
     for detail, nodes in nodes_by_fault.items():
-        message = f'A single rank on {", ".join(nodes[:_MAX_NAMED])} computes a wrong step. {detail}'
+        message = f'A single rank on {", ".join(nodes[:_MAX_NAMED])} computes a wrong training step. {detail}'
         faults.append(vars(Check('kernels', 'fault', message)))
     return faults[:_MAX_NAMED]
