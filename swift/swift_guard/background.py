@@ -1,4 +1,4 @@
-"""Do an observer's file and network work on a thread of its own, so that a training step never waits for it."""
+"""Run the file and network work of measurements in a background thread, so that a training step never waits."""
 
 import queue
 import threading
@@ -24,7 +24,7 @@ class Background:
             self._tasks.put(task)
 
     def close(self, seconds: float) -> None:
-        """End the thread after the queued tasks, and wait for that for at most `seconds`."""
+        """Tell the thread to end after the queued tasks, and wait at most `seconds` for it to end."""
         self._tasks.put(None)
         self._thread.join(seconds)
 
@@ -36,4 +36,7 @@ class Background:
             try:
                 task()
             except Exception as error:
-                warn_once(f'The {self._name} may be incomplete: {type(error).__name__}. The job goes on.')
+                warn_once(
+                    f"swift-guard's {self._name} may be incomplete, because of an error ({type(error).__name__}). "
+                    'Training is not affected.'
+                )

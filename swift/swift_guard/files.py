@@ -31,7 +31,7 @@ def drafting(path: Path, draft: Path | None = None) -> Iterator[Path]:
 def write_json(path: Path, content: Json, *, durable: bool = False) -> None:
     """Write a JSON file atomically, so that a killed process leaves the old file or the new one.
 
-    With `durable`, that also holds if the machine loses power.
+    With `durable`, the old or the new file also stays intact if the machine loses power.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with drafting(path) as draft:

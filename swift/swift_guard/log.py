@@ -14,7 +14,10 @@ CONTINUED = '\x1f'
 
 
 def marked(text: str) -> str:
-    """Prefix each line after the first with CONTINUED, if the quiet console is there to remove it again."""
+    """Prefix each line after the first with CONTINUED, so that SWIFT_GUARD_CONSOLE=quiet shows the entire message.
+
+    The console's filter removes the prefix again. Without the quiet console, the text is returned unchanged.
+    """
     if QUIET_VARIABLE not in os.environ:
         return text
     return text.replace('\n', f'\n{CONTINUED}')

@@ -177,17 +177,19 @@ KERNELS = _choice(
 PROBE_TIMEOUT = _seconds(
     'SWIFT_GUARD_PROBE_TIMEOUT',
     300,
-    'An attention kernel that takes longer than this in the probe, compilation included, counts as hung.',
+    'In the attention test before training, a kernel that takes longer than this, with compilation, counts as hung.',
 )
 FUSED_PADDING = _choice(
     'SWIFT_GUARD_FUSED_PADDING',
     ('dense', 'all'),
-    'Which models get padded for cuDNN attention. In a MoE model, pad tokens enter the routing statistics.',
+    '`dense` pads the batches for cuDNN attention only in models without experts. `all` pads them in MoE models too, '
+    'where the pad tokens change the routing statistics.',
 )
 LORA_FLAGS = _choice(
     'SWIFT_GUARD_LORA_FLAGS',
     ('warn', 'apply'),
-    '`apply` makes `--lora_dropout` and `--use_rslora` take effect. Keep one value for the life of an rsLoRA adapter.',
+    '`apply` makes `--lora_dropout` and `--use_rslora` take effect. '
+    'Do not change this setting when you continue to train an rsLoRA adapter.',
 )
 HEARTBEAT_TIMEOUT = _seconds(
     'SWIFT_GUARD_HEARTBEAT_TIMEOUT',
@@ -196,7 +198,7 @@ HEARTBEAT_TIMEOUT = _seconds(
     'A busy node still sends heartbeats, so slow steps do not trigger this.',
 )
 FILE_WAIT = _seconds(
-    'SWIFT_GUARD_FILE_WAIT', 120, 'How long a rank waits for a dataset file that another node has written to appear.'
+    'SWIFT_GUARD_FILE_WAIT', 120, 'How long a rank waits until it can see a dataset file that another node wrote.'
 )
 HANG_TIMEOUT = _seconds(
     'SWIFT_GUARD_HANG_TIMEOUT',
@@ -215,7 +217,8 @@ LEFTOVERS = _choice(
 STORE_TOKENS = _choice(
     'SWIFT_GUARD_STORE_TOKENS',
     ('known', 'always'),
-    "`always` stores tokens for a plugin's template too. Set it only if a row always encodes to the same tokens.",
+    '`always` tokenises each row only once, even if the template runs code from a plugin. '
+    'Set it only if a row always encodes to the same tokens.',
 )
 ENCODING = Setting(
     'SWIFT_GUARD_ENCODING',
@@ -242,8 +245,8 @@ PLAN_DEVICE = Setting(
     '',
     ', '.join(f'`{name}`' for name in DEVICE_GIB) + ' or a size such as `48GiB`',
     _parse_device,
-    'The device whose memory `plan` compares with. If this is not set, the device is a 910B for a job that sets '
-    "any of Ascend's variables, and otherwise an H200.",
+    "`plan` compares its memory estimate with this device's memory. If this is not set, the device is a 910B for a job "
+    "that sets any of Ascend's variables, and otherwise an H200.",
 )
 LEAN_HEAD = _switch(
     'SWIFT_GUARD_LEAN_HEAD',
@@ -279,7 +282,7 @@ CONSOLE = _choice(
 
 
 def values() -> Json:
-    """Return the value of every setting, except the two lists of patch names, which a run record keeps separately."""
+    """Return the value of every setting except ENABLE and DISABLE. swift_guard.json lists the patches separately."""
     return {setting.name: setting.get() for setting in ALL if setting not in (ENABLE, DISABLE)}
 
 

@@ -178,5 +178,8 @@ class Pipeline(Protocol):
 
 
 def as_built(parameter: Parameter) -> Parameter:
-    """Return the parameter with its true dtype, shape and attributes. Megatron-FSDP puts an fp32 copy in its place."""
+    """Return the model's original parameter if Megatron-FSDP has replaced it with an fp32 copy, else `parameter`.
+
+    Only the original has the true dtype, shape and attributes.
+    """
     return getattr(parameter, 'orig_param', parameter)

@@ -83,7 +83,7 @@ def test_errors_in_all_observers_of_a_step_on_one_rank(job, healthy, tmp_path):
     names = [name for name in OBSERVERS if of_steps(name)]
     run = train(job, tmp_path, partial(plant, names), ranks=2)
     assert_unharmed(run, healthy, {name.partition('.')[0] for name in names})
-    assert 'Tokens are no longer logged' in run.job.log(1)
+    assert 'Throughput is no longer logged' in run.job.log(1)
     assert 'tokens' not in logged_steps(tmp_path)[-1]
 
 

@@ -45,7 +45,7 @@ def caution() -> str | None:
 
 
 def installation_problems() -> list[str]:
-    """Say why a job started with this interpreter would not run patched. This loads the patches."""
+    """Return the reasons why a job started with this interpreter would run unpatched. This loads the patches."""
     return import_module('swift_guard.activation.installation').installation_problems()
 
 
@@ -65,7 +65,7 @@ def _load_patches() -> list[Hooks] | None:
         # Upstream would catch an ImportError, and run on without the fixes.
         raise SwiftGuardError(
             f'swift-guard is installed but cannot be loaded ({error!r}), and ms-swift must not run without its fixes. '
-            'Reinstall it, or run: pip uninstall swift-guard'
+            'Reinstall swift-guard. To use unpatched ms-swift instead, run: pip uninstall swift-guard'
         ) from error
 
 
@@ -88,7 +88,7 @@ def _check_before_ms_swift() -> None:
 
 
 def _new_finder() -> SwiftGuardFinder:
-    """Create the finder. Raise if a module that it must patch has already been imported."""
+    """Create the import finder that applies the patches. Raise if a module to patch has already been imported."""
     finder = SwiftGuardFinder([GATE, *_portable_backend()], Deferred(may_be_patched, _load_patches))
     imported = [name for name in list(sys.modules) if name.partition('.')[0] in _WATCHED_PACKAGES]
     missed = sorted(name for name in imported if finder.watches(name))
@@ -101,9 +101,9 @@ def _new_finder() -> SwiftGuardFinder:
 
 
 def take_over(boot_finder: object) -> SwiftGuardFinder:
-    """Replace the boot finder of swift_guard.pth with the real one.
+    """Replace the temporary import finder of swift_guard.pth with the finder that applies the patches.
 
-    If this raises, the boot finder stays, so every later import of a watched package fails in the same way.
+    If this raises, `boot_finder` stays, so every later import of one of `_WATCHED_PACKAGES` fails in the same way.
     """
     finder = installed_finder()
     if finder is None:
@@ -116,6 +116,6 @@ def take_over(boot_finder: object) -> SwiftGuardFinder:
 
 
 def activate() -> None:
-    """Install the finder, unless it is installed already."""
+    """Install the import finder that applies the patches, unless it is installed already."""
     if installed_finder() is None:
         sys.meta_path.insert(0, _new_finder())

@@ -24,7 +24,7 @@ _WARNED = '_SWIFT_GUARD_WARNED'
 
 
 def hook_sets() -> list[Hooks]:
-    """Return all that the finder must run."""
+    """Return the hooks for the import finder: this file's checks, every patch, and the hooks that are always on."""
     return [GATE, *PATCHES, *ALWAYS]
 
 
@@ -38,7 +38,7 @@ def setting_warnings() -> list[str]:
 
 
 def installation_problems() -> list[str]:
-    """Say why a job started with this interpreter would not run patched."""
+    """Return the reasons why a job started with this interpreter would run unpatched."""
     check_chosen_names()
     problems = []
     if installed_version(MS_SWIFT.distribution) is None:
@@ -84,7 +84,10 @@ def _leave_the_v5_job_alone() -> None:
 
 @GATE.before_import('mcore_bridge', 'megatron.core')
 def _follow_the_import_path() -> None:
-    """Check the patches again if a script has put a clone on sys.path after `import swift`."""
+    """Decide again which patches apply, if sys.path now leads to another version of mcore-bridge or megatron-core.
+
+    A script can put a git clone of either library on sys.path after `import swift`.
+    """
     libraries = (MCORE_BRIDGE.distribution, MEGATRON_CORE.distribution)
     versions_before = [installed_version(name) for name in libraries]
     installed_version.cache_clear()

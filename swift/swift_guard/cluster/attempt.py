@@ -30,17 +30,19 @@ def may_be_repeated() -> bool:
 
 
 def name() -> str:
-    """Return this attempt's name, which is the same on all ranks. The first call may wait for the other ranks."""
+    """Return a name that is the same on all ranks, and that changes whenever torchrun restarts them.
+
+    The first call may wait for the other ranks. The name is `only` unless `may_be_repeated()` is true.
+    """
     if not may_be_repeated():
         return 'only'
     return _agree_on_name()
 
 
 def store(purpose: str) -> Store:
-    """Return an unused set of keys in the process group's store.
+    """Return a view of the process group's store under a new key prefix, for the feature that `purpose` names.
 
-    Each call gets a new prefix, which contains the number of calls so far. Every rank must therefore make the same
-    calls for a purpose.
+    The prefix contains the number of calls so far with this `purpose`. Every rank must therefore make the same calls.
     """
     raw = dist.distributed_c10d._get_default_store()
     # Unwrap torch's prefixes: `Store.reconnected` needs the TCPStore, and must find the same keys there.
@@ -66,7 +68,7 @@ def _agree_on_name() -> str:
     unconfirmed_ranks = list(range(1, identity.world_size()))
 
     def answer_unconfirmed_ranks() -> bool:
-        """Do step 2 on rank 0, and return whether all ranks have confirmed."""
+        """On rank 0, send the attempt's name to each rank that has not confirmed it. Return whether all have."""
         # A late rank's key still holds its token from the previous attempt. Answering that token does no harm, and
         # rank 0 answers again until the rank confirms.
         unconfirmed_ranks[:] = [rank for rank in unconfirmed_ranks if not keys.has(f'{token}/{rank}')]

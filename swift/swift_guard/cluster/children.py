@@ -98,7 +98,7 @@ class Helper:
             write_log(
                 'WARNING',
                 f"swift-guard's {self._name} was killed by signal {os.WTERMSIG(wait_status)}. "
-                'The job continues without it.',
+                "The job continues without that process. To find the cause, see `dmesg` and the scheduler's log.",
             )
         return not self._has_ended
 

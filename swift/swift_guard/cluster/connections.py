@@ -28,7 +28,7 @@ class Use(NamedTuple):
 
 
 # The most important feature comes first.
-LAUNCHERS = Use(1, 'SIGTERM to one launcher does not reach the others')
+LAUNCHERS = Use(1, "SIGTERM to one node's launcher does not reach the other nodes")
 HEARTBEAT = Use(2, 'a node that dies during start-up may not be noticed')
 WATCHDOG = Use(3, 'hangs and crashes are not diagnosed, and SIGTERM does not save a checkpoint')
 SLOW_RANKS = Use(4, 'slow ranks are not detected')
@@ -54,7 +54,7 @@ def raise_soft_limit() -> None:
 
 
 def limit_needed(use: Use, ranks: int, nodes: int) -> int:
-    """Return the open-file limit at which the store has room for this feature."""
+    """Return the open-file limit that node 0 needs, so that the store can accept this feature's connections."""
     return use.connections * ranks + _CONNECTIONS_PER_LAUNCHER * nodes + _LAUNCHER_OPEN_FILES
 
 

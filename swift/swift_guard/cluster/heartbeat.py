@@ -45,8 +45,8 @@ LOST_STORE_MESSAGE = (
     "for example for lack of memory. See that node's log."
 )
 _DEAD_RANK_MESSAGE = (
-    '{rank_name} has stopped responding. The rank was killed, for example for lack of memory, or its node is down. '
-    "See that node's log."
+    '{rank_name} has stopped responding. The rank may have been killed, for example for lack of memory, '
+    "or its node may be down or unreachable. See that node's log."
 )
 
 
@@ -94,7 +94,7 @@ class Heartbeat:
         os.close(self._message_writer)
 
     def mark_rank_as_left(self) -> None:
-        """Tell the preceding rank that this rank has left the barrier, and that no more heartbeats will come."""
+        """Tell the rank that monitors this one that it has left the barrier, and will send no more heartbeats."""
         self._store.set(_heartbeat_key(self._rank), None)
 
     # The following methods run in the heartbeat process.

@@ -42,7 +42,7 @@ def rank_name() -> str:
 
 
 def process_space() -> str:
-    """Return a name for this PID namespace. Two processes with the same name can look up each other's process ids."""
+    """Return an id of this PID namespace. Processes that get the same id can look each other up by process id."""
     try:
         boot_id = Path('/proc/sys/kernel/random/boot_id').read_text().strip()
         return boot_id + os.readlink('/proc/self/ns/pid')

@@ -20,7 +20,7 @@ _store: Store | None = None  # where this rank has published its facts
 
 
 def publish(facts: Json) -> None:
-    """Publish this rank's facts, together with the name of its node."""
+    """Write this rank's `facts` (its versions, patches and settings) and its node's name to the rendezvous store."""
     global _store
     if not has_peers():
         _store = None
@@ -33,9 +33,10 @@ def publish(facts: Json) -> None:
 
 @contextlib.contextmanager
 def reading_all() -> Iterator[list[Json]]:
-    """Wait for the facts of all ranks, and yield them in rank order. Call this on one rank per node.
+    """Yield every rank's versions, patches and settings, in rank order. Call this on one rank per node.
 
-    If the block raises, the error is delayed until the other nodes have read the facts too.
+    This waits until all ranks have called `publish`. If the block raises, the error is delayed until the other nodes
+    have read these facts too.
     """
     if _store is None:
         yield []
@@ -58,7 +59,7 @@ def reading_all() -> Iterator[list[Json]]:
 
 
 def _wait_for_all_ranks(store: Store, rank_keys: list[str]) -> None:
-    """Wait, with no time limit, until every rank has published its facts. Warn once if that takes long."""
+    """Wait, with no time limit, until every rank has called `publish`. Warn once if that takes long."""
 
     def all_have_published() -> bool:
         return store.count('answers') >= len(rank_keys)

@@ -21,7 +21,7 @@ class Store:
         self.prefix = prefix
 
     def reconnected(self, timeout: float) -> 'Store':
-        """Return the same keys over a new connection.
+        """Return a Store with the same prefix, which uses a new connection.
 
         A forked child needs this. If it shared its parent's socket, each process could read the other's replies.
         """
@@ -75,7 +75,7 @@ class Store:
     # Bytes of any length. The chunks are in `key/0`, `key/1` and so on, and `key` holds the number of chunks.
 
     def put_bytes(self, key: str, data: bytes) -> None:
-        """Store the data in chunks."""
+        """Store bytes of any length under `key`, split into chunks of CHUNK_BYTES."""
         offsets = range(0, len(data), CHUNK_BYTES)
         for index, offset in enumerate(offsets):
             self.raw.set(f'{self.prefix}{key}/{index}', data[offset : offset + CHUNK_BYTES])
@@ -88,7 +88,7 @@ class Store:
         return b''.join(self.raw.get(f'{self.prefix}{key}/{index}') for index in range(chunk_count))
 
     def drop_bytes(self, key: str) -> None:
-        """Delete the chunks to free the store's memory. The caller must know that all readers have finished."""
+        """Delete the data from `put_bytes`, to free the store's memory. All readers must have finished."""
         chunk_count = self.get(key) or 0
         for index in range(chunk_count):
             self.delete(f'{key}/{index}')

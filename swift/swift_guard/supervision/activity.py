@@ -143,7 +143,7 @@ class StallClock:
         self._stopwatch = Stopwatch()
 
     def tick(self, phase: str, made_progress: bool) -> None:
-        """Advance the clock, and reset it if there was progress."""
+        """Add the time since the previous call to `seconds`, or reset `seconds` to 0 if there was progress."""
         self.seconds += self._stopwatch.lap()
         if not made_progress:
             return
@@ -154,7 +154,7 @@ class StallClock:
 
     @property
     def is_stalled(self) -> bool:
-        """Whether the current pause is long enough for a warning."""
+        """Whether the time without progress is long enough for a warning."""
         longest_pause = self._longest_pause_by_phase.get(self._phase, 0)
         min_seconds = MIN_STALL_SECONDS_ELSEWHERE
         if longest_pause and self._phase in STEADY:

@@ -49,7 +49,7 @@ class Diagnosis:
         self._timeout = patience
 
     def submit(self, status: RankStatus) -> None:
-        """Write this rank's status."""
+        """Write this rank's status to the store, for the watchdog that writes the report."""
         # Write the status before counting it, so that a full count means that all statuses are present.
         self._link.call(lambda store: store.set(f'{self._key}/{status.rank}', vars(status)))
         self._increment('statuses')
@@ -85,7 +85,10 @@ class Diagnosis:
         self._link.call(lambda store: store.set(f'{self._key}/summary', summary))
 
     def summary(self) -> Json:
-        """Wait for the summary: the report's `kind` and `exit_code`, and the number of its readers as `hearers`."""
+        """Wait for the failure report, and return its `kind`, its `exit_code` and `hearers`.
+
+        `hearers` is the number of watchdogs that have submitted a status. Pass that number to `close`.
+        """
         # The watchdog that writes the summary may itself wait one full timeout for the statuses.
         if not self._wait_until(lambda: self._has(f'{self._key}/summary'), 2 * self._timeout):
             raise LinkDown
@@ -96,7 +99,7 @@ class Diagnosis:
         return json.loads(self._link.call(lambda store: store.get_bytes(f'{self._key}/report')))
 
     def close(self, reader_count: int) -> None:
-        """Wait until all watchdogs have read the result. The store shuts down when node 0's ranks are ended."""
+        """Wait until `reader_count` watchdogs have read the diagnosis, as ending node 0's ranks ends the store too."""
         self._increment('heard')
         self._wait_until(lambda: self._count('heard') >= reader_count, self._timeout)
 

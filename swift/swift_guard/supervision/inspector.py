@@ -100,7 +100,7 @@ class RankInspector:
     def was_told_to_stop(self) -> bool:
         """Return whether the rank has received a SIGTERM that swift-guard must act on.
 
-        Normally swift-guard's handler in the rank says so. No handler runs while the rank is stuck in native code, so
+        Normally swift-guard's handler in the rank notes it. No handler runs while the rank is stuck in native code, so
         after a short wait the signal's arrival alone counts too.
         """
         shared = self._shared
@@ -231,7 +231,7 @@ class RankInspector:
             status.killed_by = self._reason_for_sigkill()
 
     def _reason_for_sigkill(self) -> str:
-        """Return why the rank received SIGKILL, or '' if that is unknown. run/remedies.py matches the second text."""
+        """Return why the rank received SIGKILL, or '' if unknown. run/remedies.py matches "host ran out of memory"."""
         if mailbox.read(mailbox.LAUNCHER_KILLED) is not None:
             return 'its launcher was killed'
         if _count_oom_kills() > self._oom_kills_at_start:
@@ -272,7 +272,7 @@ def _fatal_signal_in(dump: str) -> str:
 
 
 def _count_oom_kills() -> int:
-    """Return the number of out-of-memory kills so far: in this container if the kernel says, else on the machine."""
+    """Return the number of out-of-memory kills so far in this container or, if that is unknown, on the machine."""
     with contextlib.suppress(OSError):
         _, _, cgroup = Path('/proc/self/cgroup').read_text().rpartition('0::')  # the line for cgroup v2
         for path in (Path(f'/sys/fs/cgroup{cgroup.strip()}/memory.events'), Path('/proc/vmstat')):
@@ -285,7 +285,7 @@ def _count_oom_kills() -> int:
 
 
 def _signal_from_launcher(status: RankStatus) -> str:
-    """Return the signal that ended the rank if the rank received it only because its launcher did. Else return ''."""
+    """Return the name of the signal that ended the rank, if its launcher got that signal first. Else return ''."""
     signal_name = status.signal
     if status.error.startswith('KeyboardInterrupt'):
         signal_name = 'SIGINT'

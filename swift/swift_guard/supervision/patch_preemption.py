@@ -53,7 +53,10 @@ def catch_sigterm(call: events.TrainerCall) -> Iterator[None]:
 
 @PATCH.acts(events.ITERATION.after)
 def stop_after_agreed_step(call: events.TrainerCall) -> None:
-    """Save and exit if this was the agreed step. After the job's last step, training ends normally instead."""
+    """After SIGTERM, save and exit once this rank has finished the step that all ranks have agreed to stop after.
+
+    After the job's last step, training ends normally instead.
+    """
     has_more_steps = call.result
     if not has_more_steps or not rank_monitor.shared:
         return
@@ -116,7 +119,7 @@ def protect_streaming_workers(original: Original[Any], args: Arguments, dataset:
 
 @PATCH.wraps('swift.dataset.packing:IterablePackingDataset.__init__')
 def protect_packing_workers(original: Original[None], self: Dataset, *args: object, **kwargs: object) -> None:
-    """Wrap `_processor` while the constructor starts its worker processes, which run that method."""
+    """Make the packing workers survive SIGTERM. The constructor starts them, and each one runs `_processor`."""
     if not rank_monitor.shared:
         return original(self, *args, **kwargs)
     from swift_guard.supervision.workers import SurviveSigterm

@@ -26,7 +26,10 @@ PATCH = Patch(
 
 @PATCH.acts(events.RUN.before)
 def compare_nodes(run: events.PipelineCall) -> None:
-    """Raise on every node if the nodes differ dangerously. Warn on rank 0 about any other difference."""
+    """Raise on every node if the nodes differ in a way that can hang or corrupt training.
+
+    Warn on rank 0 about any other difference.
+    """
     if local_rank() != 0:
         return
     with node_facts.reading_all() as all_facts:

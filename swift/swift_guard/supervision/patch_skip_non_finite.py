@@ -58,7 +58,7 @@ def _is_skipping_enabled(args: Arguments) -> bool:
 
 @PATCH.acts(events.READY.before, without_setting=True)
 def prepare_run_state(ready: events.Ready) -> None:
-    """Load the steps that earlier launches skipped, and find what a skip needs.
+    """Put into the run state the steps that earlier launches skipped, the dataset, and the MoE routers with a bias.
 
     This also runs while the setting is off, because the next checkpoint must still list those steps.
     """
@@ -101,7 +101,10 @@ def _find_routers_with_bias(models: list[Model]) -> list[Model]:
 
 @PATCH.acts(events.STEP.during)
 def skip_step_if_not_finite(step: events.Step) -> Iterator[None]:
-    """Run the step so that a gradient that is not finite changes nothing. Report such a step, or raise at the limit."""
+    """Run the step, but skip its update and report it if the gradient is not finite.
+
+    Raise instead if the job has already skipped as many steps as SWIFT_GUARD_SKIP_NON_FINITE allows.
+    """
     trainer = step.trainer
     state = run_state.of(trainer)
     if not _is_skipping_enabled(trainer.args) or state.skipped_steps is None:
@@ -138,7 +141,8 @@ def _is_finite(grad_norm: Any) -> bool:
 def _nan_check_disabled(models: list[Model]) -> Iterator[None]:
     """Turn off Megatron's NaN check during the block.
 
-    The check is off only for one step at a time. A plugin that replaces `train_step` skips nothing, and needs it.
+    The check is off only for one step at a time. If a plugin replaces `train_step`, this patch cannot skip steps, and
+    the job still needs Megatron's check.
     """
     with ExitStack() as stack:
         for model in models:

@@ -64,7 +64,7 @@ def record_model_loading(call: events.TrainerCall) -> None:
 
 @PATCH.observes(events.TRAIN.during)
 def record_training(call: events.TrainerCall) -> Iterator[None]:
-    """Record an error from training right here, before ms-swift's clean-up code can replace it or hang."""
+    """Pass an error from training to the watchdog, before ms-swift's clean-up code can replace it or hang."""
     rank_monitor.enter_phase(phases.FIRST_STEP)
     with rank_monitor.recording_errors():
         yield

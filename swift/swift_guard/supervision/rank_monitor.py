@@ -109,7 +109,7 @@ def _can_start_watchdog() -> bool:
 
 
 def _run_watchdog(shared_state: SharedState, dumps: StackDumps, inspector: 'RankInspector', link: Link) -> None:
-    """Be the watchdog. This runs in the forked process."""
+    """Run the watchdog's main loop. This runs in the forked process."""
     from swift_guard.supervision.watchdog import Watchdog
 
     detach(keep=[file.fileno() for file in dumps.files])
@@ -139,7 +139,7 @@ def _check_watchdog_and_handler() -> None:
 
 
 def stop_detecting_hangs() -> None:
-    """Tell the watchdog that this rank can no longer report its progress, so that this is not taken for a hang."""
+    """Tell the watchdog that this rank can no longer report its progress, so that it does not report a hang."""
     if shared:
         shared.progress_unknown = True
 
@@ -148,7 +148,10 @@ def stop_detecting_hangs() -> None:
 
 
 def enter_phase(name: str) -> str:
-    """Switch to this phase, which counts as progress. Return the previous phase."""
+    """Tell the watchdog that the rank is now in this phase of run/phases.py, and return the previous phase.
+
+    Each call counts as progress.
+    """
     if not shared:
         return ''
     previous_phase = shared.read('phase')
@@ -185,7 +188,7 @@ def recording_errors() -> Iterator[None]:
 
 
 def _record_error(shared_state: SharedState, error: BaseException) -> None:
-    """Write the exception to the shared memory, unless it is not the first one or is no failure."""
+    """Write the rank's first exception to the shared memory. Ignore an exit with code 0, and a stop after SIGTERM."""
     exit_code = _exit_code_for(error)
     is_stop_after_sigterm = isinstance(error, SystemExit) and shared_state.stop_step != 0
     if shared_state.raised or exit_code == 0 or is_stop_after_sigterm:

@@ -155,7 +155,7 @@ def _find_rank_ended_by_launcher(failed: list[RankStatus]) -> RankStatus | None:
 def _reconstruct_hang(statuses: list[RankStatus]) -> list[RankStatus]:
     """Return the statuses as they were when some ranks timed out waiting for another, or [] if that did not happen.
 
-    Call this only if all ranks that have failed are followers.
+    Call this only if every failed rank has failed because of another rank (see `is_follower`).
     """
     earlier_statuses = []
     for status in statuses:
@@ -301,8 +301,8 @@ def _describe_groups(groups: list[list[RankStatus]]) -> str:
 
 def _describe_silent_ranks(silent: list[int]) -> str:
     if len(silent) == 1:
-        return f'No answer from rank {spans(silent)}: its node is down or unreachable.'
-    return f'No answer from ranks {spans(silent)}: their node is down or unreachable.'
+        return f'No answer from rank {spans(silent)}: its node is probably down or unreachable.'
+    return f'No answer from ranks {spans(silent)}: their nodes are probably down or unreachable.'
 
 
 # The report.

@@ -81,7 +81,7 @@ class Recorder:
         return has_watchdog == self.active_with_watchdog
 
     def wrap_sampler(self, batch_sampler: object) -> object:
-        """Return the batch sampler that a new data loader should use."""
+        """Return a RememberingSampler around `batch_sampler` if this recorder is active, and else `batch_sampler`."""
         if batch_sampler is None or not self._is_active():
             return batch_sampler
         return RememberingSampler(batch_sampler)

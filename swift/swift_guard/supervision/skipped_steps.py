@@ -61,7 +61,7 @@ def _list_rows(micro_batches: list[MicroBatch], dataset: Dataset) -> list[Json]:
 
 
 def _name_suspects(rows: list[Json], descriptions: list[str]) -> list[str]:
-    """Return the log lines that best help a user to find the suspect rows. If no row is suspect, name any rows."""
+    """Return log lines that locate the rows whose forward pass was not finite, or else the step's first rows."""
     suspect_rows = [row for row in rows if row['suspect']] or rows
     locations = [origins.describe(row) for row in suspect_rows[:_MAX_LOGGED_LINES]]
     if len(suspect_rows) > _MAX_LOGGED_LINES:
@@ -72,4 +72,4 @@ def _name_suspects(rows: list[Json], descriptions: list[str]) -> list[str]:
     # Without line numbers, a description is more useful than an index, because it quotes text to search for.
     if descriptions:
         return descriptions
-    return locations or ['rows that were not recorded']
+    return locations or ['(unknown rows, which swift-guard did not record)']

@@ -32,10 +32,10 @@ class Differences(NamedTuple):
 
 
 def compare(answers: list[Json]) -> Differences:
-    """Compare the nodes' facts, and return the messages for the user."""
+    """Compare the versions, patches and settings that each rank has published. Return the error or the warnings."""
     required_settings = list_differences(answers, 'settings', [setting.name for setting in _SETTINGS_THAT_MUST_AGREE])
     if required_settings:
-        error = f'The nodes have different settings. Give these the same value on every node.\n{required_settings}'
+        error = f'The nodes have different settings. Set each of these to one value on all nodes.\n{required_settings}'
         return Differences(error, [])
 
     patches = list_differences(answers, 'versions', ['swift-guard']) + _list_different_patches(answers)
@@ -43,16 +43,23 @@ def compare(answers: list[Json]) -> Differences:
     if patches:
         error = (
             'The nodes run different patches, so they could wait for each other forever. Install the same releases '
-            f'and set the same SWIFT_GUARD_DISABLE on every node.\n{patches}{libraries}'
+            'and set the same SWIFT_GUARD_PROFILE, SWIFT_GUARD_ENABLE and SWIFT_GUARD_DISABLE on every node.\n'
+            f'{patches}{libraries}'
         )
         return Differences(error, [])
 
     warnings = []
     other_settings = list_differences(answers, 'settings', settings.values())
     if other_settings:
-        warnings.append(f'The nodes have different settings.\n{other_settings}')
+        warnings.append(
+            f'The nodes have different settings.\n{other_settings}'
+            'The job continues. If the difference is not intended, set the same values on every node.'
+        )
     if libraries:
-        warnings.append(f'The nodes run different library versions.\n{libraries}')
+        warnings.append(
+            f'The nodes run different library versions.\n{libraries}'
+            'The job continues. If the difference is not intended, install the same versions on every node.'
+        )
     return Differences(None, warnings)
 
 

@@ -29,7 +29,10 @@ _THREAD_SECTION = re.compile(r'^(Current thread|Thread) (0x[0-9a-f]+).*\n((?:  .
 
 
 class StackDumps:
-    """Create this in the rank's main thread before the watchdog is forked, so that both processes have the files."""
+    """The files to which a rank's signal handlers write its stacks, and the pipe that tells its watchdog of SIGTERM.
+
+    Create this in the rank's main thread before the watchdog is forked, so that both processes have the files.
+    """
 
     def __init__(self) -> None:
         self._crash_file = _open_file_in_memory()

@@ -45,7 +45,7 @@ def running(shared: SharedState, on_sample: Callable[[], None] = lambda: None) -
     main_thread_id = threading.get_ident()
 
     def sample_until_finished() -> None:
-        """Take the samples, and count each change of a progress bar as progress."""
+        """Record the rank's stack at regular intervals, and count each change of a progress bar as progress."""
         previous_bars: list[str] = []
         while not finished.wait(INTERVAL_SECONDS):
             # Other threads change what this thread reads, so a sample can fail. The next one will do.

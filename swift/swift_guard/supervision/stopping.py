@@ -35,7 +35,7 @@ def should_stop_after(shared: SharedState, step: int) -> bool:
 
 
 def request_pause(shared: SharedState) -> int:
-    """Ask the rank to pause, and return the earliest step after which it is certain to pause. For the watchdog."""
+    """In the watchdog, ask the rank to pause, and return the earliest step after which it is certain to pause."""
     shared.pause_requested = True
     time.sleep(_WRITE_VISIBLE_AFTER_SECONDS)
     if shared.paused_at_step:
@@ -44,7 +44,7 @@ def request_pause(shared: SharedState) -> int:
 
 
 def propose_step(store: Store, rank: int, world_size: int, step: int) -> None:
-    """Submit this rank's proposal. The watchdog that submits the last proposal also publishes the result."""
+    """Propose to save and stop after `step`. The last watchdog to propose also publishes the highest proposal."""
     # Write the proposal before counting it, so that a full count means that all proposals are present.
     store.set(f'stop/{rank}', step)
     if store.add('stop/count', 1) == world_size:
@@ -53,5 +53,5 @@ def propose_step(store: Store, rank: int, world_size: int, step: int) -> None:
 
 
 def agreed_step(store: Store) -> int:
-    """Return the agreed step, or 0 while some proposals are missing."""
+    """Return the step after which all ranks save and stop, or 0 until every watchdog has called `propose_step`."""
     return store.get('stop/at') or 0

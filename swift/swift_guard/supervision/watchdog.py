@@ -65,17 +65,20 @@ _SAMPLE_SECONDS_WITHOUT_TIMEOUT = 2.5
 _MIN_SAMPLES_PER_TIMEOUT = 16
 
 # run/remedies.py finds its advice by the first words.
-_LOST_STORE_MESSAGE = 'Lost the rendezvous store on node 0. That node, its launcher or the network to it is down.'
+_LOST_STORE_MESSAGE = 'Lost the rendezvous store on node 0. That node, its launcher or the network to it may be down.'
 
 
 def tick_seconds(world_size: int) -> float:
-    """Return the time between two ticks. For up to 2,000 ranks, the store gets at most 2,000 requests per second."""
+    """Return the time between two ticks, which are the rounds of the watchdog's main loop.
+
+    For up to 2,000 ranks, the store gets at most 2,000 requests per second.
+    """
     seconds = world_size / _TICKS_PER_SECOND_IN_JOB
     return min(_MAX_TICK_SECONDS, max(_MIN_TICK_SECONDS, seconds))
 
 
 def check_in(store: Store, made_progress: bool, alarm_key: str) -> tuple[int, Json | None]:
-    """Make the requests of one tick. Return the job's progress counter, and the alarm if there is one."""
+    """Report the rank's progress to the store. Return the job's progress counter, and the alarm if there is one."""
     job_progress = store.add('progress', 1 if made_progress else 0)
     return job_progress, store.get(alarm_key)
 
@@ -116,7 +119,7 @@ class Watchdog:
     # While the rank runs.
 
     def _watch_run(self) -> None:
-        """Tick until the rank has finished its run or the job must end."""
+        """Check the rank and the job repeatedly, until the rank has finished its run or the job must end."""
         while True:
             self._sleep_until_next_tick()
             if self._shared.run_ended and not self._shared.raised:
@@ -240,7 +243,7 @@ class Watchdog:
         return summary['exit_code']
 
     def _tick_without_store(self) -> int:
-        """Decide alone whether to end the rank. Return the job's exit code, or 0 if the job continues.
+        """Decide without the other watchdogs whether to end the rank. Return the job's exit code, or 0 to continue.
 
         Training itself does not need the store, so losing the store is by itself no reason to end a job.
         """
@@ -266,7 +269,7 @@ class Watchdog:
         return findings['exit_code']
 
     def _is_cut_off(self) -> bool:
-        """Return whether a stall, together with the lost store, shows that node 0 is gone."""
+        """Return whether node 0 counts as gone, because the job has also stalled. Call this if the store is lost."""
         if not self._timeout or not self._clock.is_stalled:
             return False
         # During start-up the store may not exist yet, and at the end node 0 may simply have finished first.
@@ -288,7 +291,10 @@ class Watchdog:
 
         text = report.render(failure_report, brief=True)
         if is_warning and self._timeout:
-            text += f'\nThe job will be ended after {self._timeout:g} s without progress.'
+            text += (
+                f'\nThe job is still running. It will be ended after {self._timeout:g} s without progress '
+                '(SWIFT_GUARD_HANG_TIMEOUT).'
+            )
         if log:
             write_log('WARNING' if is_warning else 'ERROR', text + footer, on_new_line=True)
 
@@ -337,7 +343,9 @@ class Watchdog:
             return
 
         write_log(
-            'ERROR', f'An idle thread or child process has kept {identity.rank_name()} from exiting for {timeout:g} s.'
+            'ERROR',
+            f'Something has kept {identity.rank_name()} from exiting for {timeout:g} s, probably an idle thread or '
+            'child process. The rank will now be killed. Check that your plugins end their threads and processes.',
         )
         if not self._shared.raised:
             mailbox.leave(mailbox.EXIT_CODE, str(root_cause.HUNG_EXIT_CODE))

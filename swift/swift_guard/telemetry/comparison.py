@@ -45,13 +45,13 @@ _EPSILON = 1e-9  # the smallest divisor
 
 # The keys of these two tables are the values of `cause` in the timeline and in the report.
 _CAUSES = {
-    'device': 'The cause is the device, which takes longer for the same work.',
+    'device': 'The cause is the device or its host: the same work takes longer there.',
     'data': 'The cause is the data loader, which delivers batches late.',
     'lengths': 'The cause is uneven sample lengths, which give it more tokens in nearly every step.',
     'pipeline': 'The cause is an uneven pipeline split, which gives its stage more work.',
 }
 REMEDIES = {
-    'device': 'Check the device and its host for throttling and for other programs, or leave that node out.',
+    'device': 'Check the device and its host for throttling and for other programs, or run the job without that node.',
     'data': "Raise --dataloader_num_workers, or move that node's files to faster storage.",
     'lengths': 'Set SWIFT_GUARD_BALANCE=1, or pass --packing true.',
     'pipeline': 'Give that stage fewer layers, with --decoder_first_pipeline_num_layers or '
@@ -155,7 +155,7 @@ class Comparison:
         return float(1 - work.mean(0).sum() / work.max(0).sum())
 
     def _seconds(self, *parts: str) -> Array:
-        """Return the seconds in these parts together, as [rank, step]."""
+        """Return the total seconds in these parts of a step (see step_timer.py), as [rank, step]."""
         columns = [FIELDS.index(part) for part in parts]
         return self._steps[..., columns].sum(-1)
 
@@ -206,7 +206,7 @@ class Comparison:
         return _persistent_factors(1 + extra / (step - extra).clip(min=_EPSILON), SLOW_FACTOR)
 
     def _slowdown_around_model(self, ranks: Array) -> Array:
-        """Return the factor by which each rank's time around the model lengthens a forward pass, or 0 if small."""
+        """Return the factor by which each rank's work outside the model lengthens `forward_step`, or 0 if small."""
         seconds, expected = self._measured_and_expected(ranks, AROUND_MODEL)
         at_best_speed = expected * (seconds / expected).min(0)
         forward = self._seconds(EMBEDDING_AND_HEAD, LAYERS, ATTENTION_KERNEL)[ranks] + at_best_speed
@@ -220,7 +220,7 @@ class Comparison:
         return ranks[slow_kernel | slow_device | slow_host].tolist()
 
     def _slow_within_stage(self, ranks: Array) -> Iterator[SlowRanks]:
-        """Compare the groups of one pipeline stage with each other."""
+        """Yield the slow ranks of one pipeline stage, by comparing its TP, CP or EP groups with each other."""
         work = self.work[ranks]
         with_data_wait = 1 + self.data_wait[ranks] / work.clip(min=_EPSILON)
         # A group gets the first cause that applies. A rank that waits for data makes its group's devices seem slow.
@@ -243,14 +243,14 @@ class Comparison:
             yield from self._slow_within_single_group(ranks)
 
     def _describe_slow_group(self, members: Array, factors: Array, cause: str) -> SlowRanks:
-        """Name the members that slow a group down, as exactly as they can be told apart."""
+        """Return the ranks that slow their TP, CP or EP group down, or all its slow ranks if none stands out."""
         slow = members[factors > 0].tolist()
         if cause == 'device':
             slow = self._slow_members(members, SLOW_FACTOR) or slow
         return SlowRanks(slow, factors.max(), cause)
 
     def _slow_within_single_group(self, ranks: Array) -> Iterator[SlowRanks]:
-        """Compare the members of a group that spans its entire stage, and so has no other group to be compared with."""
+        """Yield the slow ranks of a pipeline stage that has only one TP, CP or EP group, by comparing its members."""
         slowdowns = [
             self._slowdown_in_parts(ranks, SLOW_FACTOR, ATTENTION_KERNEL),
             self._slowdown_around_model(ranks),
@@ -263,7 +263,7 @@ class Comparison:
                 yield SlowRanks([rank], factor_of_rank[rank], 'device')
 
     def _stages_with_slow_devices(self, stages: list[Array]) -> Iterator[SlowRanks]:
-        """Compare the pipeline stages that have the same kinds of layers."""
+        """Yield the ranks of each pipeline stage that is slower than other stages with the same kinds of layers."""
         # Without the embedding, the head and the backward pass, stages with the same layers have the same work.
         comparable = self._seconds(BETWEEN_STEPS, AROUND_MODEL, LAYERS, ATTENTION_KERNEL)
         seconds = _median_by_stage(comparable, stages)

@@ -58,7 +58,7 @@ class SlowRankMonitor:
         self._summary: Json = {}
 
     def add(self, steps: Array, rank_infos: list[RankInfo], last_step: int) -> None:
-        """Add one post of every rank, as [rank, step, field], and compare the latest steps."""
+        """Add every rank's times for a few more steps, as [rank, step, field], and compare the latest steps."""
         self._recent_posts.append(steps)
         del self._recent_posts[:-_POSTS_TO_COMPARE]
         recent = np.concatenate(self._recent_posts, 1)
@@ -85,7 +85,7 @@ class SlowRankMonitor:
             self.write()
 
     def _report_once(self, slow: SlowRanks, rank_infos: list[RankInfo], step: int) -> None:
-        """Record and log these ranks, unless one of them has been reported for the same cause."""
+        """Add these slow ranks to the timeline and warn of them, unless one has been reported for the same cause."""
         ranks_with_cause = {(rank, slow.cause) for rank in slow.ranks}
         if not self._reported.isdisjoint(ranks_with_cause):
             return
@@ -99,7 +99,7 @@ class SlowRankMonitor:
         self._reported |= ranks_with_cause
 
     def write(self) -> None:
-        """Write the ranks file. Errors are ignored, because a full disk must not end the job."""
+        """Write swift_guard_ranks.json. Errors are ignored, because a full disk must not end the job."""
         self._last_write = time.monotonic()
         if self._summary:
             with contextlib.suppress(OSError):
@@ -107,7 +107,7 @@ class SlowRankMonitor:
 
 
 class StepTimeExchange:
-    """One rank's end of the exchange. Every rank posts, and the last rank also reads all posts."""
+    """Sends this rank's step times to the store, a few steps per post. The last rank also reads all ranks' posts."""
 
     def __init__(self, rank_info: RankInfo, output_dir: str) -> None:
         self._rank_info = rank_info
@@ -142,13 +142,13 @@ class StepTimeExchange:
             self._post_count += 1
 
     def close(self) -> None:
-        """Wait briefly for the remaining posts, and for the last write of the ranks file."""
+        """Wait briefly until the remaining step times are sent and the last rank has written swift_guard_ranks.json."""
         if self._monitor:
             self._background.submit(self._monitor.write)
         self._background.close(WAIT_SECONDS + 1)
 
     def _submit(self, post: _Post) -> None:
-        """Hand a post to the thread, or drop it if the thread is further behind than the store has slots."""
+        """Queue these step times for the background thread, or drop them if `_POST_SLOTS` posts are waiting already."""
         if self._room_in_queue.acquire(blocking=False):
             self._background.submit(partial(self._exchange, post))
 
@@ -173,7 +173,7 @@ class StepTimeExchange:
         self._has_posted_rank_info = True
 
     def _collect(self, post: _Post, monitor: SlowRankMonitor) -> None:
-        """Wait for every rank's post with the same number, and give them all to the monitor."""
+        """Wait until every rank has sent its times for the steps in `post`, and give all those times to `monitor`."""
         count_key = f'count/{post.number}'
 
         def all_ranks_have_posted() -> bool:

@@ -41,9 +41,10 @@ def _log_active_patches(run: events.PipelineCall) -> None:
 
 @HOOKS.acts(events.RUN.before)
 def record_the_run(run: events.PipelineCall) -> None:
-    """Log the patches, write the run record, and publish this node's versions and settings to the other nodes.
+    """Log the patches, write swift_guard.json, and publish this node's versions and settings to the other nodes.
 
-    This is not an observer, whose errors would be ignored. The other nodes would then wait for the missing answer.
+    An error here must stop the job, so this is not an observer. If the error were ignored, the other nodes would wait
+    forever for this node's versions and settings.
     """
     if is_rank_zero():
         _log_active_patches(run)

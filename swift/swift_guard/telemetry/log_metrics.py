@@ -31,7 +31,7 @@ def peak_tflops(args: Arguments) -> float:
 
 
 def peak_tflops_by_name(device_name: str) -> float:
-    """Look up a device's 16-bit peak, or return 0 if the device is unknown."""
+    """Return a device's peak TFLOP/s in 16-bit precision, or 0 if the device is unknown."""
     if 'MIG' in device_name:  # a MIG instance is only a part of the named GPU
         return 0
     for pattern, peak in PEAK_TFLOPS_BY_DEVICE.items():
@@ -87,7 +87,10 @@ def _count_remaining_pauses(interval: int | None, step: int, last_step: int) -> 
 
 
 def compute(trainer: Trainer, meter: Meter, replicas: list[Counts], *, runs_reference: bool) -> Json:
-    """Compute the metrics from each replica's counts since the last log. The first counts are this rank's."""
+    """Return the throughput, the wait for data and the time left, to be added to a logged step.
+
+    `replicas` holds each data-parallel replica's counts since the last log, with this rank's counts first.
+    """
     args = trainer.args
     step = trainer.state.iteration
     steps_since_log = meter.steps_done - meter.steps_logged

@@ -44,7 +44,7 @@ class Counts:
 
 @dataclass
 class _PauseTotals:
-    """All pauses of one kind since the launch."""
+    """The totals since the launch for one kind of pause between steps: saves, evaluations or logs."""
 
     count: int = 0
     seconds: float = 0.0

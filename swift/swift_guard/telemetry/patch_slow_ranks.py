@@ -46,7 +46,7 @@ def _layer_kind(layer: Model) -> str:
 
 
 def _describe_this_rank(trainer: Trainer) -> RankInfo:
-    """Return this rank's host, stage, group and layers."""
+    """Return this rank's host, its pipeline stage, the number of its TP, CP or EP group, and its kinds of layers."""
     layer_kinds = []
     for model in trainer.unwrapped_models:
         language_model = getattr(model, 'language_model', model)
@@ -85,7 +85,7 @@ def _timing(part: str) -> AbstractContextManager[None]:
 
 @PATCH.observes(events.TRAIN.during)
 def compare_ranks_while_training(call: events.TrainerCall) -> Iterator[None]:
-    """Set up the exchange and the timer, and remove both when training ends."""
+    """Start to time each step and to send the times to the last rank. Stop both when training ends."""
     trainer = call.trainer
     if not _can_compare_ranks(trainer):
         yield
@@ -105,7 +105,7 @@ def compare_ranks_while_training(call: events.TrainerCall) -> Iterator[None]:
 
 @PATCH.observes(events.STEP.during)
 def time_step(step: events.Step) -> Iterator[None]:
-    """Time the parts of a step, and hand them to the exchange together with the size of the step's work."""
+    """Time the parts of a step, and send the times to the last rank, together with the size of the step's work."""
     timer = _timer.get()
     state = run_state.of(step.trainer)
     if not timer or not state.meter or not state.step_time_exchange:

@@ -98,7 +98,7 @@ def _add_readable_eta(logs: Json) -> None:
 
 @PATCH.wraps('swift.megatron.callbacks.print:PrintCallback.on_log')
 def add_eta_to_printed_log(original: Original[None], self: object, logs: Json) -> None:
-    """Add `eta` as text. This happens only here, because the callbacks that run before this one expect numbers."""
+    """Add `eta`, the time left as text, to the printed log. The earlier callbacks expect numbers, and get no `eta`."""
     _add_readable_eta(logs)
     original(self, logs)
 
@@ -124,7 +124,7 @@ def measure_save(call: events.TrainerCall) -> Iterator[None]:
 
 @PATCH.acts(events.TRAIN.during)
 def stop_sending_counts(call: events.TrainerCall) -> Iterator[None]:
-    """End the background thread. This is not an observer, so that it also runs after an observer has failed."""
+    """End the thread that sends token counts. Unlike an observer, this also runs after an error in this patch."""
     try:
         yield
     finally:

@@ -28,7 +28,10 @@ def _key(step: int, rank: int) -> str:
 
 
 class ReplicaCounts:
-    """Moves counts to the last rank. Every rank creates one, but only the last rank's data-parallel group uses it."""
+    """Sends each data-parallel replica's token counts to the last rank.
+
+    Every rank creates an instance, but only the last rank's data-parallel group uses it.
+    """
 
     def __init__(self) -> None:
         self._rank = identity.rank()
@@ -62,8 +65,9 @@ class ReplicaCounts:
             self._misses_in_a_row += 1
             if self._misses_in_a_row == MAX_MISSES_IN_A_ROW:
                 warn_once(
-                    f"Tokens are no longer logged, because another rank's count was missing at {MAX_MISSES_IN_A_ROW} "
-                    "logged steps in a row. Training goes on. For the cause, see the other ranks' warnings."
+                    "Throughput is no longer logged, because another rank's token count was missing at "
+                    f'{MAX_MISSES_IN_A_ROW} logged steps in a row. Training goes on. '
+                    "For the cause, look for warnings in the other ranks' logs."
                 )
             return []
 
@@ -81,7 +85,7 @@ class ReplicaCounts:
         received: list[Counts] = []
 
         def try_to_read(store: Store) -> bool:
-            """Fill `received`, and return whether it is complete."""
+            """Read the other replicas' counts of this step into `received`, and return whether all have arrived."""
             if not store.has(*keys):
                 return False
             received.clear()

@@ -76,13 +76,13 @@ class StepPartTimer:
         self._record_event()
 
     def enter_module(self, part: str, outer_part: str) -> None:
-        """Begin a part, if the module is called from `outer_part`. That excludes recomputation and evaluation."""
+        """Start timing `part`, if the step is now in `outer_part`. Recomputation and evaluation do not start a part."""
         if self._is_in(outer_part):
             self._open_parts.append(part)
             self._record_event()
 
     def leave_module(self, part: str) -> None:
-        """End a part, if `enter_module` has begun it."""
+        """Stop timing `part`, if `enter_module` has started timing it."""
         if self._is_in(part):
             self._open_parts.pop()
             self._record_event()

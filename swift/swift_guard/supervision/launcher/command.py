@@ -50,7 +50,10 @@ def run(command: list[str], hook_into_torchrun: HookIntoTorchrun, *, quiet: bool
 
 
 def _choose_exit_code(return_code: int) -> int:
-    """Combine a return code, which is negative for a signal, with what the ranks and watchdogs have left as notes."""
+    """Return the `megatron` command's exit code. `return_code` is the job's, and is negative for a signal.
+
+    A stop after SIGTERM takes precedence. After a failure, so does the exit code in the watchdogs' diagnosis.
+    """
     if mailbox.read(mailbox.STOPPED) is not None:
         return 128 + signal.SIGTERM
     if return_code == 0:
@@ -120,7 +123,7 @@ class _Torchrun:
         interrupt_torchrun = api._terminate_process_handler
 
         def on_signal(signal_number: int, frame: Any) -> None:
-            """Begin a slow stop on SIGTERM, and let torchrun end the ranks at once on any other signal."""
+            """On SIGTERM, give the ranks time to save. On any other signal, let torchrun end them at once."""
             # Leave the note before the ranks get the signal, so that their watchdogs do not blame a rank.
             if signal_number != _GRACE_OVER_SIGNAL:
                 mailbox.leave(mailbox.LAUNCHER_SIGNAL, signal.Signals(signal_number).name)

@@ -73,7 +73,7 @@ def _redirect_output(stdout: int, stderr: int) -> None:
 
 
 def _run_filter(pipe: int, terminal: int, liveness_writer: int) -> None:
-    """Be the filter. This runs in the forked process."""
+    """Filter the job's output from `pipe` until the job has ended. This runs in the forked filter process."""
     detach(keep=[pipe, terminal, liveness_writer])
     _Filter(terminal).run(pipe)
 

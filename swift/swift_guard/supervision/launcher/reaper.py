@@ -39,9 +39,9 @@ _LAUNCHER_KILLED = b''
 
 
 def run_with_reaper(job: Callable[[], int], rank_script: str, *, quiet: bool = False) -> int:
-    """Open the mailbox, run the job, and return its exit code. The ranks end with this process, however it ends.
+    """Run the job, and return its exit code. A clean-up process ends the ranks even if this process is killed.
 
-    `rank_script` is the file that each rank executes.
+    `rank_script` is the file that each rank executes. This also creates the folder of cluster/mailbox.py.
     """
     mailbox_folder = tempfile.mkdtemp(prefix='swift-guard-')
     os.environ[mailbox.VARIABLE] = mailbox_folder
@@ -57,7 +57,7 @@ def run_with_reaper(job: Callable[[], int], rank_script: str, *, quiet: bool = F
 
 
 def _run_job(job: Callable[[], int], mailbox_folder: str, rank_script: str) -> int:
-    """Fork the reaper, run the job, tell the reaper the outcome and wait until it has cleaned up."""
+    """Fork the clean-up process, run the job, and return the job's exit code once that process has cleaned up."""
     outcome_reader, outcome_writer = os.pipe()
     outcome = _JOB_FAILED
     reaper = Helper(lambda: _run_reaper(mailbox_folder, rank_script, outcome_reader), 'clean-up process')
@@ -125,7 +125,7 @@ def _kill_orphaned_ranks(mailbox_folder: str, rank_script: str) -> None:
 
 
 def _end_leftovers(mailbox_folder: str, job_succeeded: bool) -> None:
-    """End the job's remaining processes, except those that SWIFT_GUARD_LEFTOVERS keeps. Log both kinds."""
+    """End the job's remaining processes, except those that SWIFT_GUARD_LEFTOVERS keeps. Log all of them."""
 
     def find_processes_to_end() -> list[psutil.Process]:
         return [
@@ -146,7 +146,7 @@ def _end_leftovers(mailbox_folder: str, job_succeeded: bool) -> None:
     left_running = [process for process in _find_job_processes(mailbox_folder) if process not in to_end]
     description = leftovers.describe(left_running)
     if description:
-        write_log('INFO', f'Left running: {description}.')
+        write_log('INFO', f'The job has ended, but some of its processes have not. Left running: {description}.')
 
 
 def _print_diagnosis() -> None:

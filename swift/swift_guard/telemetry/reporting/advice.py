@@ -61,7 +61,7 @@ def _without_the_final_one(seconds: float, count: int) -> float:
 
 
 def _save_changes(summary: Json, job: list[Launch], command: Command, repeated_work: float) -> Iterator[Change]:
-    """Advise on the save interval in one direction only: against saving, or against lost work, whichever cost more."""
+    """Advise more saves if lost work took more time than saving, and fewer if it took less. Advise --async_save too."""
     if command.flags.get('save_strategy') == 'epoch':
         save_more_often = 'pass --save_strategy steps and a low --save_steps'
         save_less_often = 'pass --save_strategy steps and a high --save_steps'
@@ -111,9 +111,13 @@ def _restart_changes(job: list[Launch], command: Command) -> Iterator[Change]:
             if gap > PROMPT_RESTART_SECONDS:
                 waiting += gap
     if command.setting(settings.RESUME) == 'auto':
-        yield Change('Relaunch the job sooner after it ends early. The job already resumes by itself.', waiting)
+        yield Change('Launch the job again sooner after an interruption. Automatic resume is already on.', waiting)
     else:
-        yield Change('Restart at once: set SWIFT_GUARD_RESUME=auto, and use PET_MAX_RESTARTS or a requeue.', waiting)
+        yield Change(
+            'Restart automatically after a failure: set SWIFT_GUARD_RESUME=auto. '
+            "Also set torchrun's PET_MAX_RESTARTS, or let the scheduler requeue the job.",
+            waiting,
+        )
 
 
 def _can_turn_on_balancing(facts: Json, command: Command) -> bool:
@@ -151,7 +155,7 @@ def _slow_rank_changes(summary: Json, facts: Json, command: Command) -> Iterator
     if slowest['cause'] == 'lengths' and not _can_turn_on_balancing(facts, command):
         if command.flags.get('packing') or facts.get('balanced'):
             return
-        remedy = 'Shuffle the data.'
+        remedy = 'Shuffle the training data, so that the long samples do not always go to the same rank.'
     seconds = summary['time'][launches.STEPS] * (1 - 1 / max(1, slowest['factor']))
     yield Change(f'{slowest["message"]} {remedy}', seconds)
 

@@ -26,7 +26,7 @@ _POINTS_BEFORE_SPIKE = 3
 
 
 def _add_line(lines: dict[int, Json], step: int, line: Json) -> None:
-    """Add a line of the log. An evaluation's line is merged with the line of its step."""
+    """Add a line of logging.jsonl to `lines`. An evaluation's line is merged with the training line of its step."""
     is_training = 'grad_norm' in line or 'loss' in line
     if is_training:
         # After a resume, steps are trained again. Their earlier lines no longer count.
@@ -114,7 +114,7 @@ def _find_spikes(name: str, steps: Array, values: Array) -> list[Json]:
 
 
 def _non_finite_losses(lines: dict[int, Json]) -> list[Json]:
-    """Return a spike without a factor for each loss that is NaN or infinite."""
+    """Return an entry for the report's `spikes`, with `factor` None, for each loss that is NaN or infinite."""
     spikes = []
     for step, line in lines.items():
         loss = line.get('loss')

@@ -28,7 +28,7 @@ def _happened_in_start_up(failure: Json) -> bool:
 
 
 def _belongs_to_later_launch(failure: Json, last: Launch | None) -> bool:
-    """Return whether the failure belongs to a launch that ended before its last rank had begun a timeline."""
+    """Return whether the failure belongs to a launch after `last`, which died before it could write to the timeline."""
     if last is None:
         return _happened_in_start_up(failure)
     if last.began is None or failure['time'] < last.ended:
@@ -76,7 +76,7 @@ def _resumed_from(launch: Launch, earlier: Launch) -> bool:
 
 
 def _could_have_resumed_from(launch: Launch, earlier: Launch) -> bool:
-    """Return whether the steps suggest a resume, for a launch whose flags are unknown or name another folder."""
+    """Return whether the step numbers suggest that `launch` resumed from `earlier`, where its flags do not show it."""
     if not launch.first_step:
         return False
     if launch.command.resumed_folder():  # perhaps a copy on a faster disk

@@ -27,7 +27,7 @@ PARTS = (START_UP, DATA, STEPS, EVALUATION, SAVES, LOST_WORK, BETWEEN_LAUNCHES)
 
 
 class Interval(NamedTuple):
-    """A period of time that belongs to one part."""
+    """A period of a launch that was spent on one of `PARTS`, such as steps or saves."""
 
     step: int  # the step that this time was spent on, or the last step before it
     part: str
@@ -56,12 +56,12 @@ class Launch:
         return self.first_step is not None
 
     def spend_until(self, time: float, part: str) -> None:
-        """Count the seconds from the last record to this time towards a part."""
+        """Count the seconds from the launch's last record until `time` as spent on `part`, which is one of `PARTS`."""
         self.intervals.append(Interval(self.last_step, part, max(0, time - self.ended)))
         self.ended = max(time, self.ended)
 
     def add_event(self, event: Json, time: float) -> None:
-        """Apply an event of the timeline, which was over at `time`. Each second since the last one goes to one part."""
+        """Apply a timeline event that ended at `time`, and divide the time since the previous event among `PARTS`."""
         kind = event.get('event')
         step = int(as_number(event.get('step')) or 0)
         seconds = as_number(event.get('seconds')) or 0
@@ -155,7 +155,7 @@ def _estimate_first_step(logged: LoggedStep) -> int:
 
 
 def _from_upstream_log(folder: Path, until_step: int | None) -> list[Launch]:
-    """Reconstruct launches from upstream's log. Its clock begins at 0 in each launch, and counts saves as steps."""
+    """Reconstruct launches from logging.jsonl, whose clock starts at 0 in each launch and counts saves as step time."""
     launches: list[Launch] = []
     for logged in records.logged_steps(folder):
         step, planned_steps, line = logged

@@ -44,7 +44,7 @@ def _has_newer_format(content: Json) -> bool:
 
 
 def require_known_format(content: Json, path: Path) -> None:
-    """Raise if a newer release has written this content."""
+    """Raise if this content of the file `path` has the format of a newer swift-guard."""
     if _has_newer_format(content):
         raise SwiftGuardError(f'{path} was written by a newer swift-guard. Upgrade swift-guard to read this file.')
 
@@ -62,7 +62,7 @@ def _json_objects(path: Path) -> Iterator[Json]:
 
 
 def read_lines(path: Path) -> Iterator[Json]:
-    """Yield the readable lines of a file, or nothing if it is missing. Raise if it is too large or too new."""
+    """Yield the readable lines of a file, if it exists. Raise if it is too large or from a newer swift-guard."""
     if not path.is_file():
         return
     if path.stat().st_size > MAX_FILE_BYTES:

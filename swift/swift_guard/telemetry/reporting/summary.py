@@ -43,7 +43,8 @@ def make(output_dir: Path) -> Json:
     job = jobs.newest_job(all_launches)
     if not job:
         raise SwiftGuardError(
-            f"{output_dir} holds no log of a training run. Give the job's --output_dir, as the last node sees it. "
+            f"{output_dir} holds no log of a training run. Give the job's output folder. If the nodes do not share "
+            'that folder, run this command on the last node, which writes the log. '
             'If the job failed before it began to train, run `swift-guard why` on this folder.'
         )
     diagnosis = _apply_failures(job, failures)
@@ -132,7 +133,7 @@ def _failures_of(launch: Launch, next_launch: Launch | None, failures: list[Json
 
 
 def _apply_failures(job: list[Launch], failures: list[Json]) -> str | None:
-    """Extend each launch that was killed or hung until its diagnosis, and return the last launch's diagnosis."""
+    """Move the end of each failed launch to the time of its failure report. Return the last launch's diagnosis."""
     diagnosis = None
     for launch, next_launch in _with_next_launch(job):
         its_failures = _failures_of(launch, next_launch, failures)
@@ -145,7 +146,7 @@ def _apply_failures(job: list[Launch], failures: list[Json]) -> str | None:
 
 
 def _status(last_launch: Launch) -> str:
-    """Return the recorded outcome. If there is none, judge by how recently the job wrote to its files."""
+    """Return the launch's recorded outcome. Without one, return `running` or NO_EXIT_RECORD, by its files' age."""
     if last_launch.outcome:
         return last_launch.outcome
     write_times = []
@@ -236,7 +237,7 @@ def _as_text(value: object) -> str:
 
 
 def _read_ranks_file(folder: Path, stale_before: float | None) -> tuple[list[Json], float]:
-    """Return one entry per rank, and the fraction of a step that is lost to uneven sample lengths."""
+    """Read swift_guard_ranks.json. Return an entry per rank, and the fraction of a step lost to uneven lengths."""
     path = folder / timeline.RANKS_FILE_NAME
     if _written_before(path, stale_before):
         return [], 0
@@ -310,7 +311,7 @@ def _suspects(rows: list[object]) -> list[Json]:
 
 
 def _skipped_steps(job: list[Launch], stale_before: float | None) -> list[Json]:
-    """Return the steps that were skipped because they were not finite."""
+    """Return the steps that were skipped because their gradient was not finite."""
     by_step = {}
     for folder in dict.fromkeys(launch.folder for launch in job):
         path = folder / file_names.SKIPPED_STEPS

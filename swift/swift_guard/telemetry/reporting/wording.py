@@ -72,8 +72,8 @@ def notes(summary: Json) -> list[str]:
         )
     if not summary['time_is_complete']:
         lines.append(
-            "For a part of this run there is only upstream's log, which leaves out the start-up and counts saves as "
-            'steps.'
+            "The times are incomplete. For a part of this run there is only upstream ms-swift's logging.jsonl, which "
+            'leaves out the start-up and counts saves as step time.'
         )
     if summary['later_folder']:
         lines.append(
@@ -99,7 +99,7 @@ def key_metrics(summary: Json) -> str:
     if len(spike_steps) > _MAX_SPIKES_NAMED:
         spike_steps = [*spike_steps[:_MAX_SPIKES_NAMED], '...']
     if spike_steps:
-        phrases.append(f'spikes at step {", ".join(spike_steps)}')
+        phrases.append(f'loss or gradient norm spikes at step {", ".join(spike_steps)}')
 
     if not phrases:
         return 'No step has been logged.'
