@@ -19,7 +19,7 @@ JOBS = {
     'lora-with-dropout': {**BF16, **LORA},
     'lora-with-dropout-tp2-offload': {**BF16, **LORA, **TP2, **OFFLOAD},
 }
-QUICK = ('shuffled', 'moe-ep2', 'lora-with-dropout-tp2-offload')
+QUICK = ('shuffled', 'lora-with-dropout-tp2-offload')
 
 
 @pytest.mark.parametrize('kernels', EVERY_BACKEND)

@@ -20,7 +20,7 @@ QUICK = [
 ]
 QUICK_ON_REAL_TE = [
     (OLD_TE, Configuration('moe', tp=2, sp=True, ep=2)),
-    (NEW_TE, Configuration('moe', tp=2, sp=True, ep=2)),
+    pytest.param(NEW_TE, Configuration('moe', tp=2, sp=True, ep=2), marks=pytest.mark.long),
     (NEW_TE, QUICK[0]),
 ]
 # One patch stays on. Without it, ms-swift cannot offload in fp32 at all, which would hide its other faults.
