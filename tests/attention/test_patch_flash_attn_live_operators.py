@@ -46,26 +46,26 @@ def register_again_before(method, edit=('', '')):
 
 @pytest.fixture
 def run(flash_sft, hopper, tmp_path):
-    """Return a function that trains on a simulated H200 node, with the named patches turned off."""
+    """Return a function that trains on a simulated H200 node, with these environment variables."""
     import_path = hopper(OLD_TE)
 
-    def train_without(setup, *patches):
-        output_dir = tmp_path / '+'.join(patches)
-        return train(flash_sft, output_dir, setup, env=without(*patches), import_path=import_path)
+    def train_on_hopper(setup, env):
+        output_dir = tmp_path / env['SWIFT_GUARD_DISABLE']
+        return train(flash_sft, output_dir, setup, env=env, import_path=import_path)
 
-    return train_without
+    return train_on_hopper
 
 
 @pytest.mark.parametrize('moment', ['prepare_model', 'train'])
 def test_freed_operators_are_rebound(run, sft, moment):
     setup = partial(register_again_before, moment)
-    unpatched = run(setup, 'flash-attn-live-operators', 'attention-probe')
+    unpatched = run(setup, without('flash-attn-live-operators', 'attention-probe'))
     assert 'about to call a freed operator' in unpatched.job.errors[0]
-    patched = run(setup, 'attention-probe')
+    patched = run(setup, without('attention-probe'))
     assert patched.losses == pytest.approx(reference_history(sft)['loss'][:1], rel=5e-3)
     assert patched.job.output.count('freed operators were rebound') == 1
 
 
 def test_an_operator_replaced_by_another_version_stops_the_job(run):
     setup = partial(register_again_before, 'train', ('cu_seqlens_q: Tensor | None', 'cu_seqlens_q: Tensor'))
-    assert 'replaced by another version of flash attention' in run(setup, 'attention-probe').job.errors[0]
+    assert 'replaced by another version of flash attention' in run(setup, without('attention-probe')).job.errors[0]
