@@ -3,6 +3,8 @@
 import re
 
 _BLOCK = re.compile(r'^```console\n\$ ([^\n]*)\n(.*?)^```', re.DOTALL | re.MULTILINE)
+# Only three dots after a space. The memory bars of `plan` have long runs of dots, which are ordinary text.
+_ELLIPSIS = re.compile(r'(?<= )\.{3}(?!\.)')
 
 
 def of(page):
@@ -11,6 +13,7 @@ def of(page):
 
 
 def matches(sample, output):
-    """Return whether the output is the sample. Line breaks do not count, and `...` in a sample stands for any text."""
-    pieces = [re.escape(piece.strip()) for piece in ' '.join(sample.split()).split('...')]
-    return re.fullmatch('.*'.join(pieces), ' '.join(output.split())) is not None
+    """Return whether the output is the sample. Line breaks do not count, and the word `...` stands for any text."""
+    pieces = _ELLIPSIS.split(' '.join(sample.split()))
+    pattern = '.*'.join(re.escape(piece.strip()) for piece in pieces)
+    return re.fullmatch(pattern, ' '.join(output.split())) is not None
