@@ -116,7 +116,8 @@ def test_which_reference_records_an_automatic_resume_skips(tmp_path, content, re
         problems.extend(check(tmp_path) for check in automatic_resume.checks)
 
     set_reference_flag(choose_checkpoint, args)
-    assert (f'its file {FILE_NAME} is damaged' in problems) == is_skipped
+    hint = 'the file is not needed if a flag such as --ref_model names the reference model'
+    assert (f'its file {FILE_NAME} is damaged ({hint})' in problems) == is_skipped
 
 
 def test_an_automatic_resume_falls_back_from_a_damaged_reference_record(dpo, tmp_path):
