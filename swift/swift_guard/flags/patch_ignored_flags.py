@@ -21,7 +21,7 @@ from swift_guard.flags import effects, name_lists
 from swift_guard.flags.name_lists import ListedName
 from swift_guard.log import logger
 from swift_guard.patching import Patch
-from swift_guard.upstream import TRAINER, Arguments, Model, Original, T, Trainer, later_flag, mpu
+from swift_guard.upstream import ARGUMENTS, TRAINER, Arguments, Model, Original, T, Trainer, later_flag, mpu
 
 PATCH = Patch(
     group='convenience',
@@ -29,7 +29,12 @@ PATCH = Patch(
     'such flag that a command sets. [Flags](flags.md) lists them.',
     requires={'given-flags': 'it records which flags the user gave'},
     retire_when='ms-swift uses or rejects each of these flags.',
-    needs={'mcore_bridge': 'ModelConfig', 'megatron.core.optimizer': 'OptimizerConfig'},
+    needs={
+        'mcore_bridge': 'ModelConfig',
+        'megatron.core.optimizer': 'OptimizerConfig',
+        # The rules in effects.py read these flags in lambdas, where `make docs` does not find them.
+        ARGUMENTS: 'lr_decay_style manual_gc ref_model weight_decay_incr_style',
+    },
 )
 
 
