@@ -5,9 +5,11 @@ The last rank writes the file, because that rank also writes upstream's logging.
 
 import contextlib
 import json
+import os
 import sys
+import threading
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from swift_guard.background import Background
@@ -18,12 +20,15 @@ RANKS_FILE_NAME = 'swift_guard_ranks.json'  # each rank's mean step times, which
 FORMAT_VERSION = 1
 
 CLOSE_SECONDS = 10  # how long the end of a job waits for a slow disk
+FORK_WAIT_SECONDS = 0.5  # how long a fork waits for a write that is under way
 
 # These two are set between `begin` and `end`, and only on the last rank.
 _path: Path | None = None
 _writer: Background | None = None
 # When this process last finished a timeline. A program may train several times in one process.
 _last_end = 0.0
+# Held while the file is open, and during a fork.
+_file_lock = threading.RLock()
 
 
 def append(path: Path, event: str, **facts: object) -> None:
@@ -39,8 +44,26 @@ def _write(path: Path, event: str, line: str) -> None:
     """Append a line to the file. Errors are ignored, because a full disk must not end the job."""
     if event == 'start':
         line = f'\n{line}'  # the previous launch may have been killed in the middle of a line
-    with contextlib.suppress(OSError), path.open('a', encoding='utf-8') as file:
+    with _file_lock, contextlib.suppress(OSError), path.open('a', encoding='utf-8') as file:
         file.write(f'{line}\n')
+
+
+@cache
+def _keep_the_file_from_forks() -> None:
+    """Make each fork wait until the file is closed. Otherwise a data loader's worker could keep it open for good."""
+
+    def wait_for_the_writer() -> None:
+        _file_lock.acquire(timeout=FORK_WAIT_SECONDS)
+
+    def release() -> None:
+        with contextlib.suppress(RuntimeError):  # the wait has timed out, so this thread does not hold the lock
+            _file_lock.release()
+
+    def replace_lock() -> None:
+        global _file_lock
+        _file_lock = threading.RLock()  # the writer's thread may hold the old lock, and does not exist in the child
+
+    os.register_at_fork(before=wait_for_the_writer, after_in_parent=release, after_in_child=replace_lock)
 
 
 def _launch_time() -> float:
@@ -71,6 +94,7 @@ def begin(output_dir: str, **facts: object) -> None:
     mailbox.leave(mailbox.TIMELINE, str(_path.absolute()))
     launched = max(_launch_time(), _last_end)
     append(_path, 'start', launched=round(launched, 4), **facts)
+    _keep_the_file_from_forks()
     _writer = Background('timeline')
 
 
