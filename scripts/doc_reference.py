@@ -1,14 +1,12 @@
 """Render the manual's lists of settings, commands, flags and remedies. Each function returns lines of Markdown."""
 
 import argparse
-import contextlib
 from collections.abc import Iterable
-from unittest import mock
 
 from scripts.doc_sections import code_list, table
 from swift_guard import settings
 from swift_guard.checkpoints import changeable
-from swift_guard.cli.main import main as run_command
+from swift_guard.cli.main import build_parser
 from swift_guard.flags import effects, ledger
 from swift_guard.run.remedies import ON_AN_NPU, REMEDIES
 
@@ -39,14 +37,8 @@ def commands() -> list[str]:
 
 
 def _subcommand_parsers() -> dict[str, argparse.ArgumentParser]:
-    """Return the parser of each subcommand, by starting the command and stopping it just before it parses."""
-    stop_at_parsing = mock.patch.object(
-        argparse.ArgumentParser, 'parse_known_args', autospec=True, side_effect=SystemExit
-    )
-    with stop_at_parsing as parse, contextlib.suppress(SystemExit):
-        run_command([])
-    parser = parse.call_args.args[0]
-
+    """Return the parser of each subcommand."""
+    parser = build_parser()
     # argparse has no public way to list a parser's arguments.
     (subcommands,) = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
     return subcommands.choices

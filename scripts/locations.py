@@ -1,10 +1,6 @@
 """Where the repository keeps a patch's source and its regression test."""
 
-from pathlib import Path
-
 from swift_guard.patching import catalogue
-
-ROOT = Path(__file__).parents[1]
 
 
 def source_of(patch: str) -> str:

@@ -11,6 +11,7 @@ import pytest
 from swift_guard import SwiftGuardError
 from swift_guard.datasets import findings
 from swift_guard.preflight import data as preflight_data
+from swift_guard.run import file_names
 from tests.harness import checking, datasets
 from tests.harness.preparing import caches, prepare
 from tests.harness.ranks import in_process
@@ -28,7 +29,7 @@ def with_images(paths):
 
 def listed(folder):
     """Return (line, reason, detail) for each row in the list of dropped rows."""
-    path = folder / findings.FILE_NAME
+    path = folder / file_names.DROPPED_ROWS
     if not path.exists():
         return []
     rows = map(json.loads, path.read_text().splitlines())
@@ -135,7 +136,7 @@ def forbid_the_list_within_a_step():
 
     def audit(event, arguments):
         if event == 'open' and os.getpid() in stepping:
-            assert not str(arguments[0]).endswith(findings.FILE_NAME)
+            assert not str(arguments[0]).endswith(file_names.DROPPED_ROWS)
 
     def watched_step(self, batches):
         stepping.append(os.getpid())

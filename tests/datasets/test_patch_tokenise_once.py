@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from swift_guard.datasets.findings import FILE_NAME
+from swift_guard.run import file_names
 from tests.harness import datasets
 from tests.harness.preparing import caches, new_pipeline, prepare
 from tests.harness.ranks import in_process
@@ -108,7 +108,7 @@ def test_rows_that_cannot_train_are_listed(chat, tmp_path):
     assert len(prepare(flags, tmp_path, env=OFF).succeeded().results[0]['rows'][0]) == 3
     for _ in ('tokenised', 'cached'):
         assert len(prepare(flags, tmp_path, nodes=2).succeeded().results[1]['rows'][0]) == 2
-        listed = [json.loads(line) for line in (tmp_path / 'out' / FILE_NAME).read_text().splitlines()]
+        listed = [json.loads(line) for line in (tmp_path / 'out' / file_names.DROPPED_ROWS).read_text().splitlines()]
         assert [(row['file'], row['line'], row['reason']) for row in listed] == [
             (str(flags['dataset']), 2, 'It is longer than --max_length'),
             (str(flags['dataset']), 3, 'It has no supervised token'),

@@ -6,6 +6,7 @@ import sys
 from swift_guard.cli.output import print_json
 from swift_guard.datasets import findings
 from swift_guard.log import printable
+from swift_guard.run import file_names
 from swift_guard.upstream import Json
 
 _BAR_WIDTH = 40  # characters, for the histogram's largest bin
@@ -65,7 +66,7 @@ def _show_dropped_rows(report: Json) -> None:
     if dropped_count > len(shown_rows):
         print(
             f'  {dropped_count - len(shown_rows):,} more rows were dropped. '
-            f'Pass --output_dir to get all of them listed in {findings.FILE_NAME}.'
+            f'Pass --output_dir to get all of them listed in {file_names.DROPPED_ROWS}.'
         )
     if shown_rows:
         print(printable(findings.remedies(shown_rows)))

@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _parse_and_run(argv: list[str] | None) -> int:
     """Run the chosen subcommand. An expected error is printed without a traceback."""
-    parser = _build_parser()
+    parser = build_parser()
     options = _parse(parser, argv)
     if 'run' not in options:  # no subcommand was given
         parser.print_help()
@@ -64,7 +64,7 @@ def _add_command(commands: Any, module: ModuleType, usage: str | None = None) ->
     return command
 
 
-def _build_parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     """Return the parser of all subcommands. `--help` lists them in this order."""
     parser = argparse.ArgumentParser(
         prog='swift-guard',

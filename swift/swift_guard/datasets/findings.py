@@ -24,7 +24,6 @@ from swift_guard.log import logger, printable, warn_once
 from swift_guard.run import file_names
 from swift_guard.upstream import Json
 
-FILE_NAME = file_names.DROPPED_ROWS
 FORMAT_VERSION = 1
 
 # The reasons for rows that fail to encode. Every other reason is the message of an `UnusableRow`.
@@ -274,7 +273,7 @@ def collect_problems(output_dir: str | None) -> Iterator[DatasetProblems]:
     finally:
         _job_problems.reset(token)
         if output_dir and is_rank_zero():
-            _write_dropped_rows(Path(output_dir, FILE_NAME), job_problems.dropped)
+            _write_dropped_rows(Path(output_dir, file_names.DROPPED_ROWS), job_problems.dropped)
 
 
 def _write_dropped_rows(path: Path, dropped: list[Finding]) -> None:

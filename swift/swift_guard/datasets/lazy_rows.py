@@ -20,6 +20,7 @@ from swift_guard.datasets.findings import Finding
 from swift_guard.datasets.tokens import encoder
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
+from swift_guard.run import file_names
 from swift_guard.upstream import Dataset, Row, Template, datasets, torch
 
 CHECK_SECONDS = 5  # the most time that a launch spends on looking for missing media files
@@ -75,7 +76,7 @@ class RecordingEncoder:
 
     def __init__(self, encode: Callable[..., object], output_dir: str | None) -> None:
         self._encode = encode
-        self.path = Path(output_dir, findings.FILE_NAME).absolute() if output_dir else None
+        self.path = Path(output_dir, file_names.DROPPED_ROWS).absolute() if output_dir else None
         self.failures: list[tuple[Row, Exception]] = []
         self._reported_rows = 0
 
