@@ -21,6 +21,7 @@ AREA_TITLES = {
     'evaluation': 'Evaluation',
     'lora': 'LoRA',
     'checkpoint': 'Checkpoints and resuming',
+    'models': 'Single models',
     'supervise': 'Hangs, crashes and preemption',
     'launcher': 'The launcher',
     'speed': 'Speed and memory',

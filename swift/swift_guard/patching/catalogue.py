@@ -78,6 +78,7 @@ NAMES = {
         'export-mtp',
         'shard-size',
     ],
+    'models': [],
     'supervise': ['watchdog', 'preemption', 'nan-origin', 'skip-non-finite', 'restart-keys', 'same-stack'],
     'launcher': ['launcher-signals', 'launcher-usage', 'quiet-console'],
     'speed': [
@@ -112,6 +113,7 @@ _FEATURE_OF_AREA = {
     'evaluation': 'training',
     'lora': 'checkpoints',
     'checkpoint': 'checkpoints',
+    'models': 'models',
     'supervise': 'supervision',
     'launcher': 'supervision',
     'speed': 'speed',

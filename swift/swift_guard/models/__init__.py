@@ -1,0 +1,1 @@
+"""Fixes that make Megatron train and save the same model that transformers loads."""
