@@ -1,7 +1,9 @@
 """Start the ranks of a small job, and run a function on the ms-swift pipeline of each rank."""
 
+import contextlib
 import multiprocessing
 import os
+import random
 import socket
 import sys
 from collections.abc import Callable
@@ -25,6 +27,10 @@ FAILURE_SEPARATOR = ' failed: '
 
 _CHECKPOINT_WRITER_MODULE = 'megatron.core.dist_checkpointing.strategies.filesystem_async'
 _CPU_HEARTBEAT_SECONDS = 600  # with more ranks than cores, a rank can wait long for its turn
+# Linux gives the ports from 32768 upwards to outgoing connections. One of those could take a port between the moment
+# when it is found to be free and the moment when rank 0 listens on it.
+_PORTS = range(10_000, 29_000)
+_PORT_ATTEMPTS = 100
 
 
 class LocalRanks:
@@ -108,6 +114,10 @@ def skip_charts() -> None:
 
 def free_port() -> int:
     """Return a TCP port that is not in use on this machine."""
-    with socket.socket() as probe:
-        probe.bind(('', 0))
-        return probe.getsockname()[1]
+    for port in random.SystemRandom().sample(_PORTS, _PORT_ATTEMPTS):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(('', port))
+            return port
+    raise SwiftGuardError(
+        f'No free TCP port was found between {_PORTS[0]} and {_PORTS[-1]}. Allow this process to listen on those ports.'
+    )
