@@ -33,7 +33,6 @@ _REMEDIES = {
         'a patch is turned off.'
     ),
     'kernels': 'Run `swift-guard doctor` on each affected node, and check its devices and kernel libraries.',
-    'transformers': 'Megatron and transformers disagree. Check that the installed mcore-bridge supports this model.',
 }
 
 
@@ -146,8 +145,8 @@ def _describe_worst_weight(errors: dict[str, dict[str, float]], tolerances: Tole
             continue
         worst = max(sorted(wrong), key=error_by_weight.__getitem__)  # among equal errors, the first by name
         description = (
-            f'the {_QUANTITIES[quantity]} of {worst} differs by {_percent(error_by_weight[worst])} '
-            f'(limit {_percent(tolerances.for_weight(quantity, worst))})'
+            f'the {_QUANTITIES[quantity]} of {worst} differs by {percent(error_by_weight[worst])} '
+            f'(limit {percent(tolerances.for_weight(quantity, worst))})'
         )
         if len(wrong) > 1:
             description += f', and {len(wrong) - 1} of the other {len(error_by_weight) - 1} weights differ too'
@@ -162,7 +161,7 @@ def _describe_number(name: str, actual: float, expected: float, tolerance: float
     return f'the {name} is {actual:.6g} instead of {expected:.6g}'
 
 
-def _percent(fraction: float) -> str:
+def percent(fraction: float) -> str:
     if fraction >= 0.1:
         return f'{fraction:.0%}'
     return f'{100 * fraction:.2g}%'

@@ -1,6 +1,7 @@
 """Run the checks of `swift-guard rehearse`, and put its report together.
 
-A rehearsal trains the small job with an evaluation and a save, resumes it, and compares one step with a single rank.
+A rehearsal trains the small job with an evaluation and a save, resumes it, and compares one step with a single rank
+and with transformers.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from swift_guard.preflight.rehearsal import comparison, data_sample, scale_down,
 from swift_guard.preflight.rehearsal.ranks import FAILURE_SEPARATOR, LocalRanks
 from swift_guard.preflight.rehearsal.small_job import SmallJob
 from swift_guard.preflight.sandbox import Sandbox
+from swift_guard.preflight.transformers_check import check as transformers_check
 from swift_guard.upstream import Json, Pipeline
 
 LAYOUT_TOLERANCE = 1e-3  # the relative difference from a single rank that is allowed. Both runs use fp32
@@ -33,7 +35,8 @@ def make_report(user_job: Job, max_ranks: int | None, sandbox: Sandbox, show_pro
         return {'ok': False, 'faults': faults, 'warnings': checked.warnings}
 
     data = data_sample.take(checked.job, sandbox, may_quote_rows=True)
-    small = small_job.make(checked, data, max_ranks or scale_down.ranks_that_fit(), sandbox, native_kernels=False)
+    max_ranks = max_ranks or scale_down.ranks_that_fit()
+    small = small_job.make(checked, data, max_ranks, sandbox, native_kernels=False)
     job = small.job
     ranks = LocalRanks(sandbox)
 
@@ -42,9 +45,12 @@ def make_report(user_job: Job, max_ranks: int | None, sandbox: Sandbox, show_pro
     train_check = checks[0]
     if train_check.status == 'fault':
         _raise_unless_job_is_the_cause(train_check, job, ranks)
-    elif job.world_size > 1 or settings.BALANCE.get():
-        show_progress(f'Comparing a step on {job.world_size} CPU ranks with the same step on one rank...')
-        checks += with_errors_as_faults('layout', partial(_compare_with_one_rank, small, ranks))
+    else:
+        if job.world_size > 1 or settings.BALANCE.get():
+            show_progress(f'Comparing a step on {job.world_size} CPU ranks with the same step on one rank...')
+            checks += with_errors_as_faults('layout', partial(_compare_with_one_rank, small, ranks))
+        show_progress('Comparing a step with transformers...')
+        checks.append(transformers_check.run(job, data, sandbox, max_ranks))
 
     return {
         'ok': passed(checks),

@@ -29,8 +29,8 @@ def with_fewer_ranks(job: Job, max_ranks: int) -> tuple[Job, list[str]]:
     """
     small = job
     if job.world_size > max_ranks:
-        small = _with_smaller_replica(job, max_ranks)
-        replica_ranks = _min_ranks(small)
+        small = with_smaller_replica(job, max_ranks)
+        replica_ranks = min_ranks(small)
         world_size = max_ranks // replica_ranks * replica_ranks
         ranks_per_node = math.gcd(world_size, job.ranks_per_node)
         small = dataclasses.replace(small, nodes=world_size // ranks_per_node, ranks_per_node=ranks_per_node)
@@ -49,18 +49,18 @@ def with_fewer_ranks(job: Job, max_ranks: int) -> tuple[Job, list[str]]:
     return small.changed(**batch_sizes), changes
 
 
-def _min_ranks(job: Job) -> int:
+def min_ranks(job: Job) -> int:
     """Return the fewest ranks that can run the job's layout, both for the dense layers and for the experts."""
     return math.lcm(job[TP] * job[PP] * job[CP], job[EP] * job[ETP] * job[PP])
 
 
-def _with_smaller_replica(job: Job, max_ranks: int) -> Job:
+def with_smaller_replica(job: Job, max_ranks: int) -> Job:
     """Reduce the largest of TP, CP, EP and ETP until the layout needs at most `max_ranks` ranks.
 
     Each size is replaced by one of its divisors, because a divisor of a valid size is valid too. PP stays as it is,
     because other flags depend on the number of stages.
     """
-    while _min_ranks(job) > max_ranks:
+    while min_ranks(job) > max_ranks:
         experts_need_more_ranks = job[EP] * job[ETP] > job[TP] * job[CP]
         candidates = (EP, ETP) if experts_need_more_ranks else (CP, TP)
         flag = max(candidates, key=job.__getitem__)

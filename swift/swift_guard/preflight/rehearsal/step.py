@@ -7,7 +7,6 @@
 import os
 import re
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from swift_guard.preflight.rehearsal.gradients import ByParameter
 from swift_guard.preflight.rehearsal.small_job import SmallJob
 from swift_guard.preflight.rehearsal.trainer_hooks import TrainFunction
 from swift_guard.preflight.sandbox import for_portable_backend
-from swift_guard.upstream import Json, Pipeline, Row, Tensors, Trainer, dist, np
+from swift_guard.upstream import Json, Pipeline, Tensors, Trainer, dist, np
 
 SKETCH_SIZE = 128  # the numbers that stand for one tensor
 
@@ -156,21 +155,13 @@ def sketches(tensors: Tensors) -> dict[str, list[float]]:
     return {name: sketch.tolist() for name, sketch in sketch_by_name.items()}
 
 
-def measure(
-    pipeline: Pipeline,
-    routes: Path,
-    replay_tolerance: float | None = None,
-    measure_more: Callable[[Trainer, list[Row], Tensors], Json] | None = None,
-    balanced: bool = False,
-) -> Json:
+def measure(pipeline: Pipeline, routes: Path, replay_tolerance: float | None = None, balanced: bool = False) -> Json:
     """Run the step on this rank, and return its measurements as JSON.
 
     Args:
         pipeline: The rank's pipeline.
         routes: The file with the routers' scores. See `routing.py`.
         replay_tolerance: None to record the scores in `routes`, or the tolerance with which to replay them.
-        measure_more: Called on rank 0 with the trainer, the step's rows and the complete gradients. Its result is
-            added to the measurements.
         balanced: Whether to turn balancing on.
 
     Returns:
@@ -223,8 +214,6 @@ def measure(
         if dist.get_rank() == 0:
             measured['gradients'] = sketches(complete_gradients)
             measured['updates'] = sketches(updates)
-            if measure_more:
-                measured.update(measure_more(trainer, captured.rows, complete_gradients))
         return measured
 
     return trainer_hooks.run_pipeline(pipeline, measure_trainer)
@@ -232,23 +221,17 @@ def measure(
 
 @dataclass
 class _CapturedStep:
-    """The rows and the gradients that one rank has captured during the compared training step."""
+    """The gradients that one rank has captured during the compared training step."""
 
     micro_batch_counts: list[int]  # before the step, and at the optimizer's step. Balancing can change the number
-    rows: list[Row] = field(default_factory=list)  # the encoded rows that were collated
     gradients: ByParameter = field(default_factory=dict)
     logged_metrics: list[Json] = field(default_factory=list)
 
 
 def _train_and_capture(trainer: Trainer, train: TrainFunction) -> _CapturedStep:
-    """Run the step without saving a checkpoint, and capture its rows and its gradients."""
+    """Run the step without saving a checkpoint, and capture its gradients."""
     captured = _CapturedStep(micro_batch_counts=[trainer.args.num_microbatches])
-    original_collator = trainer.data_collator
     original_step = trainer.optimizer.step
-
-    def capture_rows(batch: list[Row]) -> object:
-        captured.rows.extend(dict(row) for row in batch)
-        return original_collator(batch)
 
     def capture_gradients() -> object:
         captured.micro_batch_counts.append(trainer.args.num_microbatches)
@@ -257,10 +240,7 @@ def _train_and_capture(trainer: Trainer, train: TrainFunction) -> _CapturedStep:
             captured.gradients.update(gradients.read_gradients(trainer))
         return original_step()
 
-    with (
-        swapped(trainer, data_collator=capture_rows, save_checkpoint=lambda: None),
-        swapped(trainer.optimizer, step=capture_gradients),
-    ):
+    with swapped(trainer, save_checkpoint=lambda: None), swapped(trainer.optimizer, step=capture_gradients):
         captured.logged_metrics = train()
     return captured
 

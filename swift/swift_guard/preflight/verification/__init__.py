@@ -8,7 +8,6 @@ on all the job's ranks. Start reading at `verify.py`.
     stack.py               The check `stack`: all nodes have the same software, settings and flags.
     devices.py             The checks `devices` and `attention`: each device computes correctly.
     network.py             The checks `collectives` and `links`: communication is correct and not slow.
-    transformers_check.py  The check `transformers`: Megatron computes the same model as transformers.
 
 `devices.py` and `network.py` each have two halves. `measure` runs on every rank and returns JSON. `make_checks` runs on
 node 0 with the results of all ranks.

@@ -21,11 +21,12 @@ from swift_guard.device import local_rank
 from swift_guard.preflight.checks import Check, NotChecked, passed
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.planning import pitfalls, plan
-from swift_guard.preflight.rehearsal import comparison, data_sample, small_job, step, training
+from swift_guard.preflight.rehearsal import comparison, data_sample, scale_down, small_job, step, training
 from swift_guard.preflight.rehearsal.ranks import LocalRanks
 from swift_guard.preflight.rehearsal.small_job import SmallJob
 from swift_guard.preflight.sandbox import PLUGIN_FLAGS, Sandbox
-from swift_guard.preflight.verification import devices, network, stack, transformers_check
+from swift_guard.preflight.transformers_check import check as transformers_check
+from swift_guard.preflight.verification import devices, network, stack
 from swift_guard.preflight.verification.cluster import Cluster, joined
 from swift_guard.run import record
 from swift_guard.upstream import Json, Pipeline
@@ -212,7 +213,7 @@ def _compare_step(small: SmallJob, cluster: Cluster, scratch_folder: Path, round
     sandbox = cluster.sandbox
     jobs = step.make_jobs(small, sandbox.folder)
     references = cluster.from_node_0(partial(_run_references, jobs, sandbox))
-    yield Check(**references['transformers_check'])
+    yield Check(**cluster.from_node_0(partial(_compare_with_transformers, small, sandbox)))
 
     routes = sandbox.folder / 'routes.npy'
     routes.write_bytes(base64.b64decode(references['routes']))
@@ -247,8 +248,13 @@ def _compare_step(small: SmallJob, cluster: Cluster, scratch_folder: Path, round
         yield step.balance_check(measured, layout_check)
 
 
+def _compare_with_transformers(small: SmallJob, sandbox: Sandbox) -> Json:
+    """Return the check `transformers` as JSON. It runs on CPU ranks of this node."""
+    return vars(transformers_check.run(small.job, small.data, sandbox, scale_down.ranks_that_fit()))
+
+
 def _run_references(jobs: step.StepJobs, sandbox: Sandbox) -> Json:
-    """Run the step on one CPU rank of this node: in fp32, in bf16 to see what rounding does, and in transformers."""
+    """Run the step on one CPU rank of this node: in fp32, and in bf16 to see what rounding does."""
     routes = sandbox.folder / 'routes.npy'
 
     def run_step(job: Job, output_name: str, **measure_options: Any) -> Json:
@@ -263,25 +269,10 @@ def _run_references(jobs: step.StepJobs, sandbox: Sandbox) -> Json:
             routes=routes,
             replay_tolerance=_ROUTER_ROUNDINGS * comparison.BF16_ROUNDING,
         )
-        transformers_job = transformers_check.make_job(jobs.reference)
-        if transformers_job:
-            with_transformers = run_step(
-                transformers_job,
-                'plain',
-                routes=sandbox.folder / 'unused.npy',
-                measure_more=transformers_check.repeat_step,
-            )
-        else:
-            with_transformers = {'obstacle': 'only a loss over tokens can be compared, and this job has another loss.'}
     except SwiftGuardError as error:
         raise NotChecked(f'The reference run, with the shrunken model on one CPU rank, failed. {error}') from None
 
-    return {
-        'fp32': in_fp32,
-        'bf16': in_bf16,
-        'routes': base64.b64encode(routes.read_bytes()).decode(),
-        'transformers_check': vars(transformers_check.make_check(with_transformers)),
-    }
+    return {'fp32': in_fp32, 'bf16': in_bf16, 'routes': base64.b64encode(routes.read_bytes()).decode()}
 
 
 def _merge_kernel_checks(named_checks: list[tuple[str, Json]]) -> list[Json]:

@@ -1,0 +1,92 @@
+"""Run the compared step on a rank, and record what transformers needs in order to repeat it."""
+
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+from swift_guard import settings
+from swift_guard.cluster.barrier import all_gather_objects
+from swift_guard.patching import swapped, user_code
+from swift_guard.preflight.rehearsal import gradients, trainer_hooks
+from swift_guard.preflight.rehearsal.trainer_hooks import TrainFunction
+from swift_guard.upstream import Pipeline, Row, Tensors, Trainer, dist, mpu, torch
+
+
+@dataclass
+class MegatronStep:
+    """What Megatron did in the compared step."""
+
+    loss: float
+    rows: list[Row]  # the encoded samples of all data-parallel replicas
+    # In full training, a tensor for each name in the checkpoint: 1 where the job trains the weight, and 0 elsewhere.
+    trained: Tensors
+    dpo_beta: float | None  # None unless the job is DPO
+    user_code: str | None  # the file of a plugin that takes part in the step
+    config_warnings: list[str]  # the known differences between the model's config and what Megatron has built
+
+
+def run(pipeline: Pipeline, record_file: Path) -> None:
+    """Train and save on this rank. Rank 0 also writes a pickled `MegatronStep` to `record_file`."""
+    os.environ[settings.BALANCE.name] = '0'  # the check `layout` covers balancing
+
+    def train_and_record(trainer: Trainer, train: TrainFunction) -> None:
+        _stop_intended_bias_updates(trainer)
+        trained = _trained_weights(trainer)
+        plugin_file = user_code.in_step(trainer)
+
+        rows: list[Row] = []
+        original_collator = trainer.data_collator
+
+        def capture_rows(batch: list[Row]) -> object:
+            rows.extend(dict(row) for row in batch)
+            return original_collator(batch)
+
+        with swapped(trainer, data_collator=capture_rows):
+            logged_metrics = train()
+
+        step = MegatronStep(
+            loss=trainer_hooks.metric_values(logged_metrics, 'loss')[0],
+            rows=_rows_of_all_replicas(rows),
+            trained=trained,
+            dpo_beta=trainer.args.beta if trainer.args.rlhf_type == 'dpo' else None,
+            user_code=plugin_file,
+            config_warnings=[],
+        )
+        if dist.get_rank() == 0:
+            record_file.write_bytes(pickle.dumps(step))
+
+    trainer_hooks.run_pipeline(pipeline, train_and_record)
+
+
+def _stop_intended_bias_updates(trainer: Trainer) -> None:
+    """Keep the routers' biases still, if the routers are trained.
+
+    Megatron moves the bias of a trained router to balance the experts' load, and transformers has no such rule. The
+    bias of a frozen router must not move, so there the rule stays on and a change is reported.
+    """
+    for model in trainer.unwrapped_models:
+        for module in model.modules():
+            if getattr(module, 'expert_bias', None) is not None and module.weight.requires_grad:
+                trainer.config.moe_router_bias_update_rate = 0.0
+
+
+def _trained_weights(trainer: Trainer) -> Tensors:
+    """Return `MegatronStep.trained`. All ranks must call this function."""
+    if trainer.args.tuner_type != 'full':
+        return {}
+    ones = {}
+    for model in trainer.unwrapped_models:
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                ones[parameter] = torch.ones_like(parameter)
+    return gradients.GradientExporter(trainer).export(ones)
+
+
+def _rows_of_all_replicas(rows: list[Row]) -> list[Row]:
+    """Gather the rows of the step. All ranks of one data-parallel replica have the same rows."""
+    is_first_of_replica = mpu.get_tensor_model_parallel_rank() == 0 and mpu.get_context_parallel_rank() == 0
+    all_rows = []
+    for replica_rows in all_gather_objects(rows if is_first_of_replica else []):
+        all_rows += replica_rows
+    return all_rows

@@ -1,0 +1,81 @@
+"""Compute the loss and the gradients of the compared step in transformers.
+
+Each sample runs alone and without padding, so the result does not depend on how Megatron has batched the samples.
+"""
+
+import inspect
+
+from swift_guard.preflight.transformers_check.megatron_step import MegatronStep
+from swift_guard.upstream import IGNORE_INDEX, Model, Row, Tensor, Tensors, torch
+
+# transformers is not given these fields of an encoded row. It works the positions out by itself.
+_NOT_PASSED = ('input_ids', 'labels', 'loss_scale', 'position_ids', 'attention_mask')
+
+
+def loss_and_gradients(model: Model, step: MegatronStep) -> tuple[float, Tensors]:
+    """Return the step's loss, and the gradient of every tensor of the model by its parameter name."""
+    language_model = getattr(model, 'thinker', model)  # of an Omni model
+    # Token ids wrap around in the small vocabulary, as they do in Megatron's model.
+    embedding = language_model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, inputs: inputs[0].fmod(len(embedding.weight))):
+        if step.dpo_beta is None:
+            loss = _sft_loss(language_model, step.rows)
+        else:
+            loss = _dpo_loss(language_model, step.rows, step.dpo_beta)
+    loss.backward()
+
+    gradients = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        gradients[name] = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+    return loss.item(), gradients
+
+
+def _sft_loss(model: Model, rows: list[Row]) -> Tensor:
+    """Return the mean loss over the supervised tokens of all rows."""
+    supervised_tokens = 0
+    row_losses = []
+    for row in rows:
+        supervised_tokens += len([label for label in row['labels'][1:] if label != IGNORE_INDEX])
+        token_losses = _token_losses(model, row, prefix='')
+        if row.get('loss_scale') is not None:
+            token_losses = token_losses * torch.as_tensor(row['loss_scale'][1:])
+        row_losses.append(token_losses.sum())
+    return torch.stack(row_losses).sum() / supervised_tokens
+
+
+def _dpo_loss(model: Model, rows: list[Row], beta: float) -> Tensor:
+    """Return the sigmoid loss of DPO's first step, in which the model equals its own reference model."""
+    row_margins = []
+    for row in rows:
+        row_margins.append(_token_losses(model, row, 'rejected_').sum() - _token_losses(model, row, 'chosen_').sum())
+    margins = torch.stack(row_margins)
+    return -torch.nn.functional.logsigmoid(beta * (margins - margins.detach())).mean()
+
+
+def _token_losses(model: Model, row: Row, prefix: str) -> Tensor:
+    """Return the cross-entropy at each position of the sequence whose fields start with `prefix`."""
+    token_ids = torch.as_tensor(row[f'{prefix}input_ids'])[None]
+    labels = torch.as_tensor(row[f'{prefix}labels'])
+    media_inputs = _media_inputs(model, row, prefix)
+
+    output = model(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False, **media_inputs)
+    logits = output.logits[0]
+    wrapped_labels = labels[1:].fmod(logits.shape[-1])  # `fmod` keeps the sign, so the label -100 stays
+    return torch.nn.functional.cross_entropy(logits[:-1], wrapped_labels, reduction='none')
+
+
+def _media_inputs(model: Model, row: Row, prefix: str) -> Tensors:
+    """Return the tensors that the template has made of a sequence's images, videos and audio."""
+    accepted_names = inspect.signature(model.forward).parameters
+    inputs = {}
+    for field, value in row.items():
+        name = field.removeprefix(prefix)
+        if not field.startswith(prefix) or not torch.is_tensor(value) or name in _NOT_PASSED:
+            continue
+        if name not in accepted_names:
+            raise LookupError(f'the template makes the input `{name}`, which the model in transformers does not take.')
+        # A processor makes its tensors in inference mode, and a backward pass accepts only a clone of those.
+        inputs[name] = value.clone()
+        if name.endswith('token_type_ids'):
+            inputs[name] = inputs[name].view(1, -1)
+    return inputs

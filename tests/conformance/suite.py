@@ -1,0 +1,108 @@
+"""Compare each architecture with transformers, in several ways of training it.
+
+The comparison is the product's check `transformers`, with a tighter tolerance. Each architecture starts from a config
+of a real size, which the product's own shrinker makes small.
+"""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+from swift_guard import SwiftGuardError
+from swift_guard.preflight import sandbox as sandboxes
+from swift_guard.preflight.job import EP, TP
+from swift_guard.preflight.rehearsal import data_sample, small_job, small_model
+from swift_guard.preflight.transformers_check import check
+from swift_guard.preflight.transformers_check.findings import Findings
+from tests.harness import architectures, datasets
+from tests.harness.checking import command
+from tests.harness.ranks import in_process
+from tests.harness.training import FP32, OFFLINE
+
+TOLERANCE = 1e-4
+MAX_EXPERTS = 16  # the portable kernels loop over the experts, so the real numbers would take most of the time
+_EXPERT_COUNT_KEYS = ('num_experts', 'n_routed_experts', 'moe_num_experts', 'num_local_experts')
+
+LORA = {'tuner_type': 'lora'}
+PADDED = {'padding_free': False}
+PARALLEL = {TP: 2, 'sequence_parallel': True, EP: 2}  # EP is left out for a model without experts
+
+# The columns of the table. Any two of the three choices (full or LoRA, padded or not, parallel or not) occur together.
+CELLS = {
+    'Full': {},
+    'Full, padded, parallel': {**PADDED, **PARALLEL},
+    'LoRA, padded': {**LORA, **PADDED},
+    'LoRA, parallel': {**LORA, **PARALLEL},
+}
+
+
+def _reduce_experts(config):
+    """Reduce the numbers of experts and of their groups in place, and return whether the model has experts."""
+    has_experts = False
+    for key, value in config.items():
+        if key.endswith('_config') and isinstance(value, dict):
+            has_experts |= _reduce_experts(value)
+        elif key in _EXPERT_COUNT_KEYS and value:
+            config[key] = min(value, MAX_EXPERTS)
+            has_experts = True
+    if has_experts and (config.get('n_group') or 0) > 4:
+        config.update(n_group=4, topk_group=2, num_experts_per_tok=4)
+    return has_experts
+
+
+def _compare_cells(model_type, cells, folder, config_values, rows):
+    """Do the work of `compare`, in a process that has the stack imported."""
+    model_flags = architectures.build(model_type, folder / 'model', config_values)
+    if not model_flags:
+        return dict.fromkeys(cells, Findings(obstacle="The model needs its publisher's own code."))
+    config_file = folder / 'model/config.json'
+    config = json.loads(config_file.read_text())
+    has_experts = _reduce_experts(config)
+    config_file.write_text(json.dumps(config))
+
+    if rows is None and model_type in architectures.WITH_IMAGES:
+        rows = datasets.image_rows(8, folder)
+    flags = {
+        **OFFLINE,
+        **FP32,
+        **model_flags,
+        'dataset': datasets.write_jsonl(folder / 'rows.jsonl', rows or datasets.chat_rows(8)),
+        'micro_batch_size': 2,
+        'freeze_vit': False,
+        'freeze_aligner': False,
+    }
+    os.environ.update(small_job._SMALL_MEDIA_VARIABLES)
+    with sandboxes.entered(command(flags)) as (job, sandbox):
+        os.environ.update(sandbox.cache_variables)
+        try:
+            return _compare_in_sandbox(job, sandbox, model_type, cells, has_experts)
+        except SwiftGuardError as error:
+            return dict.fromkeys(cells, Findings(obstacle=str(error)))
+        finally:
+            (folder / 'log').write_bytes(sandbox.log.read_bytes())
+
+
+def _compare_in_sandbox(job, sandbox, model_type, cells, has_experts):
+    job = sandbox.open_model(job)
+    data = data_sample.take(job, sandbox, may_quote_rows=True)
+    real_config = sandbox.processor.model_info.config
+    job = job.changed(**{TP: 2})  # so that the small model's sizes can be divided
+    job, _ = small_model.write_config(job, real_config, sandbox.folder / 'model', native_kernels=False)
+    job = sandbox.open_model(job.without(TP).changed(max_length=data.max_tokens))
+
+    results = {}
+    for name, flags in cells.items():
+        cell_job = job.changed(**{**flags, **architectures.NEEDED_FLAGS.get(model_type, {})})
+        if not has_experts:
+            cell_job = cell_job.without(EP)
+        if 'rlhf_type' in flags:
+            cell_job = dataclasses.replace(cell_job, command='rlhf')
+        results[name] = check.find_differences(cell_job, data, sandbox, max_ranks=4, tolerance=TOLERANCE)
+    return results
+
+
+def compare(model_type, folder, cells=None, *, config_values=None, rows=None, env=None):
+    """Return the `Findings` of each cell. `cells` maps a name to flags. The ranks' output is kept in FOLDER/log."""
+    arguments = (model_type, cells or CELLS, Path(folder), config_values, rows)
+    return in_process(_compare_cells, *arguments, env=env, timeout=900)
