@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from swift_guard.device import device_module, device_type, get_device
 from swift_guard.preflight.checks import Check
@@ -16,6 +17,10 @@ from swift_guard.upstream import Json, ProcessGroup, Tensor, dist, mpu, torch
 TIMED_REPEATS = 4  # after one run that sets up the connection
 SLOW_FACTOR = 4  # a group or a link is slow if comparable ones are this many times as fast
 MIN_RATE = 100e6  # anything below this is slow too. Gigabit Ethernet is faster
+# Links this many times slower than the RDMA ports are probably on TCP. The margin allows for PCIe, and for ports that
+# only serve storage.
+RDMA_SLOW_FACTOR = 5
+RDMA_FOLDER = Path('/sys/class/infiniband')  # Linux lists RoCE adapters here too
 
 # The fp32 elements in a test message: 4 MiB on a CPU, and 64 MiB on an accelerator.
 _CPU_ELEMENTS = 1 << 20
@@ -47,7 +52,29 @@ def measure(ranks_per_node: int) -> Json:
         peer = neighbour * ranks_per_node + index_on_node
         rate = _best_rate(partial(_exchange, payload, receive_buffer, peer), payload.nbytes)
         links.append({'peer': peer, 'rate': rate})
-    return {'groups': groups, 'links': links}
+
+    # Only NCCL is expected to use the host's RDMA ports. Gloo always uses TCP, and an NPU has ports of its own.
+    rdma_rate = 0.0
+    if device_type() == 'cuda':
+        rdma_rate = rdma_rate_per_rank(ranks_per_node, RDMA_FOLDER)
+    return {'groups': groups, 'links': links, 'rdma_rate': rdma_rate}
+
+
+def rdma_rate_per_rank(ranks_per_node: int, folder: Path) -> float:
+    """Return the rate that this node's active RDMA ports offer to each rank, or 0 if it has none."""
+    port_rates = []
+    for port in folder.glob('*/ports/*'):
+        try:
+            state = (port / 'state').read_text().split()[-1]  # as in `4: ACTIVE`
+            gigabits = float((port / 'rate').read_text().split()[0])  # as in `200 Gb/sec (4X HDR)`
+        except (OSError, ValueError, IndexError):  # some drivers cannot tell a port's rate
+            continue
+        if state == 'ACTIVE':
+            port_rates.append(gigabits * 1e9 / 8)
+    if not port_rates:
+        return 0.0
+    # All ranks of a node measure their links at the same time, and each of them uses one port.
+    return min(max(port_rates), sum(port_rates) / ranks_per_node)
 
 
 def _process_groups() -> dict[str, ProcessGroup]:
@@ -209,10 +236,15 @@ def _check_links(rank_results: list[Json]) -> Iterator[Check]:
     if not rates:
         return
 
+    unused_rdma_warning = _find_unused_rdma(rates, rank_results)
+    if unused_rdma_warning:
+        yield unused_rdma_warning
+
     slow_links = _slow_members(rates)
     if not slow_links:
-        slowest = _format_rate(min(rates.values()))
-        yield Check('links', 'ok', f'The slowest of {len(rates)} links between nodes reaches {slowest}.')
+        if not unused_rdma_warning:
+            slowest = _format_rate(min(rates.values()))
+            yield Check('links', 'ok', f'The slowest of {len(rates)} links between nodes reaches {slowest}.')
         return
 
     slow_node_pairs = list(dict.fromkeys(tuple(_nodes_of(link, rank_results)) for link in slow_links))
@@ -233,6 +265,22 @@ def _check_links(rank_results: list[Json]) -> Iterator[Check]:
         f'{subject} is slow: {_describe_slowest(rates)}. {len(slow_links)} of {len(rates)} links are slow, and the '
         f'slowest connects ranks {first_rank} and {second_rank}. '
         'Check the network adapter, the cable, and which network interface is in use.',
+    )
+
+
+def _find_unused_rdma(rates: dict[Members, float], rank_results: list[Json]) -> Check | None:
+    """Return a warning if all links are far slower than the RDMA ports. Comparing the links cannot show that."""
+    rdma_rate = min(rank_result['rdma_rate'] for rank_result in rank_results)
+    fastest_rate = max(rates.values())
+    if fastest_rate >= rdma_rate / RDMA_SLOW_FACTOR:
+        return None
+    return Check(
+        'links',
+        'warning',
+        f'The fastest link between nodes reaches {_format_rate(fastest_rate)}, but the active InfiniBand or RoCE ports '
+        f'offer {_format_rate(rdma_rate)} per rank. NCCL has probably fallen back to TCP. Run the job with '
+        '`NCCL_DEBUG=INFO`, and look for `NET/Socket` in place of `NET/IB`. Then check `NCCL_IB_DISABLE` and '
+        '`NCCL_IB_HCA`, and that the container has `/dev/infiniband` and libibverbs.',
     )
 
 
