@@ -232,21 +232,27 @@ def build(model_type, folder, values=None):
     )
     folder.mkdir(exist_ok=True)
     if model_type in WITH_THEIR_OWN_CODE:
-        written = {
-            'model_type': model_type,
-            'auto_map': {'AutoConfig': 'plain.Config', 'AutoModelForCausalLM': 'plain.Model'},
-            **shared,
-            **_PLAIN,
-        }
+        written = {'model_type': model_type, 'auto_map': write_plain_classes(model_type, folder), **shared, **_PLAIN}
         (folder / 'config.json').write_text(json.dumps({**written, **WITH_THEIR_OWN_CODE[model_type]}))
-        (folder / 'plain.py').write_text(_PLAIN_CLASSES.format(model_type))
+        config = None
     elif model_type in transformers.CONFIG_MAPPING:
         config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(values)), **shared)
         _update(config, values)
         config.save_pretrained(folder)
     else:
         return None
-    if model_type == 'qwen2_5_omni':
+    return add_tokenizer(meta, config, folder)
+
+
+def write_plain_classes(model_type, folder):
+    """Write classes that stand in for a publisher's own code, and return the `auto_map` that names them."""
+    (folder / 'plain.py').write_text(_PLAIN_CLASSES.format(model_type))
+    return {'AutoConfig': 'plain.Config', 'AutoModelForCausalLM': 'plain.Model'}
+
+
+def add_tokenizer(meta, config, folder):
+    """Add a byte-level tokenizer or a processor to a model's folder, and return the flags that name the model."""
+    if meta.model_type == 'qwen2_5_omni':
         import torch
 
         torch.save({}, folder / 'spk_dict.pt')

@@ -26,6 +26,21 @@ _MOONLIGHT = {
     'kv_lora_rank': 512,
     'scoring_func': 'sigmoid',
 }
+DEEPSEEK_V3 = {
+    **dense(61, 7168, 18432, 128, 128, 129280),
+    **_MOONLIGHT,
+    'n_routed_experts': 256,
+    'n_shared_experts': 1,
+    'num_experts_per_tok': 8,
+    'moe_intermediate_size': 2048,
+    'first_k_dense_replace': 3,
+    'n_group': 8,
+    'topk_group': 4,
+    'q_lora_rank': 1536,
+    'qk_nope_head_dim': 128,
+    'qk_rope_head_dim': 64,
+    'v_head_dim': 128,
+}
 _GPT_OSS_20B = {'num_hidden_layers': 24, 'num_local_experts': 32}
 
 # Name -> transformers' model type, and its configuration where that is not the architecture's usual one.

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import printable
-from swift_guard.preflight.checks import NotChecked
+from swift_guard.preflight.checks import BUG_NOTICE, NotChecked
 from swift_guard.preflight.job import format_flags
 from swift_guard.upstream import Json
 
@@ -100,7 +100,10 @@ def show_problems(report: Json) -> None:
         say('FAULT', fault['message'])
         show_options([format_flags(remedy) for remedy in fault['remedies']])
     if report.get('not_checked'):
-        say('NOT CHECKED ', f'{report["not_checked"]} This is a limit of the check. The job itself may be fine.')
+        reason = report['not_checked']
+        if BUG_NOTICE not in reason:
+            reason += ' This is a limit of the check.'
+        say('NOT CHECKED ', f'{reason} The job itself may be fine.')
 
 
 def show_checks(report: Json) -> None:

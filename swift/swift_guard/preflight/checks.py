@@ -6,6 +6,9 @@ from typing import Literal
 
 from swift_guard.errors import SwiftGuardError
 
+# A NotChecked has this sentence in its message if its cause is a mistake of ours, and not a known limit.
+BUG_NOTICE = 'This is a bug in swift-guard.'
+
 
 @dataclass
 class Check:

@@ -1,15 +1,18 @@
 """Turn a job into a small job of the same kind: a shrunken model with random weights, and a few rows of the data."""
 
+import contextlib
 import dataclasses
 import os
+import traceback
 import zlib
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from swift_guard import SwiftGuardError
-from swift_guard.preflight.checks import NotChecked
+from swift_guard.preflight.checks import BUG_NOTICE, NotChecked
 from swift_guard.preflight.job import Job, format_flags
-from swift_guard.preflight.planning import dry_run
+from swift_guard.preflight.planning import dry_run, plan
 from swift_guard.preflight.planning.plan import CheckedJob
 from swift_guard.preflight.processes import Failure
 from swift_guard.preflight.rehearsal import scale_down, small_model
@@ -20,7 +23,12 @@ from swift_guard.upstream import Parameter, Pipeline, Tensor, np, swift, torch
 
 STEPS = 4  # the length of the training
 SAVED_STEP = 2  # the job evaluates and saves every so many steps, and is resumed from the first checkpoint
-MAX_WEIGHT_BYTES = 400 << 20  # 400 MiB. A model that is still larger after shrinking is not checked
+
+# A model whose weights are above the limit after shrinking is not checked. See `weight_limit`.
+REHEARSAL_WEIGHT_BYTES = 400 << 20  # 400 MiB, because all ranks of a rehearsal share one machine
+MAX_WEIGHT_BYTES = 4 << 30  # 4 GiB. One device trains the complete model, which takes about nine times as much
+# The reference step holds about a dozen fp32 copies of the bf16 weights, with gradients, moments and transformers' own.
+_HOST_BYTES_PER_WEIGHT_BYTE = 32
 
 # These flags need the real model's weights or its vocabulary. The report says that they were removed.
 _REAL_MODEL_FLAGS = (*WEIGHT_FLAGS, 'ref_model', 'new_special_tokens')
@@ -103,14 +111,24 @@ def make(checked: CheckedJob, data: DataSample, max_ranks: int, sandbox: Sandbox
     os.environ.update(variables)
 
     adapter_folder = sandbox.folder / 'lora'
-    try:
-        real_config = sandbox.processor.model_info.config
+    job = job.changed(dataset=dataset, val_dataset=dataset, model_kwargs=None)
+    with _errors_as_bugs(job, sandbox):
         job, model_changes = small_model.write_config(
-            job, real_config, sandbox.folder / 'model', native_kernels=native_kernels
+            job,
+            sandbox.processor.model_info.config,
+            sandbox.folder / 'model',
+            native_kernels=native_kernels,
+            real_max_length=resolved_args.max_length,
         )
-        job = sandbox.open_model(job.changed(dataset=dataset, val_dataset=dataset, model_kwargs=None))
-        _write_random_weights(for_portable_backend(job).job, adapter_folder, sandbox)
-    except (SwiftGuardError, LookupError, TypeError) as error:  # a config of an unknown shape causes the last two
+        job = sandbox.open_model(job)
+
+    one_rank_job = for_portable_backend(job).job.on_one_rank().changed(perform_initialization=True)
+    try:
+        _require_small_weights(one_rank_job, weight_limit(native_kernels=native_kernels), sandbox)
+        _write_random_weights(one_rank_job, adapter_folder, sandbox)
+    except NotChecked:
+        raise
+    except SwiftGuardError as error:
         raise NotChecked(f'A {job["model_type"]} model cannot be shrunk: {error}') from None
 
     changes = [*model_changes, 'random weights', *rank_changes, *length_changes]
@@ -132,23 +150,58 @@ def _rank_variables(sandbox: Sandbox) -> dict[str, str]:
     }
 
 
-def _write_random_weights(job: Job, adapter_folder: Path, sandbox: Sandbox) -> None:
-    """Write random weights into the job's model folder and, for a LoRA job, a random adapter into `adapter_folder`."""
-    one_rank_job = job.on_one_rank().changed(perform_initialization=True)
-    # The dry run shows the model's size before any memory is allocated for it.
-    stages = dry_run.build(one_rank_job, sandbox)
+@contextlib.contextmanager
+def _errors_as_bugs(job: Job, sandbox: Sandbox) -> Iterator[None]:
+    """Report an error in the block as a bug of swift-guard. The real model has already been opened and built."""
+    try:
+        yield
+    except NotChecked:
+        raise
+    except Exception as error:
+        with sandbox.log.open('a') as log:
+            traceback.print_exc(file=log)
+        reason = Failure.from_error(error).message.rstrip('.')
+        raise NotChecked(
+            f'Shrinking this {job["model_type"]} model failed: {reason}. {BUG_NOTICE} '
+            f"Please report it, with the model's config.json and the log {sandbox.save_log()}."
+        ) from None
+
+
+def weight_limit(*, native_kernels: bool) -> int:
+    """Return how many bytes the weights of a shrunken model may take on this machine."""
+    import psutil
+
+    if not native_kernels:
+        return REHEARSAL_WEIGHT_BYTES
+    # Unlike the free memory, the total is the same on equal nodes, so they all reach the same decision.
+    fitting_bytes = psutil.virtual_memory().total // _HOST_BYTES_PER_WEIGHT_BYTE
+    return max(REHEARSAL_WEIGHT_BYTES, min(fitting_bytes, MAX_WEIGHT_BYTES))
+
+
+def _require_small_weights(job: Job, limit_bytes: int, sandbox: Sandbox) -> None:
+    """Raise unless the model can be built, and its weights are within the limit. No memory is allocated for them."""
+    stages = dry_run.build(job, sandbox)
     if isinstance(stages, Failure):
+        # A flag can depend on the real sizes. But without the job's flags, only the shrunken config can be the cause.
+        minimal_stages = dry_run.build(plan.minimal_job(job), sandbox)
+        if isinstance(minimal_stages, Failure):
+            with _errors_as_bugs(job, sandbox):
+                raise SwiftGuardError(minimal_stages.message)
         raise SwiftGuardError(stages.message)
+
     weight_bytes = stages[0].weight_bytes
-    if weight_bytes > MAX_WEIGHT_BYTES:
+    if weight_bytes > limit_bytes:
         raise SwiftGuardError(
-            f'its weights would still take {weight_bytes >> 20} MiB, and the limit is {MAX_WEIGHT_BYTES >> 20} MiB.'
+            f'its weights would still take {weight_bytes >> 20} MiB, and the limit is {limit_bytes >> 20} MiB.'
         )
 
+
+def _write_random_weights(job: Job, adapter_folder: Path, sandbox: Sandbox) -> None:
+    """Write random weights into the job's model folder and, for a LoRA job, a random adapter into `adapter_folder`."""
     ranks = LocalRanks(sandbox)
-    ranks.run(one_rank_job, partial(_save_random_weights, folder=Path(job['model']), as_adapter=False))
+    ranks.run(job, partial(_save_random_weights, folder=Path(job['model']), as_adapter=False))
     if job['tuner_type'] != 'full':
-        ranks.run(one_rank_job, partial(_save_random_weights, folder=adapter_folder, as_adapter=True))
+        ranks.run(job, partial(_save_random_weights, folder=adapter_folder, as_adapter=True))
 
 
 def _save_random_weights(pipeline: Pipeline, folder: Path, *, as_adapter: bool) -> None:
