@@ -1,0 +1,125 @@
+"""mlp-names: save an MLP's gate and up projections under the names that transformers loads.
+
+Upstream: `GPTBridge._set_mlp_state` loads a dense MLP either from `gate_up_proj` or from `gate_proj` and `up_proj`. It
+always saves the two separate tensors. `--save_missing_weights true` then copies each tensor of the base model whose
+name was not saved.
+
+Problem: (1) GLM-4 and GLM-4V have only `gate_up_proj` in transformers, which initialises that weight at random. PEFT
+skips its LoRA. (2) Under tensor parallelism, the bridge splits the LoRA matrix B of a `gate_up_proj` along the wrong
+dimension. (3) If the base model has the other format, `--save_missing_weights true` adds its untrained tensors next to
+the trained ones. That also happens between fused experts and separate experts.
+
+Fix: (1) Join the two projections when such a model is saved. (2) Split a joined adapter before the bridge loads it.
+(3) Treat both formats' names as the same weight. Where a checkpoint already has both, load the trained one.
+"""
+
+import re
+from functools import partial
+from typing import Any
+
+from swift_guard.patching import MCORE_BRIDGE, Patch
+from swift_guard.upstream import Model, Original, Tensor, Tensors, mcore_bridge, torch
+
+_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+
+PATCH = Patch(
+    group='results',
+    fault='A saved dense GLM-4 or GLM-4V has `gate_proj` and `up_proj`, so transformers initialises its `gate_up_proj` '
+    "at random, and PEFT skips that layer's LoRA. Under tensor parallelism, the LoRA of a `gate_up_proj` is loaded "
+    'wrongly. `--save_missing_weights true` can add untrained MLPs or experts under a second name.',
+    retire_when='mcore-bridge saves `gate_up_proj` for the models that have it, and splits its LoRA by rows.',
+    contract={'_set_mlp_state': 'During a save of GLM-4 or GLM-4V, the method returns `gate_up_proj`.'},
+    changes_numbers='A saved GLM-4 or GLM-4V has its trained MLPs, and an adapter for `gate_up_proj` loads correctly '
+    'under tensor parallelism.',
+    versions=MCORE_BRIDGE,
+    fault_in={_BRIDGE: '_set_mlp_state'},
+    needs={_BRIDGE: 'llm_model_type _is_saving _peft_target_modules', 'mcore_bridge.utils.safetensors': 'LazyTensor'},
+)
+
+# The language models whose dense MLP is one `gate_up_proj` in transformers. The loaded checkpoint cannot tell us this:
+# there is none after --mcore_model, and one that unpatched ms-swift has saved has the wrong names.
+_JOINED_IN_TRANSFORMERS = {'glm', 'glm4', 'glm4v', 'glm4v_text', 'phi3'}
+
+_PROJECTION = re.compile(r'\.(gate|up|gate_up)_proj(\.weight)?$')
+_DOWN_PROJECTION = re.compile(r'\.down_proj\.weight$')
+_EXPERT_INDEX = re.compile(r'\.experts\.\d+(?=\.(gate_up|down)_proj$)')
+
+LazyTensors = dict[str, Any]  # the bridge's `LazyTensor` objects, by name
+
+
+@PATCH.wraps(f'{_BRIDGE}._set_mlp_state')
+def use_the_names_of_transformers(
+    original: Original[Tensors],
+    self: Any,
+    mg_mlp: Model | None,
+    hf_state_dict: LazyTensors,
+    hf_prefix: str,
+    layer_idx: int,
+    to_mcore: bool,
+    *args: object,
+    **kwargs: object,
+) -> Tensors:
+    """Load or export one MLP, or one rank's experts."""
+    is_joined = self.llm_model_type in _JOINED_IN_TRANSFORMERS
+    if to_mcore:
+        hf_state_dict = _with_split_lora(hf_state_dict, hf_prefix)
+        if is_joined and f'{hf_prefix}gate_proj.weight' in hf_state_dict:
+            # Only the bridge writes this name. A joined tensor beside it is a copy of the untrained base model's.
+            joined_prefix = f'{hf_prefix}gate_up_proj.'
+            hf_state_dict = {name: lazy for name, lazy in hf_state_dict.items() if not name.startswith(joined_prefix)}
+
+    # An export that is not a save goes to vLLM, which accepts the separate names.
+    if to_mcore or not is_joined or not self._is_saving:
+        return original(self, mg_mlp, hf_state_dict, hf_prefix, layer_idx, to_mcore, *args, **kwargs)
+
+    # The bridge writes this set into the adapter's config. A vision tower may have added the separate names already.
+    new_targets = {'gate_proj', 'up_proj'} - self._peft_target_modules
+    exported = original(self, mg_mlp, hf_state_dict, hf_prefix, layer_idx, to_mcore, *args, **kwargs)
+    if f'{hf_prefix}gate_proj.lora_A.weight' in exported:
+        self._peft_target_modules -= new_targets
+        self._peft_target_modules.add('gate_up_proj')
+    return _joined(exported, hf_prefix)
+
+
+def _joined(exported: Tensors, prefix: str) -> Tensors:
+    """Return an MLP's tensors, with each pair from `gate_proj` and `up_proj` as one tensor of `gate_up_proj`."""
+    joined = dict(exported)
+    for suffix in ('weight', 'weight_scale_inv', 'lora_A.weight', 'lora_B.weight'):
+        if f'{prefix}gate_proj.{suffix}' not in joined:
+            continue
+        gate = joined.pop(f'{prefix}gate_proj.{suffix}')
+        up = joined.pop(f'{prefix}up_proj.{suffix}')
+        if suffix == 'lora_A.weight':  # Megatron trains one matrix A for both projections.
+            joined[f'{prefix}gate_up_proj.{suffix}'] = gate
+        else:
+            joined[f'{prefix}gate_up_proj.{suffix}'] = torch.cat([gate, up])
+    return joined
+
+
+def _with_split_lora(saved: LazyTensors, prefix: str) -> LazyTensors:
+    """Return the saved tensors, with the LoRA of each `gate_up_proj` under `prefix` as that of two projections."""
+    split = {}
+    for name, lazy in saved.items():
+        if not name.startswith(prefix) or '.gate_up_proj.lora_' not in name:
+            split[name] = lazy
+            continue
+        for half, projection in enumerate(['.gate_proj.', '.up_proj.']):
+            part = lazy
+            if '.lora_B.' in name:
+                part = mcore_bridge.utils.safetensors.LazyTensor(loader=partial(_load_half, lazy, half))
+            split[name.replace('.gate_up_proj.', projection)] = part
+    return split
+
+
+def _load_half(lazy: Any, half: int) -> Tensor:
+    rows: Tensor = lazy.load()
+    return rows.chunk(2)[half]
+
+
+@PATCH.wraps(f'{_BRIDGE}._normalize_missing_weight_key?')
+def identify_both_formats(original: Original[str], self: Any, key: str) -> str:
+    """Return one name for a projection, whether it is joined or separate, and for one expert or for all."""
+    name = original(self, key)
+    name = _PROJECTION.sub('.gate_up_proj', name)
+    name = _DOWN_PROJECTION.sub('.down_proj', name)
+    return _EXPERT_INDEX.sub('.experts', name)
