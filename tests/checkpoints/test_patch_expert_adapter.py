@@ -1,7 +1,8 @@
-"""`swift export` merges the LoRA of fused experts."""
+"""`swift export` merges the LoRA of fused experts, and of the layers that PEFT would skip."""
 
 import pytest
 
+from tests.harness.mlp_models import saved_loss, short_job
 from tests.harness.saved_forms import evaluations, export, loss_in_transformers, validated
 from tests.harness.training import train, without
 
@@ -25,3 +26,18 @@ def test_swift_export_merges_the_experts(sft, tiny, tmp_path):
     output, loss = merge('patched')
     assert evaluations(run) == [pytest.approx(loss, rel=1e-5)]
     assert 'no MTP layers' in output
+
+
+@pytest.mark.long
+@pytest.mark.parametrize('model_type', ['glm4_moe', 'qwen3_vl_moe', 'gpt_oss'])
+def test_swift_export_merges_all_of_an_earlier_adapter(sft, tmp_path, model_type):
+    flags = {**short_job(model_type, sft, tmp_path), 'tuner_type': 'lora', 'merge_lora': False}
+    run = train(flags, tmp_path / 'run', env=without('adapter-targets'))
+    merge = {'adapters': run.checkpoint(2), 'merge_lora': True}
+
+    export({**merge, 'output_dir': tmp_path / 'unpatched'}, megatron=False, env=without('expert-adapter')).succeeded()
+    assert evaluations(run) != [pytest.approx(saved_loss(flags, tmp_path / 'unpatched'), rel=2e-5)]
+
+    output = export({**merge, 'output_dir': tmp_path / 'patched'}, megatron=False).succeeded().output
+    assert evaluations(run) == [pytest.approx(saved_loss(flags, tmp_path / 'patched'), rel=2e-5)]
+    assert 'PEFT cannot load' not in output

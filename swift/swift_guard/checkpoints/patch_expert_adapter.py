@@ -1,54 +1,112 @@
-"""expert-adapter: merge the experts' LoRA weights that PEFT cannot load.
+"""expert-adapter: load or merge the LoRA weights that PEFT would skip.
 
 Upstream: `swift export` and `swift infer` load an adapter through PEFT, in `prepare_adapter`. An adapter from Megatron
 has a separate pair of LoRA matrices for each expert.
 
-Problem: for models such as Qwen3.5-MoE, transformers stores all experts of a layer in one fused tensor. PEFT finds no
-module for the saved matrices and skips them, so the exported or served model has the untrained experts.
+Problem: transformers stores all experts of a layer in fused tensors. (1) With the config that unpatched ms-swift saves,
+PEFT skips the LoRA of most MoE models' dense layers and shared experts. (2) For models such as Qwen3.5-MoE, PEFT finds
+no module for the experts' matrices with any config. Nor does it for a GLM-4 adapter with `gate_proj` and `up_proj`. The
+exported or served model then has the untrained weights.
 
-Fix: with `--merge_lora true`, add each expert's update, scale * B @ A, to its part of the fused tensor. Otherwise only
-warn. A server can switch between adapters, so only a merge may change the base weights.
+Fix: (1) Give PEFT a corrected copy of the config. (2) With `--merge_lora true`, add each update, scale * B @ A, to its
+part of the fused tensor. Otherwise only warn. A server can switch between adapters, so only a merge may change the base
+weights.
 """
 
 import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from swift_guard.checkpoints import peft_targets
+from swift_guard.files import read_json, write_json
 from swift_guard.log import logger
 from swift_guard.patching import Patch
 from swift_guard.upstream import Arguments, Model, Original, Tensor, torch
 
 PATCH = Patch(
     group='results',
-    fault="PEFT skips an adapter's experts where transformers stores them fused, as for Qwen3.5-MoE. `swift export "
-    '--merge_lora` and `swift infer` then use the untrained experts.',
+    fault="PEFT skips an adapter's experts where transformers stores them fused, as for Qwen3.5-MoE. For other MoE "
+    'models, it skips the dense layers and shared experts of an adapter from unpatched ms-swift. `swift export '
+    '--merge_lora` and `swift infer` then use the untrained weights.',
     report='https://github.com/modelscope/ms-swift/issues/9030',
-    retire_when="PEFT reads each expert's LoRA for these models.",
-    changes_numbers="A merged export includes the experts' LoRA.",
+    retire_when="PEFT reads all of the LoRA in these models' adapters.",
+    contract={'prepare_adapter': 'The function may get a temporary folder with a corrected config for a MoE adapter.'},
+    changes_numbers='A merged export includes the LoRA of experts and dense layers. `swift infer` uses all of the LoRA '
+    'that PEFT can load.',
 )
 
-# The name of an expert's A matrix. The groups are the experts' module, the expert's index and the projection.
-_EXPERT_LORA_A = re.compile(r'base_model\.model\.(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.lora_A\.weight')
+# The name of an MLP's A matrix. `owner` is the experts' module if there is an expert's index, and otherwise the MLP.
+_LORA_A = re.compile(
+    r'base_model\.model\.(?P<owner>.*?)(\.(?P<expert>\d+))?\.(?P<projection>gate|up|gate_up|down)_proj\.lora_A\.weight'
+)
+_REMEDY = 'Use the merged copy that training saved, or make one with `megatron export --merge_lora true`.'
 
 
 @PATCH.wraps('swift.pipelines.utils:prepare_adapter')
 def add_expert_lora(original: Original[Model], args: Arguments, model: Model, adapters: Any = None) -> Model:
-    """Let PEFT load the adapters. Then merge the experts' LoRA that it has skipped, or warn that it is missing."""
-    adapted = original(args, model, adapters)
-    if adapters is None:
-        adapters = args.adapters
-    for folder in adapters:
-        file = Path(folder, 'adapter_model.safetensors')
-        if file.is_file() and hasattr(adapted, 'peft_config'):
-            _merge_fused_experts(file, dict(model.named_parameters()), adapted.peft_config['default'], args)
+    """Let PEFT load the adapters. Then merge the LoRA that it has skipped, or warn that it is missing."""
+    folders = args.adapters if adapters is None else adapters
+    left_out: dict[str, list[str]] = {}
+    with TemporaryDirectory() as scratch:
+        loadable = []
+        for index, folder in enumerate(folders):
+            corrected, left_out[folder] = _with_corrected_config(model, folder, Path(scratch, str(index)))
+            loadable.append(corrected)
+        if loadable != list(folders):
+            adapters = loadable
+        adapted = original(args, model, adapters)
+
+    for folder in folders:
+        file = Path(folder, peft_targets.WEIGHTS_FILE)
+        if not file.is_file() or not hasattr(adapted, 'peft_config'):
+            continue
+        handled = _merge_into_fused_weights(file, model, adapted.peft_config['default'], args)
+        missing = [module for module in left_out[folder] if module not in handled]
+        if missing:
+            logger.warning(
+                f'PEFT cannot load the LoRA of {folder} for {peft_targets.describe(missing)}, so the model has the '
+                f'untrained weights there. {_REMEDY}'
+            )
     return adapted
 
 
-def _merge_fused_experts(file: Path, weights: dict[str, Any], lora_config: Any, args: Arguments) -> None:
-    """Add the experts' LoRA in `file` to the model's fused `weights`, or warn if that is not possible."""
+def _with_corrected_config(model: Model, folder: str, scratch: Path) -> tuple[str, list[str]]:
+    """Return the folder from which PEFT loads the most of an adapter, and the modules that it skips even so."""
+    config = read_json(Path(folder, peft_targets.CONFIG_FILE)) or {}
+    is_lora = config.get('peft_type') == 'LORA' and Path(folder, peft_targets.WEIGHTS_FILE).is_file()
+    is_moe = getattr(getattr(model, 'model_info', None), 'is_moe_model', False)
+    if not is_lora or not is_moe:
+        return folder, []
+    try:
+        targets = peft_targets.find_targets(model, Path(folder), config)
+    except Exception as error:  # If the adapter itself is at fault, PEFT raises the error again when it loads it.
+        reason = str(error).partition('\n')[0]
+        logger.warning(f'PEFT may skip some of the LoRA of {folder}. A trial failed with: {reason} {_REMEDY}')
+        return folder, []
+    if targets.config == config:
+        return folder, targets.left_out
+
+    added = set(targets.config.get('target_parameters') or []) - set(config.get('target_parameters') or [])
+    if added and getattr(model, 'is_quantized', False):  # PEFT cannot add an update to a parameter of packed values.
+        return folder, [*targets.left_out, *added]
+
+    # The adapter's folder may be read-only, so link to its files.
+    write_json(scratch / peft_targets.CONFIG_FILE, targets.config)
+    for path in Path(folder).absolute().iterdir():
+        if path.name != peft_targets.CONFIG_FILE:
+            (scratch / path.name).symlink_to(path)
+    return str(scratch), targets.left_out
+
+
+def _merge_into_fused_weights(file: Path, model: Model, lora_config: Any, args: Arguments) -> set[str]:
+    """Add the LoRA in `file` to the fused weights that PEFT has skipped, or warn. Return the modules of that LoRA."""
     from safetensors import safe_open
 
     is_merging = getattr(args, 'merge_lora', False)
+    weights = dict(model.named_parameters())
+    handled = set()
+    unmerged = []
     with safe_open(file, 'pt') as saved:
         names = saved.keys()
         if is_merging and any('.mtp.' in name for name in names):
@@ -58,37 +116,74 @@ def _merge_fused_experts(file: Path, weights: dict[str, Any], lora_config: Any, 
             )
 
         for name in names:
-            match = _EXPERT_LORA_A.fullmatch(name)
-            if match is None:
+            match = _LORA_A.fullmatch(name)
+            target = None if match is None else _part_of_fused_weight(model, weights, match)
+            if target is None:
                 continue
-            experts_module, expert_index, projection = match.groups()
-            fused_name = 'down_proj' if projection == 'down' else 'gate_up_proj'
-            fused = weights.get(f'{experts_module}.{fused_name}')
-            if fused is None:  # Where PEFT has adapted the experts itself, their weights have other names.
+            module = name.removeprefix('base_model.model.').removesuffix('.lora_A.weight')
+            handled.add(module)
+            # A weight on the meta device has no values that could be changed.
+            if not is_merging or target.is_meta:
+                unmerged.append(module)
                 continue
 
             lora_a = saved.get_tensor(name).float()
             lora_b = saved.get_tensor(name.replace('lora_A', 'lora_B')).float()
-            target = _projection_of(fused.data[int(expert_index)], projection)
-            # A weight on the meta device has no values that could be changed.
-            if not is_merging or fused.is_meta or target.shape != (len(lora_b), lora_a.shape[1]):
-                logger.warning(
-                    f"PEFT cannot load the experts' LoRA of {file.parent}, so the model has the untrained experts. Use "
-                    'the merged copy that training saved, or make one with `megatron export --merge_lora true`.'
-                )
-                return
-
-            update = (lora_b @ lora_a).to(target.device)
+            if target.shape[:-1].numel() != len(lora_b) or target.shape[-1] != lora_a.shape[1]:
+                unmerged.append(module)
+                continue
+            update = (lora_b @ lora_a).to(target.device).view(target.shape)
             target.copy_(torch.add(target.float(), update, alpha=_lora_scale(lora_config, lora_rank=len(lora_a))))
 
+    if unmerged:
+        logger.warning(
+            f'PEFT cannot load the LoRA of {file.parent} for {peft_targets.describe(unmerged)}, so the model has the '
+            f'untrained experts or MLPs. {_REMEDY}'
+        )
+    return handled
 
-def _projection_of(expert_weight: Tensor, projection: str) -> Tensor:
-    """Return a view of one projection. In `gate_up_proj`, the gate's rows come before the up projection's rows."""
-    if projection == 'gate':
-        return expert_weight.chunk(2)[0]
-    if projection == 'up':
-        return expert_weight.chunk(2)[1]
-    return expert_weight
+
+def _part_of_fused_weight(model: Model, weights: dict[str, Any], lora_name: re.Match[str]) -> Tensor | None:
+    """Return a view of the weight that this LoRA updates, with the inputs last. Return None if PEFT handles it."""
+    owner = lora_name['owner']
+    projection = lora_name['projection']
+    is_interleaved = False
+
+    if lora_name['expert'] is None:
+        # PEFT moves a module to `base_layer` if the config names it, even if the adapter has nothing for it.
+        weight = weights.get(f'{owner}.gate_up_proj.weight', weights.get(f'{owner}.gate_up_proj.base_layer.weight'))
+        if weight is None or projection not in ('gate', 'up'):
+            return None
+        matrix: Tensor = weight.data
+    else:
+        fused_name = 'down_proj' if projection == 'down' else 'gate_up_proj'
+        weight = weights.get(f'{owner}.{fused_name}')
+        if weight is None:  # Where PEFT has adapted the experts itself, their weights have other names.
+            return None
+        matrix = weight.data[int(lora_name['expert'])]
+        experts = model.get_submodule(owner)
+        if _is_transposed(experts):
+            matrix = matrix.T
+        is_interleaved = type(experts).__name__ == 'GptOssExperts'
+
+    if projection == 'down':
+        return matrix
+    # Arrange the rows as [projection, out, in]. The gate's rows come first, or alternate with the up projection's.
+    both = matrix.unflatten(0, (2, -1))
+    if is_interleaved:
+        both = matrix.unflatten(0, (-1, 2)).transpose(0, 1)
+    parts: dict[str, Tensor] = {'gate': both[0], 'up': both[1], 'gate_up': both}
+    return parts[projection]
+
+
+def _is_transposed(experts: Model) -> bool:
+    """Return whether fused experts are stored as [expert, in, out]."""
+    gate_up = getattr(experts, 'gate_up_proj', None)
+    down = getattr(experts, 'down_proj', None)
+    if gate_up is None or down is None:
+        return False
+    # The shapes are [hidden, 2 * ffn] and [ffn, hidden], and otherwise the reverse. No sizes satisfy both.
+    return bool(gate_up.shape[1] == down.shape[2] and gate_up.shape[2] == 2 * down.shape[1])
 
 
 def _lora_scale(lora_config: Any, lora_rank: int) -> float:

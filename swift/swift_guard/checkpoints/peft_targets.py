@@ -1,0 +1,174 @@
+"""Find the LoRA of an adapter that PEFT would leave out, and the adapter config with which PEFT loads it.
+
+What PEFT loads depends on its release, on transformers' release and on the model's type. So we do not predict it. We
+let PEFT load the adapter's shapes into a model without weights, and see which tensors remain.
+"""
+
+import copy
+import dataclasses
+import math
+import re
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+from swift_guard.upstream import Json, Model, Tensors, torch
+
+CONFIG_FILE = 'adapter_config.json'
+WEIGHTS_FILE = 'adapter_model.safetensors'
+
+_PEFT_PREFIX = 'base_model.model.'  # Every name in a PEFT adapter starts with this.
+_IN_A_LAYER = re.compile(r'(?P<stack>.*?)\.(?P<index>\d+)\.(?P<rest>.+)')
+_ONE_EXPERT = re.compile(r'\.experts\.\d+\.')
+_FUSED_PROJECTIONS = 2  # `gate_up_proj` holds the gate and the up projection.
+
+
+class Targets(NamedTuple):
+    """The best config that we found for an adapter."""
+
+    config: Json
+    left_out: list[str]  # the modules whose LoRA PEFT skips even so, with one example for each kind of layer
+
+
+class _Trial(NamedTuple):
+    """The result of loading an adapter in PEFT."""
+
+    left_out: list[str]  # modules, as PEFT has renamed them
+    adapted_parameters: list[str]  # the parameters that PEFT adapts directly, and not through their module
+
+
+def find_targets(model: Model, folder: Path, config: Json) -> Targets:
+    """Return `config`, extended so that PEFT loads as much as it can of the adapter in `folder`.
+
+    `model` is the base model in transformers, and is not changed. Raise if PEFT refuses the adapter.
+    """
+    with torch.device('meta'), warnings.catch_warnings():
+        warnings.simplefilter('ignore')  # PEFT would warn about the configs that we only try.
+        empty_model = type(model)(copy.deepcopy(model.config))
+        lora = _sample_of_lora(folder / WEIGHTS_FILE, model.config.get_text_config().num_hidden_layers)
+        _keep_only_sampled_layers(empty_model, lora)
+
+        config = copy.deepcopy(config)
+        _target_saved_modules(config, lora)
+        trial = _try_to_load(empty_model, config, lora)
+        if trial.left_out:
+            _target_parameters(config, trial.left_out, empty_model)
+            trial = _try_to_load(empty_model, config, lora)
+
+    has_separate_experts = any(_ONE_EXPERT.search(name) for name in lora)
+    if config.get('use_rslora') and has_separate_experts:
+        # PEFT doubles alpha along with the rank, which keeps the scale only without rsLoRA.
+        for name in trial.adapted_parameters:
+            if name.endswith('.gate_up_proj'):
+                _double_the_rank(config, _within_layer(name))
+    if trial.adapted_parameters:
+        config['lora_dropout'] = 0.0  # PEFT refuses dropout on a parameter. Inference does not use it.
+    return Targets(config, trial.left_out)
+
+
+def describe(modules: list[str]) -> str:
+    """Return the modules' names for a message, without the indices of layers and experts."""
+    names = {_ONE_EXPERT.sub('.experts.*.', f'.{_within_layer(module)}')[1:] for module in modules}
+    return ', '.join(sorted(names))
+
+
+def _within_layer(name: str) -> str:
+    """Return the part of a name that is the same in each layer, such as `mlp.gate_proj`."""
+    match = _IN_A_LAYER.fullmatch(name)
+    if match is None:
+        return name
+    return match['rest']
+
+
+def _module_of(lora_name: str) -> str:
+    return lora_name.removeprefix(_PEFT_PREFIX).partition('.lora_')[0]
+
+
+def _sample_of_lora(file: Path, layer_count: int) -> Tensors:
+    """Return empty tensors for the LoRA of the first layer of each kind, which keeps a trial fast for a large model."""
+    from safetensors import safe_open
+
+    with safe_open(file, 'pt') as saved:
+        sample = []
+        layers: dict[tuple[int, str], set[str]] = {}
+        for name in saved.keys():  # noqa: SIM118 (the file is not iterable)
+            # transformers has no MTP layers, and its loss does not depend on them.
+            if not name.endswith(('.lora_A.weight', '.lora_B.weight')) or '.mtp.' in name:
+                continue
+            match = _IN_A_LAYER.fullmatch(name)
+            if match is None:
+                sample.append(name)
+            elif int(match['index']) < layer_count:  # Some models number their MTP layers after the last layer.
+                layers.setdefault((int(match['index']), match['stack']), set()).add(match['rest'])
+
+        kinds = []
+        for (index, stack), names in sorted(layers.items()):
+            if (stack, names) not in kinds:
+                kinds.append((stack, names))
+                sample += [f'{stack}.{index}.{name}' for name in names]
+        return {name: torch.empty(saved.get_slice(name).get_shape()) for name in sample}
+
+
+def _keep_only_sampled_layers(model: Model, lora: Tensors) -> None:
+    """Replace the layers that have no LoRA in the sample with modules that cost nothing to copy and to adapt."""
+    matches = [_IN_A_LAYER.fullmatch(name) for name in lora]
+    sampled = {int(match['index']) for match in matches if match}
+    for name, module in list(model.named_modules()):
+        if name.endswith('.layers') and isinstance(module, torch.nn.ModuleList):
+            for index in set(range(len(module))) - sampled:
+                module[index] = torch.nn.Identity()
+
+
+def _try_to_load(empty_model: Model, config: Json, lora: Tensors) -> _Trial:
+    import peft
+
+    known = {field.name for field in dataclasses.fields(peft.LoraConfig) if field.init}
+    options = {name: copy.deepcopy(value) for name, value in config.items() if name in known}
+    # The sample has only LoRA matrices, and there are no weights to initialise them from.
+    options.update(lora_dropout=0.0, modules_to_save=None, init_lora_weights=True)
+
+    adapted = peft.PeftModel(copy.deepcopy(empty_model), peft.LoraConfig(**options))
+    result = peft.set_peft_model_state_dict(adapted, dict(lora))
+    left_out = sorted({_module_of(name) for name in result.unexpected_keys})
+    return _Trial(left_out, list(getattr(adapted.base_model, 'targeted_parameter_names', [])))
+
+
+def _add(config: Json, key: str, name: str) -> None:
+    config[key] = sorted({*(config.get(key) or []), name})
+
+
+def _target_saved_modules(config: Json, lora: Tensors) -> None:
+    """Add the experts' projections that `target_modules` lacks. The bridge lists `gate_proj` where it saves `w1`."""
+    if not isinstance(config.get('target_modules'), list):
+        return
+    for name in lora:
+        projection = _module_of(name).rpartition('.')[2]
+        if _ONE_EXPERT.search(name) and projection not in config['target_modules']:
+            _add(config, 'target_modules', projection)
+
+
+def _target_parameters(config: Json, left_out: list[str], model: Model) -> None:
+    """Add the weights of the modules that PEFT has left out to `target_parameters`, where the model has them."""
+    parameters = dict(model.named_parameters())
+    for module in left_out:
+        # PEFT wraps fused experts twice. It expects `gate_up_proj` in the inner wrapper, which is named `base_layer`.
+        experts = module.removesuffix('.base_layer')
+        if f'{experts}.down_proj' in parameters:
+            _add(config, 'target_parameters', _within_layer(f'{experts}.down_proj'))
+            if module != experts:
+                _add(config, 'target_parameters', _within_layer(f'{experts}.gate_up_proj'))
+                _double_the_rank(config, _within_layer(f'{experts}.gate_up_proj'))
+        elif f'{module}.weight' in parameters and not isinstance(config.get('exclude_modules'), str):
+            _add(config, 'target_parameters', _within_layer(f'{module}.weight'))
+            # A release of PEFT that does not rename the targets would adapt the module too, and refuses to do both.
+            _add(config, 'exclude_modules', _within_layer(module))
+
+
+def _double_the_rank(config: Json, parameter: str) -> None:
+    """Give a fused `gate_up_proj` the rank of both projections' LoRA together, and keep its scale."""
+    alpha_factor: float = _FUSED_PROJECTIONS
+    if config.get('use_rslora'):
+        alpha_factor = math.sqrt(_FUSED_PROJECTIONS)
+    pattern = re.escape(parameter)
+    config['rank_pattern'] = {pattern: config['r'] * _FUSED_PROJECTIONS, **(config.get('rank_pattern') or {})}
+    config['alpha_pattern'] = {pattern: config['lora_alpha'] * alpha_factor, **(config.get('alpha_pattern') or {})}
