@@ -56,6 +56,7 @@ NAMES = {
         'lora-merge',
         'lora-reshard',
         'whole-adapter',
+        'adapter-targets',
         'expert-adapter',
     ],
     'checkpoint': [
@@ -78,7 +79,7 @@ NAMES = {
         'export-mtp',
         'shard-size',
     ],
-    'models': [],
+    'models': ['mlp-names', 'expert-layout', 'speech-weights'],
     'supervise': ['watchdog', 'preemption', 'nan-origin', 'skip-non-finite', 'restart-keys', 'same-stack'],
     'launcher': ['launcher-signals', 'launcher-usage', 'quiet-console'],
     'speed': [

@@ -93,6 +93,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'whole-checkpoints',  # marks the folder as unfinished before anything is written to it
         'shard-size',
         'whole-adapter',
+        'adapter-targets',
         'reference-model',
         'lora-merge',
         'checkpoint-checksums',
@@ -162,6 +163,7 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     f'{_TRAINERS}.rlhf_mixin:MegatronRLHFTrainer.prepare_model': ('reference-placement', 'reference-model'),
     f'{_TRAINERS}.rollout_mixin:MegatronRolloutMixin._load_teacher_model': ('reference-placement', 'device-placement'),
     f'{_TRAINERS}.gkd_trainer:MegatronGKDTrainer.prepare_model': ('reference-placement', 'device-placement'),
+    'mcore_bridge.bridge.gpt_bridge:GPTBridge._set_mlp_state': ('mlp-names', 'expert-layout'),
     'mcore_bridge.model.gpt_model:GPTModel._postprocess': (
         'lean-head',  # supplies the loss whose results the other two weigh and keep
         'balance',
