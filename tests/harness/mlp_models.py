@@ -41,6 +41,8 @@ _LATENT = {
     'qk_rope_head_dim': 8,
     'v_head_dim': 16,
 }
+# transformers ignores these keys and always computes so. mcore-bridge reads them.
+_HY_V3_KEYS = {'qk_norm': True, 'moe_router_use_sigmoid': True, 'moe_router_enable_expert_bias': True}
 _ROPE = {'rope_type': 'default', 'rope_theta': 1e4}
 _QWEN_TOWER = {'depth': 1, 'hidden_size': 16, 'intermediate_size': 32, 'num_heads': 2, 'out_hidden_size': 32}
 _QWEN3_VL_TEXT = {
@@ -83,8 +85,8 @@ CONFIGS = {
         'linear_value_head_dim': 8,
     },
     'olmoe': {**_TOP_2, 'num_experts': 4},
-    'hy_v3': {**_QWEN, 'head_dim': 16, 'num_shared_experts': 1, 'first_k_dense_replace': 1},
-    'minimax_m2': {**_TOP_2, 'num_local_experts': 4, 'head_dim': 16, 'scoring_func': 'sigmoid'},
+    'hy_v3': {**_QWEN, 'head_dim': 16, 'num_shared_experts': 1, 'first_k_dense_replace': 1, **_HY_V3_KEYS},
+    'minimax_m2': {**_TOP_2, 'num_local_experts': 4, 'head_dim': 16, 'scoring_func': 'sigmoid', 'use_qk_norm': True},
     'gpt_oss': {**_TOP_2, 'num_local_experts': 4, 'head_dim': 16, 'num_hidden_layers': 2, 'intermediate_size': 32},
     'qwen3_vl_moe': {'text_config': _QWEN3_VL_TEXT, 'vision_config': _QWEN3_VL_TOWER, 'tie_word_embeddings': False},
     'qwen3_omni_moe': {

@@ -50,6 +50,7 @@ def find_targets(model: Model, folder: Path, config: Json) -> Targets:
 
         config = copy.deepcopy(config)
         _target_saved_modules(config, lora)
+        _target_parameters(config, _routers(empty_model, lora), empty_model)
         trial = _try_to_load(empty_model, config, lora)
         if trial.left_out:
             _target_parameters(config, trial.left_out, empty_model)
@@ -147,10 +148,20 @@ def _target_saved_modules(config: Json, lora: Tensors) -> None:
             _add(config, 'target_modules', projection)
 
 
-def _target_parameters(config: Json, left_out: list[str], model: Model) -> None:
-    """Add the weights of the modules that PEFT has left out to `target_parameters`, where the model has them."""
+def _routers(model: Model, lora: Tensors) -> list[str]:
+    """Return the routers that have LoRA and are not linear layers. PEFT refuses to adapt those as modules."""
+    with_lora = {_module_of(name) for name in lora}
+    routers = []
+    for name, module in model.named_modules():
+        if name in with_lora and name.endswith(('.gate', '.router')) and not isinstance(module, torch.nn.Linear):
+            routers.append(name)
+    return routers
+
+
+def _target_parameters(config: Json, modules: list[str], model: Model) -> None:
+    """Add the weights of these modules to `target_parameters`, where the model has them."""
     parameters = dict(model.named_parameters())
-    for module in left_out:
+    for module in modules:
         # PEFT wraps fused experts twice. It expects `gate_up_proj` in the inner wrapper, which is named `base_layer`.
         experts = module.removesuffix('.base_layer')
         if f'{experts}.down_proj' in parameters:
