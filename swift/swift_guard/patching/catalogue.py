@@ -78,7 +78,7 @@ NAMES = {
         'export-mtp',
         'shard-size',
     ],
-    'models': [],
+    'models': ['config-keys', 'moe-routing', 'llama4-attention', 'model-config'],
     'supervise': ['watchdog', 'preemption', 'nan-origin', 'skip-non-finite', 'restart-keys', 'same-stack'],
     'launcher': ['launcher-signals', 'launcher-usage', 'quiet-console'],
     'speed': [

@@ -173,7 +173,9 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
         'resume-layout',
         'reference-model',
         'lora-reshard',
+        'moe-routing',
     ),
+    'swift.megatron.model.utils:get_mcore_model': ('model-config', 'score-head'),
     f'{_OPTIMIZER}._set_main_param_and_optimizer_states': (
         'resume-remainders',  # converts the tensor that offload-checkpoint then passes under a second name
         'resume-precision-aware',
