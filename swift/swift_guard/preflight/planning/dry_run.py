@@ -15,7 +15,7 @@ from swift_guard.flags import effects
 from swift_guard.patching import swapped
 from swift_guard.preflight import processes
 from swift_guard.preflight.job import PP, Job
-from swift_guard.preflight.planning import inventory
+from swift_guard.preflight.planning import inventory, pitfalls
 from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.processes import Failure
 from swift_guard.preflight.sandbox import Sandbox, disable_patches, for_portable_backend
@@ -74,6 +74,7 @@ def _build_stage(job: Job, stage_index: int) -> Stage:
     args.use_cpu_initialization = False
     with cpu_torch.on_meta():
         trainer = pipeline.prepare_trainer()
+    flag_warnings += pitfalls.config_warnings(trainer.config, real_args)
 
     # Some rules are checked only by the pipeline schedule, the collator or a layer's forward pass.
     batch = _start_step(trainer)

@@ -8,9 +8,11 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from swift_guard.activation import installation
+from swift_guard.models import config_differences, described
 from swift_guard.preflight.job import EP, TP, Job
 from swift_guard.run import completion
 from swift_guard.run.resume import describe_unsaved_state
+from swift_guard.upstream import Arguments, Config
 
 # `verify` recognises the warning about a loopback address by this beginning.
 LOOPBACK_WARNING_START = 'MASTER_ADDR is '
@@ -133,3 +135,9 @@ def model_warnings(job: Job, config: SimpleNamespace, on_ascend: bool) -> Iterat
             f'This layout puts {experts // job[EP]} experts on each rank, but MindSpeed supports at most '
             f'{_MAX_EXPERTS_PER_NPU}. Raise --{EP}.'
         )
+
+
+def config_warnings(config: Config, args: Arguments) -> list[str]:
+    """Return a warning for each key of the model's config that Megatron's built model does not follow."""
+    differences = config_differences.find(config, described.longest_sample(args))
+    return [difference.message for difference in differences]

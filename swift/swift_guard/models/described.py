@@ -1,0 +1,150 @@
+"""Read from a checkpoint's config which model it describes.
+
+A config does not say everything: transformers' class for the model type decides which keys count, and what holds
+without a key. The tables here record those decisions, and tests/conformance/config_keys.py checks them against
+transformers. A checkpoint that comes with its publisher's own code has no `family`, so no table applies to it.
+"""
+
+from typing import Any
+
+from swift_guard.upstream import ROLLOUT_METHODS, Arguments
+
+HfConfig = Any  # a config object of transformers
+
+# The attributes under which a multimodal config holds the config of its language model, outermost first.
+_NESTED_CONFIGS = ('thinker_config', 'llm_config', 'text_config')
+
+_WINDOWS_BY_LAYER_TYPE = {
+    'dots1',
+    'gpt_oss',
+    'muse_glimmer',
+    'qwen2',
+    'qwen2_5_omni',
+    'qwen2_5_vl',
+    'qwen2_moe',
+    'qwen2_vl',
+    'qwen3',
+}
+_WINDOWS_IN_EVERY_LAYER = {'qwen3_moe'}
+_EXPERTS_BY_SPARSE_STEP = {'qwen2_moe', 'qwen3_moe', 'qwen3_next', 'qwen3_omni_moe', 'qwen3_vl_moe'}
+_EXPERTS_BY_MLP_TYPE = {'glm4_moe_lite', 'glm_moe_dsa', 'hy_v3'}
+_WITH_LINEAR_ATTENTION = {'qwen3_5', 'qwen3_5_moe', 'qwen3_next'}
+# These models always normalise their queries and keys. Upstream does so only if this key is true.
+QK_NORM_KEYS = {'hy_v3': 'qk_norm', 'minimax_m2': 'use_qk_norm'}
+WITH_INTERLEAVED_MROPE = {'qwen3_5', 'qwen3_5_moe', 'qwen3_omni_moe', 'qwen3_vl', 'qwen3_vl_moe'}
+
+
+def text_config(hf_config: HfConfig) -> HfConfig:
+    """Return the config of the language model, which is `hf_config` itself for a text model."""
+    for name in _NESTED_CONFIGS:
+        nested = getattr(hf_config, name, None)
+        if nested is not None:
+            hf_config = nested
+    return hf_config
+
+
+def family(config: HfConfig) -> str | None:
+    """Return the model type without `_text`, or None if the config's class is not one of transformers."""
+    if not type(config).__module__.startswith('transformers.'):
+        return None
+    return str(config.model_type).removesuffix('_text')
+
+
+def rope_parameters(text: HfConfig) -> dict[str, Any]:
+    """Return the RoPE parameters, which transformers 4 calls `rope_scaling`."""
+    parameters = getattr(text, 'rope_parameters', None) or getattr(text, 'rope_scaling', None)
+    return parameters if isinstance(parameters, dict) else {}
+
+
+def longest_sample(args: Arguments) -> int | None:
+    """Return the most tokens that a sample of this job can have, or None if there is no limit."""
+    if args.max_length is None:
+        return None
+    if args.rlhf_type in ROLLOUT_METHODS:
+        return None  # generated responses come on top of --max_length
+    return int(args.max_length)
+
+
+def exceeds(max_length: int | None, tokens: int) -> bool:
+    """Return whether a sample can be longer than this many tokens."""
+    return max_length is None or max_length > tokens
+
+
+def layers_of_type(text: HfConfig, layer_type: str) -> list[bool] | None:
+    """Return for each layer whether `layer_types` gives it this type, or None if that key does not cover all layers."""
+    layer_types = getattr(text, 'layer_types', None) or []
+    if len(layer_types) < text.num_hidden_layers:
+        return None
+    return [each == layer_type for each in layer_types[: text.num_hidden_layers]]
+
+
+def window_layers(text: HfConfig) -> list[bool] | None:
+    """Return for each layer whether it attends within `sliding_window`, or None if no layer does."""
+    name = family(text)
+    if name not in _WINDOWS_BY_LAYER_TYPE | _WINDOWS_IN_EVERY_LAYER:
+        return None
+    if not text.sliding_window or not getattr(text, 'use_sliding_window', True):
+        return None
+    if name in _WINDOWS_IN_EVERY_LAYER:
+        return [True] * int(text.num_hidden_layers)
+    layers = layers_of_type(text, 'sliding_attention')
+    return layers if layers and any(layers) else None
+
+
+def linear_attention_layers(text: HfConfig) -> list[bool] | None:
+    """Return for each layer whether it has linear attention, or None for a model without such layers."""
+    if family(text) not in _WITH_LINEAR_ATTENTION:
+        return None
+    return layers_of_type(text, 'linear_attention')
+
+
+def layers_without_rope(text: HfConfig) -> list[bool] | None:
+    """Return for each layer of Llama 4 whether it skips RoPE, or None for another model."""
+    if family(text) != 'llama4' or len(text.no_rope_layers) < text.num_hidden_layers:
+        return None
+    # Despite the key's name, a 1 stands for a layer that uses RoPE.
+    return [not uses_rope for uses_rope in text.no_rope_layers[: text.num_hidden_layers]]
+
+
+def expert_layer_keys(text: HfConfig) -> list[str]:
+    """Return the keys that decide which layers have experts, for the models in which Megatron misses one of them."""
+    name = family(text)
+    if name in _EXPERTS_BY_SPARSE_STEP:
+        return ['mlp_only_layers', 'decoder_sparse_step']
+    if name in _EXPERTS_BY_MLP_TYPE and getattr(text, 'mlp_layer_types', None):
+        return ['mlp_layer_types']
+    if name == 'ernie4_5_moe':
+        return ['moe_layer_interval', 'moe_layer_start_index', 'moe_layer_end_index']
+    if name == 'llama4':
+        return ['moe_layers']
+    return []
+
+
+def expert_layers(text: HfConfig) -> list[bool] | None:
+    """Return for each layer whether it has experts, or None for a model that has no `expert_layer_keys`."""
+    if not expert_layer_keys(text):
+        return None
+    return [_has_experts(text, index) for index in range(text.num_hidden_layers)]
+
+
+def _has_experts(text: HfConfig, index: int) -> bool:
+    name = family(text)
+    number = index + 1
+    if name in _EXPERTS_BY_SPARSE_STEP:
+        return index not in text.mlp_only_layers and number % text.decoder_sparse_step == 0
+    if name in _EXPERTS_BY_MLP_TYPE:
+        return 'dense' not in text.mlp_layer_types[index:number]
+    if name == 'ernie4_5_moe':
+        is_in_range = text.moe_layer_start_index <= index <= text.moe_layer_end_index
+        return bool(is_in_range and number % text.moe_layer_interval == 0)
+    return index in text.moe_layers
+
+
+def activation_key(text: HfConfig) -> str | None:
+    """Return the key that names the activation function of the MLPs, or None if no key does."""
+    if family(text) == 'gpt_oss':  # its config has `hidden_act`, but its experts have an activation of their own
+        return None
+    for key in ('hidden_activation', 'hidden_act'):
+        if isinstance(getattr(text, key, None), str):
+            return key
+    return None

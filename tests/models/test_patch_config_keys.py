@@ -1,0 +1,66 @@
+"""config-keys: Megatron follows the keys that mcore-bridge does not pass on."""
+
+import pytest
+
+from tests.conformance.config_keys import EQUAL, REFUSED, UNCHANGED, WARNED, sweep
+from tests.harness import config_models, long
+from tests.harness.reference import assert_matches
+from tests.harness.training import train, without
+
+WINDOW_WARNING = 'sliding_window=16. Megatron attends to all earlier tokens'
+
+
+@pytest.fixture(scope='module')
+def windowed(data, tmp_path_factory):
+    """Return the flags of one step on a Qwen3 whose second layer has a sliding window of 16 tokens."""
+    keys = {'use_sliding_window': True, 'sliding_window': 16, 'max_window_layers': 1}
+    return config_models.one_step('qwen3', tmp_path_factory.mktemp('windowed'), data['chat'], **keys)
+
+
+def test_a_sliding_window(windowed, tmp_path):
+    in_transformers = config_models.first_step(windowed)
+
+    unpatched = train(windowed, tmp_path / 'unpatched', env=without('config-keys'))
+    assert unpatched.losses != pytest.approx(in_transformers['loss'], rel=1e-4)
+    assert WINDOW_WARNING in unpatched.job.output
+
+    patched = train(windowed, tmp_path / 'patched')
+    assert_matches(patched, in_transformers)
+    assert WINDOW_WARNING not in patched.job.output
+
+
+@pytest.mark.long
+def test_context_parallelism_runs_without_the_window_and_warns(windowed, tmp_path):
+    run = train({**windowed, 'context_parallel_size': 2}, tmp_path, ranks=2)
+    assert WINDOW_WARNING in run.job.succeeded().output
+    assert 'Keep --max_length at 16 or below.' in run.job.output
+
+
+@pytest.mark.long
+def test_a_window_that_no_sample_reaches_is_left_out(data, tmp_path):
+    keys = {'use_sliding_window': True, 'sliding_window': 256, 'max_window_layers': 0}
+    flags = config_models.one_step('qwen3', tmp_path / 'model', data['chat'], **keys)
+    output = train({**flags, 'max_length': 256}, tmp_path / 'run').job.succeeded().output
+    assert ' window_size=None' in output
+    assert 'Megatron trains another model' not in output
+
+
+@pytest.mark.parametrize(
+    'model_type, key, without_the_patch',
+    [
+        long('llama', 'hidden_act="gelu"', WARNED),
+        long('llama', 'rope_parameters: longrope', WARNED),
+        long('gpt_oss', 'swiglu_limit', WARNED),
+        long('llama4', 'no_rope_layers', WARNED),
+        long('qwen3_vl', 'rope_parameters: no mrope_interleaved', WARNED),
+        long('minimax_m2', UNCHANGED, WARNED),
+        long('qwen3_moe', 'mlp_only_layers', REFUSED),
+        long('qwen3_next', 'layer_types', REFUSED),
+    ],
+)
+def test_other_keys(model_type, key, without_the_patch, tmp_path):
+    *_, unpatched = sweep(model_type, tmp_path / 'unpatched', [key], env=without('config-keys')).values()
+    assert unpatched.result == without_the_patch, unpatched
+
+    *_, patched = sweep(model_type, tmp_path / 'patched', [key]).values()
+    assert patched.result == EQUAL, patched
