@@ -79,7 +79,15 @@ NAMES = {
         'export-mtp',
         'shard-size',
     ],
-    'models': ['mlp-names', 'expert-layout', 'speech-weights'],
+    'models': [
+        'mlp-names',
+        'expert-layout',
+        'speech-weights',
+        'config-keys',
+        'moe-routing',
+        'llama4-attention',
+        'model-config',
+    ],
     'supervise': ['watchdog', 'preemption', 'nan-origin', 'skip-non-finite', 'restart-keys', 'same-stack'],
     'launcher': ['launcher-signals', 'launcher-usage', 'quiet-console'],
     'speed': [
