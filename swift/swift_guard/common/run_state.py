@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from swift_guard.upstream import Dataset, Model, Tensor
 
 if TYPE_CHECKING:
+    from swift_guard.checkpoints.replacements import Replacements
     from swift_guard.speed.balance.run import BalancedRun
     from swift_guard.speed.lean_head.deferred_logits import SupervisedCount
     from swift_guard.speed.reference.stored_reference import KeyedCollator
@@ -56,6 +57,10 @@ class RunState:
     gc_frozen: bool = False
     # auto-resume. This field is set on a dataset, because a spawned data loader worker gets a copy of the dataset
     resumes_automatically: bool = False
+    # resume-replacements. This field is set on the training dataset too
+    replacements: 'Replacements | None' = None
+    # weight-names, on a bridge: the values of `peft_format` for which a save has been compared with transformers
+    compared_formats: set[bool] = field(default_factory=set)
 
 
 @dataclass

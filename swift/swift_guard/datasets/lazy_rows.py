@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_guard.common.origins import PLACE
+from swift_guard.common.random_state import preserve_random_state
 from swift_guard.datasets import findings, media
 from swift_guard.datasets.findings import Finding
 from swift_guard.datasets.tokens import encoder
@@ -167,7 +168,7 @@ def list_missing_media(dataset: Dataset, template: Template) -> None:
     rows = dataset.dataset
     if not isinstance(rows, datasets.Dataset) or rows.format['type'] is not None:
         return  # a custom loader's rows may be costly or random to read
-    with encoder.preserve_random_state():
+    with preserve_random_state():
         failed_rows = _find_rows_with_missing_media(rows, template)
     if not failed_rows:
         return

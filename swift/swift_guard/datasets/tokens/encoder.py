@@ -2,8 +2,8 @@
 
 import pickle
 import random
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from swift_guard.datasets.findings import UnusableRow
@@ -87,20 +87,6 @@ def require_supervised_token(template: Template, encoded: Row) -> None:
         # Search from the end, where the response is.
         if isinstance(labels, list) and all(label == IGNORE_INDEX for label in reversed(labels)):
             raise Unsupervised('It has no supervised token')
-
-
-@contextmanager
-def preserve_random_state() -> Iterator[None]:
-    """Restore the global generators of Python, NumPy and torch after the block."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    torch_state = torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
 
 
 def _random_state() -> tuple[object, ...]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from swift_guard import settings
 from swift_guard.cluster.children import children_die_with_parent
 from swift_guard.common.origins import PLACE
+from swift_guard.common.random_state import preserve_random_state
 from swift_guard.datasets import cache, media
 from swift_guard.datasets.findings import DatasetProblems, Finding
 from swift_guard.datasets.tokens import encoder, token_key
@@ -38,7 +39,7 @@ def tokenise(
         reuse = False
 
     # The job must draw the same random numbers whether or not its tokens come from the cache.
-    with encoder.preserve_random_state():
+    with preserve_random_state():
         problems = entry.stored_problems() if reuse else None
         if problems is not None:
             stored = entry.open()
