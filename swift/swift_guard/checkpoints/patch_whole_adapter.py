@@ -17,7 +17,7 @@ from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
-from swift_guard.log import logger
+from swift_guard.log import logger, warn_once
 from swift_guard.patching import MCORE_BRIDGE, Patch, events, swapped
 from swift_guard.upstream import Arguments, Model, Original, Tensor, mcore
 
@@ -98,7 +98,7 @@ def export_all_trained_weights(
     if lora_config.bias == 'all':
         # Only an export of the full model has the biases.
         full_model_options = {**options, 'peft_format': False}
-        biases = _biases_by_module(original(self, mg_models, *args, **full_model_options))
+        biases = _trained_biases(original(self, mg_models, *args, **full_model_options))
 
     for name, tensor in original(self, mg_models, *args, **options):
         yield name, tensor
@@ -117,16 +117,26 @@ def export_all_trained_weights(
             bias_name = f'{_PEFT_PREFIX}{module}.base_layer.bias'
         else:
             bias_name = f'{_PEFT_PREFIX}{module}.bias'
-        if module in biases:
-            yield bias_name, biases.pop(module)
+        if f'{module}.bias' in biases:
+            yield bias_name, biases.pop(f'{module}.bias')
 
     # The remaining biases belong to modules that have nothing else in the adapter.
-    for module, bias in biases.items():
-        yield f'{_PEFT_PREFIX}{module}.bias', bias
+    for name, bias in biases.items():
+        yield _PEFT_PREFIX + name, bias
 
 
-def _biases_by_module(weights: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor | None]:
-    return {name.removesuffix('.bias'): tensor for name, tensor in weights if name.endswith('.bias')}
+def _trained_biases(weights: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor | None]:
+    """Return the biases that PEFT trains, which include the `dt_bias` of linear attention. A router's is frozen."""
+    biases = {}
+    for name, tensor in weights:
+        if name.endswith(('.bias', '.dt_bias')):
+            biases[name] = tensor
+        elif name.endswith('_proj_bias') and is_rank_zero():
+            warn_once(
+                "--lora_bias all trains the experts' biases, but an adapter in safetensors cannot hold them. Serve the "
+                'merged model, and resume with --mcore_adapter.'
+            )
+    return biases
 
 
 @PATCH.acts(events.SAVE.during)
