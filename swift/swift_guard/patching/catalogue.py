@@ -56,6 +56,7 @@ NAMES = {
         'lora-merge',
         'lora-reshard',
         'whole-adapter',
+        'adapter-reload',
         'expert-adapter',
     ],
     'checkpoint': [
@@ -74,11 +75,14 @@ NAMES = {
         'resume-layout',
         'resume-virtual-stages',
         'resume-position',
+        'resume-replacements',
         'resume-schedule',
         'export-mtp',
+        'export-dtype',
+        'side-files',
         'shard-size',
     ],
-    'models': [],
+    'models': ['weight-names'],
     'supervise': ['watchdog', 'preemption', 'nan-origin', 'skip-non-finite', 'restart-keys', 'same-stack'],
     'launcher': ['launcher-signals', 'launcher-usage', 'quiet-console'],
     'speed': [

@@ -94,6 +94,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'shard-size',
         'whole-adapter',
         'reference-model',
+        'resume-replacements',
         'lora-merge',
         'checkpoint-checksums',
     ),
@@ -131,7 +132,7 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     ),
     # dataset-reader watches the lazy dataset that tokenise-once has chosen.
     f'{PIPELINE}._post_process_datasets': ('dataset-reader', 'tokenise-once'),
-    'swift.dataset.utils:LazyLLMDataset.__getitem__': ('dataset-reader', 'auto-resume'),
+    'swift.dataset.utils:LazyLLMDataset.__getitem__': ('dataset-reader', 'auto-resume', 'resume-replacements'),
     'swift.dataset.loader:DatasetLoader._load_repo_dataset': ('dataset-once', 'dataset-reader'),
     f'{TRAINER}.prepare_model': (
         'mtp-refusal',  # a job is refused before it waits for the probe
@@ -144,7 +145,10 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     f'{TRAINER}.train': ('placement-audit', 'flash-attn-live-operators'),
     f'{TRAINER}._prepare_data_iterator': ('balance', 'whole-evaluation', 'resume-position'),
     f'{TRAINER}._prepare_batch': ('lean-head', 'varlen-check'),
-    f'{TRAINER}._create_dataloader': ('preemption', 'watchdog', 'nan-origin'),
+    # resume-replacements needs upstream's own sampler, which the last two wrap.
+    f'{TRAINER}._create_dataloader': ('resume-replacements', 'preemption', 'watchdog', 'nan-origin'),
+    # resume-position iterates twice within one pass of the data loader.
+    f'{_TRAINERS}.batch_sampler:MegatronPretrainingRandomSampler.__iter__': ('resume-replacements', 'resume-position'),
     f'{_TRAINERS}.utils:prepare_batch': (
         'lean-head',  # counts tokens before varlen-check passes its sequence boundaries to upstream
         'balance',
@@ -173,6 +177,7 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
         'resume-layout',
         'reference-model',
         'lora-reshard',
+        'adapter-reload',
     ),
     f'{_OPTIMIZER}._set_main_param_and_optimizer_states': (
         'resume-remainders',  # converts the tensor that offload-checkpoint then passes under a second name
