@@ -58,6 +58,7 @@ NAMES = {
         'whole-adapter',
         'adapter-targets',
         'expert-adapter',
+        'adapter-reload',
     ],
     'checkpoint': [
         'whole-checkpoints',
@@ -78,6 +79,9 @@ NAMES = {
         'resume-schedule',
         'export-mtp',
         'shard-size',
+        'resume-replacements',
+        'export-dtype',
+        'side-files',
     ],
     'models': [
         'mlp-names',
@@ -87,6 +91,7 @@ NAMES = {
         'moe-routing',
         'llama4-attention',
         'model-config',
+        'weight-names',
     ],
     'supervise': ['watchdog', 'preemption', 'nan-origin', 'skip-non-finite', 'restart-keys', 'same-stack'],
     'launcher': ['launcher-signals', 'launcher-usage', 'quiet-console'],

@@ -95,6 +95,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'whole-adapter',
         'adapter-targets',
         'reference-model',
+        'resume-replacements',
         'lora-merge',
         'checkpoint-checksums',
     ),
@@ -132,7 +133,7 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     ),
     # dataset-reader watches the lazy dataset that tokenise-once has chosen.
     f'{PIPELINE}._post_process_datasets': ('dataset-reader', 'tokenise-once'),
-    'swift.dataset.utils:LazyLLMDataset.__getitem__': ('dataset-reader', 'auto-resume'),
+    'swift.dataset.utils:LazyLLMDataset.__getitem__': ('dataset-reader', 'auto-resume', 'resume-replacements'),
     'swift.dataset.loader:DatasetLoader._load_repo_dataset': ('dataset-once', 'dataset-reader'),
     f'{TRAINER}.prepare_model': (
         'mtp-refusal',  # a job is refused before it waits for the probe
@@ -145,7 +146,10 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     f'{TRAINER}.train': ('placement-audit', 'flash-attn-live-operators'),
     f'{TRAINER}._prepare_data_iterator': ('balance', 'whole-evaluation', 'resume-position'),
     f'{TRAINER}._prepare_batch': ('lean-head', 'varlen-check'),
-    f'{TRAINER}._create_dataloader': ('preemption', 'watchdog', 'nan-origin'),
+    # resume-replacements needs upstream's own sampler, which the last two wrap.
+    f'{TRAINER}._create_dataloader': ('resume-replacements', 'preemption', 'watchdog', 'nan-origin'),
+    # resume-position iterates twice within one pass of the data loader.
+    f'{_TRAINERS}.batch_sampler:MegatronPretrainingRandomSampler.__iter__': ('resume-replacements', 'resume-position'),
     f'{_TRAINERS}.utils:prepare_batch': (
         'lean-head',  # counts tokens before varlen-check passes its sequence boundaries to upstream
         'balance',
@@ -176,6 +180,7 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
         'reference-model',
         'lora-reshard',
         'moe-routing',
+        'adapter-reload',
     ),
     'swift.megatron.model.utils:get_mcore_model': ('model-config', 'score-head'),
     f'{_OPTIMIZER}._set_main_param_and_optimizer_states': (
