@@ -65,6 +65,7 @@ class TensorNotes:
     loss_weights: Tensor | None = None  # on labels, by balance
     supervised: 'SupervisedCount | None' = None  # on labels, by lean-head
     plugin_in_the_loss: str | None = None  # on labels, by lean-head
+    drawn_from: tuple[str, list[int]] | None = None  # on labels, by watchdog or nan-origin: a description, and the rows
     host_copy: Tensor | None = None  # on sequence boundaries, by varlen-check
     is_replicated_expert: bool = False  # on a parameter, by expert-gradients
 

@@ -52,10 +52,17 @@ class Trail:
 
     def __init__(self) -> None:
         self._passes: list[_ForwardPass] = []
+        self._fetched: tuple[str, list[int]] | None = None
+
+    def add_fetch(self, batch: object) -> None:
+        """Record which micro-batch the current forward pass has taken. Later ones may have been loaded already."""
+        self._fetched = samples.origin_of(batch)
 
     def add_forward_pass(self, model: Model, input_sum: Tensor | None, output: object) -> None:
-        """Record the forward pass of the micro-batch that was loaded last."""
-        forward_pass = _ForwardPass(samples.newest_description(), samples.newest_rows, input_sum)
+        """Record the forward pass of the micro-batch that was fetched, or else of the one that was loaded last."""
+        description, rows = self._fetched or (samples.newest_description(), samples.newest_rows)
+        self._fetched = None
+        forward_pass = _ForwardPass(description, rows, input_sum)
         virtual_stage = mcore.utils.get_attr_wrapped_model(model, 'vp_stage')
         # The last stage's output can be all of the logits, which is large. `add_loss` sums that stage's loss instead.
         if not mpu.is_pipeline_last_stage(ignore_virtual=False, vp_stage=virtual_stage):

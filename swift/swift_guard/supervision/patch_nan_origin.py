@@ -55,6 +55,13 @@ def record_forward_pass(forward: events.Forward) -> Iterator[None]:
         trail.add_forward_pass(forward.model, input_sum, output=forward.result[0])
 
 
+@PATCH.observes(events.FETCH.after)
+def record_fetch(fetch: events.Fetch) -> None:
+    trail = run_state.of(fetch.trainer).trail
+    if trail:
+        trail.add_fetch(fetch.result)
+
+
 @PATCH.observes(events.LOSS.after)
 def record_loss(loss: events.TrainerCall) -> None:
     trail = run_state.of(loss.trainer).trail

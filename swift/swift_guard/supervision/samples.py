@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from swift_guard.common import run_state
 from swift_guard.patching import events
 from swift_guard.run import phases
 from swift_guard.supervision import rank_monitor
-from swift_guard.upstream import Tokenizer, np
+from swift_guard.upstream import Tokenizer, np, torch
 
 # How much a report shows.
 MAX_MICRO_BATCHES = 8
@@ -104,6 +105,18 @@ class Recorder:
             rows = _take_next_rows(draw.loader)
             responses = _describe_responses(draw.result, tokenizer)
             publish([*_descriptions, f'  {rows}{responses}'])
+            labels = _labels_of(draw.result)
+            if torch.is_tensor(labels):
+                run_state.note_on(labels).drawn_from = (newest_description(), newest_rows)
+
+
+def _labels_of(batch: object) -> Any:
+    return batch.get('labels') if isinstance(batch, dict) else None
+
+
+def origin_of(batch: object) -> tuple[str, list[int]] | None:
+    """Return the description and the rows of a micro-batch as the loader yielded it, or None if they are unknown."""
+    return run_state.notes_of(_labels_of(batch)).drawn_from
 
 
 def newest_description() -> str:
@@ -145,7 +158,7 @@ def _describe_responses(batch: object, tokenizer: Tokenizer) -> str:
 
     Row numbers change with shuffling and packing, but a user can search the dataset's files for the text.
     """
-    labels: Any = batch.get('labels') if isinstance(batch, dict) else None
+    labels = _labels_of(batch)
     # Labels that are already on the device are skipped, because reading them would be a device sync.
     if getattr(labels, 'ndim', 0) != 2 or labels.is_floating_point() or not labels.is_cpu:
         return ''
