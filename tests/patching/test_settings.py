@@ -8,7 +8,13 @@ from swift_guard.patching import Patch
 from swift_guard.patching.declarations import named
 
 OPT_IN = [patch for patch in PATCHES if patch.setting]
-TUNING_VALUES = {'LORA_FLAGS': 'apply', 'FUSED_PADDING': 'all', 'STORE_TOKENS': 'always', 'ENCODING': 'big5'}
+TUNING_VALUES = {
+    'AUX_LOSS': 'apply',
+    'LORA_FLAGS': 'apply',
+    'FUSED_PADDING': 'all',
+    'STORE_TOKENS': 'always',
+    'ENCODING': 'big5',
+}
 
 
 def requirements(patch):

@@ -14,6 +14,7 @@ from swift_guard.upstream import Json
 # These settings change what a rank computes, or which collectives it enters.
 _SETTINGS_THAT_MUST_AGREE = (
     settings.LORA_FLAGS,
+    settings.AUX_LOSS,
     settings.FUSED_PADDING,
     settings.STORE_TOKENS,
     settings.RESUME,

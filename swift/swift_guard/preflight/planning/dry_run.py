@@ -19,6 +19,7 @@ from swift_guard.preflight.planning import inventory
 from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.processes import Failure
 from swift_guard.preflight.sandbox import Sandbox, disable_patches, for_portable_backend
+from swift_guard.training import aux_losses
 from swift_guard.upstream import Arguments, Batch, Model, ProcessGroup, Trainer, torch
 
 _ASSUMED_SAMPLES = 10**7  # the size of a dataset that was not read: large enough for any batch size
@@ -74,6 +75,7 @@ def _build_stage(job: Job, stage_index: int) -> Stage:
     args.use_cpu_initialization = False
     with cpu_torch.on_meta():
         trainer = pipeline.prepare_trainer()
+    flag_warnings += aux_losses.warnings(real_args, trainer.config)
 
     # Some rules are checked only by the pipeline schedule, the collator or a layer's forward pass.
     batch = _start_step(trainer)

@@ -41,7 +41,7 @@ class Stage:
     checkpoint_bytes: float  # this rank's share of a checkpoint
     config: SimpleNamespace  # the numbers, switches and strings of Megatron's config
     args: SimpleNamespace  # the same for the flags, after ms-swift has resolved their defaults
-    flag_warnings: list[str]  # one for each flag that has no effect in this job
+    flag_warnings: list[str]  # one for each flag that has no effect in this job, or not the stated one
     arithmetic: arithmetic.ModelFlops  # the model's operation counts, for the balancing estimate
 
     @property
