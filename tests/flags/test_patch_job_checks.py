@@ -20,8 +20,19 @@ PLAIN_OFFLOAD = {**BF16, **OFFLOAD, 'use_distributed_optimizer': False}
         long(8, MTP_ALONE, 'IndexError', 'a decoder layer in --pipeline_model_parallel_layout'),
         long(8, {**PLAIN_OFFLOAD, **RESUMABLE}, 'KeyError', 'does not work with --use_distributed_optimizer false'),
         long(8, PLAIN_OFFLOAD, 'KeyError', 'does not work with --use_distributed_optimizer false'),
+        long(8, {'optimizer': 'sgd'}, 'Only Adam', 'Add --use_distributed_optimizer false'),
     ],
-    ids=['no-length', 'no-step', 'one-row', 'warm-up', 'empty-stream', 'mtp-alone', 'offload', 'offload-unsaved'],
+    ids=[
+        'no-length',
+        'no-step',
+        'one-row',
+        'warm-up',
+        'empty-stream',
+        'mtp-alone',
+        'offload',
+        'offload-unsaved',
+        'sgd',
+    ],
 )
 def test_the_cause_is_named(sft, tmp_path, rows, changes, unpatched_error, patched_error):
     flags = {**sft, **changes, 'dataset': datasets.write_jsonl(tmp_path / 'rows.jsonl', datasets.chat_rows(rows))}

@@ -9,9 +9,10 @@ Problem: these jobs crash with an error that names no flag:
 - A stream with no usable row: StopIteration.
 - A pipeline stage that has MTP layers and no decoder layer: IndexError.
 - CPU offload without the distributed optimizer, in bf16 or fp16: KeyError, after the model has been loaded.
+- SGD with the distributed optimizer, which is on by default: a failed assertion, after the model has been loaded.
 
-Fix: check the steps and the offload flags right after `init_iters`. Replace the StopIteration and the IndexError with
-errors that say what to change.
+Fix: check the steps and the optimizer's flags right after `init_iters`. Replace the StopIteration and the IndexError
+with errors that say what to change.
 """
 
 from typing import Any
@@ -20,13 +21,13 @@ from swift_guard import SwiftGuardError
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
 from swift_guard.patching import Patch
-from swift_guard.upstream import PIPELINE, Arguments, Config, Dataset, Original, Pipeline, T, mpu
+from swift_guard.upstream import PIPELINE, Arguments, Config, Dataset, Original, Pipeline, T, later_flag, mpu
 
 PATCH = Patch(
     group='convenience',
     fault='A job crashes with an error that names no flag if it has no steps, too few rows, too long a warm-up, or a '
     'pipeline stage with only MTP layers. CPU offload without the distributed optimizer crashes in bf16 and fp16, '
-    'after the model has been loaded.',
+    'after the model has been loaded. So does `--optimizer sgd` with the distributed optimizer.',
     report='https://github.com/modelscope/ms-swift/issues/8052',
     retire_when='ms-swift checks for these mistakes when the job starts.',
     stops_job='The job has no steps, has too few rows, or has flags that would crash it later.',
@@ -41,6 +42,7 @@ def check_job(original: Original[None], self: Arguments, train_dataset: Dataset,
     original(self, train_dataset, val_dataset)
     _check_steps(self, train_dataset)
     _check_offload(self)
+    _check_sgd(self)
 
 
 def _check_steps(args: Arguments, dataset: Dataset) -> None:
@@ -94,6 +96,19 @@ def _check_offload(args: Arguments) -> None:
             'With --optimizer_cpu_offload true and --use_distributed_optimizer false, the saved optimizer state '
             'cannot be loaded. To resume this job, add --no_load_optim true, which resets the optimizer state.'
         )
+
+
+def _check_sgd(args: Arguments) -> None:
+    """Raise if Megatron's distributed optimizer would refuse SGD. It accepts SGD only with CPU offload."""
+    if args.optimizer != 'sgd' or not args.use_distributed_optimizer or args.optimizer_cpu_offload:
+        return
+    remedy = 'Add --use_distributed_optimizer false'
+    if later_flag(args, 'use_megatron_fsdp'):
+        remedy += ' and remove --use_megatron_fsdp, which needs the distributed optimizer'
+    raise SwiftGuardError(
+        f"--optimizer sgd does not work with Megatron's distributed optimizer, which is on by default. {remedy}. "
+        'Or use --optimizer adam.'
+    )
 
 
 @PATCH.wraps(f'{PIPELINE}._show_dataset')
