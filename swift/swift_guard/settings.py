@@ -191,6 +191,12 @@ LORA_FLAGS = _choice(
     '`apply` makes `--lora_dropout` and `--use_rslora` take effect. '
     'Do not change this setting when you continue to train an rsLoRA adapter.',
 )
+AUX_LOSS = _choice(
+    'SWIFT_GUARD_AUX_LOSS',
+    ('warn', 'apply'),
+    "`apply` gives a MoE model's load-balancing loss and z-loss the strength that their coefficients state, in every "
+    'layout. A coefficient that was tuned without this setting must be tuned again.',
+)
 HEARTBEAT_TIMEOUT = _seconds(
     'SWIFT_GUARD_HEARTBEAT_TIMEOUT',
     30,

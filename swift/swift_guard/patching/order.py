@@ -20,6 +20,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'run-record',  # a node publishes its versions before it waits for the other nodes' versions
         'same-stack',
     ),
+    'construct': ('watchdog', 'aux-loss'),
     'build': (
         'fp16-overflow',
         'expert-gradients',  # labels the parameters that expert-grad-norm reads
@@ -27,6 +28,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'replicated-grad-norm',
         'gated-delta-gradients',
         'expert-grad-norm',
+        'router-bias-precision',
         'device-placement',  # redirects only upstream's own moves
     ),
     'load': (
@@ -73,12 +75,14 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'gc-freeze',
         'fp16-overflow',
         'dpo-syncs',
+        'aux-loss',
     ),
     'forward': (
         'slow-ranks',  # all work of the rank counts towards its time
         'nan-origin',
     ),
     'fetch': (
+        'nan-origin',
         'throughput',
         'slow-ranks',  # times the wait for the loader alone, without the counting
     ),
