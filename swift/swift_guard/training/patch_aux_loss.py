@@ -58,6 +58,7 @@ PATCH = Patch(
     fault_in={_ROUTER: 'attach_and_log_load_balancing_loss'},
     swaps={
         'swift.megatron.trainers.base': 'get_forward_backward_func',
+        f'{_ROUTER_MODULE}:Router': 'calculate_per_token_loss',
         _ROUTER_MODULE: 'MoEAuxLossAutoScaler',
         'megatron.core.transformer.moe.moe_utils:MoEAuxLossAutoScaler': 'set_loss_scale',
     },
