@@ -21,6 +21,7 @@ from tests.harness.ranks import in_process
 from tests.harness.training import FP32, OFFLINE
 
 TOLERANCE = 1e-4
+LONGEST_SAMPLE = 1 << 20  # tokens. The shrinker shortens every window that a sample of this length would cross
 MAX_EXPERTS = 16  # the portable kernels loop over the experts, so the real numbers would take most of the time
 _EXPERT_COUNT_KEYS = ('num_experts', 'n_routed_experts', 'moe_num_experts', 'num_local_experts')
 
@@ -72,7 +73,7 @@ def _compare_cells(model_type, cells, folder, config_values, rows):
         'freeze_vit': False,
         'freeze_aligner': False,
     }
-    os.environ.update(small_job._SMALL_MEDIA_VARIABLES)
+    os.environ.update(small_job.SMALL_MEDIA_VARIABLES)
     with sandboxes.entered(command(flags)) as (job, sandbox):
         os.environ.update(sandbox.cache_variables)
         try:
@@ -88,7 +89,8 @@ def _compare_in_sandbox(job, sandbox, model_type, cells, has_experts):
     data = data_sample.take(job, sandbox, may_quote_rows=True)
     real_config = sandbox.processor.model_info.config
     job = job.changed(**{TP: 2})  # so that the small model's sizes can be divided
-    job, _ = small_model.write_config(job, real_config, sandbox.folder / 'model', native_kernels=False)
+    folder = sandbox.folder / 'model'
+    job, _ = small_model.write_config(job, real_config, folder, native_kernels=False, real_max_length=LONGEST_SAMPLE)
     job = sandbox.open_model(job.without(TP).changed(max_length=data.max_tokens))
 
     results = {}

@@ -64,7 +64,7 @@ _SHORT_SCHEDULE = {
 }
 
 # With these variables, the templates of ms-swift turn an image or a video into only a few tokens.
-_SMALL_MEDIA_VARIABLES = {
+SMALL_MEDIA_VARIABLES = {
     'MAX_PIXELS': '16384',
     'VIDEO_MAX_PIXELS': '16384',
     'VIDEO_MIN_PIXELS': '16384',
@@ -143,7 +143,7 @@ def _rank_variables(sandbox: Sandbox) -> dict[str, str]:
     # A generative reranker reads the logits of two tokens. Any two will do, if they are in the small vocabulary.
     positive_token, negative_token = tokenizer.convert_ids_to_tokens([70, 80])
     return {
-        **_SMALL_MEDIA_VARIABLES,
+        **SMALL_MEDIA_VARIABLES,
         **sandbox.cache_variables,
         'GENERATIVE_RERANKER_POSITIVE_TOKEN': positive_token,
         'GENERATIVE_RERANKER_NEGATIVE_TOKEN': negative_token,

@@ -8,6 +8,7 @@ from pathlib import Path
 from swift_guard import settings
 from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.patching import swapped, user_code
+from swift_guard.preflight.planning import pitfalls
 from swift_guard.preflight.rehearsal import gradients, trainer_hooks
 from swift_guard.preflight.rehearsal.trainer_hooks import TrainFunction
 from swift_guard.upstream import Pipeline, Row, Tensors, Trainer, dist, mpu, torch
@@ -51,7 +52,7 @@ def run(pipeline: Pipeline, record_file: Path) -> None:
             trained=trained,
             dpo_beta=trainer.args.beta if trainer.args.rlhf_type == 'dpo' else None,
             user_code=plugin_file,
-            config_warnings=[],
+            config_warnings=pitfalls.config_warnings(trainer.config, trainer.args),
         )
         if dist.get_rank() == 0:
             record_file.write_bytes(pickle.dumps(step))
