@@ -1,137 +1,148 @@
-"""Rehearse each architecture that mcore-bridge knows, and write the table of models in docs/supported.md.
+"""Compare each architecture with transformers, and write the tables of models in docs/supported.md.
 
-Usage: python -m scripts.architectures
+Usage: python -m scripts.architectures [--config-keys] [MODEL_TYPE ...]
+
+By default, this compares the loss, the gradients and the saved files. With --config-keys, it varies each config key
+instead. If model types are given, the other rows of the table stay as they are.
 
 Qwen's Omni models need the audio packages, which `make install AUDIO=1` adds.
 """
 
+import argparse
 import os
 import re
 import sys
 import tempfile
 import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from scripts.doc_sections import DOCS, collapsed, table, write_section
+from scripts.doc_sections import DOCS, code_list, collapsed, section_lines, table, table_row, write_section
 from swift_guard.patching.versions import installed_version
-from tests.harness import architectures, datasets
-from tests.harness.checking import report
+from tests.conformance import config_keys, suite
+from tests.harness import architectures
 from tests.harness.ranks import in_process
-from tests.harness.training import OFFLINE
 
-MIN_PASSING = 35  # architectures. If fewer pass, the script fails.
-MAX_REASON_LENGTH = 240  # characters in a cell of the table
-LIBRARIES = ['mcore-bridge', 'megatron-core', 'transformers']
+PAGE = DOCS / 'supported.md'
+MIN_COMPARED = 30  # architectures. If fewer can be compared, the script fails.
+MAX_NOTE_LENGTH = 260  # characters in a cell of the table
+LIBRARIES = ['mcore-bridge', 'megatron-core', 'transformers', 'peft']
 
-PASSES = 'passes'
-NOT_CHECKED = 'not checked'
-NOT_TRIED = 'not tried'
-FAILS = '**fails**'
+Rows = dict[str, str]  # the lines of a table, by model type
 
 
-class Result(NamedTuple):
-    """How the rehearsal of one architecture ended."""
-
-    status: str
-    note: str
-
-
-NEEDS_REMOTE_CODE = Result(NOT_TRIED, "The model needs its publisher's own code, which is downloaded with the weights.")
+def shorten(text: str) -> str:
+    """Return a message of the check without its rank, its line of code and any path of this machine."""
+    text = re.sub(r'Rank \d+ of \d+ failed: ', '', text.partition(', in `')[0])
+    text = re.sub(r'(?<!\w)/\S+', '...', text)
+    return textwrap.shorten(text, MAX_NOTE_LENGTH, placeholder='...')
 
 
-def shorten_reason(reason: str) -> str:
-    """Return the reason without its line of code, and without the releases, which the page names only once."""
-    first_part = re.split(r', in `| It needs native kernels', reason)[0]
-    return textwrap.shorten(first_part, MAX_REASON_LENGTH, placeholder='...')
+def training_row(model_type: str) -> list[str]:
+    """Compare each way of training one architecture, and return its row of the table."""
+    with tempfile.TemporaryDirectory() as folder:
+        cells = suite.compare(model_type, folder)
 
-
-def rehearse(model_type: str) -> Result:
-    """Build a model of this type from its config, and run `swift-guard rehearse` on it with two ranks."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        model_flags = in_process(architectures.build, model_type, folder / 'model')
-        if not model_flags:
-            return NEEDS_REMOTE_CODE
-
-        with_images = model_type in architectures.WITH_IMAGES
-        rows = datasets.image_rows(40, folder) if with_images else datasets.chat_rows(40)
-        flags = {
-            **OFFLINE,
-            **model_flags,
-            **architectures.NEEDED_FLAGS.get(model_type, {}),
-            'train_iters': 10,
-            'dataset': datasets.write_jsonl(folder / 'rows.jsonl', rows),
-            'global_batch_size': 4,
-        }
-        return result_of(model_type, report('rehearse', flags, ranks=2))
-
-
-def result_of(model_type: str, rehearsal: dict[str, Any]) -> Result:
-    """Turn the JSON output of `swift-guard rehearse` into a row of the table."""
-    reason = rehearsal.get('not_checked')
-    if reason:
-        # This is how transformers reports that the model's own Python file is missing.
-        if 'does not appear to have a file named' in reason:
-            return NEEDS_REMOTE_CODE
-        return Result(NOT_CHECKED, shorten_reason(reason))
-
-    if not rehearsal['ok']:
-        messages = [check['detail'] for check in rehearsal.get('checks', ()) if check['status'] == 'fault']
-        messages += [fault['message'] for fault in rehearsal['faults']]
-        return Result(FAILS, messages[0])
-    return Result(PASSES, conditions_of(model_type))
-
-
-def conditions_of(model_type: str) -> str:
-    """Describe how the rehearsal of this architecture differs from the others."""
     notes = []
-    if model_type in architectures.WITH_IMAGES:
-        notes.append('The samples have images.')
-    if model_type in architectures.WITH_THEIR_OWN_CODE:
-        notes.append("Plain classes replace the publisher's own code.")
-    needed_flags = architectures.NEEDED_FLAGS.get(model_type, {})
-    if needed_flags:
-        words = [f'--{flag} {str(value).lower()}' for flag, value in needed_flags.items()]
-        notes.append(f'ms-swift needs `{" ".join(words)}`.')
-    return ' '.join(notes)
+    if any(cell.status != suite.NOT_COMPARED for cell in cells.values()):
+        if model_type in architectures.WITH_IMAGES:
+            notes.append('With images.')
+        if model_type in architectures.NEEDED_FLAGS:
+            notes.append('Always padded, as ms-swift requires.')
+    notes += dict.fromkeys(shorten(cell.text) for cell in cells.values() if cell.text)
+    return [f'`{model_type}`', *(cell.status for cell in cells.values()), ' '.join(notes)]
 
 
-def count_passing(results: dict[str, Result]) -> int:
-    return sum(result.status == PASSES for result in results.values())
+def config_key_row(model_type: str) -> list[str]:
+    """Vary the config keys of one architecture, and return its row of the table."""
+    with tempfile.TemporaryDirectory() as folder:
+        return row_of_outcomes(model_type, config_keys.sweep(model_type, Path(folder)))
 
 
-def render(results: dict[str, Result], versions: dict[str, str | None]) -> list[str]:
-    """Return the lines of the page's section."""
-    stack = ', '.join(f'{name} {version}' for name, version in versions.items())
-    rows = [[f'`{name}`', result.status, result.note] for name, result in results.items()]
-    return [
-        f'{count_passing(results)} of the {len(results)} architectures pass, with {stack}.',
-        '',
-        *collapsed('The result for each architecture', table(['Model type', 'Rehearsal', 'Reason or note'], rows)),
-    ]
+def row_of_outcomes(model_type: str, outcomes: dict[str, config_keys.Outcome]) -> list[str]:
+    """Return a row of the table of config keys. A variation that differs in silence is marked as in the other table."""
+
+    def keys_with(*results: str) -> list[str]:
+        variations = config_keys.with_result(outcomes, *results)
+        return sorted({variation.partition('=')[0] for variation in variations})
+
+    counts = Counter(outcome.result for outcome in outcomes.values())
+    warned = code_list(keys_with(config_keys.WARNED))
+    faulty_keys = keys_with(*config_keys.FAULTS)
+    if faulty_keys:
+        warned += f' {suite.DIFFERS}: {code_list(faulty_keys)}'
+    return [f'`{model_type}`', str(counts[config_keys.EQUAL]), warned, code_list(keys_with(config_keys.REFUSED))]
+
+
+def read_rows(section: str) -> Rows:
+    """Return the rows that a section of the page has now."""
+    rows = {}
+    for line in section_lines(PAGE.read_text(encoding='utf-8'), section):
+        match = re.match(r'\| `(\w+)` \|', line)
+        if match:
+            rows[match[1]] = line
+    return rows
+
+
+def update_rows(rows: Rows, make_row: Callable[[str], list[str]], model_types: Iterable[str]) -> None:
+    """Run `make_row` for these model types, two at a time, and replace their rows."""
+    with ProcessPoolExecutor(2) as pool:
+        for cells in pool.map(make_row, model_types):
+            rows[cells[0].strip('`')] = table_row(cells)
+            print(table_row(cells), flush=True)
+
+
+def write_table(section: str, summary: str, header: list[str], rows: Rows) -> None:
+    stack = ', '.join(f'{name} {installed_version(name)}' for name in LIBRARIES)
+    lines = [*table(header, []), *(rows[model_type] for model_type in sorted(rows))]
+    write_section(
+        PAGE, section, [f'{summary}, with {stack}.', '', *collapsed('The result for each architecture', lines)]
+    )
+
+
+def write_training_table(rows: Rows) -> int:
+    """Write the table of training, and return how many architectures were compared."""
+    compared = [line for line in rows.values() if line.count(f'| {suite.NOT_COMPARED} ') < len(suite.CELLS)]
+    summary = f'{len(compared)} of the {len(rows)} architectures were compared'
+    write_table('architectures', summary, ['Model type', *suite.CELLS, 'Notes'], rows)
+    return len(compared)
+
+
+def write_config_key_table(rows: Rows) -> None:
+    header = ['Model type', 'Variations that are equal', 'Keys that get a warning', 'Keys that get an error']
+    write_table('config-keys', f'The keys of {len(rows)} architectures were varied', header, rows)
 
 
 def main() -> None:
-    """Write the table, and fail if a rehearsal fails or too few pass."""
+    """Write one table, and fail if a model differs from transformers without a warning."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument('--config-keys', action='store_true', help='write the table of config keys')
+    parser.add_argument('model_types', nargs='*', metavar='MODEL_TYPE')
+    options = parser.parse_args()
     os.environ['HF_HUB_OFFLINE'] = '1'
-    results = {}
-    with ProcessPoolExecutor(2) as pool:
-        model_types = pool.submit(in_process, architectures.known).result()
-        for model_type, result in zip(model_types, pool.map(rehearse, model_types), strict=True):
-            results[model_type] = result
-            print(model_type, result.status, result.note, flush=True)
 
-    versions = {name: installed_version(name) for name in LIBRARIES}
-    write_section(DOCS / 'supported.md', 'architectures', render(results, versions))
+    if options.config_keys:
+        rows = read_rows('config-keys') if options.model_types else {}
+        update_rows(rows, config_key_row, options.model_types or config_keys.MODEL_TYPES)
+        write_config_key_table(rows)
+    else:
+        rows = read_rows('architectures') if options.model_types else {}
+        update_rows(rows, training_row, options.model_types or known_model_types())
+        compared = write_training_table(rows)
+        if compared < MIN_COMPARED:
+            sys.exit(f'Only {compared} architectures were compared, and at least {MIN_COMPARED} must be. See {PAGE}.')
 
-    passing = count_passing(results)
-    failing = [name for name, result in results.items() if result.status == FAILS]
-    if failing:
-        sys.exit(f'The rehearsal fails for {", ".join(failing)}. The table in docs/supported.md has the reasons.')
-    if passing < MIN_PASSING:
-        sys.exit(f'Only {passing} architectures pass, and at least {MIN_PASSING} must. See docs/supported.md.')
+    differing = [model_type for model_type, line in rows.items() if suite.DIFFERS in line]
+    if differing:
+        sys.exit(f'These differ from transformers without a warning: {", ".join(differing)}. See {PAGE}.')
+
+
+def known_model_types() -> list[str]:
+    # A pool's workers could not use a fork server that this process had started.
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(in_process, architectures.known).result()
 
 
 if __name__ == '__main__':

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from swift_guard import SwiftGuardError
 from swift_guard.preflight import sandbox as sandboxes
@@ -38,6 +39,41 @@ CELLS = {
 }
 
 
+EQUAL = 'equal'
+WARNED = 'warned'  # the result differs, and the job itself warns of that difference
+NOT_COMPARED = 'not compared'
+DIFFERS = '**differs**'
+
+_WARNING_PREFIX = '[WARNING:swift-guard] '
+_PEFT_WARNING = 'PEFT will leave out'
+
+
+class Cell(NamedTuple):
+    """The result of one way of training one architecture."""
+
+    findings: Findings
+    job_warnings: tuple[str, ...] = ()  # what swift-guard has logged in the job's ranks
+
+    @property
+    def text(self):
+        """All that the check has to say. It is empty if the model agrees with transformers."""
+        return self.findings.obstacle or ' '.join([*self.findings.faults, *self.findings.warnings])
+
+    @property
+    def status(self):
+        if self.findings.obstacle:
+            return NOT_COMPARED
+        if not self.text:
+            return EQUAL
+        # The check quotes the job's warning about a config key.
+        if any(fault in self.job_warnings for fault in self.findings.faults):
+            return WARNED
+        only_peft_differs = all(line.startswith('PEFT') for line in self.findings.faults + self.findings.warnings)
+        if only_peft_differs and any(warning.startswith(_PEFT_WARNING) for warning in self.job_warnings):
+            return WARNED
+        return DIFFERS
+
+
 def _reduce_experts(config):
     """Reduce the numbers of experts and of their groups in place, and return whether the model has experts."""
     has_experts = False
@@ -52,11 +88,16 @@ def _reduce_experts(config):
     return has_experts
 
 
-def _compare_cells(model_type, cells, folder, config_values, rows):
+def _compare_cells(model_type, cells, folder, config_values, rows, setup):
     """Do the work of `compare`, in a process that has the stack imported."""
+    if setup:
+        setup()
     model_flags = architectures.build(model_type, folder / 'model', config_values)
-    if not model_flags:
-        return dict.fromkeys(cells, Findings(obstacle="The model needs its publisher's own code."))
+    if not model_flags or model_type in architectures.WITH_THEIR_OWN_CODE:
+        return dict.fromkeys(
+            cells,
+            Cell(Findings(obstacle="transformers has no class for it, or ms-swift needs its publisher's own code.")),
+        )
     config_file = folder / 'model/config.json'
     config = json.loads(config_file.read_text())
     has_experts = _reduce_experts(config)
@@ -79,7 +120,7 @@ def _compare_cells(model_type, cells, folder, config_values, rows):
         try:
             return _compare_in_sandbox(job, sandbox, model_type, cells, has_experts)
         except SwiftGuardError as error:
-            return dict.fromkeys(cells, Findings(obstacle=str(error)))
+            return dict.fromkeys(cells, Cell(Findings(obstacle=str(error))))
         finally:
             (folder / 'log').write_bytes(sandbox.log.read_bytes())
 
@@ -100,11 +141,24 @@ def _compare_in_sandbox(job, sandbox, model_type, cells, has_experts):
             cell_job = cell_job.without(EP)
         if 'rlhf_type' in flags:
             cell_job = dataclasses.replace(cell_job, command='rlhf')
-        results[name] = check.find_differences(cell_job, data, sandbox, max_ranks=4, tolerance=TOLERANCE)
+        earlier_lines = len(_log_lines(sandbox))
+        findings = check.find_differences(cell_job, data, sandbox, max_ranks=4, tolerance=TOLERANCE)
+        warnings = [line.partition(_WARNING_PREFIX)[2] for line in _log_lines(sandbox)[earlier_lines:]]
+        results[name] = Cell(findings, tuple(filter(None, warnings)))
+        if findings.obstacle and not flags:  # the other cells only add flags to a job that does not run
+            return dict.fromkeys(cells, results[name])
     return results
 
 
-def compare(model_type, folder, cells=None, *, config_values=None, rows=None, env=None):
-    """Return the `Findings` of each cell. `cells` maps a name to flags. The ranks' output is kept in FOLDER/log."""
-    arguments = (model_type, cells or CELLS, Path(folder), config_values, rows)
-    return in_process(_compare_cells, *arguments, env=env, timeout=900)
+def _log_lines(sandbox):
+    return sandbox.log.read_text(errors='replace').splitlines()
+
+
+def compare(model_type, folder, cells=None, *, config_values=None, rows=None, env=None, setup=None):
+    """Return a `Cell` for each entry of `cells`, which maps a name to flags. The output is kept in FOLDER/log.
+
+    `config_values` replaces the architecture's usual config. `setup` is called before anything is built.
+    """
+    Path(folder).mkdir(exist_ok=True)
+    arguments = (model_type, cells or CELLS, Path(folder), config_values, rows, setup)
+    return in_process(_compare_cells, *arguments, env=env, timeout=1800)

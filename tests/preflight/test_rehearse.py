@@ -18,7 +18,7 @@ def test_a_large_job_is_shrunken_trained_resumed_and_compared(data, tmp_path):
     flags = {**OFFLINE, **model, 'rlhf_type': 'dpo', 'dataset': data['preferences'], 'num_train_epochs': 1, PP: 2}
     result = report('rehearse', {**flags, 'output_dir': tmp_path / 'out'}, '--max-ranks', 3, nodes=2, ranks=8)
 
-    all_checks = ('train', 'evaluate', 'replicas', 'save', 'resume', 'layout')
+    all_checks = ('train', 'evaluate', 'replicas', 'save', 'resume', 'layout', 'transformers')
     assert statuses(result) == dict.fromkeys(all_checks, 'ok'), str(result)
     assert result['ranks'] == 2
     assert result['layout'] == 'PP 2, DP 1'
