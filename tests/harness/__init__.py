@@ -20,6 +20,11 @@ Running a job
 Models, data and jobs
     tiny_models.py         Tiny random models that can be trained. vision_plugin.py adapts Qwen3.5's template to them.
     architectures.py       A config without weights for each architecture. real_sizes.py has those of public models.
+    published.py           Model folders around the published config.json files in $PUBLISHED_CONFIGS.
+    config_models.py       A tiny model of each architecture, with any config key changed.
+    mlp_models.py          Tiny models whose MLPs or experts are stored in different ways.
+    media_models.py        Tiny Qwen3-VL, Qwen3-Omni and GLM-4.5V, and rows with images and videos.
+    latent_attention.py    A tiny DeepSeek-V3. routers.py has a model whose routers have biases.
     datasets.py            Seeded rows.
     methods.py             A small job for each training method.
     examples.py            The jobs in examples/. upstream_scripts.py reads those of an ms-swift checkout.

@@ -26,7 +26,9 @@ Restoring the training state:
     offload_optimizer.py          Helpers for the optimizer of --optimizer_cpu_offload.
 
 LoRA and exports:
-    patch_lora_*.py, patch_whole_adapter.py, patch_expert_adapter.py, patch_export_mtp.py
+    patch_lora_*.py, patch_whole_adapter.py, patch_expert_adapter.py, patch_adapter_*.py,
+    patch_router_adapter.py, patch_export_*.py, patch_side_files.py
+    peft_targets.py               Finds the adapter config with which PEFT loads the most of an adapter.
 
 For the user's view, see docs/resume.md.
 """

@@ -16,6 +16,11 @@ The gradients themselves:
     expert_parameters.py     Finds the routed experts' parameters and their gradients.
     mtp_shards.py            Counts and shifts tokens across context-parallel shards.
 
+MoE routers:
+    patch_aux_loss.py, patch_recompute_padding.py, patch_frozen_router_bias.py, patch_router_bias_precision.py
+    aux_losses.py            Says how the strength of the auxiliary losses depends on the layout.
+    packed_padding.py        Finds the pad tokens of a padding-free batch.
+
 Training in fp32 and fp16:
     patch_fp32_model_access.py, patch_fp32_optimizer_shards.py, patch_offload_fp32_gradients.py, patch_fp16_overflow.py
 
@@ -24,6 +29,9 @@ DPO and KTO:
     reference.py             Chooses the reference model, and finds it again after a resume.
     dpo_first_step.py        Checks that the first step's loss and rewards have their known values.
     dpo_losses.py            Supplies the extra inputs that some DPO losses need.
+
+GKD:
+    patch_teacher_vocabulary.py
 
 Reward models and classifiers:
     patch_score_head.py, patch_score_head_loading.py, patch_reward_margin.py

@@ -7,6 +7,9 @@ Making the job small:
 
     small_job.py      Puts the small job together, and writes its random weights.
     small_model.py    Shrinks the model's config.
+    small_depth.py    Chooses the layers that the shrunken model keeps.
+    small_width.py    Reduces the hidden size, the MLPs and the heads, within the limits of the kernels.
+    small_towers.py   Reduces a vision or audio tower.
     scale_down.py     Reduces the number of ranks, the batch sizes and the sample length.
     data_sample.py    Takes the first rows of the job's data.
 
