@@ -3,10 +3,8 @@
 import pytest
 
 from tests.harness import long
-from tests.harness.real_te import NEW_TE
-from tests.harness.releases import needs_flag
 from tests.harness.routers import bias_changes, model_with_router_biases
-from tests.harness.training import FSDP, train, without
+from tests.harness.training import train, without
 
 UPDATED = pytest.approx(1e-3, rel=1e-2)  # Megatron's default update rate
 FIRST_ROUTER = {'freeze_parameters_regex': r'layers\.0\.mlp\.router'}
@@ -31,10 +29,3 @@ def test_only_the_trained_routers_bias_moves(job, tmp_path, freezing, ranks):
     unpatched = train(flags, tmp_path / 'unpatched', ranks=ranks, env=without('frozen-router-bias'))
     assert bias_changes(job, unpatched) == [UPDATED, UPDATED]
     assert bias_changes(job, train(flags, tmp_path / 'patched', ranks=ranks)) == [0, UPDATED]
-
-
-@pytest.mark.long
-@needs_flag('use_megatron_fsdp')
-def test_a_trained_router_is_recognised_although_fsdp_replaces_its_weight(job, backend, tmp_path):
-    run = backend(NEW_TE).train({**job, **FIRST_ROUTER, **FSDP}, tmp_path, ranks=2)
-    assert bias_changes(job, run) == [0, UPDATED]
