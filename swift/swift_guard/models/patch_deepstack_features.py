@@ -30,6 +30,7 @@ PATCH = Patch(
     'of their vision tower under sequence parallelism.',
     versions=MCORE_BRIDGE,
     fault_in={_TOWER: '_get_inputs_embeds'},
+    swaps={'megatron.core.model_parallel_config:ModelParallelConfig': 'context_parallel_size sequence_parallel'},
     needs={'mcore_bridge.utils': 'split_cp_inputs'},
 )
 
