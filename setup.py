@@ -81,6 +81,14 @@ def would_replace_a_library(line: str, installed: dict[str, metadata.Distributio
     return False
 
 
+def vision_requirements() -> list[str]:
+    """Return the lines of requirements/vision.txt, without decord2 where it would overwrite the files of decord."""
+    lines = requirements('vision')
+    if installed_distributions().keys() & {'decord', 'eva-decord'}:
+        return [line for line in lines if Requirement(line).name != 'decord2']
+    return lines
+
+
 def runtime_requirements() -> list[str]:
     """Return the lines of requirements/runtime.txt that are safe to give to pip.
 
@@ -103,7 +111,10 @@ setup(
     packages=find_packages('swift'),
     package_data={'swift_guard': ['py.typed', 'patching/*.json']},
     install_requires=runtime_requirements(),
-    extras_require={extra: requirements(extra) for extra in ('cuda', 'npu', 'tested', 'vision')},
+    extras_require={
+        **{extra: requirements(extra) for extra in ('cuda', 'npu', 'tested')},
+        'vision': vision_requirements(),
+    },
     entry_points={'console_scripts': ['swift-guard = swift_guard.cli.main:main']},
     cmdclass={'build_py': BuildWithPth},
 )

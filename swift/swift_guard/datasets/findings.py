@@ -31,6 +31,7 @@ TOO_LONG = 'It is longer than --max_length'
 REFUSED = 'ms-swift refuses it'
 MISSING_MEDIA = 'A media file is missing'
 UNREADABLE_MEDIA = 'A media file cannot be read'
+NO_VIDEO_DECODER = 'No working video decoder is installed'
 
 # Limits that keep the log short. The file lists every dropped row.
 _MAX_REASONS_SHOWN = 10
@@ -143,6 +144,12 @@ def remedies(findings: list[Finding]) -> str:
         )
     if UNREADABLE_MEDIA in reasons:
         advice.append('Replace the damaged media files, or check that this user may read them.')
+    if NO_VIDEO_DECODER in reasons:
+        advice.append(
+            'To read videos, run `pip install decord2` on every node. That package provides the module `decord`. '
+            'If FORCE_QWENVL_VIDEO_READER is set, or if torchcodec is installed and does not load, also set '
+            'FORCE_QWENVL_VIDEO_READER=decord.'
+        )
     if TOO_LONG in reasons:
         advice.append('Raise --max_length, or add --truncation_strategy right to cut off the end of long rows.')
     return ' '.join(advice) or 'Fix or remove these rows.'
@@ -150,7 +157,8 @@ def remedies(findings: list[Finding]) -> str:
 
 def _media_details(findings: list[Finding]) -> str:
     """Return further lines for a summary, which name each row's media files. Empty if no media file is at fault."""
-    media_findings = [finding for finding in findings if finding.reason in (MISSING_MEDIA, UNREADABLE_MEDIA)]
+    media_reasons = (MISSING_MEDIA, UNREADABLE_MEDIA, NO_VIDEO_DECODER)
+    media_findings = [finding for finding in findings if finding.reason in media_reasons]
     if not media_findings:
         return ''
     return f'\nThese media files could not be used:\n{list_first_rows(media_findings)}\n{remedies(media_findings)}'
@@ -158,6 +166,8 @@ def _media_details(findings: list[Finding]) -> str:
 
 def strict_mode_error(finding: Finding) -> SwiftGuardError:
     """Return the error that stops a job with `--strict true` at this row."""
+    if finding.reason == NO_VIDEO_DECODER:  # the row is not at fault
+        return SwiftGuardError(f'{finding} {remedies([finding])}')
     return SwiftGuardError(f'{finding} Fix or remove that row. To skip such rows instead, remove --strict true.')
 
 

@@ -19,7 +19,7 @@ from swift_guard.datasets import findings, media
 from swift_guard.datasets.findings import Finding
 from swift_guard.datasets.tokens import encoder
 from swift_guard.errors import SwiftGuardError
-from swift_guard.log import logger
+from swift_guard.log import logger, warn_once
 from swift_guard.run import file_names
 from swift_guard.upstream import Dataset, Row, Template, datasets, torch
 
@@ -133,6 +133,8 @@ class RecordingEncoder:
             logger.warning(
                 f'{finding} ms-swift trains on another row in its place. Such rows are listed in {self.path}.'
             )
+            if finding.reason == findings.NO_VIDEO_DECODER:
+                warn_once(f'This job does not train on any row with a video file. {findings.remedies([finding])}')
         self._reported_rows += len(new_rows)
 
 

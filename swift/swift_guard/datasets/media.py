@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from swift_guard.common.origins import PLACE, decode_place
-from swift_guard.datasets import findings
+from swift_guard.datasets import findings, video_errors
 from swift_guard.datasets.findings import Finding
 from swift_guard.upstream import Row
 
@@ -31,6 +31,8 @@ def finding_for(error: Exception, row: Row, index: int) -> Finding:
     row_number = index + 1
     if row.get(PLACE):
         line, row_number = decode_place(row[PLACE])
+    decoder_error = video_errors.hidden_error(error)
+    error = decoder_error or error
     finding = Finding.from_error(error, row.get('dataset') or 'the dataset', line, row_number)
     if finding.reason != findings.REFUSED:  # the error has given a precise reason
         return finding
@@ -38,13 +40,15 @@ def finding_for(error: Exception, row: Row, index: int) -> Finding:
     missing = missing_paths(row)
     if missing:
         return finding._replace(reason=findings.MISSING_MEDIA, detail=_format_paths(missing))
+    if video_errors.lacks_a_decoder(error):
+        return finding._replace(reason=findings.NO_VIDEO_DECODER)
     paths = _local_paths(row)
     if not paths:
         return finding
 
     finding = finding._replace(detail=f'{_format_paths(paths)}: {finding.detail}')
     # Image libraries raise OSError. Video and audio decoders have errors of their own, which the detail quotes.
-    if isinstance(error, OSError) and not has_url(row):
+    if (decoder_error or isinstance(error, OSError)) and not has_url(row):
         return finding._replace(reason=findings.UNREADABLE_MEDIA)
     return finding
 
