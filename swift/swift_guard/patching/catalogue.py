@@ -35,6 +35,7 @@ NAMES = {
     'gradients': [
         'sharded-grad-norm',
         'replicated-grad-norm',
+        'lora-gradients',
         'expert-grad-norm',
         'expert-gradients',
         'gated-delta-gradients',
@@ -53,6 +54,7 @@ NAMES = {
         'lora-flags',
         'lora-replicas',
         'lora-targets',
+        'router-adapter',
         'lora-merge',
         'lora-reshard',
         'whole-adapter',
@@ -78,7 +80,7 @@ NAMES = {
         'export-mtp',
         'shard-size',
     ],
-    'models': [],
+    'models': ['deepstack-features', 'glm-images', 'glm-videos'],
     'supervise': ['watchdog', 'preemption', 'nan-origin', 'skip-non-finite', 'restart-keys', 'same-stack'],
     'launcher': ['launcher-signals', 'launcher-usage', 'quiet-console'],
     'speed': [

@@ -25,6 +25,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'expert-gradients',  # labels the parameters that expert-grad-norm reads
         'sharded-grad-norm',
         'replicated-grad-norm',
+        'lora-gradients',
         'gated-delta-gradients',
         'expert-grad-norm',
         'device-placement',  # redirects only upstream's own moves
