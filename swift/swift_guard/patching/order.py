@@ -26,6 +26,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'expert-gradients',  # labels the parameters that expert-grad-norm reads
         'sharded-grad-norm',
         'replicated-grad-norm',
+        'lora-gradients',
         'gated-delta-gradients',
         'expert-grad-norm',
         'router-bias-precision',
