@@ -42,7 +42,9 @@ def test_mcore_adapters_are_readable_with_and_without_the_patch(biased, tmp_path
     old = train(flags, tmp_path / 'old', env=OFF)
     assert train(resume_flags(flags, old.checkpoint(2)), tmp_path / 'from old').losses == old.losses[2:]
     new = train(flags, tmp_path / 'new')
-    assert len(train(resume_flags(flags, new.checkpoint(2)), tmp_path / 'from new', env=as_unpatched()).losses) == 1
+    # Unpatched ms-swift cannot load an optimizer's state in fp32, whoever has saved it.
+    without_optimizer = {**resume_flags(flags, new.checkpoint(2)), 'no_load_optim': True}
+    assert len(train(without_optimizer, tmp_path / 'from new', env=as_unpatched()).losses) == 1
 
     merged = tmp_path / 'merged'
     export({**FP32, 'mcore_adapter': new.checkpoint(3), 'to_hf': True, 'output_dir': merged}, megatron=True).succeeded()

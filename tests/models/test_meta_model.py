@@ -34,7 +34,7 @@ def compare_own_saves():
         saved = revert_weight_conversion(model.model, weights)
         shapes = {name: tuple(tensor.shape) for name, tensor in saved.items()}
         complete = model.compare(shapes)
-        del shapes[next(name for name in shapes if 'layers.0.' in name)]
+        del shapes[list(shapes)[len(shapes) // 2]]
         incomplete = model.compare(shapes)
         outcomes[model_type] = {
             'false alarms': sorted([*complete.missing, *complete.wrong_shapes])[:3],

@@ -14,7 +14,7 @@ extra tensors. (2) Load `--adapters` again after the base model.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -140,19 +140,21 @@ def load_complete_adapter(
     args: Arguments,
     ddp_models: list[Model],
     optimizer: Optimizer | None = None,
+    opt_param_scheduler: object = None,
+    load_arg: str = 'mcore_model',
     *others: object,
     **kwargs: object,
 ) -> T:
     """Load the biases that an mcore adapter has. After an mcore base model, restore what `--adapters` had loaded."""
-    source = kwargs.get('load_arg')
-    if source == 'mcore_adapter':
+    load = partial(original, args, ddp_models, optimizer, opt_param_scheduler, load_arg, *others, **kwargs)
+    if load_arg == 'mcore_adapter':
         saved_keys = cache(lambda: _saved_keys(args.mcore_adapter))
         with _keeping_biases(lambda key: key in saved_keys()):
-            return original(args, ddp_models, optimizer, *others, **kwargs)
+            return load()
 
-    result = original(args, ddp_models, optimizer, *others, **kwargs)
+    result = load()
     # Only the trainer passes an optimizer. An export loads its base model first.
-    if source == 'mcore_model' and optimizer is not None and _adapter_overlaps_base(args):
+    if load_arg == 'mcore_model' and optimizer is not None and _adapter_overlaps_base(args):
         models = mcore.utils.unwrap_model(ddp_models)
         models[0].config.bridge.load_weights(models, args.adapters[0], peft_format=True, adapter_name=_POLICY)
         if args.fp16 or args.bf16:
