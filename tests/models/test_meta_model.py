@@ -46,7 +46,6 @@ def compare_own_saves():
 @pytest.mark.long
 def test_no_architecture_raises_a_false_alarm():
     outcomes = in_process(compare_own_saves)
-    print('SWEEP', len(outcomes), sorted(outcomes))
     wrong = {name: outcome for name, outcome in outcomes.items() if outcome != {'false alarms': [], 'notices': True}}
     assert wrong == {}
     assert len(outcomes) >= 30

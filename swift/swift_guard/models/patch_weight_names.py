@@ -30,7 +30,12 @@ PATCH = Patch(
     'transformers then draws at random.',
     retire_when='mcore-bridge reports unused tensors, and checks what it saves against transformers.',
     versions=MCORE_BRIDGE,
-    needs={_BRIDGE: 'config'},
+    swaps={'torch.nn.modules.module:Module': 'load_state_dict'},
+    needs={
+        _BRIDGE: 'config',
+        'transformers.modeling_utils:PreTrainedModel': '_keys_to_ignore_on_load_missing '
+        '_keys_to_ignore_on_load_unexpected',
+    },
 )
 
 _current_load: unused_tensors.Load | None = None
