@@ -34,7 +34,7 @@ def compare_own_saves():
         saved = revert_weight_conversion(model.model, weights)
         shapes = {name: tuple(tensor.shape) for name, tensor in saved.items()}
         complete = model.compare(shapes)
-        del shapes[next(name for name in shapes if 'layers.0.' in name)]
+        del shapes[list(shapes)[len(shapes) // 2]]
         incomplete = model.compare(shapes)
         outcomes[model_type] = {
             'false alarms': sorted([*complete.missing, *complete.wrong_shapes])[:3],
@@ -46,7 +46,6 @@ def compare_own_saves():
 @pytest.mark.long
 def test_no_architecture_raises_a_false_alarm():
     outcomes = in_process(compare_own_saves)
-    print('SWEEP', len(outcomes), sorted(outcomes))
     wrong = {name: outcome for name, outcome in outcomes.items() if outcome != {'false alarms': [], 'notices': True}}
     assert wrong == {}
     assert len(outcomes) >= 30
