@@ -72,6 +72,14 @@ def test_a_resumed_run_continues_the_uninterrupted_one(dpo, tuned, tmp_path, sta
     )
 
 
+@pytest.mark.long
+def test_a_resume_accepts_a_reference_that_was_saved_in_another_layout(dpo, tuned, tmp_path):
+    flags = {**dpo, **RESUMABLE, 'save_steps': 2, 'train_iters': 3, 'tensor_model_parallel_size': 2}
+    uninterrupted = train({**flags, 'mcore_model': tuned['full']}, tmp_path / 'uninterrupted', ranks=2)
+    resume = {**flags, 'mcore_model': uninterrupted.checkpoint(2), 'finetune': False}
+    assert train(resume, tmp_path / 'resumed', ranks=2).losses == uninterrupted.losses[2:]
+
+
 def test_an_unpatched_safetensors_checkpoint_is_not_its_own_reference(dpo, tmp_path):
     flags = {**dpo, 'save_steps': 2, 'train_iters': 3, 'lr': 1e-3}
     uninterrupted = train(flags, tmp_path / 'uninterrupted', env=as_unpatched())

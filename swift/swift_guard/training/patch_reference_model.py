@@ -20,7 +20,7 @@ from swift_guard.log import logger
 from swift_guard.patching import Patch, events
 from swift_guard.run import completion, record, resume
 from swift_guard.training import reference
-from swift_guard.upstream import Arguments, Original, T, Trainer
+from swift_guard.upstream import Arguments, Model, Optimizer, Original, T, Trainer
 
 PATCH = Patch(
     group='results',
@@ -73,16 +73,24 @@ def record_reference(original: Original[None], self: Trainer) -> None:
 
 
 @PATCH.wraps('swift.megatron.utils.megatron_lm_utils:load_mcore_checkpoint')
-def load_only_reference_weights(original: Original[T], args: Arguments, *others: object, **kwargs: object) -> T:
+def load_only_reference_weights(
+    original: Original[T],
+    args: Arguments,
+    ddp_models: list[Model],
+    optimizer: Optimizer | None = None,
+    opt_param_scheduler: object = None,
+    load_arg: str = 'mcore_model',
+    **kwargs: object,
+) -> T:
     """Load nothing but the weights from a reference's checkpoint.
 
     In a resumed run, upstream would also take that checkpoint's data position and random state, and would require its
     parallel layout.
     """
-    if kwargs.get('load_arg') in ('mcore_ref_model', 'mcore_ref_adapter'):
+    if load_arg in ('mcore_ref_model', 'mcore_ref_adapter'):
         args = copy.copy(args)
         args.finetune = True
-    return original(args, *others, **kwargs)
+    return original(args, ddp_models, optimizer, opt_param_scheduler, load_arg, **kwargs)
 
 
 @PATCH.acts(events.SAVE.before)
