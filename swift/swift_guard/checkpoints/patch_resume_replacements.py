@@ -39,6 +39,7 @@ PATCH = Patch(
 )
 
 FILE_NAME = 'swift_guard_failed_samples.json'
+FORMAT_VERSION = 1
 _MAX_FILE_BYTES = 1 << 30  # 1 GiB, which is about 100 million indices
 
 
@@ -71,7 +72,7 @@ def _saved_failures(args: Arguments, dataset_length: int) -> list[int]:
     for folder in [args.mcore_adapter, *args.adapters, args.mcore_model, args.model_dir]:
         if folder:
             saved = read_json(Path(folder, FILE_NAME), _MAX_FILE_BYTES) or {}
-            if saved.get('samples') != dataset_length:
+            if saved.get('format_version') != FORMAT_VERSION or saved.get('samples') != dataset_length:
                 return []
             return saved.get('failed', [])
     return []
@@ -109,4 +110,5 @@ def save_failed_samples(call: events.TrainerCall) -> None:
     if failed and replacements and is_rank_zero():
         folder = completion.folder_of(trainer.args.output_dir, trainer.state.iteration)
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / FILE_NAME, {'samples': replacements.dataset_length, 'failed': sorted(failed)})
+        content = {'format_version': FORMAT_VERSION, 'samples': replacements.dataset_length, 'failed': sorted(failed)}
+        write_json(folder / FILE_NAME, content)

@@ -188,6 +188,7 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
         'adapter-reload',
     ),
     'swift.megatron.model.utils:get_mcore_model': ('model-config', 'score-head'),
+    'mcore_bridge.bridge.gpt_bridge:GPTBridge._set_state_dict': ('adapter-reload', 'router-adapter'),
     f'{_OPTIMIZER}._set_main_param_and_optimizer_states': (
         'resume-remainders',  # converts the tensor that offload-checkpoint then passes under a second name
         'resume-precision-aware',
