@@ -148,7 +148,11 @@ def _variations(model_type, model):
     text = described.text_config(model.config)
     inherited = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     keys = [field.name for field in dataclasses.fields(text) if field.name not in inherited | _NOT_OF_THE_MODEL]
-    companions = {**_COMPANIONS, **(_COMPANIONS_IN_DEEPSEEK_V2 if model_type == 'deepseek_v2' else {})}
+    companions = dict(_COMPANIONS)
+    if model_type == 'deepseek_v2':
+        companions.update(_COMPANIONS_IN_DEEPSEEK_V2)
+    if 'kv_lora_rank' in keys:  # latent attention has keys and values for each head
+        companions['num_attention_heads'] = {'num_key_value_heads': 2 * text.num_attention_heads}
 
     variations = {}
     for key in keys:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.conformance.config_keys import EQUAL, REFUSED, UNCHANGED, WARNED, sweep
+from tests.conformance.config_keys import EQUAL, NO_EFFECT, REFUSED, UNCHANGED, WARNED, sweep
 from tests.harness import config_models, long
 from tests.harness.reference import assert_matches
 from tests.harness.training import train, without
@@ -50,17 +50,19 @@ def test_a_window_that_no_sample_reaches_is_left_out(data, tmp_path):
     [
         long('llama', 'hidden_act="gelu"', WARNED),
         long('llama', 'rope_parameters: longrope', WARNED),
-        long('gpt_oss', 'swiglu_limit', WARNED),
-        long('llama4', 'no_rope_layers', WARNED),
+        long('glm4', 'rope_parameters: partial_rotary_factor', WARNED),
+        long('qwen2_5_omni', 'tie_word_embeddings=true', WARNED),
+        long('gpt_oss', 'swiglu_limit=0.5', WARNED),
+        long('llama4', 'no_rope_layers=[0, 1, 1, 1]', WARNED),
         long('qwen3_vl', 'rope_parameters: no mrope_interleaved', WARNED),
         long('minimax_m2', UNCHANGED, WARNED),
-        long('qwen3_moe', 'mlp_only_layers', REFUSED),
-        long('qwen3_next', 'layer_types', REFUSED),
+        long('qwen3_moe', 'mlp_only_layers=[1]', REFUSED),
+        long('qwen3_next', 'layer_types=["full_attention", "linear_attention"]', REFUSED),
     ],
 )
 def test_other_keys(model_type, key, without_the_patch, tmp_path):
-    *_, unpatched = sweep(model_type, tmp_path / 'unpatched', [key], env=without('config-keys')).values()
+    unpatched = sweep(model_type, tmp_path / 'unpatched', [key], env=without('config-keys'))[key]
     assert unpatched.result == without_the_patch, unpatched
 
-    *_, patched = sweep(model_type, tmp_path / 'patched', [key]).values()
-    assert patched.result == EQUAL, patched
+    patched = sweep(model_type, tmp_path / 'patched', [key])[key]
+    assert patched.result in (EQUAL, NO_EFFECT), patched

@@ -32,11 +32,10 @@ def test_long_samples(llama4, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize('key', ['attention_chunk_size', 'floor_scale'])
+@pytest.mark.parametrize('key', ['attention_chunk_size=16', 'floor_scale=16', 'rope_parameters: longrope'])
 def test_each_key_alone(key, tmp_path):
-    name = f'{key}=16'
-    assert sweep('llama4', tmp_path / 'off', [key], env=without('llama4-attention'))[name].result == WARNED
-    assert sweep('llama4', tmp_path / 'on', [key])[name].result == EQUAL
+    assert sweep('llama4', tmp_path / 'off', [key], env=without('llama4-attention'))[key].result == WARNED
+    assert sweep('llama4', tmp_path / 'on', [key])[key].result == EQUAL
 
 
 @pytest.mark.long

@@ -61,19 +61,6 @@ _WITHOUT_PARTIAL_ROPE = {
     'qwen3_vl_moe',
 }
 _WITH_LATENT_ATTENTION = {'deepseek_v2', 'deepseek_v3', 'deepseek_v32', 'glm4_moe_lite', 'glm_moe_dsa'}
-# In these multimodal models, transformers reads `tie_word_embeddings` from the config around the language model's.
-_TIED_BY_OUTER_CONFIG = {
-    'glm4v',
-    'glm4v_moe',
-    'qwen2_5_omni',
-    'qwen2_5_vl',
-    'qwen2_vl',
-    'qwen3_5',
-    'qwen3_5_moe',
-    'qwen3_omni_moe',
-    'qwen3_vl',
-    'qwen3_vl_moe',
-}
 
 _LATENT_NORM_EPSILON = 1e-6  # fixed in transformers' latent attention
 _NEGLIGIBLE_EPSILON = 1e-5  # the largest `rms_norm_eps` of a published model with latent attention
@@ -302,6 +289,16 @@ def _rope(config: Config, text: HfConfig, max_length: int | None) -> Iterator[Di
         effect = 'transformers ignores this key for this model type, and Megatron rotates only that part of each head.'
         stated = {'partial_rotary_factor': factor}
         yield _difference(stated, ['partial_rotary_factor'], effect, 'Remove the key from config.json.')
+    elif name and parameters.get('partial_rotary_factor') not in (None, factor):
+        effect = f'Megatron uses {factor}, from the top of the config, and so rotates other channels.'
+        yield _difference(parameters, ['partial_rotary_factor'], effect, _remedy('config-keys', _NO_REMEDY))
+
+    if name == 'llama4' and config.qk_l2_norm and config.attention_scaling != 1:
+        effect = (
+            f'Megatron scales the queries and keys by {config.attention_scaling:.3g} after their norm. In the model, '
+            'the norm comes last and removes that factor.'
+        )
+        yield _difference(parameters, ['rope_type'], effect, _remedy('llama4-attention', _NO_REMEDY))
 
     original_length = parameters.get('original_max_position_embeddings')
     if name and parameters.get('rope_type') == 'longrope' and original_length:
@@ -341,11 +338,9 @@ def _activation(config: Config, text: HfConfig) -> Iterator[Difference]:
 
 
 def _tied_embeddings(config: Config) -> Iterator[Difference]:
-    if described.family(config.hf_config) not in _TIED_BY_OUTER_CONFIG:
-        return
-    outer = getattr(config.hf_config, 'thinker_config', config.hf_config)
-    is_tied = bool(getattr(outer, 'tie_word_embeddings', False))
+    is_tied = described.is_tied_by_outer_config(config.hf_config)
     if is_tied == config.untie_embeddings_and_output_weights:
         action = 'trains a separate lm_head' if is_tied else 'uses the embedding as lm_head'
         effect = f'Megatron follows the opposite value in text_config, and {action}.'
-        yield _difference(outer, ['tie_word_embeddings'], effect, 'Give the key the same value in both places.')
+        stated = {'tie_word_embeddings': is_tied}
+        yield _difference(stated, ['tie_word_embeddings'], effect, 'Give the key the same value in both places.')

@@ -29,6 +29,22 @@ _WINDOWS_IN_EVERY_LAYER = {'qwen3_moe'}
 _EXPERTS_BY_SPARSE_STEP = {'qwen2_moe', 'qwen3_moe', 'qwen3_next', 'qwen3_omni_moe', 'qwen3_vl_moe'}
 _EXPERTS_BY_MLP_TYPE = {'glm4_moe_lite', 'glm_moe_dsa', 'hy_v3'}
 _WITH_LINEAR_ATTENTION = {'qwen3_5', 'qwen3_5_moe', 'qwen3_next'}
+# In these multimodal models, transformers reads `tie_word_embeddings` from the config around the language model's.
+_TIED_BY_OUTER_CONFIG = {
+    'glm4v',
+    'glm4v_moe',
+    'internvl',
+    'minicpmv4_6',
+    'muse_glimmer',
+    'qwen2_5_omni',
+    'qwen2_5_vl',
+    'qwen2_vl',
+    'qwen3_5',
+    'qwen3_5_moe',
+    'qwen3_omni_moe',
+    'qwen3_vl',
+    'qwen3_vl_moe',
+}
 # These models always normalise their queries and keys. Upstream does so only if this key is true.
 QK_NORM_KEYS = {'hy_v3': 'qk_norm', 'minimax_m2': 'use_qk_norm'}
 WITH_INTERLEAVED_MROPE = {'qwen3_5', 'qwen3_5_moe', 'qwen3_omni_moe', 'qwen3_vl', 'qwen3_vl_moe'}
@@ -148,3 +164,11 @@ def activation_key(text: HfConfig) -> str | None:
         if isinstance(getattr(text, key, None), str):
             return key
     return None
+
+
+def is_tied_by_outer_config(hf_config: HfConfig) -> bool | None:
+    """Return whether the embedding is also the head, or None for a model whose text config decides that."""
+    if family(hf_config) not in _TIED_BY_OUTER_CONFIG:
+        return None
+    outer = getattr(hf_config, 'thinker_config', hf_config)
+    return bool(getattr(outer, 'tie_word_embeddings', False))

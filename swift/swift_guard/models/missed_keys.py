@@ -6,6 +6,7 @@ weights may agree with it. config_differences.py then warns.
 """
 
 from functools import partial
+from pathlib import Path
 
 from swift_guard.models import described
 from swift_guard.models.described import HfConfig
@@ -31,6 +32,38 @@ def set_windows(values: Json, hf_config: HfConfig, max_length: int | None) -> No
     # transformers counts the query's own token as part of the window, and Megatron does not.
     values['window_size'] = f'{text.sliding_window - 1},0'
     values['window_attn_skip_freq'] = _pattern(layers)
+
+
+def untie_head(values: Json, hf_config: HfConfig, mcore_model: str | None) -> None:
+    """Give the model a head of its own, if only its text config says that the embedding is the head.
+
+    In Qwen3-VL-MoE and Qwen2.5-Omni that is the text config's default, so every config that transformers saves has it.
+    """
+    is_tied_upstream = not values.get('untie_embeddings_and_output_weights', True)
+    if not is_tied_upstream or described.is_tied_by_outer_config(hf_config) is not False:
+        return
+    if _has_own_head(hf_config.name_or_path, mcore_model):
+        values['untie_embeddings_and_output_weights'] = True
+
+
+def _has_own_head(model_folder: str, mcore_model: str | None) -> bool:
+    """Return whether the weights that the job loads include a head. A job that tied its head has saved none."""
+    if mcore_model:
+        indexes = Path(mcore_model).glob('iter_*/.metadata')
+        return any(b'output_layer.weight' in index.read_bytes() for index in indexes)
+
+    index = Path(model_folder, 'model.safetensors.index.json')
+    if index.is_file():
+        return 'lm_head.weight' in index.read_text()
+    single_file = Path(model_folder, 'model.safetensors')
+    if not single_file.is_file():
+        return False
+
+    from safetensors import safe_open
+
+    with safe_open(single_file, 'pt') as tensors:
+        names = tensors.keys()
+    return any(name.endswith('lm_head.weight') for name in names)
 
 
 def _pattern(layers: list[bool]) -> str:
@@ -88,8 +121,12 @@ def _set_rope(values: Json, text: HfConfig) -> None:
     if isinstance(theta, float) and not theta.is_integer():  # upstream cuts off the fraction
         values['rotary_base'] = theta
 
-    # LongRoPE changes its frequencies at this length. Upstream looks for it only at the top of the config.
+    # Upstream prefers the factor at the top of the config, where some classes put their default.
     parameters = described.rope_parameters(text)
+    if described.family(text) and parameters.get('partial_rotary_factor') is not None:
+        values['partial_rotary_factor'] = parameters['partial_rotary_factor']
+
+    # LongRoPE changes its frequencies at this length. Upstream looks for it only at the top of the config.
     original_length = parameters.get('original_max_position_embeddings')
     if described.family(text) and parameters.get('rope_type') == 'longrope' and original_length:
         values.setdefault('original_max_position_embeddings', original_length)

@@ -4,7 +4,8 @@ Upstream: `hf_to_mcore_config` translates a fixed list of keys, and assumes the 
 
 Problem: with another value, Megatron builds another model than transformers does. Sliding windows, `hidden_act`,
 `swiglu_limit`, Llama 4's `no_rope_layers` and the length at which LongRoPE switches are ignored with no message. Dense
-layers among the MoE layers, and linear attention in other layers than usual, crash while the weights are loaded.
+layers among the MoE layers, and linear attention in other layers than usual, crash while the weights are loaded. A
+Qwen3-VL-MoE or Qwen2.5-Omni whose config transformers has saved gets its embedding in place of its `lm_head`.
 
 Fix: add the values that missed_keys.py derives, before ms-swift applies the job's flags to them.
 """
@@ -20,7 +21,8 @@ _MODULE = 'swift.megatron.model.utils'
 PATCH = Patch(
     group='results',
     fault="Megatron ignores a config's sliding windows, `hidden_act`, `swiglu_limit`, `no_rope_layers` and LongRoPE's "
-    'original length. It cannot load a model whose config moves the MoE layers or the linear-attention layers.',
+    'original length. It cannot load a model whose config moves the MoE layers or the linear-attention layers. '
+    'It drops the `lm_head` of a Qwen3-VL-MoE or Qwen2.5-Omni whose config transformers has saved.',
     retire_when='mcore-bridge passes these keys on to Megatron.',
     changes_numbers='The loss and the gradients of a model whose config sets one of the keys that Megatron ignores.',
     versions=MCORE_BRIDGE,
@@ -38,6 +40,7 @@ def add_missed_keys(original: Original[Config], args: Arguments, hf_config: HfCo
     def translate_all_keys(hf_config: HfConfig) -> Json:
         values: Json = translate(hf_config)
         missed_keys.complete(values, hf_config)
+        missed_keys.untie_head(values, hf_config, args.mcore_model)
         if _can_use_windows(args):
             missed_keys.set_windows(values, hf_config, described.longest_sample(args))
         return values

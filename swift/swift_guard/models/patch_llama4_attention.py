@@ -21,10 +21,10 @@ from swift_guard.upstream import Model, Original, Tensor, torch
 PATCH = Patch(
     group='results',
     fault='Llama 4 is trained without its attention chunks and its attention temperature, which both begin at 8,192 '
-    'tokens.',
+    'tokens. With YaRN or LongRoPE, its attention scores are also too large.',
     retire_when="mcore-bridge implements Llama 4's chunks and temperature.",
     changes_numbers='The loss and the gradients of Llama 4 on samples that reach `attention_chunk_size` or '
-    '`floor_scale`.',
+    '`floor_scale`, and with YaRN or LongRoPE.',
     versions=MCORE_BRIDGE,
     fault_in={
         'mcore_bridge.config.parser': 'hf_to_mcore_config',
@@ -37,7 +37,14 @@ PATCH = Patch(
 def add_chunks_and_temperature(original: Original[Model], self: Any, *args: object, **kwargs: object) -> Model:
     model = original(self, *args, **kwargs)
     text = described.text_config(self.config.hf_config)
-    if described.family(text) != 'llama4' or not llama4.has_complete_samples(self.config):
+    if described.family(text) != 'llama4':
+        return model
+
+    # YaRN and LongRoPE scale the rotated queries and keys. Llama 4 then normalises them, which undoes the scaling.
+    # Megatron normalises first, so it must not scale.
+    if self.config.qk_l2_norm:
+        self.config.attention_scaling = 1.0
+    if not llama4.has_complete_samples(self.config):
         return model
 
     for layer in getattr(model, 'language_model', model).decoder.layers:
