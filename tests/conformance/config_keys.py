@@ -80,6 +80,7 @@ _WORDS = {
 # Some keys have an effect only together with others.
 _WINDOWS_ON = {'use_sliding_window': True, 'sliding_window': WINDOW, 'max_window_layers': 1}
 _GROUPS_ON = {'topk_method': 'group_limited_greedy', 'n_group': 4, 'topk_group': 2}
+_MANY_GROUPS = {'n_routed_experts': 32, 'n_group': 8, 'topk_group': 3, 'num_experts_per_tok': 6}
 _COMPANIONS = {
     'attn_scale': {'floor_scale': WINDOW},
     'attn_temperature_tuning': {'floor_scale': WINDOW},
@@ -88,7 +89,7 @@ _COMPANIONS = {
     'sliding_window': _WINDOWS_ON,
     'use_sliding_window': _WINDOWS_ON,
 }
-_COMPANIONS_IN_DEEPSEEK_V2 = {'topk_method': _GROUPS_ON, 'topk_group': _GROUPS_ON, 'n_group': {'topk_group': 1}}
+_COMPANIONS_IN_DEEPSEEK_V2 = {'topk_method': _MANY_GROUPS, 'topk_group': _GROUPS_ON, 'n_group': {'topk_group': 1}}
 
 
 def _rope_variations(parameters, frequencies):
@@ -272,9 +273,10 @@ class _Comparer:
                 return Outcome(NO_EFFECT)
             return Outcome(EQUAL, f'{distance:.1e}')
 
-        changed_keys = [
-            key.removeprefix(config_models.OUTER) for key in (*changes, *changes.get('rope_parameters', ()))
-        ]
+        changed_keys = [key.removeprefix(config_models.OUTER) for key in changes]
+        if 'rope_parameters' in changes:  # a key may have been added, changed or removed
+            changed_keys += changes['rope_parameters']
+            changed_keys += config_models.LANGUAGE_MODELS[self.model_type].get('rope_parameters', {})
         for warning in warnings:
             if not changes or any(key in warning for key in changed_keys):
                 return Outcome(WARNED, f'{distance:.1e}: {warning}')

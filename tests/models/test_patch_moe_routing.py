@@ -82,7 +82,8 @@ def test_checkpoints_pass_between_jobs_with_and_without_the_patch(model_type, da
 
 @pytest.mark.long
 def test_the_gradients_of_deepseek_v2_with_groups(data, tmp_path):
-    keys = {'topk_method': 'group_limited_greedy', 'n_group': 4, 'topk_group': 2, 'routed_scaling_factor': 16.0}
+    keys = {'topk_method': 'group_limited_greedy', 'n_routed_experts': 32, 'n_group': 8, 'topk_group': 3}
+    keys.update(num_experts_per_tok=6, routed_scaling_factor=16.0)
     flags = config_models.one_step('deepseek_v2', tmp_path / 'model', data['chat'], **keys)
     assert_matches(train(flags, tmp_path / 'run'), config_models.first_step(flags))
 

@@ -86,6 +86,10 @@ def _attend(
     if not chunk_size or not needs_chunks:
         return attend(query, key, value, attention_mask, *args, **kwargs)
 
-    # The mask is for the entire sample, and is not needed: padding comes last, so causal attention hides it.
-    chunks = zip(query.split(chunk_size), key.split(chunk_size), value.split(chunk_size), strict=True)
-    return torch.cat([attend(*chunk, None, *args, **kwargs) for chunk in chunks])
+    outputs = []
+    for chunk in zip(query.split(chunk_size), key.split(chunk_size), value.split(chunk_size), strict=True):
+        # Transformer Engine refuses a view that does not begin at the start of its storage.
+        copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in chunk]
+        # The mask is for the entire sample, and is not needed: padding comes last, so causal attention hides it.
+        outputs.append(attend(*copies, None, *args, **kwargs))
+    return torch.cat(outputs)

@@ -46,7 +46,7 @@ PATCH = Patch(
         _CHECKPOINT_MODULE: 'dist_checkpointing',
     },
     calls={f'{_ROUTER_MODULE}:TopKRouter.routing': 'topk_routing_with_score_function'},
-    needs={_BRIDGE: '_peft_format'},
+    needs={_BRIDGE: '_peft_format', 'megatron.core.dist_checkpointing': 'load load_tensors_metadata'},
 )
 
 # The names of ERNIE's bias within a layer's MLP: in published checkpoints, and in transformers' own modules.
