@@ -65,7 +65,7 @@ class Cell(NamedTuple):
             return NOT_COMPARED
         if not self.text:
             return EQUAL
-        # The check quotes the job's warning about a config key.
+        # The check quotes the job's warning about a config key, or about a tensor that was not loaded.
         if any(fault in self.job_warnings for fault in self.findings.faults):
             return WARNED
         only_peft_differs = all(line.startswith('PEFT') for line in self.findings.faults + self.findings.warnings)

@@ -33,7 +33,7 @@ def check_one(model_type, flags, folder, **options):
         long('moe-routing', 'ernie4_5_moe', {}, r'saved model lacks \S+e_score_correction_bias'),
         long('llama4-attention', 'llama4', {}, 'attention_chunk_size'),
         long('frozen-router-bias', 'glm4_moe', FROZEN_ROUTERS, r'does not train \S+e_score_correction_bias'),
-        long('adapter-reload', 'qwen2', {**LORA, 'lora_bias': 'all'}, r'worst is \S+bias'),
+        long('adapter-reload', 'qwen2', {**LORA, 'lora_bias': 'all'}, r'No weight took .*q_proj\S*\.bias'),
         long('side-files', 'qwen2', LORA, r'lacks generation_config.json.*no `base_model_name_or_path`'),
     ],
 )

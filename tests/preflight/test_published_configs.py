@@ -45,6 +45,8 @@ def test_a_published_config_is_rehearsed(config_file, tmp_path):
     result = report('rehearse', job_flags(model_flags, rows, tmp_path), ranks=2)
     assert result['ok'], str(result)
     assert 'layout' in details(result, 'ok'), str(result)
+    if 'auto_map' not in config_file.read_text(encoding='utf-8'):
+        assert 'transformers' in details(result, 'ok'), str(result)
 
 
 @pytest.fixture(scope='module')

@@ -18,6 +18,9 @@ from swift_guard.upstream import Config, dist, np
 # Rank 0 tries to arrive last, so that the warning is in its log. It would soon have to wait for the others anyway.
 _PATIENCE_SECONDS = 20
 
+# The check `transformers` recognises the warning by this beginning.
+WARNING_START = 'No weight took '
+
 _HARMLESS = re.compile(
     r'(^|\.)(inv_freq|position_ids|masked_bias|_extra_state)$'  # buffers that the model computes itself
     r'|(^|\.)(talker|token2wav|code2wav)\.'  # the speech output of an Omni model, which is never trained
@@ -54,7 +57,7 @@ def report(load: Load, config: Config) -> None:
         logger.info(f'This job does not use these tensors of {load.folder}: {tensor_names.listed(unused - lost)}.')
     if lost:
         warn_once(
-            f'No weight took {len(lost):,} of the tensors in {load.folder}: {tensor_names.listed(lost)}. The job runs '
+            f'{WARNING_START}{len(lost):,} of the tensors in {load.folder}: {tensor_names.listed(lost)}. The job runs '
             'without them, so its model may differ from the checkpoint. Check that the config and the LoRA flags match '
             'the checkpoint. If they do, mcore-bridge does not support these weights.'
         )

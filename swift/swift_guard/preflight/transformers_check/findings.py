@@ -51,7 +51,7 @@ def compare(folders: Folders, step: MegatronStep, tolerance: float) -> Findings:
             f'The saved model lacks {_first_and_count(saved.random_weights)}, or has it in another shape, so '
             'transformers would draw it at random.'
         )
-        return Findings(faults=[fault, *step.config_warnings])
+        return Findings(faults=[fault, *step.known_causes])
 
     saved_weights = saved.model.state_dict()
     findings = _compare_step(config, folders, saved_weights, step, tolerance)
@@ -99,7 +99,7 @@ def _compare_step(
     def agrees(changed_config: Config) -> bool:
         return _step_errors(changed_config, folders, saved_weights, step).largest <= tolerance
 
-    causes = step.config_warnings
+    causes = step.known_causes
     # A model that was built differently changes nearly all gradients. If only a few differ, no key is the cause.
     if not causes and len(wrong_weights) > len(errors.by_weight) / 2:
         cause = config_search.find_cause(config, agrees)

@@ -2,11 +2,15 @@
 
 import os
 import pickle
+import sys
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from swift_guard import settings
 from swift_guard.cluster.barrier import all_gather_objects
+from swift_guard.log import logger
+from swift_guard.models import unused_tensors
 from swift_guard.patching import swapped, user_code
 from swift_guard.preflight.planning import pitfalls
 from swift_guard.preflight.rehearsal import gradients, trainer_hooks
@@ -24,12 +28,14 @@ class MegatronStep:
     trained: Tensors
     dpo_beta: float | None  # None unless the job is DPO
     user_code: str | None  # the file of a plugin that takes part in the step
-    config_warnings: list[str]  # the known differences between the model's config and what Megatron has built
+    known_causes: list[str]  # the job's own warnings about its config, and about tensors that it has not loaded
 
 
 def run(pipeline: Pipeline, record_file: Path) -> None:
     """Train and save on this rank. Rank 0 also writes a pickled `MegatronStep` to `record_file`."""
     os.environ[settings.BALANCE.name] = '0'  # the check `layout` covers balancing
+    log = BufferingHandler(capacity=sys.maxsize)
+    logger.addHandler(log)
 
     def train_and_record(trainer: Trainer, train: TrainFunction) -> None:
         _stop_intended_bias_updates(trainer)
@@ -52,12 +58,18 @@ def run(pipeline: Pipeline, record_file: Path) -> None:
             trained=trained,
             dpo_beta=trainer.args.beta if trainer.args.rlhf_type == 'dpo' else None,
             user_code=plugin_file,
-            config_warnings=pitfalls.config_warnings(trainer.config, trainer.args),
+            known_causes=pitfalls.config_warnings(trainer.config, trainer.args) + _load_warnings(log),
         )
         if dist.get_rank() == 0:
             record_file.write_bytes(pickle.dumps(step))
 
     trainer_hooks.run_pipeline(pipeline, train_and_record)
+
+
+def _load_warnings(log: BufferingHandler) -> list[str]:
+    """Return the warnings of the patch `weight-names` that this rank has logged about unused tensors."""
+    messages = [record.getMessage() for record in log.buffer]
+    return [message for message in messages if message.startswith(unused_tensors.WARNING_START)]
 
 
 def _stop_intended_bias_updates(trainer: Trainer) -> None:
