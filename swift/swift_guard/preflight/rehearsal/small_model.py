@@ -103,7 +103,7 @@ def _copy_all_but_weights(source_folder: Path, folder: Path) -> None:
 
 def _merge_configs(defaults: Json, written: Json) -> Json:
     """Return the `written` config with its missing keys taken from `defaults`, also in nested configs."""
-    merged = {}
+    merged: Json = {}
     for key, default in defaults.items():
         # mcore-bridge reads this key from the file itself, where a nested default would override the written value.
         if key == 'tie_word_embeddings':
