@@ -4,6 +4,7 @@ The result is the same for every parallel layout, so runs with different layouts
 does the gathering and the renaming. Every function here that takes a trainer is a collective: all ranks must call it.
 """
 
+import inspect
 import re
 
 from swift_guard.cluster.barrier import all_gather_objects
@@ -58,12 +59,17 @@ def export_weights(trainer: Trainer) -> Tensors:
     return _export_as_weights(trainer, unsharded)
 
 
-def _export_current_weights(trainer: Trainer) -> Tensors:
-    exported = trainer.bridge.export_weights(trainer.unwrapped_models, peft_format=trainer.args.tuner_type == 'lora')
+def _export_current_weights(trainer: Trainer, *, as_saved: bool = False) -> Tensors:
+    """Export the weights. For a few models, the bridge has other names in a save than in an export to vLLM."""
+    export = trainer.bridge.export_weights
+    options = {'peft_format': trainer.args.tuner_type == 'lora'}
+    if as_saved and '_is_saving' in inspect.signature(export).parameters:  # older releases have one set of names
+        options['_is_saving'] = True
+    exported = export(trainer.unwrapped_models, **options)
     return {name: tensor.detach().to('cpu', torch.float32, copy=True) for name, tensor in exported}
 
 
-def _export_as_weights(trainer: Trainer, tensors: ByParameter) -> Tensors:
+def _export_as_weights(trainer: Trainer, tensors: ByParameter, *, as_saved: bool = False) -> Tensors:
     """Export these tensors as if they were the model's weights. A parameter that has no tensor is exported as zeros."""
     real_weights = {}
     for model in trainer.unwrapped_models:
@@ -72,7 +78,7 @@ def _export_as_weights(trainer: Trainer, tensors: ByParameter) -> Tensors:
 
     for parameter, weight in real_weights.items():
         parameter.data = tensors[parameter] if parameter in tensors else torch.zeros_like(weight)
-    exported = _export_current_weights(trainer)
+    exported = _export_current_weights(trainer, as_saved=as_saved)
     for parameter, weight in real_weights.items():
         parameter.data = weight
     return exported
@@ -103,12 +109,13 @@ class GradientExporter:
     such as buffers. Those are found by exporting zeros, and are subtracted.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, *, as_saved: bool = False) -> None:
         self._trainer = trainer
-        self._export_of_zeros = _export_as_weights(trainer, {})
+        self._as_saved = as_saved
+        self._export_of_zeros = _export_as_weights(trainer, {}, as_saved=as_saved)
 
     def export(self, gradients: ByParameter) -> Tensors:
-        exported = _export_as_weights(self._trainer, gradients)
+        exported = _export_as_weights(self._trainer, gradients, as_saved=self._as_saved)
         return {name: tensor - self._export_of_zeros[name] for name, tensor in exported.items()}
 
 

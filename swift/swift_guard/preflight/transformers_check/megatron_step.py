@@ -93,7 +93,7 @@ def _trained_weights(trainer: Trainer) -> Tensors:
         for parameter in model.parameters():
             if parameter.requires_grad:
                 ones[parameter] = torch.ones_like(parameter)
-    return gradients.GradientExporter(trainer).export(ones)
+    return gradients.GradientExporter(trainer, as_saved=True).export(ones)
 
 
 def _rows_of_all_replicas(rows: list[Row]) -> list[Row]:
