@@ -14,8 +14,8 @@ from swift_guard.upstream import Config, Model, Tensor, Tensors, torch
 _WEIGHT_FILE = 'adapter_model.safetensors'
 _NAME_PREFIX = 'base_model.model.'
 _DEVIATION = 0.02  # of the random values that `randomise` adds
-# One projection of one expert. The groups are the experts' module, the expert's index and the projection.
-_EXPERT_WEIGHT = re.compile(r'(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight')
+# A projection of one expert. The groups are the experts' module, the expert's index and the projection.
+_EXPERT_WEIGHT = re.compile(r'(.*\.experts)\.(\d+)\.(gate|up|gate_up|down)_proj\.weight')
 
 
 def randomise(folder: Path, seed: int) -> None:
@@ -43,7 +43,8 @@ class Adapter:
     def __init__(self, folder: Path) -> None:
         self.tensors = {}
         for name, tensor in reference_model.read_tensors(folder).items():
-            self.tensors[name.removeprefix(_NAME_PREFIX)] = tensor.float()
+            if tensor.numel():  # the bridge saves empty biases for the matrices of a layer that has a bias
+                self.tensors[name.removeprefix(_NAME_PREFIX)] = tensor.float()
 
         config = json.loads((folder / 'adapter_config.json').read_text(encoding='utf-8'))
         if config.get('use_rslora'):
@@ -73,6 +74,8 @@ class Adapter:
         gradients = {}
         for name in self.tensors:
             weight_gradient = _find_weight(_weight_name(name), weight_gradients)
+            if '.lora_' in name:
+                weight_gradient = weight_gradient.flatten(end_dim=-2)
             if '.lora_A.' in name:
                 gradients[name] = self._scale * self.tensors[name.replace('.lora_A.', '.lora_B.')].T @ weight_gradient
             elif '.lora_B.' in name:
@@ -89,7 +92,8 @@ class Adapter:
         """Apply one tensor of the adapter to its weight. A pair of matrices is applied once, for its A."""
         weight = _find_weight(_weight_name(name), weights)
         if '.lora_A.' in name:
-            weight += self._scale * self.tensors[name.replace('.lora_A.', '.lora_B.')] @ self.tensors[name]
+            update = self._scale * self.tensors[name.replace('.lora_A.', '.lora_B.')] @ self.tensors[name]
+            weight += update.view(weight.shape)
         elif '.lora_B.' not in name:  # a bias, or a weight of --modules_to_save
             weight.copy_(self.tensors[name])
 
@@ -114,11 +118,24 @@ def _find_weight(name: str, weights: Tensors) -> Tensor:
         return weights[name]
 
     match = _EXPERT_WEIGHT.fullmatch(name)
-    if match:
-        experts_module, index, projection = match.groups()
-        if projection == 'down' and f'{experts_module}.down_proj' in weights:
-            return weights[f'{experts_module}.down_proj'][int(index)]
-        if projection != 'down' and f'{experts_module}.gate_up_proj' in weights:
-            gate, up = weights[f'{experts_module}.gate_up_proj'][int(index)].chunk(2)
-            return gate if projection == 'gate' else up
-    raise LookupError(f'the adapter changes {name}, which the model in transformers does not have.')
+    if match is None or f'{match[1]}.gate_up_proj' not in weights:
+        raise LookupError(f'the adapter changes {name}, which the model in transformers does not have.')
+    return _part_of_experts(weights, experts_module=match[1], index=int(match[2]), projection=match[3])
+
+
+def _part_of_experts(weights: Tensors, experts_module: str, index: int, projection: str) -> Tensor:
+    """Return a view of one expert's projection, as [out, in]. For `gate_up`, the view is [2, out, in]."""
+    gate_up = weights[f'{experts_module}.gate_up_proj'][index]
+    down = weights[f'{experts_module}.down_proj'][index]
+    # Llama 4 and gpt-oss store [in, out]. No sizes satisfy this condition in both formats.
+    if gate_up.shape == (down.shape[1], 2 * down.shape[0]):
+        gate_up = gate_up.T
+        down = down.T
+
+    # In gpt-oss, the only model whose fused experts have biases, the rows of the two projections alternate.
+    if f'{experts_module}.gate_up_proj_bias' in weights:
+        both = gate_up.unflatten(0, (-1, 2)).transpose(0, 1)
+    else:
+        both = gate_up.unflatten(0, (2, -1))
+    parts: Tensors = {'gate': both[0], 'up': both[1], 'gate_up': both, 'down': down}
+    return parts[projection]
