@@ -1,9 +1,12 @@
 """`swift export` merges the LoRA of fused experts, and of the layers that PEFT would skip."""
 
+import numpy as np
 import pytest
 
+from tests.harness.adapter_models import embedding_job, lora_job
 from tests.harness.mlp_models import saved_loss, short_job
 from tests.harness.saved_forms import evaluations, export, loss_in_transformers, validated
+from tests.harness.tensors import read_checkpoint
 from tests.harness.training import train, without
 
 
@@ -41,3 +44,37 @@ def test_swift_export_merges_all_of_an_earlier_adapter(sft, tmp_path, model_type
     output = export({**merge, 'output_dir': tmp_path / 'patched'}, megatron=False).succeeded().output
     assert evaluations(run) == [pytest.approx(saved_loss(flags, tmp_path / 'patched'), rel=2e-5)]
     assert 'PEFT cannot load' not in output
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    'model_type, changes, lora_bias', [('qwen2_vl', {}, 'none'), ('internvl', {'model_type': 'qwen2'}, 'all')]
+)
+def test_swift_export_merges_an_adapter_with_the_checkpoints_names(sft, tmp_path, model_type, changes, lora_bias):
+    flags = {**lora_job(model_type, sft, tmp_path, changes), 'lora_bias': lora_bias}
+    run = train(flags, tmp_path / 'run', env=without('adapter-names'))
+    merge = {'adapters': run.checkpoint(2), 'merge_lora': True}
+
+    export({**merge, 'output_dir': tmp_path / 'unpatched'}, megatron=False, env=without('expert-adapter')).succeeded()
+    assert evaluations(run) != [pytest.approx(loss_in_transformers(flags, tmp_path / 'unpatched'), rel=2e-5)]
+
+    output = export({**merge, 'output_dir': tmp_path / 'patched'}, megatron=False).succeeded().output
+    assert evaluations(run) == [pytest.approx(loss_in_transformers(flags, tmp_path / 'patched'), rel=2e-5)]
+    assert 'PEFT cannot load' not in output
+
+
+@pytest.mark.long
+def test_swift_export_merges_an_adapter_of_qwen3_embedding(sft, tmp_path):
+    flags = embedding_job(sft, tmp_path)
+    run = train({**flags, 'merge_lora': True}, tmp_path / 'run')
+    assert "PEFT will leave out the saved adapter's LoRA for " in run.job.succeeded().output
+    name = 'layers.0.mlp.down_proj.weight'
+    trained = read_checkpoint(run.output_dir / 'checkpoint-2-merged')[name]
+
+    def merged_weight(folder, env=None):
+        merge = {'adapters': run.checkpoint(2), 'merge_lora': True, 'output_dir': folder}
+        export(merge, megatron=False, env=env).succeeded()
+        return next(weight for key, weight in read_checkpoint(folder).items() if key.endswith(name))
+
+    assert not np.allclose(merged_weight(tmp_path / 'unpatched', without('expert-adapter')), trained, atol=1e-6)
+    assert np.allclose(merged_weight(tmp_path / 'patched'), trained, atol=1e-6)

@@ -2,6 +2,7 @@
 
 import json
 
+from tests.harness.config_models import is_multimodal
 from tests.harness.ranks import in_process, run_ranks
 from tests.harness.reference import _sft_loss, encode
 from tests.harness.tiny_models import VISION_MODELS
@@ -14,7 +15,7 @@ def _loss(flags, folder):
     import torch
     import transformers
 
-    multimodal = flags['model_type'] in VISION_MODELS
+    multimodal = flags['model_type'] in VISION_MODELS or is_multimodal(flags['model_type'])
     auto_class = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     is_adapter = (folder / 'adapter_config.json').exists()
     model = auto_class.from_pretrained(flags['model'] if is_adapter else folder, dtype=torch.float32)

@@ -7,7 +7,7 @@ targets `gate_proj`, `up_proj` and `down_proj` with those tensors, and skips the
 experts, which have the same names. For other models it does not replace them, and skips the experts' LoRA.
 
 Fix: after each save, add what PEFT would skip to `target_parameters` in adapter_config.json. The tensors and their
-names stay as they are. Warn about the LoRA that PEFT cannot load with any config.
+names stay as they are. Warn about the LoRA that PEFT cannot load with any config, also for a dense model.
 """
 
 from collections.abc import Iterator
@@ -67,23 +67,25 @@ def correct_exported_adapter(original: Original[None], self: Pipeline) -> None:
 
 
 def _correcting(bridge: Any, save_weights: Original[None], removes_dropout: bool) -> Original[None]:
-    """Return a function that calls the bridge's `save_weights`, and then corrects a MoE adapter's config."""
+    """Return a function that calls the bridge's `save_weights`, and then corrects an adapter's config."""
 
     def save_and_correct(mg_models: list[Model], output_dir: str, *args: object, **options: object) -> None:
         save_weights(mg_models, output_dir, *args, **options)
         # ms-swift builds the model in transformers, without weights, on the rank that writes the config.
         model = getattr(bridge, 'hf_model', None)
-        if options.get('peft_format') and bridge.config.num_moe_experts and is_rank_zero() and model is not None:
-            _correct_config(model, Path(output_dir), removes_dropout)
+        if options.get('peft_format') and is_rank_zero() and model is not None:
+            _correct_config(model, Path(output_dir), bool(bridge.config.num_moe_experts), removes_dropout)
 
     return save_and_correct
 
 
-def _correct_config(model: Model, folder: Path, removes_dropout: bool) -> None:
+def _correct_config(model: Model, folder: Path, is_moe: bool, removes_dropout: bool) -> None:
     config = read_json(folder / peft_targets.CONFIG_FILE)
     if not config:
         return
     try:
+        if not is_moe and peft_targets.targets_all_modules(model, folder, config):
+            return
         targets = peft_targets.find_targets(model, folder, config)
     except Exception as error:  # The checkpoint is complete, so nothing that PEFT or a model's code raises may stop it.
         reason = str(error).partition('\n')[0]

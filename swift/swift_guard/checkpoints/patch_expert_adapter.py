@@ -5,12 +5,14 @@ has a separate pair of LoRA matrices for each expert.
 
 Problem: transformers stores all experts of a layer in fused tensors. (1) With the config that unpatched ms-swift saves,
 PEFT skips the LoRA of most MoE models' dense layers and shared experts. (2) For models such as Qwen3.5-MoE, PEFT finds
-no module for the experts' matrices with any config. Nor does it for a GLM-4 adapter with `gate_proj` and `up_proj`. The
-exported or served model then has the untrained weights.
+no module for the experts' matrices with any config. Nor does it for a GLM-4 adapter with `gate_proj` and `up_proj`.
+(3) An adapter may name its modules as the checkpoint does, where the model has other names. That is so for
+Qwen3-Embedding, and for Qwen2-VL and Qwen2.5-VL from unpatched ms-swift. In each case, the exported or served model has
+the untrained weights.
 
 Fix: (1) Give PEFT a corrected copy of the config. (2) With `--merge_lora true`, add each update, scale * B @ A, to its
 part of the fused tensor. Otherwise only warn. A server can switch between adapters, so only a merge may change the base
-weights.
+weights. (3) Give PEFT a copy with the names of the model's modules.
 """
 
 import re
@@ -18,7 +20,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from swift_guard.checkpoints import peft_targets
+from swift_guard.checkpoints import module_names, peft_targets
 from swift_guard.files import read_json, write_json
 from swift_guard.log import logger
 from swift_guard.patching import Patch
@@ -27,11 +29,12 @@ from swift_guard.upstream import Arguments, Model, Original, Tensor, torch
 PATCH = Patch(
     group='results',
     fault="PEFT skips an adapter's experts where transformers stores them fused, as for Qwen3.5-MoE. For other MoE "
-    'models, it skips the dense layers and shared experts of an adapter from unpatched ms-swift. `swift export '
+    'models, it skips the dense layers and shared experts of an adapter from unpatched ms-swift. It skips all of '
+    'an adapter of Qwen3-Embedding, and of Qwen2-VL or Qwen2.5-VL from unpatched ms-swift. `swift export '
     '--merge_lora` and `swift infer` then use the untrained weights.',
     report='https://github.com/modelscope/ms-swift/issues/9030',
     retire_when="PEFT reads all of the LoRA in these models' adapters.",
-    contract={'prepare_adapter': 'The function may get a temporary folder with a corrected config for a MoE adapter.'},
+    contract={'prepare_adapter': 'The function may get a temporary folder with a corrected copy of an adapter.'},
     changes_numbers='A merged export includes the LoRA of experts and dense layers. `swift infer` uses all of the LoRA '
     'that PEFT can load.',
 )
@@ -51,7 +54,7 @@ def add_expert_lora(original: Original[Model], args: Arguments, model: Model, ad
     with TemporaryDirectory() as scratch:
         loadable = []
         for index, folder in enumerate(folders):
-            corrected, left_out[folder] = _with_corrected_config(model, folder, Path(scratch, str(index)))
+            corrected, left_out[folder] = _loadable_copy(model, folder, Path(scratch, str(index)))
             loadable.append(corrected)
         if loadable != list(folders):
             adapters = loadable
@@ -71,18 +74,21 @@ def add_expert_lora(original: Original[Model], args: Arguments, model: Model, ad
     return adapted
 
 
-def _with_corrected_config(model: Model, folder: str, scratch: Path) -> tuple[str, list[str]]:
+def _loadable_copy(model: Model, folder: str, scratch: Path) -> tuple[str, list[str]]:
     """Return the folder from which PEFT loads the most of an adapter, and the modules that it skips even so."""
     config = read_json(Path(folder, peft_targets.CONFIG_FILE)) or {}
-    is_lora = config.get('peft_type') == 'LORA' and Path(folder, peft_targets.WEIGHTS_FILE).is_file()
-    is_moe = getattr(getattr(model, 'model_info', None), 'is_moe_model', False)
-    if not is_lora or not is_moe:
+    if config.get('peft_type') != 'LORA' or not Path(folder, peft_targets.WEIGHTS_FILE).is_file():
         return folder, []
+
+    is_moe = getattr(getattr(model, 'model_info', None), 'is_moe_model', False)
     try:
+        folder = _with_names_of_modules(model, folder, scratch / 'names')
+        if not is_moe and peft_targets.targets_all_modules(model, Path(folder), config):
+            return folder, []
         targets = peft_targets.find_targets(model, Path(folder), config)
     except Exception as error:  # If the adapter itself is at fault, PEFT raises the error again when it loads it.
         reason = str(error).partition('\n')[0]
-        logger.warning(f'PEFT may skip some of the LoRA of {folder}. A trial failed with: {reason} {_REMEDY}')
+        logger.warning(f"PEFT may skip some of the adapter's LoRA. A trial failed with: {reason} {_REMEDY}")
         return folder, []
     if targets.config == config:
         return folder, targets.left_out
@@ -91,12 +97,28 @@ def _with_corrected_config(model: Model, folder: str, scratch: Path) -> tuple[st
     if added and getattr(model, 'is_quantized', False):  # PEFT cannot add an update to a parameter of packed values.
         return folder, [*targets.left_out, *added]
 
-    # The adapter's folder may be read-only, so link to its files.
-    write_json(scratch / peft_targets.CONFIG_FILE, targets.config)
+    _link_files(folder, scratch / 'config', except_for=peft_targets.CONFIG_FILE)
+    write_json(scratch / 'config' / peft_targets.CONFIG_FILE, targets.config)
+    return str(scratch / 'config'), targets.left_out
+
+
+def _with_names_of_modules(model: Model, folder: str, scratch: Path) -> str:
+    """Return a folder in which the adapter's tensors are named after the model's modules."""
+    file = Path(folder, peft_targets.WEIGHTS_FILE)
+    renames = module_names.find_renames(model, module_names.saved_names(file))
+    if not renames:
+        return folder
+    _link_files(folder, scratch, except_for=file.name)
+    module_names.write_renamed(file, scratch / file.name, renames)
+    return str(scratch)
+
+
+def _link_files(folder: str, scratch: Path, except_for: str) -> None:
+    """Fill a new folder with links to an adapter's files. The adapter's own folder may be read-only."""
+    scratch.mkdir(parents=True)
     for path in Path(folder).absolute().iterdir():
-        if path.name != peft_targets.CONFIG_FILE:
+        if path.name != except_for:
             (scratch / path.name).symlink_to(path)
-    return str(scratch), targets.left_out
 
 
 def _merge_into_fused_weights(file: Path, model: Model, lora_config: Any, args: Arguments) -> set[str]:

@@ -12,12 +12,12 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+from swift_guard.checkpoints.module_names import PEFT_PREFIX, saved_names
 from swift_guard.upstream import Json, Model, Tensors, torch
 
 CONFIG_FILE = 'adapter_config.json'
 WEIGHTS_FILE = 'adapter_model.safetensors'
 
-_PEFT_PREFIX = 'base_model.model.'  # Every name in a PEFT adapter starts with this.
 _IN_A_LAYER = re.compile(r'(?P<stack>.*?)\.(?P<index>\d+)\.(?P<rest>.+)')
 _ONE_EXPERT = re.compile(r'\.experts\.\d+\.')
 _FUSED_PROJECTIONS = 2  # `gate_up_proj` holds the gate and the up projection.
@@ -35,6 +35,24 @@ class _Trial(NamedTuple):
 
     left_out: list[str]  # modules, as PEFT has renamed them
     adapted_parameters: list[str]  # the parameters that PEFT adapts directly, and not through their module
+
+
+def targets_all_modules(model: Model, folder: Path, config: Json) -> bool:
+    """Return whether `model` has every module that the adapter has LoRA for, and `config` names each of them.
+
+    PEFT then loads all of a dense model's adapter, so no trial is needed.
+    """
+    modules = {name for name, _ in model.named_modules()}
+    targets = config.get('target_modules') or []
+    for name in filter(_is_lora_matrix, saved_names(folder / WEIGHTS_FILE)):
+        module = _module_of(name)
+        if isinstance(targets, str):
+            is_targeted = re.fullmatch(targets, module) is not None
+        else:
+            is_targeted = any(f'.{module}'.endswith(f'.{target}') for target in targets)
+        if module not in modules or not is_targeted:
+            return False
+    return True
 
 
 def find_targets(model: Model, folder: Path, config: Json) -> Targets:
@@ -81,8 +99,13 @@ def _within_layer(name: str) -> str:
     return match['rest']
 
 
+def _is_lora_matrix(name: str) -> bool:
+    # transformers has no MTP layers, and its loss does not depend on them.
+    return name.endswith(('.lora_A.weight', '.lora_B.weight')) and '.mtp.' not in name
+
+
 def _module_of(lora_name: str) -> str:
-    return lora_name.removeprefix(_PEFT_PREFIX).partition('.lora_')[0]
+    return lora_name.removeprefix(PEFT_PREFIX).partition('.lora_')[0]
 
 
 def _sample_of_lora(file: Path, layer_count: int) -> Tensors:
@@ -92,10 +115,7 @@ def _sample_of_lora(file: Path, layer_count: int) -> Tensors:
     with safe_open(file, 'pt') as saved:
         sample = []
         layers: dict[tuple[int, str], set[str]] = {}
-        for name in saved.keys():  # noqa: SIM118 (the file is not iterable)
-            # transformers has no MTP layers, and its loss does not depend on them.
-            if not name.endswith(('.lora_A.weight', '.lora_B.weight')) or '.mtp.' in name:
-                continue
+        for name in filter(_is_lora_matrix, saved.keys()):
             match = _IN_A_LAYER.fullmatch(name)
             if match is None:
                 sample.append(name)

@@ -1,0 +1,48 @@
+"""adapter-names: name an adapter's tensors after the modules of the model in transformers.
+
+Upstream: transformers 4.52 moved the modules of Qwen2-VL, Qwen2.5-VL and InternVL, and their checkpoints kept the old
+names. The bridge converts to the old names whenever it saves, also for an adapter.
+
+Problem: PEFT looks up an adapter's names among the model's modules. On transformers 5, it finds none of the LoRA of
+Qwen2-VL and Qwen2.5-VL, so the served model is the untrained one. For InternVL, it converts the LoRA's names, but not
+those of the biases and of `--modules_to_save`.
+
+Fix: do not convert the names of a saved adapter. The bridge loads both kinds of names, also without swift-guard.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from swift_guard.patching import MCORE_BRIDGE, Patch, Versions, swapped
+from swift_guard.upstream import Model, Original, T
+
+_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+
+PATCH = Patch(
+    group='results',
+    fault='On transformers 5, PEFT skips all of the LoRA in an adapter of Qwen2-VL or Qwen2.5-VL. In an adapter of '
+    'InternVL, it does not find the biases and the modules of `--modules_to_save`.',
+    retire_when="mcore-bridge saves an adapter with the names of the model's modules.",
+    contract={'export_weights': "For a saved adapter of these models, the names are those of transformers' modules."},
+    changes_numbers='PEFT loads all of a saved adapter of these models.',
+    versions=MCORE_BRIDGE,
+    libraries=(Versions('transformers', '4.52'),),
+    swaps={_BRIDGE: 'hf_state_dict_mapping'},
+    needs={_BRIDGE: 'model_type'},
+)
+
+# A plugin's bridge may use the mapping the other way round, so that only the converted names are those of its modules.
+_MODEL_TYPES = ('qwen2_vl', 'qwen2_5_vl', 'internvl')
+
+
+@PATCH.wraps(f'{_BRIDGE}.export_weights')
+def keep_the_names_of_the_modules(
+    original: Original[Iterator[T]], self: Any, mg_models: list[Model], *args: object, **options: object
+) -> Iterator[T]:
+    """Yield a saved adapter's tensors with unconverted names. What is sent to a rollout engine stays as it is."""
+    is_saving_adapter = options.get('peft_format') and options.get('_is_saving')
+    if not is_saving_adapter or self.model_type not in _MODEL_TYPES:
+        yield from original(self, mg_models, *args, **options)
+        return
+    with swapped(self, hf_state_dict_mapping={}):
+        yield from original(self, mg_models, *args, **options)
