@@ -60,9 +60,11 @@ NAMES = {
         'lora-merge',
         'lora-reshard',
         'whole-adapter',
+        'adapter-names',
         'adapter-targets',
         'expert-adapter',
         'adapter-reload',
+        'adapter-empty-bias',
     ],
     'checkpoint': [
         'whole-checkpoints',

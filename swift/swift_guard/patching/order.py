@@ -171,6 +171,14 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     f'{_TRAINERS}.rlhf_mixin:MegatronRLHFTrainer.prepare_model': ('reference-placement', 'reference-model'),
     f'{_TRAINERS}.rollout_mixin:MegatronRolloutMixin._load_teacher_model': ('reference-placement', 'device-placement'),
     f'{_TRAINERS}.gkd_trainer:MegatronGKDTrainer.prepare_model': ('reference-placement', 'device-placement'),
+    'mcore_bridge.bridge.gpt_bridge:GPTBridge._set_state_dict': (
+        'adapter-reload',  # loads the layer's own bias, for which the next one loads nothing
+        'adapter-empty-bias',
+    ),
+    'mcore_bridge.bridge.gpt_bridge:GPTBridge.export_weights': (
+        'adapter-names',  # the next one must see the same names in the adapter and in the full model
+        'whole-adapter',
+    ),
     'mcore_bridge.bridge.gpt_bridge:GPTBridge._set_mlp_state': ('mlp-names', 'expert-layout'),
     'mcore_bridge.model.gpt_model:GPTModel._postprocess': (
         'lean-head',  # supplies the loss whose results the other two weigh and keep
