@@ -33,6 +33,7 @@ def test_peft_loads_the_dense_layers_and_shared_experts(sft, tmp_path):
         ('minimax_m2', {}),
         ('glm4v_moe', {}),
         ('qwen3_omni_moe', {}),
+        ('qwen3_omni_moe', {'freeze_vit': False, 'freeze_aligner': False}),
         ('qwen3_moe', {'target_modules': 'linear_fc1'}),
         ('qwen2_moe', {'target_modules': ['all-linear', 'all-router']}),
         ('glm4_moe', {'target_modules': 'linear_fc2'}),

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from swift_guard.checkpoints.module_names import PEFT_PREFIX, saved_names
-from swift_guard.upstream import Json, Model, Tensors, torch
+from swift_guard.upstream import Config, Json, Model, Tensors, torch
 
 CONFIG_FILE = 'adapter_config.json'
 WEIGHTS_FILE = 'adapter_model.safetensors'
@@ -62,11 +62,12 @@ def find_targets(model: Model, folder: Path, config: Json) -> Targets:
     """
     with torch.device('meta'), warnings.catch_warnings():
         warnings.simplefilter('ignore')  # PEFT would warn about the configs that we only try.
-        empty_model = type(model)(copy.deepcopy(model.config))
+        empty_model = type(model)(_without_padding_token(model.config))
         lora = _sample_of_lora(folder / WEIGHTS_FILE, model.config.get_text_config().num_hidden_layers)
         _keep_only_sampled_layers(empty_model, lora)
 
         config = copy.deepcopy(config)
+        _list_numbered_targets(config, saved_names(folder / WEIGHTS_FILE), model)
         _target_saved_modules(config, lora)
         _target_parameters(config, _routers(empty_model, lora), empty_model)
         trial = _try_to_load(empty_model, config, lora)
@@ -106,6 +107,18 @@ def _is_lora_matrix(name: str) -> bool:
 
 def _module_of(lora_name: str) -> str:
     return lora_name.removeprefix(PEFT_PREFIX).partition('.lora_')[0]
+
+
+def _without_padding_token(config: Config) -> Config:
+    """Return a copy of a model's config. ms-swift may have set a padding token that is beyond a part's vocabulary."""
+    config = copy.deepcopy(config)
+    parts = [config]
+    while parts:
+        part = parts.pop()
+        if getattr(part, 'pad_token_id', None) is not None:
+            part.pad_token_id = None
+        parts += [value for value in vars(part).values() if hasattr(value, 'get_text_config')]
+    return config
 
 
 def _sample_of_lora(file: Path, layer_count: int) -> Tensors:
@@ -156,6 +169,25 @@ def _try_to_load(empty_model: Model, config: Json, lora: Tensors) -> _Trial:
 
 def _add(config: Json, key: str, name: str) -> None:
     config[key] = sorted({*(config.get(key) or []), name})
+
+
+def _list_numbered_targets(config: Json, names: list[str], model: Model) -> None:
+    """Replace a pattern in `target_modules` with a list, if it matches a module such as `merger.mlp.0`.
+
+    For a MoE model, PEFT reduces the pattern to the last part of each name. It then takes `0` for every first layer,
+    and refuses the adapter.
+    """
+    with_lora = {_module_of(name) for name in filter(_is_lora_matrix, names)}
+    has_numbered_target = any(name in with_lora and name.split('.')[-1].isdigit() for name, _ in model.named_modules())
+    if not isinstance(config.get('target_modules'), str) or not has_numbered_target:
+        return
+    targets = set()
+    for module in with_lora:
+        if _ONE_EXPERT.search(module):
+            targets.add(module.rpartition('.')[2])
+        else:
+            targets.add(_within_layer(module))
+    config['target_modules'] = sorted(targets)
 
 
 def _target_saved_modules(config: Json, lora: Tensors) -> None:
