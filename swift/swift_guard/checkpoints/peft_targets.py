@@ -12,12 +12,12 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from swift_guard.upstream import Json, Model, Tensors, torch
+from swift_guard.checkpoints.module_names import PEFT_PREFIX, saved_names
+from swift_guard.upstream import Config, Json, Model, Tensors, torch
 
 CONFIG_FILE = 'adapter_config.json'
 WEIGHTS_FILE = 'adapter_model.safetensors'
 
-_PEFT_PREFIX = 'base_model.model.'  # Every name in a PEFT adapter starts with this.
 _IN_A_LAYER = re.compile(r'(?P<stack>.*?)\.(?P<index>\d+)\.(?P<rest>.+)')
 _ONE_EXPERT = re.compile(r'\.experts\.\d+\.')
 _FUSED_PROJECTIONS = 2  # `gate_up_proj` holds the gate and the up projection.
@@ -37,6 +37,24 @@ class _Trial(NamedTuple):
     adapted_parameters: list[str]  # the parameters that PEFT adapts directly, and not through their module
 
 
+def targets_all_modules(model: Model, folder: Path, config: Json) -> bool:
+    """Return whether `model` has every module that the adapter has LoRA for, and `config` names each of them.
+
+    PEFT then loads all of a dense model's adapter, so no trial is needed.
+    """
+    modules = {name for name, _ in model.named_modules()}
+    targets = config.get('target_modules') or []
+    for name in filter(_is_lora_matrix, saved_names(folder / WEIGHTS_FILE)):
+        module = _module_of(name)
+        if isinstance(targets, str):
+            is_targeted = re.fullmatch(targets, module) is not None
+        else:
+            is_targeted = any(f'.{module}'.endswith(f'.{target}') for target in targets)
+        if module not in modules or not is_targeted:
+            return False
+    return True
+
+
 def find_targets(model: Model, folder: Path, config: Json) -> Targets:
     """Return `config`, extended so that PEFT loads as much as it can of the adapter in `folder`.
 
@@ -44,11 +62,12 @@ def find_targets(model: Model, folder: Path, config: Json) -> Targets:
     """
     with torch.device('meta'), warnings.catch_warnings():
         warnings.simplefilter('ignore')  # PEFT would warn about the configs that we only try.
-        empty_model = type(model)(copy.deepcopy(model.config))
+        empty_model = type(model)(_without_padding_token(model.config))
         lora = _sample_of_lora(folder / WEIGHTS_FILE, model.config.get_text_config().num_hidden_layers)
         _keep_only_sampled_layers(empty_model, lora)
 
         config = copy.deepcopy(config)
+        _list_numbered_targets(config, saved_names(folder / WEIGHTS_FILE), model)
         _target_saved_modules(config, lora)
         _target_parameters(config, _routers(empty_model, lora), empty_model)
         trial = _try_to_load(empty_model, config, lora)
@@ -81,8 +100,25 @@ def _within_layer(name: str) -> str:
     return match['rest']
 
 
+def _is_lora_matrix(name: str) -> bool:
+    # transformers has no MTP layers, and its loss does not depend on them.
+    return name.endswith(('.lora_A.weight', '.lora_B.weight')) and '.mtp.' not in name
+
+
 def _module_of(lora_name: str) -> str:
-    return lora_name.removeprefix(_PEFT_PREFIX).partition('.lora_')[0]
+    return lora_name.removeprefix(PEFT_PREFIX).partition('.lora_')[0]
+
+
+def _without_padding_token(config: Config) -> Config:
+    """Return a copy of a model's config. ms-swift may have set a padding token that is beyond a part's vocabulary."""
+    config = copy.deepcopy(config)
+    parts = [config]
+    while parts:
+        part = parts.pop()
+        if getattr(part, 'pad_token_id', None) is not None:
+            part.pad_token_id = None
+        parts += [value for value in vars(part).values() if hasattr(value, 'get_text_config')]
+    return config
 
 
 def _sample_of_lora(file: Path, layer_count: int) -> Tensors:
@@ -92,10 +128,7 @@ def _sample_of_lora(file: Path, layer_count: int) -> Tensors:
     with safe_open(file, 'pt') as saved:
         sample = []
         layers: dict[tuple[int, str], set[str]] = {}
-        for name in saved.keys():  # noqa: SIM118 (the file is not iterable)
-            # transformers has no MTP layers, and its loss does not depend on them.
-            if not name.endswith(('.lora_A.weight', '.lora_B.weight')) or '.mtp.' in name:
-                continue
+        for name in filter(_is_lora_matrix, saved.keys()):
             match = _IN_A_LAYER.fullmatch(name)
             if match is None:
                 sample.append(name)
@@ -136,6 +169,25 @@ def _try_to_load(empty_model: Model, config: Json, lora: Tensors) -> _Trial:
 
 def _add(config: Json, key: str, name: str) -> None:
     config[key] = sorted({*(config.get(key) or []), name})
+
+
+def _list_numbered_targets(config: Json, names: list[str], model: Model) -> None:
+    """Replace a pattern in `target_modules` with a list, if it matches a module such as `merger.mlp.0`.
+
+    For a MoE model, PEFT reduces the pattern to the last part of each name. It then takes `0` for every first layer,
+    and refuses the adapter.
+    """
+    with_lora = {_module_of(name) for name in filter(_is_lora_matrix, names)}
+    has_numbered_target = any(name in with_lora and name.split('.')[-1].isdigit() for name, _ in model.named_modules())
+    if not isinstance(config.get('target_modules'), str) or not has_numbered_target:
+        return
+    targets = set()
+    for module in with_lora:
+        if _ONE_EXPERT.search(module):
+            targets.add(module.rpartition('.')[2])
+        else:
+            targets.add(_within_layer(module))
+    config['target_modules'] = sorted(targets)
 
 
 def _target_saved_modules(config: Json, lora: Tensors) -> None:

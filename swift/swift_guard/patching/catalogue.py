@@ -65,6 +65,8 @@ NAMES = {
         'expert-adapter',
         'adapter-reload',
         'router-adapter',
+        'adapter-names',
+        'adapter-empty-bias',
     ],
     'checkpoint': [
         'whole-checkpoints',
