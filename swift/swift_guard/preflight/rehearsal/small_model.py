@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from swift_guard.files import read_json
 from swift_guard.preflight.checks import NotChecked
 from swift_guard.preflight.job import Job
-from swift_guard.preflight.rehearsal import small_depth, small_towers, small_width
+from swift_guard.preflight.rehearsal import small_depth, small_images, small_towers, small_width
 from swift_guard.upstream import Config, Json, Model, Tensor
 
 MAX_COPIED_FILE_BYTES = 256 << 20  # 256 MiB, for a file of the tokenizer or the processor
@@ -45,6 +45,7 @@ def write_config(
     with_defaults = json.loads(real_config.to_json_string(use_diff=False))
     config = _merge_configs(with_defaults, read_json(source_folder / 'config.json') or {})
     small = shrink(config, job, native_kernels=native_kernels, real_max_length=real_max_length)
+    small_images.reduce(small.config, folder)
     (folder / 'config.json').write_text(json.dumps(small.config, indent=2))
     return job.changed(model=str(folder), **small.stage_flags), small.changes
 

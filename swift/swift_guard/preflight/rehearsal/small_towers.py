@@ -15,6 +15,7 @@ _HEAD_COUNT_KEYS = ('num_heads', 'num_attention_heads', 'encoder_attention_heads
 _DEPTH_KEYS = ('depth', 'num_hidden_layers', 'encoder_layers')
 # Llama 4's projector takes `intermediate_size` for the width of the merged patches, and its own sizes must be equal.
 _MLP_KEYS = ('intermediate_size', 'encoder_ffn_dim', 'projector_input_dim', 'projector_output_dim', 'vision_output_dim')
+_AUDIO_CHANNELS = 16  # of the convolutions in front of Qwen3-Omni's audio tower
 _OUTPUT_KEYS = ('out_hidden_size', 'hidden_size', 'output_dim', 'text_hidden_size')
 
 
@@ -42,6 +43,11 @@ def reduce(tower: Json, config: Json, real_hidden_size: int, small_hidden_size: 
     merged_patch_width = _PATCHES_PER_IMAGE_TOKEN * small_width
     if config.get('out_hidden_size') == _PATCHES_PER_IMAGE_TOKEN * real_width:
         config['out_hidden_size'] = merged_patch_width
+    if config.get('projector_hidden_size'):
+        config['projector_hidden_size'] = min(config['projector_hidden_size'], merged_patch_width)
+    for part in (config, tower):
+        if part.get('insert_layer_id', 0) > 0:  # MiniCPM-V merges patches after this layer
+            part['insert_layer_id'] = 0
 
     for key, value in tower.items():
         if not value:
@@ -58,6 +64,8 @@ def reduce(tower: Json, config: Json, real_hidden_size: int, small_hidden_size: 
             tower[key] = [0]
         elif key in _MLP_KEYS:
             tower[key] = min(value, merged_patch_width)
+        elif key == 'downsample_hidden_size':
+            tower[key] = min(value, _AUDIO_CHANNELS)
 
 
 def _first_key(tower: Json, keys: tuple[str, ...]) -> str | None:
