@@ -35,6 +35,8 @@ _SMALL_HEAD_SIZES = {
     'q_lora_rank': 16,
     'kv_lora_rank': 16,
 }
+# Qwen3.8-Flash-Next looks n-grams up in a table that takes 95 GiB. These are its rows per head, and its saved parts.
+_NGRAM_TABLE_SIZES = {'ngram_vocab_size_base': 64, 'split_ngram_parts': 4}
 
 
 def reduce(text_config: Json, job: Job, *, is_multimodal: bool, native_kernels: bool) -> None:
@@ -63,6 +65,9 @@ def reduce(text_config: Json, job: Job, *, is_multimodal: bool, native_kernels: 
     for key in text_config:
         if 'intermediate_size' in key:
             new_sizes[key] = expert_mlp_size if 'moe' in key else 2 * expert_mlp_size
+
+    if text_config.get('ple_layer_ids'):
+        new_sizes.update(_NGRAM_TABLE_SIZES)
 
     for key, size in new_sizes.items():
         _limit(text_config, key, size)
