@@ -1,6 +1,7 @@
 """Adapt the places where upstream needs more than the redirected `torch.cuda` of `cpu_torch.py` to run on a CPU."""
 
 import functools
+import inspect
 import logging
 import os
 from importlib import import_module
@@ -41,6 +42,14 @@ def redirect_cuda() -> None:
 def run_fusions_eagerly(module: ModuleType) -> None:
     """Leave Megatron's fused functions uncompiled. Compiling them is slow, and needs a C++ compiler."""
     vars(module)['jit_fuser'] = lambda function: function
+
+
+@HOOKS.after_import('mcore_bridge.model.modules.hyper_connection_gated')
+def run_hyper_connections_eagerly(module: ModuleType) -> None:
+    """Undo `torch.compile` for Qwen3.8-Flash-Next's functions. On a CPU, compiling them takes minutes."""
+    for name, value in list(vars(module).items()):
+        if hasattr(value, '_torchdynamo_orig_callable'):
+            vars(module)[name] = inspect.unwrap(value)
 
 
 @HOOKS.after_import('megatron.core.models.common.embeddings.rotary_pos_embedding')
