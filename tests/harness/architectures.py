@@ -39,6 +39,23 @@ _ROLES = {
     'glm_video_token': '<|video|>',
 }
 
+# The tokens that a model's template knows under another name than Qwen's.
+_GLM_NAMES = {'<|image_pad|>': '<|image|>', '<|image|>': '<|image_pad|>'}
+_GLM_NAMES.update({'<|video_pad|>': '<|video|>', '<|video|>': '<|video_pad|>'})
+_OTHER_NAMES = {
+    'glm4v': _GLM_NAMES,
+    'glm4v_moe': _GLM_NAMES,
+    'internvl': {'<|image_pad|>': '<IMG_CONTEXT>', '<|vision_start|>': '<img>', '<|vision_end|>': '</img>'},
+    'llama4': {'<|image_pad|>': '<|patch|>'},
+    'muse_glimmer': {'<|image_pad|>': '<|patch|>'},
+    'qwen2_5_omni': {
+        '<|image_pad|>': '<|IMAGE|>',
+        '<|video_pad|>': '<|VIDEO|>',
+        '<|vision_start|>': '<|vision_bos|>',
+        '<|vision_end|>': '<|vision_eos|>',
+    },
+}
+
 
 def _rope(sections, **others):
     return {'rope_parameters': {'rope_type': 'default', 'rope_theta': 1e6, 'mrope_section': sections, **others}}
@@ -97,7 +114,12 @@ CONFIGS = {
     'internvl': {'text_config': {'model_type': 'qwen3', **QWEN3_8B}},
     'kimi_k25': {'text_config': {'model_type': 'deepseek_v3', **_V3}},
     'llama4': {'vision_config': {'image_size': 336, 'hidden_size': 1408, 'vision_output_dim': 4096}},
-    'minicpmv4_6': {'text_config': {'model_type': 'qwen3_5_text', **QWEN3_5}},
+    'minicpmv4_6': {
+        'text_config': {'model_type': 'qwen3_5_text', 'full_attention_interval': 4},
+        'vision_config': {'patch_size': 14},
+        'image_token_id': 248056,
+        'video_token_id': 248057,
+    },
     'minimax_m2': {'scoring_func': 'sigmoid'},
     'qwen2_vl': {'text_config': _QWEN2_VL_TEXT},
     'qwen2_5_vl': {'text_config': _QWEN2_VL_TEXT, 'vision_config': _QWEN2_5_TOWER},
@@ -116,13 +138,15 @@ CONFIGS = {
     'qwen4_exp': {
         'text_config': {
             **QWEN3_5,
-            'eos_token_id': 151645,
+            'eos_token_id': 248044,
             'indexer_n_heads': 4,
             'indexer_kv_heads': 1,
             'indexer_head_dim': 128,
             'indexer_budget': 2048,
             'indexer_compress_ratio': 4,
-        }
+            'ple_layer_ids': [2],
+        },
+        'vision_config': {'out_hidden_size': 2048},
     },
     'qwen3_5': {'text_config': QWEN3_5, 'vision_config': {'out_hidden_size': 4096}},
     'qwen3_5_moe': {'text_config': QWEN3_5, 'vision_config': {'out_hidden_size': 2048}},
@@ -160,8 +184,25 @@ _UPSTREAMS_NAME = {'kimi_k2': 'deepseek_v3'}
 NEEDED_FLAGS = {
     'gpt_oss': {'attention_backend': 'unfused', 'padding_free': False},
     **{name: {'attention_backend': 'unfused', 'padding_free': False} for name in ('llama4', 'muse_glimmer')},
+    'qwen4_exp': {'padding_free': False},  # without padding, its sparse attention needs a Triton kernel
 }
-WITH_IMAGES = ('qwen2_vl', 'qwen2_5_vl', 'qwen3_vl', 'qwen3_vl_moe', 'qwen3_5', 'qwen3_5_moe')
+WITH_IMAGES = (
+    'glm4v',
+    'glm4v_moe',
+    'internvl',
+    'llama4',
+    'minicpmv4_6',
+    'muse_glimmer',
+    'qwen2_vl',
+    'qwen2_5_omni',
+    'qwen2_5_vl',
+    'qwen3_omni_moe',
+    'qwen3_vl',
+    'qwen3_vl_moe',
+    'qwen3_5',
+    'qwen3_5_moe',
+    'qwen4_exp',
+)
 
 
 def known():
@@ -172,16 +213,18 @@ def known():
     return sorted({model_type for meta in MODEL_MAPPING.values() for model_type in meta.model_types})
 
 
-def _tokenizer(first_special):
+def _tokenizer(first_special, model_type=None):
     """Return a tokenizer with one token per byte, whose special tokens start at this id."""
     from tokenizers import pre_tokenizers
     from transformers import Qwen2Tokenizer
 
     vocab = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    special = {first_special + offset: token for token, offset in _QWEN_IDS.items()}
+    renamed = _OTHER_NAMES.get(model_type, {})
+    special = {first_special + offset: renamed.get(token, token) for token, offset in _QWEN_IDS.items()}
+    roles = {role: renamed.get(token, token) for role, token in _ROLES.items()}
     vocab.update({special.get(index, f'unused{index}'): index for index in range(len(vocab), max(special) + 1)})
     names = {'eos_token': '<|im_end|>', 'pad_token': '<|endoftext|>', 'bos_token': '<|im_start|>'}
-    bytewise = Qwen2Tokenizer(vocab=vocab, merges=[], **names, extra_special_tokens=_ROLES)
+    bytewise = Qwen2Tokenizer(vocab=vocab, merges=[], **names, extra_special_tokens=roles)
     bytewise.chat_template = tiny_models.CHAT_TEMPLATE
     return bytewise
 
@@ -195,13 +238,16 @@ def _save_processor(config, folder):
     is_qwen = config.model_type.startswith('qwen')
     tower = getattr(getattr(config, 'thinker_config', config), 'vision_config', None)
     patches = {'patch_size': tower.patch_size} if is_qwen and tower else {}
+    first_special = 256
+    if is_qwen or config.model_type in WITH_IMAGES:
+        first_special = getattr(config, 'image_token_id', 151655) - _QWEN_IDS['<|image_pad|>']
 
     def default(mapping, **options):
         found = mapping[kind]
         return (found.get('torchvision') or found['pil'] if isinstance(found, dict) else found)(**options)
 
     makers = {
-        'tokenizer': lambda: _tokenizer(getattr(config, 'image_token_id', 151655) - 12 if is_qwen else 256),
+        'tokenizer': lambda: _tokenizer(first_special, config.model_type),
         'image_processor': lambda: default(image_processing_auto.IMAGE_PROCESSOR_MAPPING, **patches),
         'video_processor': lambda: default(video_processing_auto.VIDEO_PROCESSOR_MAPPING),
         'feature_extractor': lambda: default(feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING),

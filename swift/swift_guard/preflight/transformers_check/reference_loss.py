@@ -6,10 +6,14 @@ Each sample runs alone and without padding, so the result does not depend on how
 import inspect
 
 from swift_guard.preflight.transformers_check.megatron_step import MegatronStep
-from swift_guard.upstream import IGNORE_INDEX, Model, Row, Tensor, Tensors, torch
+from swift_guard.upstream import IGNORE_INDEX, Config, Model, Row, Tensor, Tensors, torch
 
 # transformers is not given these fields of an encoded row. It works the positions out by itself.
 _NOT_PASSED = ('input_ids', 'labels', 'loss_scale', 'position_ids', 'attention_mask')
+# The input that says which tokens are media, and its values. Some templates of ms-swift do not make it.
+_TOKEN_TYPES = 'mm_token_type_ids'
+_IMAGE = 1
+_VIDEO = 2
 
 
 def loss_and_gradients(model: Model, step: MegatronStep) -> tuple[float, Tensors]:
@@ -76,6 +80,25 @@ def _media_inputs(model: Model, row: Row, prefix: str) -> Tensors:
             raise LookupError(f'the template makes the input `{name}`, which the model in transformers does not take.')
         # A processor makes its tensors in inference mode, and a backward pass accepts only a clone of those.
         inputs[name] = value.clone()
+        if value.is_floating_point():
+            inputs[name] = inputs[name].float()  # Llama 4's processor always returns bf16
         if name.endswith('token_type_ids'):
             inputs[name] = inputs[name].view(1, -1)
+
+    if inputs and _TOKEN_TYPES in accepted_names and _TOKEN_TYPES not in inputs:
+        inputs[_TOKEN_TYPES] = _token_types(model.config, torch.as_tensor(row[f'{prefix}input_ids']))[None]
     return inputs
+
+
+def _token_types(config: Config, token_ids: Tensor) -> Tensor:
+    """Return the type of each token, as a processor would. transformers derives the positions of media from these."""
+    types = torch.zeros_like(token_ids)
+    for key, token_type in (('image_token_id', _IMAGE), ('video_token_id', _VIDEO)):
+        if getattr(config, key, None) is not None:
+            types[token_ids == getattr(config, key)] = token_type
+
+    if getattr(config, 'video_start_token_id', None) is not None:  # GLM fills a video's frames with image tokens
+        started = (token_ids == config.video_start_token_id).cumsum(0)
+        ended = (token_ids == config.video_end_token_id).cumsum(0)
+        types[(types == _IMAGE) & (started > ended)] = _VIDEO
+    return types

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from swift_guard.files import read_json
 from swift_guard.upstream import Config, Model, Tensor, Tensors, torch
 
 _NOISE = 0.1  # the standard deviation that is added to biases and norms. Their initial constants would hide faults
@@ -75,6 +76,8 @@ def with_checkpoint_names(model: Model, tensors: Tensors) -> Tensors:
 def write_random_model(source: Path, folder: Path, seed: int) -> None:
     """Copy the model folder `source` to `folder`, with random weights that transformers has made and saved."""
     config = read_config(source)
+    if config.model_type == 'internvl':
+        config.tie_word_embeddings = _internvl_is_tied(config, source)
     torch.manual_seed(seed)
     model = _model_class(config)._from_config(config, dtype=torch.float32, attn_implementation='eager')
     with torch.no_grad():
@@ -84,6 +87,20 @@ def write_random_model(source: Path, folder: Path, seed: int) -> None:
     model.save_pretrained(folder)
     # This also puts the config back as its publisher wrote it, because transformers rewrites some keys when it saves.
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns(*_WEIGHT_FILES), dirs_exist_ok=True)
+
+
+def _internvl_is_tied(config: Config, folder: Path) -> bool:
+    """Return whether a checkpoint of InternVL with this config uses its embedding as lm_head.
+
+    The outer config's key is true by default, even for a model with its own lm_head. transformers then finds both
+    weights in the checkpoint, and does not tie them. So the language model's key tells what the checkpoint holds.
+    """
+    key = 'tie_word_embeddings'
+    written = read_json(folder / 'config.json') or {}
+    for part in (written.get('text_config') or {}, written):
+        if part.get(key) is not None:
+            return part[key]
+    return getattr(config.text_config, key, False)
 
 
 def _randomise(name: str, tensor: Tensor) -> None:
@@ -103,8 +120,11 @@ def _model_class(config: Config) -> Any:
     """Return the class that transformers uses to generate text with a model of this config."""
     import transformers
 
-    if not hasattr(config, 'thinker_config'):
-        for mapping in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
-            if type(config) in mapping:
-                return mapping[type(config)]
+    mappings = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
+    if hasattr(config, 'thinker_config'):
+        # Qwen2.5-Omni's config names a class that does not exist, and the other mappings give only its thinker.
+        mappings = [transformers.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING]
+    for mapping in mappings:
+        if type(config) in mapping:
+            return mapping[type(config)]
     return getattr(transformers, config.architectures[0])
