@@ -162,10 +162,12 @@ def load_complete_adapter(
 
 def _saved_keys(folder: str) -> set[str]:
     """Return the keys of an mcore checkpoint's tensors. An adapter from unpatched ms-swift has no biases."""
+    from torch.distributed.checkpoint import FileSystemReader
+
     step = swift.megatron.utils.megatron_lm_utils._load_iteration(
         str(Path(folder, 'latest_checkpointed_iteration.txt'))
     )
-    reader = torch.distributed.checkpoint.FileSystemReader(Path(folder, f'iter_{step:07d}'))
+    reader = FileSystemReader(Path(folder, f'iter_{step:07d}'))
     return set(reader.read_metadata().state_dict_metadata)
 
 

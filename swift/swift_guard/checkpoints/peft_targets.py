@@ -10,7 +10,7 @@ import math
 import re
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from swift_guard.checkpoints.module_names import PEFT_PREFIX, saved_names
 from swift_guard.upstream import Config, Json, Model, Tensors, torch
@@ -162,7 +162,7 @@ def _try_to_load(empty_model: Model, config: Json, lora: Tensors) -> _Trial:
     options.update(lora_dropout=0.0, modules_to_save=None, init_lora_weights=True)
 
     adapted = peft.PeftModel(copy.deepcopy(empty_model), peft.LoraConfig(**options))
-    result = peft.set_peft_model_state_dict(adapted, dict(lora))
+    result: Any = peft.set_peft_model_state_dict(adapted, dict(lora))
     left_out = sorted({_module_of(name) for name in result.unexpected_keys})
     return _Trial(left_out, list(getattr(adapted.base_model, 'targeted_parameter_names', [])))
 
