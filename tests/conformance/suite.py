@@ -14,8 +14,8 @@ from swift_guard import SwiftGuardError
 from swift_guard.preflight import sandbox as sandboxes
 from swift_guard.preflight.job import EP, TP
 from swift_guard.preflight.rehearsal import data_sample, small_job, small_model
-from swift_guard.preflight.transformers_check import check
-from swift_guard.preflight.transformers_check.findings import Findings
+from swift_guard.preflight.rehearsal.transformers_check import check
+from swift_guard.preflight.rehearsal.transformers_check.findings import Findings
 from tests.harness import architectures, datasets
 from tests.harness.checking import command
 from tests.harness.ranks import in_process

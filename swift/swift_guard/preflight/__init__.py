@@ -10,7 +10,6 @@ Each command runs in a process of its own, and training needs none of them. This
     planning/            `plan`: builds the model without weights, and estimates its memory.
     rehearsal/           `rehearse`: trains a shrunken model on CPU ranks.
     verification/        `verify`: trains the shrunken model on the job's own nodes and devices.
-    transformers_check/  Part of both: compares a step and its saved files with transformers.
 
 `doctor` checks the software of one machine.
 

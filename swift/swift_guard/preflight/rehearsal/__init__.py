@@ -10,6 +10,7 @@ Making the job small:
     small_depth.py    Chooses the layers that the shrunken model keeps.
     small_width.py    Reduces the hidden size, the MLPs and the heads, within the limits of the kernels.
     small_towers.py   Reduces a vision or audio tower.
+    small_images.py   Makes the processor turn an image into few tokens.
     scale_down.py     Reduces the number of ranks, the batch sizes and the sample length.
     data_sample.py    Takes the first rows of the job's data.
 
@@ -26,4 +27,8 @@ Comparing one step with the same step on a single rank:
     gradients.py      Reads gradients and weights in a format that does not depend on the layout.
     routing.py        Makes both runs choose the same experts.
     comparison.py     Decides whether two runs agree.
+
+Comparing one step and its saved files with transformers:
+
+    transformers_check/
 """

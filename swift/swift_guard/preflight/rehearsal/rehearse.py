@@ -16,8 +16,8 @@ from swift_guard.preflight.planning import plan
 from swift_guard.preflight.rehearsal import comparison, data_sample, scale_down, small_job, step, training
 from swift_guard.preflight.rehearsal.ranks import FAILURE_SEPARATOR, LocalRanks
 from swift_guard.preflight.rehearsal.small_job import SmallJob
+from swift_guard.preflight.rehearsal.transformers_check import check as transformers_check
 from swift_guard.preflight.sandbox import Sandbox
-from swift_guard.preflight.transformers_check import check as transformers_check
 from swift_guard.upstream import Json, Pipeline
 
 LAYOUT_TOLERANCE = 1e-3  # the relative difference from a single rank that is allowed. Both runs use fp32

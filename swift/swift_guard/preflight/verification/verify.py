@@ -24,8 +24,8 @@ from swift_guard.preflight.planning import pitfalls, plan
 from swift_guard.preflight.rehearsal import comparison, data_sample, scale_down, small_job, step, training
 from swift_guard.preflight.rehearsal.ranks import LocalRanks
 from swift_guard.preflight.rehearsal.small_job import SmallJob
+from swift_guard.preflight.rehearsal.transformers_check import check as transformers_check
 from swift_guard.preflight.sandbox import PLUGIN_FLAGS, Sandbox
-from swift_guard.preflight.transformers_check import check as transformers_check
 from swift_guard.preflight.verification import devices, network, stack
 from swift_guard.preflight.verification.cluster import Cluster, joined
 from swift_guard.run import record

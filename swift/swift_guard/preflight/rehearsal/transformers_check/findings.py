@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from swift_guard.preflight.processes import Failure
 from swift_guard.preflight.rehearsal import comparison
-from swift_guard.preflight.transformers_check import config_search, lora, reference_loss, reference_model
-from swift_guard.preflight.transformers_check.compared_job import STEP_SIZE
-from swift_guard.preflight.transformers_check.megatron_step import MegatronStep
+from swift_guard.preflight.rehearsal.transformers_check import config_search, lora, reference_loss, reference_model
+from swift_guard.preflight.rehearsal.transformers_check.compared_job import STEP_SIZE
+from swift_guard.preflight.rehearsal.transformers_check.megatron_step import MegatronStep
 from swift_guard.upstream import Config, Tensors, torch
 
 _FROZEN_TOLERANCE = 1e-6  # absolute. A norm that Megatron stores as `weight - 1` is rounded when it is saved

@@ -31,6 +31,10 @@ def read_config(folder: Path) -> Config:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if hasattr(config, 'thinker_config'):
         config.enable_audio_output = False  # Megatron trains only the part of an Omni model that writes text
+    # transformers gives the padding token's embedding no gradient, and Megatron treats that token like any other. The
+    # token's id may also be beyond the small vocabulary.
+    config.pad_token_id = None
+    config.get_text_config().pad_token_id = None
     return config
 
 

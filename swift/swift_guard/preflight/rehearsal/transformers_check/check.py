@@ -11,9 +11,15 @@ from swift_guard.preflight.checks import Check
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.rehearsal.data_sample import DataSample
 from swift_guard.preflight.rehearsal.ranks import LocalRanks
+from swift_guard.preflight.rehearsal.transformers_check import (
+    compared_job,
+    findings,
+    lora,
+    megatron_step,
+    reference_model,
+)
+from swift_guard.preflight.rehearsal.transformers_check.findings import Findings, Folders
 from swift_guard.preflight.sandbox import Sandbox
-from swift_guard.preflight.transformers_check import compared_job, findings, lora, megatron_step, reference_model
-from swift_guard.preflight.transformers_check.findings import Findings, Folders
 from swift_guard.run import completion
 from swift_guard.upstream import Pipeline
 

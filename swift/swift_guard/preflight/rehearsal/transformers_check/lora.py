@@ -8,7 +8,7 @@ import json
 import re
 from pathlib import Path
 
-from swift_guard.preflight.transformers_check import reference_model
+from swift_guard.preflight.rehearsal.transformers_check import reference_model
 from swift_guard.upstream import Config, Model, Tensor, Tensors, torch
 
 _WEIGHT_FILE = 'adapter_model.safetensors'

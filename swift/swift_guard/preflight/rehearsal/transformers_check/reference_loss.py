@@ -5,7 +5,7 @@ Each sample runs alone and without padding, so the result does not depend on how
 
 import inspect
 
-from swift_guard.preflight.transformers_check.megatron_step import MegatronStep
+from swift_guard.preflight.rehearsal.transformers_check.megatron_step import MegatronStep
 from swift_guard.upstream import IGNORE_INDEX, Config, Model, Row, Tensor, Tensors, torch
 
 # transformers is not given these fields of an encoded row. It works the positions out by itself.
