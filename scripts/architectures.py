@@ -50,7 +50,10 @@ def training_row(model_type: str) -> list[str]:
         if model_type in architectures.WITH_IMAGES:
             notes.append('With images.')
         if model_type in architectures.NEEDED_FLAGS:
-            notes.append('Always padded, as ms-swift requires.')
+            notes.append('Always padded.')
+        if model_type in suite.WIDER_TOLERANCES:
+            limit = suite.WIDER_TOLERANCES[model_type]
+            notes.append(f"The limit is {limit:g}, because transformers' own rounding exceeds the usual limit.")
     notes += dict.fromkeys(shorten(cell.text) for cell in cells.values() if cell.text)
     return [f'`{model_type}`', *(cell.status for cell in cells.values()), ' '.join(notes)]
 

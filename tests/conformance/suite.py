@@ -22,6 +22,8 @@ from tests.harness.ranks import in_process
 from tests.harness.training import FP32, OFFLINE
 
 TOLERANCE = 1e-4
+# In this model's n-gram gate, transformers' own fp32 gradients differ from its fp64 gradients by up to 4e-4.
+WIDER_TOLERANCES = {'qwen4_exp': 1e-3}
 LONGEST_SAMPLE = 1 << 20  # tokens. The shrinker shortens every window that a sample of this length would cross
 MAX_EXPERTS = 16  # the portable kernels loop over the experts, so the real numbers would take most of the time
 _EXPERT_COUNT_KEYS = ('num_experts', 'n_routed_experts', 'moe_num_experts', 'num_local_experts')
@@ -134,6 +136,7 @@ def _compare_in_sandbox(job, sandbox, model_type, cells, has_experts):
     job, _ = small_model.write_config(job, real_config, folder, native_kernels=False, real_max_length=LONGEST_SAMPLE)
     job = sandbox.open_model(job.without(TP).changed(max_length=data.max_tokens))
 
+    tolerance = WIDER_TOLERANCES.get(model_type, TOLERANCE)
     results = {}
     for name, flags in cells.items():
         cell_job = job.changed(**{**flags, **architectures.NEEDED_FLAGS.get(model_type, {})})
@@ -142,7 +145,7 @@ def _compare_in_sandbox(job, sandbox, model_type, cells, has_experts):
         if 'rlhf_type' in flags:
             cell_job = dataclasses.replace(cell_job, command='rlhf')
         earlier_lines = len(_log_lines(sandbox))
-        findings = check.find_differences(cell_job, data, sandbox, max_ranks=4, tolerance=TOLERANCE)
+        findings = check.find_differences(cell_job, data, sandbox, max_ranks=4, tolerance=tolerance)
         warnings = [line.partition(_WARNING_PREFIX)[2] for line in _log_lines(sandbox)[earlier_lines:]]
         results[name] = Cell(findings, tuple(filter(None, warnings)))
         if findings.obstacle and not flags:  # the other cells only add flags to a job that does not run

@@ -30,7 +30,7 @@ def leave_out_the_bias_of_a_router(
 ) -> None:
     from mcore_bridge.tuners.lora import LoraParallelLinear
 
-    is_router_bias = mg_key.startswith('router.') and 'bias' in mg_key
+    is_router_bias = mg_key.startswith('router.') and 'expert_bias' in mg_key
     if self._peft_format and is_router_bias and isinstance(getattr(mg_module, 'router', None), LoraParallelLinear):
         # The call is still needed, because the other pipeline stages wait in its collective. They pass None too.
         mg_module = None

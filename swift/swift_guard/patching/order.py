@@ -175,6 +175,7 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     'mcore_bridge.bridge.gpt_bridge:GPTBridge._set_state_dict': (
         'adapter-reload',  # loads the layer's own bias, for which the next one loads nothing
         'adapter-empty-bias',
+        'router-adapter',
     ),
     'mcore_bridge.bridge.gpt_bridge:GPTBridge.export_weights': (
         'adapter-names',  # the next one must see the same names in the adapter and in the full model
@@ -196,7 +197,6 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
         'adapter-reload',
     ),
     'swift.megatron.model.utils:get_mcore_model': ('model-config', 'score-head'),
-    'mcore_bridge.bridge.gpt_bridge:GPTBridge._set_state_dict': ('adapter-reload', 'router-adapter'),
     f'{_OPTIMIZER}._set_main_param_and_optimizer_states': (
         'resume-remainders',  # converts the tensor that offload-checkpoint then passes under a second name
         'resume-precision-aware',

@@ -46,6 +46,7 @@ CHECKING = Hooks(
     needs={
         **PREPARING.needs,
         TRAINER: '_prepare_batch',
+        'swift.arguments': 'BaseArguments TemplateArguments',
         'swift.dataset': 'load_dataset',
         'swift.megatron.callbacks.base': 'MegatronCallback',
         'swift.megatron.trainers.batch_sampler': 'MegatronPretrainingRandomSampler',
@@ -57,6 +58,8 @@ CHECKING = Hooks(
         'megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp:MegatronFSDP': (
             '_replace_param_with_raw_if_needed'
         ),
+        'transformers.configuration_utils:PreTrainedConfig': '_experts_implementation?',
+        'transformers.modeling_utils:PreTrainedModel': '_from_config',
         'torch.testing._internal.distributed.fake_pg': 'FakeStore',
     },
 )
