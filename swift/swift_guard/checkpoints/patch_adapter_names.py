@@ -4,8 +4,8 @@ Upstream: transformers 4.52 moved the modules of Qwen2-VL, Qwen2.5-VL and Intern
 names. The bridge converts to the old names whenever it saves, also for an adapter.
 
 Problem: PEFT looks up an adapter's names among the model's modules. On transformers 5, it finds none of the LoRA of
-Qwen2-VL and Qwen2.5-VL, so the served model is the untrained one. For InternVL, it converts the LoRA's names, but not
-those of the biases and of `--modules_to_save`.
+Qwen2-VL and Qwen2.5-VL, so the served model is the untrained one. For InternVL, it converts only the names of the
+language model's LoRA, and not those of the vision tower, of biases or of `--modules_to_save`.
 
 Fix: do not convert the names of a saved adapter. The bridge loads both kinds of names, also without swift-guard.
 """
@@ -21,7 +21,7 @@ _BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
 PATCH = Patch(
     group='results',
     fault='On transformers 5, PEFT skips all of the LoRA in an adapter of Qwen2-VL or Qwen2.5-VL. In an adapter of '
-    'InternVL, it does not find the biases and the modules of `--modules_to_save`.',
+    'InternVL, it does not find the vision tower, the biases and the modules of `--modules_to_save`.',
     retire_when="mcore-bridge saves an adapter with the names of the model's modules.",
     contract={'export_weights': "For a saved adapter of these models, the names are those of transformers' modules."},
     changes_numbers='PEFT loads all of a saved adapter of these models.',

@@ -1,0 +1,30 @@
+"""ngram-gradients: count the gradients of the n-gram layer of `qwen4_exp` once under sequence parallelism.
+
+Upstream: the layer that adds the n-gram embedding gathers the complete sequence on every tensor-parallel rank. It also
+marks its weights with `sequence_parallel`, which makes Megatron sum their gradients over those ranks.
+
+Problem: each rank already has the gradient of all tokens, so the sum is too large by the TP size.
+
+Fix: remove the mark.
+"""
+
+from swift_guard.patching import MCORE_BRIDGE, Patch
+from swift_guard.upstream import Model, Original
+
+_LAYER = 'mcore_bridge.model.modules.ple:Qwen4ExpTextPLELayer'
+
+PATCH = Patch(
+    group='results',
+    fault='Under sequence parallelism, the gradients of the n-gram layer of `qwen4_exp` are multiplied by the TP size.',
+    retire_when='mcore-bridge no longer sums the gradients of that layer over the tensor-parallel ranks.',
+    changes_numbers='The n-gram layer of `qwen4_exp` gets the same gradients as on one rank.',
+    versions=MCORE_BRIDGE,
+    fault_in={_LAYER: '__init__ forward'},
+)
+
+
+@PATCH.wraps(f'{_LAYER}.__init__')
+def do_not_sum_the_gradients(original: Original[None], self: Model, *args: object, **kwargs: object) -> None:
+    original(self, *args, **kwargs)
+    for parameter in self.parameters():
+        parameter.sequence_parallel = False
