@@ -34,6 +34,8 @@ def check_one(model_type, flags, folder, **options):
         long('llama4-attention', 'llama4', {}, 'attention_chunk_size'),
         long('frozen-router-bias', 'glm4_moe', FROZEN_ROUTERS, r'does not train \S+e_score_correction_bias'),
         long('adapter-reload', 'qwen2', {**LORA, 'lora_bias': 'all'}, r'No weight took .*q_proj\S*\.bias'),
+        long('adapter-names', 'qwen2_vl', LORA, 'PEFT does not apply the saved adapter to '),
+        long('muse-lora', 'muse_glimmer', LORA, r'worst is \S+self_attn\.\w+\.lora_'),
         long('side-files', 'qwen2', LORA, r'lacks generation_config.json.*no `base_model_name_or_path`'),
     ],
 )

@@ -23,6 +23,7 @@ Models, data and jobs
     published.py           Model folders around the published config.json files in $PUBLISHED_CONFIGS.
     config_models.py       A tiny model of each architecture, with any config key changed.
     mlp_models.py          Tiny models whose MLPs or experts are stored in different ways.
+    adapter_models.py      Tiny models whose checkpoints and modules have different names.
     media_models.py        Tiny Qwen3-VL, Qwen3-Omni and GLM-4.5V, and rows with images and videos.
     latent_attention.py    A tiny DeepSeek-V3. routers.py has a model whose routers have biases.
     datasets.py            Seeded rows.

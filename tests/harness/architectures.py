@@ -184,6 +184,7 @@ _UPSTREAMS_NAME = {'kimi_k2': 'deepseek_v3'}
 NEEDED_FLAGS = {
     'gpt_oss': {'attention_backend': 'unfused', 'padding_free': False},
     **{name: {'attention_backend': 'unfused', 'padding_free': False} for name in ('llama4', 'muse_glimmer')},
+    **{name: {'attention_backend': 'unfused', 'padding_free': False} for name in ('gemma4', 'gemma4_unified')},
     'qwen4_exp': {'padding_free': False},  # without padding, its sparse attention needs a Triton kernel
 }
 WITH_IMAGES = (

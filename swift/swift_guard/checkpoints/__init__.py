@@ -29,6 +29,7 @@ LoRA and exports:
     patch_lora_*.py, patch_whole_adapter.py, patch_expert_adapter.py, patch_adapter_*.py,
     patch_router_adapter.py, patch_export_*.py, patch_side_files.py
     peft_targets.py               Finds the adapter config with which PEFT loads the most of an adapter.
+    module_names.py               Gives an earlier adapter's tensors the names of the model's modules.
 
 For the user's view, see docs/resume.md.
 """

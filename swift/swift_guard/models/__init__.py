@@ -5,7 +5,10 @@ directions. Each fault here gives a healthy loss curve and another model. Each `
 with an explanation of its fault. Start with `patch_mlp_names.py`.
 
 Loading and saving weights:
-    patch_mlp_names.py, patch_expert_layout.py, patch_speech_weights.py
+    patch_mlp_names.py, patch_expert_layout.py, patch_missing_head.py, patch_speech_weights.py
+
+Gradients:
+    patch_muse_lora.py, patch_ngram_gradients.py
 
 Following the config:
     patch_config_keys.py, patch_moe_routing.py, patch_llama4_attention.py
@@ -15,7 +18,7 @@ Following the config:
     llama4.py              Reads what Llama 4's attention does with long samples.
 
 Images and videos:
-    patch_deepstack_features.py, patch_glm_*.py
+    patch_deepstack_features.py, patch_glm_*.py, patch_llama4_images.py
 
 Warning of what is not fixed:
     patch_model_config.py, patch_weight_names.py
