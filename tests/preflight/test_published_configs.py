@@ -45,7 +45,7 @@ def test_a_published_config_is_rehearsed(config_file, tmp_path):
     result = report('rehearse', job_flags(model_flags, rows, tmp_path), ranks=2)
     assert result['ok'], str(result)
     assert 'layout' in details(result, 'ok'), str(result)
-    if 'auto_map' not in config_file.read_text(encoding='utf-8'):
+    if not (tmp_path / 'model/plain.py').exists():  # transformers has no class for a model that gets plain classes
         assert 'transformers' in details(result, 'ok'), str(result)
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from swift_guard import SwiftGuardError, settings
+from swift_guard.files import read_json
 from swift_guard.preflight.checks import NotChecked
 from swift_guard.preflight.job import Job, format_flags, parse_command
 from swift_guard.preflight.processes import Failure, replaced_environment
@@ -190,7 +191,12 @@ def _dtype_on_the_cluster(job: Job, args: Arguments) -> str:
         return 'float16'
     if job['bf16']:
         return 'bfloat16'
-    return str(args.model_info.torch_dtype).removeprefix('torch.')
+    dtype = str(args.model_info.torch_dtype).removeprefix('torch.')
+    # ms-swift does not look into nested configs, and Qwen3.5 states its dtype only in `text_config`.
+    config = read_json(Path(args.model_dir, 'config.json')) or {}
+    if dtype == 'float32' and not config.get('dtype') and not config.get('torch_dtype'):
+        return 'bfloat16'
+    return dtype
 
 
 def is_launch_variable(name: str) -> bool:
