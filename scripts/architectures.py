@@ -35,6 +35,8 @@ Rows = dict[str, str]  # the lines of a table, by model type
 
 def shorten(text: str) -> str:
     """Return a message of the check without its rank, its line of code and any path of this machine."""
+    if 'does not appear to have a file named' in text:  # transformers' words for a missing Python file of the model
+        return suite.NEEDS_OWN_CODE
     text = re.sub(r'Rank \d+ of \d+ failed: ', '', text.partition(', in `')[0])
     text = re.sub(r'(?<!\w)/\S+', '...', text)
     return textwrap.shorten(text, MAX_NOTE_LENGTH, placeholder='...')

@@ -46,6 +46,8 @@ WARNED = 'warned'  # the result differs, and the job itself warns of that differ
 NOT_COMPARED = 'not compared'
 DIFFERS = '**differs**'
 
+NEEDS_OWN_CODE = "transformers has no class for it, or ms-swift needs its publisher's own code."
+
 _WARNING_PREFIX = '[WARNING:swift-guard] '
 _PEFT_WARNING = 'PEFT will leave out'
 
@@ -96,10 +98,7 @@ def _compare_cells(model_type, cells, folder, config_values, rows, setup):
         setup()
     model_flags = architectures.build(model_type, folder / 'model', config_values)
     if not model_flags or model_type in architectures.WITH_THEIR_OWN_CODE:
-        return dict.fromkeys(
-            cells,
-            Cell(Findings(obstacle="transformers has no class for it, or ms-swift needs its publisher's own code.")),
-        )
+        return dict.fromkeys(cells, Cell(Findings(obstacle=NEEDS_OWN_CODE)))
     config_file = folder / 'model/config.json'
     config = json.loads(config_file.read_text())
     has_experts = _reduce_experts(config)

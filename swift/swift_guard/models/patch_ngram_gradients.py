@@ -8,10 +8,9 @@ Problem: each rank already has the gradient of all tokens, so the sum is too lar
 Fix: remove the mark.
 """
 
-from swift_guard.patching import MCORE_BRIDGE, Patch
-from swift_guard.upstream import Model, Original
+from swift_guard.patching import MCORE_BRIDGE, Patch, events
 
-_LAYER = 'mcore_bridge.model.modules.ple:Qwen4ExpTextPLELayer'
+_LAYER_CLASS = 'Qwen4ExpTextPLELayer'
 
 PATCH = Patch(
     group='results',
@@ -19,12 +18,16 @@ PATCH = Patch(
     retire_when='mcore-bridge no longer sums the gradients of that layer over the tensor-parallel ranks.',
     changes_numbers='The n-gram layer of `qwen4_exp` gets the same gradients as on one rank.',
     versions=MCORE_BRIDGE,
-    fault_in={_LAYER: '__init__ forward'},
+    fault_in={f'mcore_bridge.model.modules.ple:{_LAYER_CLASS}': '__init__ forward'},
 )
 
 
-@PATCH.wraps(f'{_LAYER}.__init__')
-def do_not_sum_the_gradients(original: Original[None], self: Model, *args: object, **kwargs: object) -> None:
-    original(self, *args, **kwargs)
-    for parameter in self.parameters():
-        parameter.sequence_parallel = False
+@PATCH.acts(events.BUILD.before)
+def do_not_sum_the_gradients(build: events.Build) -> None:
+    """Remove the mark from the layer's weights. At this point, LoRA has added its own matrices, with the same mark."""
+    for model in build.models:
+        for module in model.modules():
+            if type(module).__name__ != _LAYER_CLASS:
+                continue
+            for parameter in module.parameters():
+                parameter.sequence_parallel = False

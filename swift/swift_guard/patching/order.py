@@ -27,6 +27,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'sharded-grad-norm',
         'replicated-grad-norm',
         'lora-gradients',
+        'ngram-gradients',
         'gated-delta-gradients',
         'expert-grad-norm',
         'router-bias-precision',
