@@ -44,7 +44,7 @@ help: ## List these targets.
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
 
 # ms-swift cannot open Qwen's Omni models without the audio packages. `make test` runs without them.
-# These need them: the tests of ms-swift's examples (EXAMPLES, below), scripts.architectures and scripts.compare_memory.
+# These need them: some long tests, scripts.architectures and scripts.compare_memory.
 install: $(INSTALLED) ## Create .venv with swift-guard and the test tools. AUDIO=1 adds what Qwen's Omni models need.
 ifneq ($(AUDIO)$(EXAMPLES),)
 	$(BIN)/python -m pip install --quiet qwen-omni-utils soundfile

@@ -4,6 +4,7 @@ import argparse
 import os
 import zlib
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 
@@ -29,6 +30,8 @@ RUN_ALONE = [
     'tests/preflight/test_mode.py',
     'tests/preflight/test_rehearse.py',
 ]
+
+NO_AUDIO_PACKAGES = pytest.mark.skip(reason="Qwen's Omni models need the audio packages. Run: make install AUDIO=1")
 
 
 def _parse_shard(text):
@@ -65,13 +68,15 @@ def _is_selected(item, config):
 
 @pytest.hookimpl(tryfirst=True)  # before pytest applies -m, which may name the marker
 def pytest_collection_modifyitems(config, items):
-    """Add the marker `alone`, and apply --alone and --shard."""
+    """Add the marker `alone`, skip the Omni models if they cannot be opened, and apply --alone and --shard."""
     selected = []
     deselected = []
     for item in items:
         file = item.nodeid.partition('::')[0]
         if file in RUN_ALONE and item.get_closest_marker('long'):
             item.add_marker('alone')
+        if '_omni' in item.name and not find_spec('qwen_omni_utils'):
+            item.add_marker(NO_AUDIO_PACKAGES)
         if _is_selected(item, config):
             selected.append(item)
         else:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.harness import ROOT, long
+from tests.harness import ROOT
 from tests.harness.nodes import Nodes, run_python
 from tests.harness.ranks import python_path
 
@@ -21,7 +21,8 @@ def find_model(folder, **env):
     return run_python(FIND_THE_MODEL, env={'PYTHONPATH': ROOT, 'HF_HOME': folder / 'hub', **env}, cwd=folder)
 
 
-@pytest.mark.parametrize('kind', ['sft', long('dpo')])
+@pytest.mark.long
+@pytest.mark.parametrize('kind', ['sft', 'dpo'])
 def test_without_a_hub_the_demo_trains_a_generated_model(tmp_path, kind):
     env = {'HF_HOME': tmp_path / 'hub', 'MODEL': '', 'PYTHONPATH': python_path([])}
     output = (

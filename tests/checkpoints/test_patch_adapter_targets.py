@@ -71,6 +71,7 @@ def test_megatron_export_corrects_an_earlier_adapter(sft, tmp_path):
     assert saved_loss(flags, tmp_path / 'new') == pytest.approx(evaluations(run)[-1], rel=5e-4)
 
 
+@pytest.mark.long
 def test_the_job_warns_once_of_what_peft_cannot_load(sft, tmp_path):
     flags = {**short_job('qwen3_vl_moe', sft, tmp_path), **LORA, 'save_steps': 1}
     output = train(flags, tmp_path / 'run').job.succeeded().output

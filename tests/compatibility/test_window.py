@@ -64,6 +64,7 @@ def test_a_renamed_flag_turns_off_only_the_patches_that_read_it(tmp_path):
     assert 'use_rslora does not exist' in rows['lora-flags']['reason']
 
 
+@pytest.mark.long
 def test_a_changed_release_trains_and_one_line_names_every_patch_that_is_off(edited, sft, tmp_path):
     command = ['megatron', 'sft', *argv({**sft, 'output_dir': tmp_path})]
     output = Nodes(command, env={**CPU_ENV, **edited}).wait().succeeded().output
@@ -79,6 +80,7 @@ def test_a_changed_release_trains_and_one_line_names_every_patch_that_is_off(edi
         assert reason.removesuffix('.') in line
 
 
+@pytest.mark.long
 def test_an_automatic_restart_stops_with_the_reason_and_keeps_the_checkpoints(edited, resumable, tmp_path):
     flags = {**resumable, 'train_iters': 4, 'save_total_limit': 2}
     options = {'env': AUTO_RESUME, 'import_path': [edited['PYTHONPATH']]}

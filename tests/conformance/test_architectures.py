@@ -25,8 +25,6 @@ def test_a_sample_equals_transformers(model_type, column, tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize('model_type', DOCUMENTED)
 def test_each_architecture_has_its_documented_result(model_type, tmp_path):
-    if 'omni' in model_type:
-        pytest.importorskip('qwen_omni_utils', reason='This model needs the audio packages. Run: make install AUDIO=1')
     cells = suite.compare(model_type, tmp_path)
     statuses = [cell.status for cell in cells.values()]
     assert statuses == DOCUMENTED[model_type].split(' | ')[1:-1], [cell.text for cell in cells.values()]

@@ -24,7 +24,7 @@ def check_one(model_type, flags, folder, **options):
 @pytest.mark.parametrize(
     'patch, model_type, flags, pattern',
     [
-        ('mlp-names', 'glm4', {}, r'saved model lacks \S+gate_up_proj'),
+        long('mlp-names', 'glm4', {}, r'saved model lacks \S+gate_up_proj'),
         long('expert-layout', 'qwen3_vl_moe', {}, r'worst is \S+\.(experts|mlp)\.'),
         long('adapter-targets', 'glm4_moe', LORA, r'PEFT does not apply the saved adapter to \S+\.mlp\.'),
         long('lora-gradients', 'deepseek_v2', {**LORA, **PARALLEL}, r'worst is \S+kv_a_proj_with_mqa\.lora_B'),

@@ -27,6 +27,7 @@ def package(tmp_path):
     return shutil.copytree(ROOT / 'swift/swift_guard', tmp_path / 'swift_guard')
 
 
+@pytest.mark.long
 def test_the_key_follows_the_code_that_changes_tokens(package, tmp_path):
     keys = [key(tmp_path)]
     additions = {

@@ -108,6 +108,7 @@ def build_slowly_with_node_local_flock(folder):
         wait_until(lambda: len(sign_in(folder / 'jobs')) == 2)
 
 
+@pytest.mark.long
 def test_two_jobs_share_one_cache_even_where_flock_is_local_to_a_node(chat, tmp_path):
     def run_two(folder, env):
         """Run two jobs at once. Return them, and the number of processes that built the dataset."""

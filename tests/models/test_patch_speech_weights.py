@@ -1,13 +1,16 @@
 """An Omni model that is saved after --mcore_model keeps its speech generator."""
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.harness.mlp_models import short_job
 from tests.harness.training import train, without
 
 
+@pytest.mark.long
 def test_the_generator_is_saved_after_mcore_model(sft, tmp_path):
+    pytest.importorskip('qwen_omni_utils', reason='This model needs the audio packages. Run: make install AUDIO=1')
     flags = {**short_job('qwen3_omni_moe', sft, tmp_path), 'train_iters': 1, 'val_dataset': None}
     # The bridge only copies the generator's tensors, so one tensor can stand for them.
     talker = np.arange(4, dtype=np.float32)

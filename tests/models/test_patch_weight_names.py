@@ -83,6 +83,7 @@ def test_lost_weights_are_named_and_the_job_is_unchanged(sft, tmp_path):
     assert patched.job.results == unpatched.job.results
 
 
+@pytest.mark.long
 def test_only_a_tensor_that_no_rank_took_is_named(sft, tiny, tmp_path):
     harmless = ['model.layers.0.self_attn.rotary_emb.inv_freq', 'model.layers.4.eh_proj.weight', 'model.layers.4.x']
     flags = with_tensors({**sft, **tiny('qwen3_moe')}, tmp_path / 'model', 'model.layers.3.mlp.gate.extra', *harmless)

@@ -215,7 +215,8 @@ def test_a_broken_node_is_named(job, using, tmp_path, fault, check, kernels, pre
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize('kernels', [PORTABLE, long(NEW_TE)])
+@pytest.mark.long
+@pytest.mark.parametrize('kernels', [PORTABLE, NEW_TE])
 def test_a_diverged_replica_and_a_slow_link_are_named(job, using, kernels):
     result = verify(job, diverge_and_send_slowly, **using(kernels))
     assert re.match(r'decoder.final_layernorm.weight differs .* node 1', details(result)['replicas']), result

@@ -136,6 +136,7 @@ def compile_slowly():
     torch._dynamo.optimize(backend)(lambda x: x + 1)(torch.ones(1))
 
 
+@pytest.mark.long
 def test_slow_work_is_not_ended(sft, tmp_path):
     slow_save = faults.in_save(5, partial(faults.read_slowly, 10))
     setups = faults.in_step(2, compile_slowly, rank=1), slow_save, set_timeout_after_start_up
