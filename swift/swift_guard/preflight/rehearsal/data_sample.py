@@ -93,9 +93,14 @@ def _read_sample(job: Job, sandbox: Sandbox, may_quote_rows: bool) -> DataSample
         )
 
     max_tokens = MAX_TOKENS
-    if any(row.get('images') or row.get('videos') or row.get('audios') for row in usable_rows):
+    if any(has_media(row) for row in usable_rows):
         max_tokens = MAX_TOKENS_WITH_MEDIA
     return DataSample([json.dumps(row) for row in usable_rows], max_tokens, warnings)
+
+
+def has_media(row: Row) -> bool:
+    """Return whether a row has images, videos or audio."""
+    return bool(row.get('images') or row.get('videos') or row.get('audios'))
 
 
 def _first_rows(job: Job, args: Arguments) -> Iterator[Row]:

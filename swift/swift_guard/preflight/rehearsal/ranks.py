@@ -86,6 +86,11 @@ def run_as_rank(job: Job, function: RankFunction[T], disabled_patches: tuple[str
     return function(pipeline_class(args))
 
 
+def train_only(pipeline: Pipeline) -> None:
+    """Run the job as it is. This is the `RankFunction` for a run in which nothing is measured."""
+    pipeline.main()
+
+
 def _share_cpu_cores() -> None:
     """Prepare this rank for a machine that has more ranks than cores."""
     torch.set_num_threads(1)  # idle OpenMP threads spin

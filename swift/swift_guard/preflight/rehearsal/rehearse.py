@@ -14,11 +14,11 @@ from swift_guard.preflight.checks import Check, NotChecked, passed, with_errors_
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.planning import plan
 from swift_guard.preflight.rehearsal import comparison, data_sample, scale_down, small_job, step, training
-from swift_guard.preflight.rehearsal.ranks import FAILURE_SEPARATOR, LocalRanks
+from swift_guard.preflight.rehearsal.ranks import FAILURE_SEPARATOR, LocalRanks, train_only
 from swift_guard.preflight.rehearsal.small_job import SmallJob
 from swift_guard.preflight.rehearsal.transformers_check import check as transformers_check
 from swift_guard.preflight.sandbox import Sandbox
-from swift_guard.upstream import Json, Pipeline
+from swift_guard.upstream import Json
 
 LAYOUT_TOLERANCE = 1e-3  # the relative difference from a single rank that is allowed. Both runs use fp32
 CANNOT_SHOW = (
@@ -97,10 +97,6 @@ def _raise_unless_job_is_the_cause(train_check: Check, job: Job, ranks: LocalRan
 
     minimal_job = plan.minimal_job(job).changed(output_dir=str(ranks.sandbox.folder / 'plain'))
     try:
-        ranks.run(minimal_job, _train)
+        ranks.run(minimal_job, train_only)
     except SwiftGuardError as error:
         raise NotChecked(f'The shrunken model does not train on a CPU, even with minimal flags. {error}') from None
-
-
-def _train(pipeline: Pipeline) -> None:
-    pipeline.main()

@@ -10,7 +10,7 @@ from swift_guard.preflight import processes
 from swift_guard.preflight.checks import Check
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.rehearsal.data_sample import DataSample
-from swift_guard.preflight.rehearsal.ranks import LocalRanks
+from swift_guard.preflight.rehearsal.ranks import LocalRanks, train_only
 from swift_guard.preflight.rehearsal.transformers_check import (
     compared_job,
     findings,
@@ -21,7 +21,6 @@ from swift_guard.preflight.rehearsal.transformers_check import (
 from swift_guard.preflight.rehearsal.transformers_check.findings import Findings, Folders
 from swift_guard.preflight.sandbox import Sandbox
 from swift_guard.run import completion
-from swift_guard.upstream import Pipeline
 
 NAME = 'transformers'
 TOLERANCE = 1e-3  # relative. Both sides use fp32, and a correct model differs by about 1e-6
@@ -102,7 +101,7 @@ def _train_one_step(job: Job, folder: Path, record_file: Path, sandbox: Sandbox,
     adapter_job = job.on_one_rank().changed(
         lr=1e-30, global_batch_size=job['micro_batch_size'], merge_lora=False, output_dir=str(folder / 'adapter')
     )
-    ranks.run(adapter_job, _train)
+    ranks.run(adapter_job, train_only)
     start_adapter = completion.folder_of(folder / 'adapter', 1)
     processes.call_in_fork(partial(lora.randomise, start_adapter, seed), sandbox.log)
 
@@ -111,10 +110,6 @@ def _train_one_step(job: Job, folder: Path, record_file: Path, sandbox: Sandbox,
         job = job.changed(ref_adapters=[str(start_adapter)])
     ranks.run(job, run_step)
     return Folders(Path(job['model']), Path(f'{checkpoint}-merged'), start_adapter, checkpoint)
-
-
-def _train(pipeline: Pipeline) -> None:
-    pipeline.main()
 
 
 def _compare_with_record(folders: Folders, record_file: Path, tolerance: float) -> Findings:

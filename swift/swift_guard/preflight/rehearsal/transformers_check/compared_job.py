@@ -11,7 +11,7 @@ from pathlib import Path
 from swift_guard.preflight.job import CP, EP, ETP, TP, Job
 from swift_guard.preflight.planning import plan
 from swift_guard.preflight.rehearsal import scale_down, step
-from swift_guard.preflight.rehearsal.data_sample import DataSample
+from swift_guard.preflight.rehearsal.data_sample import DataSample, has_media
 from swift_guard.preflight.sandbox import for_portable_backend
 from swift_guard.upstream import swift
 
@@ -110,8 +110,7 @@ def _media_first(lines: list[str], count: int) -> list[str]:
     with_media = []
     text_only = []
     for line in lines:
-        row = json.loads(line)
-        if row.get('images') or row.get('videos') or row.get('audios'):
+        if has_media(json.loads(line)):
             with_media.append(line)
         else:
             text_only.append(line)
