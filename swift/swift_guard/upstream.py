@@ -84,9 +84,11 @@ TEACHER_LOADERS = (
     'swift.megatron.trainers.gkd_trainer:MegatronGKDTrainer.prepare_model',
 )
 PIPELINE = 'swift.pipelines.train.sft:SwiftSft'
+BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'  # converts weights between transformers and Megatron
 ARGUMENTS = 'swift.megatron.arguments.rlhf_args:MegatronRLHFArguments'  # the class that has every flag
 
 IGNORE_INDEX = -100  # the label of a token that does not count towards the loss
+PEFT_PREFIX = 'base_model.model.'  # every name in a PEFT adapter starts with this
 ROLLOUT_METHODS = ('grpo', 'gkd')  # the values of --rlhf_type that generate their own responses while they train
 
 

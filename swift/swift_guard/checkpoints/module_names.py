@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from swift_guard.upstream import Model
+from swift_guard.upstream import PEFT_PREFIX, Model
 
-PEFT_PREFIX = 'base_model.model.'  # Every name in a PEFT adapter starts with this.
 _TENSOR_OF_A_MODULE = re.compile(r'(\.lora_A|\.lora_B|\.base_layer)?\.[^.]+$')
 
 

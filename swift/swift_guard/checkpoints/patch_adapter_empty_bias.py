@@ -13,9 +13,7 @@ Fix: do not load the empty tensors. They are still saved, because unpatched ms-s
 from typing import Any
 
 from swift_guard.patching import MCORE_BRIDGE, Patch
-from swift_guard.upstream import Json, Model, Original
-
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+from swift_guard.upstream import BRIDGE, Json, Model, Original
 
 PATCH = Patch(
     group='crashes',
@@ -24,11 +22,11 @@ PATCH = Patch(
     "'o_proj.lora_A.bias'\".",
     retire_when="mcore-bridge looks for LoRA's matrices only for a weight.",
     versions=MCORE_BRIDGE,
-    needs={_BRIDGE: '_peft_format _adapter_name', 'mcore_bridge.tuners.lora': 'LoraParallelLinear'},
+    needs={BRIDGE: '_peft_format _adapter_name', 'mcore_bridge.tuners.lora': 'LoraParallelLinear'},
 )
 
 
-@PATCH.wraps(f'{_BRIDGE}._set_state_dict')
+@PATCH.wraps(f'{BRIDGE}._set_state_dict')
 def skip_empty_biases(
     original: Original[None],
     self: Any,

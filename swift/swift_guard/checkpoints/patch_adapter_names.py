@@ -14,9 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from swift_guard.patching import MCORE_BRIDGE, Patch, Versions, swapped
-from swift_guard.upstream import Model, Original, T
-
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+from swift_guard.upstream import BRIDGE, Model, Original, T
 
 PATCH = Patch(
     group='results',
@@ -27,15 +25,15 @@ PATCH = Patch(
     changes_numbers='PEFT loads all of a saved adapter of these models.',
     versions=MCORE_BRIDGE,
     libraries=(Versions('transformers', '4.52'),),
-    swaps={_BRIDGE: 'hf_state_dict_mapping'},
-    needs={_BRIDGE: 'model_type'},
+    swaps={BRIDGE: 'hf_state_dict_mapping'},
+    needs={BRIDGE: 'model_type'},
 )
 
 # A plugin's bridge may use the mapping the other way round, so that only the converted names are those of its modules.
 _MODEL_TYPES = ('qwen2_vl', 'qwen2_5_vl', 'internvl')
 
 
-@PATCH.wraps(f'{_BRIDGE}.export_weights')
+@PATCH.wraps(f'{BRIDGE}.export_weights')
 def keep_the_names_of_the_modules(
     original: Original[Iterator[T]], self: Any, mg_models: list[Model], *args: object, **options: object
 ) -> Iterator[T]:

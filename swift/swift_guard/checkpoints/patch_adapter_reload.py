@@ -19,9 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from swift_guard.patching import MCORE_BRIDGE, Patch, swapped
-from swift_guard.upstream import Arguments, Json, Model, Optimizer, Original, T, mcore, swift, torch
+from swift_guard.upstream import BRIDGE, Arguments, Json, Model, Optimizer, Original, T, mcore, swift, torch
 
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
 _MODULE = 'swift.megatron.utils.megatron_lm_utils'
 
 PATCH = Patch(
@@ -32,9 +31,9 @@ PATCH = Patch(
     contract={'load_weights': 'With `--mcore_model`, an adapter with more than LoRA matrices is loaded a second time.'},
     changes_numbers="A loaded adapter's biases and saved modules.",
     versions=MCORE_BRIDGE,
-    fault_in={_BRIDGE: '_set_qkv _set_state_dict', _MODULE: '_filter_adapter_state_dict'},
-    swaps={_BRIDGE: '_peft_format', _MODULE: '_filter_adapter_state_dict'},
-    needs={_BRIDGE: '_adapter_name _set_weight config', _MODULE: '_load_iteration'},
+    fault_in={BRIDGE: '_set_qkv _set_state_dict', _MODULE: '_filter_adapter_state_dict'},
+    swaps={BRIDGE: '_peft_format', _MODULE: '_filter_adapter_state_dict'},
+    needs={BRIDGE: '_adapter_name _set_weight config', _MODULE: '_load_iteration'},
 )
 
 _POLICY = 'default'  # All adapters share the biases, so a reference adapter must not replace those of this adapter.
@@ -53,7 +52,7 @@ def _saved_bias(adapter: Json, name: str) -> Any:
     return adapter.get(name) or adapter.get(f'{module}.base_layer.{parameter}')
 
 
-@PATCH.wraps(f'{_BRIDGE}._set_state_dict')
+@PATCH.wraps(f'{BRIDGE}._set_state_dict')
 def load_bias(
     original: Original[None],
     self: Any,
@@ -75,7 +74,7 @@ def load_bias(
             original(self, mg_module, mg_key, {hf_key: bias}, hf_key, to_mcore, *args, **kwargs)
 
 
-@PATCH.wraps(f'{_BRIDGE}._set_qkv')
+@PATCH.wraps(f'{BRIDGE}._set_qkv')
 def load_attention_biases(
     original: Original[T], self: Any, mg_attn: Model, hf_state_dict: Json, to_mcore: bool, *args: object, **kwargs: Any
 ) -> T:

@@ -21,9 +21,7 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.files import read_json, write_json
 from swift_guard.log import warn_once
 from swift_guard.patching import Patch, events, swapped
-from swift_guard.upstream import TRAINER, Model, Original, Pipeline, later_flag, mcore_bridge
-
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+from swift_guard.upstream import BRIDGE, TRAINER, Model, Original, Pipeline, later_flag, mcore_bridge
 
 PATCH = Patch(
     group='results',
@@ -32,8 +30,8 @@ PATCH = Patch(
     retire_when='PEFT loads all LoRA of the MoE adapters that ms-swift saves.',
     contract={'save_weights': "After the bridge's method has saved a MoE adapter, its config is rewritten."},
     changes_numbers='PEFT loads more of a saved MoE adapter.',
-    swaps={_BRIDGE: 'save_weights'},
-    needs={TRAINER: 'bridge', _BRIDGE: 'config'},
+    swaps={BRIDGE: 'save_weights'},
+    needs={TRAINER: 'bridge', BRIDGE: 'config'},
 )
 
 _REMEDY = 'Serve a merged model, which `--merge_lora true` saves during training and in `megatron export`.'

@@ -24,7 +24,7 @@ from swift_guard.checkpoints import module_names, peft_targets
 from swift_guard.files import read_json, write_json
 from swift_guard.log import logger
 from swift_guard.patching import Patch
-from swift_guard.upstream import Arguments, Model, Original, Tensor, torch
+from swift_guard.upstream import PEFT_PREFIX, Arguments, Model, Original, Tensor, torch
 
 PATCH = Patch(
     group='results',
@@ -142,7 +142,7 @@ def _merge_into_fused_weights(file: Path, model: Model, lora_config: Any, args: 
             target = None if match is None else _part_of_fused_weight(model, weights, match)
             if target is None:
                 continue
-            module = name.removeprefix('base_model.model.').removesuffix('.lora_A.weight')
+            module = name.removeprefix(PEFT_PREFIX).removesuffix('.lora_A.weight')
             handled.add(module)
             # A weight on the meta device has no values that could be changed.
             if not is_merging or target.is_meta:

@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import warn_once
 from swift_guard.patching import Patch, events, swapped, user_code
-from swift_guard.upstream import TRAINER, Model, Parameter, Trainer, torch
+from swift_guard.upstream import BRIDGE, TRAINER, Model, Parameter, Trainer, torch
 
 PATCH = Patch(
     group='results',
@@ -26,10 +26,7 @@ PATCH = Patch(
     contract={'merge_lora_adapters': 'A save does not call this method. The patch does nothing if a plugin wraps it.'},
     changes_numbers="Saving does not round the base weights, and the merged copy has the vision tower's LoRA.",
     fault_in={TRAINER: 'merge_lora_adapters unmerge_lora_adapters'},
-    swaps={
-        TRAINER: 'merge_lora_adapters unmerge_lora_adapters',
-        'mcore_bridge.bridge.gpt_bridge:GPTBridge': '_set_layer_state',
-    },
+    swaps={TRAINER: 'merge_lora_adapters unmerge_lora_adapters', BRIDGE: '_set_layer_state'},
     needs={TRAINER: 'bridge'},
 )
 

@@ -10,9 +10,7 @@ Fix: leave that bias out of the adapter, as upstream does for a router without L
 """
 
 from swift_guard.patching import MCORE_BRIDGE, Patch
-from swift_guard.upstream import Model, Original
-
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+from swift_guard.upstream import BRIDGE, Model, Original
 
 PATCH = Patch(
     group='crashes',
@@ -20,11 +18,11 @@ PATCH = Patch(
     "object has no attribute 'dtype'\".",
     retire_when="mcore-bridge looks for LoRA's matrices only for a weight.",
     versions=MCORE_BRIDGE,
-    needs={_BRIDGE: '_peft_format', 'mcore_bridge.tuners.lora': 'LoraParallelLinear'},
+    needs={BRIDGE: '_peft_format', 'mcore_bridge.tuners.lora': 'LoraParallelLinear'},
 )
 
 
-@PATCH.wraps(f'{_BRIDGE}._set_state_dict')
+@PATCH.wraps(f'{BRIDGE}._set_state_dict')
 def leave_out_the_bias_of_a_router(
     original: Original[None], self: Model, mg_module: Model | None, mg_key: str, *args: object, **kwargs: object
 ) -> None:

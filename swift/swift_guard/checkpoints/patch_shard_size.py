@@ -14,7 +14,7 @@ from functools import partial
 
 from swift_guard import SwiftGuardError
 from swift_guard.patching import Patch, events, swapped
-from swift_guard.upstream import TRAINER, later_flag
+from swift_guard.upstream import BRIDGE, TRAINER, later_flag
 
 PATCH = Patch(
     group='convenience',
@@ -22,7 +22,7 @@ PATCH = Patch(
     retire_when='ms-swift passes the flag on to the bridge.',
     contract={'save_weights': "During a save, the bridge's method gets `max_shard_size`."},
     stops_job='`--max_shard_size` is not a valid size.',
-    swaps={'mcore_bridge.bridge.gpt_bridge:GPTBridge': 'save_weights'},
+    swaps={BRIDGE: 'save_weights'},
     needs={TRAINER: 'bridge'},
 )
 

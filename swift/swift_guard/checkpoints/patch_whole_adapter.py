@@ -19,9 +19,7 @@ from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger, warn_once
 from swift_guard.patching import MCORE_BRIDGE, Patch, events, swapped
-from swift_guard.upstream import Arguments, Model, Original, Tensor, mcore
-
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+from swift_guard.upstream import BRIDGE, PEFT_PREFIX, Arguments, Model, Original, Tensor, mcore
 
 PATCH = Patch(
     group='results',
@@ -36,12 +34,11 @@ PATCH = Patch(
     changes_numbers='The saved adapter. Under pipeline parallelism, a tied embedding and output layer are trained '
     'together.',
     versions=MCORE_BRIDGE,
-    fault_in={_BRIDGE: 'export_weights'},
+    fault_in={BRIDGE: 'export_weights'},
     swaps={'peft.tuners.lora.config:LoraConfig': 'lora_dropout'},
-    needs={_BRIDGE: 'hf_embed_key hf_lm_head_key _peft_modules_to_save'},
+    needs={BRIDGE: 'hf_embed_key hf_lm_head_key _peft_modules_to_save'},
 )
 
-_PEFT_PREFIX = 'base_model.model.'  # Every name in a PEFT adapter starts with this.
 _EMBEDDING = 'word_embeddings'
 _OUTPUT_LAYER = 'output_layer'
 
@@ -82,7 +79,7 @@ def train_tied_modules_together(original: Original[list[str]], args: Arguments, 
     return modules_to_save
 
 
-@PATCH.wraps(f'{_BRIDGE}.export_weights')
+@PATCH.wraps(f'{BRIDGE}.export_weights')
 def export_all_trained_weights(
     original: Original[Exported], self: Any, mg_models: list[Model], *args: object, **options: Any
 ) -> Exported:
@@ -103,26 +100,26 @@ def export_all_trained_weights(
     for name, tensor in original(self, mg_models, *args, **options):
         yield name, tensor
 
-        if name == _PEFT_PREFIX + self.hf_embed_key and _is_tied(model):
+        if name == PEFT_PREFIX + self.hf_embed_key and _is_tied(model):
             # The bridge writes this set into the adapter's config, as `modules_to_save`.
             self._peft_modules_to_save.add(self.hf_lm_head_key.removesuffix('.weight'))
             output_weight = None if tensor is None else tensor.clone()  # safetensors refuses shared memory.
-            yield _PEFT_PREFIX + self.hf_lm_head_key, output_weight
+            yield PEFT_PREFIX + self.hf_lm_head_key, output_weight
             continue
 
-        module = name.removeprefix(_PEFT_PREFIX).rpartition('.')[0]
+        module = name.removeprefix(PEFT_PREFIX).rpartition('.')[0]
         if module.endswith('.lora_A'):
             # PEFT moves a module that has LoRA to `base_layer`, and expects its bias there.
             module = module.removesuffix('.lora_A')
-            bias_name = f'{_PEFT_PREFIX}{module}.base_layer.bias'
+            bias_name = f'{PEFT_PREFIX}{module}.base_layer.bias'
         else:
-            bias_name = f'{_PEFT_PREFIX}{module}.bias'
+            bias_name = f'{PEFT_PREFIX}{module}.bias'
         if f'{module}.bias' in biases:
             yield bias_name, biases.pop(f'{module}.bias')
 
     # The remaining biases belong to modules that have nothing else in the adapter.
     for name, bias in biases.items():
-        yield _PEFT_PREFIX + name, bias
+        yield PEFT_PREFIX + name, bias
 
 
 def _trained_biases(weights: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor | None]:

@@ -12,8 +12,8 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from swift_guard.checkpoints.module_names import PEFT_PREFIX, saved_names
-from swift_guard.upstream import Config, Json, Model, Tensors, torch
+from swift_guard.checkpoints.module_names import saved_names
+from swift_guard.upstream import PEFT_PREFIX, Config, Json, Model, Tensors, torch
 
 CONFIG_FILE = 'adapter_config.json'
 WEIGHTS_FILE = 'adapter_model.safetensors'

@@ -16,9 +16,7 @@ from typing import Any
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import warn_once
 from swift_guard.patching import MCORE_BRIDGE, Patch
-from swift_guard.upstream import Config, Model, Original, Tensors, mcore_bridge
-
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+from swift_guard.upstream import BRIDGE, Config, Model, Original, Tensors, mcore_bridge
 
 PATCH = Patch(
     group='results',
@@ -28,14 +26,14 @@ PATCH = Patch(
     changes_numbers='Fused experts are loaded in the layout that the checkpoint has. A Qwen3-VL-MoE with square expert '
     'matrices is saved in the layout of transformers 5.',
     versions=MCORE_BRIDGE,
-    fault_in={_BRIDGE: '_set_mlp_state _get_need_transpose'},
-    needs={_BRIDGE: 'config model_type _is_saving _get_need_transpose', 'mcore_bridge.utils.safetensors': 'LazyTensor'},
+    fault_in={BRIDGE: '_set_mlp_state _get_need_transpose'},
+    needs={BRIDGE: 'config model_type _is_saving _get_need_transpose', 'mcore_bridge.utils.safetensors': 'LazyTensor'},
 )
 
 LazyTensors = dict[str, Any]  # the bridge's `LazyTensor` objects, by name
 
 
-@PATCH.wraps(f'{_BRIDGE}._set_mlp_state')
+@PATCH.wraps(f'{BRIDGE}._set_mlp_state')
 def load_either_layout(
     original: Original[Tensors],
     self: Any,
@@ -53,7 +51,7 @@ def load_either_layout(
     return original(self, mg_mlp, hf_state_dict, hf_prefix, layer_idx, to_mcore, *args, **kwargs)
 
 
-@PATCH.wraps(f'{_BRIDGE}._get_need_transpose')
+@PATCH.wraps(f'{BRIDGE}._get_need_transpose')
 def save_square_experts_untransposed(original: Original[bool], self: Any) -> bool:
     if not original(self):
         return False

@@ -15,9 +15,7 @@ from typing import Any
 
 from swift_guard.log import warn_once
 from swift_guard.patching import MCORE_BRIDGE, Patch
-from swift_guard.upstream import Config, Json, Model, Original
-
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+from swift_guard.upstream import BRIDGE, Config, Json, Model, Original
 
 PATCH = Patch(
     group='results',
@@ -26,15 +24,15 @@ PATCH = Patch(
     retire_when='mcore-bridge ties the output layer as transformers does, or refuses a checkpoint without lm_head.',
     changes_numbers='An output layer that the checkpoint ties to the embedding starts as a copy of the embedding.',
     versions=MCORE_BRIDGE,
-    fault_in={_BRIDGE: '_convert_post_process'},
-    needs={_BRIDGE: 'config hf_embed_key hf_lm_head_key _peft_format'},
+    fault_in={BRIDGE: '_convert_post_process'},
+    needs={BRIDGE: 'config hf_embed_key hf_lm_head_key _peft_format'},
 )
 
 # The other tasks have a new head, or none.
 _TASKS_WITH_LM_HEAD = ('causal_lm', 'generative_reranker')
 
 
-@PATCH.wraps(f'{_BRIDGE}._convert_post_process')
+@PATCH.wraps(f'{BRIDGE}._convert_post_process')
 def load_embedding_as_head(
     original: Original[Json], self: Any, mg_model: Model, hf_state_dict: Json, hf_prefix: str, to_mcore: bool
 ) -> Json:

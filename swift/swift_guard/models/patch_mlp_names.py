@@ -18,9 +18,7 @@ from functools import partial
 from typing import Any
 
 from swift_guard.patching import MCORE_BRIDGE, Patch
-from swift_guard.upstream import Model, Original, Tensor, Tensors, mcore_bridge, torch
-
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+from swift_guard.upstream import BRIDGE, Model, Original, Tensor, Tensors, mcore_bridge, torch
 
 PATCH = Patch(
     group='results',
@@ -32,8 +30,8 @@ PATCH = Patch(
     changes_numbers='A saved GLM-4 or GLM-4V has its trained MLPs, and an adapter for `gate_up_proj` loads correctly '
     'under tensor parallelism.',
     versions=MCORE_BRIDGE,
-    fault_in={_BRIDGE: '_set_mlp_state'},
-    needs={_BRIDGE: 'llm_model_type _is_saving _peft_target_modules', 'mcore_bridge.utils.safetensors': 'LazyTensor'},
+    fault_in={BRIDGE: '_set_mlp_state'},
+    needs={BRIDGE: 'llm_model_type _is_saving _peft_target_modules', 'mcore_bridge.utils.safetensors': 'LazyTensor'},
 )
 
 # The language models whose dense MLP is one `gate_up_proj` in transformers. The loaded checkpoint cannot tell us this:
@@ -47,7 +45,7 @@ _EXPERT_INDEX = re.compile(r'\.experts\.\d+(?=\.(gate_up|down)_proj$)')
 LazyTensors = dict[str, Any]  # the bridge's `LazyTensor` objects, by name
 
 
-@PATCH.wraps(f'{_BRIDGE}._set_mlp_state')
+@PATCH.wraps(f'{BRIDGE}._set_mlp_state')
 def use_the_names_of_transformers(
     original: Original[Tensors],
     self: Any,
@@ -116,7 +114,7 @@ def _load_half(lazy: Any, half: int) -> Tensor:
     return rows.chunk(2)[half]
 
 
-@PATCH.wraps(f'{_BRIDGE}._normalize_missing_weight_key?')
+@PATCH.wraps(f'{BRIDGE}._normalize_missing_weight_key?')
 def identify_both_formats(original: Original[str], self: Any, key: str) -> str:
     """Return one name for a projection, whether it is joined or separate, and for one expert or for all."""
     name = original(self, key)

@@ -25,11 +25,10 @@ from swift_guard.models import described, routing
 from swift_guard.models.described import HfConfig
 from swift_guard.models.routing import Routing
 from swift_guard.patching import MCORE_BRIDGE, Overlay, Patch, swapped
-from swift_guard.upstream import Arguments, Config, Json, Model, Original, T, Tensor, mcore, swift, torch
+from swift_guard.upstream import BRIDGE, Arguments, Config, Json, Model, Original, T, Tensor, mcore, swift, torch
 
 _ROUTER_MODULE = 'megatron.core.transformer.moe.router'
 _CHECKPOINT_MODULE = 'swift.megatron.utils.megatron_lm_utils'
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
 
 PATCH = Patch(
     group='results',
@@ -42,11 +41,11 @@ PATCH = Patch(
     fault_in={'mcore_bridge.config.parser': 'hf_to_mcore_config'},
     swaps={
         _ROUTER_MODULE: 'topk_routing_with_score_function',
-        _BRIDGE: 'hf_expert_bias_key',
+        BRIDGE: 'hf_expert_bias_key',
         _CHECKPOINT_MODULE: 'dist_checkpointing',
     },
     calls={f'{_ROUTER_MODULE}:TopKRouter.routing': 'topk_routing_with_score_function'},
-    needs={_BRIDGE: '_peft_format', 'megatron.core.dist_checkpointing': 'load load_tensors_metadata'},
+    needs={BRIDGE: '_peft_format', 'megatron.core.dist_checkpointing': 'load load_tensors_metadata'},
 )
 
 # The names of ERNIE's bias within a layer's MLP: in published checkpoints, and in transformers' own modules.
@@ -145,7 +144,7 @@ def _choose(
     return routing.weights(correction, router.config, scores, is_chosen).to(logits.dtype), is_chosen
 
 
-@PATCH.wraps(f'{_BRIDGE}._set_router')
+@PATCH.wraps(f'{BRIDGE}._set_router')
 def convert_added_bias(
     original: Original[None], self: Any, mg_mlp: Model, hf_state_dict: Json, to_mcore: bool, **kwargs: object
 ) -> None:

@@ -14,9 +14,7 @@ from typing import Any
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import warn_once
 from swift_guard.patching import MCORE_BRIDGE, Patch
-from swift_guard.upstream import Model, Original, Tensors, mcore_bridge
-
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
+from swift_guard.upstream import BRIDGE, Model, Original, Tensors, mcore_bridge
 
 PATCH = Patch(
     group='results',
@@ -25,15 +23,15 @@ PATCH = Patch(
     retire_when='mcore-bridge reads those tensors from the base model when it saves.',
     changes_numbers="An Omni model that is saved after `--mcore_model` has the base model's speech generator.",
     versions=MCORE_BRIDGE,
-    fault_in={_BRIDGE: '_convert_pre_process'},
+    fault_in={BRIDGE: '_convert_pre_process'},
     needs={
-        _BRIDGE: 'config is_multimodal _is_saving _peft_format _generator_sd',
+        BRIDGE: 'config is_multimodal _is_saving _peft_format _generator_sd',
         'mcore_bridge.utils.safetensors': 'SafetensorLazyLoader',
     },
 )
 
 
-@PATCH.wraps(f'{_BRIDGE}._convert_pre_process')
+@PATCH.wraps(f'{BRIDGE}._convert_pre_process')
 def add_speech_generator(
     original: Original[Tensors], self: Any, mg_model: Model, hf_state_dict: Tensors, hf_prefix: str, to_mcore: bool
 ) -> Tensors:

@@ -19,9 +19,8 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.models import saved_names, unused_tensors
 from swift_guard.patching import MCORE_BRIDGE, Patch, swapped
-from swift_guard.upstream import Json, Model, Original, T
+from swift_guard.upstream import BRIDGE, Json, Model, Original, T
 
-_BRIDGE = 'mcore_bridge.bridge.gpt_bridge:GPTBridge'
 _LOADER = 'mcore_bridge.utils.safetensors:SafetensorLazyLoader'
 
 PATCH = Patch(
@@ -32,7 +31,7 @@ PATCH = Patch(
     versions=MCORE_BRIDGE,
     swaps={'torch.nn.modules.module:Module': 'load_state_dict'},
     needs={
-        _BRIDGE: 'config',
+        BRIDGE: 'config',
         'transformers.modeling_utils:PreTrainedModel': '_keys_to_ignore_on_load_missing '
         '_keys_to_ignore_on_load_unexpected',
     },
@@ -41,7 +40,7 @@ PATCH = Patch(
 _current_load: unused_tensors.Load | None = None
 
 
-@PATCH.wraps(f'{_BRIDGE}.load_weights')
+@PATCH.wraps(f'{BRIDGE}.load_weights')
 def watch_load(
     original: Original[T], self: Any, mg_models: list[Model], hf_model_dir: str, *args: object, **kwargs: object
 ) -> T:
@@ -77,7 +76,7 @@ def note_read_name(original: Original[T], self: object, key: str, *args: object,
     return original(self, key, *args, **kwargs)
 
 
-@PATCH.wraps(f'{_BRIDGE}._set_module')
+@PATCH.wraps(f'{BRIDGE}._set_module')
 def note_refused_names(
     original: Original[T],
     self: object,
@@ -104,7 +103,7 @@ def note_refused_names(
         return original(self, mg_module, hf_state_dict, hf_prefix, *args, **kwargs)
 
 
-@PATCH.wraps(f'{_BRIDGE}.save_weights')
+@PATCH.wraps(f'{BRIDGE}.save_weights')
 def watch_save(
     original: Original[T], self: Any, mg_models: list[Model], output_dir: str, *args: object, **kwargs: object
 ) -> T:

@@ -8,7 +8,7 @@ from swift_guard.files import read_json
 from swift_guard.log import logger
 from swift_guard.models import tensor_names
 from swift_guard.models.meta_model import Comparison, MetaModel, Shape, Unsure
-from swift_guard.upstream import Config
+from swift_guard.upstream import PEFT_PREFIX, Config
 
 _MAX_INDEX_BYTES = 1 << 30  # 1 GiB. The index of a model with 1T parameters has about 20 MB
 _HEADER_LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON header.
@@ -113,7 +113,7 @@ def _check_adapter(folder: Path, model: MetaModel, config: Config) -> None:
         # PEFT has its own rules for fused experts, and ms-swift adds the head of a classifier itself.
         if _ONE_EXPERT.search(name) or (_has_other_head(config) and _HEAD.search(name)):
             continue
-        weight = _PEFT_PARTS.sub('', name.removeprefix(tensor_names.PEFT_PREFIX))
+        weight = _PEFT_PARTS.sub('', name.removeprefix(PEFT_PREFIX))
         if model.destination(weight) is None:
             homeless.add(name)
     # An adapter need not have the tensors by which an MTP layer is recognised, but that layer follows the last one.

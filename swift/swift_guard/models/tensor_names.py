@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from swift_guard.log import printable
+from swift_guard.upstream import PEFT_PREFIX
 
-PEFT_PREFIX = 'base_model.model.'  # Every name in a PEFT adapter starts with this.
 _MAX_LISTED = 8  # kinds of names in one message
 
 _INDEX = re.compile(r'(?<=\.)\d+(?=\.|$)')

@@ -21,7 +21,7 @@ from swift_guard.preflight.rehearsal.gradients import ByParameter
 from swift_guard.preflight.rehearsal.small_job import SmallJob
 from swift_guard.preflight.rehearsal.trainer_hooks import TrainFunction
 from swift_guard.preflight.sandbox import for_portable_backend
-from swift_guard.upstream import Json, Pipeline, Tensors, Trainer, dist, np
+from swift_guard.upstream import PEFT_PREFIX, Json, Pipeline, Tensors, Trainer, dist, np
 
 SKETCH_SIZE = 128  # the numbers that stand for one tensor
 
@@ -150,7 +150,7 @@ def sketches(tensors: Tensors) -> dict[str, list[float]]:
         padded_values = np.pad(signed_values, (0, -len(signed_values) % SKETCH_SIZE))
         sketch = padded_values.reshape(-1, SKETCH_SIZE).sum(axis=0, dtype=np.float64)
 
-        shared_name = re.sub(r'(?<=experts\.)\d+', '*', name.removeprefix('base_model.model.'))
+        shared_name = re.sub(r'(?<=experts\.)\d+', '*', name.removeprefix(PEFT_PREFIX))
         sketch_by_name[shared_name] = sketch_by_name.get(shared_name, 0) + sketch
     return {name: sketch.tolist() for name, sketch in sketch_by_name.items()}
 

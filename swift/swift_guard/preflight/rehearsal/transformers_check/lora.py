@@ -9,10 +9,9 @@ import re
 from pathlib import Path
 
 from swift_guard.preflight.rehearsal.transformers_check import reference_model
-from swift_guard.upstream import Config, Model, Tensor, Tensors, torch
+from swift_guard.upstream import PEFT_PREFIX, Config, Model, Tensor, Tensors, torch
 
 _WEIGHT_FILE = 'adapter_model.safetensors'
-_NAME_PREFIX = 'base_model.model.'
 _DEVIATION = 0.02  # of the random values that `randomise` adds
 # A projection of one expert. The groups are the experts' module, the expert's index and the projection.
 _EXPERT_WEIGHT = re.compile(r'(.*\.experts)\.(\d+)\.(gate|up|gate_up|down)_proj\.weight')
@@ -44,7 +43,7 @@ class Adapter:
         self.tensors = {}
         for name, tensor in reference_model.read_tensors(folder).items():
             if tensor.numel():  # the bridge saves empty biases for the matrices of a layer that has a bias
-                self.tensors[name.removeprefix(_NAME_PREFIX)] = tensor.float()
+                self.tensors[name.removeprefix(PEFT_PREFIX)] = tensor.float()
 
         config = json.loads((folder / 'adapter_config.json').read_text(encoding='utf-8'))
         if config.get('use_rslora'):
