@@ -89,6 +89,8 @@ ARGUMENTS = 'swift.megatron.arguments.rlhf_args:MegatronRLHFArguments'  # the cl
 
 IGNORE_INDEX = -100  # the label of a token that does not count towards the loss
 PEFT_PREFIX = 'base_model.model.'  # every name in a PEFT adapter starts with this
+# The keys under which a multimodal config holds the config of its language model, outermost first.
+NESTED_CONFIGS = ('thinker_config', 'llm_config', 'text_config')
 ROLLOUT_METHODS = ('grpo', 'gkd')  # the values of --rlhf_type that generate their own responses while they train
 
 

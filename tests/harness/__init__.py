@@ -36,6 +36,7 @@ Expected results
     console_samples.py     The samples of output in the README and the manual.
     tensors.py             Reading and comparing named tensors.
     micro_batches.py       Which samples each rank trained on.
+    auditing.py            What `swift-guard audit` finds in a run.
 
 Faults
     faults.py              Make a rank crash, hang or get a signal. fault_plugin.py does so for a real command.

@@ -21,7 +21,7 @@ from swift_guard.common import run_state
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
 from swift_guard.patching import Patch, events, swapped
-from swift_guard.run import completion, owner, resume
+from swift_guard.run import completion, owner, record, resume
 from swift_guard.upstream import TRAINER, Arguments, Json, Original, Trainer
 
 PATCH = Patch(
@@ -65,6 +65,7 @@ def write_completion_marker(call: events.TrainerCall) -> Iterator[None]:
         'best': {'step': trainer.state.best_global_step, 'metric': trainer.state.best_metric},
         'job': job_identity.current,
         'skipped_steps': list(run_state.of(trainer).skipped_steps or []),
+        record.MARKER_KEY: record.essentials(),
     }
     update_link = base.update_last_checkpoint_symlink
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import swift_guard
 from swift_guard import SwiftGuardError, settings
-from swift_guard.cli import cache, data, doctor, patches, plan, rehearse, report, verify, why
-from swift_guard.cli.output import surviving_closed_pipes
+from swift_guard.cli import audit, cache, data, doctor, patches, plan, rehearse, report, verify, why
+from swift_guard.cli.output import EXIT_USAGE, surviving_closed_pipes
 
 _EXIT_ERROR = 1
-_EXIT_USAGE = 2  # as argparse exits
 _EXIT_INTERRUPTED = 130  # 128 + SIGINT, as a shell reports it
 
 _JOB_USAGE = '%(prog)s [options] [NAME=VALUE ...] megatron COMMAND [CONFIG.yaml] [--flag value ...]'
@@ -31,7 +30,7 @@ def _parse_and_run(argv: list[str] | None) -> int:
     options = _parse(parser, argv)
     if 'run' not in options:  # no subcommand was given
         parser.print_help()
-        return _EXIT_USAGE
+        return EXIT_USAGE
     run = options.pop('run')
     try:
         return run(**options)
@@ -73,6 +72,17 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument('--version', action='version', version=f'swift-guard {swift_guard.__version__}')
     commands = parser.add_subparsers(title='commands')
+
+    command = _add_command(commands, audit)
+    command.add_argument('paths', nargs='+', type=Path, metavar='PATH', help='a run, or a folder with runs below it')
+    command.add_argument(
+        '--release',
+        action='append',
+        default=[],
+        type=audit.parse_release,
+        metavar='LIBRARY==VERSION',
+        help="a release that the runs used, where their folders do not record it (default: this environment's)",
+    )
 
     command = _add_command(commands, plan, _JOB_USAGE)
     devices = settings.PLAN_DEVICE.accepts.replace('`', '')

@@ -16,9 +16,10 @@ from swift_guard.upstream import Json
 
 FORMAT_VERSION = 1  # of every JSON report
 
-# The exit codes of `plan`, `rehearse` and `verify`.
+# The exit codes of `plan`, `rehearse`, `verify` and `audit`.
 EXIT_OK = 0
 EXIT_FAULT = 1
+EXIT_USAGE = 2  # as argparse exits
 EXIT_NOT_CHECKED = 3
 
 # In characters.

@@ -1,6 +1,7 @@
 """Check a job's flags and layout, and estimate its memory. Give it the job's own command."""
 
 from swift_guard import SwiftGuardError, settings
+from swift_guard.audit import wording
 from swift_guard.cli.output import check_and_show, say, show_options, show_problems
 from swift_guard.log import spans
 from swift_guard.preflight.job import format_flags
@@ -53,6 +54,7 @@ def _show_report(report: Json) -> None:
     print(_describe_host_and_disk(report))
     print(_describe_data(report))
     print()
+    _show_fixes(report['fixes'])
     show_problems(report)
     _show_hints(report)
     _show_conclusion(report, peak_bytes)
@@ -116,6 +118,14 @@ def _describe_data(report: Json) -> str:
     if report['steps']:
         text += f' The job has {report["steps"]:,} steps.'
     return text
+
+
+def _show_fixes(fixes: Json) -> None:
+    """Print the fixes that matter for the job: first those that are on, and then those that are off."""
+    for line in wording.corrections(fixes['corrected']):
+        say('fix', line)
+    for fault in fixes['missing']:
+        say('NO FIX', wording.missing_fix(fault))
 
 
 def _show_hints(report: Json) -> None:

@@ -25,6 +25,11 @@ def _print_summary(summary: Json) -> None:
         print(f'  {part.name:18}{part.duration:>12} {part.share:4.0%}  {bar}'.rstrip())
     print()
 
+    for label, text in wording.faults(summary):
+        say(label, text)
+    for line in wording.corrections(summary):
+        say('fixed', line)
+
     entries_by_label = {
         'note': wording.notes(summary),
         'failed': wording.failures(summary),

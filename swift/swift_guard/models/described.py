@@ -7,12 +7,9 @@ transformers. A checkpoint that comes with its publisher's own code has no `fami
 
 from typing import Any
 
-from swift_guard.upstream import ROLLOUT_METHODS, Arguments
+from swift_guard.upstream import NESTED_CONFIGS, ROLLOUT_METHODS, Arguments
 
 HfConfig = Any  # a config object of transformers
-
-# The attributes under which a multimodal config holds the config of its language model, outermost first.
-_NESTED_CONFIGS = ('thinker_config', 'llm_config', 'text_config')
 
 _WINDOWS_BY_LAYER_TYPE = {
     'dots1',
@@ -52,7 +49,7 @@ WITH_INTERLEAVED_MROPE = {'qwen3_5', 'qwen3_5_moe', 'qwen3_omni_moe', 'qwen3_vl'
 
 def text_config(hf_config: HfConfig) -> HfConfig:
     """Return the config of the language model, which is `hf_config` itself for a text model."""
-    for name in _NESTED_CONFIGS:
+    for name in NESTED_CONFIGS:
         nested = getattr(hf_config, name, None)
         if nested is not None:
             hf_config = nested

@@ -1,17 +1,13 @@
 """Compare the names and shapes in a saved model or adapter with what transformers expects. Only headers are read."""
 
-import json
 import re
 from pathlib import Path
 
-from swift_guard.files import read_json
 from swift_guard.log import logger
 from swift_guard.models import tensor_names
-from swift_guard.models.meta_model import Comparison, MetaModel, Shape, Unsure
+from swift_guard.models.meta_model import Comparison, MetaModel, Unsure
+from swift_guard.run.safetensors_headers import ADAPTER_FILE, Unreadable, read_headers, read_names
 from swift_guard.upstream import PEFT_PREFIX, Config
-
-_MAX_INDEX_BYTES = 1 << 30  # 1 GiB. The index of a model with 1T parameters has about 20 MB
-_HEADER_LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON header.
 
 _HEAD = re.compile(r'(^|\.)(lm_head|score)\.')
 _ONE_EXPERT = re.compile(r'\.experts\.\d+\.')
@@ -26,30 +22,10 @@ def report(folder: Path, config: Config, *, is_adapter: bool) -> None:
             _check_adapter(folder, model, config)
         else:
             _check_model(folder, model, config)
-    except Unsure as reason:
+    except (Unsure, Unreadable) as reason:
         logger.info(f'The weights in {folder} are not compared with transformers, because {reason}.')
     except Exception as error:  # Each architecture and each release of transformers can fail in its own way.
         logger.info(f'The weights in {folder} are not compared with transformers, because of {error!r}.')
-
-
-def read_shapes(folder: Path, single_file: str = 'model.safetensors') -> dict[str, Shape]:
-    """Return the shape of each saved tensor. Like transformers, prefer a single file to an index of shards."""
-    file_names = {single_file}
-    if not (folder / single_file).is_file():
-        index = read_json(folder / f'{single_file}.index.json', _MAX_INDEX_BYTES)
-        if not index:
-            raise Unsure(f'{folder} has no {single_file}')
-        file_names = set(index['weight_map'].values())
-
-    shapes = {}
-    for file_name in file_names:
-        with (folder / file_name).open('rb') as file:
-            header_length = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), 'little')
-            header = json.loads(file.read(header_length))
-        header.pop('__metadata__', None)
-        for name, entry in header.items():
-            shapes[name] = tuple(entry['shape'])
-    return shapes
 
 
 def _has_other_head(config: Config) -> bool:
@@ -58,7 +34,7 @@ def _has_other_head(config: Config) -> bool:
 
 
 def _compare(folder: Path, model: MetaModel, config: Config) -> Comparison:
-    comparison = model.compare(read_shapes(folder))
+    comparison = model.compare({name: header.shape for name, header in read_headers(folder).items()})
     if _has_other_head(config):
         for name in [*comparison.missing, *comparison.wrong_shapes]:
             if _HEAD.search(name):
@@ -107,7 +83,7 @@ def _check_model(folder: Path, model: MetaModel, config: Config) -> None:
 
 def _check_adapter(folder: Path, model: MetaModel, config: Config) -> None:
     """Warn of an adapter's tensors whose module does not exist in transformers' model."""
-    names = set(read_shapes(folder, 'adapter_model.safetensors'))
+    names = read_names(folder, ADAPTER_FILE)
     homeless = set()
     for name in names - tensor_names.in_mtp_layers(names):
         # PEFT has its own rules for fused experts, and ms-swift adds the head of a classifier itself.

@@ -5,6 +5,7 @@ A patch goes through three stages:
 1. Its file declares what it changes and what it needs.
        hooks.py, declarations.py   `Hooks` and `Patch`. Start here.
        events.py, listening.py     named points of a job, such as a step, to which patches listen
+       wrong_results.py            which jobs get a wrong result without the patch
        names.py                    how a declaration names something in upstream
        catalogue.py, order.py      the list of all patches, and their order where two meet
 
@@ -28,6 +29,7 @@ from swift_guard.patching.hooks import Hooks, LenientHooks
 from swift_guard.patching.names import imported, one_of
 from swift_guard.patching.temporary import Overlay, swapped
 from swift_guard.patching.versions import MCORE_BRIDGE, MEGATRON_CORE, Versions
+from swift_guard.patching.wrong_results import Possibly, Remedy, Severity, Topic, WrongResult
 
 __all__ = [
     'MCORE_BRIDGE',
@@ -36,7 +38,12 @@ __all__ = [
     'LenientHooks',
     'Overlay',
     'Patch',
+    'Possibly',
+    'Remedy',
+    'Severity',
+    'Topic',
     'Versions',
+    'WrongResult',
     'imported',
     'one_of',
     'patch_named',

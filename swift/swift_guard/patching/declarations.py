@@ -12,7 +12,7 @@ A patch is on if all of these hold:
 `enabled` checks 1 to 5, and `is_on` checks all six.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,8 @@ from swift_guard import settings
 from swift_guard.patching import names, profiles, route, tested
 from swift_guard.patching.hooks import Hooks
 from swift_guard.patching.names import Names, spelled_out
-from swift_guard.patching.versions import MS_SWIFT, Versions, installed_version
+from swift_guard.patching.versions import MS_SWIFT, OLDEST_SUPPORTED, Versions, installed_version
+from swift_guard.patching.wrong_results import Declared, Detector, WrongResult
 
 
 @dataclass(eq=False, kw_only=True)
@@ -55,6 +56,7 @@ class Patch(Hooks):
     setting: tuple[settings.Setting[Any], str] | None = None
     tuned_by: tuple[settings.Setting[Any], ...] = ()  # other settings that have no effect without this patch
 
+    wrong_results: list[Declared] = field(default_factory=list, init=False, repr=False)  # `detects` fills this in
     required_by: list['Patch'] = field(default_factory=list, init=False, repr=False)  # `register` fills this in
     _has_fault: bool | None = field(default=None, init=False)
 
@@ -88,6 +90,27 @@ class Patch(Hooks):
 
     def advice_on_failure(self) -> str:
         return f'Please report this error, and set SWIFT_GUARD_DISABLE={self.name} if it happens again.'
+
+    # Which jobs get a wrong result without this patch
+
+    def detects(self, result: WrongResult) -> Callable[[Detector], Detector]:
+        """Declare a wrong result. The decorated function takes a job's facts, and returns the evidence or None."""
+
+        def declare(detect: Detector) -> Detector:
+            self.wrong_results.append(Declared(result, detect))
+            return detect
+
+        return declare
+
+    def releases_with(self, result: WrongResult) -> Versions | None:
+        """Return the releases that have one of this patch's wrong results, or None if all releases have it."""
+        versions = result.releases or self.versions
+        # A range that begins at the oldest supported release says nothing about the releases before that one.
+        if Versions(versions.distribution, versions.first) in OLDEST_SUPPORTED:
+            versions = Versions(versions.distribution, below=versions.below)
+        if not versions.first and not versions.below:
+            return None
+        return versions
 
     # What the user has chosen
 

@@ -107,10 +107,10 @@ class Versions:
 
     def match(self) -> bool:
         """Return whether the installed release is in this range. A missing or unknown release is not."""
-        return self._includes(installed_version(self.distribution))
+        return self.includes(installed_version(self.distribution))
 
     @cache  # noqa: B019  # this is asked at every call of a wrapper
-    def _includes(self, version: str | None) -> bool:
+    def includes(self, version: str | None) -> bool:
         if version is None or version == UNKNOWN:
             return False
         if self.below and release(version) >= release(self.below):
@@ -124,6 +124,7 @@ TESTED = ('4.0.2', '4.1.3', '4.2.3', '4.3.2', '4.4.2', '4.5.3', '4.6.0')
 MS_SWIFT = Versions('ms-swift', '4.0')
 MCORE_BRIDGE = Versions('mcore-bridge', '1.0')
 MEGATRON_CORE = Versions('megatron-core', '0.15')
+OLDEST_SUPPORTED = (MS_SWIFT, MCORE_BRIDGE, MEGATRON_CORE)
 
 
 def unused_megatron_clone() -> str | None:

@@ -53,6 +53,7 @@ CHECKING = Hooks(
         'swift.megatron.model': 'get_mcore_model',
         'swift.megatron.model.utils': 'get_mcore_model_config',
         'swift.pipelines.utils': 'get_cached_dataset',
+        'swift.utils.utils': 'check_json_format',
         'swift.megatron.utils': 'prepare_mcore_model get_padding_to',
         'swift.utils': 'parse_args HfConfigFactory.get_text_config',
         'megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp:MegatronFSDP': (

@@ -14,6 +14,7 @@ from swift_guard.upstream import Json
 
 FILE_NAME = 'swift_guard.json'
 FORMAT_VERSION = 1
+MARKER_KEY = 'record'  # the key under which a checkpoint's completion marker holds `essentials()`
 # The packages whose versions are recorded.
 DISTRIBUTIONS = (
     'ms-swift',
@@ -64,6 +65,11 @@ def versions() -> dict[str, str | None]:
 def kernels() -> str:
     """Return 'torch' if the portable backend supplies the kernels, and 'native' otherwise."""
     return 'torch' if settings.portable_kernels() else 'native'
+
+
+def essentials() -> Json:
+    """Return the part of the record that an audit needs. Each checkpoint keeps it, because checkpoints get moved."""
+    return {'versions': versions(), 'patches': active_patches(), 'settings': settings.values()}
 
 
 def _reasons_for_being_off() -> dict[str, str | None]:

@@ -5,14 +5,18 @@ Upstream: `SwiftPipeline.main` runs a command, whose flags are saved in args.jso
 Problem: nothing there shows whether swift-guard was active, or with which patches and settings. A user could not
 tell afterwards how a run was trained.
 
-Fix: before the pipeline runs, rank 0 logs one line, and writes the run record if the command trains. This hook stays
-active even with SWIFT_GUARD_DISABLE=all.
+Fix: before the pipeline runs, rank 0 logs one line. If the command trains, rank 0 also names the fixes that matter for
+this job, and writes the run record. This hook stays active even with SWIFT_GUARD_DISABLE=all.
 """
+
+from pathlib import Path
 
 import swift_guard
 from swift_guard import settings
+from swift_guard.audit import live
 from swift_guard.cluster import mailbox, node_facts
 from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.files import read_json
 from swift_guard.log import logger
 from swift_guard.patching import Hooks, events, registered_patches, source, status
 from swift_guard.run import record
@@ -39,6 +43,16 @@ def _log_active_patches(run: events.PipelineCall) -> None:
             logger.warning(f'{setting.as_set()} has no effect: only the `megatron` training commands use it.')
 
 
+@HOOKS.observer
+def _report_fixes_that_matter(output_dir: str) -> None:
+    """Log which wrong results this job is spared and which it is not, and add both lists to the run record."""
+    flags = read_json(Path(output_dir, 'args.json'))
+    if flags:
+        fixes = live.fixes_for(flags)
+        live.log(fixes)
+        record.write(output_dir, fixes=fixes)
+
+
 @HOOKS.acts(events.RUN.before)
 def record_the_run(run: events.PipelineCall) -> None:
     """Log the patches, write swift_guard.json, and publish this node's versions and settings to the other nodes.
@@ -52,7 +66,8 @@ def record_the_run(run: events.PipelineCall) -> None:
         output_dir = run.pipeline.args.output_dir
         record.write(output_dir)
         mailbox.leave(mailbox.OUTPUT_DIR, output_dir)
-        facts = {'versions': record.versions(), 'patches': record.active_patches(), 'settings': settings.values()}
-        node_facts.publish(facts)
+        node_facts.publish(record.essentials())
+        if is_rank_zero() and run.is_megatron_training:
+            _report_fixes_that_matter(output_dir)
     # The patches have been checked against upstream's source by now, so the parsed files can be freed.
     source.forget(answers=False)

@@ -14,7 +14,8 @@ parameters to the experts' own data-parallel group. That would be right for ETP 
 saved optimizer state, which unpatched ms-swift could then not load.
 """
 
-from swift_guard.patching import Patch, Versions, events
+from swift_guard.audit.facts import JobFacts
+from swift_guard.patching import Patch, Remedy, Severity, Topic, Versions, WrongResult, events
 from swift_guard.training import expert_parameters
 from swift_guard.upstream import Config, Model, Original, ProcessGroup, dist, later_flag, mpu
 
@@ -62,3 +63,20 @@ def sum_replicated_experts(
         for chunk in model:
             for gradients in expert_parameters.replicated_gradients(chunk):
                 dist.all_reduce(gradients, group=tp_group or mpu.get_tensor_model_parallel_group())
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LAYOUTS,
+        when='A MoE model with EP 1, and an `--expert_tensor_parallel_size` (default 1) that differs from the TP size',
+        consequence="The experts' gradients are summed over the wrong ranks, so each copy of an expert learns from "
+        'only a part of the data.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="this job's expert gradients",
+    )
+)
+def experts_summed_over_wrong_ranks(job: JobFacts) -> str | None:
+    if job.is_export or job.ep > 1 or job.etp == job.tp or not job.model.is_moe:
+        return None
+    return f'The job trains a MoE model with TP {job.tp}, EP 1 and ETP {job.etp}.'

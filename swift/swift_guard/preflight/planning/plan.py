@@ -227,6 +227,7 @@ def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
         'suggestions': _suggest_options(stages, options),
         'alternatives': [vars(saver) for saver in memory_savers],
         'balance': _balance_report(checked, sandbox),
+        'fixes': stages[0].fixes,
     }
 
 

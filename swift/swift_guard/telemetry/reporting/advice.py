@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from swift_guard import settings
+from swift_guard.run.step_log import as_number
 from swift_guard.telemetry.reporting import launches
 from swift_guard.telemetry.reporting.command import Command
 from swift_guard.telemetry.reporting.launches import Launch
-from swift_guard.telemetry.reporting.records import as_number
 from swift_guard.upstream import Json
 
 MAX_CHANGES = 3

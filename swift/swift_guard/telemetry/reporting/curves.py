@@ -5,9 +5,9 @@ Long series are downsampled, so that a run of any length gives a small report.
 
 import math
 
+from swift_guard.run.step_log import as_number
 from swift_guard.telemetry.reporting import records
 from swift_guard.telemetry.reporting.launches import Launch
-from swift_guard.telemetry.reporting.records import as_number
 from swift_guard.upstream import Array, Json, np
 
 SERIES_NAMES = ('loss', 'eval_loss', 'grad_norm', 'tokens_per_second', 'steps_per_second')

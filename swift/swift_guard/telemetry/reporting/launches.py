@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from swift_guard.run import timeline
+from swift_guard.run.step_log import LoggedStep, as_number
 from swift_guard.telemetry.reporting import records
 from swift_guard.telemetry.reporting.command import Command
-from swift_guard.telemetry.reporting.records import LoggedStep, as_number
 from swift_guard.upstream import Json
 
 # The parts of the wall time. The values are the keys of `time` in the report's JSON.

@@ -5,37 +5,20 @@ skipped, and no value in a line is trusted to have the right type.
 """
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from swift_guard.errors import SwiftGuardError
+from swift_guard.run import step_log
+from swift_guard.run.step_log import LoggedStep, as_number
 from swift_guard.upstream import Json
 
 FORMAT_VERSION = 1  # the newest version that this release can read
 MAX_FILE_BYTES = 1 << 30  # 1 GiB
 MAX_LINE_BYTES = 16 << 20  # 16 MiB
-UPSTREAM_LOG = 'logging.jsonl'
 
-_MAX_MAGNITUDE = 1e300  # a larger number is damaged, and could overflow in a sum
 _SECONDS_PER_UNIT = {'d': 86400, 'h': 3600, 'm': 60, 's': 1}
-
-
-class LoggedStep(NamedTuple):
-    """One line of upstream's log, which has an `iteration` such as '20/100'."""
-
-    step: int
-    planned_steps: int
-    line: Json
-
-
-def as_number(value: Any) -> float | None:
-    """Return the value if it is a finite int or float, and otherwise None."""
-    if type(value) in (int, float) and abs(value) < _MAX_MAGNITUDE and math.isfinite(value):
-        return value
-    return None
 
 
 def _has_newer_format(content: Json) -> bool:
@@ -87,10 +70,10 @@ def read_lines(path: Path) -> Iterator[Json]:
 
 def logged_steps(folder: Path) -> Iterator[LoggedStep]:
     """Yield the lines of upstream's log that belong to a step."""
-    for line in read_lines(folder / UPSTREAM_LOG):
-        match = re.fullmatch(r'(\d{1,12})/(\d{1,12})', str(line.get('iteration')))
-        if match:
-            yield LoggedStep(int(match[1]), int(match[2]), line)
+    for line in read_lines(folder / step_log.FILE_NAME):
+        step = step_log.as_step(line)
+        if step:
+            yield step
 
 
 def elapsed_seconds(line: Json, step: int, first_step: int) -> float:

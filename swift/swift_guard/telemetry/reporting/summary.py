@@ -8,12 +8,13 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from swift_guard.audit import runs
 from swift_guard.errors import SwiftGuardError
 from swift_guard.files import read_json
-from swift_guard.run import completion, file_names, owner, report, resume, timeline
+from swift_guard.run import completion, file_names, owner, report, resume, step_log, timeline
+from swift_guard.run.step_log import as_number
 from swift_guard.telemetry.reporting import advice, curves, jobs, launches, records
 from swift_guard.telemetry.reporting.launches import Launch
-from swift_guard.telemetry.reporting.records import as_number
 from swift_guard.upstream import Json
 
 # The `status` of a job that has no recorded end and no longer writes. Programs match on this released value.
@@ -82,12 +83,21 @@ def make(output_dir: Path) -> Json:
         'slow_ranks': _slow_ranks(job),
         'dropped_rows': _dropped_rows(trained.folder, stale_before),
         'skipped_steps': _skipped_steps(job, stale_before),
+        'audit': _audit(trained.folder),
     }
     repeated_work = _repeated_work(job, seconds_by_part)
     summary['changes'] = advice.best_changes(
         summary, job, trained.facts, repeated_work=repeated_work, lost_to_lengths=lost_to_lengths
     )
     return summary
+
+
+def _audit(folder: Path) -> Json | None:
+    """Return what `swift-guard audit` says about the run, or None if the folder lacks the files for that."""
+    try:
+        return runs.examine(runs.read(folder, named_releases={})).as_json()
+    except runs.NotAudited:
+        return None
 
 
 def _with_next_launch(job: list[Launch]) -> list[tuple[Launch, Launch | None]]:
@@ -125,7 +135,7 @@ def _failures_of(launch: Launch, next_launch: Launch | None, failures: list[Json
     elif next_launch:
         earliest = latest  # the launch has no dates, so no earlier report can be matched to it
     else:
-        last_logged = (launch.folder / records.UPSTREAM_LOG).stat().st_mtime
+        last_logged = (launch.folder / step_log.FILE_NAME).stat().st_mtime
         earliest = last_logged - report.SAME_FAILURE_SECONDS
 
     in_folder = [failure for failure in failures if jobs.folder_of(failure) == launch.folder]
@@ -150,7 +160,7 @@ def _status(last_launch: Launch) -> str:
     if last_launch.outcome:
         return last_launch.outcome
     write_times = []
-    for name in (owner.FILE_NAME, timeline.FILE_NAME, records.UPSTREAM_LOG):
+    for name in (owner.FILE_NAME, timeline.FILE_NAME, step_log.FILE_NAME):
         path = last_launch.folder / name
         if path.exists():
             write_times.append(path.stat().st_mtime)

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from swift_guard.audit import wording as audit_wording
 from swift_guard.log import duration
 from swift_guard.telemetry.reporting import launches
 from swift_guard.telemetry.reporting.summary import NO_EXIT_RECORD
@@ -51,6 +52,8 @@ def headline(summary: Json) -> str:
     text += '.'
     if summary['eta_seconds']:
         text += f' About {duration(summary["eta_seconds"])} to go.'
+    if summary['audit'] and summary['audit']['serious']:
+        text += ' The run has a serious fault.'
     return text
 
 
@@ -74,6 +77,11 @@ def notes(summary: Json) -> list[str]:
         lines.append(
             "The times are incomplete. For a part of this run there is only upstream ms-swift's logging.jsonl, which "
             'leaves out the start-up and counts saves as step time.'
+        )
+    if summary['audit'] and summary['audit']['assumed_releases']:
+        lines.append(
+            'The folder does not record every release that the run used, so its faults were judged by the installed '
+            'releases. `swift-guard audit` shows the details, and accepts other releases.'
         )
     if summary['later_folder']:
         lines.append(
@@ -120,6 +128,24 @@ def failures(summary: Json) -> list[str]:
     if summary['verdict']:
         return [summary['verdict']]
     return []
+
+
+def faults(summary: Json) -> list[tuple[str, str]]:
+    """Return a label and a description for each wrong result of the run, worst first."""
+    if not summary['audit']:
+        return []
+    lines = []
+    for fault in summary['audit']['faults']:
+        text = f'{audit_wording.consequence(fault)} {audit_wording.remedy(fault)}'
+        lines.append((audit_wording.label(fault), text))
+    return lines
+
+
+def corrections(summary: Json) -> list[str]:
+    """Return a line for each patch that has changed the run's result."""
+    if not summary['audit']:
+        return []
+    return audit_wording.corrections(summary['audit']['corrected'])
 
 
 def slow_ranks(summary: Json) -> list[str]:
