@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from scripts import doc_patches, doc_reference, members_read
+from scripts import doc_patches, doc_reference, doc_wrong_results, members_read
 from scripts.doc_sections import DOCS, replace_section
 from swift_guard.patching.hooks import MEMBERS_FILE
 
@@ -31,6 +31,8 @@ WHOLE_PAGES = {'patches.md': doc_patches.patches_page, 'flags.md': doc_reference
 SECTIONS = [
     Section('settings.md', 'settings', doc_reference.settings_table),
     Section('settings.md', 'commands', doc_reference.commands),
+    Section('earlier-runs.md', 'faults', doc_wrong_results.english_tables),
+    Section('zh/earlier-runs.md', 'faults', doc_wrong_results.chinese_tables),
     Section('resume.md', 'may-change', doc_reference.resume_changes_table),
     Section('troubleshooting.md', 'remedies', doc_reference.remedies),
     Section('deploy.md', 'groups', doc_patches.groups_table),

@@ -41,6 +41,7 @@ PARTS = {
     'checksums': Part('what checksums add to a save'),
     'preflight': Part('time and memory of `plan` and `rehearse` on the example jobs', sections=('plan', 'rehearse')),
     'startup': Part('what swift-guard adds to the start of Python and to `import swift`'),
+    'audit': Part('the time of `swift-guard audit` on 1,000 runs'),
 }
 
 
