@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness.auditing import flagged
 from tests.harness.training import train, without
 
 
@@ -38,6 +39,8 @@ def test_the_best_checkpoint_survives_rotation(sft, tmp_path):
     patched = train(flags, tmp_path / 'patched', hccl_has_no_float64, ranks=2)
     assert patched.checkpoint(1).exists()
     assert patched.job.results == [unpatched.job.results[-1]] * 2
+    assert 'best-checkpoint' in flagged(unpatched)
+    assert 'best-checkpoint' not in flagged(patched)
 
 
 @pytest.mark.long
@@ -45,5 +48,7 @@ def test_the_metric_may_be_spelled_as_in_the_log(sft, tmp_path):
     flags = {**sft, 'val_dataset': f'{sft["dataset"]}#4', 'train_iters': 1, 'metric_for_best_model': 'eval_loss'}
     for name, env, best in (('unpatched', without('best-checkpoint'), None), ('patched', None, 1)):
         assert train(flags, tmp_path / name, hccl_has_no_float64, env=env).job.succeeded().results[0][0] == best
+    assert 'best-checkpoint' in flagged(tmp_path / 'unpatched')
+    assert 'best-checkpoint' not in flagged(tmp_path / 'patched')
     mistyped = train({**flags, 'metric_for_best_model': 'acc'}, tmp_path / 'mistyped').job.succeeded()
     assert '--metric_for_best_model acc is not a metric of this evaluation. Use one of: loss' in mistyped.output

@@ -10,9 +10,14 @@ import zipfile
 import pyarrow
 import pytest
 
+from swift_guard.audit.facts import JobFacts
+from swift_guard.audit.releases import Releases
+from swift_guard.datasets import upstream_columns
+from swift_guard.datasets.patch_dataset_reader import PATCH
+from tests.harness.auditing import flagged
 from tests.harness.ranks import in_process
 from tests.harness.reading import chats, load, load_files
-from tests.harness.training import without
+from tests.harness.training import train, without
 
 OFF = without('dataset-reader')
 PAIRS = [('Which river, then?', 'The "Rhine".'), ('这本书在说什么？', '一只猫的生活。'), ('Code', '007')]
@@ -44,6 +49,12 @@ def zipped(*contents):
         for index, content in enumerate(contents):
             archive.writestr(f'{index}.jsonl', content)
     return buffer.getvalue()
+
+
+def faults_in_data(path, **flags):
+    """Return the names of this patch's wrong results in a job that trains on the file."""
+    job = JobFacts({'dataset': [str(path)], **flags}, Releases())
+    return {declared.name for declared in PATCH.wrong_results if declared.detect(job)}
 
 
 def sharegpt(question, answer):
@@ -119,7 +130,11 @@ PAIRED = {
     ids=['misread', 'retyped', 'dates', 'preferences'],
 )
 def test_files_that_unpatched_ms_swift_gets_wrong(tmp_path, files, expected):
-    assert [name for name, (rows, _) in load_files(files, tmp_path, OFF).items() if rows == expected] == []
+    unpatched = load_files(files, tmp_path, OFF)
+    assert [name for name, (rows, _) in unpatched.items() if rows == expected] == []
+    # The audit finds each file that is loaded without an error. Empty rows only add samples that teach nothing.
+    silently_wrong = {name for name, (rows, _) in unpatched.items() if isinstance(rows, list)} - {'empty-rows.csv'}
+    assert {name for name in silently_wrong if not faults_in_data(tmp_path / name)} == set()
     assert {name: rows for name, (rows, _) in load_files(files, tmp_path).items()} == dict.fromkeys(files, expected)
 
 
@@ -152,6 +167,9 @@ def test_files_that_unpatched_ms_swift_gets_right_stay_the_same(tmp_path):
         for name in files:
             assert isinstance(unpatched[name][0], list), unpatched[name]
             assert patched[name][0] == unpatched[name][0], name
+    # `rewards.jsonl` is meant for GRPO. In SFT, neither of its two response columns would be trained on.
+    assert [name for name in files if faults_in_data(tmp_path / name)] == ['rewards.jsonl']
+    assert faults_in_data(tmp_path / 'rewards.jsonl', rlhf_type='grpo') == set()
 
 
 def test_a_key_that_first_appears_after_10_mb(tmp_path):
@@ -288,3 +306,28 @@ def test_a_damaged_parquet_file_is_named(chat, tmp_path, as_a_folder):
     file.write_bytes(b'PAR1 and then nothing')
     (error,) = prepare({**chat, 'dataset': [chat['dataset'], file.parent if as_a_folder else file]}, tmp_path).errors
     assert f'{file} is damaged: ' in error
+
+
+def upstreams_column_names():
+    from swift.dataset import MessagesPreprocessor, ResponsePreprocessor
+
+    return {**ResponsePreprocessor().columns, **MessagesPreprocessor().columns}
+
+
+def test_the_audit_knows_upstreams_column_names():
+    meanings = in_process(upstreams_column_names)
+    for meaning, names in upstream_columns.NAMES.items():
+        assert {name for name in meanings if meanings[name] == meaning} == set(names)
+
+
+@pytest.mark.long
+def test_the_audit_flags_a_run_that_trained_on_masked_responses(sft, tmp_path):
+    masked = [ROWS[0]['messages'][0], {**ROWS[0]['messages'][1], 'weight': 0}]
+    path = tmp_path / 'masked.jsonl'
+    path.write_text(jsonl([{'messages': [*masked, *ROWS[2]['messages']]}] * 4))
+    flags = {**sft, 'dataset': path, 'train_iters': 1}
+    unpatched = train(flags, tmp_path / 'unpatched', env=OFF)
+    patched = train(flags, tmp_path / 'patched')
+    assert unpatched.losses != patched.losses
+    assert 'row 1 has a mask' in flagged(unpatched)['dataset-reader']
+    assert 'dataset-reader' not in flagged(patched)

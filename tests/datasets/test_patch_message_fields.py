@@ -1,6 +1,9 @@
 """message-fields: a message's reasoning is trained, and a masked last response is not."""
 
+import pytest
+
 from tests.harness import datasets
+from tests.harness.auditing import flagged
 from tests.harness.supervised import say, taught
 from tests.harness.training import train, without
 
@@ -40,6 +43,7 @@ def test_a_job_trains_as_if_the_reasoning_were_in_the_answer(sft, tmp_path):
         return train({**sft, 'template': 'qwen3', 'dataset': path, 'train_iters': 1, **flags}, tmp_path / name).losses
 
     assert losses('field', WITH_REASONING['field']['messages'][1]) == losses('inline', say('assistant', f'{BLOCK}A'))
+    assert 'message-fields' not in flagged(tmp_path / 'field')
 
 
 def test_what_the_template_cannot_use_is_named(tiny, tmp_path):
@@ -54,3 +58,17 @@ def test_a_masked_last_answer_is_not_trained_at_all(tiny, tmp_path):
     rows = {'row': {'messages': [ASK, say('assistant', 'A'), ASK, say('assistant', 'B', loss=False)]}}
     assert taught(tiny('qwen3'), rows, tmp_path, OFF)['row'][0][0].endswith('assistant\nB[[|]]')
     assert taught(tiny('qwen3'), rows, tmp_path)['row'][0][0].endswith('[[A|]]user\nQ|assistant\nB|')
+
+
+@pytest.mark.long
+def test_the_audit_flags_a_run_that_lost_its_reasoning(sft, tmp_path):
+    masked_end = {'messages': [ASK, say('assistant', 'A'), ASK, say('assistant', 'B', loss=False)]}
+    path = datasets.write_jsonl(tmp_path / 'rows.jsonl', [WITH_REASONING['field'], masked_end] * 2)
+    flags = {**sft, 'template': 'qwen3', 'dataset': path, 'train_iters': 1}
+    unpatched = train(flags, tmp_path / 'unpatched', env=OFF)
+    patched = train(flags, tmp_path / 'patched')
+    assert unpatched.losses != patched.losses
+    evidence = flagged(unpatched)['message-fields']
+    assert 'row 1 has reasoning' in evidence
+    assert 'row 2 has "loss": false' in evidence
+    assert 'message-fields' not in flagged(patched)

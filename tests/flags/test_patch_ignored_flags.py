@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.harness.auditing import flagged
 from tests.harness.checking import report
 from tests.harness.training import train, without
 
@@ -31,6 +32,9 @@ def test_ignored_flags_get_one_warning_each(dpo, tiny, tmp_path):
     assert warned_flags(unpatched.job.succeeded().output) == []
     assert warned_flags(train(flags, tmp_path / 'patched', ranks=2).job.succeeded().output) == expected
     assert warned_flags(' '.join(report('plan', flags)['warnings'])) == expected
+    # The patch only warns, so both runs have the base model as their reference.
+    assert '--ref_model' in flagged(unpatched)['ignored-flags']
+    assert '--ref_model' in flagged(tmp_path / 'patched')['ignored-flags']
 
 
 @pytest.mark.long

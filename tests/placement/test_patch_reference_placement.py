@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from tests.harness.auditing import flagged
 from tests.harness.fake_npu import on_npu
 from tests.harness.ranks import in_process
 from tests.harness.real_te import NEW_TE
@@ -78,6 +79,8 @@ def test_the_reference_computes_in_the_policys_dtypes(dpo, tmp_path):
     patched = train(flags, tmp_path / 'patched', norms_are_made_in_fp32)
     assert patched.job.succeeded().results == [['torch.bfloat16']]
     assert patched.losses == pytest.approx([math.log(2)], abs=1e-6)
+    assert 'reference-placement' in flagged(unpatched)
+    assert 'reference-placement' not in flagged(patched)
 
 
 def watch_the_references_dtypes():

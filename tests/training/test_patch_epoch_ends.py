@@ -2,6 +2,7 @@
 
 from swift_guard.run import completion
 from tests.harness import datasets
+from tests.harness.auditing import flagged
 from tests.harness.training import train, without
 
 
@@ -15,3 +16,5 @@ def test_saves_and_evaluations_happen_at_the_end_of_each_epoch(sft, tmp_path):
         saved_steps = [completion.step_of(folder) for folder in (tmp_path / name).glob('checkpoint-*')]
         assert sorted(saved_steps) == steps
         assert (tmp_path / name / 'logging.jsonl').read_text().count('"eval_loss"') == len(steps)
+    assert 'epoch-ends' in flagged(tmp_path / 'unpatched')
+    assert 'epoch-ends' not in flagged(tmp_path / 'patched')

@@ -6,6 +6,7 @@ import pytest
 
 from swift_guard.training.patch_loss_type import DPO_LOSSES
 from tests.harness import datasets, long
+from tests.harness.auditing import flagged
 from tests.harness.ranks import in_process
 from tests.harness.reference import assert_matches, reference_history
 from tests.harness.training import LEAN, PRECOMPUTED, argv, train, without
@@ -31,6 +32,8 @@ def test_the_type_is_not_ignored(dpo, tmp_path):
     flags = {**dpo, 'loss_type': 'hinge', 'train_iters': 1}
     assert train(flags, tmp_path / 'unpatched', env=OFF).losses == pytest.approx([math.log(2)])
     assert train(flags, tmp_path / 'patched').losses == [1]
+    assert 'loss-type' in flagged(tmp_path / 'unpatched')
+    assert 'loss-type' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.parametrize(
@@ -121,3 +124,5 @@ def supply_a_loss():
 
 def test_a_plugins_own_loss_keeps_working(dpo, tmp_path):
     assert train({**dpo, 'loss_type': 'mine', 'train_iters': 1}, tmp_path, supply_a_loss).losses == [7]
+    assert 'loss-type' not in flagged(tmp_path)
+    assert 'reference-model' not in flagged(tmp_path)

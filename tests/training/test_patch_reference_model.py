@@ -11,6 +11,7 @@ from swift_guard.run import resume as automatic_resume
 from swift_guard.training.patch_reference_model import set_reference_flag
 from swift_guard.training.reference import FILE_NAME
 from tests.harness import datasets, long
+from tests.harness.auditing import flagged
 from tests.harness.training import RESUMABLE, as_unpatched, train, without
 
 OFF = without('reference-model')
@@ -39,6 +40,9 @@ def test_dpo_after_sft_starts_at_ln_2(dpo, tuned, tmp_path, flag, kind):
     assert saved['path'] == str(tuned[kind])
     assert run.record['reference']['fingerprint'] == saved['fingerprint']
     assert f'The DPO reference is --{saved["flag"]} {tuned[kind]}' in run.job.output
+    assert 'expected ln 2' in flagged(tmp_path / 'unpatched')['reference-model']
+    assert 'reference-model' not in flagged(run)
+    assert 'reference-model' in [fix['patch'] for fix in run.record['fixes']['corrected']]
 
 
 def test_kto_after_sft_starts_with_no_reward(dpo, tuned, tmp_path):
@@ -51,6 +55,8 @@ def test_kto_after_sft_starts_with_no_reward(dpo, tuned, tmp_path):
     patched = train(flags, tmp_path / 'patched')
     assert patched.metric('rewards/chosen') == [0]
     assert 'LOOKS WRONG' not in patched.job.output
+    assert 'reference-model' in flagged(unpatched)
+    assert 'reference-model' not in flagged(patched)
 
 
 def test_a_named_reference_is_kept(dpo, tuned, tmp_path):
@@ -58,6 +64,8 @@ def test_a_named_reference_is_kept(dpo, tuned, tmp_path):
     named = train({**flags, 'ref_model': dpo['model']}, tmp_path / 'named')
     assert named.losses == train(flags, tmp_path / 'unpatched', env=OFF).losses
     assert 'LOOKS WRONG' not in named.job.output
+    assert 'reference-model' not in flagged(named)
+    assert 'reference-model' not in [fix['patch'] for fix in named.record['fixes']['corrected']]
 
 
 @pytest.mark.parametrize('start, source', [('mcore_model', 'mcore_model'), long('adapters', 'mcore_adapter')])
@@ -70,6 +78,8 @@ def test_a_resumed_run_continues_the_uninterrupted_one(dpo, tuned, tmp_path, sta
     assert train(resume, tmp_path / 'unpatched', ranks=2, env=OFF).losses[0] != pytest.approx(
         uninterrupted.losses[2], abs=0.01
     )
+    assert 'reference-model' in flagged(tmp_path / 'unpatched')
+    assert 'reference-model' not in flagged(tmp_path / 'resumed')
 
 
 @pytest.mark.long
@@ -88,6 +98,9 @@ def test_an_unpatched_safetensors_checkpoint_is_not_its_own_reference(dpo, tmp_p
     resumed = train(resume, tmp_path / 'resumed')
     assert resumed.record['reference']['path'] == str(dpo['model'])
     assert resumed.losses[0] != LN_2
+    assert 'reference-model' not in flagged(uninterrupted)
+    assert 'that checkpoint itself' in flagged(tmp_path / 'unpatched')['reference-model']
+    assert 'reference-model' not in flagged(resumed)
 
 
 def test_a_reference_that_has_changed_or_gone_stops_a_resume(dpo, tiny, tmp_path):

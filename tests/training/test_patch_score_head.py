@@ -5,6 +5,7 @@ import math
 import pytest
 
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.releases import needs_fault
 from tests.harness.training import train, without
 
@@ -44,6 +45,8 @@ def test_a_new_head_is_the_same_in_every_layout(dpo, tmp_path):
     alone = train(flags, tmp_path / 'alone', fill_new_memory_with_nan).losses
     assert alone[0] == pytest.approx(math.log(2), abs=0.1)
     assert train(flags, tmp_path / 'dp2', fill_new_memory_with_nan, ranks=2).losses == pytest.approx(alone, rel=1e-4)
+    assert 'score-head' in flagged(tmp_path / 'unpatched')
+    assert 'score-head' not in flagged(tmp_path / 'alone')
 
 
 NEW_TOKENS = {'new_special_tokens': [f'<new{index}>' for index in range(130)]}

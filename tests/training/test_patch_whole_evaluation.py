@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from swift_guard.training.evaluation_batches import assign_samples
 from tests.harness import datasets, long
+from tests.harness.auditing import flagged
 from tests.harness.methods import LAYOUTS, RERANKER_TOKENS, method_job, ranks_for
 from tests.harness.reference import reference_history
 from tests.harness.saved_forms import evaluations
@@ -30,6 +31,8 @@ def test_frozen_weights_get_the_loss_of_transformers_each_time(sft, tmp_path):
     flags, expected = validated_on_first_samples(sft, 10, tmp_path)
     assert len(set(evaluations(train(flags, tmp_path / 'unpatched', env=OFF)))) == 3
     assert evaluations(train(flags, tmp_path / 'patched', ranks=2)) == [expected] * 3
+    assert 'whole-evaluation' in flagged(tmp_path / 'unpatched')
+    assert 'whole-evaluation' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.parametrize(

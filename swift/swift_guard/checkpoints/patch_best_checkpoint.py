@@ -10,10 +10,15 @@ log spells the name, matches no metric, so no best checkpoint is chosen.
 Fix: (1) Send the bits of the float64 values as int32. (2) Accept both spellings, and warn about an unknown name.
 """
 
+from pathlib import Path
+
+from swift_guard.audit.facts import JobFacts
+from swift_guard.audit.saved import SavedFolder
 from swift_guard.cluster.identity import is_last_rank
 from swift_guard.device import get_device
 from swift_guard.log import warn_once
-from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.patching import Overlay, Patch, Remedy, Severity, Topic, Versions, WrongResult, swapped
+from swift_guard.run import job_datasets, launch_log
 from swift_guard.upstream import TRAINER, Json, Original, Tensor, Trainer, swift
 
 PATCH = Patch(
@@ -25,6 +30,8 @@ PATCH = Patch(
     changes_numbers='Which checkpoint counts as the best.',
     swaps={'swift.megatron.trainers.base': 'torch get_current_device'},
 )
+
+_KEEPS_THE_METRIC_ON_ONE_RANK = Versions('ms-swift', below='4.1')  # These releases have no all-reduce at all.
 
 
 @PATCH.wraps(f'{TRAINER}._determine_best_metric')
@@ -56,3 +63,68 @@ def _with_prefixed_names(metrics: Json | None, metric_for_best_model: str) -> Js
             f'this evaluation. Use one of: {", ".join(metrics)}.'
         )
     return both_spellings
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.EVALUATION,
+        when='`--metric_for_best_model eval_loss`, or another name that starts with `eval_`',
+        consequence='No best checkpoint is chosen, so `--save_total_limit` keeps only the newest checkpoints.',
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        advice='Choose the best of the remaining checkpoints from the evaluations in `logging.jsonl`.',
+        corrects="this job's choice of the best checkpoint",
+    )
+)
+def no_best_checkpoint_is_chosen(job: JobFacts) -> str | None:
+    if not _has_prefixed_metric(job) or not job_datasets.has_validation(job.flags):
+        return None
+    if not job.had_on(PATCH.name) and launch_log.summary(job.outputs.folder).get('best_model_checkpoint'):
+        return None
+    return f'The job has --metric_for_best_model {job["metric_for_best_model"]:.60}, which matches no metric.'
+
+
+def _has_prefixed_metric(job: JobFacts) -> bool:
+    return str(job['metric_for_best_model']).startswith('eval_')
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.EVALUATION,
+        when='`--save_total_limit` and a validation set, with `--metric_for_best_model eval_loss`, or with several '
+        'ranks on MindSpeed or on ms-swift 4.0',
+        consequence='Rank 0 does not know which checkpoint is the best, and deletes it like any other old checkpoint.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The remaining checkpoints are intact, so train again only if you need the deleted one. On ms-swift '
+        '4.0 the patch is off, so upgrade ms-swift first.',
+        corrects="the rotation of this job's checkpoints, which could delete the best one",
+    )
+)
+def best_checkpoint_is_deleted(job: JobFacts) -> str | None:
+    limit = job['save_total_limit']
+    if not limit or not job_datasets.has_validation(job.flags):
+        return None
+    if job.ranks == 1 and not _has_prefixed_metric(job):
+        return None
+
+    if job.outputs.folder and not job.had_on(PATCH.name):
+        kept_steps = {save.step for save in job.outputs.saves}
+        if len(kept_steps) < limit:  # Rotation has deleted nothing, or the folder is a lone checkpoint.
+            return None
+        best = launch_log.summary(job.outputs.folder).get('best_model_checkpoint')
+        if best:
+            best_step = SavedFolder(Path(best)).step
+            if best_step in kept_steps or job.ranks == 1:
+                return None
+            return f'The log names checkpoint-{best_step} as the best, but that checkpoint is no longer in the folder.'
+
+    if _has_prefixed_metric(job):
+        cause = f'--metric_for_best_model {job["metric_for_best_model"]:.60}'
+    elif job['use_flash_attn'] or job.releases.recorded.get('mindspeed'):  # ms-swift sets that flag on MindSpeed.
+        cause = f'{job.ranks} ranks on MindSpeed'
+    elif job.releases.within(_KEEPS_THE_METRIC_ON_ONE_RANK):
+        cause = f'{job.ranks} ranks on ms-swift 4.0'
+    else:
+        return None
+    return f'The job has --save_total_limit {limit} and {cause}. The best checkpoint is kept only if it is a new one.'

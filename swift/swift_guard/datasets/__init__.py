@@ -29,6 +29,7 @@ The other patches change what the preparing rank does with the data:
     patch_dataset_reuse.py     Reuses parsed rows and tokens at the next launch. They are stored by cache.py.
     patch_message_fields.py    Honours a message's reasoning and loss mask. Uses reasoning.py.
 
-findings.py reports the dropped rows, and options.py holds the state that these patches share. The user's guide is
-docs/datasets.md.
+findings.py reports the dropped rows, and options.py holds the state that these patches share. For `swift-guard audit`,
+misreadings.py finds what unpatched ms-swift gets wrong, with file_sample.py and upstream_columns.py. The user's guide
+is docs/datasets.md.
 """

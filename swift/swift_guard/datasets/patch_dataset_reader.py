@@ -21,11 +21,12 @@ from pathlib import Path
 from typing import Any
 
 from swift_guard import __version__, settings
+from swift_guard.audit.facts import JobFacts
 from swift_guard.cluster.identity import is_rank_zero
-from swift_guard.datasets import cache, findings, lazy_rows, options
+from swift_guard.datasets import cache, findings, lazy_rows, misreadings, options
 from swift_guard.datasets.reading import damaged_files, upstream_rows
 from swift_guard.datasets.reading.standardiser import UPSTREAM_CHECKS
-from swift_guard.patching import Patch, Versions, events, swapped
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, Versions, WrongResult, events, swapped
 from swift_guard.upstream import PIPELINE, ROLLOUT_METHODS, Arguments, Dataset, Original, Pipeline, T, swift
 
 _LOADER = 'swift.dataset.loader:DatasetLoader'
@@ -219,3 +220,76 @@ def list_failed_rows_after_training(call: events.TrainerCall) -> Iterator[None]:
         yield
     finally:
         lazy_rows.flush()
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.DATASETS,
+        when='A question or response column with an unusual name, such as `" response"`, or with a competing '
+        'column, such as `text` beside `answer`',
+        consequence='The column is ignored or misread, so the samples lack their question or their response.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='To see how swift-guard reads a dataset, run `swift-guard data`. If two columns compete, choose one '
+        'with `--columns`.',
+        corrects="the columns of this job's dataset",
+    )
+)
+def column_is_ignored(job: JobFacts) -> str | Possibly | None:
+    return misreadings.ignored_column(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.DATASETS,
+        when='Messages with `weight`, `train` or another mask',
+        consequence='The masks and weights are ignored, so the masked responses are trained on.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the loss masks in this job's dataset",
+    )
+)
+def masked_responses_are_trained(job: JobFacts) -> str | Possibly | None:
+    return misreadings.ignored_mask(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.DATASETS,
+        when='Messages with a `function_call` or with a role such as `developer`, or a file that mixes row formats',
+        consequence='Those rows are dropped, or are trained without their function call.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the rows of this job's dataset that are in other tools' formats",
+    )
+)
+def rows_of_other_formats_are_lost(job: JobFacts) -> str | Possibly | None:
+    return misreadings.lost_row(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.DATASETS,
+        when='Text such as `007` in a column of numbers, or a column of dates in JSON',
+        consequence='The text is read as a number, so those samples are changed or dropped.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the numbers and dates in this job's dataset",
+    )
+)
+def text_is_read_as_a_number(job: JobFacts) -> str | Possibly | None:
+    return misreadings.retyped_text(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.DATASETS,
+        when='A dataset file in an encoding other than UTF-8',
+        consequence='The file is read as UTF-8, which stops the job or garbles the text.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the encoding of this job's dataset",
+    )
+)
+def encoding_is_not_utf8(job: JobFacts) -> str | Possibly | None:
+    return misreadings.other_encoding(job)

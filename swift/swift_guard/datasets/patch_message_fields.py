@@ -13,10 +13,11 @@ token of a masked last response. Warn when weights have no effect, and name the 
 
 from typing import Any
 
-from swift_guard.datasets import reasoning
+from swift_guard.audit.facts import JobFacts
+from swift_guard.datasets import misreadings, reasoning
 from swift_guard.datasets.reading.message_formats import REASONING
 from swift_guard.log import warn_once
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult
 from swift_guard.upstream import Original, Row, Template
 
 _TEMPLATE = 'swift.template.base:Template'
@@ -86,3 +87,68 @@ def mask_end_of_masked_last_response(original: Original[Any], self: Template, in
     if is_trained in (False, 0) and suffix_length > 0:
         loss_scales[-suffix_length:] = [0.0] * suffix_length
     return contexts, loss_scales, response_length
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.DATASETS,
+        when='Messages with `reasoning_content`',
+        consequence='The reasoning is left out of training.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the reasoning in this job's dataset, which would be left out",
+    )
+)
+def reasoning_is_left_out(job: JobFacts) -> str | Possibly | None:
+    if not misreadings.template_takes_reasoning(job):
+        return None
+    return misreadings.dropped_reasoning(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.DATASETS,
+        when='Messages with `reasoning_content`, and a template without a think block',
+        consequence='The reasoning is left out of training.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='If the model should learn the reasoning, write it into the responses or choose another '
+        '`--template`, and train again.',
+        corrects=None,
+    )
+)
+def template_has_no_think_block(job: JobFacts) -> str | Possibly | None:
+    if misreadings.template_takes_reasoning(job):
+        return None
+    return misreadings.dropped_reasoning(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.DATASETS,
+        when='SFT or pre-training on messages with a `loss_scale` or `weight` other than 0 and 1, without '
+        '`--is_binary_loss_scale false`',
+        consequence='Every weight above 0 counts as 1.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='Train again with `--is_binary_loss_scale false`. Releases of ms-swift without that flag need an '
+        'upgrade, and those before 4.2 also ignore a `loss_scale` of 0.',
+        corrects=None,
+    )
+)
+def weights_count_as_one(job: JobFacts) -> str | Possibly | None:
+    return misreadings.ignored_weight(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.DATASETS,
+        when='A last response with `"loss": false`',
+        consequence="That response's end token is trained on.",
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        corrects="the loss mask of this job's masked last responses",
+    )
+)
+def end_of_masked_response_is_trained(job: JobFacts) -> str | Possibly | None:
+    return misreadings.masked_last_response(job)

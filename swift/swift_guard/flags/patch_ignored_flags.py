@@ -12,15 +12,18 @@ model is built, log one warning for each name that matches nothing on any pipeli
 """
 
 import contextlib
+import os
 import re
+from pathlib import Path
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import given
 from swift_guard.flags import effects, name_lists
 from swift_guard.flags.name_lists import ListedName
 from swift_guard.log import logger
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult
 from swift_guard.upstream import ARGUMENTS, TRAINER, Arguments, Model, Original, T, Trainer, later_flag, mpu
 
 PATCH = Patch(
@@ -81,3 +84,30 @@ def warn_of_unmatched_names(original: Original[T], self: Trainer, models: list[M
                 'embedding.word_embeddings and output_layer.'
             )
     return original(self, models)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.PREFERENCES,
+        when='DPO or KTO with LoRA, and a `--ref_model` other than `--model`',
+        consequence='ms-swift does not load `--ref_model` in a LoRA job, so the reference is the base model.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='Train again with `--ref_adapters`, or with `--tuner_type full`. If `--ref_model` holds the same '
+        'weights as the base model, the run is correct.',
+        corrects=None,
+    )
+)
+def lora_ignores_ref_model(job: JobFacts) -> str | Possibly | None:
+    named = job['ref_model']
+    if job['rlhf_type'] not in ('dpo', 'kto') or not job.is_lora or not named or job['reference_free']:
+        return None
+    base_paths = [job[flag] for flag in ('model', 'model_dir', 'mcore_model') if job[flag]]
+    if os.path.realpath(named) in map(os.path.realpath, base_paths):
+        return None
+
+    evidence = f'The job trains LoRA on --model {job["model"]!s:.300}, and has --ref_model {named:.300}.'
+    has_same_name = Path(named).name == Path(job['model'] or '').name
+    if has_same_name or job['mcore_model'] or job['ref_adapters'] or job['mcore_ref_adapter']:
+        return Possibly(f'{evidence} The job is affected unless its reference has the same weights as that model.')
+    return evidence

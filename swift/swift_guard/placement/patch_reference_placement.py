@@ -11,9 +11,11 @@ then computes other log-probabilities than a policy with the same weights, so DP
 Fix: after upstream has built the models, move them to `get_device()`, and give the reference the policy's dtypes.
 """
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.device import get_device
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult
 from swift_guard.placement.audit import match_policy
+from swift_guard.run import launch_log
 from swift_guard.upstream import TEACHER_LOADERS, Original, Trainer
 
 PATCH = Patch(
@@ -29,6 +31,8 @@ PATCH = Patch(
     # No `fault_in`: each tensor is compared with the policy's, so a release without the fault is left as it is.
     needs={'swift.megatron.trainers.gkd_trainer:MegatronGKDTrainer': 'teacher_models offload_teacher_model'},
 )
+
+_MAX_REWARD_FROM_ROUNDING = 0.05  # A larger first reward means other weights, as in training/dpo_first_step.py.
 
 
 @PATCH.wraps('swift.megatron.trainers.rlhf_mixin:MegatronRLHFTrainer.prepare_model')
@@ -46,3 +50,34 @@ def place_the_teacher(original: Original[None], self: Trainer) -> None:
     if getattr(self, 'teacher_models', None) and not self.offload_teacher_model:
         for teacher in self.teacher_models:
             teacher.to(get_device())
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.PREFERENCES,
+        when='Full DPO or KTO training in bf16 or fp16 on MindSpeed',
+        consequence="The reference keeps its norms in fp32, and so rounds differently from the policy. DPO's first "
+        'loss is close to 0.6931, but not equal to it.',
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        corrects="the data types of this job's reference model",
+    )
+)
+def reference_keeps_fp32_tensors(job: JobFacts) -> str | Possibly | None:
+    if job['rlhf_type'] not in ('dpo', 'kto') or job.is_lora or not job.is_16_bit or job['reference_free']:
+        return None
+
+    reward = None
+    if not job.had_on(PATCH.name) and not job.is_resume:
+        step = launch_log.first_step(job.outputs.folder)
+        reward = step.number('rewards/chosen') if step else None
+    if reward == 0:
+        return None
+    if job['use_flash_attn'] or job.releases.recorded.get('mindspeed'):  # ms-swift sets that flag on MindSpeed.
+        return 'The job has a reference model in half precision, on MindSpeed.'
+    if reward is not None and abs(reward) < _MAX_REWARD_FROM_ROUNDING:
+        return Possibly(
+            f'The first reward of the chosen responses is {reward:.2g}, and not 0. Kernels that are not deterministic '
+            'give such a value too.'
+        )
+    return None

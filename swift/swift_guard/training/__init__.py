@@ -27,6 +27,7 @@ Training in fp32 and fp16:
 DPO and KTO:
     patch_reference_model.py, patch_reference_check.py, patch_reference_eval_mode.py, patch_loss_type.py
     reference.py             Chooses the reference model, and finds it again after a resume.
+    wrong_reference.py       Tells from a job's files whether unpatched ms-swift gives it the wrong reference.
     dpo_first_step.py        Checks that the first step's loss and rewards have their known values.
     dpo_losses.py            Supplies the extra inputs that some DPO losses need.
 
@@ -38,6 +39,7 @@ Reward models and classifiers:
 
 Evaluation:
     patch_whole_evaluation.py, patch_epoch_ends.py
+    evaluation_coverage.py   Works out which validation samples unpatched ms-swift scores.
     evaluation_batches.py    Assigns each validation sample to exactly one micro-batch.
 
 For the user's view, see docs/methods.md and docs/earlier-runs.md.

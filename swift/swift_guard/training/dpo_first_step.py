@@ -33,7 +33,11 @@ def describe_mismatch(metrics: list[Json], plain_dpo_loss: bool) -> str | None:
     loss = _mean(metrics, 'loss')
     chosen = _mean(metrics, 'rewards/chosen')
     rejected = _mean(metrics, 'rewards/rejected')
+    return describe_wrong_values(loss, chosen, rejected, plain_dpo_loss)
 
+
+def describe_wrong_values(loss: float, chosen: float, rejected: float, plain_dpo_loss: bool) -> str | None:
+    """Describe the first step's loss and its two mean rewards if they are wrong, and otherwise return None."""
     loss_is_wrong = plain_dpo_loss and abs(loss - math.log(2)) > LOSS_TOLERANCE
     rewards_are_zero = max(abs(chosen), abs(rejected)) <= REWARD_TOLERANCE
     if rewards_are_zero and not loss_is_wrong:

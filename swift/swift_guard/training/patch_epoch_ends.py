@@ -10,9 +10,12 @@ Fix: count in samples. Save and evaluate after the last step that lies entirely 
 upstream chooses the last step of the run. With epochs of 1.75 steps, those are steps 1, 3, 5 and 7.
 """
 
+import math
 from typing import Any
 
-from swift_guard.patching import Patch, swapped
+from swift_guard.audit.facts import JobFacts
+from swift_guard.patching import Patch, Remedy, Severity, Topic, WrongResult, swapped
+from swift_guard.run import job_datasets
 from swift_guard.upstream import ROLLOUT_METHODS, Arguments, Dataset, Original, mpu
 
 _ARGUMENTS = 'swift.megatron.arguments.megatron_args:MegatronArguments'
@@ -66,3 +69,39 @@ def save_at_epoch_end(original: Original[None], self: Any) -> None:
     interval = 1 if left_in_epoch < batch_size else 0
     with swapped(self.args, save_steps=interval, eval_steps=interval):
         original(self)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.EVALUATION,
+        when='`--save_strategy epoch` over several epochs, where an epoch is not a whole number of steps',
+        consequence='Saves and evaluations drift away from the ends of the epochs, by up to one step per epoch.',
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        corrects='the steps at which this job saves and evaluates',
+    )
+)
+def saves_drift_from_epoch_ends(job: JobFacts) -> str | None:
+    if job['save_strategy'] != 'epoch' or job['rlhf_type'] in ROLLOUT_METHODS or job.is_export:
+        return None
+    batch_size = job['global_batch_size']
+    samples_per_round = job['micro_batch_size'] * job.dp
+    if batch_size == samples_per_round or job['num_train_epochs'] == 1:
+        return None
+
+    size = job_datasets.size(job.flags, 'dataset', job.outputs.folder)
+    if size is None:
+        return f'The job saves by epoch. It is affected unless an epoch is a whole number of steps of {batch_size}.'
+    samples = size - size % samples_per_round
+    interval, leftover = divmod(samples, batch_size)
+    if not leftover:
+        return None
+
+    last_step = job['train_iters']
+    if job['num_train_epochs']:
+        last_step = samples * job['num_train_epochs'] // batch_size
+    # The first save is too early in the epoch in which the leftover samples add up to a step.
+    epoch = math.ceil(batch_size / leftover)
+    if not last_step or max(epoch * interval, 1) >= last_step:  # The job saves after its last step in any case.
+        return None
+    return f'An epoch is {samples / batch_size:.2f} steps long, but unpatched ms-swift counts {interval} for each.'

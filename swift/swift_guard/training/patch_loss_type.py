@@ -10,15 +10,18 @@ Fix: pass the type on, together with the extra inputs that some types need (see 
 the job starts.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from swift_guard import SwiftGuardError, settings
+from swift_guard.audit.facts import JobFacts
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.log import logger
-from swift_guard.patching import Patch, user_code
-from swift_guard.training import dpo_losses
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult, user_code
+from swift_guard.run import launch_log
+from swift_guard.training import dpo_first_step, dpo_losses
 from swift_guard.upstream import Arguments, Original, PackedSeqParams, T, Tensor, Trainer
 
 _DPO = 'swift.megatron.trainers.dpo_trainer'
@@ -119,3 +122,79 @@ def pass_loss_type(original: Original[T], self: Any, *logps: Tensor, **kwargs: o
     if has_only_logps and state.counts_response_lengths and self.loss_type in DPO_LOSSES:
         return dpo_losses.compute(original, self, list(logps), state.response_lengths)
     return original(self, *logps, **kwargs)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.PREFERENCES,
+        when='DPO with a `--loss_type` other than `sigmoid`',
+        consequence='The job trains with the sigmoid loss, and not with the loss that `--loss_type` names.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The model is a correct result of DPO with the sigmoid loss. To continue the run unchanged, resume with '
+        '`--loss_type sigmoid`.',
+        corrects="this job's DPO loss",
+    )
+)
+def dpo_trains_with_the_sigmoid_loss(job: JobFacts) -> str | Possibly | None:
+    if job['rlhf_type'] != 'dpo' or _equals_sigmoid_loss(job):
+        return None
+    evidence = f'The job has --loss_type {job["loss_type"]!s:.40}.'
+
+    first_loss = _first_loss_of_equal_models(job)
+    if first_loss is not None and not job.had_on(PATCH.name):
+        if abs(first_loss - math.log(2)) > dpo_first_step.LOSS_TOLERANCE:  # A plugin or a fork has changed the loss.
+            return None
+        evidence += f' The first loss is {first_loss:.4f}, which is where the sigmoid loss starts.'
+
+    if job['loss_type'] in DPO_LOSSES:
+        return evidence
+    return _unless_a_plugin_knows_the_name(job, evidence)
+
+
+def _equals_sigmoid_loss(job: JobFacts) -> bool:
+    """Return whether the loss that the job names is the sigmoid loss, at least under this job's other flags."""
+    if job['loss_type'] == 'robust':
+        return not job['label_smoothing']
+    if job['loss_type'] in ('aot', 'aot_unpaired'):  # These sort a micro-batch, and use the plain log-ratios.
+        has_one_pair = job['micro_batch_size'] == 1 and not job['packing']
+        return has_one_pair and not job['reference_free'] and job['f_divergence_type'] in (None, 'reverse_kl')
+    return job['loss_type'] in (None, 'sigmoid')
+
+
+def _first_loss_of_equal_models(job: JobFacts) -> float | None:
+    """Return the logged loss of step 1, if the sigmoid loss would be ln 2 there."""
+    if job.is_resume or job['rpo_alpha'] or job['reference_free']:
+        return None
+    step = launch_log.first_step(job.outputs.folder)
+    if step is None or step.number('rewards/chosen') != 0 or step.number('rewards/rejected') != 0:
+        return None
+    return step.number('loss')
+
+
+def _unless_a_plugin_knows_the_name(job: JobFacts, evidence: str) -> str | Possibly | None:
+    """Weaken the evidence about a name that upstream does not know, because a plugin may implement that name."""
+    if job.had_on(PATCH.name):  # The patch lets such a job start only if a plugin replaces the loss.
+        return None
+    if job['external_plugins']:
+        return Possibly(f'{evidence} The job is affected unless one of its plugins implements that name.')
+    return evidence
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.PREFERENCES,
+        when='DPO with an `--f_divergence_type` other than `reverse_kl`, `js_divergence` or `alpha_divergence`',
+        consequence='The job trains with `reverse_kl`, because ms-swift does not know the name.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The patch stops such a job at its start, so correct the name first. If you meant `reverse_kl`, the run '
+        'is correct.',
+        corrects='an unknown `--f_divergence_type`, by stopping the job',
+    )
+)
+def unknown_divergence_acts_as_the_default(job: JobFacts) -> str | Possibly | None:
+    name = job['f_divergence_type']
+    if job['rlhf_type'] != 'dpo' or name is None or name in _VALID_VALUES['dpo']['f_divergence_type']:
+        return None
+    return _unless_a_plugin_knows_the_name(job, f'The job has --f_divergence_type {name!s:.40}.')

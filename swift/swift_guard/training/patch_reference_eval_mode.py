@@ -13,8 +13,10 @@ because attention would switch to an inference kernel, which rounds differently 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.common import run_state
-from swift_guard.patching import Patch, swapped
+from swift_guard.patching import Patch, Remedy, Severity, Topic, Versions, WrongResult, swapped
+from swift_guard.training import reference
 from swift_guard.upstream import Model, Original, Trainer, torch
 
 PATCH = Patch(
@@ -55,3 +57,39 @@ def _dropout_and_mtp_modules(models: list[Model]) -> list[Model]:
             if isinstance(module, torch.nn.Dropout) or getattr(module, 'mtp_process', False):
                 modules.append(module)
     return modules
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.PREFERENCES,
+        when='DPO or KTO with LoRA and MTP',
+        consequence="The logged MTP loss includes the reference's MTP loss, so it is about twice the true value.",
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        corrects="this job's logged MTP loss",
+    )
+)
+def logged_mtp_loss_is_doubled(job: JobFacts) -> str | None:
+    if job['rlhf_type'] not in reference.METHODS or not job.is_lora or not job['mtp_num_layers']:
+        return None
+    return f'The job trains LoRA with --rlhf_type {job["rlhf_type"]} and --mtp_num_layers {job["mtp_num_layers"]}.'
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.PREFERENCES,
+        when='DPO or KTO with a reference adapter, and a `--lora_dropout` above 0 (default 0.05)',
+        consequence='The reference runs with dropout, which adds noise to every reward.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="this job's reference, which would run with dropout",
+        releases=Versions('ms-swift', '4.5'),  # Earlier releases do not load a reference adapter.
+    )
+)
+def reference_adapter_gets_dropout(job: JobFacts) -> str | None:
+    if job['rlhf_type'] not in reference.METHODS or job['reference_free'] or not job['lora_dropout']:
+        return None
+    if not job['ref_adapters'] and not job['mcore_ref_adapter']:
+        return None
+    # Where the policy's adapter ignores --lora_dropout (see `lora-flags`), a second adapter still gets it.
+    return f'The job has a reference adapter, and --lora_dropout {job["lora_dropout"]}.'

@@ -14,12 +14,13 @@ so that a resume uses the same one.
 import copy
 from dataclasses import asdict
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.log import logger
-from swift_guard.patching import Patch, events
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult, events
 from swift_guard.run import completion, record, resume
-from swift_guard.training import reference
+from swift_guard.training import reference, wrong_reference
 from swift_guard.upstream import Arguments, Model, Optimizer, Original, T, Trainer
 
 PATCH = Patch(
@@ -100,3 +101,81 @@ def save_reference_file(call: events.TrainerCall) -> None:
     chosen = run_state.of(trainer).reference
     if is_rank_zero() and chosen:
         chosen.save(completion.folder_of(trainer.args.output_dir, trainer.state.iteration))
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.PREFERENCES,
+        when='DPO or KTO that started from `--adapters` or `--mcore_adapter`, or full training from an `--mcore_model` '
+        'with other weights than `--model`, and no flag that names the reference',
+        consequence='The reference is the model before SFT, and not the model that training starts from. The job '
+        'optimises another objective than was intended.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The patch needs ms-swift 4.5.3 or newer. If you meant the model before SFT to be the reference, the '
+        'run is correct.',
+        corrects="this job's reference model",
+    )
+)
+def reference_is_the_model_before_sft(job: JobFacts) -> str | Possibly | None:
+    if not wrong_reference.uses_reference(job):
+        return None
+    return wrong_reference.before_sft(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.PREFERENCES,
+        when='A resume of DPO or KTO from `--model CHECKPOINT`, or a resume whose flags do not name the reference that '
+        'the first launch had',
+        consequence='The reference changes at the resume, so the remaining steps optimise another objective.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='It is enough to repeat the resume, from the same checkpoint. With LoRA, resume from the adapter, and '
+        'not from the merged model.',
+        corrects="this job's reference model after the resume",
+    )
+)
+def resume_changes_the_reference(job: JobFacts) -> str | Possibly | None:
+    if not wrong_reference.uses_reference(job) or not job.is_resume:
+        return None
+    return wrong_reference.changed_by_resume(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.PREFERENCES,
+        when='DPO or KTO with `--ref_adapters` or `--mcore_ref_adapter`',
+        consequence='The reference adapter is not loaded, so the reference is the base model.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='Upgrade ms-swift to 4.5.3 or newer, and train again. The patch does not correct older releases.',
+        corrects=None,
+        releases=wrong_reference.WITHOUT_REFERENCE_ADAPTERS,
+    )
+)
+def reference_adapter_is_not_loaded(job: JobFacts) -> str | Possibly | None:
+    if not wrong_reference.uses_reference(job):
+        return None
+    return wrong_reference.adapter_not_loaded(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.PREFERENCES,
+        when='A first DPO loss far from 0.6931, or first DPO or KTO rewards far from 0, although the flags give the '
+        'reference and the policy the same weights',
+        consequence='The reference differs from the model that training starts from, for a reason that the flags do '
+        'not show.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice="Check your plugins, and check that the reference's checkpoint has all weights. Then train again. The "
+        'first loss is 0.6931 only with the default loss and without `--rpo_alpha`. Dropout, new tokens and '
+        '`--reference_free` change both the loss and the rewards.',
+        corrects=None,
+    )
+)
+def reference_differs_in_the_first_step(job: JobFacts) -> str | Possibly | None:
+    if not wrong_reference.uses_reference(job) or job.is_resume:
+        return None
+    return wrong_reference.unexplained_mismatch(job)

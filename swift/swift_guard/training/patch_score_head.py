@@ -10,7 +10,12 @@ Fix: fill the head with normally distributed values that depend only on `--seed`
 and in every layout. If the checkpoint does have a head, it replaces these values later.
 """
 
-from swift_guard.patching import Patch, Versions
+import re
+from pathlib import Path
+
+from swift_guard.audit.facts import JobFacts
+from swift_guard.audit.saved import SavedFolder
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, Versions, WrongResult
 from swift_guard.upstream import Arguments, Model, Original, torch
 
 PATCH = Patch(
@@ -23,6 +28,9 @@ PATCH = Patch(
     fault_in={'mcore_bridge.model.gpt_model:GPTModel': '__init__'},
     needs={'mcore_bridge.model.gpt_model': 'OutputLayerLinear'},
 )
+
+# Public reward models and classifiers say so in their names. A checkpoint can be of any kind.
+_NAME_OF_A_MODEL_WITH_HEAD = re.compile(r'reward|classif|checkpoint|(\b|_)(p?rm|cls)(\b|_)', re.IGNORECASE)
 
 
 @PATCH.wraps('swift.megatron.model.utils:get_mcore_model')
@@ -42,3 +50,61 @@ def initialise_head(original: Original[list[Model]], args: Arguments, hf_config:
                 values = torch.randn(module.weight.shape, generator=generator, device='cpu')
                 module.weight.data.copy_(values * model.config.init_method_std)
     return models
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.PREFERENCES,
+        when='`--rlhf_type rm` or `--task_type seq_cls` on a model without a head',
+        consequence='The head starts from uninitialised memory. Its values can be huge or NaN, and can differ between '
+        'ranks.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the initial weights of this job's head",
+    )
+)
+def head_is_not_initialised(job: JobFacts) -> str | Possibly | None:
+    if job['task_type'] != 'seq_cls' or job['perform_initialization']:
+        return None
+
+    sources = [job.folder_in(flag) for flag in ('mcore_adapter', 'adapters', 'mcore_model')]
+    checkpoints = [source for source in sources if source]
+    if any(map(_has_trained_head, checkpoints)):
+        return None
+    if job.is_resume and job.had_on(PATCH.name):  # The head comes from the checkpoint, so the patch changed nothing.
+        return None
+
+    model = f'{job["model"]!s:.300}'
+    base = job.model.base
+    if base and _has_head(base):
+        return None
+    if base:
+        evidence = f'The job needs a classification head, and --model {model} has none.'
+    else:
+        evidence = f'The job needs a classification head. --model {model} cannot be read, and may have none.'
+        if _NAME_OF_A_MODEL_WITH_HEAD.search(Path(model).name) or 'is_reward=True' in str(job['model_meta']):
+            return Possibly(evidence)
+        evidence += ' The job is affected unless that model is itself a reward model or a classifier.'
+
+    # The checkpoint of a resume has a head, but the first launch of that run had none.
+    missing = [checkpoint for checkpoint in checkpoints if not checkpoint.flags]
+    if missing and not job.is_resume:
+        return Possibly(f'{evidence} The head may have come from {missing[0].path!s:.300}, which has no args.json.')
+    return evidence
+
+
+def _has_trained_head(checkpoint: SavedFolder) -> bool:
+    """Return whether a checkpoint or an adapter has a head. A conversion only has the head of its own `--model`."""
+    flags = checkpoint.flags
+    if flags.get('task_type') == 'seq_cls':
+        converts_only_the_model = flags.get('to_mcore') and not flags.get('adapters')
+        if not converts_only_the_model:
+            return True
+        return _has_head(SavedFolder(Path(flags.get('model_dir') or flags['model'])))
+    return checkpoint.is_adapter and _has_head(checkpoint)
+
+
+def _has_head(folder: SavedFolder) -> bool:
+    if folder.is_model or folder.is_adapter:
+        return any(name.split('.')[-2:] == ['score', 'weight'] for name in folder.tensor_names)
+    return 'ForSequenceClassification' in str(folder.config.get('architectures'))

@@ -19,11 +19,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.log import warn_once
-from swift_guard.patching import Overlay, Patch, events, swapped, user_code
-from swift_guard.training import evaluation_batches
+from swift_guard.patching import Overlay, Patch, Remedy, Severity, Topic, WrongResult, events, swapped, user_code
+from swift_guard.training import evaluation_batches, evaluation_coverage
 from swift_guard.training.evaluation_batches import BatchInfo, ValidationIterator
 from swift_guard.upstream import (
     ROLLOUT_METHODS,
@@ -256,3 +257,42 @@ def _without_filler_ranks(accelerator: Any, num_active_ranks: int) -> Overlay:
         return values[:num_active_ranks]
 
     return Overlay(accelerator, gather_for_metrics=gather_from_active_ranks)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.EVALUATION,
+        when='Several evaluations, with a validation set whose size is not a multiple of the global batch size, or '
+        'with `--eval_iters`',
+        consequence='Each evaluation scores different samples, and the best checkpoint is chosen from those losses.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.NOTHING,
+        advice='Do not choose a checkpoint by the logged `eval_loss`. Evaluate the checkpoints again on the same '
+        'samples.',
+        corrects="this job's evaluation loss and its choice of the best checkpoint",
+    )
+)
+def evaluations_score_different_samples(job: JobFacts) -> str | None:
+    coverage = evaluation_coverage.of(job)
+    if coverage and coverage.varies:
+        return coverage.evidence
+    return None
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.EVALUATION,
+        when='A validation set whose size is not a multiple of the global batch size, where there is only one '
+        'evaluation or the evaluations score the same samples',
+        consequence='The evaluation loss leaves out some validation samples, or counts some twice. A validation set '
+        'with less than one micro-batch per rank is not evaluated.',
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        corrects="this job's evaluation loss",
+    )
+)
+def evaluation_misses_samples(job: JobFacts) -> str | None:
+    coverage = evaluation_coverage.of(job)
+    if coverage and not coverage.varies:
+        return coverage.evidence
+    return None

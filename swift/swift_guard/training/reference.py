@@ -7,6 +7,7 @@ import hashlib
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from swift_guard.errors import SwiftGuardError
 from swift_guard.files import read_json, sample, write_json
@@ -134,8 +135,55 @@ def find_damage(checkpoint: Path) -> str | None:
     )
 
 
+def first_launch(flags: Flags) -> tuple[Flags, Path | None]:
+    """Follow a job's resumes back to the launch that chose the reference, or as far as the checkpoints exist.
+
+    Return that launch's flags, and the checkpoint that holds them. Unlike `resolve`, this function reads no weights,
+    and accepts missing or damaged files.
+    """
+    checkpoint = None
+    for _ in range(MAX_RESUMES):
+        if flags.get('finetune') is not False or (checkpoint and named_weights(flags)):
+            break
+        path = Path(starting_weights(flags).path)
+        earlier_flags = read_json(path / 'args.json') or {}
+        if earlier_flags.get('rlhf_type') not in METHODS or path == checkpoint:
+            break
+        flags = earlier_flags
+        checkpoint = path
+    return flags, checkpoint
+
+
+class Weights(NamedTuple):
+    """A path, and the flag that holds it."""
+
+    flag: str
+    path: str
+
+    def __str__(self) -> str:
+        return f'--{self.flag} {self.path:.300}'
+
+
+def named_weights(flags: Flags) -> Weights | None:
+    """Return the flag that names the reference, like `named_by_flags`, but without reading the weights."""
+    return _first_set(flags, [*_policy_to_reference_flags(flags).values(), 'ref_model'])
+
+
+def starting_weights(flags: Flags) -> Weights:
+    """Return the flag that loads the policy, like `initial_policy`, but without reading the weights."""
+    return _first_set(flags, [*_policy_to_reference_flags(flags), 'mcore_model', 'model']) or Weights('model', '')
+
+
+def _first_set(flags: Flags, names: list[str]) -> Weights | None:
+    for name in names:
+        path = _path_in(flags, name)
+        if path:
+            return Weights(name, path)
+    return None
+
+
 def _policy_to_reference_flags(flags: Flags) -> dict[str, str]:
-    if flags['tuner_type'] == 'full':
+    if flags.get('tuner_type', 'full') == 'full':
         return _FULL_TRAINING_FLAGS
     return _LORA_FLAGS
 
