@@ -214,6 +214,7 @@ def test_older_releases_do_not_load_a_reference_adapter():
     assert found(flags, [FAR], ms_swift='4.4.2') == 'reference-adapter-is-not-loaded'
     assert found(flags, [EQUAL], ms_swift='4.4.2') == ''
     assert found(flags, ms_swift='4.5.3') == ''
+    assert found({**DPO, **LORA, 'mcore_ref_adapter': 'a'}, ms_swift='4.4.2') == ''
 
 
 NO_HEAD = 'head-is-not-initialised'

@@ -15,7 +15,7 @@ from swift_guard import files
 from swift_guard.upstream import Row
 
 SAMPLE_BYTES = 256 << 10  # 256 KiB
-MAX_ROWS = 2000
+MAX_ROWS = 1000  # which keeps a file of short rows at a few milliseconds
 SUFFIXES = ('.jsonl', '.json', '.csv', '.txt')  # Unpatched ms-swift stops on any other text file.
 
 _BETWEEN_ROWS = re.compile(r'[\s\[,]*')  # in JSONL, and in an array of rows

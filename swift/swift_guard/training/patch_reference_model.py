@@ -145,7 +145,7 @@ def resume_changes_the_reference(job: JobFacts) -> str | Possibly | None:
 @PATCH.detects(
     WrongResult(
         topic=Topic.PREFERENCES,
-        when='DPO or KTO with `--ref_adapters` or `--mcore_ref_adapter`',
+        when='DPO or KTO with `--ref_adapters`',
         consequence='The reference adapter is not loaded, so the reference is the base model.',
         severity=Severity.SERIOUS,
         remedy=Remedy.TRAIN_AGAIN,

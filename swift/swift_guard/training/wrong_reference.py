@@ -17,8 +17,8 @@ from swift_guard.run import launch_log
 from swift_guard.training import dpo_first_step, reference
 from swift_guard.training.reference import Weights
 
-# These releases load a reference adapter into the list of reference models, which is empty in a LoRA job, or under the
-# name of the policy's adapter.
+# These releases load --ref_adapters into the list of reference models, which is empty in a LoRA job. With
+# --mcore_ref_adapter they crash, which is no wrong result.
 WITHOUT_REFERENCE_ADAPTERS = Versions('ms-swift', below='4.5')
 
 _PATCH = 'reference-model'
@@ -108,9 +108,9 @@ def changed_by_resume(job: JobFacts) -> str | Possibly | None:
 
 
 def adapter_not_loaded(job: JobFacts) -> str | None:
-    """Return the evidence that a flag names a reference adapter. The caller checks the release of ms-swift."""
+    """Return the evidence that the job has `--ref_adapters`. The caller checks the release of ms-swift."""
     named = reference.named_weights(job.flags)
-    if named is None or named.flag not in _ADAPTER_FLAGS:
+    if named is None or named.flag != 'ref_adapters':
         return None
     evidence = f'The job has {named}.'
 
@@ -136,7 +136,7 @@ def unexplained_mismatch(job: JobFacts) -> str | Possibly | None:
     step = _first_step(job)
     if step is None or not step.mismatch or not _has_comparable_models(job):
         return None
-    if named.flag in _ADAPTER_FLAGS and job.releases.within(WITHOUT_REFERENCE_ADAPTERS):
+    if named.flag == 'ref_adapters' and job.releases.within(WITHOUT_REFERENCE_ADAPTERS):
         return None  # `adapter_not_loaded` gives the reason.
 
     evidence = f'The policy and the reference should both be {policy.path:.300}, but {step.mismatch}.'
