@@ -4,8 +4,10 @@ import pytest
 
 from tests.conformance.config_keys import EQUAL, NO_EFFECT, REFUSED, UNCHANGED, WARNED, sweep
 from tests.harness import config_models, long
+from tests.harness.auditing import flagged
 from tests.harness.reference import assert_matches
 from tests.harness.training import train, without
+from tests.models.planned import flagged_before_training
 
 WINDOW_WARNING = 'sliding_window=16. Megatron attends to all earlier tokens'
 
@@ -23,10 +25,12 @@ def test_a_sliding_window(windowed, tmp_path):
     unpatched = train(windowed, tmp_path / 'unpatched', env=without('config-keys'))
     assert unpatched.losses != pytest.approx(in_transformers['loss'], rel=1e-4)
     assert WINDOW_WARNING in unpatched.job.output
+    assert 'sliding_window=16 in 1 of its 2 layers' in flagged(unpatched)['config-keys']
 
     patched = train(windowed, tmp_path / 'patched')
     assert_matches(patched, in_transformers)
     assert WINDOW_WARNING not in patched.job.output
+    assert 'config-keys' not in flagged(patched)
 
 
 @pytest.mark.long
@@ -34,6 +38,7 @@ def test_context_parallelism_runs_without_the_window_and_warns(windowed, tmp_pat
     run = train({**windowed, 'context_parallel_size': 2}, tmp_path, ranks=2)
     assert WINDOW_WARNING in run.job.succeeded().output
     assert 'Keep --max_length at 16 or below.' in run.job.output
+    assert 'sliding_window=16' in flagged(run)['model-config']
 
 
 @pytest.mark.long
@@ -43,6 +48,7 @@ def test_a_window_that_no_sample_reaches_is_left_out(data, tmp_path):
     output = train({**flags, 'max_length': 256}, tmp_path / 'run').job.succeeded().output
     assert ' window_size=None' in output
     assert 'Megatron trains another model' not in output
+    assert 'config-keys' not in flagged_before_training({**flags, 'max_length': 256})
 
 
 @pytest.mark.parametrize(
@@ -63,6 +69,8 @@ def test_a_window_that_no_sample_reaches_is_left_out(data, tmp_path):
 def test_other_keys(model_type, key, without_the_patch, tmp_path):
     unpatched = sweep(model_type, tmp_path / 'unpatched', [key], env=without('config-keys'))[key]
     assert unpatched.result == without_the_patch, unpatched
+    is_flagged = 'config-keys' in flagged_before_training({'model': tmp_path / 'unpatched/model'})
+    assert is_flagged == (without_the_patch == WARNED)
 
     patched = sweep(model_type, tmp_path / 'patched', [key])[key]
     assert patched.result in (EQUAL, NO_EFFECT), patched

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import media_models
+from tests.harness.auditing import flagged
 from tests.harness.media_models import ONE_STEP, SMALL_FRAMES, use_small_token_ids
 from tests.harness.ranks import in_process
 from tests.harness.tensors import worst_difference
@@ -52,6 +53,8 @@ def test_a_padded_micro_batch_has_the_gradients_of_transformers(qwen3_vl, expect
     flags = {**qwen3_vl, **PADDED}
     assert error(first_step(flags, tmp_path / 'unpatched', env=OFF), expected) > 0.05
     assert error(first_step(flags, tmp_path / 'patched'), expected) < TOLERANCE
+    assert 'pads its micro-batches of 4 samples' in flagged(tmp_path / 'unpatched')['deepstack-features']
+    assert 'deepstack-features' not in flagged(tmp_path / 'patched')
 
 
 def test_the_tower_gets_its_complete_gradient_under_sequence_parallelism(qwen3_vl, expected, tmp_path):
@@ -60,6 +63,8 @@ def test_the_tower_gets_its_complete_gradient_under_sequence_parallelism(qwen3_v
     merger = 'model.visual.deepstack_merger_list.0.linear_fc2.weight'
     assert unpatched[merger] == pytest.approx(expected[merger] / 2, abs=1e-6)
     assert error(first_step(flags, tmp_path / 'patched', ranks=2), expected) < TOLERANCE
+    assert 'TP 2 and sequence parallelism' in flagged(tmp_path / 'unpatched')['deepstack-features']
+    assert 'deepstack-features' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long
@@ -102,6 +107,9 @@ def test_a_padded_dpo_pair_has_the_gradients_of_a_padding_free_one(tmp_path):
     padding_free = gradients(first_step(flags, tmp_path / 'padding-free', env=OFF))
     assert error(first_step({**flags, **PADDED}, tmp_path / 'unpatched', env=OFF), padding_free) > 0.05
     assert error(first_step({**flags, **PADDED}, tmp_path / 'patched'), padding_free) < TOLERANCE
+    assert 'deepstack-features' not in flagged(tmp_path / 'padding-free')
+    assert 'several sequences for each row' in flagged(tmp_path / 'unpatched')['deepstack-features']
+    assert 'deepstack-features' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long
@@ -112,3 +120,6 @@ def test_a_padded_moe_has_the_gradients_of_a_padding_free_one(family, tmp_path):
     flags.update(PADDED, **SEQUENCE_PARALLEL, expert_model_parallel_size=2)
     assert error(first_step(flags, tmp_path / 'unpatched', ranks=2, env=OFF), padding_free) > 0.05
     assert error(first_step(flags, tmp_path / 'patched', ranks=2), padding_free) < TOLERANCE
+    assert 'deepstack-features' not in flagged(tmp_path / 'padding-free')
+    assert 'deepstack-features' in flagged(tmp_path / 'unpatched')
+    assert 'deepstack-features' not in flagged(tmp_path / 'patched')

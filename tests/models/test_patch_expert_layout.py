@@ -3,6 +3,7 @@
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tests.harness.auditing import flagged
 from tests.harness.mlp_models import saved_loss, short_job
 from tests.harness.saved_forms import evaluations
 from tests.harness.training import train, without
@@ -26,11 +27,13 @@ def test_a_model_that_transformers_has_saved_is_loaded(sft, tmp_path):
     flags = {**short_job('qwen3_vl_moe', sft, tmp_path), **NOT_MOVING}
     right = pytest.approx(saved_loss(flags, flags['model']), rel=2e-5)
     assert evaluations(train(flags, tmp_path / 'unpatched', env=OFF)) != [right]
+    assert 'stores its experts as [expert, out, in]' in flagged(tmp_path / 'unpatched')['expert-layout']
 
     patched = train(flags, tmp_path / 'patched')
     assert evaluations(patched) == [right]
     assert saved_loss(flags, patched.checkpoint(1)) == right
     assert SAVE_WARNING not in patched.job.output
+    assert 'expert-layout' not in flagged(patched)
 
 
 @pytest.mark.long
@@ -55,6 +58,7 @@ def test_each_layout_is_loaded_and_saved(sft, tmp_path, expert_size, is_publishe
     is_square = expert_size != 24
     assert (SAVE_WARNING in run.job.output) == is_square
     assert (LOAD_WARNING in run.job.output) == (is_square and is_published)
+    assert 'expert-layout' not in flagged(run)
 
 
 @pytest.mark.long
@@ -65,3 +69,4 @@ def test_transformers_misreads_the_square_experts_of_an_unpatched_save(sft, tmp_
     run = train(flags, tmp_path / 'run', env=OFF)
     assert evaluations(run) == [right]
     assert saved_loss(flags, run.checkpoint(1)) != right
+    assert flagged(run)['expert-layout'] == 'The model has hidden_size=32 and moe_intermediate_size=16.'

@@ -2,12 +2,14 @@
 
 import pytest
 
-from tests.conformance.config_keys import EQUAL, WARNED, sweep
+from tests.conformance.config_keys import EQUAL, ROW_LENGTH, WARNED, sweep
 from tests.harness import config_models
 from tests.harness.architectures import NEEDED_FLAGS
+from tests.harness.auditing import flagged
 from tests.harness.backends import NEW_TE
 from tests.harness.reference import assert_matches
 from tests.harness.training import train, without
+from tests.models.planned import flagged_before_training
 
 
 @pytest.fixture(scope='module')
@@ -25,16 +27,19 @@ def test_long_samples(llama4, tmp_path):
     assert unpatched.losses != pytest.approx(in_transformers['loss'], rel=1e-4)
     assert 'attention_chunk_size=16' in unpatched.job.output
     assert 'attn_temperature_tuning=true and floor_scale=16' in unpatched.job.output
+    assert 'attention_chunk_size=16 and floor_scale=16' in flagged(unpatched)['llama4-attention']
 
     patched = train(llama4, tmp_path / 'patched')
     assert_matches(patched, in_transformers)
     assert 'Megatron trains another model' not in patched.job.output
+    assert 'llama4-attention' not in flagged(patched)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize('key', ['attention_chunk_size=16', 'floor_scale=16', 'rope_parameters: longrope'])
 def test_each_key_alone(key, tmp_path):
     assert sweep('llama4', tmp_path / 'off', [key], env=without('llama4-attention'))[key].result == WARNED
+    assert 'llama4-attention' in flagged_before_training({'model': tmp_path / 'off/model', 'max_length': ROW_LENGTH})
     assert sweep('llama4', tmp_path / 'on', [key])[key].result == EQUAL
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.harness import architectures, config_models
+from tests.harness.auditing import flagged
 from tests.harness.ranks import in_process
 from tests.harness.training import EXACT, train, without
 
@@ -46,10 +47,12 @@ def test_the_embedding_is_loaded_as_the_output_layer(internvl, tmp_path):
 
     unpatched = train(internvl, tmp_path / 'unpatched', zero_output_layer, env=without('missing-head'))
     assert unpatched.losses != pytest.approx(in_transformers, rel=1e-3)
+    assert 'The base model has no lm_head.weight' in flagged(unpatched)['missing-head']
 
     patched = train(internvl, tmp_path / 'patched', zero_output_layer)
     assert patched.losses == pytest.approx(in_transformers, rel=1e-5)
     assert NO_HEAD in patched.job.output
+    assert 'missing-head' not in flagged(patched)
 
 
 @pytest.mark.long
@@ -58,3 +61,4 @@ def test_a_head_that_no_config_ties_is_reported(internvl, tmp_path):
     config_file.write_text(json.dumps({**json.loads(config_file.read_text()), 'tie_word_embeddings': False}))
     run = train(internvl, tmp_path / 'patched', zero_output_layer)
     assert 'so the output layer is not loaded' in run.job.succeeded().output
+    assert 'tie_word_embeddings=false and no lm_head.weight' in flagged(run)['missing-head']

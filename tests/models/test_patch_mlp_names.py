@@ -6,6 +6,7 @@ import pytest
 from safetensors import safe_open
 
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.mlp_models import saved_loss, short_job
 from tests.harness.saved_forms import evaluations, export
 from tests.harness.training import train, without
@@ -29,12 +30,14 @@ def test_a_saved_model_has_the_trained_loss(sft, tmp_path, model_type):
     flags = short_job(model_type, sft, tmp_path)
     unpatched = train(flags, tmp_path / 'unpatched', env=OFF)
     assert saved_loss(flags, unpatched.checkpoint(2)) != trained_loss(unpatched)
+    assert 'mlp.gate_proj.weight' in flagged(unpatched)['mlp-names']
 
     # A job that starts from the faulty checkpoint, and does not move, saves the same model under the right names.
     repair = {**flags, 'model': unpatched.checkpoint(2), 'lr': 1e-12, 'save_missing_weights': True}
     patched = train(repair, tmp_path / 'patched')
     assert saved_loss(flags, patched.checkpoint(2)) == trained_loss(unpatched)
     assert saved_names(patched.checkpoint(2)) == saved_names(flags['model'])
+    assert 'mlp-names' not in flagged(patched)
 
 
 @pytest.mark.long
@@ -56,6 +59,8 @@ def test_a_joined_adapter_loads_under_tensor_parallelism(sft, tmp_path):
     reload = {**flags, **TP_2, 'adapters': run.checkpoint(2), 'finetune': True, 'lr': 1e-12, 'train_iters': 1}
     assert evaluations(train(reload, tmp_path / 'unpatched', ranks=2, env=OFF)) != [trained_loss(run)]
     assert evaluations(train(reload, tmp_path / 'patched', ranks=2)) == [trained_loss(run)]
+    assert 'from --adapters over 2 ranks' in flagged(tmp_path / 'unpatched')['mlp-names']
+    assert 'mlp-names' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long
@@ -63,6 +68,7 @@ def test_an_adapter_with_the_separate_names_is_merged_by_both_exports(sft, tmp_p
     flags = {**short_job('glm4', sft, tmp_path), **LORA, 'merge_lora': False}
     run = train(flags, tmp_path / 'run', env=OFF)
     assert saved_loss(flags, run.checkpoint(2)) != trained_loss(run)
+    assert 'mlp.gate_proj.lora_A' in flagged(run)['mlp-names']
 
     merge = {'adapters': run.checkpoint(2), 'merge_lora': True}
     export({**merge, 'output_dir': tmp_path / 'swift'}, megatron=False).succeeded()
@@ -80,3 +86,6 @@ def test_the_trained_tensors_are_loaded_from_a_checkpoint_with_both_names(sft, t
     reload = {**flags, 'model': run.checkpoint(2), 'lr': 1e-12, 'train_iters': 1}
     assert evaluations(train(reload, tmp_path / 'unpatched', env=OFF)) != [trained_loss(run)]
     assert evaluations(train(reload, tmp_path / 'patched')) == [trained_loss(run)]
+    assert 'has both formats of' in flagged(run)['mlp-names']
+    assert 'The base model has both' in flagged(tmp_path / 'unpatched')['mlp-names']
+    assert 'mlp-names' not in flagged(tmp_path / 'patched')

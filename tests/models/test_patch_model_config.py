@@ -4,6 +4,7 @@ import pytest
 
 from tests.harness import checking, config_models
 from tests.harness.architectures import NEEDED_FLAGS
+from tests.harness.auditing import flagged
 from tests.harness.training import train, without
 
 ANY_WARNING = 'Megatron trains another model than transformers loads'
@@ -25,10 +26,12 @@ def test_the_job_warns_and_is_not_changed(clipped, tmp_path):
     unpatched = train(clipped, tmp_path / 'unpatched', env=without('model-config'))
     assert unpatched.losses != pytest.approx(config_models.first_step(clipped)['loss'], rel=1e-4)
     assert ANY_WARNING not in unpatched.job.output
+    assert 'clip_qkv=0.5' in flagged(unpatched)['model-config']
 
     patched = train(clipped, tmp_path / 'patched')
     assert patched.job.output.count(CLIP_WARNING) == 1
     assert patched.losses == unpatched.losses
+    assert 'model-config' in flagged(patched)  # a warning corrects nothing
 
 
 def test_plan_warns(clipped):

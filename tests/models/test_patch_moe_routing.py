@@ -7,9 +7,11 @@ import pytest
 from swift_guard.models import routing
 from tests.conformance.config_keys import EQUAL, NO_EFFECT, UNCHANGED, WARNED, sweep
 from tests.harness import config_models, long
+from tests.harness.auditing import flagged
 from tests.harness.reference import assert_matches
 from tests.harness.tensors import read_checkpoint
 from tests.harness.training import RESUMABLE, resume_flags, train, without
+from tests.models.planned import flagged_before_training
 
 BIAS = 'model.layers.1.mlp.moe_statics.e_score_correction_bias'
 MISSING_BIAS_WARNING = 'The checkpoint has no router bias'
@@ -31,10 +33,12 @@ def test_ernies_bias_is_loaded_used_and_saved(ernie, tmp_path):
     assert unpatched.losses != pytest.approx(in_transformers['loss'], rel=1e-4)
     assert BIAS not in read_checkpoint(unpatched.checkpoint(1))
     assert 'e_score_correction_bias is not loaded, used or saved' in unpatched.job.output
+    assert 'checkpoint-1 has no router bias' in flagged(unpatched)['moe-routing']
 
     patched = train(ernie, tmp_path / 'patched')
     assert_matches(patched, in_transformers)
     assert_saved_the_bias(patched, ernie)
+    assert 'moe-routing' not in flagged(patched)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +71,8 @@ def test_checkpoints_pass_between_jobs_with_and_without_the_patch(model_type, da
     off = without('moe-routing')
     unpatched = train(flags, tmp_path / 'unpatched', env=off)
     patched = train(flags, tmp_path / 'patched')
+    assert 'moe-routing' in flagged(unpatched)
+    assert 'moe-routing' not in flagged(patched)
 
     resumed = train(resume_flags(flags, patched.checkpoint(1)), tmp_path / 'resumed')
     assert resumed.losses == pytest.approx(patched.losses[1:], rel=1e-5)
@@ -101,6 +107,7 @@ def test_the_gradients_of_deepseek_v2_with_groups(data, tmp_path):
 def test_other_routers(model_type, key, tmp_path):
     *_, unpatched = sweep(model_type, tmp_path / 'unpatched', [key], env=without('moe-routing')).values()
     assert unpatched.result == WARNED, unpatched
+    assert 'moe-routing' in flagged_before_training({'model': tmp_path / 'unpatched/model'})
 
     *_, patched = sweep(model_type, tmp_path / 'patched', [key]).values()
     assert patched.result in (EQUAL, NO_EFFECT), patched

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import architectures, config_models, datasets
+from tests.harness.auditing import flagged
 from tests.harness.ranks import in_process
 from tests.harness.training import EXACT, train, without
 
@@ -37,6 +38,8 @@ def test_the_lora_of_o_proj(tmp_path):
     }
     in_megatron, in_transformers = _losses_after_one_step(flags, tmp_path / 'unpatched', env=without('muse-lora'))
     assert in_megatron != pytest.approx(in_transformers, rel=1e-4)
+    assert 'muse-lora' in flagged(tmp_path / 'unpatched')
 
     in_megatron, in_transformers = _losses_after_one_step(flags, tmp_path / 'patched')
     assert in_megatron == pytest.approx(in_transformers, rel=1e-5)
+    assert 'muse-lora' not in flagged(tmp_path / 'patched')

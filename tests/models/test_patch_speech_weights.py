@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tests.harness.auditing import flagged
 from tests.harness.mlp_models import short_job
 from tests.harness.training import train, without
 
@@ -24,3 +25,5 @@ def test_the_generator_is_saved_after_mcore_model(sft, tmp_path):
 
     assert 'talker.codec_head.weight' not in saved_weights('unpatched', without('speech-weights'))
     assert saved_weights('patched')['talker.codec_head.weight'].tolist() == talker.tolist()
+    assert 'no tensor of the talker' in flagged(tmp_path / 'unpatched')['speech-weights']
+    assert 'speech-weights' not in flagged(tmp_path / 'patched')

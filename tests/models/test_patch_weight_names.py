@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tests.harness.auditing import flagged
 from tests.harness.ranks import in_process
 from tests.harness.saved_forms import export
 from tests.harness.training import FP32, train, without
@@ -66,6 +67,7 @@ def test_lost_weights_are_named_and_the_job_is_unchanged(sft, tmp_path):
 
     unpatched = train(flags, tmp_path / 'off', save_wrongly, report_random_state, env=without('weight-names'))
     assert_no_alarm(unpatched.job)
+    assert 'model.layers.0.mlp.up_proj.weight (and 3 more like it)' in flagged(unpatched)['weight-names']
 
     patched = train(flags, tmp_path / 'on', save_wrongly, report_random_state)
     [unused] = lines_with(patched.job, UNUSED)
@@ -81,6 +83,7 @@ def test_lost_weights_are_named_and_the_job_is_unchanged(sft, tmp_path):
 
     assert patched.losses == unpatched.losses
     assert patched.job.results == unpatched.job.results
+    assert 'weight-names' in flagged(patched)  # a warning corrects nothing
 
 
 @pytest.mark.long
@@ -128,6 +131,7 @@ def test_an_export_names_the_lora_that_its_flags_leave_out(sft, tiny, tmp_path):
 def test_a_reward_model_raises_no_alarm(dpo, tiny, tmp_path, family):
     job = train({**dpo, **tiny(family), 'rlhf_type': 'rm', 'train_iters': 1}, tmp_path).job
     assert_no_alarm(job)
+    assert 'weight-names' not in flagged(tmp_path)
     assert len(lines_with(job, AS_EXPECTED)) == 1
 
 

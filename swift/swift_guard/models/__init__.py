@@ -28,5 +28,8 @@ Warning of what is not fixed:
     meta_model.py          Asks transformers how it would load a checkpoint, without any values.
     tensor_names.py        Classifies and lists the names of tensors.
 
+Telling which past runs had these faults:
+    evidence/              Reads a job's flags, config.json and tensor names for the patches' declarations.
+
 For the user's view, see docs/models.md.
 """

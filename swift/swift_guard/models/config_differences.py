@@ -37,7 +37,7 @@ _OUTPUT_BIAS_WITH_ATTENTION_BIAS = {
 }
 _ALWAYS_WITH_QKV_BIAS = {'glm4v', 'qwen2', 'qwen2_5_omni', 'qwen2_5_vl', 'qwen2_vl'}
 # transformers' classes for these models rotate the entire head, whatever `partial_rotary_factor` says.
-_WITHOUT_PARTIAL_ROPE = {
+WITHOUT_PARTIAL_ROPE = {
     'deepseek_v2',
     'deepseek_v3',
     'dots1',
@@ -73,6 +73,7 @@ _NO_REMEDY = 'No flag changes this. Train this model with `swift sft` or `swift 
 class Difference(NamedTuple):
     key: str  # the key of the checkpoint's config
     message: str  # names the key, its value and its effect, and says what to do
+    cause: str  # the keys and their values, such as `clip_qkv=0.5`
 
 
 def find(config: Config, max_length: int | None) -> list[Difference]:
@@ -89,10 +90,11 @@ def find(config: Config, max_length: int | None) -> list[Difference]:
         *_layer_patterns(config, text),
         *_windows(config, text, max_length),
         *_llama4_attention(config, text, max_length),
-        *_attention(config, text),
-        *_biases(config, text),
+        *attention(config, text),
+        *biases(config, text),
         *_rope(config, text, max_length),
         *_activation(config, text),
+        *fixed_constants(text),
         *_tied_embeddings(config),
     ]
 
@@ -103,11 +105,12 @@ def _difference(holder: HfConfig, keys: list[str], effect: str, remedy: str) -> 
     for key in keys:
         value = holder.get(key) if isinstance(holder, dict) else getattr(holder, key, None)
         stated.append(f'no {key}' if value is None else f'{key}={json.dumps(value, default=str)}')
+    cause = ' and '.join(stated)
     message = (
-        f"Megatron trains another model than transformers loads, because the model's config has "
-        f'{" and ".join(stated)}. {effect} {remedy}'
+        f"Megatron trains another model than transformers loads, because the model's config has {cause}. "
+        f'{effect} {remedy}'
     )
-    return Difference(keys[0], message)
+    return Difference(keys[0], message, cause)
 
 
 def _is_on(patch_name: str) -> bool:
@@ -150,8 +153,8 @@ def _routing(config: Config, text: HfConfig) -> Iterator[Difference]:
         if hasattr(text, 'topk_method'):
             keys.insert(0, 'topk_method')
         effect = (
-            f'The model {_describe_groups(wanted)}, and Megatron {_describe_groups(built)}, so tokens go to other '
-            'experts.'
+            f'The model {routing.describe_groups(wanted)}, and Megatron {routing.describe_groups(built)}, so '
+            'tokens go to other experts.'
         )
         yield _difference(text, keys, effect, remedy)
 
@@ -159,17 +162,6 @@ def _routing(config: Config, text: HfConfig) -> Iterator[Difference]:
         sides = ('The model', 'Megatron') if wanted.normalises else ('Megatron', 'the model')
         effect = f"{sides[0]} divides the chosen experts' weights by their sum, and {sides[1]} does not."
         yield _difference(text, ['norm_topk_prob'], effect, remedy)
-
-    name = described.family(text)
-    if name == 'ernie4_5_moe' and text.moe_norm_min > _NEGLIGIBLE_WEIGHT_SUM:
-        effect = "Megatron sets no lower limit on the sum by which it divides the experts' weights."
-        yield _difference(text, ['moe_norm_min'], effect, _NO_REMEDY)
-
-
-def _describe_groups(of: routing.Routing) -> str:
-    if of.experts_per_group_score is None:
-        return 'chooses from all groups of experts'
-    return f'scores a group of experts by its best {of.experts_per_group_score}'
 
 
 def _layer_patterns(config: Config, text: HfConfig) -> Iterator[Difference]:
@@ -235,7 +227,8 @@ def _llama4_attention(config: Config, text: HfConfig, max_length: int | None) ->
         )
 
 
-def _attention(config: Config, text: HfConfig) -> Iterator[Difference]:
+def attention(config: Config, text: HfConfig) -> Iterator[Difference]:
+    """Find the keys about clipping, norms and rotation that Megatron's attention does not follow."""
     name = described.family(text)
     if name == 'olmoe' and text.clip_qkv is not None:
         yield _difference(text, ['clip_qkv'], 'Megatron does not clip the queries, keys and values.', _NO_REMEDY)
@@ -254,7 +247,7 @@ def _attention(config: Config, text: HfConfig) -> Iterator[Difference]:
         yield _difference(text, ['rms_norm_eps'], effect, _NO_REMEDY)
 
 
-def _biases(config: Config, text: HfConfig) -> Iterator[Difference]:
+def biases(config: Config, text: HfConfig) -> Iterator[Difference]:
     """Find the biases of linear layers that the model has and that Megatron drops."""
     name = described.family(text)
     has_attention_bias = getattr(text, 'attention_bias', False)
@@ -285,7 +278,7 @@ def _rope(config: Config, text: HfConfig, max_length: int | None) -> Iterator[Di
         yield _difference(text, ['rope_theta'], effect, _remedy('config-keys', _NO_REMEDY))
 
     factor = config.partial_rotary_factor
-    if name in _WITHOUT_PARTIAL_ROPE and factor not in (None, 1):
+    if name in WITHOUT_PARTIAL_ROPE and factor not in (None, 1):
         effect = 'transformers ignores this key for this model type, and Megatron rotates only that part of each head.'
         stated = {'partial_rotary_factor': factor}
         yield _difference(stated, ['partial_rotary_factor'], effect, 'Remove the key from config.json.')
@@ -321,9 +314,6 @@ def _activation(config: Config, text: HfConfig) -> Iterator[Difference]:
         if limit is not None and limit != config.activation_func_clamp_value:
             effect = f"Megatron limits the experts' activations to {config.activation_func_clamp_value}."
             yield _difference(text, ['swiglu_limit'], effect, _remedy('config-keys', _NO_REMEDY))
-        if getattr(text, 'swiglu_alpha', _QUICK_GELU_ALPHA) != _QUICK_GELU_ALPHA:
-            effect = f"Megatron's activation always uses {_QUICK_GELU_ALPHA}."
-            yield _difference(text, ['swiglu_alpha'], effect, _NO_REMEDY)
 
     key = described.activation_key(text)
     if key is None or getattr(text, key) not in ACT2FN:
@@ -335,6 +325,17 @@ def _activation(config: Config, text: HfConfig) -> Iterator[Difference]:
         built_name = getattr(config.activation_func, '__name__', 'another function')
         effect = f"Megatron's MLPs use {built_name} as their activation."
         yield _difference(text, [key], effect, _remedy('config-keys', _NO_REMEDY))
+
+
+def fixed_constants(text: HfConfig) -> Iterator[Difference]:
+    """Find the keys that change a number for which Megatron has no setting."""
+    name = described.family(text)
+    if name == 'ernie4_5_moe' and text.moe_norm_min > _NEGLIGIBLE_WEIGHT_SUM:
+        effect = "Megatron sets no lower limit on the sum by which it divides the experts' weights."
+        yield _difference(text, ['moe_norm_min'], effect, _NO_REMEDY)
+    if name == 'gpt_oss' and getattr(text, 'swiglu_alpha', _QUICK_GELU_ALPHA) != _QUICK_GELU_ALPHA:
+        effect = f"Megatron's activation always uses {_QUICK_GELU_ALPHA}."
+        yield _difference(text, ['swiglu_alpha'], effect, _NO_REMEDY)
 
 
 def _tied_embeddings(config: Config) -> Iterator[Difference]:

@@ -5,12 +5,48 @@ without a key. The tables here record those decisions, and tests/conformance/con
 transformers. A checkpoint that comes with its publisher's own code has no `family`, so no table applies to it.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 from swift_guard.upstream import NESTED_CONFIGS, ROLLOUT_METHODS, Arguments
 
-HfConfig = Any  # a config object of transformers
+HfConfig = Any  # a config object of transformers, or a `StatedConfig`
 
+# The families whose config keys tests/conformance/config_keys.py compares between Megatron and transformers.
+COMPARED_FAMILIES = {
+    'deepseek_v2',
+    'deepseek_v3',
+    'dots1',
+    'ernie4_5',
+    'ernie4_5_moe',
+    'glm4',
+    'glm4_moe',
+    'glm4_moe_lite',
+    'glm4v',
+    'glm4v_moe',
+    'gpt_oss',
+    'hy_v3',
+    'internvl',
+    'llama',
+    'llama4',
+    'minicpmv4_6',
+    'minimax_m2',
+    'muse_glimmer',
+    'olmoe',
+    'qwen2',
+    'qwen2_5_omni',
+    'qwen2_5_vl',
+    'qwen2_moe',
+    'qwen2_vl',
+    'qwen3',
+    'qwen3_5',
+    'qwen3_5_moe',
+    'qwen3_moe',
+    'qwen3_next',
+    'qwen3_omni_moe',
+    'qwen3_vl',
+    'qwen3_vl_moe',
+}
 _WINDOWS_BY_LAYER_TYPE = {
     'dots1',
     'gpt_oss',
@@ -25,9 +61,9 @@ _WINDOWS_BY_LAYER_TYPE = {
 _WINDOWS_IN_EVERY_LAYER = {'qwen3_moe'}
 _EXPERTS_BY_SPARSE_STEP = {'qwen2_moe', 'qwen3_moe', 'qwen3_next', 'qwen3_omni_moe', 'qwen3_vl_moe'}
 _EXPERTS_BY_MLP_TYPE = {'glm4_moe_lite', 'glm_moe_dsa', 'hy_v3'}
-_WITH_LINEAR_ATTENTION = {'qwen3_5', 'qwen3_5_moe', 'qwen3_next'}
+WITH_LINEAR_ATTENTION = {'qwen3_5', 'qwen3_5_moe', 'qwen3_next'}
 # In these multimodal models, transformers reads `tie_word_embeddings` from the config around the language model's.
-_TIED_BY_OUTER_CONFIG = {
+TIED_BY_OUTER_CONFIG = {
     'glm4v',
     'glm4v_moe',
     'internvl',
@@ -45,6 +81,19 @@ _TIED_BY_OUTER_CONFIG = {
 # These models always normalise their queries and keys. Upstream does so only if this key is true.
 QK_NORM_KEYS = {'hy_v3': 'qk_norm', 'minimax_m2': 'use_qk_norm'}
 WITH_INTERLEAVED_MROPE = {'qwen3_5', 'qwen3_5_moe', 'qwen3_omni_moe', 'qwen3_vl', 'qwen3_vl_moe'}
+# The activations other than SiLU that missed_keys.py gives to Megatron -> torch's function and its options.
+FOLLOWED_ACTIVATIONS: dict[str, tuple[str, dict[str, str]]] = {
+    'gelu': ('gelu', {}),
+    'gelu_new': ('gelu', {'approximate': 'tanh'}),
+    'gelu_pytorch_tanh': ('gelu', {'approximate': 'tanh'}),
+    'relu': ('relu', {}),
+}
+# The other tasks have a new head, or none.
+TASKS_WITH_LM_HEAD = ('causal_lm', 'generative_reranker')
+
+
+class StatedConfig(SimpleNamespace):
+    """The keys of a config.json for which transformers has a class, where transformers cannot be imported."""
 
 
 def text_config(hf_config: HfConfig) -> HfConfig:
@@ -58,7 +107,7 @@ def text_config(hf_config: HfConfig) -> HfConfig:
 
 def family(config: HfConfig) -> str | None:
     """Return the model type without `_text`, or None if the config's class is not one of transformers."""
-    if not type(config).__module__.startswith('transformers.'):
+    if not isinstance(config, StatedConfig) and not type(config).__module__.startswith('transformers.'):
         return None
     return str(config.model_type).removesuffix('_text')
 
@@ -106,7 +155,7 @@ def window_layers(text: HfConfig) -> list[bool] | None:
 
 def linear_attention_layers(text: HfConfig) -> list[bool] | None:
     """Return for each layer whether it has linear attention, or None for a model without such layers."""
-    if family(text) not in _WITH_LINEAR_ATTENTION:
+    if family(text) not in WITH_LINEAR_ATTENTION:
         return None
     return layers_of_type(text, 'linear_attention')
 
@@ -165,7 +214,7 @@ def activation_key(text: HfConfig) -> str | None:
 
 def is_tied_by_outer_config(hf_config: HfConfig) -> bool | None:
     """Return whether the embedding is also the head, or None for a model whose text config decides that."""
-    if family(hf_config) not in _TIED_BY_OUTER_CONFIG:
+    if family(hf_config) not in TIED_BY_OUTER_CONFIG:
         return None
     outer = getattr(hf_config, 'thinker_config', hf_config)
     return bool(getattr(outer, 'tie_word_embeddings', False))

@@ -103,17 +103,13 @@ def _set_activation(values: Json, text: HfConfig) -> None:
     if 'linear_attention_freq' in values or values.get('add_bias_linear'):
         return
 
-    functional = torch.nn.functional
-    approximate_gelu = partial(functional.gelu, approximate='tanh')
-    functions = {
-        'gelu': functional.gelu,
-        'gelu_new': approximate_gelu,
-        'gelu_pytorch_tanh': approximate_gelu,
-        'relu': functional.relu,
-    }
-    function = functions.get(getattr(text, key))
-    if function is not None:
-        values.update(swiglu=False, gated_linear_unit=True, activation_func=function)
+    if getattr(text, key) not in described.FOLLOWED_ACTIVATIONS:
+        return
+    function_name, options = described.FOLLOWED_ACTIVATIONS[getattr(text, key)]
+    function = getattr(torch.nn.functional, function_name)
+    if options:  # Megatron recognises the plain functions by their identity
+        function = partial(function, **options)
+    values.update(swiglu=False, gated_linear_unit=True, activation_func=function)
 
 
 def _set_rope(values: Json, text: HfConfig) -> None:

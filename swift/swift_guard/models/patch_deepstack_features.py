@@ -14,11 +14,19 @@ Fix: have upstream return the features of the entire micro-batch. Then select th
 mask, and sum their gradient over the tensor-parallel ranks in the backward pass.
 """
 
-from swift_guard.patching import MCORE_BRIDGE, Patch, swapped
+from swift_guard.audit.facts import JobFacts
+from swift_guard.audit.unknown import Unknown
+from swift_guard.models.evidence import jobs
+from swift_guard.patching import MCORE_BRIDGE, Patch, Remedy, Severity, Topic, WrongResult, swapped
 from swift_guard.upstream import Batch, Config, Model, Original, Tensor, mcore, mpu, torch
 
 _TOWER = 'mcore_bridge.model.mm_gpts.qwen3_vl:Qwen3VL_Vit'
 _NOT_VISUAL = -1  # in place of a feature's number, for a token that has no feature
+_FAMILIES = ('qwen3_vl', 'qwen3_vl_moe', 'qwen3_omni_moe')
+# These jobs put several sequences into a micro-batch for each row.
+_PAIRED_METHODS = ('dpo', 'rm')
+_PAIRED_TASKS = ('embedding', 'reranker', 'generative_reranker')
+_LINEAR_LAYERS_OF_TOWER = {'linear_fc1', 'linear_fc2', 'qkv', 'proj'}
 
 PATCH = Patch(
     group='results',
@@ -96,3 +104,71 @@ def _select_without_sync(values: Tensor, mask: Tensor, count: int) -> Tensor:
     slots = selected.cumsum(0) * selected  # slot 0 receives every value that is not selected
     result = torch.zeros(selected.numel() + 1, dtype=values.dtype, device=values.device)
     return result.scatter(0, slots, values.flatten())[1 : count + 1]
+
+
+def _has_deepstack(job: JobFacts) -> bool:
+    if not jobs.has_model(job, *_FAMILIES):
+        return False
+    try:
+        config = job.model.config
+    except Unknown:
+        return True  # every published model has deepstack features
+    tower = config.get('thinker_config', config).get('vision_config') or {}
+    return bool(tower.get('deepstack_visual_indexes', True))
+
+
+def _trains_tower(job: JobFacts) -> bool:
+    """Return whether the job trains a weight of the vision tower or of the aligner."""
+    is_unfrozen = job['freeze_vit'] is False or job['freeze_aligner'] is False
+    if job['tuner_type'] == 'lora_llm':
+        return True
+    if not job.is_lora:
+        return is_unfrozen or any(name.startswith('visual') for name in job['trainable_parameters'] or [])
+
+    # The two flags count only for `all-linear`. Any other target applies to each layer of that name.
+    targets = job['target_regex'] or job['target_modules'] or ['all-linear']
+    if isinstance(targets, str):
+        return 'visual' in targets
+    if 'all-linear' in targets:
+        return is_unfrozen
+    return any(target in _LINEAR_LAYERS_OF_TOWER for target in targets)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='Qwen3-VL or Qwen3-Omni with `--padding_free false`, and images or videos in two samples of a '
+        'micro-batch. Every DPO pair with an image is such a micro-batch',
+        consequence='The deepstack features are added to the wrong tokens.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="this job's deepstack features",
+    )
+)
+def features_added_to_wrong_tokens(job: JobFacts) -> jobs.Answer:
+    # With the unfused backend, ms-swift turns padding-free batches off after it has saved the flags.
+    is_padded = job['padding_free'] is False or 'unfused' in str(job['attention_backend'])
+    if not is_padded or job.cp > 1 or not _has_deepstack(job):  # with CP, such a micro-batch crashes the job
+        return None
+    if job['rlhf_type'] in _PAIRED_METHODS or job['task_type'] in _PAIRED_TASKS:
+        return jobs.with_media(job, 'The job pads its micro-batches, which have several sequences for each row.')
+    size = job['micro_batch_size'] or 1
+    if size == 1:
+        return None
+    return jobs.with_media(job, f'The job pads its micro-batches of {size} samples.')
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LAYOUTS,
+        when='Qwen3-VL or Qwen3-Omni with `--sequence_parallel`, and a trained vision tower or aligner',
+        consequence='The gradient through the deepstack features is divided by the TP size.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the gradients of this job's vision tower",
+    )
+)
+def tower_gradient_divided(job: JobFacts) -> jobs.Answer:
+    if not job.has_sequence_parallel or not _has_deepstack(job) or not _trains_tower(job):
+        return None
+    return jobs.with_media(job, f'The job trains the tower or the aligner with TP {job.tp} and sequence parallelism.')

@@ -11,11 +11,16 @@ Fix: take the layout from the shapes. `gate_up_proj` and `down_proj` cannot both
 a square one. If one of them is square, save the layout that transformers 5 does not need to transpose.
 """
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
+from swift_guard.audit.facts import JobFacts
+from swift_guard.audit.saved import SavedFolder
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import warn_once
-from swift_guard.patching import MCORE_BRIDGE, Patch
+from swift_guard.models.evidence import jobs
+from swift_guard.patching import MCORE_BRIDGE, Patch, Remedy, Severity, Topic, WrongResult
+from swift_guard.patching.wrong_results import Possibly
 from swift_guard.upstream import BRIDGE, Config, Model, Original, Tensors, mcore_bridge
 
 PATCH = Patch(
@@ -29,6 +34,8 @@ PATCH = Patch(
     fault_in={BRIDGE: '_set_mlp_state _get_need_transpose'},
     needs={BRIDGE: 'config model_type _is_saving _get_need_transpose', 'mcore_bridge.utils.safetensors': 'LazyTensor'},
 )
+
+_PUBLISHED_NAME = re.compile(r'Qwen3-VL-\d+B-A\d+B-(Instruct|Thinking)(-FP8)?/?$')
 
 LazyTensors = dict[str, Any]  # the bridge's `LazyTensor` objects, by name
 
@@ -116,3 +123,86 @@ def _transformers_misreads_transposed(bridge: Any) -> bool:
         if any(getattr(operation, 'check_dims', False) for operation in getattr(conversion, 'operations', [])):
             return True
     return False
+
+
+class _Layout(NamedTuple):
+    is_published: bool  # whether the experts are stored as [expert, in, out]
+    shapes: str  # for a message
+
+
+def _layout_in(folder: SavedFolder) -> _Layout | None:
+    """Return the layout of a model's fused experts, or None if it has none in either layout."""
+    gate_up_name = min((name for name in folder.tensor_names if name.endswith('.experts.gate_up_proj')), default=None)
+    if gate_up_name is None:
+        return None
+    gate_up = folder.tensors[gate_up_name].shape
+    down = folder.tensors[gate_up_name.replace('gate_up_proj', 'down_proj')].shape
+    shapes = f'gate_up_proj {list(gate_up)} and down_proj {list(down)}'
+
+    # With hidden size H and expert size F, the published shapes are [H, 2F] and [F, H]. The others are their reverse.
+    if gate_up[1:] == (down[2], 2 * down[1]):
+        return _Layout(True, shapes)
+    if gate_up[1:] == (2 * down[2], down[1]):
+        return _Layout(False, shapes)
+    return None
+
+
+def _seems_published(job: JobFacts) -> bool:
+    """Return whether a base model whose weights cannot be read is a published one, by its config or else its name."""
+    if job.model.base:
+        return str(job.model.base.config.get('transformers_version', '4.')).startswith('4.')
+    return _PUBLISHED_NAME.search(str(job['model'])) is not None
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='A Qwen3-VL-MoE that transformers 5 had saved, for example with `swift sft` or `swift export`',
+        consequence='Training starts from scrambled experts.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='If the job was an export, export again.',
+        corrects="the loading of this job's experts",
+    )
+)
+def experts_loaded_scrambled(job: JobFacts) -> jobs.Answer:
+    if not jobs.has_model(job, 'qwen3_vl_moe'):
+        return None
+    base = jobs.base_weights(job)
+    if base is None:
+        if job['mcore_model'] or _seems_published(job):
+            return None
+        return Possibly("The base model's weights are not on this machine. This applies if transformers 5 saved them.")
+
+    layout = _layout_in(base)
+    if layout is None or layout.is_published:
+        return None
+    evidence = f'The base model stores its experts as [expert, out, in]: {layout.shapes}.'
+    return jobs.after_loading(job, PATCH.name, evidence)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='A Qwen3-VL-MoE whose `hidden_size` is once or twice its `moe_intermediate_size`',
+        consequence='transformers 5 reads one matrix of each saved expert transposed.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice='Run `megatron export --model FOLDER --to_hf true` with transformers 5. transformers 4 reads the '
+        'old save correctly.',
+        corrects="the layout of the experts in this job's saves",
+    )
+)
+def square_experts_saved_transposed(job: JobFacts) -> str | None:
+    if not jobs.has_model(job, 'qwen3_vl_moe') or not jobs.saves_model(job):
+        return None
+    hidden_size = job.model.value('hidden_size')
+    expert_size = job.model.value('moe_intermediate_size')
+    if not expert_size or hidden_size not in (expert_size, 2 * expert_size):
+        return None
+
+    if job.outputs.model and not job.had_on(PATCH.name):
+        layout = _layout_in(job.outputs.model)
+        if layout is None or not layout.is_published:
+            return None
+    return f'The model has hidden_size={hidden_size} and moe_intermediate_size={expert_size}.'

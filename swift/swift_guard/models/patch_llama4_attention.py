@@ -13,9 +13,11 @@ shorter samples as they were. Under context parallelism nothing is changed, and 
 from functools import partial
 from typing import Any
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.log import warn_once
 from swift_guard.models import described, llama4
-from swift_guard.patching import MCORE_BRIDGE, Patch
+from swift_guard.models.evidence import config_keys, jobs
+from swift_guard.patching import MCORE_BRIDGE, Patch, Remedy, Severity, Topic, WrongResult
 from swift_guard.upstream import Model, Original, Tensor, torch
 
 PATCH = Patch(
@@ -93,3 +95,33 @@ def _attend(
         # The mask is for the entire sample, and is not needed: padding comes last, so causal attention hides it.
         outputs.append(attend(*copies, None, *args, **kwargs))
     return torch.cat(outputs)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='Llama 4 with samples of more than 8,192 tokens',
+        consequence='Attention has no chunks and no temperature.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="this job's attention on long samples",
+    )
+)
+def chunks_and_temperature_ignored(job: JobFacts) -> jobs.Answer:
+    if job.cp > 1:  # model-config declares this case
+        return None
+    return config_keys.llama4_long_samples(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='Llama 4 with YaRN or LongRoPE and `use_qk_norm`',
+        consequence='The attention scores are too large.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the scale of this job's attention scores",
+    )
+)
+def attention_scores_too_large(job: JobFacts) -> str | None:
+    return config_keys.llama4_scaled_scores(job)

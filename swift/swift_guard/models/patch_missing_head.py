@@ -13,8 +13,11 @@ then trained and saved separately, and transformers loads both. If no config tie
 
 from typing import Any
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.log import warn_once
-from swift_guard.patching import MCORE_BRIDGE, Patch
+from swift_guard.models import described
+from swift_guard.models.evidence import heads, jobs
+from swift_guard.patching import MCORE_BRIDGE, Patch, Remedy, Severity, Topic, WrongResult
 from swift_guard.upstream import BRIDGE, Config, Json, Model, Original
 
 PATCH = Patch(
@@ -27,9 +30,6 @@ PATCH = Patch(
     fault_in={BRIDGE: '_convert_post_process'},
     needs={BRIDGE: 'config hf_embed_key hf_lm_head_key _peft_format'},
 )
-
-# The other tasks have a new head, or none.
-_TASKS_WITH_LM_HEAD = ('causal_lm', 'generative_reranker')
 
 
 @PATCH.wraps(f'{BRIDGE}._convert_post_process')
@@ -58,9 +58,40 @@ def load_embedding_as_head(
 
 
 def _has_own_head(config: Config) -> bool:
-    return config.untie_embeddings_and_output_weights and config.task_type in _TASKS_WITH_LM_HEAD
+    return config.untie_embeddings_and_output_weights and config.task_type in described.TASKS_WITH_LM_HEAD
 
 
 def _is_tied_in_transformers(config: Config) -> bool:
     outer = getattr(config.hf_config, 'thinker_config', config.hf_config)
     return bool(getattr(outer, 'tie_word_embeddings', False))
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='A multimodal checkpoint without `lm_head`, with `tie_word_embeddings` true in its outer config and '
+        "false in `text_config`. InternVL's outer default is true",
+        consequence='The output layer is not loaded, so the loss is NaN or meaningless from the first step.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="this job's output layer",
+    )
+)
+def tied_head_not_loaded(job: JobFacts) -> jobs.Answer:
+    return heads.tied_only_in_transformers(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='A checkpoint without `lm_head`, whose config has `tie_word_embeddings: false`',
+        consequence='The output layer is not loaded, so the loss is NaN or meaningless from the first step.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='Train again from a checkpoint that has `lm_head`. If the model uses its embedding as the output '
+        'layer, set `tie_word_embeddings` to true in `config.json` instead.',
+        corrects=None,
+    )
+)
+def untied_head_not_loaded(job: JobFacts) -> str | None:
+    return heads.never_loaded(job)

@@ -17,7 +17,11 @@ import re
 from functools import partial
 from typing import Any
 
-from swift_guard.patching import MCORE_BRIDGE, Patch
+from swift_guard.audit.facts import JobFacts
+from swift_guard.models import tensor_names
+from swift_guard.models.evidence import jobs, weights
+from swift_guard.patching import MCORE_BRIDGE, Patch, Remedy, Severity, Topic, Versions, WrongResult
+from swift_guard.patching.wrong_results import Possibly
 from swift_guard.upstream import BRIDGE, Model, Original, Tensor, Tensors, mcore_bridge, torch
 
 PATCH = Patch(
@@ -37,6 +41,8 @@ PATCH = Patch(
 # The language models whose dense MLP is one `gate_up_proj` in transformers. The loaded checkpoint cannot tell us this:
 # there is none after --mcore_model, and one that unpatched ms-swift has saved has the wrong names.
 _JOINED_IN_TRANSFORMERS = {'glm', 'glm4', 'glm4v', 'glm4v_text', 'phi3'}
+# ms-swift 4.0 asked transformers' model for the names, and saved them correctly.
+_SAVES_SEPARATE_NAMES = Versions('ms-swift', '4.1')
 
 _PROJECTION = re.compile(r'\.(gate|up|gate_up)_proj(\.weight)?$')
 _DOWN_PROJECTION = re.compile(r'\.down_proj\.weight$')
@@ -121,3 +127,122 @@ def identify_both_formats(original: Original[str], self: Any, key: str) -> str:
     name = _PROJECTION.sub('.gate_up_proj', name)
     name = _DOWN_PROJECTION.sub('.down_proj', name)
     return _EXPERT_INDEX.sub('.experts', name)
+
+
+def _in_language_model(names: set[str], part: str) -> list[str]:
+    """Return the sorted names that contain `part`. A vision tower's MLPs keep their own names, so they are left out."""
+    return sorted(name for name in names if part in name and not tensor_names.TOWER.search(name))
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='A dense GLM-4 or GLM-4V, from ms-swift 4.1 on',
+        consequence='The saved model or adapter has `gate_proj` and `up_proj`, so transformers initialises '
+        '`gate_up_proj` at random, and PEFT skips its LoRA.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice='Megatron loads such a save. To rename its tensors, run `megatron export --model FOLDER --to_hf '
+        'true`. For an adapter, pass `--adapters FOLDER` in place of `--model`.',
+        corrects="the names of the MLPs in this job's saves",
+    )
+)
+def glm_saved_with_separate_names(job: JobFacts) -> str | None:
+    if not jobs.has_model(job, *_JOINED_IN_TRANSFORMERS):
+        return None
+    saves = list(filter(None, [job.outputs.model, job.outputs.adapter]))
+    for save in saves:
+        separate = _in_language_model(save.tensor_names, '.mlp.gate_proj.')
+        if separate and not job.had_on(PATCH.name):
+            return f'{save.path.name} has {separate[0]:.120}.'
+    if saves and not job.had_on(PATCH.name):
+        return None
+
+    saves_mlps = jobs.saves_model(job) or (jobs.saves_adapter(job) and jobs.targets_layer(job, 'linear_fc1'))
+    if not saves_mlps or not job.releases.within(_SAVES_SEPARATE_NAMES):
+        return None
+    return f'The job saves the MLPs of a {job.model.family} as safetensors.'
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='`--save_missing_weights true`, with a base model that stores its MLPs or experts in another format '
+        'than the save',
+        consequence="The save also has the base model's untrained tensors under a second name, and these can be loaded "
+        'in place of the trained ones.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice='For GLM-4, run `megatron export --model FOLDER --to_hf true`. For experts, export the checkpoint '
+        "with `--mcore_model` or `--mcore_adapter`, or delete the MLP tensors that have the base model's "
+        'names.',
+        corrects='what --save_missing_weights copies in this job',
+    )
+)
+def untrained_copies_saved(job: JobFacts) -> str | None:
+    # An export has the flags of its training, so its tensors are checked whatever this flag says.
+    saved = job.outputs.model
+    may_have_copies = job['save_missing_weights'] or (saved and saved.step is None)
+    if not may_have_copies or not jobs.uses_bridge(job):
+        return None
+    if saved and not job.had_on(PATCH.name):
+        doubled = weights.in_both_formats(saved.tensor_names)
+        if not doubled:
+            return None
+        return f'{saved.path.name} has both formats of {tensor_names.listed(doubled):.200}.'
+
+    base = jobs.base_weights(job)
+    if not job['save_missing_weights'] or base is None or not jobs.saves_model(job):
+        return None
+    doubled = weights.in_another_format_than_saved(job, base.tensor_names)
+    if not doubled:
+        return None
+    return f'The base model has another format of {tensor_names.listed(doubled):.200} than the save.'
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='A GLM-4 or GLM-4V as `--model` that unpatched ms-swift saved with `--save_missing_weights true`',
+        consequence='The job loads the untrained `gate_up_proj`, so the earlier training of that weight is lost.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects='which MLP weights this job loads',
+    )
+)
+def untrained_copies_loaded(job: JobFacts) -> str | None:
+    if not jobs.has_model(job, *_JOINED_IN_TRANSFORMERS):
+        return None
+    base = jobs.base_weights(job)
+    if base is None or not weights.in_both_formats(base.tensor_names):
+        return None
+    return jobs.after_loading(job, PATCH.name, 'The base model has both gate_up_proj and gate_proj.')
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--adapters` with LoRA on a `gate_up_proj`, and TP',
+        consequence='The LoRA of that layer is loaded scrambled.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The adapter itself is intact. If the job was an export, export again.',
+        corrects="the loading of this job's adapter",
+    )
+)
+def joined_lora_loaded_scrambled(job: JobFacts) -> jobs.Answer:
+    if max(job.tp, job.etp) == 1 or not jobs.uses_bridge(job):
+        return None
+    for flag, replaced_by in [('adapters', 'mcore_adapter'), ('ref_adapters', 'mcore_ref_adapter')]:
+        adapter = job.folder_in(flag)
+        if adapter is None or job[replaced_by]:
+            continue
+        if not adapter.is_adapter:
+            if job.tp > 1 and job.model.family in _JOINED_IN_TRANSFORMERS:
+                return Possibly(f'The job has TP {job.tp}. This applies if its --{flag} has LoRA on gate_up_proj.')
+            continue
+        for name in _in_language_model(adapter.tensor_names, '.gate_up_proj.lora_B.'):
+            ranks = job.etp if '.experts.' in name else job.tp
+            if ranks > 1:
+                return f'The job splits {name:.120} from --{flag} over {ranks} ranks.'
+    return None

@@ -19,12 +19,14 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import warn_once
 from swift_guard.models import described, routing
 from swift_guard.models.described import HfConfig
+from swift_guard.models.evidence import routers
 from swift_guard.models.routing import Routing
-from swift_guard.patching import MCORE_BRIDGE, Overlay, Patch, swapped
+from swift_guard.patching import MCORE_BRIDGE, Overlay, Patch, Remedy, Severity, Topic, WrongResult, swapped
 from swift_guard.upstream import BRIDGE, Arguments, Config, Json, Model, Original, T, Tensor, mcore, swift, torch
 
 _ROUTER_MODULE = 'megatron.core.transformer.moe.router'
@@ -52,20 +54,9 @@ PATCH = Patch(
 _ERNIE_BIAS = 'moe_statics.e_score_correction_bias'
 _ERNIE_BIAS_IN_TRANSFORMERS = f'gate.{_ERNIE_BIAS}'
 _MEGATRON_BIAS = 'router.expert_bias'
-# The keys from which upstream reads the score function.
-_SCORE_FUNCTION_KEYS = ('scoring_func', 'score_function', 'moe_router_use_sigmoid')
-_SIGMOID_ONLY_BY_KEY = {'deepseek_v3', 'deepseek_v32', 'hy_v3', 'minimax_m2'}
 
 # `routing.corrected` for each router, so that a forward pass does not read the configs again.
 _corrections: WeakKeyDictionary[Model, Routing | None] = WeakKeyDictionary()
-
-
-def _lacks_score_function(hf_config: HfConfig) -> bool:
-    """Return whether the model has sigmoid scores and a bias that upstream does not learn of from this config."""
-    text = described.text_config(hf_config)
-    if described.family(text) not in _SIGMOID_ONLY_BY_KEY:
-        return False
-    return all(getattr(text, key, None) is None for key in _SCORE_FUNCTION_KEYS)
 
 
 def _has_softmax_bias(config: Config) -> bool:
@@ -76,7 +67,7 @@ def _has_softmax_bias(config: Config) -> bool:
 def _has_added_bias(config: Config) -> bool:
     """Return whether the routers have a bias only through this patch, so that unpatched ms-swift saves none."""
     hf_config = getattr(config, 'hf_config', None)
-    return hf_config is not None and (_has_softmax_bias(config) or _lacks_score_function(hf_config))
+    return hf_config is not None and (_has_softmax_bias(config) or routing.lacks_score_function(hf_config))
 
 
 def _warn_of_missing_bias() -> None:
@@ -90,7 +81,7 @@ def _warn_of_missing_bias() -> None:
 @PATCH.wraps('mcore_bridge.config.parser:hf_to_mcore_config')
 def complete_router_config(original: Original[Json], hf_config: HfConfig) -> Json:
     values = original(hf_config)
-    if _lacks_score_function(hf_config):
+    if routing.lacks_score_function(hf_config):
         values['moe_router_score_function'] = 'sigmoid'
         values.setdefault('moe_router_enable_expert_bias', True)
 
@@ -200,3 +191,65 @@ def _load(checkpointing: Any, wanted: Json, folder: str, *args: object, **kwargs
     for (chunk, name), bias in biases.items():
         loaded[chunk][name] = bias
     return loaded
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='An ERNIE-4.5 MoE model',
+        consequence="The routers' `e_score_correction_bias` is not used, and the saved model lacks it.",
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='Start from the original model. A checkpoint from unpatched ms-swift has no router bias, so it '
+        'loads with a bias of 0 and a warning.',
+        corrects="this job's router bias",
+    )
+)
+def ernie_bias_dropped(job: JobFacts) -> str | None:
+    return routers.ernie_bias(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when="A DeepSeek-V3, MiniMax-M2 or Hy3 config without `scoring_func`, as transformers' own classes write it",
+        consequence='Experts are scored with softmax and no bias, and the saved model lacks the bias.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='Start from the original model. A checkpoint from unpatched ms-swift has no router bias, so it '
+        'loads with a bias of 0 and a warning.',
+        corrects="the score function of this job's routers",
+    )
+)
+def softmax_in_place_of_sigmoid(job: JobFacts) -> str | None:
+    return routers.score_function(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='DeepSeek-V2 with groups of experts, as with `topk_method: group_limited_greedy`, or a sigmoid '
+        'router with groups where `num_experts_per_tok // topk_group` is not 2',
+        consequence='A group is scored by another number of its experts than in transformers, so tokens go to other '
+        'experts.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="this job's choice of expert groups",
+    )
+)
+def groups_scored_differently(job: JobFacts) -> str | None:
+    return routers.groups(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='A sigmoid router with `norm_topk_prob: false`',
+        consequence="The experts' weights are normalised all the same.",
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the weights of this job's experts",
+    )
+)
+def expert_weights_normalised(job: JobFacts) -> str | None:
+    return routers.normalisation(job)

@@ -11,7 +11,9 @@ Fix: during the attention's forward pass, apply the gate in front of the wrapper
 
 from typing import Any
 
-from swift_guard.patching import MCORE_BRIDGE, Patch
+from swift_guard.audit.facts import JobFacts
+from swift_guard.models.evidence import jobs
+from swift_guard.patching import MCORE_BRIDGE, Patch, Remedy, Severity, Topic, WrongResult
 from swift_guard.upstream import Model, Original, T, Tensor
 
 _ATTENTION = 'mcore_bridge.model.mm_gpts.muse_glimmer:MuseGlimmerSelfAttention'
@@ -40,3 +42,26 @@ def gate_before_lora(original: Original[T], self: Any, *args: object, **kwargs: 
 
     with self.linear_proj.register_forward_pre_hook(apply_gate_once):
         return original(self, *args, **kwargs)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='Muse Glimmer with LoRA on `o_proj`',
+        consequence="That LoRA is trained without the attention's gate, so the saved model is not the trained one.",
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="this job's LoRA on o_proj",
+    )
+)
+def lora_trained_without_gate(job: JobFacts) -> str | None:
+    if job.is_export or not job.is_lora or not jobs.has_model(job, 'muse_glimmer'):
+        return None
+    adapter = job.outputs.adapter
+    if adapter:
+        if not any('.self_attn.o_proj.lora_' in name for name in adapter.tensor_names):
+            return None
+        return f'{adapter.path.name} is an adapter of Muse Glimmer with LoRA on o_proj.'
+    if not jobs.targets_layer(job, 'linear_proj'):
+        return None
+    return "The job's LoRA targets include linear_proj, which is the o_proj of Muse Glimmer."

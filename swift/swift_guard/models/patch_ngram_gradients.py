@@ -8,7 +8,9 @@ Problem: each rank already has the gradient of all tokens, so the sum is too lar
 Fix: remove the mark.
 """
 
-from swift_guard.patching import MCORE_BRIDGE, Patch, events
+from swift_guard.audit.facts import JobFacts
+from swift_guard.models.evidence import jobs
+from swift_guard.patching import MCORE_BRIDGE, Patch, Remedy, Severity, Topic, Versions, WrongResult, events
 
 _LAYER_CLASS = 'Qwen4ExpTextPLELayer'
 
@@ -31,3 +33,26 @@ def do_not_sum_the_gradients(build: events.Build) -> None:
                 continue
             for parameter in module.parameters():
                 parameter.sequence_parallel = False
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='A `qwen4_exp` model with TP and `--sequence_parallel`',
+        consequence='The gradients of the n-gram layer are multiplied by the TP size.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the gradients of this job's n-gram layer",
+        releases=Versions('mcore-bridge', below='1.8'),
+    )
+)
+def ngram_gradients_multiplied(job: JobFacts) -> str | None:
+    if job.is_export or not job.has_sequence_parallel or not jobs.has_model(job, 'qwen4_exp'):
+        return None
+    if job.is_lora:
+        is_trained = jobs.targets_layer(job, 'key_proj', 'value_proj')
+    else:
+        is_trained = not job['freeze_llm'] or job['language_model_only']
+    if not is_trained:
+        return None
+    return f'The job trains the n-gram layer with TP {job.tp} and sequence parallelism.'

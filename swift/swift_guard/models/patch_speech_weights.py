@@ -11,9 +11,12 @@ Fix: before such a save, read the tensors from the base model's folder. Warn if 
 
 from typing import Any
 
+from swift_guard.audit.facts import JobFacts
+from swift_guard.audit.saved import SavedFolder
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import warn_once
-from swift_guard.patching import MCORE_BRIDGE, Patch
+from swift_guard.models.evidence import jobs
+from swift_guard.patching import MCORE_BRIDGE, Patch, Remedy, Severity, Topic, Versions, WrongResult
 from swift_guard.upstream import BRIDGE, Model, Original, Tensors, mcore_bridge
 
 PATCH = Patch(
@@ -29,6 +32,9 @@ PATCH = Patch(
         'mcore_bridge.utils.safetensors': 'SafetensorLazyLoader',
     },
 )
+
+# This release keeps no speech generator, whatever it has loaded.
+_NEVER_KEEPS_GENERATOR = Versions('ms-swift', below='4.1')
 
 
 @PATCH.wraps(f'{BRIDGE}._convert_pre_process')
@@ -60,3 +66,48 @@ def _read_generator(folder: str, prefixes: tuple[str, ...]) -> Tensors:
         'safetensors weights to copy them from. To keep them, also pass --model with the complete base model.'
     )
     return {}
+
+
+def _has_talker(folder: SavedFolder) -> bool:
+    return any(name.startswith('talker.') for name in folder.tensor_names)
+
+
+def _base_can_speak(job: JobFacts) -> bool:
+    """Return whether the base model has a speech generator. Qwen3-Omni's Thinking and Captioner models have none."""
+    base = jobs.base_weights(job)
+    if base:
+        return _has_talker(base)
+    return job.model.config.get('enable_audio_output') is not False
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='Qwen2.5-Omni or Qwen3-Omni with `--mcore_model`, or on ms-swift 4.0',
+        consequence='The saved model lacks the modules that generate speech, and transformers initialises them at '
+        'random. Its text output is intact.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice='Run `megatron export --mcore_model FOLDER --model BASE_MODEL --to_hf true`, or copy the `talker`, '
+        '`token2wav` and `code2wav` tensors from the base model.',
+        corrects="the speech generator in this job's saves",
+    )
+)
+def speech_generator_not_saved(job: JobFacts) -> str | None:
+    if not jobs.has_model(job, 'qwen2_5_omni', 'qwen3_omni_moe') or job['language_model_only']:
+        return None
+    if not jobs.saves_model(job) or not _base_can_speak(job):
+        return None
+
+    saved = job.outputs.model
+    if saved and not job.had_on(PATCH.name):
+        if _has_talker(saved):
+            return None
+        return f'{saved.path.name} has no tensor of the talker.'
+    if job['save_missing_weights']:
+        return None
+    if job['mcore_model']:
+        return 'The job starts from --mcore_model, and saves an Omni model as safetensors.'
+    if job.releases.within(_NEVER_KEEPS_GENERATOR):
+        return 'The job saves an Omni model as safetensors on ms-swift 4.0.'
+    return None

@@ -15,10 +15,12 @@ no collective.
 from pathlib import Path
 from typing import Any
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.models import saved_names, unused_tensors
-from swift_guard.patching import MCORE_BRIDGE, Patch, swapped
+from swift_guard.models.evidence import jobs, weights
+from swift_guard.patching import MCORE_BRIDGE, Patch, Remedy, Severity, Topic, WrongResult, swapped
 from swift_guard.upstream import BRIDGE, Json, Model, Original, T
 
 _LOADER = 'mcore_bridge.utils.safetensors:SafetensorLazyLoader'
@@ -120,3 +122,19 @@ def _report_first_save(bridge: Any, output_dir: str, is_adapter: bool) -> None:
     if is_rank_zero() and is_adapter not in compared_formats:
         compared_formats.add(is_adapter)
         saved_names.report(Path(output_dir), bridge.config, is_adapter=is_adapter)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.MODELS,
+        when='A saved model that lacks weights of the base model',
+        consequence='transformers draws the missing weights at random or resets them.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice='Do not serve this model before you have checked its output. To copy weights that Megatron does not '
+        'train from the base model, export again with `--save_missing_weights true`.',
+        corrects=None,
+    )
+)
+def saved_model_lacks_weights(job: JobFacts) -> jobs.Answer:
+    return weights.lost_in_save(job)

@@ -11,6 +11,9 @@ _SIGMOID_WITH_GROUPS = {'deepseek_v3', 'deepseek_v32', 'dots1', 'glm4_moe', 'glm
 _SIGMOID_WITHOUT_GROUPS = {'hy_v3', 'minimax_m2'}
 _SOFTMAX_NORMALISED_ON_REQUEST = {'olmoe', 'qwen2_moe', 'qwen3_moe', 'qwen3_next', 'qwen3_omni_moe'}
 _SOFTMAX_ALWAYS_NORMALISED = {'gpt_oss', 'qwen3_5_moe', 'qwen3_vl_moe'}
+# The keys from which upstream reads the score function.
+_SCORE_FUNCTION_KEYS = ('scoring_func', 'score_function', 'moe_router_use_sigmoid')
+_SIGMOID_ONLY_BY_KEY = {'deepseek_v3', 'deepseek_v32', 'hy_v3', 'minimax_m2'}
 
 # The model types whose own code follows DeepSeek's, in which `topk_method` names the way to choose.
 _WITH_DEEPSEEK_CODE = {'deepseek_v2', 'deepseek_v3', 'kimi_k2'}
@@ -73,6 +76,21 @@ def _group_score(text: HfConfig, topk_method: str) -> int | None:
     if not _leaves_out_groups(getattr(text, 'n_group', None), getattr(text, 'topk_group', None)):
         return None
     return _EXPERTS_PER_GROUP_SCORE[topk_method]
+
+
+def lacks_score_function(hf_config: HfConfig) -> bool:
+    """Return whether the model has sigmoid scores and a bias that upstream does not learn of from this config."""
+    text = described.text_config(hf_config)
+    if described.family(text) not in _SIGMOID_ONLY_BY_KEY:
+        return False
+    return all(getattr(text, key, None) is None for key in _SCORE_FUNCTION_KEYS)
+
+
+def describe_groups(of: Routing) -> str:
+    """Return the words for how a routing treats groups of experts, to follow a subject such as "The model"."""
+    if of.experts_per_group_score is None:
+        return 'chooses from all groups of experts'
+    return f'scores a group of experts by its best {of.experts_per_group_score}'
 
 
 def of_megatron(config: Config) -> Routing:

@@ -9,6 +9,15 @@ from swift_guard.upstream import PEFT_PREFIX
 
 _MAX_LISTED = 8  # kinds of names in one message
 
+# The tensors of a checkpoint that no job needs.
+HARMLESS = re.compile(
+    r'(^|\.)(inv_freq|position_ids|masked_bias|_extra_state)$'  # buffers that the model computes itself
+    r'|(^|\.)(talker|token2wav|code2wav)\.'  # the speech output of an Omni model, which is never trained
+    r'|(_scale_inv|\.(weight|input|output|k|v|kv|q|prob)_(global_)?(scale(_2)?|zero_point))$'  # quantisation
+)
+OUTPUT_LAYER = re.compile(r'(^|\.)lm_head\.weight$')
+TOWER = re.compile(r'(^|[._])(visual|vision|audio|projector|merger|mlp1)[._]')
+
 _INDEX = re.compile(r'(?<=\.)\d+(?=\.|$)')
 _UP_TO_FIRST_INDEX = re.compile(r'.*?\.\d+\.')
 _MTP = re.compile(r'(^|\.)mtp[._]')

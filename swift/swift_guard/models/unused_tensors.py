@@ -21,14 +21,7 @@ _PATIENCE_SECONDS = 20
 # The check `transformers` recognises the warning by this beginning.
 WARNING_START = 'No weight took '
 
-_HARMLESS = re.compile(
-    r'(^|\.)(inv_freq|position_ids|masked_bias|_extra_state)$'  # buffers that the model computes itself
-    r'|(^|\.)(talker|token2wav|code2wav)\.'  # the speech output of an Omni model, which is never trained
-    r'|(_scale_inv|\.(weight|input|output|k|v|kv|q|prob)_(global_)?(scale(_2)?|zero_point))$'  # quantisation
-)
-_OUTPUT_LAYER = re.compile(r'(^|\.)lm_head\.weight$')
 _COPY_IN_MTP = re.compile(r'\.(embed_tokens|shared_head\.head)\.weight$')
-_TOWER = re.compile(r'(^|[._])(visual|vision|audio|projector|merger|mlp1)[._]')
 
 
 @dataclass
@@ -65,13 +58,13 @@ def report(load: Load, config: Config) -> None:
 
 def _harmless(unused: set[str], load: Load, config: Config) -> set[str]:
     """Return the unused tensors that a job with this config is known not to need."""
-    harmless = {name for name in unused if _HARMLESS.search(name)}
+    harmless = {name for name in unused if tensor_names.HARMLESS.search(name)}
 
     is_tied = not config.untie_embeddings_and_output_weights
     if is_tied or config.task_type in ('seq_cls', 'embedding'):
-        harmless.update(name for name in unused if _OUTPUT_LAYER.search(name))
+        harmless.update(name for name in unused if tensor_names.OUTPUT_LAYER.search(name))
     if getattr(config, 'language_model_only', False):
-        harmless.update(name for name in unused if _TOWER.search(name))
+        harmless.update(name for name in unused if tensor_names.TOWER.search(name))
 
     in_mtp = tensor_names.in_mtp_layers(load.offered)
     trained_mtp_layers = {tensor_names.layer_of(name) for name in in_mtp & load.read}
