@@ -67,10 +67,13 @@ def test_a_window_that_no_sample_reaches_is_left_out(data, tmp_path):
     ],
 )
 def test_other_keys(model_type, key, without_the_patch, tmp_path):
-    unpatched = sweep(model_type, tmp_path / 'unpatched', [key], env=without('config-keys'))[key]
+    outcomes = sweep(model_type, tmp_path / 'unpatched', [key], env=without('config-keys'))
+    unpatched = outcomes[key]
     assert unpatched.result == without_the_patch, unpatched
+
+    *_, last = outcomes.values()  # the folder holds the model of the last variation
     is_flagged = 'config-keys' in flagged_before_training({'model': tmp_path / 'unpatched/model'})
-    assert is_flagged == (without_the_patch == WARNED)
+    assert is_flagged == (last.result == WARNED)
 
     patched = sweep(model_type, tmp_path / 'patched', [key])[key]
     assert patched.result in (EQUAL, NO_EFFECT), patched

@@ -57,7 +57,7 @@ DEFAULTS: dict[str, Json] = {
     'qwen3_5': {'partial_rotary_factor': 0.25},
     'qwen3_5_moe': {'partial_rotary_factor': 0.25},
     'qwen3_moe': {'use_sliding_window': False, 'sliding_window': 4096},
-    'qwen3_next': {'partial_rotary_factor': 0.25},
+    'qwen3_next': {'partial_rotary_factor': 0.25, 'norm_topk_prob': True},
 }
 
 
