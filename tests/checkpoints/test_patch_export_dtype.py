@@ -4,6 +4,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.saved_forms import export
 from tests.harness.tensors import read_checkpoint, worst_difference
 from tests.harness.training import without
@@ -17,9 +18,11 @@ def test_float32_is_exported(tiny, tmp_path):
     flags = {**tiny('qwen3'), 'to_hf': True, 'torch_dtype': 'float32'}
     export({**flags, 'output_dir': tmp_path / 'unpatched'}, megatron=True, env=without('export-dtype')).succeeded()
     assert dtypes(tmp_path / 'unpatched') == {'float16'}
+    assert 'export-dtype' in flagged(tmp_path / 'unpatched')
 
     export({**flags, 'output_dir': tmp_path / 'patched'}, megatron=True).succeeded()
     assert dtypes(tmp_path / 'patched') == {'float32'}
+    assert 'export-dtype' not in flagged(tmp_path / 'patched')
     assert worst_difference(read_checkpoint(tmp_path / 'patched'), read_checkpoint(flags['model']))[0] == 0
 
 

@@ -1,5 +1,6 @@
 """`megatron export` keeps the trained MTP weights."""
 
+from tests.harness.auditing import flagged
 from tests.harness.ranks import run_ranks
 from tests.harness.tensors import read_checkpoint, worst_difference
 from tests.harness.training import FP32, OFFLINE, RESUMABLE, argv, train, without
@@ -13,7 +14,8 @@ def export(flags):
 
 def test_trained_mtp_weights_are_exported(vision_sft, tmp_path):
     flags = {**vision_sft, **RESUMABLE, 'mtp_num_layers': 1, 'train_iters': 1}
-    checkpoint = train(flags, tmp_path / 'trained').checkpoint(1)
+    # The patch does nothing in training. It is off because an export, which has no record, is audited with this run's.
+    checkpoint = train(flags, tmp_path / 'trained', env=without('export-mtp')).checkpoint(1)
     trained = {name: array for name, array in read_checkpoint(checkpoint).items() if name.startswith('mtp.')}
 
     def error_of_export(name, env=None):
@@ -23,3 +25,6 @@ def test_trained_mtp_weights_are_exported(vision_sft, tmp_path):
 
     assert error_of_export('unpatched', without('export-mtp')) > 1e-3
     assert error_of_export('patched') == 0
+    assert 'export-mtp' in flagged(tmp_path / 'unpatched')
+    assert 'export-mtp' not in flagged(tmp_path / 'patched')
+    assert 'export-mtp' not in flagged(tmp_path / 'trained')

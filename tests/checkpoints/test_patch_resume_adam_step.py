@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness.auditing import flagged
 from tests.harness.releases import needs_fault
 from tests.harness.training import BF16, OFFLOAD, resume_flags, train, without
 
@@ -16,3 +17,5 @@ def test_the_step_count_of_adam_continues_after_a_resume(resumable, tmp_path):
     assert unpatched.losses[0] == uninterrupted.losses[2]
     assert unpatched.losses[1:] != pytest.approx(uninterrupted.losses[3:], abs=1e-3)
     assert train(resume, tmp_path / 'patched', ranks=2).losses == uninterrupted.losses[2:]
+    assert 'resume-adam-step' in flagged(unpatched)
+    assert 'resume-adam-step' not in flagged(tmp_path / 'patched')

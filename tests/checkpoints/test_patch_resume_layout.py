@@ -1,7 +1,10 @@
 """A resume that cannot load the saved optimizer state is refused, with the remedies."""
 
+import shutil
+
 import pytest
 
+from tests.harness.auditing import flagged
 from tests.harness.real_te import NEW_TE
 from tests.harness.training import BF16, OFFLOAD, PRECISION_AWARE, resume_flags, train, without
 
@@ -19,6 +22,8 @@ def test_another_split_of_the_layers_is_refused(resumable, tmp_path):
         assert '--virtual_pipeline_model_parallel_size None (now 2)' in error
     remedied = train({**resume, 'no_load_optim': True}, tmp_path / 'remedied', ranks=2)
     assert remedied.losses[0] == pytest.approx(uninterrupted.losses[2], rel=1e-5)
+    assert 'resume-layout' in flagged(unpatched)
+    assert 'resume-layout' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long
@@ -36,13 +41,19 @@ def test_master_weights_in_another_format_are_refused(resumable, backend, tmp_pa
     uninterrupted = train(flags, tmp_path / 'uninterrupted')
     resume = resume_flags(flags, uninterrupted.checkpoint(2))
     dropped = {'use_precision_aware_optimizer': False}
-    assert train({**resume, **dropped}, tmp_path / 'unpatched', env=OFF).losses[-1] > uninterrupted.losses[-1] + 1
+    unpatched = train({**resume, **dropped}, tmp_path / 'unpatched', env=OFF)
+    assert unpatched.losses[-1] > uninterrupted.losses[-1] + 1
+    assert '--use_precision_aware_optimizer True (now False)' in flagged(unpatched)['resume-layout']
     for change, named in (
         (dropped, '--use_precision_aware_optimizer True (now False)'),
         (OFFLOAD, '--optimizer_cpu_offload False (now True)'),
         ({'main_params_dtype': 'fp16'}, '--main_params_dtype float32 (now float16)'),
     ):
         assert named in train({**resume, **change}, tmp_path / 'patched').job.errors[0]
+        assert 'resume-layout' not in flagged(tmp_path / 'patched')
+
+    shutil.rmtree(uninterrupted.output_dir)
+    assert 'the loss of a random model' in flagged(unpatched)['resume-layout']
 
 
 @pytest.mark.long

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.training import resume_flags, train, without
 
 OFF = without('resume-replacements')
@@ -19,11 +20,14 @@ def test_a_resume_trains_on_the_same_samples(lazy, tmp_path):
     resumed = resume_flags(lazy, first.checkpoint(2))
     assert train(resumed, tmp_path / 'unpatched', env=OFF).losses != first.losses[2:]
     assert train(resumed, tmp_path / 'patched').losses == first.losses[2:]
+    assert 'resume-replacements' in flagged(tmp_path / 'unpatched')
+    assert 'resume-replacements' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long
 def test_a_first_launch_is_unchanged(lazy, tmp_path):
     assert train(lazy, tmp_path / 'patched').losses == train(lazy, tmp_path / 'unpatched', env=OFF).losses
+    assert 'resume-replacements' not in flagged(tmp_path / 'unpatched')
 
 
 @pytest.mark.parametrize('persistent, ranks', [long(True, 2), long(False, 1)])

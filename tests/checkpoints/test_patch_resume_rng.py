@@ -1,5 +1,6 @@
 """A resume restores the random state of every data-parallel rank."""
 
+from tests.harness.auditing import flagged
 from tests.harness.training import resume_flags, train, without
 
 
@@ -10,3 +11,5 @@ def test_each_data_parallel_rank_gets_its_own_random_state_back(resumable, tmp_p
     unpatched = train(resume, tmp_path / 'unpatched', ranks=2, env=without('resume-rng'))
     assert unpatched.losses[0] != uninterrupted.losses[2]
     assert train(resume, tmp_path / 'patched', ranks=2).losses == uninterrupted.losses[2:]
+    assert 'resume-rng' in flagged(unpatched)
+    assert 'resume-rng' not in flagged(tmp_path / 'patched')

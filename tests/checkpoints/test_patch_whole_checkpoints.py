@@ -7,6 +7,7 @@ import pytest
 
 from swift_guard.run import completion
 from tests.harness import faults
+from tests.harness.auditing import flagged
 from tests.harness.training import RESUMABLE, resume_flags, train, without
 
 OFF = without('whole-checkpoints')
@@ -21,6 +22,8 @@ def test_an_unfinished_checkpoint_is_not_loaded(sft, tmp_path):
     train(flags, tmp_path / 'killed', faults.in_save(4, faults.be_killed))
     resume = resume_flags(flags, tmp_path / 'killed/checkpoint-4')
     assert len(train(resume, tmp_path / 'unpatched', env=OFF).losses) == 1
+    assert 'checkpoint-4, which is unfinished' in flagged(tmp_path / 'unpatched')['whole-checkpoints']
+    assert 'whole-checkpoints' not in flagged(tmp_path / 'killed')
     assert 'checkpoint-4: its save did not finish' in train(resume, tmp_path / 'patched').job.errors[0]
 
     complete = tmp_path / 'killed/checkpoint-2'
@@ -36,6 +39,7 @@ def test_rotation_counts_only_complete_checkpoints(sft, tmp_path, env, remaining
     train(flags, tmp_path, faults.in_save(3, faults.be_killed), env=env)
     train({**resume_flags(flags, tmp_path / 'checkpoint-2'), 'save_steps': 4}, tmp_path, env=env).job.succeeded()
     assert saved_steps(tmp_path) == remaining_steps
+    assert ('checkpoint-3 is unfinished' in flagged(tmp_path).get('whole-checkpoints', '')) == (env == OFF)
 
 
 @pytest.mark.parametrize('env, remaining_steps', [(OFF, [3, 4]), (None, [1, 4])], ids=['unpatched', 'patched'])
@@ -45,6 +49,7 @@ def test_the_best_checkpoint_survives_a_resume(resumable, tmp_path, env, remaini
     train(flags, tmp_path, faults.in_step(3, faults.explode), env=env)
     train(resume_flags(flags, tmp_path / 'checkpoint-2'), tmp_path, env=env).job.succeeded()
     assert saved_steps(tmp_path) == remaining_steps
+    assert ('That checkpoint is gone' in flagged(tmp_path).get('whole-checkpoints', '')) == (env == OFF)
 
 
 def watch_markers():

@@ -25,6 +25,11 @@ Restoring the training state:
     lr_schedule.py                Reapplies the command's learning-rate schedule after loading.
     offload_optimizer.py          Helpers for the optimizer of --optimizer_cpu_offload.
 
+What the declarations of wrong results read from a job's files:
+    resume_facts.py               Finds the checkpoint that a job resumed, its flags, and the steps since then.
+    rate_curve.py                 Works out the learning rate that a job's flags give each step.
+    layout_evidence.py, position_evidence.py, rotation_evidence.py, schedule_evidence.py
+
 LoRA and exports:
     patch_lora_*.py, patch_whole_adapter.py, patch_expert_adapter.py, patch_adapter_*.py,
     patch_router_adapter.py, patch_export_*.py, patch_side_files.py

@@ -7,6 +7,8 @@ from swift_guard.upstream import Flags
 
 # Megatron's formats of optimizer state that can be loaded under any parallel layout.
 _RESHARDABLE_FORMATS = ('fully_reshardable', 'fully_sharded_model_space', 'fsdp_dtensor')
+# The flags that select those formats.
+_RESHARDABLE_FLAGS = ('dist_ckpt_optim_fully_reshardable', 'dist_ckpt_save_pre_mcore_014', 'use_megatron_fsdp')
 
 # These flags must always stay the same.
 _OPTIMIZER_FLAGS = ('optimizer', 'use_distributed_optimizer')
@@ -55,12 +57,10 @@ def find_incompatibility(saved: Flags, current: Flags, state_format: str | None)
         return f'it was saved with --no_save_optim true. To continue, {_REMEDY}.'
 
     has_flat_buffers = current['use_distributed_optimizer'] and state_format not in _RESHARDABLE_FORMATS
-    # Megatron's loader assumes that the saved master weights are in the current job's format.
-    masters_would_be_misread = _master_format(saved) not in (_MasterFormat.FULL, _master_format(current))
     second_master_is_missing = has_flat_buffers and _has_second_master(current) and not _has_second_master(saved)
 
     must_match = list(_OPTIMIZER_FLAGS)
-    if masters_would_be_misread or second_master_is_missing:
+    if _would_misread_masters(saved, current) or second_master_is_missing:
         must_match.extend(_MASTER_WEIGHT_FLAGS)
     changes = _describe_changes(saved, current, must_match)
     if changes:
@@ -75,6 +75,26 @@ def find_incompatibility(saved: Flags, current: Flags, state_format: str | None)
                 '--dist_ckpt_optim_fully_reshardable true.'
             )
     return None
+
+
+def describe_misread_masters(saved: Flags, current: Flags) -> str:
+    """List the changed flags if the job would misread the saved master weights. Otherwise return ''."""
+    if saved.get('no_save_optim') or not _would_misread_masters(saved, current):
+        return ''
+    return _describe_changes(saved, current, _MASTER_WEIGHT_FLAGS)
+
+
+def describe_moved_state(saved: Flags, current: Flags) -> str:
+    """List the changed flags that move parameters within the saved flat buffers, from two args.json files alone."""
+    is_reshardable = any(saved.get(flag) for flag in _RESHARDABLE_FLAGS)
+    if saved.get('no_save_optim') or is_reshardable or not current.get('use_distributed_optimizer'):
+        return ''
+    return _describe_changes(saved, current, _LAYOUT_FLAGS)
+
+
+def _would_misread_masters(saved: Flags, current: Flags) -> bool:
+    """Return whether the formats differ. Megatron's loader takes the saved master weights for the job's own format."""
+    return _master_format(saved) not in (_MasterFormat.FULL, _master_format(current))
 
 
 def _master_format(flags: Flags) -> _MasterFormat:

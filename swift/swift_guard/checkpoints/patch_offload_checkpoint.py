@@ -12,8 +12,10 @@ Fix: refresh both the master weights and the optimizer's copies after loading, a
 
 from collections.abc import Iterator
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.checkpoints import offload_optimizer
-from swift_guard.patching import Patch, Versions, events, swapped
+from swift_guard.checkpoints.resume_facts import resume_with_optimizer, training_steps
+from swift_guard.patching import Patch, Remedy, Severity, Topic, Versions, WrongResult, events, swapped
 from swift_guard.upstream import Optimizer, Original, Tensor, Tensors, mcore, torch
 
 _DISTRIBUTED = 'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer'
@@ -71,3 +73,43 @@ def supply_master_param(original: Original[None], self: Optimizer, model_param: 
     if offload_optimizer.is_offloading(self.optimizer):
         tensors = {'master_param': tensors['param'], **tensors}
     original(self, model_param, tensors)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.OFFLOADING,
+        when='`--optimizer_cpu_offload`, and trained weights that are loaded from `--mcore_model` or `--mcore_adapter` '
+        'without optimizer state. A 16-bit job with the precision-aware optimizer is not affected',
+        consequence='The first step replaces the loaded weights with stale weights from before the load.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the weights after this job's first step",
+    )
+)
+def loaded_weights_overwritten(job: JobFacts) -> str | None:
+    if not job['optimizer_cpu_offload'] or job.is_export:
+        return None
+    if job.is_16_bit and job['use_precision_aware_optimizer']:  # Upstream refreshes the only copies that there are.
+        return None
+    if not job.is_16_bit and job['optimizer_offload_fraction'] == 0:  # fp32 weights on the device have no copy.
+        return None
+    flag = _flag_that_loads_trained_weights(job)
+    if flag is None or resume_with_optimizer(job):  # Such a resume crashes, and so has no wrong result.
+        return None
+
+    evidence = f'The job offloads its optimizer, and trains weights that it loads from --{flag}.'
+    losses = [line.number('loss') for line in training_steps(job.outputs.first_steps)[:2]]
+    if len(losses) == 2 and None not in losses and not job.had_on(PATCH.name):
+        evidence += f' The first two logged losses are {losses[0]:.3g} and {losses[1]:.3g}.'
+    return evidence
+
+
+def _flag_that_loads_trained_weights(job: JobFacts) -> str | None:
+    """Return the flag whose weights are loaded after the optimizer has copied them. It does not copy frozen weights."""
+    if job['mcore_adapter']:
+        return 'mcore_adapter'
+    # With LoRA, these flags also train a part of the base model.
+    trains_base_modules = job['modules_to_save'] or job['task_type'] == 'seq_cls' or job['lora_bias'] == 'all'
+    if job['mcore_model'] and (job['tuner_type'] != 'lora' or trains_base_modules):
+        return 'mcore_model'
+    return None

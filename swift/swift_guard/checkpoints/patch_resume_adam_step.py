@@ -12,8 +12,10 @@ wrong, and the updates have the wrong size.
 Fix: (1) Keep the restored t. (2) Remove t from the offloading optimizer's own groups after loading.
 """
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.checkpoints import offload_optimizer
-from swift_guard.patching import Patch, Versions, events
+from swift_guard.checkpoints.resume_facts import resume_with_optimizer
+from swift_guard.patching import Patch, Remedy, Severity, Topic, Versions, WrongResult, events
 from swift_guard.upstream import Optimizer, Original, Tensor, Tensors
 
 _OPTIMIZER = 'megatron.core.optimizer.distrib_optimizer:DistributedOptimizer'
@@ -53,3 +55,28 @@ def remove_step_from_outer_groups(call: events.TrainerCall) -> None:
     for optimizer in offload_optimizer.find_all(trainer.optimizer):
         for group in optimizer.param_groups:
             group.pop('step', None)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.OFFLOADING,
+        when='A resume of the optimizer state with `--optimizer_cpu_offload`',
+        consequence="Adam's step count restarts or stands still, so the updates have the wrong size.",
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The checkpoint that was resumed is intact, so resume from it again. With the default betas, the effect '
+        'of a restarted count fades within about 100 steps.',
+        corrects="Adam's step count after this job's resume",
+    )
+)
+def adam_step_count_lost(job: JobFacts) -> str | None:
+    if not job['optimizer_cpu_offload'] or job['optimizer'] == 'sgd':
+        return None
+    resume = resume_with_optimizer(job)
+    if resume is None:
+        return None
+    # Any other resume with offloading crashes before its first step.
+    can_load = (job.is_16_bit and job['use_precision_aware_optimizer']) or job.had_on('offload-checkpoint')
+    if not can_load and not resume.steps:
+        return None
+    return f'The job resumes {resume.name} with its optimizer state, and with --optimizer_cpu_offload true.'

@@ -11,9 +11,11 @@ Fix: compare all of these flags before anything is loaded (see optimizer_compati
 names the changed flags and the remedies.
 """
 
-from swift_guard.checkpoints import optimizer_compatibility
+from swift_guard.audit.facts import JobFacts
+from swift_guard.checkpoints import layout_evidence, optimizer_compatibility
+from swift_guard.checkpoints.resume_facts import resume_with_optimizer
 from swift_guard.errors import SwiftGuardError
-from swift_guard.patching import Overlay, Patch, swapped
+from swift_guard.patching import Overlay, Patch, Possibly, Remedy, Severity, Topic, WrongResult, swapped
 from swift_guard.upstream import Arguments, Json, Model, Optimizer, Original
 
 PATCH = Patch(
@@ -63,3 +65,44 @@ def check_before_loading(
     checking = Overlay(dist_checkpointing, load_common_state_dict=load_and_check)
     with swapped(megatron_lm_utils, dist_checkpointing=checking):
         return original(args, ddp_models, optimizer, opt_param_scheduler, load_arg, **kwargs)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A bf16 or fp32 resume that dropped `--use_precision_aware_optimizer`, added offloading to it, or changed '
+        'the precision of its master weights',
+        consequence='The master weights are read in the wrong format, and replace the trained weights. In bf16, the '
+        'loss jumps to the loss of a random model.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The checkpoint that was resumed is intact. Resume from it with its saved flags, or with '
+        '`--no_load_optim true`.',
+        corrects="this job's resume, by refusing to misread the master weights",
+    )
+)
+def master_weights_misread(job: JobFacts) -> str | None:
+    resume = resume_with_optimizer(job)
+    if resume is None:
+        return None
+    return layout_evidence.of_misread_masters(resume)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A resume of the optimizer state with another split of the layers or the experts, from a checkpoint that '
+        'was saved without `--dist_ckpt_optim_fully_reshardable true`',
+        consequence="Unless the load fails, parameters get each other's master weights and optimizer state.",
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The checkpoint that was resumed is intact. Resume from it with its saved flags, or with '
+        '`--no_load_optim true`.',
+        corrects="this job's resume, by refusing to load the optimizer state under another layout",
+    )
+)
+def optimizer_state_misplaced(job: JobFacts) -> str | Possibly | None:
+    resume = resume_with_optimizer(job)
+    if resume is None:
+        return None
+    return layout_evidence.of_misplaced_state(resume)

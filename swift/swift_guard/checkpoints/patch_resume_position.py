@@ -16,10 +16,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from swift_guard.audit.facts import JobFacts
+from swift_guard.checkpoints import position_evidence, schedule_evidence
+from swift_guard.checkpoints.resume_facts import Resume, resume_of, training_steps
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.files import read_json
 from swift_guard.log import logger
-from swift_guard.patching import Patch, events
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult, events
 from swift_guard.upstream import ROLLOUT_METHODS, TRAINER, Arguments, Json, Original, Trainer
 
 _SAMPLER = 'swift.megatron.trainers.batch_sampler:MegatronPretrainingRandomSampler'
@@ -84,10 +87,7 @@ def skip_consumed_part_of_stream(original: Original[Any], self: Trainer, *others
 def _uses_same_dataset_as_checkpoint(args: Arguments) -> bool:
     """Return False if the job continues on another dataset, such as the next shard, which is read from its start."""
     saved_datasets = _saved_flags(args).get('dataset', args.dataset)
-    # Compare only the file names, because the same files may be mounted in another place.
-    saved_names = [Path(name).name for name in saved_datasets]
-    current_names = [Path(name).name for name in args.dataset]
-    return saved_names == current_names
+    return position_evidence.have_same_file_names(saved_datasets, args.dataset)
 
 
 def _saved_flags(args: Arguments) -> Json:
@@ -122,3 +122,134 @@ def replay_leftover_samples(original: Original[Iterator[list[int]]], self: Any) 
         self.consumed_samples -= samples_per_round
         yield from list(original(self))[1:]
     yield from original(self)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A resume by hand with `--adapters` on an `--mcore_model`',
+        consequence='The whole run starts again, so the adapter repeats the steps and the samples that it has already '
+        'trained on.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The checkpoint that was resumed is intact, so resume from it again.',
+        corrects='the step at which this job resumes',
+    )
+)
+def run_starts_again(job: JobFacts) -> str | None:
+    resume = resume_of(job)
+    if resume is None or not position_evidence.restarts_at_step_zero(resume):
+        return None
+    evidence = f'The job resumes {resume.name} with --adapters and --mcore_model.'
+    logged = training_steps(job.outputs.first_steps)
+    if logged and resume.step and logged[0].step <= resume.step and not job.had_on(PATCH.name):
+        evidence += f' Its log begins at step {logged[0].step}.'
+    return evidence
+
+
+def _resume_that_keeps_its_step(job: JobFacts) -> Resume | None:
+    """Return the job's resume, unless the whole run starts again. That wrong result includes all of the next ones."""
+    resume = resume_of(job)
+    if resume is None or position_evidence.restarts_at_step_zero(resume):
+        return None
+    return resume
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A resume by hand without optimizer state, and a learning rate that is not constant',
+        consequence='The learning-rate schedule starts again, with its warm-up, and the run ends before the rate has '
+        'fully decayed.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The checkpoint that was resumed is intact, so resume from it again.',
+        corrects="the position in the learning-rate schedule after this job's resume",
+    )
+)
+def schedule_starts_again(job: JobFacts) -> str | None:
+    resume = _resume_that_keeps_its_step(job)
+    if resume is None or resume.loads_optimizer:
+        return None
+    has_warmup = job['lr_warmup_fraction'] or (job['lr_warmup_fraction'] is None and job['lr_warmup_iters'])
+    has_decay = job['lr_decay_style'] != 'constant' and job['min_lr'] != job['lr']
+    if not has_warmup and not has_decay:
+        return None
+
+    schedule = 'a warm-up' if has_warmup else f'--lr_decay_style {job["lr_decay_style"]!s:.20}'
+    evidence = f'The job resumes {resume.name} without optimizer state, and has {schedule}.'
+    return f'{evidence} {schedule_evidence.other_rate_in_log(resume) or ""}'.strip()
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A resume by hand of a streaming dataset',
+        consequence='The stream starts again from its beginning, so the run repeats its first samples in place of new '
+        'ones.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The checkpoint that was resumed is intact, so resume from it again.',
+        corrects="the position in the stream after this job's resume",
+    )
+)
+def stream_starts_again(job: JobFacts) -> str | None:
+    resume = _resume_that_keeps_its_step(job)
+    if resume is None or job['rlhf_type'] in ROLLOUT_METHODS:
+        return None
+    return position_evidence.of_restarted_stream(resume)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A resume of a streaming dataset in GRPO or GKD',
+        consequence='The stream starts again from its beginning, so the run repeats its first samples in place of new '
+        'ones.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='No patch restores this position. Resume with a `--dataset` that holds only the remaining samples.',
+        corrects=None,
+    )
+)
+def rollout_stream_starts_again(job: JobFacts) -> str | None:
+    resume = resume_of(job)
+    if resume is None or job['rlhf_type'] not in ROLLOUT_METHODS:
+        return None
+    return position_evidence.of_restarted_stream(resume)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A resume by hand from the safetensors of a checkpoint without `iter_*/common.pt`. megatron-core 0.19 '
+        'does not write that file',
+        consequence='The step continues, but the dataset starts again from its beginning.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The checkpoint that was resumed is intact, so resume from it again.',
+        corrects="the position in the dataset after this job's resume",
+    )
+)
+def dataset_starts_again(job: JobFacts) -> str | Possibly | None:
+    resume = _resume_that_keeps_its_step(job)
+    if resume is None:
+        return None
+    return position_evidence.of_lost_sample_count(resume)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when="A resume at the end of an epoch, where one rank's leftover samples filled a micro-batch",
+        consequence='In one step, that rank trains on other samples than in an uninterrupted run.',
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        corrects="the samples of the first step after this job's resume",
+    )
+)
+def leftover_samples_skipped(job: JobFacts) -> str | Possibly | None:
+    resume = _resume_that_keeps_its_step(job)
+    if resume is None:
+        return None
+    return position_evidence.of_skipped_leftover(resume)

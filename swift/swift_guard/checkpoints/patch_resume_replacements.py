@@ -16,13 +16,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from swift_guard import settings
+from swift_guard.audit.facts import JobFacts
 from swift_guard.checkpoints.replacements import Replacements
+from swift_guard.checkpoints.resume_facts import resume_of
 from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.files import read_json, write_json
-from swift_guard.patching import Patch, events
-from swift_guard.run import completion
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult, events
+from swift_guard.run import completion, record
 from swift_guard.upstream import ROLLOUT_METHODS, TRAINER, Arguments, Dataset, Original, T, Trainer, mpu
 
 _DATASET = 'swift.dataset.utils:LazyLLMDataset'
@@ -112,3 +115,38 @@ def save_failed_samples(call: events.TrainerCall) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         content = {'format_version': FORMAT_VERSION, 'samples': replacements.dataset_length, 'failed': sorted(failed)}
         write_json(folder / FILE_NAME, content)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A resume by hand with `--lazy_tokenize true` or a multimodal model, and samples that fail to encode',
+        consequence='The resumed run replaces those samples with others than the uninterrupted run, and trains on some '
+        'replacements twice.',
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        advice='An exact resume needs a checkpoint that was saved with the patch on, and no virtual pipeline stages.',
+        corrects="which samples replace the failed ones after this job's resume",
+    )
+)
+def other_replacements_after_resume(job: JobFacts) -> str | Possibly | None:
+    # With --strict true, a sample that fails stops the job. GRPO and GKD do not encode through this dataset.
+    if not job['lazy_tokenize'] or job['strict'] or job['rlhf_type'] in ROLLOUT_METHODS:
+        return None
+    if job.had_on('auto-resume') and job.setting(settings.RESUME.name) == 'auto':
+        return None
+    has_virtual_stages = bool(job['virtual_pipeline_model_parallel_size'])
+    if has_virtual_stages and job.had_on(PATCH.name):  # The patch must not be said to correct this job.
+        return None
+    resume = resume_of(job)
+    if resume is None:
+        return None
+
+    evidence = f'The job resumes {resume.name}, and encodes its samples lazily.'
+    if resume.source.has(FILE_NAME):
+        return f"{evidence} The checkpoint's {FILE_NAME} lists samples that have failed."
+    marker = completion.marker(resume.source.path) or {}
+    saved_with = marker.get(record.MARKER_KEY, {}).get('patches', ())
+    if PATCH.name in saved_with and not has_virtual_stages:  # That launch would have written the file.
+        return None
+    return Possibly(f'{evidence} This applies if samples fail, for example because they are longer than --max_length.')

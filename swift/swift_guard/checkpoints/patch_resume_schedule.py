@@ -14,11 +14,13 @@ Log each difference between the command and the checkpoint.
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from swift_guard.checkpoints import lr_schedule
+from swift_guard.audit.facts import JobFacts
+from swift_guard.checkpoints import lr_schedule, schedule_evidence
+from swift_guard.checkpoints.resume_facts import Resume, resume_with_optimizer
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import given
 from swift_guard.log import logger
-from swift_guard.patching import Patch, events, swapped
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, Versions, WrongResult, events, swapped
 from swift_guard.upstream import Trainer
 
 PATCH = Patch(
@@ -94,3 +96,61 @@ def _match_groups_without_learning_rates(trainer: Trainer) -> Iterator[None]:
             if hasattr(module, 'param_group_identifier_keys'):
                 stack.enter_context(swapped(module, param_group_identifier_keys=keys))
         yield
+
+
+# From this release on, Megatron tells parameter groups apart by their rates too.
+_MATCHES_GROUPS_BY_RATES = Versions('megatron-core', '0.19')
+# Earlier releases cannot resume a job with separate rates at all, because their parameter groups lack `lr_mult`.
+_CAN_LOAD_SEPARATE_RATES = Versions('ms-swift', '4.3')
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A resume of the optimizer state with another number of steps, learning rate, schedule, weight decay or '
+        'Adam setting',
+        consequence="The checkpoint's values stay in use, and the command's values are ignored. So an extended cosine "
+        'run trains at `--min_lr`, which is 0 by default.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The checkpoint that was resumed is intact, so resume from it again. A flag that the command leaves out '
+        'keeps its saved value, with the patch too.',
+        corrects="the learning rate and the optimizer settings after this job's resume",
+    )
+)
+def saved_schedule_stays_in_use(job: JobFacts) -> str | Possibly | None:
+    resume = resume_with_optimizer(job)
+    if resume is None:
+        return None
+    if resume.changed(['lr', 'min_lr']) and _has_not_trained(resume) and job.releases.within(_MATCHES_GROUPS_BY_RATES):
+        return None  # The load has failed, so there is no wrong result.
+    return schedule_evidence.of_saved_schedule(resume)
+
+
+def _has_not_trained(resume: Resume) -> bool:
+    """Return whether this is a past launch without the patch that has logged no step and saved nothing."""
+    job = resume.job
+    return job.outputs.folder is not None and not (resume.steps or job.outputs.saves or job.had_on(PATCH.name))
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A resume of the optimizer state with `--vit_lr` or `--aligner_lr`, on ms-swift 4.3 or newer',
+        consequence='The separate learning rates are lost, so the trained parts of the model continue at one rate.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The checkpoint that was resumed is intact, so resume from it again.',
+        corrects="the separate learning rates after this job's resume",
+        releases=Versions('megatron-core', below='0.19'),
+    )
+)
+def separate_rates_lost(job: JobFacts) -> str | None:
+    if job['vit_lr'] is None and job['aligner_lr'] is None:
+        return None
+    resume = resume_with_optimizer(job)
+    rates = schedule_evidence.rates_of_trained_parts(job)
+    if resume is None or len(set(rates.values())) < 2 or not job.releases.within(_CAN_LOAD_SEPARATE_RATES):
+        return None
+    listed = ' and '.join(f'--{flag} {rate!s:.20}' for flag, rate in rates.items())
+    return f'The job resumes {resume.name}, and trains with {listed}.'

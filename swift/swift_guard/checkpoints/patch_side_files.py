@@ -13,8 +13,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.log import logger
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, Remedy, Severity, Topic, WrongResult
 from swift_guard.upstream import Arguments, Model, Original, T
 
 PATCH = Patch(
@@ -65,3 +66,70 @@ def _base_folder(args: Arguments) -> str | None:
     if (folder / 'config.json').is_file() and any(folder.glob('model*.safetensors')):
         return str(folder)
     return None
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.EVALUATION,
+        when='Any saved or exported model that generates text',
+        consequence="The base model's `generation_config.json` is missing, so the model is served with other stop "
+        'tokens and sampling settings.',
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        advice='Copy that file from the base model.',
+        corrects="the generation settings of this job's saved model",
+    )
+)
+def generation_config_missing(job: JobFacts) -> str | None:
+    if job['task_type'] not in (None, 'causal_lm'):
+        return None
+    would_be_lost = f'The base model has a {_GENERATION_CONFIG}.'
+    if job.outputs.folder is None:
+        saves_a_model = job['save_safetensors'] and (job['tuner_type'] == 'full' or job['merge_lora'])
+        if saves_a_model and job.model.base and job.model.base.has(_GENERATION_CONFIG):
+            return would_be_lost
+        return None
+
+    saved_model = job.outputs.model
+    if saved_model is None or not saved_model.has('config.json'):  # An unfinished save has no side files at all.
+        return None
+    if saved_model.has(_GENERATION_CONFIG):
+        return would_be_lost if job.had_on(PATCH.name) else None
+
+    evidence = f'{saved_model.path.name:.100} has no {_GENERATION_CONFIG}'
+    base = job.model.base
+    if base and base.has(_GENERATION_CONFIG):
+        return f'{evidence}, but the base model has one.'
+    if base or job.had_on(PATCH.name):  # There was nothing to copy.
+        return None
+    return f'{evidence}. This applies if the base model has one, as most do.'
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='Any saved adapter',
+        consequence="The adapter's `base_model_name_or_path` is null, so `AutoPeftModel` cannot load the adapter.",
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        advice="Write the base model's path into `adapter_config.json`, or name the base model when you load the "
+        'adapter.',
+        corrects="the base model's path in this job's adapter",
+    )
+)
+def adapter_names_no_base_model(job: JobFacts) -> str | None:
+    if job['tuner_type'] != 'lora':
+        return None
+    if job.outputs.folder is None:
+        mcore_base = job.folder_in('mcore_model')
+        has_loadable_base = mcore_base is None or mcore_base.is_model
+        return 'The job saves an adapter.' if job['save_safetensors'] and has_loadable_base else None
+
+    adapter = job.outputs.adapter
+    if adapter is None or not adapter.adapter_config:
+        return None
+    if adapter.adapter_config.get('base_model_name_or_path'):
+        return 'The job saves an adapter.' if job.had_on(PATCH.name) else None
+    if job.had_on(PATCH.name) and job['mcore_model']:  # There is no base model that transformers could load.
+        return None
+    return f'base_model_name_or_path is null in the adapter_config.json of {adapter.path.name:.100}.'

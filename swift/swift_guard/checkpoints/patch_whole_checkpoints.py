@@ -15,12 +15,14 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from swift_guard.checkpoints import checksums, job_identity
+from swift_guard.audit.facts import JobFacts
+from swift_guard.checkpoints import checksums, job_identity, rotation_evidence
+from swift_guard.checkpoints.resume_facts import resume_of
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.errors import SwiftGuardError
 from swift_guard.log import logger
-from swift_guard.patching import Patch, events, swapped
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult, events, swapped
 from swift_guard.run import completion, owner, record, resume
 from swift_guard.upstream import TRAINER, Arguments, Json, Original, Trainer
 
@@ -142,3 +144,73 @@ def refuse_incomplete_weights(original: Original[None], self: Arguments) -> None
                 f'{completion.FILE_NAME}.'
             )
     original(self)
+
+
+_NEWEST_CHECKPOINTS = 10  # An audit looks at this many saves of a run, which bounds its time.
+_LOADING_FLAGS = ('mcore_adapter', 'adapters', 'mcore_model', 'model')
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.EVALUATION,
+        when='A save that was interrupted',
+        consequence='The unfinished checkpoint looks like any other. A job can load it, and `--save_total_limit` keeps '
+        'it while it deletes complete checkpoints.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.NOTHING,
+        advice='Unless a job is still writing that checkpoint, delete it and use a complete one.',
+        corrects="the handling of this run's unfinished checkpoint",
+    )
+)
+def unfinished_checkpoint_left(job: JobFacts) -> str | None:
+    checkpoints = [save for save in job.outputs.saves if not save.path.name.endswith('-merged')]
+    for checkpoint in checkpoints[:_NEWEST_CHECKPOINTS]:
+        reason = rotation_evidence.why_unfinished(checkpoint)
+        if reason:
+            return f'{checkpoint.path.name:.100} is unfinished: {reason}.'
+    return None
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='Weights from a checkpoint whose save was interrupted',
+        consequence='The job loads the unfinished checkpoint without a warning, although some of its weights can be '
+        'missing or outdated.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='Start from a complete checkpoint.',
+        corrects="this job's start, by refusing an unfinished checkpoint",
+    )
+)
+def unfinished_checkpoint_loaded(job: JobFacts) -> Possibly | None:
+    for flag in _LOADING_FLAGS:
+        checkpoint = job.folder_in(flag)
+        if checkpoint is None or checkpoint.step is None or (flag == 'model' and job['mcore_model']):
+            continue
+        reason = rotation_evidence.why_unfinished(checkpoint)
+        if reason:
+            return Possibly(
+                f'--{flag} names {checkpoint.path.name}, which is unfinished: {reason}. The weights that the job loads '
+                'may still be complete. Check that its first loss continues from the loss before that checkpoint.'
+            )
+    return None
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A resume in the same run folder, with `--save_total_limit` and a validation set',
+        consequence='The job forgets which checkpoint is the best, so rotation can delete that checkpoint, and a worse '
+        'one is reported as the best.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.NOTHING,
+        advice='The remaining checkpoints are intact. To get the best one back, train again up to its step.',
+        corrects='which checkpoint this job keeps as the best',
+    )
+)
+def best_checkpoint_forgotten(job: JobFacts) -> str | Possibly | None:
+    resumed = resume_of(job)
+    if resumed is None:
+        return None
+    return rotation_evidence.of_lost_best_checkpoint(resumed)
