@@ -56,8 +56,10 @@ def test_loaded_weights_survive_the_first_step(resumable, tmp_path):
 def test_the_audit_flags_only_the_jobs_that_lose_their_weights(resumable, tmp_path, changes, is_affected):
     flags = {**resumable, 'train_iters': 2}
     flags['mcore_model'] = train(flags, tmp_path / 'first').checkpoint(2)
-    unpatched = train({**flags, **OFFLOAD, **changes}, tmp_path / 'unpatched', fill_weights_before_loading, env=OFF)
-    assert (unpatched.job.succeeded().results[0] > 0) == is_affected
+    flags.update(OFFLOAD, **changes)
+    unpatched = train(flags, tmp_path / 'unpatched', fill_weights_before_loading, env=OFF)
+    patched = train(flags, tmp_path / 'patched', fill_weights_before_loading)
+    assert (unpatched.losses != patched.losses) == is_affected
     assert ('offload-checkpoint' in flagged(unpatched)) == is_affected
 
 
