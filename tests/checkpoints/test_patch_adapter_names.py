@@ -4,6 +4,7 @@ import pytest
 
 from tests.harness import architectures, config_models
 from tests.harness.adapter_models import lora_job
+from tests.harness.auditing import flagged
 from tests.harness.ranks import in_process
 from tests.harness.saved_forms import evaluations, loss_in_transformers
 from tests.harness.training import EXACT, as_unpatched, train, without
@@ -21,6 +22,8 @@ def test_peft_applies_the_adapter(sft, tmp_path):
     assert evaluations(patched) == [pytest.approx(loss_in_transformers(flags, patched.checkpoint(2)), rel=2e-5)]
     assert 'PEFT will' not in patched.job.output
     assert 'PEFT may' not in patched.job.output
+    assert 'adapter-names' in flagged(unpatched)
+    assert 'adapter-names' not in flagged(patched)
 
     reloading = {**flags, 'adapters': patched.checkpoint(2), 'lr': 0, 'train_iters': 1}
     reloaded = train(reloading, tmp_path / 'reloaded', env=as_unpatched())
@@ -76,3 +79,5 @@ def test_the_lora_of_internvls_tower_and_projector(data, tmp_path):
 
     patched = train(flags, tmp_path / 'patched')
     assert in_process(_not_loaded_by_peft, model, patched.checkpoint(1)) == []
+    assert 'adapter-names' in flagged(unpatched)
+    assert 'adapter-names' not in flagged(patched)

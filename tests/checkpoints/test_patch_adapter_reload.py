@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness.auditing import flagged
 from tests.harness.saved_forms import evaluations, export, loss_in_transformers, validated
 from tests.harness.training import BF16, FP32, RESUMABLE, as_unpatched, resume_flags, train, without
 
@@ -25,6 +26,8 @@ def test_adapters_loads_the_biases(biased, tmp_path):
     trained = pytest.approx(evaluations(first), rel=1e-6)
     assert reloaded(flags, tmp_path / 'unpatched', env=OFF) != trained
     assert reloaded(flags, tmp_path / 'patched') == trained
+    assert 'adapter-reload' in flagged(tmp_path / 'unpatched')
+    assert 'adapter-reload' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long
@@ -34,6 +37,8 @@ def test_a_resume_in_bf16_is_exact(biased, tmp_path):
     resumed = resume_flags(flags, first.checkpoint(2))
     assert train(resumed, tmp_path / 'unpatched', ranks=2, env=OFF).losses != first.losses[2:]
     assert train(resumed, tmp_path / 'patched', ranks=2).losses == first.losses[2:]
+    assert 'adapter-reload' in flagged(tmp_path / 'unpatched')
+    assert 'adapter-reload' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long
@@ -64,6 +69,8 @@ def test_an_mcore_base_does_not_overwrite_the_adapter(biased, tiny, tmp_path):
     first = train(flags, tmp_path / 'without biases')
     trained = pytest.approx(evaluations(first), rel=1e-6)
     assert reloaded({**flags, 'adapters': first.checkpoint(2)}, tmp_path / 'unpatched', env=OFF) != trained
+    assert 'adapter-reload' in flagged(tmp_path / 'unpatched')
+    assert 'adapter-reload' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness.auditing import flagged
 from tests.harness.mlp_models import saved_loss, short_job
 from tests.harness.saved_forms import evaluations, export
 from tests.harness.training import train, without
@@ -23,6 +24,8 @@ def test_peft_loads_the_dense_layers_and_shared_experts(sft, tmp_path):
     patched = train(flags, tmp_path / 'patched')
     assert saved_loss(flags, patched.checkpoint(2)) == trained_loss(patched)
     assert WARNING not in patched.job.output
+    assert 'adapter-targets' in flagged(unpatched)
+    assert 'adapter-targets' not in flagged(patched)
 
 
 @pytest.mark.long
@@ -69,6 +72,8 @@ def test_megatron_export_corrects_an_earlier_adapter(sft, tmp_path):
     export(export_flags, megatron=True).succeeded()
     # The export may round the weights to half precision.
     assert saved_loss(flags, tmp_path / 'new') == pytest.approx(evaluations(run)[-1], rel=5e-4)
+    assert 'adapter-targets' in flagged(run)
+    assert 'adapter-targets' not in flagged(tmp_path / 'new')
 
 
 @pytest.mark.long

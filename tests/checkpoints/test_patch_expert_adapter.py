@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.harness.adapter_models import embedding_job, lora_job
+from tests.harness.auditing import flagged
 from tests.harness.mlp_models import saved_loss, short_job
 from tests.harness.saved_forms import evaluations, export, loss_in_transformers, validated
 from tests.harness.tensors import read_checkpoint
@@ -29,6 +30,8 @@ def test_swift_export_merges_the_experts(sft, tiny, tmp_path):
     output, loss = merge('patched')
     assert evaluations(run) == [pytest.approx(loss, rel=1e-5)]
     assert 'no MTP layers' in output
+    assert 'expert-adapter' in flagged(tmp_path / 'unpatched')
+    assert 'expert-adapter' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long
@@ -44,6 +47,8 @@ def test_swift_export_merges_all_of_an_earlier_adapter(sft, tmp_path, model_type
     output = export({**merge, 'output_dir': tmp_path / 'patched'}, megatron=False).succeeded().output
     assert evaluations(run) == [pytest.approx(saved_loss(flags, tmp_path / 'patched'), rel=2e-5)]
     assert 'PEFT cannot load' not in output
+    assert 'expert-adapter' in flagged(tmp_path / 'unpatched')
+    assert 'expert-adapter' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long
@@ -61,6 +66,10 @@ def test_swift_export_merges_an_adapter_with_the_checkpoints_names(sft, tmp_path
     output = export({**merge, 'output_dir': tmp_path / 'patched'}, megatron=False).succeeded().output
     assert evaluations(run) == [pytest.approx(loss_in_transformers(flags, tmp_path / 'patched'), rel=2e-5)]
     assert 'PEFT cannot load' not in output
+    # Only a difference in the language model's LoRA can be read from an export, and PEFT loads that of InternVL.
+    assert ('expert-adapter' in flagged(tmp_path / 'unpatched')) == (model_type == 'qwen2_vl')
+    assert 'expert-adapter' not in flagged(tmp_path / 'patched')
+    assert 'adapter-names' in flagged(run)
 
 
 @pytest.mark.long
@@ -78,3 +87,5 @@ def test_swift_export_merges_an_adapter_of_qwen3_embedding(sft, tmp_path):
 
     assert not np.allclose(merged_weight(tmp_path / 'unpatched', without('expert-adapter')), trained, atol=1e-6)
     assert np.allclose(merged_weight(tmp_path / 'patched'), trained, atol=1e-6)
+    assert 'expert-adapter' in flagged(tmp_path / 'unpatched')
+    assert 'expert-adapter' not in flagged(tmp_path / 'patched')

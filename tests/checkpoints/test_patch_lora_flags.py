@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.ranks import in_process
 from tests.harness.releases import needs_fault
 from tests.harness.training import train, without
@@ -27,6 +28,8 @@ def test_an_rslora_adapter_is_the_model_that_was_trained(lora, tmp_path):
 
     assert distance('unpatched', APPLY | without('lora-flags')) > 0.1
     assert distance('patched', APPLY) < 1e-4
+    assert "PEFT's scale is sqrt(8) times" in flagged(tmp_path / 'unpatched')['lora-flags']
+    assert 'lora-flags' not in flagged(tmp_path / 'patched')
 
 
 def test_dropout_is_applied_on_request_and_otherwise_warned_of(lora, tmp_path):
@@ -36,6 +39,9 @@ def test_dropout_is_applied_on_request_and_otherwise_warned_of(lora, tmp_path):
     assert WARNING not in plain.job.output
     assert WARNING in warned.job.output
     assert train({**lora, 'lora_dropout': 0.5}, tmp_path / 'applied', env=APPLY).losses[1] != plain.losses[1]
+    assert '--lora_dropout 0.5' in flagged(warned)['lora-flags']
+    assert 'lora-flags' not in flagged(plain)
+    assert 'lora-flags' not in flagged(tmp_path / 'applied')
 
 
 @pytest.mark.parametrize('dropout, warned', [(None, False), long(0.05, True)], ids=['left-out', 'named'])

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.saved_forms import evaluations, loss_in_transformers, validated
 from tests.harness.training import BF16, train, without
 
@@ -15,6 +16,8 @@ def test_saving_does_not_change_the_training(sft, tmp_path):
     unsaved = train(flags, tmp_path / 'unsaved').losses
     assert train({**flags, 'save_steps': 1}, tmp_path / 'unpatched', env=OFF).losses != unsaved
     assert train({**flags, 'save_steps': 1}, tmp_path / 'patched').losses == unsaved
+    assert 'lora-merge' in flagged(tmp_path / 'unpatched')
+    assert 'lora-merge' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long
@@ -24,6 +27,7 @@ def test_the_merged_copy_has_the_vision_towers_lora(vision_sft, tiny, tmp_path):
         run = train(flags, tmp_path / str(agrees), env=env)
         merged = loss_in_transformers(flags, run.output_dir / 'checkpoint-2-merged')
         assert (evaluations(run) == [pytest.approx(merged, rel=1e-5)]) == agrees
+        assert ('lora-merge' not in flagged(run)) == agrees
 
 
 @pytest.mark.parametrize(

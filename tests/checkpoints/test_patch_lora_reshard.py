@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.saved_forms import evaluations, validated
 from tests.harness.training import RESHARDABLE, RESUMABLE, resume_flags, train, without
 
@@ -22,6 +23,8 @@ def test_an_adapter_keeps_its_loss_under_another_tp_size(sft, tiny, tmp_path, fa
     expected = pytest.approx(evaluations(first), rel=1e-5)
     assert evaluations(train(again, tmp_path / 'unpatched', ranks=ranks, env=without('lora-reshard'))) != expected
     assert evaluations(train(again, tmp_path / 'patched', ranks=ranks)) == expected
+    assert 'lora-reshard' in flagged(tmp_path / 'unpatched')
+    assert 'lora-reshard' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 from safetensors import safe_open
 
+from tests.harness.auditing import flagged
 from tests.harness.training import train, without
 
 WARNING = 'all-linear gives no LoRA to mlp.linear_fc2, self_attention.linear_proj'
@@ -22,3 +23,7 @@ def test_layers_that_all_linear_misses_are_named(sft, tmp_path):
     assert 'gives no LoRA' not in unpatched.job.output
     assert WARNING in train(flags, tmp_path / 'patched', imitate_mindspeed_layer_classes).job.succeeded().output
     assert 'gives no LoRA' not in train(flags, tmp_path / 'usual').job.succeeded().output
+
+    assert 'lora-targets' in flagged(unpatched)
+    assert 'lora-targets' in flagged(tmp_path / 'patched')  # The patch only warns.
+    assert 'lora-targets' not in flagged(tmp_path / 'usual')

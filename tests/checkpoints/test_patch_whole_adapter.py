@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.saved_forms import evaluations, loss_in_transformers, validated
 from tests.harness.training import as_unpatched, train, without
 
@@ -27,6 +28,8 @@ def has_same_loss_in_peft(flags, folder, **options):
 def test_peft_gets_the_trainers_loss(job, tmp_path, family, flags):
     assert not has_same_loss_in_peft(job(family, flags), tmp_path / 'unpatched', env=OFF)
     assert has_same_loss_in_peft(job(family, flags), tmp_path / 'patched')
+    assert 'whole-adapter' in flagged(tmp_path / 'unpatched')
+    assert 'whole-adapter' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long
@@ -34,6 +37,8 @@ def test_peft_loads_an_moe_adapter(job, tmp_path):
     with pytest.raises(AssertionError, match='does not work with lora_dropout'):
         has_same_loss_in_peft(job('qwen3_moe', {}), tmp_path / 'unpatched', env=OFF)
     assert has_same_loss_in_peft(job('qwen3_moe', {}), tmp_path / 'patched')
+    assert 'whole-adapter' in flagged(tmp_path / 'unpatched')
+    assert 'whole-adapter' not in flagged(tmp_path / 'patched')
 
 
 @pytest.mark.long

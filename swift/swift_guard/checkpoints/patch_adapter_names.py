@@ -13,7 +13,9 @@ Fix: do not convert the names of a saved adapter. The bridge loads both kinds of
 from collections.abc import Iterator
 from typing import Any
 
-from swift_guard.patching import MCORE_BRIDGE, Patch, Versions, swapped
+from swift_guard.audit.facts import JobFacts
+from swift_guard.checkpoints import lora_facts, skipped_lora
+from swift_guard.patching import MCORE_BRIDGE, Patch, Possibly, Remedy, Severity, Topic, Versions, WrongResult, swapped
 from swift_guard.upstream import BRIDGE, Model, Original, T
 
 PATCH = Patch(
@@ -44,3 +46,44 @@ def keep_the_names_of_the_modules(
         return
     with swapped(self, hf_state_dict_mapping={}):
         yield from original(self, mg_models, *args, **options)
+
+
+def _with_affected_files(job: JobFacts, evidence: str | None) -> str | Possibly | None:
+    if not evidence or not lora_facts.has_adapter(job):
+        return None
+    return skipped_lora.on_current_releases(job, f'{evidence} {lora_facts.affected_files(job)}')
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='An adapter of Qwen2-VL or Qwen2.5-VL, loaded by PEFT on transformers 5',
+        consequence='PEFT skips all of the LoRA, so the loaded model is the untrained one.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice=skipped_lora.ADVICE,
+        corrects="the tensors' names in this job's adapter",
+    )
+)
+def peft_skips_qwen2_vl_adapter(job: JobFacts) -> str | Possibly | None:
+    if job['tuner_type'] != 'lora':
+        return None
+    return _with_affected_files(job, skipped_lora.old_qwen2_vl_names(job, as_saved=not job.had_on(PATCH.name)))
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when="An adapter of InternVL with more than the language model's LoRA, loaded by PEFT on transformers 5",
+        consequence='PEFT does not find the LoRA of the vision tower and the projector, the biases of `--lora_bias '
+        'all`, or the modules of `--modules_to_save`.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice=skipped_lora.ADVICE,
+        corrects="the tensors' names in this job's adapter",
+    )
+)
+def peft_skips_parts_of_internvl_adapter(job: JobFacts) -> str | Possibly | None:
+    if job['tuner_type'] != 'lora':
+        return None
+    return _with_affected_files(job, skipped_lora.old_internvl_names(job, as_saved=not job.had_on(PATCH.name)))

@@ -18,7 +18,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from swift_guard.patching import MCORE_BRIDGE, Patch, swapped
+from swift_guard.audit.facts import JobFacts
+from swift_guard.checkpoints import lora_facts
+from swift_guard.patching import MCORE_BRIDGE, Patch, Possibly, Remedy, Severity, Topic, WrongResult, swapped
 from swift_guard.upstream import BRIDGE, Arguments, Json, Model, Optimizer, Original, T, mcore, swift, torch
 
 _MODULE = 'swift.megatron.utils.megatron_lm_utils'
@@ -177,3 +179,114 @@ def _adapter_overlaps_base(args: Arguments) -> bool:
     if args.tuner_type == 'full' or not args.adapters or args.mcore_adapter:
         return False
     return bool(args.modules_to_save) or args.lora_bias == 'all'
+
+
+def _loads_biases(job: JobFacts) -> str | None:
+    """Return the evidence that the job loads an adapter whose training has changed the model's biases."""
+    flag = 'mcore_adapter' if job['mcore_adapter'] else 'adapters'
+    source = job.folder_in(flag)
+    if source is None or source.flags.get('lora_bias', job['lora_bias']) != 'all':
+        return None
+    if job.had_on(PATCH.name) and source.is_adapter and not lora_facts.biases_among(source.tensor_names):
+        return None  # The patch had nothing to load. The fault is that of the run which saved the adapter.
+    # The bridge does load a tower's biases from safetensors.
+    if not lora_facts.model_has_biases(job, count_towers=flag == 'mcore_adapter'):
+        return None
+    return f'The job loads --{flag} {source.path!s:.200}, which was trained with --lora_bias all.'
+
+
+def _loads_master_weights(job: JobFacts) -> bool:
+    """Return whether the job restores the optimizer's state, which has the biases in fp32."""
+    if not job.is_resume or not job['mcore_adapter'] or job['no_load_optim']:
+        return False
+    if job['bf16'] and job['use_precision_aware_optimizer']:  # This optimizer keeps only the bits that bf16 drops.
+        return False
+    return not (job.resumed_from and job.resumed_from.flags.get('no_save_optim'))
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.RESUMING,
+        when='A resume with `--lora_bias all` in bf16 or fp16',
+        consequence="The resumed run starts with the base model's biases, so it differs from an uninterrupted run.",
+        severity=Severity.MODERATE,
+        remedy=Remedy.NOTHING,
+        advice="The optimizer's state has the trained biases, and restores them after the first step.",
+        corrects='the biases that this job resumes with',
+    )
+)
+def resume_starts_with_base_biases(job: JobFacts) -> str | None:
+    if not job.is_16_bit or not _loads_master_weights(job):
+        return None
+    return _loads_biases(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--adapters` or `--mcore_adapter` with an adapter from `--lora_bias all`, unless a resume loads the '
+        "optimizer's master weights",
+        consequence="The trained biases are not loaded, so the job starts with the base model's biases.",
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='An adapter from unpatched ms-swift has no biases. Start from the merged copy of that checkpoint.',
+        corrects='the biases of the adapter that this job loads',
+    )
+)
+def trained_biases_not_loaded(job: JobFacts) -> str | None:
+    if job.is_export or _loads_master_weights(job):
+        return None
+    return _loads_biases(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`megatron export` with an adapter from `--lora_bias all`',
+        consequence="The trained biases are not loaded, so the export has the base model's biases.",
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice='Only an adapter that was saved with swift-guard has the biases. Otherwise serve the merged copy that '
+        'training saved, or train again if there is none.',
+        corrects="the biases in exports of this job's adapter",
+    )
+)
+def export_lacks_biases(job: JobFacts) -> str | Possibly | None:
+    if job.is_export:
+        return _loads_biases(job)
+    if job['tuner_type'] != 'lora' or job['lora_bias'] != 'all':
+        return None
+    is_exported = lora_facts.is_megatron_export(job)
+    if not is_exported and job['save_safetensors']:
+        return None  # whole-adapter reports what such a run has saved.
+    if not lora_facts.model_has_biases(job, count_towers=True):
+        return None
+    if not is_exported:
+        return 'The job has --lora_bias all, and saves only an mcore adapter, which leaves the biases out.'
+
+    adapter = job.outputs.adapter
+    if adapter and not job.had_on(PATCH.name) and lora_facts.biases_among(adapter.tensor_names):
+        return Possibly('This export has biases. They are untrained if the exported checkpoint had none.')
+    return 'This folder is an export of a training with --lora_bias all.'
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--adapters` with `--mcore_model`, and `--modules_to_save` or a classification head',
+        consequence="The base model overwrites the adapter's trained modules, so the job starts without their "
+        'training.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects='the trained modules of the adapter that this job loads',
+    )
+)
+def base_overwrites_saved_modules(job: JobFacts) -> str | None:
+    if not job['mcore_model'] or not job['adapters'] or job['mcore_adapter'] or job.is_export:
+        return None
+    modules = list(job['modules_to_save'] or [])
+    if job['task_type'] == 'seq_cls':  # Upstream adds the head to the list after it has written args.json.
+        modules.append('output_layer')
+    if not modules:
+        return None
+    return f'The job loads --mcore_model after --adapters, which has trained {", ".join(modules):.100}.'

@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from swift_guard import settings
-from swift_guard.checkpoints import peft_targets
+from swift_guard.audit.facts import JobFacts
+from swift_guard.checkpoints import lora_facts, peft_targets, skipped_lora
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.files import read_json, write_json
 from swift_guard.log import warn_once
-from swift_guard.patching import Patch, events, swapped
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult, events, swapped
 from swift_guard.upstream import BRIDGE, TRAINER, Model, Original, Pipeline, later_flag, mcore_bridge
 
 PATCH = Patch(
@@ -99,3 +100,51 @@ def _correct_config(model: Model, folder: Path, is_moe: bool, removes_dropout: b
             f"PEFT will leave out the saved adapter's LoRA for {peft_targets.describe(targets.left_out)}, because "
             f'transformers has no such modules. The adapter is complete, and Megatron loads all of it. {_REMEDY}'
         )
+
+
+def _skipped(job: JobFacts, owners: set[str]) -> str | Possibly | None:
+    """Return the evidence that PEFT skips the LoRA of any of these kinds of MLP."""
+    if job['tuner_type'] != 'lora' or not skipped_lora.has_convertible_experts(job) or not lora_facts.has_adapter(job):
+        return None
+    if not job.had_on(PATCH.name) and skipped_lora.has_corrected_targets(job):
+        return None
+    parts = {part for part in skipped_lora.untargeted_parts(job) if part.owner in owners}
+    if not parts:
+        return None
+    evidence = (
+        f'The {lora_facts.family(job)} adapter has LoRA for the {skipped_lora.describe(parts)}, and unpatched ms-swift '
+        f'does not list them under `target_parameters`. {lora_facts.affected_files(job)}'
+    )
+    return skipped_lora.on_current_releases(job, evidence)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when="A MoE adapter with dense layers or shared experts, such as GLM-4.5's, DeepSeek's or Qwen3-Next's, "
+        'loaded by PEFT on transformers 5',
+        consequence='PEFT skips the LoRA of the dense layers and the shared experts.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice=skipped_lora.ADVICE,
+        corrects="the dense layers and shared experts in the config of this job's adapter",
+    )
+)
+def peft_skips_dense_layers(job: JobFacts) -> str | Possibly | None:
+    return _skipped(job, {lora_facts.DENSE, lora_facts.SHARED})
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='An adapter of Hy3, MiniMax-M2, Qwen2-MoE or Qwen3-Omni, or a MoE adapter with only `linear_fc1`, loaded '
+        'by PEFT on transformers 5',
+        consequence='PEFT skips the LoRA of the routed experts.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice=skipped_lora.ADVICE,
+        corrects="the routed experts in the config of this job's adapter",
+    )
+)
+def peft_skips_routed_experts(job: JobFacts) -> str | Possibly | None:
+    return _skipped(job, {lora_facts.ROUTED})

@@ -20,10 +20,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from swift_guard.checkpoints import module_names, peft_targets
+from swift_guard.audit.facts import JobFacts
+from swift_guard.checkpoints import lora_facts, module_names, peft_targets, skipped_lora
 from swift_guard.files import read_json, write_json
 from swift_guard.log import logger
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult
 from swift_guard.upstream import PEFT_PREFIX, Arguments, Model, Original, Tensor, torch
 
 PATCH = Patch(
@@ -212,3 +213,87 @@ def _lora_scale(lora_config: Any, lora_rank: int) -> float:
     if lora_config.use_rslora:
         return lora_config.lora_alpha / lora_rank**0.5
     return lora_config.lora_alpha / lora_rank
+
+
+_MERGE_ADVICE = (
+    'The adapter is intact. Serve the merged copy that training saved, or run `swift export --merge_lora true` with '
+    'swift-guard. Plain PEFT and `swift infer` cannot load the LoRA of these experts, even with the patch.'
+)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`swift export --merge_lora true` or `swift infer` with an adapter of Qwen3.5-MoE, or with any LoRA on '
+        'fused experts before PEFT 0.19',
+        consequence="The exported or served model's experts lack their LoRA.",
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice=_MERGE_ADVICE,
+        corrects="the experts in `swift export --merge_lora true` of this job's adapter",
+    )
+)
+def fused_experts_left_out(job: JobFacts) -> str | Possibly | None:
+    if job['tuner_type'] != 'lora':
+        return None
+    evidence = skipped_lora.unloadable_experts(job, skipped_lora.QWEN3_5_MOE) or skipped_lora.experts_under_old_peft(
+        job
+    )
+    return skipped_lora.when_loaded(job, evidence) or skipped_lora.untried_experts(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`swift export --merge_lora true` or `swift infer` with an adapter of Qwen3-VL-MoE, Llama 4 or gpt-oss',
+        consequence="The exported or served model's experts lack some or all of their LoRA.",
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice=_MERGE_ADVICE,
+        corrects="the experts in `swift export --merge_lora true` of this job's adapter",
+        fixed_since='0.2.0',
+    )
+)
+def transposed_experts_left_out(job: JobFacts) -> str | None:
+    if job['tuner_type'] != 'lora':
+        return None
+    return skipped_lora.when_loaded(job, skipped_lora.unloadable_experts(job, skipped_lora.TRANSPOSED_EXPERTS))
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`swift export --merge_lora true` or `swift infer` with an adapter of Qwen3-Embedding, or with one that '
+        'has a fault of `adapter-targets` or `adapter-names`',
+        consequence='The exported or served model lacks what PEFT skips. For Qwen2-VL, Qwen2.5-VL and Qwen3-Embedding, '
+        'that is all of the training.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice='The adapter is intact, and `swift export` and `swift infer` load it correctly with swift-guard. '
+        '`megatron export` does not make an adapter of Qwen3-Embedding loadable in plain PEFT.',
+        corrects="`swift export` and `swift infer` with this job's adapter",
+        fixed_since='0.2.0',
+    )
+)
+def skipped_lora_left_out(job: JobFacts) -> str | Possibly | None:
+    if job['tuner_type'] != 'lora':
+        return None
+    return skipped_lora.when_loaded(job, skipped_lora.embedding_names(job)) or skipped_lora.if_loaded_by_swift(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='A model that `swift export --merge_lora true` merged without the patch, where PEFT skipped some LoRA',
+        consequence="The merged model has the base model's weights where PEFT skipped the adapter's LoRA.",
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice='The adapter is intact. Run `swift export --merge_lora true` again with swift-guard, into a new folder.',
+        corrects=None,  # The run record says which patches the training had, and nothing about a later export.
+    )
+)
+def export_lacks_lora(job: JobFacts) -> str | Possibly | None:
+    export = lora_facts.swift_export(job)
+    if export is None:
+        return None
+    return skipped_lora.fault_of_export(job, export)

@@ -13,10 +13,12 @@ SWIFT_GUARD_LORA_FLAGS=apply, pass both options from the config to the layer.
 from typing import Any
 
 from swift_guard import settings
+from swift_guard.audit.facts import JobFacts
+from swift_guard.checkpoints import lora_facts
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import given
 from swift_guard.log import logger
-from swift_guard.patching import Patch, Versions
+from swift_guard.patching import Patch, Remedy, Severity, Topic, Versions, WrongResult
 from swift_guard.upstream import TRAINER, Arguments, Model, Original, Trainer
 
 PATCH = Patch(
@@ -67,3 +69,89 @@ def _warn_of_ignored_flags(args: Arguments) -> None:
             f"Megatron's LoRA layers ignore {' and '.join(ignored)}.{consequence} Set SWIFT_GUARD_LORA_FLAGS=apply to "
             'make the layers use these flags, which changes the training results.'
         )
+
+
+_DEFAULT_DROPOUT = 0.05  # of `--lora_dropout`, in ms-swift 4.0 to 4.6
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--use_rslora true` with PEFT 0.19 or newer, and a saved adapter',
+        consequence="The adapter's config lists rsLoRA, which training ignores. PEFT therefore loads the adapter with "
+        'too large a scale, and the loaded model is not the trained one.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice='First set `use_rslora` to false in the `adapter_config.json` and the `args.json` of the checkpoint. '
+        'The adapter then loads as it was trained, so only a model that `swift export` has merged needs a new export. '
+        "A vision tower's LoRA does train with rsLoRA, so merge such an adapter with `megatron export` and no edit.",
+        corrects="the scale of this job's adapter in PEFT",
+        only_with=(settings.LORA_FLAGS, 'apply'),
+    )
+)
+def adapter_has_wrong_scale(job: JobFacts) -> str | None:
+    if job['tuner_type'] != 'lora':
+        return None
+    adapter = job.outputs.adapter
+    lists_rslora = job['use_rslora']
+    if adapter:
+        lists_rslora = adapter.adapter_config.get('use_rslora', lists_rslora)
+    if not lists_rslora or _has_rank_one(job):
+        return None
+    files = lora_facts.affected_files(job)
+    if not files or not job.releases.within(_PEFT_THAT_PASSES_ONLY_CONFIG):
+        return None
+    return f"`use_rslora` is true, so PEFT's scale is sqrt({job['lora_rank']!s:.10}) times the trained one. {files}"
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--use_rslora true` with PEFT 0.19 or newer',
+        consequence='Training ignores the flag, and scales LoRA by alpha / rank and not by alpha / sqrt(rank). An '
+        'rsLoRA adapter that the job starts from gets that smaller scale too.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.NOTHING,
+        advice='To train with rsLoRA, start a new run with `SWIFT_GUARD_LORA_FLAGS=apply`.',
+        corrects="this job's rsLoRA scale",
+        only_with=(settings.LORA_FLAGS, 'apply'),
+    )
+)
+def rslora_ignored(job: JobFacts) -> str | None:
+    if not job['use_rslora'] or not job.is_lora or job.is_export or _has_rank_one(job):
+        return None
+    if not job.releases.within(_PEFT_THAT_PASSES_ONLY_CONFIG):
+        return None
+    return f'The job has --use_rslora true and --lora_rank {job["lora_rank"]!s:.10}.'
+
+
+def _has_rank_one(job: JobFacts) -> bool:
+    """Return whether the scale is the same with and without rsLoRA."""
+    return job['lora_rank'] == 1
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='A `--lora_dropout` above 0, as by default, with PEFT 0.19 or newer',
+        consequence='LoRA is trained without dropout.',
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        advice='To train with dropout, set `SWIFT_GUARD_LORA_FLAGS=apply`.',
+        corrects="this job's LoRA dropout",
+        only_with=(settings.LORA_FLAGS, 'apply'),
+    )
+)
+def dropout_ignored(job: JobFacts) -> str | None:
+    dropout = job['lora_dropout']
+    if not job.is_lora or not dropout or job.is_export:
+        return None
+    # A job with the patch has already warned if its command named the default. Other such jobs have nothing to correct.
+    only_warns = job.had_on(PATCH.name) and job.setting(settings.LORA_FLAGS.name) != 'apply'
+    if dropout == _DEFAULT_DROPOUT and only_warns:
+        return None
+    if not job.releases.within(_PEFT_THAT_PASSES_ONLY_CONFIG):
+        return None
+    if dropout == _DEFAULT_DROPOUT:
+        return f'The job has --lora_dropout {dropout}, which is the default.'
+    return f'The job has --lora_dropout {dropout!s:.20}.'

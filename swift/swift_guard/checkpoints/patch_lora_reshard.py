@@ -14,7 +14,11 @@ is not reordered, so a resume that would load it is refused.
 import re
 
 from swift_guard import SwiftGuardError
-from swift_guard.patching import MCORE_BRIDGE, Overlay, Patch, swapped
+from swift_guard.audit.facts import JobFacts
+from swift_guard.audit.saved import SavedFolder
+from swift_guard.audit.unknown import Unknown
+from swift_guard.checkpoints import lora_facts
+from swift_guard.patching import MCORE_BRIDGE, Overlay, Patch, Possibly, Remedy, Severity, Topic, WrongResult, swapped
 from swift_guard.upstream import (
     Arguments,
     Json,
@@ -106,3 +110,75 @@ def _reorder_rows(loaded: Tensor, saved_tp_size: int, tp_group: ProcessGroup) ->
     gate_and_up = as_saved.transpose(0, 1).flatten(1, 2)  # [gate or up, row, LoRA rank]
     local_part = gate_and_up.chunk(tp_group.size(), dim=1)[tp_group.rank()]
     return local_part.flatten(0, 1)
+
+
+def _has_split_rows(job: JobFacts, adapter: SavedFolder | None) -> bool:
+    """Return whether a gated MLP that TP splits has LoRA on its first layer."""
+    if lora_facts.family(job) == 'nemotron_h':  # Its MLPs have no gate.
+        return False
+    parts = lora_facts.parts_with_lora(job, adapter)
+    return any(part.layer == lora_facts.GATE_AND_UP and part.owner != lora_facts.ROUTED for part in parts)
+
+
+def _loads_other_tp_size(job: JobFacts, flag: str) -> str | None:
+    """Return the evidence if the mcore adapter that this flag names was saved with another TP size."""
+    source = job.folder_in(flag)
+    if source is None or not _has_split_rows(job, source):
+        return None
+    saved_flags = source.flags
+    if not saved_flags and source.step is not None:  # Rotation deletes a checkpoint, but not its run's args.json.
+        saved_flags = SavedFolder(source.path.parent).flags
+    if not saved_flags:
+        raise Unknown(f'the adapter that --{flag} names is gone, or has no args.json')
+    saved_tp_size = saved_flags.get('tensor_model_parallel_size') or 1
+    if saved_tp_size == job.tp:
+        return None
+    return f'The job has TP {job.tp}, and --{flag} {source.path!s:.200} was saved with TP {saved_tp_size!s:.10}.'
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--mcore_adapter` or `--mcore_ref_adapter` in a job, with another TP size than it was saved with',
+        consequence='In dense MLPs and shared experts, the LoRA rows of the gate and up projections are mixed up, so '
+        'the job trains with a scrambled adapter.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The checkpoint that the job loaded is intact.',
+        corrects='the adapter that this job loads',
+    )
+)
+def job_loads_scrambled_adapter(job: JobFacts) -> str | None:
+    if job.is_export:
+        return None
+    return _loads_other_tp_size(job, 'mcore_adapter') or _loads_other_tp_size(job, 'mcore_ref_adapter')
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--mcore_adapter` in `megatron export`, with another TP size than it was saved with',
+        consequence="In the export's dense MLPs and shared experts, the LoRA rows of the gate and up projections are "
+        'mixed up.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice='The checkpoint is intact. An export with `--to_hf` does not record its TP size, so check its command.',
+        corrects="exports of this job's mcore adapter with another TP size",
+    )
+)
+def export_has_scrambled_adapter(job: JobFacts) -> str | Possibly | None:
+    if job.is_export:
+        return _loads_other_tp_size(job, 'mcore_adapter')
+    saves_mcore_adapter = not (job['save_safetensors'] and job['no_save_optim'])
+    if job['tuner_type'] != 'lora' or job.tp == 1 or not saves_mcore_adapter:
+        return None
+
+    if lora_facts.is_megatron_export(job):
+        condition = 'This folder is an export, and is affected if it came from --mcore_adapter with another TP size.'
+    elif not job['save_safetensors']:
+        condition = 'Only `megatron export` gives a model. An export with another TP size is affected.'
+    else:
+        return None  # The run has saved safetensors itself, so it needs no export.
+    if not _has_split_rows(job, job.outputs.adapter):
+        return None
+    return Possibly(f'The training saves an mcore adapter with TP {job.tp}. {condition}')

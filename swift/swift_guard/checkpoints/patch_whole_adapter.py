@@ -16,9 +16,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from swift_guard import settings
+from swift_guard.audit.facts import JobFacts
+from swift_guard.checkpoints import adapter_contents, lora_facts
+from swift_guard.checkpoints.adapter_contents import EMBEDDING, OUTPUT_LAYER
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger, warn_once
-from swift_guard.patching import MCORE_BRIDGE, Patch, events, swapped
+from swift_guard.patching import MCORE_BRIDGE, Patch, Possibly, Remedy, Severity, Topic, WrongResult, events, swapped
 from swift_guard.upstream import BRIDGE, PEFT_PREFIX, Arguments, Model, Original, Tensor, mcore
 
 PATCH = Patch(
@@ -39,9 +42,6 @@ PATCH = Patch(
     needs={BRIDGE: 'hf_embed_key hf_lm_head_key _peft_modules_to_save'},
 )
 
-_EMBEDDING = 'word_embeddings'
-_OUTPUT_LAYER = 'output_layer'
-
 # The names and values of exported weights. A rank that does not write the file gets None for each value.
 Exported = Iterator[tuple[str, Tensor | None]]
 
@@ -59,19 +59,14 @@ def train_tied_modules_together(original: Original[list[str]], args: Arguments, 
     """
     modules_to_save = original(args, model)
 
-    requested = set()
-    for name in args.modules_to_save:
-        if name == 'all-embedding':
-            requested.add(_EMBEDDING)
-        elif name.endswith((_EMBEDDING, _OUTPUT_LAYER)):
-            requested.add(name.rpartition('.')[2])
+    requested = adapter_contents.tied_modules_in(args.modules_to_save)
     if not _is_tied(model) or len(requested) != 1:
         return modules_to_save
 
     if args.pipeline_model_parallel_size > 1:
         # Add both modules. A dict removes the duplicates and keeps the order.
-        return list(dict.fromkeys([*modules_to_save, _EMBEDDING, _OUTPUT_LAYER]))
-    if _EMBEDDING not in requested and is_rank_zero():
+        return list(dict.fromkeys([*modules_to_save, EMBEDDING, OUTPUT_LAYER]))
+    if EMBEDDING not in requested and is_rank_zero():
         logger.warning(
             "--modules_to_save output_layer trains nothing, because this model's output layer uses the embedding's "
             'weight. Add word_embeddings to --modules_to_save.'
@@ -146,3 +141,98 @@ def save_moe_adapter_without_dropout(call: events.TrainerCall) -> Iterator[None]
         return
     with swapped(lora_configs['default'], lora_dropout=0.0):
         yield
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--modules_to_save word_embeddings` on a model with tied embeddings',
+        consequence='The adapter lacks the trained output layer, so PEFT pairs the trained embedding with the '
+        'untrained output layer. The merged copy that training saves is complete.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.EXPORT_AGAIN,
+        advice='Serve the merged copy, or run `megatron export --adapters FOLDER --to_hf true --merge_lora false`.',
+        corrects="the output layer in this job's adapter",
+    )
+)
+def adapter_lacks_tied_head(job: JobFacts) -> str | Possibly | None:
+    return adapter_contents.tied_head(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--modules_to_save output_layer` without `word_embeddings`, on a model with tied embeddings',
+        consequence="The output layer is not trained, because it uses the embedding's weight.",
+        severity=Severity.MODERATE,
+        remedy=Remedy.NOTHING,
+        advice='The model is usable. To train the output layer, add `word_embeddings` to `--modules_to_save`.',
+        corrects=None,
+    )
+)
+def tied_head_not_trained(job: JobFacts) -> str | None:
+    return adapter_contents.untrained_head(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--lora_bias all`, on a model with biases',
+        consequence='The adapter lacks the trained biases, although the merged copy has them.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.NOTHING,
+        advice='Serve the merged copy that training saved. No export can recover the biases from the adapter.',
+        corrects="the biases in this job's adapter",
+    )
+)
+def adapter_lacks_biases(job: JobFacts) -> str | None:
+    if not lora_facts.merges_at_each_save(job):
+        return None
+    return adapter_contents.biases(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--lora_bias all` with `--merge_lora false`, on a model with biases',
+        consequence='The adapter lacks the trained biases, and there is no merged copy that has them.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the biases in this job's adapter",
+    )
+)
+def trained_biases_lost(job: JobFacts) -> str | None:
+    if lora_facts.merges_at_each_save(job):
+        return None
+    return adapter_contents.biases(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='`--lora_bias all` on a model with linear attention, such as Qwen3.5',
+        consequence='The adapter lacks the trained `dt_bias`, also under swift-guard 0.1.0.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='If training saved a merged copy, serve that copy instead. It has the trained `dt_bias`.',
+        corrects="`dt_bias` in this job's adapter",
+        fixed_since='0.2.0',
+    )
+)
+def adapter_lacks_dt_bias(job: JobFacts) -> str | None:
+    return adapter_contents.dt_bias(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LORA,
+        when='A MoE adapter with a `--lora_dropout` above 0, as by default, loaded by PEFT on transformers 5',
+        consequence='PEFT refuses the adapter with an error, because it has no dropout for fused experts.',
+        severity=Severity.MINOR,
+        remedy=Remedy.NOTHING,
+        advice='Set `lora_dropout` to 0 in `adapter_config.json`.',
+        corrects="the dropout in the config of this job's adapter",
+    )
+)
+def peft_refuses_dropout(job: JobFacts) -> str | Possibly | None:
+    return adapter_contents.refused_dropout(job)
