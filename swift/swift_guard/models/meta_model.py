@@ -34,7 +34,7 @@ class MetaModel:
         except ImportError:
             raise Unsure('that needs transformers 5') from None
 
-        model_class = _model_class(hf_config)
+        model_class = find_model_class(hf_config)
         # Going through a dict drops what ms-swift has set only for training, as saving the config does.
         config = model_class.config_class.from_dict(hf_config.to_dict())
         with preserve_random_state(), torch.device('meta'):
@@ -117,8 +117,11 @@ class MetaModel:
         return missing - _matching(missing, self.model._keys_to_ignore_on_load_missing)
 
 
-def _model_class(hf_config: Any) -> Any:
-    """Return transformers' own class for this config. A model's own code is never run for this check."""
+def find_model_class(hf_config: Any, *, must_generate: bool = False) -> Any:
+    """Return transformers' own class for this config. A model's own code is never run for a check.
+
+    With `must_generate`, skip a class that the config names if it predicts no tokens, as that of a classifier.
+    """
     import transformers
 
     model_type = hf_config.model_type
@@ -127,7 +130,9 @@ def _model_class(hf_config: Any) -> Any:
         # The configs of some models, such as Qwen2.5-Omni, name a class that does not exist.
         for name in [*(hf_config.architectures or []), f'{stem}ForConditionalGeneration', f'{stem}ForCausalLM']:
             model_class = getattr(transformers, name, None)
-            if model_class and model_class.config_class.model_type == model_type:
+            if not model_class or model_class.config_class.model_type != model_type:
+                continue
+            if not must_generate or model_class.can_generate():
                 return model_class
     raise Unsure(f'transformers has no model of the type {model_type}')
 

@@ -8,9 +8,10 @@ import copy
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from swift_guard.files import read_json
+from swift_guard.models.meta_model import find_model_class
 from swift_guard.upstream import Config, Model, Tensor, Tensors, torch
 
 _NOISE = 0.1  # the standard deviation that is added to biases and norms. Their initial constants would hide faults
@@ -57,7 +58,7 @@ def load(config: Config, tensors: Tensors) -> Loaded:
     # The method of the base class needs no folder. Qwen2.5-Omni's own method reads its voices from one.
     from_pretrained = transformers.PreTrainedModel.from_pretrained.__func__
     model, loading_info = from_pretrained(
-        _model_class(config),
+        find_model_class(config, must_generate=True),
         None,
         config=config,
         state_dict={name: tensor.clone() for name, tensor in tensors.items()},
@@ -83,7 +84,8 @@ def write_random_model(source: Path, folder: Path, seed: int) -> None:
     if config.model_type == 'internvl':
         config.tie_word_embeddings = _internvl_is_tied(config, source)
     torch.manual_seed(seed)
-    model = _model_class(config)._from_config(config, dtype=torch.float32, attn_implementation='eager')
+    model_class = find_model_class(config, must_generate=True)
+    model = model_class._from_config(config, dtype=torch.float32, attn_implementation='eager')
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if tensor.is_floating_point():
@@ -118,17 +120,3 @@ def _randomise(name: str, tensor: Tensor) -> None:
     is_image_convolution = tensor.ndim > 3
     input_size = tensor[0].numel() if is_image_convolution else tensor.shape[-1]
     tensor.normal_(std=input_size**-0.5)
-
-
-def _model_class(config: Config) -> Any:
-    """Return the class that transformers uses to generate text with a model of this config."""
-    import transformers
-
-    mappings = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
-    if hasattr(config, 'thinker_config'):
-        # Qwen2.5-Omni's config names a class that does not exist, and the other mappings give only its thinker.
-        mappings = [transformers.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING]
-    for mapping in mappings:
-        if type(config) in mapping:
-            return mapping[type(config)]
-    return getattr(transformers, config.architectures[0])
