@@ -1,6 +1,6 @@
 """Vary each key of a model's config, one at a time, and compare Megatron's logits with those of transformers.
 
-    python -m tests.conformance.config_keys RESULT.json [MODEL_TYPE ...]
+    python -m scripts.architectures --config-keys [MODEL_TYPE ...]
 
 The keys come from the config's class, so a key that a new release of transformers adds is varied too. If no other value
 can be derived for a key, its outcome is NOT_VARIED, and the test fails until `_other_values` or a table knows one.
@@ -9,8 +9,6 @@ can be derived for a key, its outcome is NOT_VARIED, and the test fails until `_
 import dataclasses
 import json
 import shutil
-import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -307,19 +305,3 @@ def sweep(model_type, folder, keys=None, env=None):
 def with_result(outcomes, *results):
     """Return only the outcomes that have one of these results."""
     return {name: outcome for name, outcome in outcomes.items() if outcome.result in results}
-
-
-def main(result_file, *model_types):
-    """Sweep these architectures, or all of them, and add their outcomes to a JSON file."""
-    path = Path(result_file)
-    results = json.loads(path.read_text()) if path.exists() else {}
-    for model_type in model_types or MODEL_TYPES:
-        with tempfile.TemporaryDirectory() as folder:
-            outcomes = sweep(model_type, folder)
-        results[model_type] = {name: outcome._asdict() for name, outcome in outcomes.items()}
-        path.write_text(json.dumps(results, indent=1, sort_keys=True))
-        print(model_type, with_result(outcomes, *FAULTS) or 'has no fault', flush=True)
-
-
-if __name__ == '__main__':
-    main(*sys.argv[1:])
