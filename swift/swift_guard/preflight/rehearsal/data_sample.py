@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,15 @@ class DataSample:
     lines: list[str]  # each row as a line of JSON
     max_tokens: int  # the length to which the small job truncates a row
     warnings: list[str]
+    failing_lines: list[str] = field(default_factory=list)  # the rows that the template cannot encode
+
+    def with_failing_rows(self) -> 'DataSample':
+        """Return a sample in which every third row fails to encode, so that even a few steps meet such rows."""
+        failing = itertools.cycle(self.failing_lines)
+        lines = []
+        for line in self.lines:
+            lines += [line, line, next(failing)]
+        return replace(self, lines=lines)
 
     def write(self, path: Path, min_rows: int, period: int | None = None) -> str:
         """Write a JSON Lines file with at least `min_rows` rows, and return its path. Rows are repeated as needed.
@@ -66,6 +75,7 @@ def _read_sample(job: Job, sandbox: Sandbox, may_quote_rows: bool) -> DataSample
     """Read the first rows, and keep those that the template can encode."""
     template = sandbox.template(job)
     usable_rows = []
+    failing_lines = []
     errors = []
     for raw_row in _first_rows(job, sandbox.model_args):
         row = _as_json_value(raw_row)
@@ -73,6 +83,7 @@ def _read_sample(job: Job, sandbox: Sandbox, may_quote_rows: bool) -> DataSample
             template.encode(json.loads(json.dumps(row)))  # a copy, as the ranks will read it from the file
             usable_rows.append(row)
         except Exception as error:
+            failing_lines.append(json.dumps(row))
             errors.append(Failure.from_error(error).message)
 
     if not errors:
@@ -95,7 +106,7 @@ def _read_sample(job: Job, sandbox: Sandbox, may_quote_rows: bool) -> DataSample
     max_tokens = MAX_TOKENS
     if any(has_media(row) for row in usable_rows):
         max_tokens = MAX_TOKENS_WITH_MEDIA
-    return DataSample([json.dumps(row) for row in usable_rows], max_tokens, warnings)
+    return DataSample([json.dumps(row) for row in usable_rows], max_tokens, warnings, failing_lines)
 
 
 def has_media(row: Row) -> bool:

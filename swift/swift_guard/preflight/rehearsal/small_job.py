@@ -19,7 +19,7 @@ from swift_guard.preflight.rehearsal import scale_down, small_model
 from swift_guard.preflight.rehearsal.data_sample import DataSample
 from swift_guard.preflight.rehearsal.ranks import LocalRanks
 from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_portable_backend
-from swift_guard.upstream import Parameter, Pipeline, Tensor, np, swift, torch
+from swift_guard.upstream import Arguments, Parameter, Pipeline, Tensor, np, swift, torch
 
 STEPS = 4  # the length of the training
 SAVED_STEP = 2  # the job evaluates and saves every so many steps, and is resumed from the first checkpoint
@@ -112,6 +112,9 @@ def make(checked: CheckedJob, data: DataSample, max_ranks: int, sandbox: Sandbox
 
     adapter_folder = sandbox.folder / 'lora'
     job = job.changed(dataset=dataset, val_dataset=dataset, model_kwargs=None)
+    if data.failing_lines and _replaces_failing_rows(resolved_args):
+        with_failing_rows = data.with_failing_rows().write(sandbox.folder / 'with-failing-rows.jsonl', min_rows)
+        job = job.changed(dataset=[with_failing_rows], lazy_tokenize=True)
     with _errors_as_bugs(job, sandbox):
         job, model_changes = small_model.write_config(
             job,
@@ -135,6 +138,13 @@ def make(checked: CheckedJob, data: DataSample, max_ranks: int, sandbox: Sandbox
     if removed_flags:
         changes.append(f'without {format_flags(removed_flags)}')
     return SmallJob(job, changes, data, adapter_folder, variables)
+
+
+def _replaces_failing_rows(args: Arguments) -> bool:
+    """Return whether the job replaces a row that fails to encode while it trains, in a way that a resume can repeat."""
+    # With virtual pipeline stages, several data loaders take their replacements from one list.
+    has_several_loaders = args.virtual_pipeline_model_parallel_size
+    return bool(args.lazy_tokenize) and not (args.strict or args.streaming or args.packing or has_several_loaders)
 
 
 def _rank_variables(sandbox: Sandbox) -> dict[str, str]:

@@ -245,12 +245,15 @@ def _check_resume(
     tolerance = METRIC_TOLERANCE + rounding
 
     if difference > tolerance:
+        other_cause = ''
+        if job['lazy_tokenize']:
+            other_cause = ' Samples that fail to encode may also have been replaced by other samples than before.'
         return Check(
             'resume',
             'fault',
             f"After resuming, the {' or '.join(metric_names)} differs from an uninterrupted run's value by "
             f'{difference:.0e} (relative, limit {tolerance:.0e}). The weights or the position in the data may not have '
-            'been restored.',
+            f'been restored.{other_cause}',
         )
     if job['no_save_optim']:
         return Check(
