@@ -7,6 +7,7 @@ of a real size, which the product's own shrinker makes small.
 import dataclasses
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,11 +93,12 @@ def _reduce_experts(config):
     return has_experts
 
 
-def _compare_cells(model_type, cells, folder, config_values, rows, setup):
+def _compare_cells(model_type, cells, folder, config_values, rows, setup, build):
     """Do the work of `compare`, in a process that has the stack imported."""
     if setup:
         setup()
-    model_flags = architectures.build(model_type, folder / 'model', config_values)
+    build = build or partial(architectures.build, values=config_values)
+    model_flags = build(model_type, folder / 'model')
     if not model_flags or model_type in architectures.WITH_THEIR_OWN_CODE:
         return dict.fromkeys(cells, Cell(Findings(obstacle=NEEDS_OWN_CODE)))
     config_file = folder / 'model/config.json'
@@ -144,7 +146,14 @@ def _compare_in_sandbox(job, sandbox, model_type, cells, has_experts):
         if 'rlhf_type' in flags:
             cell_job = dataclasses.replace(cell_job, command='rlhf')
         earlier_lines = len(_log_lines(sandbox))
-        findings = check.find_differences(cell_job, data, sandbox, max_ranks=4, tolerance=tolerance)
+        findings = check.find_differences(
+            cell_job.without('mcore_model'),
+            data,
+            sandbox,
+            max_ranks=4,
+            tolerance=tolerance,
+            starts_from_mcore='mcore_model' in flags,
+        )
         warnings = [line.partition(_WARNING_PREFIX)[2] for line in _log_lines(sandbox)[earlier_lines:]]
         results[name] = Cell(findings, tuple(filter(None, warnings)))
         if findings.obstacle and not flags:  # the other cells only add flags to a job that does not run
@@ -156,11 +165,17 @@ def _log_lines(sandbox):
     return sandbox.log.read_text(errors='replace').splitlines()
 
 
-def compare(model_type, folder, cells=None, *, config_values=None, rows=None, env=None, setup=None):
+def compare(model_type, folder, cells=None, *, config_values=None, rows=None, env=None, setup=None, build=None):
     """Return a `Cell` for each entry of `cells`, which maps a name to flags. The output is kept in FOLDER/log.
 
-    `config_values` replaces the architecture's usual config. `setup` is called before anything is built.
+    `config_values` replaces the architecture's usual config. `setup` is called before anything is built. `build`
+    replaces `architectures.build`.
     """
     Path(folder).mkdir(exist_ok=True)
-    arguments = (model_type, cells or CELLS, Path(folder), config_values, rows, setup)
+    arguments = (model_type, cells or CELLS, Path(folder), config_values, rows, setup, build)
     return in_process(_compare_cells, *arguments, env=env, timeout=1800)
+
+
+def compare_one(model_type, flags, folder, **options):
+    """Return the `Cell` of one set of flags. `options` are those of `compare`."""
+    return compare(model_type, folder, {'cell': flags}, **options)['cell']

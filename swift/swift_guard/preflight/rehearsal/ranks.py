@@ -17,7 +17,7 @@ from swift_guard.preflight import processes
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.rehearsal import small_model
 from swift_guard.preflight.sandbox import Sandbox, disable_patches
-from swift_guard.upstream import Pipeline, T, torch
+from swift_guard.upstream import Json, Pipeline, T, torch
 
 # A function that runs on every rank. It gets the rank's pipeline, which has not started training yet.
 RankFunction = Callable[[Pipeline], T]
@@ -45,9 +45,15 @@ class LocalRanks:
 
     def run(self, job: Job, function: RankFunction[T]) -> list[T]:
         """Run `function` on every rank, and return the results of this node's ranks. Raise if a rank fails."""
+        return self._run_in_forks(job, partial(run_as_rank, job, function, ('attention-probe',)))
+
+    def export(self, flags: Json) -> None:
+        """Run `megatron export` with these flags on one rank. Raise if it fails."""
+        self._run_in_forks(Job('export', flags), partial(_export_as_rank, flags))
+
+    def _run_in_forks(self, job: Job, rank_main: Callable[[], T]) -> list[T]:
         rendezvous = {'MASTER_ADDR': '127.0.0.1', 'MASTER_PORT': str(free_port())}
         environments = [{**os.environ, **job.rank_variables(rank), **rendezvous} for rank in range(job.world_size)]
-        rank_main = partial(run_as_rank, job, function, ('attention-probe',))
         outcomes = processes.run(
             [rank_main] * job.world_size, self.sandbox.log, as_ranks=True, environments=environments
         )
@@ -71,9 +77,7 @@ class LocalRanks:
 
 def run_as_rank(job: Job, function: RankFunction[T], disabled_patches: tuple[str, ...] = ()) -> T:
     """Set this process up as one rank of the job, and return the result of `function`."""
-    os.environ.setdefault('CUDA_DEVICE_MAX_CONNECTIONS', '1')  # the `megatron` command sets it too
-    # The parent process watches the ranks. A watchdog for each rank would take a large part of a small machine.
-    disable_patches('watchdog', 'preemption', *disabled_patches)
+    _prepare_environment(disabled_patches)
 
     # This must be the first import of Megatron, because ms-swift adapts Megatron to an NPU during this import.
     pipeline_class = job.pipeline_class
@@ -84,6 +88,21 @@ def run_as_rank(job: Job, function: RankFunction[T], disabled_patches: tuple[str
 
     args = pipeline_class.args_class(**job.flags)
     return function(pipeline_class(args))
+
+
+def _export_as_rank(flags: Json) -> None:
+    """Set this process up as the only rank of `megatron export`, and run that command."""
+    _prepare_environment(('attention-probe',))
+    from swift.megatron import MegatronExportArguments, megatron_export_main
+
+    _share_cpu_cores()
+    megatron_export_main(MegatronExportArguments(**flags))
+
+
+def _prepare_environment(disabled_patches: tuple[str, ...]) -> None:
+    os.environ.setdefault('CUDA_DEVICE_MAX_CONNECTIONS', '1')  # the `megatron` command sets it too
+    # The parent process watches the ranks. A watchdog for each rank would take a large part of a small machine.
+    disable_patches('watchdog', 'preemption', *disabled_patches)
 
 
 def train_only(pipeline: Pipeline) -> None:

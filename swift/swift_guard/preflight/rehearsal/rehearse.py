@@ -50,7 +50,8 @@ def make_report(user_job: Job, max_ranks: int | None, sandbox: Sandbox, show_pro
             show_progress(f'Comparing a step on {job.world_size} CPU ranks with the same step on one rank...')
             checks += with_errors_as_faults('layout', partial(_compare_with_one_rank, small, ranks))
         show_progress('Comparing a step with transformers...')
-        checks.append(transformers_check.run(job, data, sandbox, max_ranks))
+        starts_from_mcore = bool(user_job['mcore_model'])
+        checks.append(transformers_check.run(job, data, sandbox, max_ranks, starts_from_mcore=starts_from_mcore))
 
     return {
         'ok': passed(checks),

@@ -10,7 +10,9 @@ and saving, without any knowledge of the architecture. Start reading at `check.p
     megatron_step.py    Runs the step on each rank, and records its samples and which weights it trains.
     reference_model.py  Writes, loads and saves models with transformers.
     reference_loss.py   Computes the step's loss in transformers.
+    aux_reference.py    Computes a MoE model's auxiliary losses from the logits of transformers' routers.
     lora.py             Applies a LoRA adapter to a model, by hand and with PEFT.
     findings.py         Compares the saved files with transformers, and describes what differs.
     config_search.py    Looks for the config key that explains a difference.
+    round_trip.py       Loads and saves the model in the job's own precision and formats.
 """

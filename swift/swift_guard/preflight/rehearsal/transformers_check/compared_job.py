@@ -1,7 +1,8 @@
 """Turn a small job into one step of plain gradient descent in fp32, which transformers can repeat.
 
 The step keeps the job's flags that say how the model is built, split over ranks, trained and saved. It leaves out the
-flags that add terms to the loss, because transformers does not compute those terms.
+flags that add terms to the loss, because transformers does not compute those terms. The routers' auxiliary losses are
+the exception.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ from swift_guard.preflight.planning import plan
 from swift_guard.preflight.rehearsal import scale_down, step
 from swift_guard.preflight.rehearsal.data_sample import DataSample, has_media
 from swift_guard.preflight.sandbox import for_portable_backend
-from swift_guard.upstream import swift
+from swift_guard.upstream import Json, np, swift
 
 # Each weight changes by its gradient times this number. The change is then far larger than the weight's rounding error.
 STEP_SIZE = 1e3
@@ -40,6 +41,9 @@ _KEPT_FLAGS = (
     'beta',
 )
 _KEPT_FLAG_PREFIXES = ('freeze_', 'trainable_', 'target_', 'lora_', 'recompute_')
+_BALANCING_FLAGS = ('moe_aux_loss_coeff', 'moe_router_load_balancing_type')
+# The strength of the auxiliary losses depends on --calculate_per_token_loss, so that flag is kept along with them.
+AUX_LOSS_FLAGS = (*_BALANCING_FLAGS, 'moe_z_loss_coeff', 'calculate_per_token_loss')
 _ONE_STEP_FLAGS = {
     'train_iters': 1,
     'lr': STEP_SIZE * _ADAM_EPSILON,
@@ -66,8 +70,8 @@ def has_loss_over_tokens(job: Job) -> bool:
 def make(job: Job, data: DataSample, folder: Path, max_ranks: int) -> Job:
     """Write the step's samples into `folder`, and return the job that runs the step."""
     compared = step.in_fp32(_with_kept_flags(for_portable_backend(job).job)).changed(**_ONE_STEP_FLAGS)
-    if job['rlhf_type'] == 'kto':  # KTO's rows can be trained as SFT rows
-        compared = Job('sft', compared.without('rlhf_type', 'beta').flags)
+    if job['rlhf_type'] == 'kto':  # KTO's rows can be trained as SFT rows, in which the auxiliary losses differ
+        compared = Job('sft', compared.without('rlhf_type', 'beta', *AUX_LOSS_FLAGS).flags)
     if job['rlhf_type'] == 'dpo':  # the reference loss has no weights for single tokens in DPO
         compared = compared.without('loss_scale')
     if job['tuner_type'] != 'full':
@@ -87,6 +91,11 @@ def make(job: Job, data: DataSample, folder: Path, max_ranks: int) -> Job:
     )
 
 
+def without_update(compared: Job) -> Job:
+    """Return a job that runs one micro-batch of the compared step on one rank, and saves the weights unchanged."""
+    return compared.on_one_rank().changed(lr=1e-30, global_batch_size=compared['micro_batch_size'])
+
+
 def _with_kept_flags(job: Job) -> Job:
     """Return the minimal job, with those flags of `job` that the step keeps."""
     template_flags = {field.name for field in dataclasses.fields(swift.arguments.TemplateArguments)}
@@ -96,7 +105,17 @@ def _with_kept_flags(job: Job) -> Job:
             kept[name] = value
     if job['attention_backend'] == 'unfused':  # the other backends do not all accept fp32
         kept['attention_backend'] = 'unfused'
-    return plan.minimal_job(job).changed(**kept)
+    return plan.minimal_job(job).changed(**kept, **_aux_loss_flags(job))
+
+
+def _aux_loss_flags(job: Job) -> Json:
+    """Return the job's flags for its auxiliary losses, or no flags if all of their coefficients are 0."""
+    flags = {name: job.flags[name] for name in AUX_LOSS_FLAGS if name in job.flags}
+    if np.any(job['moe_aux_loss_coeff']):  # a number, or a list with one number for each balancing type
+        return flags
+    if job['moe_z_loss_coeff']:  # without a coefficient, the balancing type could be `sinkhorn`, which routes otherwise
+        return {name: value for name, value in flags.items() if name not in _BALANCING_FLAGS}
+    return {}
 
 
 def _on_fewest_ranks(job: Job, max_ranks: int) -> Job:

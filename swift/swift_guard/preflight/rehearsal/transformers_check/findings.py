@@ -12,9 +12,10 @@ from typing import NamedTuple
 from swift_guard.preflight.processes import Failure
 from swift_guard.preflight.rehearsal import comparison
 from swift_guard.preflight.rehearsal.transformers_check import config_search, lora, reference_loss, reference_model
+from swift_guard.preflight.rehearsal.transformers_check.aux_reference import AuxLosses, NotComputable
 from swift_guard.preflight.rehearsal.transformers_check.compared_job import STEP_SIZE
 from swift_guard.preflight.rehearsal.transformers_check.megatron_step import MegatronStep
-from swift_guard.upstream import Config, Tensors, torch
+from swift_guard.upstream import Config, Model, Tensors, torch
 
 _FROZEN_TOLERANCE = 1e-6  # absolute. A norm that Megatron stores as `weight - 1` is rounded when it is saved
 
@@ -39,6 +40,11 @@ class Findings:
     largest_error: float = 0.0  # relative, among the loss and the gradients
     # Whether the fault may be due to chance: a token whose scores for two experts are equal up to rounding.
     may_be_a_tie: bool = False
+    # The step's auxiliary losses, if they may be the cause of the fault or of the obstacle.
+    suspected_aux_losses: AuxLosses | None = None
+    # These two are copied from the `MegatronStep`.
+    has_router_biases: bool = False
+    user_code: str | None = None
 
 
 def compare(folders: Folders, step: MegatronStep, tolerance: float) -> Findings:
@@ -48,22 +54,45 @@ def compare(folders: Folders, step: MegatronStep, tolerance: float) -> Findings:
     saved = reference_model.load(config, reference_model.read_tensors(folders.saved_model))
     if saved.random_weights:
         fault = (
-            f'The saved model lacks {_first_and_count(saved.random_weights)}, or has it in another shape, so '
+            f'The saved model lacks {first_and_count(saved.random_weights)}, or has it in another shape, so '
             'transformers would draw it at random.'
         )
         return Findings(faults=[fault, *step.known_causes])
 
-    saved_weights = saved.model.state_dict()
-    findings = _compare_step(config, folders, saved_weights, step, tolerance)
+    weights = _Weights(
+        start_tensors=reference_model.read_tensors(folders.start_model),
+        saved=saved.model.state_dict(),
+        trained=_trained_by_parameter_name(config, step),
+    )
+    model = model_before_step(config, weights.start_tensors, folders.start_adapter)
+    try:
+        findings = _compare_step(config, model, folders, weights, step, tolerance)
+    except NotComputable as reason:
+        return Findings(obstacle=str(reason), suspected_aux_losses=step.aux_losses)
     if findings.faults:
         return findings
 
     if folders.saved_adapter:
-        _compare_adapter(findings, config, folders.start_model, folders.saved_adapter, saved_weights, tolerance)
+        _compare_adapter(findings, config, folders.saved_adapter, weights, tolerance)
     else:
-        findings.faults += _changed_frozen_weights(config, folders.start_model, saved_weights, step)
+        findings.faults += _changed_frozen_weights(model.state_dict(), weights)
     findings.warnings += _missing_metadata(folders)
     return findings
+
+
+def model_before_step(config: Config, start_tensors: Tensors, start_adapter: Path | None) -> Model:
+    """Return the model that the step starts from. In a LoRA job, the adapter is merged into it."""
+    if start_adapter:
+        return lora.Adapter(start_adapter).merged_model(config, start_tensors)
+    return reference_model.load(config, start_tensors).model
+
+
+class _Weights(NamedTuple):
+    """The tensors that stay the same for every config that is tried."""
+
+    start_tensors: Tensors  # by checkpoint name
+    saved: Tensors  # by parameter name. For a LoRA job, those of the merged copy
+    trained: Tensors  # `MegatronStep.trained`, by parameter name
 
 
 class _StepErrors(NamedTuple):
@@ -77,17 +106,17 @@ class _StepErrors(NamedTuple):
 
 
 def _compare_step(
-    config: Config, folders: Folders, saved_weights: Tensors, step: MegatronStep, tolerance: float
+    config: Config, model: Model, folders: Folders, weights: _Weights, step: MegatronStep, tolerance: float
 ) -> Findings:
     """Compare the loss and the gradients. If they differ, look for the config key that is the cause."""
-    errors = _step_errors(config, folders, saved_weights, step)
+    errors = _step_errors(model, folders, weights, step)
     findings = Findings(compared_weights=len(errors.by_weight), largest_error=errors.largest)
     if errors.largest <= tolerance:
         return findings
 
     if errors.loss > tolerance:
         findings.faults.append(f'The loss is {step.loss:.6g}, but transformers computes {errors.reference_loss:.6g}.')
-    wrong_weights = _worst_first(errors.by_weight, tolerance)
+    wrong_weights = worst_first(errors.by_weight, tolerance)
     if wrong_weights:
         worst = wrong_weights[0]
         findings.faults.append(
@@ -96,8 +125,13 @@ def _compare_step(
             f'(limit {comparison.percent(tolerance)}).'
         )
 
+    if step.aux_losses:  # the cause is looked for in a step without them
+        findings.suspected_aux_losses = step.aux_losses
+        return findings
+
     def agrees(changed_config: Config) -> bool:
-        return _step_errors(changed_config, folders, saved_weights, step).largest <= tolerance
+        changed_model = model_before_step(changed_config, weights.start_tensors, folders.start_adapter)
+        return _step_errors(changed_model, folders, weights, step).largest <= tolerance
 
     causes = step.known_causes
     # A model that was built differently changes nearly all gradients. If only a few differ, no key is the cause.
@@ -106,33 +140,30 @@ def _compare_step(
         if cause:
             causes = [cause]
     findings.faults += causes
-    findings.may_be_a_tie = not causes and any('.experts.' in name for name in saved_weights)
+    findings.may_be_a_tie = not causes and any('.experts.' in name for name in weights.saved)
     return findings
 
 
-def _step_errors(config: Config, folders: Folders, saved_weights: Tensors, step: MegatronStep) -> _StepErrors:
-    """Repeat the step in transformers with this config, and return how far Megatron's step is from it."""
-    start_tensors = reference_model.read_tensors(folders.start_model)
+def _step_errors(model: Model, folders: Folders, weights: _Weights, step: MegatronStep) -> _StepErrors:
+    """Repeat the step with this model of transformers, and return how far Megatron's step is from it."""
+    loss, weight_gradients = reference_loss.loss_and_gradients(model, step)
     if folders.start_adapter and folders.saved_adapter:
         adapter = lora.Adapter(folders.start_adapter)
-        model = adapter.merged_model(config, start_tensors)
-        loss, weight_gradients = reference_loss.loss_and_gradients(model, step)
         under_both_names = {**reference_model.with_checkpoint_names(model, weight_gradients), **weight_gradients}
         expected = adapter.gradients(under_both_names)
         actual = _gradients_of_update(adapter.tensors, lora.Adapter(folders.saved_adapter).tensors)
     else:
-        model = reference_model.load(config, start_tensors).model
-        loss, weight_gradients = reference_loss.loss_and_gradients(model, step)
-        trained = _trained_by_parameter_name(config, step)
-        expected = {name: weight_gradients[name] * mask for name, mask in trained.items() if mask.any()}
-        actual = _gradients_of_update(model.state_dict(), saved_weights)
+        expected = {name: weight_gradients[name] * mask for name, mask in weights.trained.items() if mask.any()}
+        actual = _gradients_of_update(model.state_dict(), weights.saved)
 
     loss_error = abs(step.loss - loss) / abs(loss)
-    return _StepErrors(loss, _nan_as_infinite(loss_error), _relative_errors(actual, expected))
+    return _StepErrors(loss, _nan_as_infinite(loss_error), relative_errors(actual, expected))
 
 
 def _trained_by_parameter_name(config: Config, step: MegatronStep) -> Tensors:
     """Return `step.trained` with the names and shapes of transformers' parameters."""
+    if not step.trained:
+        return {}
     loaded = reference_model.load(config, step.trained)
     trained = {}
     for name, mask in loaded.model.state_dict().items():
@@ -146,42 +177,38 @@ def _gradients_of_update(before: Tensors, after: Tensors) -> Tensors:
     return {name: (before[name] - after[name]) / STEP_SIZE for name in before if name in after}
 
 
-def _changed_frozen_weights(config: Config, start_model: Path, saved_weights: Tensors, step: MegatronStep) -> list[str]:
+def _changed_frozen_weights(start_weights: Tensors, weights: _Weights) -> list[str]:
     """Return a fault if a weight that the job does not train is saved with other values than it was loaded with."""
-    start_weights = reference_model.load(config, reference_model.read_tensors(start_model)).model.state_dict()
     changed = []
-    for name, mask in _trained_by_parameter_name(config, step).items():
-        if not mask.any() and not torch.allclose(saved_weights[name], start_weights[name], 0, _FROZEN_TOLERANCE):
+    for name, mask in weights.trained.items():
+        if not mask.any() and not torch.allclose(weights.saved[name], start_weights[name], 0, _FROZEN_TOLERANCE):
             changed.append(name)
     if not changed:
         return []
-    return [f'The job does not train {_first_and_count(changed)}, but saves other values than it has loaded.']
+    return [f'The job does not train {first_and_count(changed)}, but saves other values than it has loaded.']
 
 
-def _compare_adapter(
-    findings: Findings, config: Config, start_model: Path, adapter: Path, merged_copy: Tensors, tolerance: float
-) -> None:
+def _compare_adapter(findings: Findings, config: Config, adapter: Path, weights: _Weights, tolerance: float) -> None:
     """Add a finding if the saved adapter gives another model than the merged copy, by hand or in PEFT."""
-    start_tensors = reference_model.read_tensors(start_model)
-    expected = lora.Adapter(adapter).merged_model(config, start_tensors).state_dict()
-    wrong = _worst_first(_relative_errors(merged_copy, expected, floor=0), tolerance)
+    expected = lora.Adapter(adapter).merged_model(config, weights.start_tensors).state_dict()
+    wrong = worst_first(relative_errors(weights.saved, expected, floor=0), tolerance)
     if wrong:
-        findings.faults.append(f'The merged copy and the saved adapter disagree about {_first_and_count(wrong)}.')
+        findings.faults.append(f'The merged copy and the saved adapter disagree about {first_and_count(wrong)}.')
         return
 
     try:
-        in_peft = lora.merged_by_peft(reference_model.load(config, start_tensors).model, adapter)
+        in_peft = lora.merged_by_peft(reference_model.load(config, weights.start_tensors).model, adapter)
     except Exception as error:
         findings.faults.append(f'PEFT cannot load the saved adapter: {Failure.from_error(error).message}')
         return
 
-    left_out = _worst_first(_relative_errors(in_peft, expected, floor=0), tolerance)
+    left_out = worst_first(relative_errors(in_peft, expected, floor=0), tolerance)
     not_fused = [name for name in left_out if expected[name].ndim != 3]
     if not_fused:
-        findings.faults.append(f'PEFT does not apply the saved adapter to {_first_and_count(not_fused)}.')
+        findings.faults.append(f'PEFT does not apply the saved adapter to {first_and_count(not_fused)}.')
     elif left_out:  # for some models, PEFT has no way to load LoRA into experts that transformers has fused
         findings.warnings.append(
-            f'PEFT does not apply the saved adapter to the experts in {_first_and_count(left_out)}. Use the merged '
+            f'PEFT does not apply the saved adapter to the experts in {first_and_count(left_out)}. Use the merged '
             'copy, which is correct.'
         )
 
@@ -199,7 +226,7 @@ def _missing_metadata(folders: Folders) -> list[str]:
     return warnings
 
 
-def _relative_errors(
+def relative_errors(
     actual: Tensors, expected: Tensors, floor: float = comparison.NEGLIGIBLE_FRACTION
 ) -> dict[str, float]:
     """Return the error of each expected tensor, relative to its norm or to `floor` times the largest norm."""
@@ -219,13 +246,13 @@ def _nan_as_infinite(error: float) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _worst_first(errors: dict[str, float], tolerance: float) -> list[str]:
+def worst_first(errors: dict[str, float], tolerance: float) -> list[str]:
     """Return the names whose error is above the tolerance, with the largest error first."""
     wrong = [name for name in sorted(errors) if errors[name] > tolerance]
     return sorted(wrong, key=lambda name: -errors[name])
 
 
-def _first_and_count(names: list[str]) -> str:
+def first_and_count(names: list[str]) -> str:
     if len(names) == 1:
         return names[0]
     return f'{names[0]} (and {len(names) - 1} more)'

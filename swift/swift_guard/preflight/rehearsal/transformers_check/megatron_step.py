@@ -15,7 +15,9 @@ from swift_guard.patching import swapped, user_code
 from swift_guard.preflight.planning import pitfalls
 from swift_guard.preflight.rehearsal import gradients, trainer_hooks
 from swift_guard.preflight.rehearsal.trainer_hooks import TrainFunction
-from swift_guard.upstream import Pipeline, Row, Tensors, Trainer, dist, mpu, torch
+from swift_guard.preflight.rehearsal.transformers_check import aux_reference
+from swift_guard.preflight.rehearsal.transformers_check.aux_reference import AuxLosses
+from swift_guard.upstream import Model, Pipeline, Row, Tensors, Trainer, dist, mcore, mpu, torch
 
 
 @dataclass
@@ -23,22 +25,27 @@ class MegatronStep:
     """What Megatron did in the compared step."""
 
     loss: float
-    rows: list[Row]  # the encoded samples of all data-parallel replicas
+    rows: list[Row]  # the encoded samples of all data-parallel replicas, one replica after the other
     # In full training, a tensor for each name in the checkpoint: 1 where the job trains the weight, and 0 elsewhere.
     trained: Tensors
     dpo_beta: float | None  # None unless the job is DPO
+    rows_per_mean: int  # SFT's gradient is that of the mean over groups of this many rows, of each group's mean loss
+    aux_losses: AuxLosses | None
+    has_router_biases: bool
     user_code: str | None  # the file of a plugin that takes part in the step
     known_causes: list[str]  # the job's own warnings about its config, and about tensors that it has not loaded
 
 
-def run(pipeline: Pipeline, record_file: Path) -> None:
+def run(pipeline: Pipeline, record_file: Path, *, fix_aux_losses: bool = False) -> None:
     """Train and save on this rank. Rank 0 also writes a pickled `MegatronStep` to `record_file`."""
     os.environ[settings.BALANCE.name] = '0'  # the check `layout` covers balancing
+    if fix_aux_losses:
+        os.environ[settings.AUX_LOSS.name] = 'apply'
     log = BufferingHandler(capacity=sys.maxsize)
     logger.addHandler(log)
 
     def train_and_record(trainer: Trainer, train: TrainFunction) -> None:
-        _stop_intended_bias_updates(trainer)
+        stop_intended_bias_updates(trainer)
         trained = _trained_weights(trainer)
         plugin_file = user_code.in_step(trainer)
 
@@ -46,24 +53,34 @@ def run(pipeline: Pipeline, record_file: Path) -> None:
         original_collator = trainer.data_collator
 
         def capture_rows(batch: list[Row]) -> object:
-            rows.extend(dict(row) for row in batch)
+            rows.extend(_copy_of(row) for row in batch)
             return original_collator(batch)
 
         with swapped(trainer, data_collator=capture_rows):
             logged_metrics = train()
 
+        args = trainer.args
+        routers = _routers(trainer)
         step = MegatronStep(
             loss=trainer_hooks.metric_values(logged_metrics, 'loss')[0],
             rows=_rows_of_all_replicas(rows),
             trained=trained,
-            dpo_beta=trainer.args.beta if trainer.args.rlhf_type == 'dpo' else None,
+            dpo_beta=args.beta if args.rlhf_type == 'dpo' else None,
+            rows_per_mean=args.global_batch_size if args.calculate_per_token_loss else args.micro_batch_size,
+            aux_losses=aux_reference.describe(trainer, routers),
+            has_router_biases=any(_has_bias(router) for router in routers),
             user_code=plugin_file,
-            known_causes=pitfalls.config_warnings(trainer.config, trainer.args) + _load_warnings(log),
+            known_causes=pitfalls.config_warnings(trainer.config, args) + _load_warnings(log),
         )
         if dist.get_rank() == 0:
             record_file.write_bytes(pickle.dumps(step))
 
     trainer_hooks.run_pipeline(pipeline, train_and_record)
+
+
+def _copy_of(row: Row) -> Row:
+    """Return a row that the collator cannot change. Under CP, the collator pads a row's lists in place."""
+    return {name: list(value) if isinstance(value, list) else value for name, value in row.items()}
 
 
 def _load_warnings(log: BufferingHandler) -> list[str]:
@@ -72,16 +89,24 @@ def _load_warnings(log: BufferingHandler) -> list[str]:
     return [message for message in messages if message.startswith(unused_tensors.WARNING_START)]
 
 
-def _stop_intended_bias_updates(trainer: Trainer) -> None:
+def _routers(trainer: Trainer) -> list[Model]:
+    """Return the routers of the model. The step has one pipeline stage, so every rank has all of them."""
+    modules = trainer.unwrapped_models[0].modules()
+    return [module for module in modules if isinstance(module, mcore.transformer.moe.router.Router)]
+
+
+def _has_bias(router: Model) -> bool:
+    return getattr(router, 'expert_bias', None) is not None
+
+
+def stop_intended_bias_updates(trainer: Trainer) -> None:
     """Keep the routers' biases still, if the routers are trained.
 
     Megatron moves the bias of a trained router to balance the experts' load, and transformers has no such rule. The
     bias of a frozen router must not move, so there the rule stays on and a change is reported.
     """
-    for model in trainer.unwrapped_models:
-        for module in model.modules():
-            if getattr(module, 'expert_bias', None) is not None and module.weight.requires_grad:
-                trainer.config.moe_router_bias_update_rate = 0.0
+    if any(_has_bias(router) and router.weight.requires_grad for router in _routers(trainer)):
+        trainer.config.moe_router_bias_update_rate = 0.0
 
 
 def _trained_weights(trainer: Trainer) -> Tensors:

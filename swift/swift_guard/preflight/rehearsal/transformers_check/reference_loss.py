@@ -1,10 +1,13 @@
 """Compute the loss and the gradients of the compared step in transformers.
 
-Each sample runs alone and without padding, so the result does not depend on how Megatron has batched the samples.
+Each sample runs alone and without padding, so the result does not depend on how Megatron has padded or packed the
+samples.
 """
 
+import contextlib
 import inspect
 
+from swift_guard.preflight.rehearsal.transformers_check import aux_reference
 from swift_guard.preflight.rehearsal.transformers_check.megatron_step import MegatronStep
 from swift_guard.upstream import IGNORE_INDEX, Config, Model, Row, Tensor, Tensors, torch
 
@@ -17,34 +20,44 @@ _VIDEO = 2
 
 
 def loss_and_gradients(model: Model, step: MegatronStep) -> tuple[float, Tensors]:
-    """Return the step's loss, and the gradient of every tensor of the model by its parameter name."""
+    """Return the loss that the step should log, and the gradient of every tensor of the model by its parameter name."""
     language_model = getattr(model, 'thinker', model)  # of an Omni model
     # Token ids wrap around in the small vocabulary, as they do in Megatron's model.
     embedding = language_model.get_input_embeddings()
-    with embedding.register_forward_pre_hook(lambda _, inputs: inputs[0].fmod(len(embedding.weight))):
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(
+            embedding.register_forward_pre_hook(lambda _, inputs: inputs[0].fmod(len(embedding.weight)))
+        )
+        if step.aux_losses:
+            router_logits = hooks.enter_context(aux_reference.recorded_router_logits(language_model))
         if step.dpo_beta is None:
-            loss = _sft_loss(language_model, step.rows)
+            logged_loss, objective = _sft_losses(language_model, step.rows, step.rows_per_mean)
         else:
-            loss = _dpo_loss(language_model, step.rows, step.dpo_beta)
-    loss.backward()
+            logged_loss = objective = _dpo_loss(language_model, step.rows, step.dpo_beta)
+    if step.aux_losses:
+        objective = objective + aux_reference.total_loss(step.aux_losses, router_logits)
+    objective.backward()
 
     gradients = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         gradients[name] = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-    return loss.item(), gradients
+    return logged_loss.item(), gradients
 
 
-def _sft_loss(model: Model, rows: list[Row]) -> Tensor:
-    """Return the mean loss over the supervised tokens of all rows."""
-    supervised_tokens = 0
+def _sft_losses(model: Model, rows: list[Row], rows_per_mean: int) -> tuple[Tensor, Tensor]:
+    """Return the mean loss over the supervised tokens of all rows, and the mean of that mean over groups of rows."""
+    supervised_tokens = []
     row_losses = []
     for row in rows:
-        supervised_tokens += len([label for label in row['labels'][1:] if label != IGNORE_INDEX])
+        supervised_tokens.append(len([label for label in row['labels'][1:] if label != IGNORE_INDEX]))
         token_losses = _token_losses(model, row, prefix='')
         if row.get('loss_scale') is not None:
             token_losses = token_losses * torch.as_tensor(row['loss_scale'][1:])
         row_losses.append(token_losses.sum())
-    return torch.stack(row_losses).sum() / supervised_tokens
+
+    group_losses = torch.stack(row_losses).view(-1, rows_per_mean).sum(dim=1)
+    group_tokens = torch.tensor(supervised_tokens).view(-1, rows_per_mean).sum(dim=1)
+    return group_losses.sum() / group_tokens.sum(), (group_losses / group_tokens.clamp(min=1)).mean()
 
 
 def _dpo_loss(model: Model, rows: list[Row], beta: float) -> Tensor:
