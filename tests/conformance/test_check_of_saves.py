@@ -41,10 +41,12 @@ def test_the_fault_of_a_patch_that_is_off_is_named(patch, model_type, flags, pat
         ('glm4_moe', {**BF16, **LORA, **FROM_MCORE, **ONLY_MCORE}),
         ('ernie4_5_moe', {'torch_dtype': 'float16', 'fp16': True}),
         ('qwen3_next', {**BF16, **FROM_MCORE}),
+        ('qwen3_5_moe', {**BF16, **FROM_MCORE, **ONLY_MCORE, 'rlhf_type': 'dpo', 'save_missing_weights': True}),
     ],
 )
 def test_rounding_to_16_bits_raises_no_false_alarm(model_type, flags, tmp_path):
-    cell = compare_one(model_type, flags, tmp_path)
+    rows = datasets.preference_rows(8) if 'rlhf_type' in flags else None
+    cell = compare_one(model_type, flags, tmp_path, rows=rows)
     assert cell.status == suite.EQUAL, cell.text
 
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 from swift_guard import SwiftGuardError
 from swift_guard.preflight.checks import BUG_NOTICE, NotChecked
@@ -19,7 +20,7 @@ from swift_guard.preflight.rehearsal import scale_down, small_model
 from swift_guard.preflight.rehearsal.data_sample import DataSample
 from swift_guard.preflight.rehearsal.ranks import LocalRanks
 from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_portable_backend
-from swift_guard.upstream import Arguments, Parameter, Pipeline, Tensor, np, swift, torch
+from swift_guard.upstream import Parameter, Pipeline, Tensor, np, swift, torch
 
 STEPS = 4  # the length of the training
 SAVED_STEP = 2  # the job evaluates and saves every so many steps, and is resumed from the first checkpoint
@@ -140,7 +141,7 @@ def make(checked: CheckedJob, data: DataSample, max_ranks: int, sandbox: Sandbox
     return SmallJob(job, changes, data, adapter_folder, variables)
 
 
-def _replaces_failing_rows(args: Arguments) -> bool:
+def _replaces_failing_rows(args: SimpleNamespace) -> bool:
     """Return whether the job replaces a row that fails to encode while it trains, in a way that a resume can repeat."""
     # With virtual pipeline stages, several data loaders take their replacements from one list.
     has_several_loaders = args.virtual_pipeline_model_parallel_size

@@ -84,7 +84,7 @@ def recorded_router_logits(model: Model) -> Iterator[RouterLogits]:
     # A model declares which class of module makes its `router_logits`, and which output of that module they are.
     index_by_class = {}
     for module in model.modules():
-        recorder = getattr(module, 'can_record_outputs', {}).get('router_logits')
+        recorder: Any = getattr(module, 'can_record_outputs', {}).get('router_logits')
         if hasattr(recorder, 'target_class'):
             index_by_class[recorder.target_class] = recorder.index
 

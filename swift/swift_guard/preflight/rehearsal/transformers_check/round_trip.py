@@ -24,6 +24,8 @@ _16_BIT_TOLERANCE = 2 * comparison.BF16_ROUNDING
 
 _PRECISION_FLAGS = ('torch_dtype', 'bf16', 'fp16')
 _MODEL_FLAGS = ('model', 'model_type', 'template', 'torch_dtype')
+# An export does not read these from the checkpoint, so the user has to repeat them too.
+_EXPORT_FLAGS = ('use_hf', 'check_model', 'save_missing_weights', 'linear_decoupled_in_proj')
 # The shrunken Omni model has no speech generator. Megatron only copies its tensors, so one tensor can stand for them.
 _SPEECH_TENSOR = 'talker.stand_in.weight'
 
@@ -81,7 +83,7 @@ def _add_speech_tensor(model_folder: Path) -> None:
 def _load_and_save(trip: RoundTrip, step_job: Job, folder: Path, ranks: LocalRanks) -> Path:
     """Run the stages of the round trip, and return the folder of the safetensors that the last stage has saved."""
     job = compared_job.without_update(step_job).changed(**trip.precision, output_dir=str(folder / 'run'))
-    export_flags = {'use_hf': job['use_hf'], 'check_model': False}
+    export_flags = {name: job[name] for name in _EXPORT_FLAGS if name in job.flags}
     if trip.from_mcore:
         mcore_model = str(folder / 'mcore')
         model_flags = {name: job[name] for name in _MODEL_FLAGS}
