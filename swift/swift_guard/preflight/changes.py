@@ -48,6 +48,7 @@ CHECKING = Hooks(
         TRAINER: '_prepare_batch',
         'swift.arguments': 'BaseArguments TemplateArguments',
         'swift.dataset': 'load_dataset',
+        'swift.megatron': 'MegatronExportArguments megatron_export_main',
         'swift.megatron.callbacks.base': 'MegatronCallback',
         'swift.megatron.trainers.batch_sampler': 'MegatronPretrainingRandomSampler',
         'swift.megatron.model': 'get_mcore_model',

@@ -118,7 +118,8 @@ class Verification:
             self._current_check = 'resume'  # the first run has finished, so only the resumed run can still fail
 
         self._begin('layout', 'Comparing a step with one rank and with transformers')
-        for check in _compare_step(small, cluster, folder, rounding):
+        starts_from_mcore = bool(self._user_job['mcore_model'])
+        for check in _compare_step(small, cluster, folder, rounding, starts_from_mcore):
             self._checks.append(check)
 
     def _make_small_job(self, cluster: Cluster) -> SmallJob | None:
@@ -204,7 +205,9 @@ def _make_hardware_checks(results_by_node: list[list[Json]]) -> Json:
     }
 
 
-def _compare_step(small: SmallJob, cluster: Cluster, scratch_folder: Path, rounding: float) -> Iterator[Check]:
+def _compare_step(
+    small: SmallJob, cluster: Cluster, scratch_folder: Path, rounding: float, starts_from_mcore: bool
+) -> Iterator[Check]:
     """Yield the checks `transformers`, `kernels`, `layout` and `balance`.
 
     Each check adds one possible cause of error to the check before it: first Megatron's model, then the node's kernels,
@@ -213,7 +216,7 @@ def _compare_step(small: SmallJob, cluster: Cluster, scratch_folder: Path, round
     sandbox = cluster.sandbox
     jobs = step.make_jobs(small, sandbox.folder)
     references = cluster.from_node_0(partial(_run_references, jobs, sandbox))
-    yield Check(**cluster.from_node_0(partial(_compare_with_transformers, small, sandbox)))
+    yield Check(**cluster.from_node_0(partial(_compare_with_transformers, small, sandbox, starts_from_mcore)))
 
     routes = sandbox.folder / 'routes.npy'
     routes.write_bytes(base64.b64decode(references['routes']))
@@ -248,9 +251,10 @@ def _compare_step(small: SmallJob, cluster: Cluster, scratch_folder: Path, round
         yield step.balance_check(measured, layout_check)
 
 
-def _compare_with_transformers(small: SmallJob, sandbox: Sandbox) -> Json:
+def _compare_with_transformers(small: SmallJob, sandbox: Sandbox, starts_from_mcore: bool) -> Json:
     """Return the check `transformers` as JSON. It runs on CPU ranks of this node."""
-    return vars(transformers_check.run(small.job, small.data, sandbox, scale_down.ranks_that_fit()))
+    max_ranks = scale_down.ranks_that_fit()
+    return vars(transformers_check.run(small.job, small.data, sandbox, max_ranks, starts_from_mcore=starts_from_mcore))
 
 
 def _run_references(jobs: step.StepJobs, sandbox: Sandbox) -> Json:
