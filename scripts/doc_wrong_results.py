@@ -17,7 +17,7 @@ from swift_guard.patching import Patch, Severity, Topic, WrongResult
 TRANSLATIONS = Path(__file__).with_name('translations')
 
 _HEADER = ('If the run had', 'Consequence', 'Severity', 'Remedy', 'Patch')
-_ONLY_WARNS = 'only warns'
+_NO_FIX = 'does not prevent this'
 
 Translate = Callable[[str], str]
 
@@ -71,7 +71,7 @@ def _row(patch: Patch, result: WrongResult, translate: Translate) -> list[str]:
 
     fix = f'`{patch.name}`'
     if result.corrects is None:
-        fix += f' ({translate(_ONLY_WARNS)})'
+        fix += f' ({translate(_NO_FIX)})'
     elif result.only_with:
         setting, value = result.only_with
         fix += f' + `{setting.name}={value}`'

@@ -14,8 +14,7 @@ def export(flags):
 
 def test_trained_mtp_weights_are_exported(vision_sft, tmp_path):
     flags = {**vision_sft, **RESUMABLE, 'mtp_num_layers': 1, 'train_iters': 1}
-    # The patch does nothing in training. It is off because an export, which has no record, is audited with this run's.
-    checkpoint = train(flags, tmp_path / 'trained', env=without('export-mtp')).checkpoint(1)
+    checkpoint = train(flags, tmp_path / 'trained').checkpoint(1)
     trained = {name: array for name, array in read_checkpoint(checkpoint).items() if name.startswith('mtp.')}
 
     def error_of_export(name, env=None):

@@ -1,6 +1,6 @@
 """`JobFacts`: what a declaration of a wrong result can ask about a job."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ class JobFacts:
     releases: Releases
     outputs: Outputs = field(default_factory=lambda: Outputs(None))
     record: Json = field(default_factory=dict)  # as in swift_guard.json. Empty for a job without swift-guard
+    # True for the folder of an export, whose flags and record are those of the training that it came from.
+    is_later_export: bool = False
 
     def __getitem__(self, flag: str) -> Any:
         """Return a flag's value, or None if the job's release of ms-swift has no such flag."""
@@ -35,6 +37,11 @@ class JobFacts:
 
     def had_on(self, patch: str) -> bool:
         return patch in self.record.get('patches', ())
+
+    def without_patch(self, patch: str) -> 'JobFacts':
+        """Return the same facts, but with this patch left out of the record."""
+        others = [name for name in self.record.get('patches', ()) if name != patch]
+        return replace(self, record={**self.record, 'patches': others})
 
     def setting(self, name: str) -> object:
         """Return the value that a SWIFT_GUARD_* variable had, or None for a job without swift-guard."""

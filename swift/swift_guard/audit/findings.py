@@ -100,6 +100,8 @@ def worst_first(finding: Finding) -> tuple[bool, int, int]:
 
 def _apply(patch: Patch, declared: Declared, job: JobFacts, audit: Audit) -> None:
     """Add one declaration's answer to the audit."""
+    if job.is_later_export and declared.result.also_in_exports:
+        job = job.without_patch(patch.name)
     is_corrected = _was_corrected(patch, declared.result, job)
     job.releases.assumed.clear()
     try:

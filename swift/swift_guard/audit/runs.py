@@ -116,7 +116,13 @@ def read(folder: Path, named_releases: Mapping[str, str]) -> JobFacts:
     ms_swift = releases.of(MS_SWIFT.distribution)
     if ms_swift.source == RECORDED and ms_swift.version and release(ms_swift.version) < release(MS_SWIFT.first):
         raise NotAudited(f'This is a run of ms-swift {ms_swift.version:.40}. Only faults from 4.0 on are known.')
-    return JobFacts(flags, releases, outputs, run_record)
+    return JobFacts(flags, releases, outputs, run_record, is_later_export=bool(run_record) and _is_export(folder))
+
+
+def _is_export(folder: Path) -> bool:
+    """Return whether a folder is neither a run nor one of its checkpoints. Only these have one of the three files."""
+    own_files = (record.FILE_NAME, completion.FILE_NAME, completion.TRACKER)
+    return not any(os.path.exists(folder / name) for name in own_files)
 
 
 def _read_flags(folder: Path) -> Json:

@@ -29,6 +29,10 @@ What the declarations of wrong results read from a job's files:
     resume_facts.py               Finds the checkpoint that a job resumed, its flags, and the steps since then.
     rate_curve.py                 Works out the learning rate that a job's flags give each step.
     layout_evidence.py, position_evidence.py, rotation_evidence.py, schedule_evidence.py
+    lora_facts.py                 Says what a LoRA job has trained and saved.
+    skipped_lora.py               Predicts which parts of an adapter PEFT skips.
+    adapter_contents.py           Finds what an unpatched adapter lacks.
+    merged_exports.py             Recognises a model from `swift export`, and samples its values.
 
 LoRA and exports:
     patch_lora_*.py, patch_whole_adapter.py, patch_expert_adapter.py, patch_adapter_*.py,

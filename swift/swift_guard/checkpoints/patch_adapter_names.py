@@ -63,6 +63,7 @@ def _with_affected_files(job: JobFacts, evidence: str | None) -> str | Possibly 
         remedy=Remedy.EXPORT_AGAIN,
         advice=skipped_lora.ADVICE,
         corrects="the tensors' names in this job's adapter",
+        also_in_exports=True,
     )
 )
 def peft_skips_qwen2_vl_adapter(job: JobFacts) -> str | Possibly | None:
@@ -81,6 +82,7 @@ def peft_skips_qwen2_vl_adapter(job: JobFacts) -> str | Possibly | None:
         remedy=Remedy.EXPORT_AGAIN,
         advice=skipped_lora.ADVICE,
         corrects="the tensors' names in this job's adapter",
+        also_in_exports=True,
     )
 )
 def peft_skips_parts_of_internvl_adapter(job: JobFacts) -> str | Possibly | None:

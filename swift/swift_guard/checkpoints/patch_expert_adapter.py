@@ -289,7 +289,8 @@ def skipped_lora_left_out(job: JobFacts) -> str | Possibly | None:
         severity=Severity.SERIOUS,
         remedy=Remedy.EXPORT_AGAIN,
         advice='The adapter is intact. Run `swift export --merge_lora true` again with swift-guard, into a new folder.',
-        corrects=None,  # The run record says which patches the training had, and nothing about a later export.
+        corrects='the LoRA in this merged model',
+        also_in_exports=True,
     )
 )
 def export_lacks_lora(job: JobFacts) -> str | Possibly | None:

@@ -46,6 +46,7 @@ def _is_export(args: Arguments) -> bool:
         remedy=Remedy.EXPORT_AGAIN,
         advice='Without swift-guard, give `megatron export` the flag `--fp16 false`.',
         corrects='the precision of this export',
+        also_in_exports=True,
     )
 )
 def float32_exported_as_float16(job: JobFacts) -> str | None:

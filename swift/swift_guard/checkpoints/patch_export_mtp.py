@@ -61,6 +61,7 @@ _MTP_TENSOR = re.compile(r'(^|\.)(mtp|eh_proj)[._]')
         "`--save_missing_weights true`, the export has the base model's MTP weights instead, which an audit cannot "
         'tell from the trained ones. `swift export --merge_lora true` drops the MTP weights with the patch too.',
         corrects='the MTP weights of this export',
+        also_in_exports=True,
     )
 )
 def mtp_weights_not_exported(job: JobFacts) -> str | None:

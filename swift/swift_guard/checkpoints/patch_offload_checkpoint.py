@@ -4,8 +4,9 @@ Upstream: Megatron's `HybridDeviceOptimizer` copies the weights when it is creat
 each step. ms-swift loads `--mcore_model` and `--mcore_adapter` after that. Megatron's
 `_copy_model_params_to_main_params` should then refresh the master weights, but returns early for this optimizer.
 
-Problem: unless the optimizer is precision-aware, the first step overwrites the loaded weights with the older copies,
-and there is no warning. A resume also crashes, with a KeyError in `_update_fp32_params_by_new_state`.
+Problem: the first step overwrites the loaded weights with the older copies, and there is no warning. Only a 16-bit job
+with the precision-aware optimizer escapes that. A resume also crashes, with a KeyError in
+`_update_fp32_params_by_new_state`.
 
 Fix: refresh both the master weights and the optimizer's copies after loading, and prevent the crashes of a resume.
 """
@@ -24,7 +25,8 @@ _HYBRID = 'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceO
 PATCH = Patch(
     group='results',
     fault='With `--optimizer_cpu_offload`, the first step overwrites weights loaded from `--mcore_model` or '
-    '`--mcore_adapter` with older copies, and a resume crashes. The precision-aware optimizer is not affected.',
+    '`--mcore_adapter` with older copies, and a resume crashes. A 16-bit job with the precision-aware optimizer is not '
+    'affected.',
     report='https://github.com/NVIDIA/Megatron-LM/pull/5071',
     retire_when="megatron-core refreshes the offloading optimizer's copies whenever weights are loaded.",
     changes_numbers='With offload, the first step does not overwrite the loaded weights.',

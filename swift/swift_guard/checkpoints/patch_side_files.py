@@ -78,6 +78,7 @@ def _base_folder(args: Arguments) -> str | None:
         remedy=Remedy.NOTHING,
         advice='Copy that file from the base model.',
         corrects="the generation settings of this job's saved model",
+        also_in_exports=True,
     )
 )
 def generation_config_missing(job: JobFacts) -> str | None:
@@ -115,6 +116,7 @@ def generation_config_missing(job: JobFacts) -> str | None:
         advice="Write the base model's path into `adapter_config.json`, or name the base model when you load the "
         'adapter.',
         corrects="the base model's path in this job's adapter",
+        also_in_exports=True,
     )
 )
 def adapter_names_no_base_model(job: JobFacts) -> str | None:

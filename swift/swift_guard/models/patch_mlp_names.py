@@ -145,6 +145,7 @@ def _in_language_model(names: set[str], part: str) -> list[str]:
         advice='Megatron loads such a save. To rename its tensors, run `megatron export --model FOLDER --to_hf '
         'true`. For an adapter, pass `--adapters FOLDER` in place of `--model`.',
         corrects="the names of the MLPs in this job's saves",
+        also_in_exports=True,
     )
 )
 def glm_saved_with_separate_names(job: JobFacts) -> str | None:
@@ -177,6 +178,7 @@ def glm_saved_with_separate_names(job: JobFacts) -> str | None:
         "with `--mcore_model` or `--mcore_adapter`, or delete the MLP tensors that have the base model's "
         'names.',
         corrects='what --save_missing_weights copies in this job',
+        also_in_exports=True,
     )
 )
 def untrained_copies_saved(job: JobFacts) -> str | None:

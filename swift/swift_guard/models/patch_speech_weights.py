@@ -91,6 +91,7 @@ def _base_can_speak(job: JobFacts) -> bool:
         advice='Run `megatron export --mcore_model FOLDER --model BASE_MODEL --to_hf true`, or copy the `talker`, '
         '`token2wav` and `code2wav` tensors from the base model.',
         corrects="the speech generator in this job's saves",
+        also_in_exports=True,
     )
 )
 def speech_generator_not_saved(job: JobFacts) -> str | None:

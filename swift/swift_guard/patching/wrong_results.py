@@ -67,9 +67,11 @@ class WrongResult:
     remedy: Remedy
     advice: str = ''  # full sentences that add to the remedy, such as the command that exports again
 
-    # Completes "corrects ...", as in "this job's expert gradients". None if the patch only warns of this result.
+    # Completes "corrects ...", as in "this job's expert gradients". None if the patch does not fix this result.
     corrects: str | None
     only_with: tuple[Setting[Any], str] | None = None  # the patch only warns, unless this setting has this value
+    # An export is a command of its own, which may have run without the patch. With this, its tensors decide.
+    also_in_exports: bool = False
     fixed_since: str = ''  # the release of swift-guard, if earlier releases have the patch but lack this fix
 
     releases: Versions | None = None  # the releases with the fault, if they differ from the patch's `versions`
