@@ -15,6 +15,7 @@ from tests.matrix.configurations import FAMILIES, Configuration
 from tests.matrix.gradients import capture_first_gradients
 
 TOLERANCE = 1e-4
+QUANTITIES = ('loss', 'grad_norm', 'gradients', 'weights')
 STEPS = 2
 ROWS_PER_STEP = 8
 # Adam's default epsilon turns the rounding error of a gradient that is nearly 0 into a full-sized step.
@@ -119,7 +120,7 @@ class Bench:
         return flags
 
     def _outcome(self, configuration, kernels, *env):
-        """Train, and return the losses, gradients and weights, or the first error that is not a lost connection."""
+        """Train, and return the run's folder with the losses, gradients and weights, or with the first real error."""
         options = {'ranks': configuration.ranks, 'env': dict(env)}
         flags = self.flags(configuration)
         run = self._backend(kernels).train(
@@ -127,14 +128,20 @@ class Bench:
         )
         if any(run.job.exit_codes):
             errors = [error for error in run.job.errors if error]
-            return {'error': min(errors, key=lambda error: 'Connection' in error, default='no rank finished')}
+            first_error = min(errors, key=lambda error: 'Connection' in error, default='no rank finished')
+            return {'folder': run.output_dir, 'error': first_error}
         return {
+            'folder': run.output_dir,
             'loss': run.losses,
             'grad_norm': run.metric('grad_norm'),
             'gradients': run.job.results[0],
             'weights': read_checkpoint(run.checkpoint(STEPS)),
             'assignments': recorded_micro_batches(run.output_dir),
         }
+
+    def folder(self, configuration, env=None, kernels=PORTABLE):
+        """Return the output folder of the run that `differences` and `faults` measure for the same arguments."""
+        return self.outcome(configuration, kernels, *(env or {}).items())['folder']
 
     def was_rebalanced(self, configuration, env):
         """Return whether the first step has a micro-batch that unpatched ms-swift would not have formed."""
@@ -164,7 +171,7 @@ class Bench:
         if configuration.model == 'hybrid-mtp':  # transformers has no MTP head, and the first loss needs none
             transformers = {'loss': transformers['loss'][:1]}
         differences = {}
-        for expected in ({name: value for name, value in one_rank.items() if name != 'assignments'}, transformers):
+        for expected in ({name: one_rank[name] for name in QUANTITIES}, transformers):
             for quantity, values in expected.items():
                 if isinstance(values, dict):
                     worst = worst_difference(actual[quantity], values)

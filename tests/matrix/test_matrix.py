@@ -6,6 +6,7 @@ The long tests store their results, from which `python -m tests.matrix.table` wr
 import pytest
 
 from swift_guard.patches import PATCHES
+from tests.harness.auditing import audit_of
 from tests.harness.backends import REAL_TE
 from tests.harness.real_te import NEW_TE, OLD_TE
 from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, without
@@ -45,6 +46,20 @@ def test_every_layout(bench, configuration):
     for column, env in (('stock', UNPATCHED), ('patched', None), ('options', OPTIONS)):
         table.store(configuration, column, bench.differences(configuration, env))
     test_layout(bench, configuration)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize('configuration', covering(), ids=str)
+def test_audit_asks_to_train_again_exactly_if_the_unpatched_run_differs(bench, configuration):
+    """This test starts no job in a process that has run `test_every_layout` for the same configuration."""
+    differences = bench.faults(configuration, UNPATCHED)
+    assert 'crash' not in differences
+    faults = audit_of(bench.folder(configuration, UNPATCHED))['faults']
+    to_train_again = [fault for fault in faults if fault['remedy'] == 'train again']
+    if differences:
+        assert any(fault['certain'] for fault in to_train_again), differences
+    else:
+        assert not to_train_again
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness.auditing import flagged
 from tests.harness.releases import needs_fault
 from tests.harness.tensors import worst_difference
 from tests.harness.training import train, without
@@ -27,11 +28,14 @@ def gradient_error(split, one_rank):
     return worst_difference(split.succeeded().results[0], one_rank.succeeded().results[0])[0]
 
 
-def test_a_job_that_would_get_wrong_gradients_is_refused(run):
+def test_a_job_that_would_get_wrong_gradients_is_refused(run, tmp_path):
     assert gradient_error(run(2, padding_free=False, env=without('mtp-refusal')), run(1, padding_free=False)) > 0.1
+    assert 'mtp-refusal' in flagged(tmp_path / '2-True')
+
     error = run(2, padding_free=False).errors[0]
     assert 'would give this job wrong MTP gradients. Leave out one of the two flags' in error
 
 
-def test_a_job_that_trains_correctly_is_not_refused(run):
+def test_a_job_that_trains_correctly_is_not_refused(run, tmp_path):
     assert gradient_error(run(2, padding_free=True), run(1, padding_free=True)) < 1e-4
+    assert 'mtp-refusal' not in flagged(tmp_path / '2-False')

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.checking import report
 from tests.harness.routers import ONE_PLAIN_STEP, gradients
 from tests.harness.tensors import worst_difference
@@ -50,6 +51,7 @@ def error_of(moe, tmp_path_factory):
     def expected(losses):
         flags = {**moe, **LOSSES[losses], **PER_MICRO_BATCH}
         run = train(flags, tmp_path_factory.mktemp('one-rank'), env=without('aux-loss'))
+        assert 'aux-loss' not in flagged(run)
         return {name: gradient for name, gradient in gradients(moe, run).items() if not name.startswith(AFTER_ROUTERS)}
 
     return lambda run, losses: worst_difference(gradients(moe, run), expected(losses))[0]
@@ -62,10 +64,12 @@ def test_tensor_parallelism_is_warned_of_and_fixed_on_request(moe, error_of, tmp
     assert '--moe_aux_loss_coeff 1e+06 is not the true strength' in warned.job.output
     assert '--moe_z_loss_coeff 100000 is not the true strength' in warned.job.output
     assert 'divides that loss by 2 (TP 2)' in warned.job.output
+    assert 'aux-loss' in flagged(warned)
 
     applied = train(flags, tmp_path / 'applied', ranks=2, env=APPLY)
     assert error_of(applied, 'aux-and-z') < 1e-4
     assert 'is not the true strength' not in applied.job.output
+    assert 'aux-loss' not in flagged(applied)
 
 
 @pytest.mark.long
@@ -96,6 +100,8 @@ def test_every_layout_has_the_same_gradient(moe, error_of, tmp_path, losses, lay
     patched_error = error_of(train(flags, tmp_path / 'on', ranks=ranks, env=APPLY), losses)
     assert unpatched_error > 1e-2
     assert patched_error < 1e-4
+    assert 'aux-loss' in flagged(tmp_path / 'off')
+    assert 'aux-loss' not in flagged(tmp_path / 'on')
 
 
 @pytest.mark.long

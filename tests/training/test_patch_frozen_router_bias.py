@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.routers import bias_changes, model_with_router_biases
 from tests.harness.training import train, without
 
@@ -29,3 +30,5 @@ def test_only_the_trained_routers_bias_moves(job, tmp_path, freezing, ranks):
     unpatched = train(flags, tmp_path / 'unpatched', ranks=ranks, env=without('frozen-router-bias'))
     assert bias_changes(job, unpatched) == [UPDATED, UPDATED]
     assert bias_changes(job, train(flags, tmp_path / 'patched', ranks=ranks)) == [0, UPDATED]
+    assert 'decoder.layers.0.mlp.router' in flagged(unpatched)['frozen-router-bias']
+    assert 'frozen-router-bias' not in flagged(tmp_path / 'patched')

@@ -4,6 +4,7 @@ import pytest
 
 from swift_guard.patching import Versions
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.real_te import NEW_TE
 from tests.harness.reference import assert_matches, reference_history
 from tests.harness.training import FSDP, without
@@ -29,6 +30,10 @@ def test_each_gradient_is_summed_once(bench, layout, wrong):
         assert wrong in name
         assert error > 0.3
     assert not bench.faults(layout)
+
+    unpatched_folder = bench.folder(layout, without('gated-delta-gradients'))
+    assert ('gated-delta-gradients' in flagged(unpatched_folder)) == bool(unpatched)
+    assert 'gated-delta-gradients' not in flagged(bench.folder(layout))
 
 
 def never_save():

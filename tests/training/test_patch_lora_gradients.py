@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import latent_attention
+from tests.harness.auditing import flagged
 from tests.harness.backends import PORTABLE, REAL_TE
 from tests.harness.ranks import in_process
 from tests.harness.reference import assert_matches, reference_history
@@ -44,10 +45,12 @@ def test_lora_on_latent_attention_has_the_gradients_of_transformers(one_rank, ba
     flags = {**one_rank, **LAYOUT, 'padding_free': kernels == PORTABLE}  # TE's attention in fp32 needs padded rows
     unpatched = backend(kernels).train(flags, tmp_path / 'unpatched', capture_first_gradients, ranks=2, env=OFF)
     assert wrong_gradients(unpatched, history) == {'q_a_proj.lora_B.weight', 'kv_a_proj_with_mqa.lora_B.weight'}
+    assert 'lora-gradients' in flagged(unpatched)
 
     patched = backend(kernels).train(flags, tmp_path / 'patched', capture_first_gradients, ranks=2)
     assert not wrong_gradients(patched, history)
     assert_matches(patched, history)
+    assert 'lora-gradients' not in flagged(patched)
 
 
 @pytest.mark.long

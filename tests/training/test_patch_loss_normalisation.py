@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness.auditing import flagged
 from tests.harness.methods import LAYOUTS
 from tests.harness.reference import reference_history
 from tests.harness.training import train, without
@@ -20,6 +21,8 @@ def test_the_dpo_gradient_does_not_grow_with_the_ranks(dpo, tmp_path):
     flags = {**dpo, 'calculate_per_token_loss': True}
     assert first_norm(flags, tmp_path / 'unpatched', OFF) == pytest.approx(2 * expected, rel=1e-4)
     assert first_norm(flags, tmp_path / 'patched') == pytest.approx(expected, rel=1e-4)
+    assert 'loss-normalisation' in flagged(tmp_path / 'unpatched')
+    assert 'loss-normalisation' not in flagged(tmp_path / 'patched')
 
 
 def test_a_mean_within_micro_batches_does_not_depend_on_context_parallelism(sft, tmp_path):
@@ -28,3 +31,5 @@ def test_a_mean_within_micro_batches_does_not_depend_on_context_parallelism(sft,
     sharded = {**flags, **LAYOUTS['cp2']}
     assert first_norm(sharded, tmp_path / 'unpatched', OFF) != pytest.approx(expected, rel=1e-3)
     assert first_norm(sharded, tmp_path / 'patched') == pytest.approx(expected, rel=1e-4)
+    assert 'loss-normalisation' in flagged(tmp_path / 'unpatched')
+    assert 'loss-normalisation' not in flagged(tmp_path / 'patched')

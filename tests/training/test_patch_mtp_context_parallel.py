@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness.auditing import flagged
 from tests.harness.releases import needs_fault
 from tests.harness.tensors import worst_difference
 from tests.harness.training import train, without
@@ -24,3 +25,5 @@ def test_the_gradient_does_not_depend_on_the_cut(bench, tmp_path, method, paddin
     expected = gradients('one-rank', 1)
     assert worst_difference(gradients('unpatched', 2, OFF), expected)[0] > 1e-2
     assert worst_difference(gradients('patched', 2), expected)[0] < 1e-4
+    assert 'mtp-context-parallel' in flagged(tmp_path / 'unpatched')
+    assert 'mtp-context-parallel' not in flagged(tmp_path / 'patched')

@@ -2,6 +2,7 @@
 
 from safetensors.numpy import load_file
 
+from tests.harness.auditing import flagged
 from tests.harness.real_te import NEW_TE
 from tests.harness.reference import assert_matches, reference_history
 from tests.harness.releases import needs_fault
@@ -25,3 +26,5 @@ def test_weights_that_stay_on_the_device_are_trained(sft, backend, tmp_path):
     run = train(flags, tmp_path / 'patched')
     assert not untrained(flags, run)
     assert_matches(run, reference_history(plain))
+    assert 'offload-fp32-gradients' in flagged(tmp_path / 'unpatched')
+    assert 'offload-fp32-gradients' not in flagged(run)

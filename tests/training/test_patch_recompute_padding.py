@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import long
+from tests.harness.auditing import flagged
 from tests.harness.routers import ONE_PLAIN_STEP, gradients
 from tests.harness.tensors import worst_difference
 from tests.harness.training import train, without
@@ -23,3 +24,5 @@ def test_layers_that_are_not_recomputed_ignore_pad_tokens(sft, tiny, tmp_path, f
 
     assert error('unpatched', without('recompute-padding')) > 1e-2
     assert error('patched') < 1e-4
+    assert 'recompute-padding' in flagged(tmp_path / 'unpatched')
+    assert 'recompute-padding' not in flagged(tmp_path / 'patched')

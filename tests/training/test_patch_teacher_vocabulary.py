@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import long, reference, tiny_models
+from tests.harness.auditing import flagged
 from tests.harness.ranks import in_process
 from tests.harness.routers import ONE_PLAIN_STEP, gradients
 from tests.harness.tensors import canonical, worst_difference
@@ -70,6 +71,8 @@ def test_a_larger_teacher(sft, tmp_path, teacher_size):
 
     unpatched = train(flags, tmp_path / 'unpatched', ranks=2, env=without('teacher-vocabulary'))
     assert worst_difference(gradients(flags, unpatched), gradients(flags, patched))[0] > 0.1
+    assert 'teacher-vocabulary' in flagged(unpatched)
+    assert 'teacher-vocabulary' not in flagged(patched)
 
 
 @pytest.mark.parametrize('teacher_size', [long(376), long(383)], ids=['smaller', 'smaller-with-equal-shards'])
@@ -80,6 +83,8 @@ def test_a_smaller_teacher(sft, tmp_path, teacher_size):
 
     unpatched = train(flags, tmp_path / 'unpatched', ranks=2, env=without('teacher-vocabulary'))
     assert unpatched.losses[0] != pytest.approx(patched.losses[0], rel=1e-4)
+    assert 'teacher-vocabulary' in flagged(unpatched)
+    assert 'teacher-vocabulary' not in flagged(patched)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ Fix: stop such a job before it loads its weights.
 """
 
 from swift_guard import SwiftGuardError
-from swift_guard.patching import Patch, Versions
+from swift_guard.audit.facts import JobFacts
+from swift_guard.patching import Patch, Remedy, Severity, Topic, Versions, WrongResult
 from swift_guard.upstream import TRAINER, Arguments, Original, Trainer
 
 PATCH = Patch(
@@ -47,3 +48,34 @@ def _mtp_is_correct_across_ranks(args: Arguments) -> bool:
     That needs packed batches, a text-only model and megatron-core 0.21 or newer.
     """
     return args.padding_free and not args.is_multimodal and _COUNTS_TOKENS_OF_ALL_RANKS.match()
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LAYOUTS,
+        when='`--mtp_num_layers` with CP, and with `--padding_free false`, a multimodal model or a megatron-core '
+        'before 0.21',
+        consequence="The MTP gradients are wrong, because the tokens at a shard's boundary get the wrong position or "
+        'no gradient, or because the loss is weighted per shard.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='The patch refuses such a job. Leave out one of the two flags, or run '
+        "`pip install 'mcore-bridge==1.6.5' 'megatron-core<0.20'`.",
+        corrects="this job's MTP gradients, by refusing the job",
+    )
+)
+def mtp_shifted_within_shards(job: JobFacts) -> str | None:
+    if not job['mtp_num_layers'] or job.cp == 1 or job.is_export or job['mtp_loss_scaling_factor'] == 0:
+        return None
+    # The other trainers give the model no labels, so it computes no MTP loss.
+    if job['task_type'] != 'causal_lm' or job['rlhf_type'] not in (None, 'dpo', 'kto'):
+        return None
+
+    evidence = f'The job has an MTP loss, with CP {job.cp}'
+    if not job['padding_free']:
+        return f'{evidence} and padded batches.'
+    if job.model.is_multimodal:
+        return f'{evidence} and a multimodal model.'
+    if job.releases.within(Versions('megatron-core', below=_COUNTS_TOKENS_OF_ALL_RANKS.first)):
+        return f'{evidence} and a megatron-core before {_COUNTS_TOKENS_OF_ALL_RANKS.first}.'
+    return None

@@ -9,16 +9,20 @@ multi-token prediction.
 
 The gradient norm, which decides how much is clipped:
     patch_sharded_grad_norm.py, patch_replicated_grad_norm.py, patch_expert_grad_norm.py
+    clipping.py              Decides whether a wrong norm has changed a run's weights, or only its log.
 
 The gradients themselves:
     patch_expert_gradients.py, patch_gated_delta_gradients.py, patch_fsdp_lone_shard.py,
     patch_mtp_context_parallel.py, patch_loss_normalisation.py
     expert_parameters.py     Finds the routed experts' parameters and their gradients.
     mtp_shards.py            Counts and shifts tokens across context-parallel shards.
+    trained_parts.py         Says which parts a job trains, for `swift-guard audit`.
+    model_traits.py          Says what Megatron builds for a job, for `swift-guard audit`.
 
 MoE routers:
     patch_aux_loss.py, patch_recompute_padding.py, patch_frozen_router_bias.py, patch_router_bias_precision.py
     aux_losses.py            Says how the strength of the auxiliary losses depends on the layout.
+    aux_loss_results.py      Declares the wrong results of `aux-loss`.
     packed_padding.py        Finds the pad tokens of a padding-free batch.
 
 Training in fp32 and fp16:

@@ -13,9 +13,9 @@ from swift_guard.upstream import Arguments, Config
 _BALANCING_LOSSES = ('aux_loss', 'seq_aux_loss', 'global_aux_loss')
 
 # With a per-token loss, these releases multiply an auxiliary loss by the token count of one shard only.
-_COUNTS_ONE_SHARD = Versions('megatron-core', below='0.19')
+COUNTS_ONE_SHARD = Versions('megatron-core', below='0.19')
 # In a padded batch, these releases multiply `seq_aux_loss` by the token count of one row only.
-_COUNTS_ONE_ROW = Versions('megatron-core', '0.16', '0.19')
+COUNTS_ONE_ROW = Versions('megatron-core', '0.16', '0.19')
 # Without a per-token loss, these releases average an auxiliary loss over the context-parallel ranks.
 AVERAGES_OVER_CP = Versions('megatron-core', below='0.16')
 
@@ -89,10 +89,10 @@ def _divisors(name: str, args: Arguments) -> dict[str, int]:
     if not args.calculate_per_token_loss:
         if AVERAGES_OVER_CP.match():
             divisors['CP'] = args.context_parallel_size
-    elif _COUNTS_ONE_SHARD.match():
+    elif COUNTS_ONE_SHARD.match():
         divisors['TP'] = args.tensor_model_parallel_size
         divisors['CP'] = args.context_parallel_size
-        if name == 'seq_aux_loss' and not args.padding_free and _COUNTS_ONE_ROW.match():
+        if name == 'seq_aux_loss' and not args.padding_free and COUNTS_ONE_ROW.match():
             divisors['micro batch size'] = args.micro_batch_size
     if name == 'global_aux_loss':
         divisors['DP'] = args.data_parallel_size

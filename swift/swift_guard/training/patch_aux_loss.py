@@ -24,7 +24,7 @@ from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger, warn_once
 from swift_guard.patching import Overlay, Patch, Versions, events, swapped
-from swift_guard.training import aux_losses, packed_padding
+from swift_guard.training import aux_loss_results, aux_losses, packed_padding
 from swift_guard.upstream import (
     IGNORE_INDEX,
     Batch,
@@ -226,3 +226,14 @@ def mask_pad_tokens(original: Original[T], self: Model, *args: object, **kwargs:
         if mask is not None:
             kwargs['extra_block_kwargs'] = {'padding_mask': mask, **(kwargs.get('extra_block_kwargs') or {})}
     return original(self, *args, **kwargs)
+
+
+# Part 4: the wrong results.
+
+PATCH.detects(aux_loss_results.DIVIDED_BY_SHARDS)(aux_loss_results.aux_loss_divided_by_shards)
+PATCH.detects(aux_loss_results.DIVIDED_BY_CP)(aux_loss_results.aux_loss_divided_by_cp)
+PATCH.detects(aux_loss_results.GROWS_WITH_PROMPTS)(aux_loss_results.aux_loss_grows_with_prompts)
+PATCH.detects(aux_loss_results.DIVIDED_BY_MICRO_BATCH)(aux_loss_results.seq_aux_loss_divided_by_micro_batch)
+PATCH.detects(aux_loss_results.DIVIDED_BY_DP)(aux_loss_results.global_aux_loss_divided_by_dp)
+PATCH.detects(aux_loss_results.COUNTS_PAD_TOKENS)(aux_loss_results.aux_loss_counts_pad_tokens)
+PATCH.detects(aux_loss_results.WEIGHTED_BY_SHARD)(aux_loss_results.z_loss_weighted_by_shard)

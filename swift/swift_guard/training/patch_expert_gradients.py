@@ -16,7 +16,7 @@ saved optimizer state, which unpatched ms-swift could then not load.
 
 from swift_guard.audit.facts import JobFacts
 from swift_guard.patching import Patch, Remedy, Severity, Topic, Versions, WrongResult, events
-from swift_guard.training import expert_parameters
+from swift_guard.training import expert_parameters, trained_parts
 from swift_guard.upstream import Config, Model, Original, ProcessGroup, dist, later_flag, mpu
 
 PATCH = Patch(
@@ -68,15 +68,16 @@ def sum_replicated_experts(
 @PATCH.detects(
     WrongResult(
         topic=Topic.LAYOUTS,
-        when='A MoE model with EP 1, and an `--expert_tensor_parallel_size` (default 1) that differs from the TP size',
-        consequence="The experts' gradients are summed over the wrong ranks, so each copy of an expert learns from "
-        'only a part of the data.',
+        when='Trained experts or LoRA on experts, with EP 1 and an `--expert_tensor_parallel_size` (default 1) that '
+        'differs from the TP size',
+        consequence="The experts' gradients are summed over the wrong ranks. Each copy of an expert learns from "
+        "only a part of the data, or gets the gradient of another of the expert's slices.",
         severity=Severity.SERIOUS,
         remedy=Remedy.TRAIN_AGAIN,
         corrects="this job's expert gradients",
     )
 )
 def experts_summed_over_wrong_ranks(job: JobFacts) -> str | None:
-    if job.is_export or job.ep > 1 or job.etp == job.tp or not job.model.is_moe:
+    if job.ep > 1 or job.etp == job.tp or not trained_parts.trains_experts(job):
         return None
-    return f'The job trains a MoE model with TP {job.tp}, EP 1 and ETP {job.etp}.'
+    return f'The job trains experts with TP {job.tp}, EP 1 and ETP {job.etp}.'

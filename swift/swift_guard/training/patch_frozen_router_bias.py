@@ -10,7 +10,9 @@ this only under LoRA.
 Fix: before the update, set the token counts of each frozen router to zero. That is an even load, so its bias stays.
 """
 
-from swift_guard.patching import Patch
+from swift_guard.audit.facts import JobFacts
+from swift_guard.patching import Patch, Remedy, Severity, Topic, WrongResult
+from swift_guard.training import model_traits, trained_parts
 from swift_guard.upstream import Model, Original, mcore
 
 _MODULE = 'megatron.core.distributed.finalize_model_grads'
@@ -39,3 +41,26 @@ def _is_frozen_router_with_bias(module: Model) -> bool:
     if not isinstance(module, mcore.transformer.moe.router.TopKRouter):
         return False
     return module.local_tokens_per_expert is not None and not module.weight.requires_grad
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.ROUTERS,
+        when='A model whose routers have a bias, such as DeepSeek-V3 or GLM-4.5, in full training with frozen routers, '
+        'or with LoRA before mcore-bridge 1.6.5',
+        consequence="The frozen routers' biases move in every step, by 0.001 by default.",
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the biases of this job's frozen routers",
+    )
+)
+def frozen_bias_moves(job: JobFacts) -> str | None:
+    if job.is_export or not model_traits.has_router_bias(job):
+        return None
+    rate = model_traits.bias_update_rate(job)
+    if not rate:
+        return None
+    frozen = [router for router in trained_parts.routers(job) if not trained_parts.has_trained_weight(job, router)]
+    if not frozen or model_traits.lora_freezes_router_bias(job):
+        return None
+    return f'The flags freeze routers such as {frozen[0].name}, whose bias moves by {rate:g} per step.'

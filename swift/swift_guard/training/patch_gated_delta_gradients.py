@@ -15,7 +15,9 @@ over the ranks. So multiply the output norm's gradient by TP and ask for the mea
 
 from collections.abc import Iterator
 
-from swift_guard.patching import MCORE_BRIDGE, Patch, events
+from swift_guard.audit.facts import JobFacts
+from swift_guard.patching import MCORE_BRIDGE, Patch, Possibly, Remedy, Severity, Topic, Versions, WrongResult, events
+from swift_guard.training import trained_parts
 from swift_guard.upstream import Model
 
 _MODULE = 'mcore_bridge.model.modules.gated_delta_net'
@@ -87,3 +89,65 @@ def _multiply_norm_gradient_by_tp_size(layer: Model) -> None:
     for parameter in layer.out_norm.parameters():
         if parameter.requires_grad:
             parameter.register_hook(lambda gradient: gradient * layer.tp_size)
+
+
+_FAMILIES = {'minicpmv4_6', 'qwen3_5', 'qwen3_5_emb', 'qwen3_5_moe', 'qwen3_next', 'qwen4_exp'}
+_PROJECTIONS = (
+    'self_attention.in_proj',
+    'self_attention.in_proj_qkvz',
+    'self_attention.in_proj_ba',
+    'self_attention.out_proj',
+)
+# With USE_MCORE_GDN=0, upstream runs transformers' layer on every rank. No file records that variable.
+_UNLESS_TURNED_OFF = 'This does not apply if USE_MCORE_GDN was 0.'
+
+
+def _splits_linear_attention(job: JobFacts) -> bool:
+    return job.tp > 1 and (job.model.type in _FAMILIES or job.model.family in _FAMILIES)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LAYOUTS,
+        when='Qwen3.5 or Qwen3-Next with TP and `--sequence_parallel`',
+        consequence='In linear attention, the gradients of the input norm and of LoRA are multiplied by the TP size.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the gradients of this job's linear attention",
+        releases=Versions('mcore-bridge', '1.6.2', '1.8'),  # earlier releases do not gather the sequence
+    )
+)
+def projections_summed_twice(job: JobFacts) -> str | None:
+    if not job.has_sequence_parallel or not _splits_linear_attention(job):
+        return None
+    # With a decoupled projection, the input norm is outside the layer, and sees only this rank's tokens.
+    is_decoupled = job['linear_decoupled_in_proj'] or job.model.family == 'qwen4_exp'
+    if trained_parts.trains_lora(job, trained_parts.in_layers(job, *_PROJECTIONS)):
+        trained = 'LoRA on linear attention'
+    elif not is_decoupled and trained_parts.trains_weights(job, trained_parts.in_layers(job, 'self_attention.in_proj')):
+        trained = 'the input norms of linear attention'
+    else:
+        return None
+    return f'The job trains {trained}, with TP {job.tp} and sequence parallelism. {_UNLESS_TURNED_OFF}'
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LAYOUTS,
+        when='Full training of Qwen3.5 with TP, without `--sequence_parallel`',
+        consequence="In linear attention, the output norm's gradient misses the heads on the other ranks.",
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the gradients of this job's linear attention",
+        releases=Versions('megatron-core', '0.16', '0.21'),  # earlier releases do not have the layer
+    )
+)
+def output_norm_not_summed(job: JobFacts) -> str | Possibly | None:
+    if job.has_sequence_parallel or not _splits_linear_attention(job):
+        return None
+    if not trained_parts.trains_weights(job, trained_parts.in_layers(job, 'self_attention.out_norm')):
+        return None
+    evidence = f'The job trains the output norms of linear attention, with TP {job.tp} and no sequence parallelism.'
+    if not job.releases.within(Versions('ms-swift', '4.1')):
+        return Possibly(f'{evidence} In ms-swift 4.0, this applies only if SWIFT_USE_MCORE_GDN was 1.')
+    return f'{evidence} {_UNLESS_TURNED_OFF}'

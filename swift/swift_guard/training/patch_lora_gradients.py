@@ -13,7 +13,9 @@ Fix: before the optimizer is built, mark both matrices as replicated, and have t
 is. The layers stay as upstream has built them, so the format of a checkpoint does not change.
 """
 
-from swift_guard.patching import MCORE_BRIDGE, Patch, events
+from swift_guard.audit.facts import JobFacts
+from swift_guard.patching import MCORE_BRIDGE, Patch, Remedy, Severity, Topic, Versions, WrongResult, events
+from swift_guard.training import model_traits, trained_parts
 from swift_guard.upstream import Model
 
 _MODULE = 'mcore_bridge.tuners.lora'
@@ -81,3 +83,61 @@ def _modules_on_the_full_sequence(model: Model) -> set[Model]:
         if type(module).__name__ in _GATHER_THE_SEQUENCE:
             found.update(module.modules())
     return found
+
+
+_DOWN_PROJECTIONS = ('self_attention.linear_kv_down_proj', 'self_attention.linear_q_down_proj')
+
+
+def _mistakes_replicated_layers(job: JobFacts) -> bool:
+    """Return whether the job's releases take a replicated linear layer for a column-parallel one."""
+    # mcore-bridge 1.6.5 recognises such a layer by attributes that only MindSpeed and megatron-core 0.17 leave on it.
+    if job.releases.within(Versions('mcore-bridge', below='1.6.5')):
+        return True
+    return job.releases.within(Versions('megatron-core', below='0.17')) and not model_traits.runs_on_mindspeed(job)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LAYOUTS,
+        when='LoRA with TP on a model with multi-head latent attention (DeepSeek-V3, Kimi-K2, GLM-4.7-Flash), before '
+        'mcore-bridge 1.6.5, or before megatron-core 0.17 on a GPU',
+        consequence="LoRA's B matrices on the two down projections learn from one rank's tokens. Only the first rank's "
+        'copy is exported, so the adapter is not the model that was trained.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        advice='A checkpoint can be resumed, but its ranks keep their different copies of the B matrices. To continue '
+        'from one consistent model, start a new run with `--adapters` on the exported adapter.',
+        corrects="the gradients of this job's LoRA on latent attention",
+    )
+)
+def latent_attention_lora_not_summed(job: JobFacts) -> str | None:
+    if job.tp == 1 or not job.is_lora or not model_traits.has_latent_attention(job):
+        return None
+    if not trained_parts.trains_lora(job, trained_parts.in_layers(job, *_DOWN_PROJECTIONS)):
+        return None
+    if not _mistakes_replicated_layers(job):
+        return None
+    return f'The job trains LoRA on the down projections of latent attention, with TP {job.tp}.'
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LAYOUTS,
+        when='`--target_modules all-router` with TP, on an NPU',
+        consequence="The router's LoRA learns from one rank's tokens.",
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the gradients of this job's LoRA on the routers",
+        releases=Versions('mindspeed', below='0.15'),
+    )
+)
+def router_lora_not_summed(job: JobFacts) -> str | None:
+    if job.tp == 1 or not job.is_lora or not job.model.is_moe:
+        return None
+    if not trained_parts.trains_lora(job, trained_parts.routers(job)):
+        return None
+    is_on_a_gpu = job.releases.of('transformer-engine').version and not job.releases.of('mindspeed').version
+    # Earlier releases of mcore-bridge build the same LoRA on every device.
+    if is_on_a_gpu or not job.releases.within(Versions('mcore-bridge', '1.2')):
+        return None
+    return f'The job trains LoRA on the routers, with TP {job.tp}. This applies only on an NPU.'

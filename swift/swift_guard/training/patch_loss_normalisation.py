@@ -15,9 +15,10 @@ token count. The mean over the shards is then sum(L_i) / sum(n_i).
 
 from typing import Any
 
+from swift_guard.audit.facts import JobFacts
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.log import logger
-from swift_guard.patching import Patch
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult
 from swift_guard.upstream import Arguments, Original, Trainer, dist, mpu
 
 _TRAINER = 'swift.megatron.trainers.trainer:MegatronTrainer'
@@ -38,12 +39,15 @@ PATCH = Patch(
 )
 
 
+def _loss_counts_no_tokens(rlhf_type: str | None, task_type: str) -> bool:
+    return rlhf_type in ('dpo', 'kto', 'rm') or task_type != 'causal_lm'
+
+
 @PATCH.wraps(f'{_ARGUMENTS}._set_default')
 def disable_per_token_loss(original: Original[None], self: Arguments) -> None:
     """Set --calculate_per_token_loss to false if the job's loss is a mean over samples."""
     original(self)
-    loss_counts_no_tokens = self.rlhf_type in ('dpo', 'kto', 'rm') or self.task_type != 'causal_lm'
-    if self.calculate_per_token_loss and loss_counts_no_tokens:
+    if self.calculate_per_token_loss and _loss_counts_no_tokens(self.rlhf_type, self.task_type):
         self.calculate_per_token_loss = False
         if is_rank_zero():
             logger.warning(
@@ -64,3 +68,45 @@ def count_tokens_of_all_shards(original: Original[Any], self: Trainer, *args: ob
     dist.all_reduce(num_tokens, group=mpu.get_context_parallel_group())
     # Megatron averages the gradients over the shards. This factor turns that mean into a sum.
     return loss * num_shards, num_tokens, metrics
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LAYOUTS,
+        when='`--calculate_per_token_loss true` with DP or CP, in DPO, KTO, reward models, classification, embeddings '
+        'or rerankers',
+        consequence='The gradient grows with the DP and CP sizes, so clipping is too strong.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the scale of this job's gradient",
+    )
+)
+def gradient_grows_with_ranks(job: JobFacts) -> str | None:
+    # The patch clears the flag before it is saved, so a patched job is never found. That job gets a warning instead.
+    if not job['calculate_per_token_loss'] or job.dp * job.cp == 1 or job.is_export:
+        return None
+    if not _loss_counts_no_tokens(job['rlhf_type'], job['task_type'] or 'causal_lm'):
+        return None
+    method = str(job['rlhf_type'] or job['task_type'])
+    return f'The job trains {method:.40} with --calculate_per_token_loss true, DP {job.dp} and CP {job.cp}.'
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LAYOUTS,
+        when='SFT with `--calculate_per_token_loss false` and CP',
+        consequence="A token's weight in the loss depends on how many supervised tokens its shard has.",
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the weights of this job's tokens",
+    )
+)
+def tokens_weighted_by_shard(job: JobFacts) -> str | Possibly | None:
+    if job.cp == 1 or job['calculate_per_token_loss'] is not False or job.is_export:
+        return None
+    if job['rlhf_type'] is not None or job['task_type'] != 'causal_lm':
+        return None
+    evidence = f'The job has --calculate_per_token_loss false and CP {job.cp}.'
+    if job['loss_scale'] == 'all' and job['padding_free']:
+        return Possibly(f'{evidence} Nearly every token is supervised, so this matters only if the samples are short.')
+    return evidence

@@ -17,7 +17,8 @@ exchange between the shards. mtp_shards.py has the arithmetic of both.
 from collections.abc import Callable
 from typing import Any
 
-from swift_guard.patching import Overlay, Patch, Versions, swapped
+from swift_guard.audit.facts import JobFacts
+from swift_guard.patching import Overlay, Patch, Remedy, Severity, Topic, Versions, WrongResult, swapped
 from swift_guard.training import mtp_shards
 from swift_guard.upstream import Model, Original, T, Tensor
 
@@ -117,3 +118,22 @@ def shift_across_shards(original: Original[T], self: Model, *args: object, **kwa
 
     with swapped(mtp_layer, roll_tensor=roll_embeddings, torch=Overlay(torch, roll=roll_positions)):
         return original(self, *args, **kwargs)
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LAYOUTS,
+        when='`--mtp_num_layers` with CP',
+        consequence="The MTP loss is weighted per shard, and the tokens at a shard's boundary get the wrong position.",
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="this job's MTP gradients",
+    )
+)
+def mtp_depends_on_the_cut(job: JobFacts) -> str | None:
+    if not job['mtp_num_layers'] or job.cp == 1 or job.is_export or job['mtp_loss_scaling_factor'] == 0:
+        return None
+    # The other trainers give the model no labels, so it computes no MTP loss.
+    if job['task_type'] != 'causal_lm' or job['rlhf_type'] not in (None, 'dpo', 'kto'):
+        return None
+    return f'The job has an MTP loss, with CP {job.cp}.'

@@ -10,7 +10,8 @@ the weight, which keeps its initial value for the entire run. There is no warnin
 Fix: set `grad` from `decoupled_grad` on those weights too.
 """
 
-from swift_guard.patching import Patch, Versions
+from swift_guard.audit.facts import JobFacts
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, Versions, WrongResult
 from swift_guard.upstream import Optimizer, Original
 
 _OPTIMIZER = 'megatron.core.optimizer.cpu_offloading.hybrid_optimizer:HybridDeviceOptimizer'
@@ -40,3 +41,51 @@ def set_gradients_on_device(original: Original[None], self: Optimizer) -> None:
                 weight.grad = None
             else:
                 weight.grad = weight.decoupled_grad.to(weight.dtype)
+
+
+# These models ask Megatron to keep some weights in fp32. In all others, a 16-bit job casts every weight.
+_KEEP_WEIGHTS_IN_FP32 = {'deepseek_v4', 'deepseek_v41', 'glm5_next'}
+
+
+def _describe_partial_offload(job: JobFacts) -> str | None:
+    if not job['optimizer_cpu_offload'] or not job['use_precision_aware_optimizer'] or job.is_export:
+        return None
+    fraction = job['optimizer_offload_fraction']
+    if fraction is None or fraction >= 1:
+        return None
+    return f'The job has the precision-aware optimizer and --optimizer_offload_fraction {fraction:g}.'
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.OFFLOADING,
+        when='An fp32 job with `--use_precision_aware_optimizer` and an `--optimizer_offload_fraction` below 1',
+        consequence='The weights that stay on the device are never updated.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the updates of this job's weights on the device",
+    )
+)
+def device_weights_never_updated(job: JobFacts) -> str | None:
+    offload = _describe_partial_offload(job)
+    if offload is None or job.is_16_bit:
+        return None
+    return f'{offload} It trains in fp32.'
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.OFFLOADING,
+        when='A bf16 or fp16 job with `--use_precision_aware_optimizer` and an `--optimizer_offload_fraction` below 1, '
+        'whose model keeps some weights in fp32',
+        consequence='The fp32 weights that stay on the device are never updated.',
+        severity=Severity.MODERATE,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="the updates of this job's fp32 weights on the device",
+    )
+)
+def fp32_weights_never_updated(job: JobFacts) -> Possibly | None:
+    offload = _describe_partial_offload(job)
+    if offload is None or not job.is_16_bit or job.is_lora or job.model.family not in _KEEP_WEIGHTS_IN_FP32:
+        return None
+    return Possibly(f"{offload} This applies only if its Megatron keeps some of this model's weights in fp32.")

@@ -13,11 +13,16 @@ token out of both distributions.
 """
 
 import dataclasses
+import math
 from functools import partial
 from importlib import import_module
 from typing import Any
 
-from swift_guard.patching import Patch, swapped
+from swift_guard.audit.facts import JobFacts
+from swift_guard.audit.model import ModelFacts
+from swift_guard.audit.saved import Outputs
+from swift_guard.audit.unknown import Unknown
+from swift_guard.patching import Patch, Possibly, Remedy, Severity, Topic, WrongResult, swapped
 from swift_guard.upstream import Original, T, Tensor, Trainer, dist, mpu, torch
 
 _TRAINER_MODULE = 'swift.megatron.trainers.gkd_trainer'
@@ -110,3 +115,44 @@ def _gather_columns(shard: Tensor, start: int, end: int) -> Tensor:
         dist.all_gather(parts, own_part, group=mpu.get_tensor_model_parallel_group())
         columns[rows] = torch.cat(parts, dim=-1)[:, start:end]
     return columns
+
+
+def _student_size_in_config(job: JobFacts) -> int:
+    saved = job.outputs.model
+    if job['new_special_tokens'] and saved and saved.config:  # the new tokens may have enlarged the vocabulary
+        return ModelFacts({'model': str(saved.path)}, Outputs(None)).value('vocab_size')
+    return job.model.value('vocab_size')
+
+
+def _teacher_size_in_config(job: JobFacts) -> int:
+    teacher = ModelFacts({'model_dir': job['teacher_model_dir'], 'model': job['teacher_model']}, Outputs(None))
+    if teacher.base is None:
+        raise Unknown("the teacher's config.json is not where --teacher_model says")
+    return teacher.value('vocab_size')
+
+
+@PATCH.detects(
+    WrongResult(
+        topic=Topic.LAYOUTS,
+        when="GKD with TP, and a teacher whose `vocab_size` differs from the student's, such as Qwen2.5-7B and "
+        'Qwen2.5-0.5B',
+        consequence='On every TP rank but the first, the loss compares different tokens.',
+        severity=Severity.SERIOUS,
+        remedy=Remedy.TRAIN_AGAIN,
+        corrects="this job's distillation loss",
+    )
+)
+def unlike_tokens_compared(job: JobFacts) -> str | Possibly | None:
+    # With --gkd_logits_topk, tokens are looked up by their id. Such a job is either right or crashes.
+    if job['rlhf_type'] != 'gkd' or job.tp == 1 or job['gkd_logits_topk'] or job.is_export:
+        return None
+    if not job['teacher_model'] or job['teacher_model'] == job['model']:
+        return None
+    teacher_size = _teacher_size_in_config(job)
+    student_size = _student_size_in_config(job)
+    if teacher_size == student_size:
+        return None
+    evidence = f"The teacher's vocab_size is {teacher_size:d} and the student's is {student_size:d}, with TP {job.tp}."
+    if math.ceil(teacher_size / job.tp) == math.ceil(student_size / job.tp):
+        return Possibly(f'{evidence} The shards start at the same tokens, so only the last few columns are wrong.')
+    return evidence
