@@ -1,11 +1,13 @@
 """The wrong results of the patch `aux-loss`, each with its detector. aux_losses.py gives a live job's warnings."""
 
 from types import SimpleNamespace
+from typing import cast
 
 from swift_guard import settings
 from swift_guard.audit.facts import JobFacts
 from swift_guard.patching import Remedy, Severity, Topic, Versions, WrongResult
 from swift_guard.training import aux_losses, model_traits
+from swift_guard.upstream import Arguments
 
 # mcore-bridge's default for these models is `seq_aux_loss`. For all others but one, it is `aux_loss`.
 _BALANCED_PER_SEQUENCE = {
@@ -72,7 +74,7 @@ def describe(losses: dict[str, float]) -> str:
 
 def _divides_by_supervised_tokens(job: JobFacts) -> bool:
     flags = {name: job[name] for name in ('calculate_per_token_loss', 'task_type', 'rlhf_type')}
-    return aux_losses.divides_by_supervised_tokens(SimpleNamespace(**flags))
+    return aux_losses.divides_by_supervised_tokens(cast(Arguments, SimpleNamespace(**flags)))
 
 
 DIVIDED_BY_SHARDS = _result(
