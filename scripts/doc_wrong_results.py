@@ -17,7 +17,7 @@ from swift_guard.patching import Patch, Severity, Topic, WrongResult
 TRANSLATIONS = Path(__file__).with_name('translations')
 
 _HEADER = ('If the run had', 'Consequence', 'Severity', 'Remedy', 'Patch')
-_NO_FIX = 'does not prevent this'
+_NO_FIX = 'training with it does not prevent this'
 
 Translate = Callable[[str], str]
 

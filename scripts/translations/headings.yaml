@@ -3,7 +3,7 @@ Consequence: 后果
 Severity: 严重程度
 Remedy: 补救办法
 Patch: 补丁
-does not prevent this: 不能避免此问题
+training with it does not prevent this: 训练时开启也不能避免此问题
 Serious: 严重
 Moderate: 中等
 Minor: 轻微

@@ -91,7 +91,9 @@ def test_a_run_with_the_patch_on_is_clear(tmp_path):
 
 
 def test_the_manual_shows_what_the_command_prints(audit, tmp_path, monkeypatch):
-    write_run(tmp_path / 'output/v0-20260514-093012', {**WRONG_MOE, 'clip_grad': 1.0})
+    run = write_run(tmp_path / 'output/v0-20260514-093012', {**WRONG_MOE, 'clip_grad': 1.0})
+    assert 'never trained' in audit(run)[1]
+    (run / 'logging.jsonl').touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(releases, 'installed_version', OLD_CORE.get)
     _, output = audit('output')

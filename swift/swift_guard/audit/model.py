@@ -42,6 +42,10 @@ class ModelFacts:
             raise Unknown("the model's config.json is neither in the run's folder nor where --model says")
         return self._config
 
+    @property
+    def has_config(self) -> bool:
+        return self._config is not None
+
     @cached_property
     def _config(self) -> Json | None:
         if self.base:

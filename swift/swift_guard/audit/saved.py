@@ -1,5 +1,6 @@
 """Read what is on disk about a job: folders with weights, and the log. Only JSON and headers are read, on demand."""
 
+import os
 import re
 from functools import cached_property
 from pathlib import Path
@@ -83,6 +84,13 @@ class Outputs:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
+
+    @property
+    def exist(self) -> bool:
+        """Whether the folder has a log or a save. Without either, the job may have ended before its first step."""
+        if self.folder is None:
+            return False
+        return os.path.exists(self.folder / step_log.FILE_NAME) or bool(self.saves)
 
     @cached_property
     def saves(self) -> list[SavedFolder]:

@@ -289,8 +289,7 @@ def skipped_lora_left_out(job: JobFacts) -> str | Possibly | None:
         severity=Severity.SERIOUS,
         remedy=Remedy.EXPORT_AGAIN,
         advice='The adapter is intact. Run `swift export --merge_lora true` again with swift-guard, into a new folder.',
-        corrects='the LoRA in this merged model',
-        also_in_exports=True,
+        corrects=None,  # The run record says which patches the training had, and nothing about a later export.
     )
 )
 def export_lacks_lora(job: JobFacts) -> str | Possibly | None:

@@ -236,8 +236,7 @@ def fault_of_export(job: JobFacts, export: SavedFolder) -> str | Possibly | None
     # The comparison covers only the language model, whose LoRA PEFT does load for InternVL.
     if parts and is_unchanged.keys() == parts and lora_facts.family(job) != 'internvl':
         return None
-    # The training had the fixes for adapters, so the export has probably had them too.
-    if job.had_on('adapter-targets'):
+    if job.had_on('expert-adapter'):  # The export has probably run in the same environment as the training.
         return None
 
     condition = f'`swift export` has merged {name}. That model is affected, unless the export ran with swift-guard.'

@@ -63,6 +63,7 @@ def _describe_run(folder: Path, job: JobFacts) -> Json:
         'model_type': job.model.type[:100],
         'ms_swift': job.releases.recorded.get('ms-swift'),
         'with_swift_guard': bool(job.record),
+        'has_outputs': job.outputs.exist,
         **runs.examine(job).as_json(),
     }
 
@@ -91,6 +92,8 @@ def _show_run(audited: Json) -> None:
         say(wording.label(fault), wording.consequence(fault))
         say('', f'Evidence: {fault["evidence"]}')
         say('', f'Remedy: {wording.remedy(fault)}')
+    if audited['faults'] and not audited['has_outputs']:
+        say('note', 'The folder has no log and no checkpoint. If the job never trained, its faults did no harm.')
     for assumption in audited['assumed_releases']:
         say('assumed', _describe_assumption(assumption))
     for unchecked in audited['unchecked']:

@@ -6,7 +6,6 @@ Where the model's config.json is gone, the answers are those for the published m
 from typing import Any
 
 from swift_guard.audit.facts import JobFacts
-from swift_guard.audit.unknown import Unknown
 from swift_guard.patching import Versions
 
 _LATENT_ATTENTION = {
@@ -50,16 +49,9 @@ _PUBLISHED_WITH_A_ROUTER_BIAS = {
 _DEFAULT_BIAS_UPDATE_RATE = 1e-3  # Megatron's
 
 
-def has_config(job: JobFacts) -> bool:
-    try:
-        return bool(job.model.config)
-    except Unknown:
-        return False
-
-
 def config_value(job: JobFacts, key: str, default: Any = None) -> Any:
     """Return a value of the model's config, or the default if that value is null or the config is gone."""
-    if not has_config(job) or job.model.value(key) is None:
+    if not job.model.has_config or job.model.value(key) is None:
         return default
     return job.model.value(key)
 
@@ -85,7 +77,7 @@ def runs_on_mindspeed(job: JobFacts) -> bool:
 
 
 def has_latent_attention(job: JobFacts) -> bool:
-    if not has_config(job):
+    if not job.model.has_config:
         return job.model.type in _LATENT_ATTENTION
     return bool(job.model.value('kv_lora_rank') or job.model.value('q_lora_rank'))
 
@@ -100,7 +92,7 @@ def has_router_bias(job: JobFacts) -> bool:
         return bool(stated)
     if job.model.family in _ALWAYS_A_ROUTER_BIAS:
         return True
-    if not has_config(job):
+    if not job.model.has_config:
         return job.model.type in _PUBLISHED_WITH_A_ROUTER_BIAS
     score_function = job.model.value('scoring_func') or job.model.value('score_function')
     return score_function == 'sigmoid' or bool(job.model.value('moe_router_use_sigmoid'))
