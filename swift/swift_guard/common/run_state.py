@@ -53,6 +53,8 @@ class RunState:
     biased_routers: list[Model] = field(default_factory=list)
     # fp16-overflow
     overflows_in_a_row: int = 0
+    # tracker-run: a continued W&B run already holds the steps before this one
+    first_step_for_wandb: int = 0
     # gc-freeze
     gc_frozen: bool = False
     # auto-resume. This field is set on a dataset, because a spawned data loader worker gets a copy of the dataset

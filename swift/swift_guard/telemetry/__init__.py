@@ -19,4 +19,8 @@ Records of a run:
     hook_run_record.py    logs which patches are on, and writes swift_guard.json
     patch_timeline.py     writes swift_guard_timeline.jsonl
     reporting/            `swift-guard report`, which reads these files
+
+Experiment trackers:
+    patch_tracker_run.py  makes a resumed job continue its W&B or SwanLab run
+    tracker_run.py        stores the run's id, and decides whether a launch continues that run
 """
