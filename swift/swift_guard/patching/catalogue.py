@@ -128,7 +128,7 @@ NAMES = {
         'mtp-refusal',
         'fsdp-refusal',
     ],
-    'pace': ['throughput', 'slow-ranks', 'timeline'],
+    'pace': ['throughput', 'slow-ranks', 'timeline', 'tracker-run'],
 }
 # Area -> the feature folder that holds its patches.
 _FEATURE_OF_AREA = {
