@@ -14,10 +14,11 @@ import os
 import re
 import sys
 import threading
+import uuid
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import import_module
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 from tests.harness import ROOT, release_folder
 
@@ -75,6 +76,7 @@ class _Server(ThreadingHTTPServer):
         self.home = home
         self.runs = {}
         self.deleted_ids = set()
+        self.refusals = 0  # how often a library has tried to create a deleted run again
 
     def __enter__(self):
         self.home.mkdir()
@@ -95,6 +97,7 @@ class _Server(ThreadingHTTPServer):
         """The variables that send both libraries here, with error reporting off and without the user's own login."""
         return {
             'HOME': self.home,
+            'WANDB_DIR': self.home,  # a folder named wandb in the repository would hide the library
             'WANDB_BASE_URL': self.url,
             'WANDB_API_KEY': 'k' * 40,
             'WANDB_ERROR_REPORTING': 'false',
@@ -151,6 +154,7 @@ class WandbServer(_Server):
     def _create_or_update(self, variables):
         run_id = variables.get('name') or variables['id']
         if run_id in self.deleted_ids:
+            self.refusals += 1
             message = f'run {run_id} was previously created and deleted; try a new run id'
             return 409, {'errors': [{'message': message}]}
         run = self.runs.setdefault(run_id, StoredRun(variables.get('project')))
@@ -187,6 +191,8 @@ class SwanlabServer(_Server):
         match words:
             case ['login', 'api_key']:
                 return 200, {'sid': '1', 'expiredAt': '2999-01-01T00:00:00.000Z', 'userInfo': {'username': _USER}}
+            case ['project']:  # older releases
+                return 201, {'username': _USER, 'name': request['name']}
             case ['project', user, project]:
                 facts = {'cuid': project, 'name': project, 'path': f'/{user}/{project}', 'version': 1}
                 return 200, {**facts, 'group': {'username': user}, '_count': {'experiments': len(self.runs)}}
@@ -198,19 +204,24 @@ class SwanlabServer(_Server):
                 rows = [{'_step': each['index'], each['key']: each['data']} for each in request['metrics']]
                 self.runs[request['experimentId']].rows += rows
             case ['house', 'metrics', 'summaries', _, run_id]:
-                last_steps = {}
-                for row in self.runs[run_id].rows:
-                    last_steps.update(dict.fromkeys(row.keys() - {'_step'}, row['_step']))
-                return 200, {'scalar': [{'key': key, 'step': step} for key, step in last_steps.items()]}
+                return 200, {'scalar': [{'key': key, 'step': step} for key, step in self._last_steps(run_id).items()]}
         return 200, {}
 
+    def _last_steps(self, run_id):
+        last_steps = {}
+        for row in self.runs[run_id].rows:
+            last_steps.update(dict.fromkeys(row.keys() - {'_step'}, row['_step']))
+        return last_steps
+
     def _create_or_continue(self, project, request):
-        run_id = request['cuid']
+        run_id = request.get('cuid') or uuid.uuid4().hex[:21]
         if run_id in self.deleted_ids:
+            self.refusals += 1
             return 404, {'code': 'Disabled_Resource', 'message': 'The experiment was deleted.'}
         status = 200 if run_id in self.runs else 201
         self.runs.setdefault(run_id, StoredRun(project))
-        return status, {'cuid': run_id, 'slug': run_id, 'name': request['name'], 'createdAt': '2026-01-01T00:00:00Z'}
+        facts = {'cuid': run_id, 'slug': run_id, 'name': request['name'], 'createdAt': '2026-01-01T00:00:00Z'}
+        return status, {**facts, 'flagId': '1', 'profile': {}}
 
 
 SERVERS = {server.name: server for server in (WandbServer, SwanlabServer)}
@@ -223,6 +234,12 @@ def _library_folders():
     return [str(release_folder(requirement)) for requirement in re.findall(r'^[\w-]+==\S+', section, re.MULTILINE)]
 
 
+def old_swanlab_env():
+    """Return the variable that makes a rank import SwanLab 0.7, from before the library was rewritten."""
+    folders = [str(release_folder('swanlab==0.7.6')), *_library_folders()]
+    return {'TRACKER_LIBRARIES': os.pathsep.join(folders)}
+
+
 def with_library(name, function, *args):
     """In a rank, make the library importable, call the function, and finish the run.
 
@@ -230,14 +247,15 @@ def with_library(name, function, *args):
     """
     sys.path += _library_folders()
     library = import_module(name)
-    # SwanLab 0.7 and older would ask PyPI for their newest release.
-    for module in list(sys.modules):
-        if module.startswith('swanlab.') and 'get_package_latest_version' in vars(sys.modules[module]):
-            sys.modules[module].get_package_latest_version = lambda: None
+    # Older releases of SwanLab would ask PyPI for their newest version.
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith('swanlab.'):
+            for check in vars(module).keys() & {'get_package_latest_version', 'get_swanlab_latest_version'}:
+                setattr(module, check, lambda: None)
     try:
         return function(*args)
     finally:
-        open_run = library.run if hasattr(library, 'run') else library.get_run()
+        open_run = library.get_run() if isinstance(library.run, ModuleType) else library.run
         if open_run:
             library.finish()
         if name == 'wandb':

@@ -157,6 +157,7 @@ def test_a_deleted_run_is_replaced(job):
     assert f'could not continue the run {run_id}' in job.launch(1, [2.0])
     job.launch(2, [3.0])
     assert job.steps_by_run() == [[2, 3]]
+    assert job.server.refusals <= 1  # a library that keeps retrying would delay the job's start and its exit
 
 
 @pytest.mark.long
@@ -242,6 +243,19 @@ def test_an_id_file_that_cannot_be_written_does_not_stop_the_job(job):
     job.id_file.mkdir(parents=True)
     assert 'could not store the id of the run' in job.launch(0, [1.0])
     assert job.steps_by_run() == [[1]]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize('server', ['swanlab'], indirect=True)
+def test_an_old_swanlab_gets_the_config_and_a_new_run(job):
+    old = {**trackers.old_swanlab_env(), 'SWANLAB_API_HOST': f'{job.server.url}/api'}
+    job.launch(0, [1.0], env=old)
+    (run_id,) = job.server.runs
+    job.server.delete(run_id)  # this release could not start another run after a refusal
+    assert 'upgrade to swanlab 0.8 or newer' in job.launch(1, [2.0], env=old)
+    (run,) = job.server.runs.values()
+    assert run.steps == [2]
+    assert 'swift_guard' in run.config
 
 
 def remove_the_parameters():

@@ -25,13 +25,24 @@ CONFIG_KEY = 'swift_guard'
 class Tracker(NamedTuple):
     name: str  # the library's module, and its value of --report_to
     title: str  # for messages
+    resume: str  # the value of `resume` with which `init` continues a run
     run_variables: tuple[str, ...]  # the environment variables with which a user chooses the run
 
 
 WANDB = Tracker(
-    'wandb', 'W&B', ('WANDB_RUN_ID', 'WANDB_RESUME', 'WANDB_RESUME_FROM', 'WANDB_FORK_FROM', 'WANDB_SWEEP_ID')
+    name='wandb',
+    title='W&B',
+    # 'must' fails at once for a deleted run. With 'allow', the library tries to create that run again until `init`
+    # times out, and some releases then keep trying, so that the process cannot exit.
+    resume='must',
+    run_variables=('WANDB_RUN_ID', 'WANDB_RESUME', 'WANDB_RESUME_FROM', 'WANDB_FORK_FROM', 'WANDB_SWEEP_ID'),
 )
-SWANLAB = Tracker('swanlab', 'SwanLab', ('SWANLAB_RUN_ID', 'SWANLAB_RESUME', 'SWANLAB_RUN_RESUME'))
+SWANLAB = Tracker(
+    name='swanlab',
+    title='SwanLab',
+    resume='allow',  # the server has not seen the run yet if the earlier launches were offline
+    run_variables=('SWANLAB_RUN_ID', 'SWANLAB_RESUME', 'SWANLAB_RUN_RESUME'),
+)
 
 
 def config_entry() -> Json:
@@ -99,10 +110,13 @@ class Launch:
 
     def _has_open_run(self) -> bool:
         """Return whether the user's program or a plugin has already started a run."""
-        if hasattr(self.library, 'run'):
-            return self.library.run is not None
-        get_run = getattr(self.library, 'get_run', None)  # SwanLab 0.7 and older
-        return get_run is not None and get_run() is not None
+        if self._is_old_swanlab():
+            return self.library.get_run() is not None
+        return self.library.run is not None
+
+    def _is_old_swanlab(self) -> bool:
+        """Return whether this is a SwanLab before 0.8, in which `swanlab.run` is a submodule and not the open run."""
+        return isinstance(self.library.run, ModuleType)
 
     def _is_wandb_not_online(self) -> bool:
         """Return whether W&B is in a mode other than online. Such a launch neither uses nor stores an id.
@@ -132,6 +146,14 @@ class Launch:
             logger.info(f'{title}: {chosen_by[0]} is set, so swift-guard does not choose the run.')
             return None
 
+        if self._is_old_swanlab():
+            # If the server refuses the id, these releases cannot call `init` again, so the job would stop.
+            logger.warning(
+                f'{title}: swift-guard does not continue a run with swanlab {self.library.__version__}, so a new run '
+                'starts. To get one run per job, upgrade to swanlab 0.8 or newer.'
+            )
+            return None
+
         stored = read_json(self.id_file)
         if stored is None:
             logger.info(f'{title}: no earlier launch has stored the id of its run, so a new run starts.')
@@ -154,8 +176,7 @@ class Launch:
     def _try_to_continue(self, run_id: str, options: Json) -> object:
         """Return the continued run, or None if the library or the server refuses, as for a run that was deleted."""
         try:
-            # With 'allow', a run that the server has never seen, such as an offline one, is created with this id.
-            return self.library_init(**options, id=run_id, resume='allow')
+            return self.library_init(**options, id=run_id, resume=self.tracker.resume)
         except Exception as error:
             logger.warning(
                 f'{self.tracker.title}: could not continue the run {run_id}, so a new run starts. {_describe(error)}'
@@ -170,16 +191,10 @@ class Launch:
         if self.tracker is SWANLAB and getattr(run, 'mode', None) == 'disabled':
             return
 
-        title = self.tracker.title
-        run_id = getattr(run, 'id', None)
-        if not _is_id(run_id):
-            logger.warning(
-                f'{title}: this release cannot continue a run, or cannot do so in this mode. Each launch of the job '
-                f'will be a separate run. To get one run, upgrade {self.tracker.name} and log online.'
-            )
-        elif run_id == requested_id:
-            logger.info(f'{title}: continuing the run {run_id} after step {self.step}.')
-        else:
+        run_id = getattr(run, 'id', None)  # an old SwanLab has none, or has one only when it is online
+        if requested_id and run_id == requested_id:
+            logger.info(f'{self.tracker.title}: continuing the run {run_id} after step {self.step}.')
+        elif _is_id(run_id):
             content = {'format_version': FORMAT_VERSION, 'id': run_id, 'project': project}
             write_json(self.id_file, content, durable=True)
 
