@@ -19,7 +19,7 @@ def _make_report(words: list[str], max_ranks: int | None) -> Json:
 
     if max_ranks is not None and not 1 <= max_ranks <= _MAX_RANKS_LIMIT:
         raise SwiftGuardError(f'--max-ranks {max_ranks} is not valid. Use a number from 1 to {_MAX_RANKS_LIMIT}.')
-    with progress_messages() as show_progress, sandbox.entered(words) as (job, job_sandbox):
+    with progress_messages() as show_progress, sandbox.entered(words, accept_gkd=True) as (job, job_sandbox):
         return rehearse.make_report(job, max_ranks, job_sandbox, show_progress)
 
 
@@ -29,7 +29,7 @@ def _show_report(report: Json) -> None:
     show_checks(report)
     if report['ok']:
         say('OK', f'The job runs. A rehearsal cannot show {report["cannot_show"]}.')
-    else:
+    elif not report.get('not_checked'):
         say(
             'FAULT',
             f'The job failed its rehearsal. See the faults above, and the output of the ranks in {report["log"]}',

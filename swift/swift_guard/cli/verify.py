@@ -13,7 +13,7 @@ def _make_report(words: list[str]) -> Json:
     from swift_guard.preflight import sandbox
     from swift_guard.preflight.verification.verify import Verification
 
-    with progress_messages() as show_progress, sandbox.entered(words) as (job, job_sandbox):
+    with progress_messages() as show_progress, sandbox.entered(words, accept_gkd=True) as (job, job_sandbox):
         return Verification(job, job_sandbox, show_progress).make_report()
 
 

@@ -32,7 +32,7 @@ CHECKING = Hooks(
         'swift.megatron.trainers.base': 'load_mcore_checkpoint',
         'swift.megatron.trainers.rlhf_mixin': 'load_mcore_checkpoint safe_snapshot_download',
         'swift.megatron.utils.utils:logger': 'info?',
-        'swift.template:Template': 'max_length',
+        'swift.template:Template': 'data_collator max_length',
         'mcore_bridge.bridge:GPTBridge': 'load_weights',
         'mcore_bridge.model:GPTModel': '_postprocess',
         'mcore_bridge.model.mm_gpts.utils:HuggingFaceVit': '__init__',

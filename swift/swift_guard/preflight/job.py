@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from swift_guard.errors import SwiftGuardError
+from swift_guard.files import read_json
 from swift_guard.flags import usage
 from swift_guard.patching import swapped
 from swift_guard.preflight import changes
@@ -155,10 +156,11 @@ def _format_value(value: object) -> str:
     return str(value)
 
 
-def parse_command(words: list[str], job_environment: JobEnvironment) -> Job:
+def parse_command(words: list[str], job_environment: JobEnvironment, *, accept_gkd: bool = False) -> Job:
     """Parse `megatron COMMAND [CONFIG.yaml] [--flag value ...]`.
 
-    The config file is read inside `job_environment`, because its ENV block sets environment variables.
+    The config file is read inside `job_environment`, because its ENV block sets environment variables. With
+    `accept_gkd`, a GKD job is parsed too, if its student and its teacher are folders on this machine.
     """
     if len(words) < 2 or Path(words[0]).name != 'megatron':
         raise SwiftGuardError(
@@ -174,11 +176,10 @@ def parse_command(words: list[str], job_environment: JobEnvironment) -> Job:
 
     flag_words = _expand_config_file(words[2:], job_environment)
     unsupported_kind = _unsupported_job_kind(flag_words)
+    if unsupported_kind == 'GKD' and accept_gkd and command == 'rlhf' and _has_local_models(flag_words):
+        unsupported_kind = None
     if unsupported_kind:
-        raise NotChecked(
-            f'{unsupported_kind} jobs need a rollout engine or other processes beside their ranks, '
-            'and this check cannot start those.'
-        )
+        raise needs_other_processes(unsupported_kind)
     mistakes = usage.describe_unknown_flags(flag_words, usage.known_flags(command))
     if mistakes:
         raise SwiftGuardError(' '.join(mistakes))
@@ -191,6 +192,14 @@ def parse_command(words: list[str], job_environment: JobEnvironment) -> Job:
             'Check the job with fewer nodes.'
         )
     return Job(command, _parse_given_flags(command, flag_words), nodes, ranks_per_node)
+
+
+def needs_other_processes(job_kind: str) -> NotChecked:
+    """Return the error for a Ray, GRPO or GKD job of which nothing can be checked."""
+    return NotChecked(
+        f'{job_kind} jobs need a rollout engine or other processes beside their ranks, '
+        'and this check cannot start those.'
+    )
 
 
 def _pipeline_class(command: str) -> Any:
@@ -225,6 +234,22 @@ def _unsupported_job_kind(words: list[str]) -> str | None:
     if given.rlhf_type in ROLLOUT_METHODS:
         return given.rlhf_type.upper()
     return None
+
+
+def _has_local_models(words: list[str]) -> bool:
+    """Return whether a GKD job has no teacher server, and the configs of both its models can be read from folders."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument('--model', nargs='?')
+    parser.add_argument('--teacher_model', '--teacher-model', nargs='?')
+    parser.add_argument('--teacher_model_server', '--teacher-model-server', nargs='?')
+    given, _ = parser.parse_known_args(words)
+    if given.teacher_model_server or not given.model or not given.teacher_model:
+        return False
+    folders = [os.path.expanduser(folder) for folder in (given.model, given.teacher_model)]
+    try:
+        return all(read_json(Path(folder, 'config.json')) for folder in folders)
+    except OSError:
+        return False
 
 
 def _read_count(variable: str) -> int:

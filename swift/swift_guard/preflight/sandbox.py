@@ -55,11 +55,12 @@ _UNKNOWN_ARCHITECTURE_ERROR = 'Transformers does not recognize this architecture
 
 
 @contextlib.contextmanager
-def entered(words: list[str]) -> Iterator[tuple[Job, 'Sandbox']]:
+def entered(words: list[str], *, accept_gkd: bool = False) -> Iterator[tuple[Job, 'Sandbox']]:
     """Put this process in a sandbox, and yield the parsed job and the sandbox.
 
     `words` is the job's command, which may start with NAME=VALUE assignments. The changes to this process are not all
-    undone after the block, so the process should only print its report and exit.
+    undone after the block, so the process should only print its report and exit. `accept_gkd` is passed on to
+    `parse_command`.
     """
     words = list(words)
     while words and re.match(r'[A-Za-z_]\w*=', words[0]):
@@ -74,7 +75,7 @@ def entered(words: list[str]) -> Iterator[tuple[Job, 'Sandbox']]:
             _detach_from_cluster()
             # Garbage collection takes seconds while the stack is imported, and frees nothing. `open_model` resumes it.
             gc.disable()
-            job = parse_command(words, sandbox.job_environment)
+            job = parse_command(words, sandbox.job_environment, accept_gkd=accept_gkd)
             yield job, sandbox
 
 

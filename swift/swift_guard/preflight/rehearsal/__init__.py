@@ -17,6 +17,7 @@ Making the job small:
 Running it:
 
     rehearse.py       Runs the checks of `rehearse` in order, and puts the report together.
+    gkd_job.py        Shrinks a GKD job's student and teacher, and runs the only check that such a job gets.
     ranks.py          Starts the ranks.
     trainer_hooks.py  Gives a check access to a rank's trainer.
     training.py       The checks `train`, `evaluate`, `replicas`, `save` and `resume`.

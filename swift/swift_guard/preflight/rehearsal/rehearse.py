@@ -13,7 +13,7 @@ from swift_guard.portable.support import REFUSAL
 from swift_guard.preflight.checks import Check, NotChecked, passed, with_errors_as_faults
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.planning import plan
-from swift_guard.preflight.rehearsal import comparison, data_sample, scale_down, small_job, step, training
+from swift_guard.preflight.rehearsal import comparison, data_sample, gkd_job, scale_down, small_job, step, training
 from swift_guard.preflight.rehearsal.ranks import FAILURE_SEPARATOR, LocalRanks, train_only
 from swift_guard.preflight.rehearsal.small_job import SmallJob
 from swift_guard.preflight.rehearsal.transformers_check import check as transformers_check
@@ -29,6 +29,9 @@ CANNOT_SHOW = (
 
 def make_report(user_job: Job, max_ranks: int | None, sandbox: Sandbox, show_progress: Callable[[str], None]) -> Json:
     """Rehearse the job, and return the report. By default, use as many ranks as fit in this machine's memory."""
+    if user_job['rlhf_type'] == 'gkd':
+        return gkd_job.make_report(user_job, max_ranks, sandbox, show_progress)
+
     checked = plan.check_job(user_job, sandbox)
     faults = [vars(fault) for fault in checked.faults]
     if faults:

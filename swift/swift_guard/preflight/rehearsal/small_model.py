@@ -32,19 +32,28 @@ _REPORTED_SIZES = {'num_hidden_layers': 'layers', 'hidden_size': 'hidden size', 
 
 
 def write_config(
-    job: Job, real_config: Config, folder: Path, *, native_kernels: bool, real_max_length: int = 0
+    job: Job,
+    real_config: Config,
+    folder: Path,
+    *,
+    native_kernels: bool,
+    real_max_length: int = 0,
+    vocabulary_size: int | None = None,
 ) -> tuple[Job, list[str]]:
     """Create a model folder that has the shrunken config and the real tokenizer, but no weights yet.
 
     `real_config` is the config as transformers has loaded it, with its defaults filled in. `real_max_length` is the
-    user's --max_length. Return the job that uses the new folder, and a description of each change for the report.
+    user's --max_length. `vocabulary_size` replaces the usual size of the small vocabulary. Return the job that uses the
+    new folder, and a description of each change for the report.
     """
     source_folder = Path(job['model'])
     _copy_all_but_weights(source_folder, folder)
 
     with_defaults = json.loads(real_config.to_json_string(use_diff=False))
     config = _merge_configs(with_defaults, read_json(source_folder / 'config.json') or {})
-    small = shrink(config, job, native_kernels=native_kernels, real_max_length=real_max_length)
+    small = shrink(
+        config, job, native_kernels=native_kernels, real_max_length=real_max_length, vocabulary_size=vocabulary_size
+    )
     small_images.reduce(small.config, folder)
     (folder / 'config.json').write_text(json.dumps(small.config, indent=2))
     return job.changed(model=str(folder), **small.stage_flags), small.changes
@@ -56,7 +65,9 @@ class SmallConfig(NamedTuple):
     changes: list[str]  # for the report
 
 
-def shrink(real_config: Json, job: Job, *, native_kernels: bool, real_max_length: int = 0) -> SmallConfig:
+def shrink(
+    real_config: Json, job: Job, *, native_kernels: bool, real_max_length: int = 0, vocabulary_size: int | None = None
+) -> SmallConfig:
     """Return the shrunken version of the contents of a config.json."""
     config = copy.deepcopy(real_config)
     *outer_configs, text_config = _configs_down_to_text(config)
@@ -67,6 +78,8 @@ def shrink(real_config: Json, job: Job, *, native_kernels: bool, real_max_length
 
     stage_flags = small_depth.reduce(text_config, job)
     small_width.reduce(text_config, job, is_multimodal=bool(outer_configs), native_kernels=native_kernels)
+    if vocabulary_size:
+        text_config['vocab_size'] = vocabulary_size
     length_changes = _shorten_lengths(text_config, real_max_length)
     for key, value in text_config.items():
         if 'dropout' in key and isinstance(value, float):

@@ -21,7 +21,7 @@ from swift_guard.device import local_rank
 from swift_guard.preflight.checks import Check, NotChecked, passed
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.planning import pitfalls, plan
-from swift_guard.preflight.rehearsal import comparison, data_sample, scale_down, small_job, step, training
+from swift_guard.preflight.rehearsal import comparison, data_sample, gkd_job, scale_down, small_job, step, training
 from swift_guard.preflight.rehearsal.ranks import LocalRanks
 from swift_guard.preflight.rehearsal.small_job import SmallJob
 from swift_guard.preflight.rehearsal.transformers_check import check as transformers_check
@@ -56,6 +56,10 @@ class Verification:
     def make_report(self) -> Json:
         """Run the checks together with the other nodes, and return the report."""
         job = self._user_job
+        if job['rlhf_type'] == 'gkd':  # its one check needs no device, so each node runs it without the others
+            report = gkd_job.make_report(job, None, self._sandbox, self._show_progress)
+            return {**report, 'nodes': 1, 'devices': [], 'flags': stack.shareable_flags(job), **self._software()}
+
         self._begin('start', f'Waiting for all {job.nodes} nodes' if job.nodes > 1 else 'Starting')
         plugin_flags = {name: job[name] for name in PLUGIN_FLAGS if name in job.flags}
         try:
@@ -67,8 +71,6 @@ class Verification:
         except SwiftGuardError as error:
             self._checks.append(Check(self._current_check, 'fault', str(error)))
 
-        with self._sandbox.job_environment():
-            software = {'versions': record.versions(), 'kernels': record.kernels(), 'patches': record.active_patches()}
         checks_passed = passed(self._checks)
         return {
             'ok': checks_passed and not self._report['faults'] and 'not_checked' not in self._report,
@@ -77,11 +79,15 @@ class Verification:
             'ranks': job.world_size,
             'layout': job.layout(),
             'flags': stack.shareable_flags(job),
-            **software,
+            **self._software(),
             'checks': [vars(check) for check in self._checks],
             'cannot_show': CANNOT_SHOW,
             'log': None if checks_passed else str(self._sandbox.save_log()),
         }
+
+    def _software(self) -> Json:
+        with self._sandbox.job_environment():
+            return {'versions': record.versions(), 'kernels': record.kernels(), 'patches': record.active_patches()}
 
     def _begin(self, check_name: str, progress_message: str) -> None:
         self._current_check = check_name

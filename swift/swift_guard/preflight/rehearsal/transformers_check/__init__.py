@@ -11,6 +11,7 @@ and saving, without any knowledge of the architecture. Start reading at `check.p
     reference_model.py  Writes, loads and saves models with transformers.
     reference_loss.py   Computes the step's loss in transformers.
     aux_reference.py    Computes a MoE model's auxiliary losses from the logits of transformers' routers.
+    distillation.py     Records how a GKD step uses its teacher, and computes GKD's divergence.
     lora.py             Applies a LoRA adapter to a model, by hand and with PEFT.
     findings.py         Compares the saved files with transformers, and describes what differs.
     config_search.py    Looks for the config key that explains a difference.

@@ -32,8 +32,9 @@ from swift_guard.training import aux_losses
 NAME = 'transformers'
 TOLERANCE = 1e-3  # relative. Both sides use fp32, and a correct model differs by about 1e-6
 
+_TEACHER_SEED_OFFSET = 100  # a teacher with the student's config must not get the student's weights
 _APPLY = f'{settings.AUX_LOSS.name}=apply'
-_MEGATRON_FAILED = 'Megatron cannot train the model that transformers has saved.'
+MEGATRON_FAILED = 'Megatron cannot train the model that transformers has saved.'
 _REMEDY = (
     'Do not train with this model and these flags until the difference is explained. Run `swift-guard patches` to see '
     'whether a patch is turned off.'
@@ -46,6 +47,11 @@ def run(job: Job, data: DataSample, sandbox: Sandbox, max_ranks: int, *, starts_
     `starts_from_mcore` says whether the user's job has --mcore_model, which a small job never has.
     """
     found = find_differences(job, data, sandbox, max_ranks, TOLERANCE, starts_from_mcore=starts_from_mcore)
+    return as_check(found)
+
+
+def as_check(found: Findings) -> Check:
+    """Return the entry for the report that describes these findings."""
     if found.obstacle:
         return Check(NAME, 'warning', f'The model was not compared with transformers. {found.obstacle}')
     if found.faults:
@@ -113,11 +119,16 @@ class _Steps:
     tolerance: float
 
     def write_start(self, job: Job, seed: int) -> Job:
-        """Write a random model, and for LoRA a random adapter. Return the job that starts from them."""
+        """Write a random model, with its teacher and its adapter if it has them. Return the job that uses them."""
         start_model = self.folder / 'start'
         with _errors_as_obstacles('transformers cannot build it without code from its publisher.'):
             write_model = partial(reference_model.write_random_model, Path(job['model']), start_model, seed)
             processes.call_in_fork(write_model, self.sandbox.log)
+            if job['rlhf_type'] == 'gkd':
+                teacher = self.folder / 'teacher'
+                write_teacher = partial(reference_model.write_random_model, Path(job['teacher_model']), teacher)
+                processes.call_in_fork(partial(write_teacher, seed + _TEACHER_SEED_OFFSET), self.sandbox.log)
+                job = job.changed(teacher_model=str(teacher))
         job = job.changed(model=str(start_model))
         if job['tuner_type'] == 'full':
             return job
@@ -127,7 +138,7 @@ class _Steps:
             merge_lora=False, output_dir=str(self.folder / 'adapter')
         )
         start_adapter = completion.folder_of(self.folder / 'adapter', 1)
-        with _errors_as_obstacles(_MEGATRON_FAILED):
+        with _errors_as_obstacles(MEGATRON_FAILED):
             LocalRanks(self.sandbox).run(adapter_job, train_only)
             processes.call_in_fork(partial(lora.randomise, start_adapter, seed), self.sandbox.log)
         if job['rlhf_type'] == 'dpo':
@@ -138,7 +149,7 @@ class _Steps:
         """Let Megatron train for one step, and compare the result."""
         step_folder = Path(tempfile.mkdtemp(dir=self.folder))
         record_file = step_folder / 'step.pickle'
-        with _errors_as_obstacles(_MEGATRON_FAILED):
+        with _errors_as_obstacles(MEGATRON_FAILED):
             run_step = partial(megatron_step.run, record_file=record_file, fix_aux_losses=fix_aux_losses)
             LocalRanks(self.sandbox).run(job.changed(output_dir=str(step_folder)), run_step)
 

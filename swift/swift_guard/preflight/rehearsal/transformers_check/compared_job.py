@@ -13,6 +13,7 @@ from swift_guard.preflight.job import CP, EP, ETP, TP, Job
 from swift_guard.preflight.planning import plan
 from swift_guard.preflight.rehearsal import scale_down, step
 from swift_guard.preflight.rehearsal.data_sample import DataSample, has_media
+from swift_guard.preflight.rehearsal.transformers_check import distillation
 from swift_guard.preflight.sandbox import for_portable_backend
 from swift_guard.upstream import Json, np, swift
 
@@ -74,14 +75,19 @@ def make(job: Job, data: DataSample, folder: Path, max_ranks: int) -> Job:
         compared = Job('sft', compared.without('rlhf_type', 'beta', *AUX_LOSS_FLAGS).flags)
     if job['rlhf_type'] == 'dpo':  # the reference loss has no weights for single tokens in DPO
         compared = compared.without('loss_scale')
+    if job['rlhf_type'] == 'gkd':
+        gkd_flags = {name: job[name] for name in distillation.KEPT_FLAGS}
+        compared = compared.without(*AUX_LOSS_FLAGS).changed(**gkd_flags, **distillation.OFFLINE_FLAGS)
     if job['tuner_type'] != 'full':
         compared = compared.changed(tuner_type='lora', merge_lora=True)
-    compared = _on_fewest_ranks(compared, min(max_ranks, MAX_RANKS))
+    compared = on_fewest_ranks(compared, max_ranks)
 
     micro_batch_size = min(2, job['micro_batch_size'])
     if job['packing']:
         micro_batch_size = 2  # two samples without padding stand in for a pack
     row_count = _MICRO_BATCHES * micro_batch_size * compared.data_parallel_size
+    if job['rlhf_type'] == 'gkd':  # GKD requires a sample for each rank, even if it generates nothing
+        row_count = max(row_count, compared.world_size)
     rows = dataclasses.replace(data, lines=_media_first(data.lines, row_count))
     return compared.changed(
         dataset=[rows.write(folder / 'step.jsonl', row_count, period=row_count)],
@@ -93,6 +99,10 @@ def make(job: Job, data: DataSample, folder: Path, max_ranks: int) -> Job:
 
 def without_update(compared: Job) -> Job:
     """Return a job that runs one micro-batch of the compared step on one rank, and saves the weights unchanged."""
+    if compared['rlhf_type'] == 'gkd':  # the teacher has no part in what is loaded and saved
+        compared = Job(
+            'sft', compared.without('rlhf_type', *distillation.KEPT_FLAGS, *distillation.OFFLINE_FLAGS).flags
+        )
     return compared.on_one_rank().changed(lr=1e-30, global_batch_size=compared['micro_batch_size'])
 
 
@@ -118,9 +128,9 @@ def _aux_loss_flags(job: Job) -> Json:
     return {}
 
 
-def _on_fewest_ranks(job: Job, max_ranks: int) -> Job:
+def on_fewest_ranks(job: Job, max_ranks: int) -> Job:
     """Give the job the fewest ranks that its layout needs. If those are too many, reduce the layout."""
-    job = scale_down.with_smaller_replica(job, max_ranks)
+    job = scale_down.with_smaller_replica(job, min(max_ranks, MAX_RANKS))
     return dataclasses.replace(job, nodes=1, ranks_per_node=scale_down.min_ranks(job))
 
 

@@ -135,12 +135,17 @@ def _compare_step(
 
     causes = step.known_causes
     # A model that was built differently changes nearly all gradients. If only a few differ, no key is the cause.
-    if not causes and len(wrong_weights) > len(errors.by_weight) / 2:
+    may_be_a_key = len(wrong_weights) > len(errors.by_weight) / 2
+    if step.distillation and step.distillation.vocabularies_differ:
+        may_be_a_key = False  # the key is looked for in a step with equal vocabularies
+    if not causes and may_be_a_key:
         cause = config_search.find_cause(config, agrees)
         if cause:
             causes = [cause]
     findings.faults += causes
-    findings.may_be_a_tie = not causes and any('.experts.' in name for name in weights.saved)
+    teacher_may_tie = bool(step.distillation and step.distillation.teacher_may_tie)
+    has_experts = any('.experts.' in name for name in weights.saved)
+    findings.may_be_a_tie = not causes and (has_experts or teacher_may_tie)
     return findings
 
 

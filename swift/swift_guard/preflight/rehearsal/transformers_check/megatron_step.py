@@ -15,9 +15,10 @@ from swift_guard.patching import swapped, user_code
 from swift_guard.preflight.planning import pitfalls
 from swift_guard.preflight.rehearsal import gradients, trainer_hooks
 from swift_guard.preflight.rehearsal.trainer_hooks import TrainFunction
-from swift_guard.preflight.rehearsal.transformers_check import aux_reference
+from swift_guard.preflight.rehearsal.transformers_check import aux_reference, distillation
 from swift_guard.preflight.rehearsal.transformers_check.aux_reference import AuxLosses
-from swift_guard.upstream import Model, Pipeline, Row, Tensors, Trainer, dist, mcore, mpu, torch
+from swift_guard.preflight.rehearsal.transformers_check.distillation import Distillation
+from swift_guard.upstream import Batch, Model, Pipeline, Row, Tensors, Trainer, dist, mcore, mpu, torch
 
 
 @dataclass
@@ -29,6 +30,7 @@ class MegatronStep:
     # In full training, a tensor for each name in the checkpoint: 1 where the job trains the weight, and 0 elsewhere.
     trained: Tensors
     dpo_beta: float | None  # None unless the job is DPO
+    distillation: Distillation | None  # None unless the job is GKD
     rows_per_mean: int  # SFT's gradient is that of the mean over groups of this many rows, of each group's mean loss
     aux_losses: AuxLosses | None
     has_router_biases: bool
@@ -50,13 +52,19 @@ def run(pipeline: Pipeline, record_file: Path, *, fix_aux_losses: bool = False) 
         plugin_file = user_code.in_step(trainer)
 
         rows: list[Row] = []
-        original_collator = trainer.data_collator
+        gkd = distillation.describe(trainer)
+        # GKD's data loader passes raw rows on. Its trainer encodes them, and calls the template's collator itself.
+        collator_owner = trainer.template if gkd else trainer
+        original_collator = collator_owner.data_collator
 
-        def capture_rows(batch: list[Row]) -> object:
+        def capture_rows(batch: list[Row], **options: object) -> Batch:
             rows.extend(_copy_of(row) for row in batch)
-            return original_collator(batch)
+            collated = original_collator(batch, **options)
+            if gkd:  # the labels do not pass through the model, which would wrap them into the small vocabulary
+                collated['labels'] = collated['labels'].fmod(trainer.config.padded_vocab_size)
+            return collated
 
-        with swapped(trainer, data_collator=capture_rows):
+        with swapped(collator_owner, data_collator=capture_rows):
             logged_metrics = train()
 
         args = trainer.args
@@ -66,6 +74,7 @@ def run(pipeline: Pipeline, record_file: Path, *, fix_aux_losses: bool = False) 
             rows=_rows_of_all_replicas(rows),
             trained=trained,
             dpo_beta=args.beta if args.rlhf_type == 'dpo' else None,
+            distillation=gkd,
             rows_per_mean=args.global_batch_size if args.calculate_per_token_loss else args.micro_batch_size,
             aux_losses=aux_reference.describe(trainer, routers),
             has_router_biases=any(_has_bias(router) for router in routers),

@@ -6,8 +6,10 @@ samples.
 
 import contextlib
 import inspect
+from contextlib import AbstractContextManager
 
-from swift_guard.preflight.rehearsal.transformers_check import aux_reference
+from swift_guard.preflight.rehearsal.transformers_check import aux_reference, distillation, reference_model
+from swift_guard.preflight.rehearsal.transformers_check.distillation import Distillation
 from swift_guard.preflight.rehearsal.transformers_check.megatron_step import MegatronStep
 from swift_guard.upstream import IGNORE_INDEX, Config, Model, Row, Tensor, Tensors, torch
 
@@ -21,16 +23,14 @@ _VIDEO = 2
 
 def loss_and_gradients(model: Model, step: MegatronStep) -> tuple[float, Tensors]:
     """Return the loss that the step should log, and the gradient of every tensor of the model by its parameter name."""
-    language_model = getattr(model, 'thinker', model)  # of an Omni model
-    # Token ids wrap around in the small vocabulary, as they do in Megatron's model.
-    embedding = language_model.get_input_embeddings()
+    language_model = _language_model(model)
     with contextlib.ExitStack() as hooks:
-        hooks.enter_context(
-            embedding.register_forward_pre_hook(lambda _, inputs: inputs[0].fmod(len(embedding.weight)))
-        )
+        hooks.enter_context(_wrapped_token_ids(language_model))
         if step.aux_losses:
             router_logits = hooks.enter_context(aux_reference.recorded_router_logits(language_model))
-        if step.dpo_beta is None:
+        if step.distillation:
+            logged_loss = objective = _gkd_loss(language_model, step.rows, step.distillation)
+        elif step.dpo_beta is None:
             logged_loss, objective = _sft_losses(language_model, step.rows, step.rows_per_mean)
         else:
             logged_loss = objective = _dpo_loss(language_model, step.rows, step.dpo_beta)
@@ -42,6 +42,17 @@ def loss_and_gradients(model: Model, step: MegatronStep) -> tuple[float, Tensors
     for name, tensor in model.state_dict(keep_vars=True).items():
         gradients[name] = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
     return logged_loss.item(), gradients
+
+
+def _language_model(model: Model) -> Model:
+    """Return the part of an Omni model that writes text. Any other model is returned as it is."""
+    return getattr(model, 'thinker', model)
+
+
+def _wrapped_token_ids(model: Model) -> AbstractContextManager[object]:
+    """Return a context in which token ids wrap around in the small vocabulary, as they do in Megatron's model."""
+    embedding = model.get_input_embeddings()
+    return embedding.register_forward_pre_hook(lambda _, inputs: inputs[0].fmod(len(embedding.weight)))
 
 
 def _sft_losses(model: Model, rows: list[Row], rows_per_mean: int) -> tuple[Tensor, Tensor]:
@@ -69,15 +80,43 @@ def _dpo_loss(model: Model, rows: list[Row], beta: float) -> Tensor:
     return -torch.nn.functional.logsigmoid(beta * (margins - margins.detach())).mean()
 
 
+def _gkd_loss(student: Model, rows: list[Row], settings: Distillation) -> Tensor:
+    """Return the mean over all supervised tokens of the divergence from the teacher, plus the weighted SFT loss."""
+    teacher_config = reference_model.read_config(settings.teacher)
+    teacher = _language_model(
+        reference_model.load(teacher_config, reference_model.read_tensors(settings.teacher)).model
+    )
+
+    losses = []
+    for row in rows:
+        with torch.no_grad(), _wrapped_token_ids(teacher):
+            teacher_logits = _logits(teacher, row, prefix='')
+        student_logits = _logits(student, row, prefix='')
+        cross_entropies = _cross_entropies(student_logits, row['labels'])
+        for position, label in enumerate(row['labels'][1:]):
+            if label != IGNORE_INDEX:
+                divergence = distillation.divergence(settings, student_logits[position], teacher_logits[position])
+                losses.append(divergence + settings.sft_alpha * cross_entropies[position])
+    return torch.stack(losses).mean()
+
+
 def _token_losses(model: Model, row: Row, prefix: str) -> Tensor:
     """Return the cross-entropy at each position of the sequence whose fields start with `prefix`."""
-    token_ids = torch.as_tensor(row[f'{prefix}input_ids'])[None]
-    labels = torch.as_tensor(row[f'{prefix}labels'])
-    media_inputs = _media_inputs(model, row, prefix)
+    return _cross_entropies(_logits(model, row, prefix), row[f'{prefix}labels'])
 
+
+def _logits(model: Model, row: Row, prefix: str) -> Tensor:
+    """Return the logits at each position of the sequence whose fields start with `prefix`."""
+    token_ids = torch.as_tensor(row[f'{prefix}input_ids'])[None]
+    media_inputs = _media_inputs(model, row, prefix)
     output = model(input_ids=token_ids, attention_mask=torch.ones_like(token_ids), use_cache=False, **media_inputs)
-    logits = output.logits[0]
-    wrapped_labels = labels[1:].fmod(logits.shape[-1])  # `fmod` keeps the sign, so the label -100 stays
+    return output.logits[0]
+
+
+def _cross_entropies(logits: Tensor, labels: list[int]) -> Tensor:
+    """Return the cross-entropy of each position's logits with the next position's label."""
+    # `fmod` keeps the sign, so the label -100 stays.
+    wrapped_labels = torch.as_tensor(labels)[1:].fmod(logits.shape[-1])
     return torch.nn.functional.cross_entropy(logits[:-1], wrapped_labels, reduction='none')
 
 
