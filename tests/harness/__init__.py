@@ -42,6 +42,7 @@ Faults
     faults.py              Make a rank crash, hang or get a signal. fault_plugin.py does so for a real command.
     slowing.py             Make one rank slow.
     mounts.py              Private mounts, such as a full disk. network_fs.py imitates network file systems.
+    trackers.py            The real wandb and swanlab libraries, with mock servers.
     slurm.py               A real Slurm cluster of two nodes.
 
 Simulated hardware

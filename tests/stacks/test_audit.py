@@ -4,7 +4,7 @@ import pytest
 
 from swift_guard.patching.versions import MS_SWIFT, Versions, installed_version
 from tests.harness.auditing import audit_of, flagged
-from tests.harness.training import RESUMABLE, as_unpatched, resume_flags, train
+from tests.harness.training import BF16, RESUMABLE, as_unpatched, resume_flags, train
 
 pytestmark = pytest.mark.stack
 
@@ -17,7 +17,7 @@ def train_unpatched(flags, folder, ranks=1):
 
 
 def test_a_plain_run_is_sound_and_its_extension_is_not(sft, tmp_path):
-    flags = {**sft, **RESUMABLE, 'train_iters': 2, 'lr_decay_style': 'cosine', 'save_safetensors': False}
+    flags = {**sft, **BF16, **RESUMABLE, 'train_iters': 2, 'lr_decay_style': 'cosine', 'save_safetensors': False}
     first = train_unpatched(flags, tmp_path / 'first')
     report = audit_of(first)
     assert report['ms_swift'] == installed_version(MS_SWIFT.distribution)

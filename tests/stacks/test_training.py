@@ -3,6 +3,7 @@
 import pytest
 
 from swift_guard.patches import PATCHES
+from swift_guard.patching import status
 from tests.harness.nodes import Nodes
 from tests.harness.reference import assert_matches, reference_history
 from tests.harness.training import RESUMABLE, argv, logged_steps, resume_flags, train
@@ -13,6 +14,11 @@ pytestmark = pytest.mark.stack
 
 def test_the_core_fixes_are_on():
     assert {patch.name for patch in PATCHES if patch.is_on()} >= set(CORE_PATCHES)
+
+
+def test_no_patch_runs_on_unrecorded_code():
+    """Otherwise every job on this stack is told that its ms-swift was not tested. `make docs` records the code."""
+    assert [patch.name for patch in PATCHES if patch.is_on() and status.differs(patch)] == []
 
 
 @pytest.mark.parametrize('method', ['sft', 'dpo'])

@@ -43,7 +43,9 @@ def reduce(text_config: Json, job: Job, *, is_multimodal: bool, native_kernels: 
     """Reduce the sizes in this config. With native kernels, the heads keep their real size where they can."""
     heads_decide_width = _heads_decide_width(text_config, is_multimodal)
     mlp_shards = math.lcm(job[TP], job[ETP])
-    new_sizes = {'vocab_size': VOCABULARY_SIZE, 'hidden_size': _hidden_size(text_config, job, native_kernels)}
+    # Megatron adds rows to a vocabulary that TP does not divide. In so small a vocabulary, they would change the loss.
+    vocabulary_size = math.ceil(VOCABULARY_SIZE / job[TP]) * job[TP]
+    new_sizes = {'vocab_size': vocabulary_size, 'hidden_size': _hidden_size(text_config, job, native_kernels)}
 
     if native_kernels:
         tile_size = _TILE_SIZE
