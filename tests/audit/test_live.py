@@ -9,10 +9,11 @@ from swift_guard.audit import live
 from swift_guard.cli.main import main
 from swift_guard.log import logger
 from swift_guard.patching import patch_named
+from swift_guard.run import record
 from tests.audit.test_command import DENSE
 from tests.harness.auditing import audit_of, flagged
 from tests.harness.checking import command, report_of
-from tests.harness.training import train
+from tests.harness.training import patches_on, train
 
 HEADLINE = 'THIS JOB NEEDS A FIX THAT IS OFF'
 CORE = {'SWIFT_GUARD_PROFILE': 'core'}
@@ -68,6 +69,7 @@ def test_a_job_without_a_fix_that_matters_is_warned_once(ipo, tmp_path, capsys):
 def warnings_for(caplog, monkeypatch):
     """Return a function that gives the warnings of a job with these flags in this process."""
     monkeypatch.setattr(logger, 'propagate', True)
+    monkeypatch.setattr(record, 'active_patches', patches_on)  # this process has not imported ms-swift
 
     def run(flags):
         caplog.clear()
