@@ -193,15 +193,26 @@ def test_a_disabled_launch_does_not_lose_the_run(job):
     assert job.steps_by_run() == [[1, 3]]
 
 
+def sync_wandb(folder):
+    from wandb.cli.cli import cli
+
+    cli(['sync', str(folder)], standalone_mode=False)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize('server', ['wandb'], indirect=True)
-def test_an_offline_wandb_launch_is_a_run_of_its_own(job):
-    job.launch(0, [1.0, 2.0])
-    assert 'only an online run is continued' in job.launch(1, [2.0, 3.0], env={'WANDB_MODE': 'offline'})
-    (online_id,) = job.server.runs
-    (offline_folder,) = job.folder.glob('wandb/offline-run-*')
-    assert online_id not in offline_folder.name
-    assert json.loads(job.id_file.read_text())['id'] == online_id
+def test_offline_wandb_launches_are_synced_to_one_run(server, resumable, tmp_path):
+    out = tmp_path / 'out'
+    offline = {'WANDB_MODE': 'offline'}
+    train(server, resumable, out, faults.in_step(4, faults.explode), env=offline)
+    train(server, resumable, out, env=offline).succeeded()
+    assert server.runs == {}
+
+    for folder in sorted(out.glob('wandb/offline-run-*')):
+        run_ranks(trackers.with_library, 'wandb', sync_wandb, folder, env=server.env).succeeded()
+    (run,) = server.runs.values()
+    assert run.steps == [1, 2, 3, 4, 5]
+    assert run.losses[-1][1] == pytest.approx(logged_steps(out)[-1]['loss'])
 
 
 def sync_swanlab(folders, run_id):

@@ -16,6 +16,7 @@ from swift_guard import settings
 from swift_guard.files import read_json, write_json
 from swift_guard.log import logger, printable
 from swift_guard.run import completion, record
+from swift_guard.telemetry.reporting import records
 from swift_guard.upstream import Json
 
 FORMAT_VERSION = 1
@@ -112,20 +113,11 @@ class Launch:
         """Return whether the user's program or a plugin has already started a run."""
         if self._is_old_swanlab():
             return self.library.get_run() is not None
-        return self.library.run is not None
+        return getattr(self.library, 'run', None) is not None
 
     def _is_old_swanlab(self) -> bool:
         """Return whether this is a SwanLab before 0.8, in which `swanlab.run` is a submodule and not the open run."""
-        return isinstance(self.library.run, ModuleType)
-
-    def _is_wandb_not_online(self) -> bool:
-        """Return whether W&B is in a mode other than online. Such a launch neither uses nor stores an id.
-
-        `wandb sync` appends an offline launch to the run with the same id, and renumbers the steps that are repeated.
-        The curves would then show values at the wrong steps.
-        """
-        # `init` makes the same call. The settings include the mode that the command `wandb offline` has stored.
-        return self.tracker is WANDB and self.library.setup().settings.mode not in ('online', 'run')
+        return isinstance(getattr(self.library, 'run', None), ModuleType)
 
     def _id_to_continue(self, options: Json) -> str | None:
         """Return the id of the run that this launch should continue, or None to leave the choice to the library."""
@@ -136,10 +128,6 @@ class Launch:
             return None
 
         title = self.tracker.title
-        if self._is_wandb_not_online():
-            logger.info(f'{title}: only an online run is continued, so a new run starts.')
-            return None
-
         chosen_by = [name for name in self.tracker.run_variables if os.environ.get(name)]
         chosen_by += [f'the argument `{name}`' for name in ('id', 'resume') if name in options]
         if chosen_by:
@@ -185,10 +173,10 @@ class Launch:
 
     def _store_id(self, run: object, project: object, requested_id: str | None) -> None:
         """Store the run's id for the next launch, and log which run this is."""
-        if self._is_wandb_not_online():
-            return
         # A disabled run has a made-up id, which must not replace that of a real run.
         if self.tracker is SWANLAB and getattr(run, 'mode', None) == 'disabled':
+            return
+        if self.tracker is WANDB and getattr(run, 'disabled', False):
             return
 
         run_id = getattr(run, 'id', None)  # an old SwanLab has none, or has one only when it is online
@@ -200,8 +188,12 @@ class Launch:
 
     def _find_first_new_step(self, run: Any) -> None:
         """Find the first step that W&B accepts. SwanLab drops repeated steps by itself, for each metric."""
-        # `run.step` cannot tell us, because newer releases leave it at 0 until something is logged.
-        last_logged_step = int(run.summary.get('_step', -1))
+        if run.offline:
+            # No server can tell us. `wandb sync` would move repeated steps to later step numbers.
+            last_logged_step = max((logged.step for logged in records.logged_steps(self.run_folder)), default=-1)
+        else:
+            # `run.step` cannot tell us, because newer releases leave it at 0 until something is logged.
+            last_logged_step = int(run.summary.get('_step', -1))
         self.first_new_step = last_logged_step + 1
         if last_logged_step > self.step:
             logger.info(
