@@ -42,6 +42,16 @@ def test_a_resume_in_bf16_is_exact(biased, tmp_path):
 
 
 @pytest.mark.long
+def test_a_resume_does_not_hang_if_only_one_pipeline_stage_has_biases(vision_sft, tmp_path):
+    # The first three layers have linear attention with its `dt_bias`. The last layer has no bias.
+    stages = {'pipeline_model_parallel_size': 2, 'decoder_first_pipeline_num_layers': 3}
+    flags = {**vision_sft, **LORA, **RESUMABLE, **stages, 'train_iters': 2, 'save_steps': 1}
+    first = train(flags, tmp_path / 'first', ranks=2)
+    resumed = train(resume_flags(flags, first.checkpoint(1)), tmp_path / 'resumed', ranks=2)
+    assert resumed.losses == pytest.approx(first.losses[1:], rel=1e-6)
+
+
+@pytest.mark.long
 def test_mcore_adapters_are_readable_with_and_without_the_patch(biased, tmp_path):
     flags = {**biased, **RESUMABLE, 'train_iters': 3, 'save_steps': 2}
     old = train(flags, tmp_path / 'old', env=OFF)

@@ -21,6 +21,7 @@ from typing import Any
 from swift_guard.audit.facts import JobFacts
 from swift_guard.checkpoints import lora_facts
 from swift_guard.patching import MCORE_BRIDGE, Patch, Possibly, Remedy, Severity, Topic, WrongResult, swapped
+from swift_guard.run import completion
 from swift_guard.upstream import BRIDGE, Arguments, Json, Model, Optimizer, Original, T, mcore, swift, torch
 
 _MODULE = 'swift.megatron.utils.megatron_lm_utils'
@@ -35,7 +36,7 @@ PATCH = Patch(
     versions=MCORE_BRIDGE,
     fault_in={BRIDGE: '_set_qkv _set_state_dict', _MODULE: '_filter_adapter_state_dict'},
     swaps={BRIDGE: '_peft_format', _MODULE: '_filter_adapter_state_dict'},
-    needs={BRIDGE: '_adapter_name _set_weight config', _MODULE: '_load_iteration'},
+    needs={BRIDGE: '_adapter_name _set_weight config'},
 )
 
 _POLICY = 'default'  # All adapters share the biases, so a reference adapter must not replace those of this adapter.
@@ -167,9 +168,8 @@ def _saved_keys(folder: str) -> set[str]:
     """Return the keys of an mcore checkpoint's tensors. An adapter from unpatched ms-swift has no biases."""
     from torch.distributed.checkpoint import FileSystemReader
 
-    step = swift.megatron.utils.megatron_lm_utils._load_iteration(
-        str(Path(folder, 'latest_checkpointed_iteration.txt'))
-    )
+    # Only the pipeline stages that have a bias get here. Upstream's reader of this file would start a collective.
+    step = int(Path(folder, completion.TRACKER).read_bytes())
     reader = FileSystemReader(Path(folder, f'iter_{step:07d}'))
     return set(reader.read_metadata().state_dict_metadata)
 
