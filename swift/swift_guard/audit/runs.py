@@ -223,7 +223,7 @@ def examine(job: JobFacts) -> Audit:
 
 def _earlier_launches(job: JobFacts) -> Iterator[JobFacts]:
     """Yield the facts of the checkpoint that the job resumed, then of the one which that launch resumed, and so on."""
-    visited = set()
+    visited: set[Path] = set()
     while job.resumed_from and job.resumed_from.path not in visited and len(visited) < MAX_RESUMES:
         visited.add(job.resumed_from.path)
         try:

@@ -31,7 +31,7 @@ def remedy(fault: Json) -> str:
 
 def corrections(corrected: list[Json]) -> list[str]:
     """Return one line for each patch, such as "expert-gradients: corrects this job's expert gradients"."""
-    things = defaultdict(list)
+    things: dict[str, list[str]] = defaultdict(list)
     certain_patches = {finding['patch'] for finding in corrected if finding['certain']}
     for finding in corrected:
         is_the_best_known = finding['certain'] or finding['patch'] not in certain_patches
