@@ -63,6 +63,7 @@ def test_a_checkpoint_from_before_checksums_resumes(resumable, uninterrupted, st
     marker = json.loads(path.read_text())
     assert marker.pop(checksums.KEY).keys() == marker['sizes'].keys()
     del marker[completion.OWN_CHECKSUM]
+    del marker['record']
     path.write_text(json.dumps({**marker, 'job': {name: marker['job'][name] for name in ('origin', 'files')}}))
     assert 'checkpoint-4.' in train(resumable, stopped, nodes=2, env=AUTO).job.succeeded().output
     assert logged_steps(stopped)[-1]['loss'] == uninterrupted.losses[-1]

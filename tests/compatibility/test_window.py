@@ -24,7 +24,7 @@ CHANGES = {
     'megatron/utils/utils.py': (r'(def get_padding_to\(.*\n)', r'\1    # only a comment\n'),
     'pipelines/base.py': (r'(    def main\(.*\n)', r'\1        added = 1\n'),
 }
-TURNED_OFF = {'dataset-reader', 'loss-type', 'resume-position', 'preemption', 'dpo-syncs'}
+TURNED_OFF = {'dataset-reader', 'loss-type', 'resume-position', 'preemption', 'dpo-syncs', 'tracker-run'}
 
 
 def patches(env):
