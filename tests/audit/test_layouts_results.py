@@ -442,6 +442,8 @@ def write_log(folder, norms):
         (TP, {1: 0.2, 2: 0.8}, 'embedding-undercounted-in-clipping'),  # the true norm may be above 1
         (TP, {1: 0.2, 5: 0.7}, 'embedding-undercounted-in-clipping'),  # so may that of a step that is not logged
         (TP, {1: 0.2, 5: 0.3}, 'embedding-undercounted-in-log'),
+        (TP, dict.fromkeys(range(1, 100), 0.2), 'embedding-undercounted-in-log'),
+        (TP, dict.fromkeys(range(1, 2000), 0.2), 'embedding-undercounted-in-clipping'),  # too long to be read in full
         (TP | {'clip_grad': 0.1}, {1: 0.2, 2: 0.2}, 'embedding-undercounted-in-clipping'),
         (TP | LORA, {1: 0.2, 2: 0.9}, 'copies-overcounted-in-log'),
         (TP | LORA, {1: 1.1, 2: 0.2}, 'copies-overcounted-in-clipping'),

@@ -116,6 +116,13 @@ class Outputs:
         return next((save for save in self.saves if save.is_adapter), None)
 
     @cached_property
+    def has_short_log(self) -> bool:
+        """Whether `last_steps` holds all of the log."""
+        if self.folder is None or not self.last_steps:
+            return False
+        return (self.folder / step_log.FILE_NAME).stat().st_size <= step_log.SAMPLE_BYTES
+
+    @cached_property
     def first_steps(self) -> list[LoggedStep]:
         """The log's first lines. Each launch appends to the log, so these may be from an earlier launch."""
         return step_log.first_steps(self.folder) if self.folder else []

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from swift_guard.audit.facts import JobFacts
 
 _DEFAULT_THRESHOLD = 1.0  # of --clip_grad
-_MARGIN_FOR_UNSEEN_STEPS = 2  # a step that is not logged or not read is assumed to stay below this multiple
+_MARGIN_FOR_UNSEEN_STEPS = 2  # a step that is not logged is assumed to stay below this multiple
+_QUOTED_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class WrongNorm:
         threshold = _threshold(job)
         if threshold <= 0:
             return f'Clipping is off (--clip_grad {threshold:g}).'
+        if not job.outputs.has_short_log:  # a spike in the part that is not read may have been clipped
+            return None
         norms = _logged_norms(job)
         if not norms or job.had_on(self.patch):  # a patched job does not log the norms that it was spared
             return None
@@ -68,11 +71,12 @@ def _threshold(job: JobFacts) -> float:
 
 
 def _logged_norms(job: JobFacts) -> dict[int, float]:
-    """Return the gradient norms at the start and the end of the log, by step."""
+    """Return the gradient norms by step: all of a short log's, and a few of the last ones of a long log."""
+    steps = job.outputs.last_steps
+    if not job.outputs.has_short_log:
+        steps = steps[-_QUOTED_STEPS:]
     norms: dict[int, float] = {}
-    if not job.outputs.last_steps:
-        return norms
-    for logged in (*job.outputs.first_steps, *job.outputs.last_steps):
+    for logged in steps:
         norm = logged.number('grad_norm')
         if norm is not None:
             norms[logged.step] = max(norm, norms.get(logged.step, 0))
