@@ -8,10 +8,8 @@ from typing import Any
 from swift_guard.audit.model import ModelFacts
 from swift_guard.audit.releases import Releases
 from swift_guard.audit.saved import Outputs, SavedFolder
+from swift_guard.run import resume
 from swift_guard.upstream import Flags, Json
-
-# The flags that can name a checkpoint. A LoRA job names its base model too, so the adapter's flags come first.
-_CHECKPOINT_FLAGS = ('mcore_adapter', 'adapters', 'mcore_model', 'model')
 
 
 @dataclass
@@ -106,7 +104,7 @@ class JobFacts:
         """The checkpoint that the job resumed. Rotation may have deleted it since, and its files then read as empty."""
         if not self.is_resume:
             return None
-        return next(filter(None, map(self.folder_in, _CHECKPOINT_FLAGS)), None)
+        return next(filter(None, map(self.folder_in, resume.CHECKPOINT_FLAGS)), None)
 
     def folder_in(self, flag: str) -> SavedFolder | None:
         """Return the first folder that a flag such as `adapters` names, whether or not that folder still exists."""

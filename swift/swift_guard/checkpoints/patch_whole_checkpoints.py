@@ -147,7 +147,6 @@ def refuse_incomplete_weights(original: Original[None], self: Arguments) -> None
 
 
 _NEWEST_CHECKPOINTS = 10  # An audit looks at this many saves of a run, which bounds its time.
-_LOADING_FLAGS = ('mcore_adapter', 'adapters', 'mcore_model', 'model')
 
 
 @PATCH.detects(
@@ -184,7 +183,7 @@ def unfinished_checkpoint_left(job: JobFacts) -> str | None:
     )
 )
 def unfinished_checkpoint_loaded(job: JobFacts) -> Possibly | None:
-    for flag in _LOADING_FLAGS:
+    for flag in resume.CHECKPOINT_FLAGS:
         checkpoint = job.folder_in(flag)
         if checkpoint is None or checkpoint.step is None or (flag == 'model' and job['mcore_model']):
             continue

@@ -23,6 +23,9 @@ from swift_guard.log import logger
 from swift_guard.run import completion
 from swift_guard.upstream import Arguments, Json
 
+# The flags that can name a checkpoint. A LoRA job names its base model too, so the adapter's flags come first.
+CHECKPOINT_FLAGS = ('mcore_adapter', 'adapters', 'mcore_model', 'model')
+
 # Each flag that loads weights -> the format in which it loads them.
 _FORMAT_OF_FLAG = {
     'mcore_model': completion.MCORE,

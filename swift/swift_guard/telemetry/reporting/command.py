@@ -8,12 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from swift_guard.files import read_json
-from swift_guard.run import record
+from swift_guard.run import record, resume
 from swift_guard.settings import Setting
 from swift_guard.upstream import Json
-
-# The flags that can name a checkpoint. A LoRA job names its base model too, so the adapter's flags come first.
-_CHECKPOINT_FLAGS = ('mcore_adapter', 'adapters', 'mcore_model', 'model')
 
 
 @dataclass
@@ -43,7 +40,7 @@ class Command:
         """Return the folder whose checkpoint the launch was told to resume, as the launch named it."""
         if self.flags.get('finetune') is not False:
             return None
-        for flag in _CHECKPOINT_FLAGS:
+        for flag in resume.CHECKPOINT_FLAGS:
             value = self.flags.get(flag)
             if isinstance(value, list) and value:
                 value = value[0]
