@@ -132,6 +132,25 @@ def _parse_device(text: str) -> str:
     return text
 
 
+def _parse_spare_memory(text: str) -> str:
+    """Return `auto`, a valid size as it is written, or an empty text for off."""
+    if text.lower() in ('off', 'false', '0'):
+        return ''
+    if text.lower() == 'auto':
+        return 'auto'
+    size_bytes(text)
+    return text
+
+
+def size_bytes(text: str) -> int:
+    """Return the bytes in a size such as `20GiB` or `512MiB`. The unit is required."""
+    size = re.fullmatch(r'(\d{1,7}(?:\.\d+)?) ?([KMGT])(?:i?B)?', text, re.IGNORECASE)
+    if size is None:
+        raise ValueError(text)
+    power = 'KMGT'.index(size[2].upper()) + 1
+    return int(float(size[1]) * 1024**power)
+
+
 def device_bytes(text: str) -> int:
     """Return the memory of a device that is given by name or by size, such as `H200` or `48GiB`. No text gives 0."""
     if not text:
@@ -267,6 +286,18 @@ BALANCE_TOKENS = _count(
     'SWIFT_GUARD_BALANCE_TOKENS',
     'The most tokens in a balanced micro-batch, padding included. '
     'With `0`, a balanced job needs no more memory than the same job without balancing.',
+)
+SHARE_PREFIX = _switch(
+    'SWIFT_GUARD_SHARE_PREFIX',
+    "Computes a prefix only once if several samples of a micro-batch begin with it, such as a DPO pair's prompt.",
+)
+KEEP_ACTIVATIONS = Setting(
+    'SWIFT_GUARD_KEEP_ACTIVATIONS',
+    'off',
+    '`off`, `auto` or a size such as `20GiB`',
+    _parse_spare_memory,
+    'With `--recompute_granularity full`, each micro-batch keeps the activations of as many layers as fit in this much '
+    'memory per device. `auto` uses the memory that the job leaves free.',
 )
 PEAK_TFLOPS = Setting(
     'SWIFT_GUARD_PEAK_TFLOPS',

@@ -12,6 +12,7 @@ from swift_guard.upstream import Dataset, Model, Tensor
 
 if TYPE_CHECKING:
     from swift_guard.checkpoints.replacements import Replacements
+    from swift_guard.common import prefixes
     from swift_guard.speed.balance.run import BalancedRun
     from swift_guard.speed.lean_head.deferred_logits import SupervisedCount
     from swift_guard.speed.reference.stored_reference import KeyedCollator
@@ -35,6 +36,8 @@ class RunState:
     # balance
     balance: 'BalancedRun | None' = None
     why_not_balanced: str | None = None
+    # share-prefix: True on every rank once the job has passed the checks, which is before the event `ready`
+    shares_prefixes: bool = False
     # reference-model, reference-check, reference-eval-mode, precompute-reference and loss-type
     reference: 'Reference | None' = None
     reference_should_equal_policy: bool = False
@@ -74,6 +77,7 @@ class TensorNotes:
     plugin_in_the_loss: str | None = None  # on labels, by lean-head
     drawn_from: tuple[str, list[int]] | None = None  # on labels, by watchdog or nan-origin: a description, and the rows
     host_copy: Tensor | None = None  # on sequence boundaries, by varlen-check
+    shared_prefixes: 'prefixes.TokenMap | None' = None  # on the boundaries of the distinct tokens, by share-prefix
     is_replicated_expert: bool = False  # on a parameter, by expert-gradients
 
 
