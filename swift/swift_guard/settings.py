@@ -33,6 +33,7 @@ class Setting(Generic[T]):
     accepts: str  # the valid values, in words that complete "Set it to ..."
     parse: Callable[[str], T]  # raises ValueError or LookupError for invalid text
     meaning: str
+    with_fast: str | None = None  # for a speed option: the value that replaces the default under SWIFT_GUARD_FAST=1
 
     def __post_init__(self) -> None:
         ALL.append(self)
@@ -40,12 +41,24 @@ class Setting(Generic[T]):
     def is_set(self) -> bool:
         return bool(os.environ.get(self.name, '').strip())
 
+    def is_implied(self) -> bool:
+        """Return whether this is a speed option that is on only because of SWIFT_GUARD_FAST=1."""
+        return self.with_fast is not None and not self.is_set() and FAST.get()
+
     def is_changed(self) -> bool:
-        """Return whether the user has set a value other than the default."""
-        return self.get() != self.parse(self.default)
+        """Return whether the user has set this variable to a value other than the default."""
+        return self.is_set() and self.get() != self.parse(self.default)
+
+    def how_to_turn_off(self) -> str:
+        """Return words such as `unset NAME`, for a message. Under SWIFT_GUARD_FAST=1, an unset speed option is on."""
+        if self.with_fast is not None and FAST.get():
+            return f'set {self.name}={self.default}'
+        return f'unset {self.name}'
 
     def as_set(self) -> str:
-        """Return `NAME=value`, for a message."""
+        """Return `NAME=value` for a message, with the variable that the user has set."""
+        if self.is_implied():
+            return FAST.as_set()
         value = self.get()
         if value is True:
             return f'{self.name}=1'
@@ -54,6 +67,8 @@ class Setting(Generic[T]):
     def get(self) -> T:
         """Return the current value, or raise if it is not valid. An empty variable means the default."""
         text = os.environ.get(self.name, '').strip() or self.default
+        if self.with_fast and self.is_implied():
+            text = self.with_fast
         if len(text) > MAX_VALUE_LENGTH:
             raise SwiftGuardError(f'{self.name} is longer than {MAX_VALUE_LENGTH} characters. Shorten or unset it.')
         try:
@@ -74,9 +89,9 @@ def _choice(name: str, choices: tuple[str, ...], meaning: str) -> Setting[str]:
     return Setting(name, choices[0], accepts, parse, meaning)
 
 
-def _switch(name: str, meaning: str) -> Setting[bool]:
+def _switch(name: str, meaning: str, *, with_fast: str | None = None) -> Setting[bool]:
     """Declare a setting that is on or off. The default is off."""
-    return Setting(name, '0', '`0` or `1`', lambda text: _SWITCH_WORDS[text.lower()], meaning)
+    return Setting(name, '0', '`0` or `1`', lambda text: _SWITCH_WORDS[text.lower()], meaning, with_fast)
 
 
 def _count(name: str, meaning: str) -> Setting[int]:
@@ -273,15 +288,22 @@ PLAN_DEVICE = Setting(
     "`plan` compares its memory estimate with this device's memory. If this is not set, the device is a 910B for a job "
     "that sets any of Ascend's variables, and otherwise an H200.",
 )
+FAST = _switch(
+    'SWIFT_GUARD_FAST',
+    'Turns on every speed option that applies to the job, and lists them in the log. '
+    "An option's own variable overrides this.",
+)
 LEAN_HEAD = _switch(
     'SWIFT_GUARD_LEAN_HEAD',
     'Turns on chunked cross-entropy, which runs the output layer on supervised tokens only and never holds all logits.',
+    with_fast='1',
 )
 PRECOMPUTE_REFERENCE = _switch(
     'SWIFT_GUARD_PRECOMPUTE_REFERENCE',
     "Computes DPO's reference log-probabilities once, and trains without the reference model.",
+    with_fast='1',
 )
-BALANCE = _switch('SWIFT_GUARD_BALANCE', "Distributes each step's samples over ranks and micro-batches by their cost.")
+BALANCE = _switch('SWIFT_GUARD_BALANCE', "Distributes each step's samples over ranks and micro-batches by their cost.", with_fast='1')
 BALANCE_TOKENS = _count(
     'SWIFT_GUARD_BALANCE_TOKENS',
     'The most tokens in a balanced micro-batch, padding included. '
@@ -290,6 +312,7 @@ BALANCE_TOKENS = _count(
 SHARE_PREFIX = _switch(
     'SWIFT_GUARD_SHARE_PREFIX',
     "Computes a prefix only once if several samples of a micro-batch begin with it, such as a DPO pair's prompt.",
+    with_fast='1',
 )
 KEEP_ACTIVATIONS = Setting(
     'SWIFT_GUARD_KEEP_ACTIVATIONS',
@@ -298,6 +321,7 @@ KEEP_ACTIVATIONS = Setting(
     _parse_spare_memory,
     'With `--recompute_granularity full`, each micro-batch keeps the activations of as many layers as fit in this much '
     'memory per device. `auto` uses the memory that the job leaves free.',
+    with_fast='auto',
 )
 PEAK_TFLOPS = Setting(
     'SWIFT_GUARD_PEAK_TFLOPS',
@@ -321,6 +345,11 @@ CONSOLE = _choice(
 def values() -> Json:
     """Return the value of every setting except ENABLE and DISABLE. swift_guard.json lists the patches separately."""
     return {setting.name: setting.get() for setting in ALL if setting not in (ENABLE, DISABLE)}
+
+
+def speed_options() -> list[Setting[Any]]:
+    """Return the settings that SWIFT_GUARD_FAST=1 turns on."""
+    return [setting for setting in ALL if setting.with_fast]
 
 
 def on_cpu() -> bool:
