@@ -303,7 +303,9 @@ PRECOMPUTE_REFERENCE = _switch(
     "Computes DPO's reference log-probabilities once, and trains without the reference model.",
     with_fast='1',
 )
-BALANCE = _switch('SWIFT_GUARD_BALANCE', "Distributes each step's samples over ranks and micro-batches by their cost.", with_fast='1')
+BALANCE = _switch(
+    'SWIFT_GUARD_BALANCE', "Distributes each step's samples over ranks and micro-batches by their cost.", with_fast='1'
+)
 BALANCE_TOKENS = _count(
     'SWIFT_GUARD_BALANCE_TOKENS',
     'The most tokens in a balanced micro-batch, padding included. '
