@@ -212,3 +212,11 @@ def ragged_bench(tiny, backend, tmp_path_factory):
     from tests.matrix.bench import Bench
 
     return Bench(tiny, backend, tmp_path_factory.mktemp('ragged'), ragged=True)
+
+
+@pytest.fixture(scope='session')
+def prefix_bench(tiny, backend, tmp_path_factory):
+    """Return a `Bench` whose rows begin with the same system prompt."""
+    from tests.matrix.bench import Bench
+
+    return Bench(tiny, backend, tmp_path_factory.mktemp('prefixes'), common_prefixes=True)

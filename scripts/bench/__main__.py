@@ -32,6 +32,12 @@ PARTS = {
         uses_gpu=True,
         sections=('dpo', 'pipeline', 'padded', 'options', 'planning'),
     ),
+    'work': Part(
+        'shared prefixes, kept activations and SWIFT_GUARD_FAST, against unpatched ms-swift and TRL',
+        runs_by_default=True,
+        uses_gpu=True,
+        sections=('prefix-45', 'prefix-25', 'keep-full', 'keep-lora', 'fast'),
+    ),
     'costs': Part('offload-threads, gc-freeze and mask-on-device, off and on', runs_by_default=True, uses_gpu=True),
     'pace': Part('what throughput logging and `swift-guard report` cost', runs_by_default=True, uses_gpu=True),
     'data': Part('preparing a dataset: the first launch, a second launch and one fetch', options=('rows', 'scale')),

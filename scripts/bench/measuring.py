@@ -199,10 +199,16 @@ def _allocated_bytes() -> int:
     return mapped + from_the_heap
 
 
-def measure_steps(skip: int = WARM_UP_STEPS, trim: bool = True, turns: Turns | None = None) -> Callable[[], Measured]:
+def measure_steps(
+    skip: int = WARM_UP_STEPS,
+    trim: bool = True,
+    turns: Turns | None = None,
+    average: Callable[[list[float]], float] = statistics.median,
+) -> Callable[[], Measured]:
     """Set up a job of one rank to report the medians over its steps, without the first `skip` steps.
 
     A step lasts from one optimizer step to the next, so it includes everything that the trainer does in between.
+    If the steps differ in size, pass the mean as the `average` of their times.
     """
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -223,7 +229,7 @@ def measure_steps(skip: int = WARM_UP_STEPS, trim: bool = True, turns: Turns | N
         seconds = [step.ended - previous.resumed for previous, step in itertools.pairwise(step_ends[skip - 1 :])]
         resident = statistics.median(step.resident for step in step_ends[skip:])
         peak = statistics.median(step.peak for step in step_ends[skip:])
-        return Measured(statistics.median(seconds), int(resident), int(peak))
+        return Measured(average(seconds), int(resident), int(peak))
 
     register_optimizer_step_post_hook(after_optimizer_step)
     return result
@@ -299,14 +305,17 @@ def run_megatron(flags: Flags, folder: Path, env: dict[str, str], setup: Any = m
     return result_of(start_megatron(flags, folder, env, setup))
 
 
-def run_in_turns(contenders: dict[str, tuple[Flags, dict[str, str]]], folder: Path, skip: int) -> dict[str, Measured]:
+def run_in_turns(
+    contenders: dict[str, tuple[Flags, dict[str, str]]], folder: Path, skip: int, others: int = 0
+) -> dict[str, Measured]:
     """Train the contenders side by side, one step each in turn. Each contender is its flags and its environment.
 
-    Return each contender's mean step, and the memory of the rank that used most.
+    Return each contender's mean step, and the memory of the rank that used most. `others` is the number of further
+    contenders that the caller has started, and that take their turns last.
     """
     jobs = {}
     for position, (name, (flags, env)) in enumerate(contenders.items()):
-        turns = Turns(folder, position, len(contenders), flags['train_iters'])
+        turns = Turns(folder, position, len(contenders) + others, flags['train_iters'])
         setup = partial(measure_ranks, turns, skip)
         jobs[name] = start_megatron(flags, folder / name, env, setup, ranks=rank_count())
     results = {}

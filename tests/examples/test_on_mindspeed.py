@@ -12,7 +12,8 @@ import pytest
 from tests.harness import datasets
 from tests.harness.examples import COMPARABLE, assert_equals_one_rank, flags_of
 from tests.harness.fake_npu import ascend_path
-from tests.harness.training import BF16, resume_flags, train
+from tests.harness.layer_work import layer_work, record_layer_work
+from tests.harness.training import BF16, SHARED, resume_flags, train
 
 pytestmark = [
     pytest.mark.long,
@@ -76,6 +77,18 @@ def test_in_fp32_the_example_equals_one_rank(example, on_mindspeed, bench, tmp_p
     run = train(flags, tmp_path / 'npus', **{**on_mindspeed, 'ranks': ranks})
     assert ('all-linear gives no LoRA to' in run.job.output) == (tuner == 'lora')
     assert_equals_one_rank(run, flags, tmp_path / 'one', target_modules=LORA_TARGETS[family])
+
+
+@pytest.mark.parametrize('family, tuner', [('dense', 'full'), ('moe', 'lora')])
+def test_the_example_gives_the_same_results_with_less_work(example, on_mindspeed, tmp_path, family, tuner):
+    flags = {**example(family), **COMPARABLE, 'tuner_type': tuner, 'split_dataset_ratio': 0, 'global_batch_size': 4}
+    env = {**SHARED, 'SWIFT_GUARD_KEEP_ACTIVATIONS': '1GiB'}
+    plain = train(flags, tmp_path / 'plain', record_layer_work, **on_mindspeed)
+    fast = train(flags, tmp_path / 'fast', record_layer_work, env=env, **on_mindspeed)
+    assert fast.losses == pytest.approx(plain.losses, rel=1e-4)
+    assert fast.metric('grad_norm') == pytest.approx(plain.metric('grad_norm'), rel=1e-4)
+    assert 'Common prefixes are computed once' in fast.job.output
+    assert layer_work(fast.output_dir) < 0.7 * layer_work(plain.output_dir)
 
 
 def test_a_resume_is_exact(example, on_mindspeed, tmp_path):

@@ -6,6 +6,7 @@ from functools import cache
 
 from tests.harness import ROOT, datasets
 from tests.harness.backends import PORTABLE
+from tests.harness.layer_work import record_layer_work
 from tests.harness.micro_batches import record_micro_batches, recorded_micro_batches
 from tests.harness.ranks import in_process
 from tests.harness.reference import encode, reference_history
@@ -39,6 +40,15 @@ def _rows(folder, with_images):
     return rows
 
 
+def _with_common_prefixes(rows):
+    """Give the rows one system prompt. Only each step's first row keeps its image, as images prevent sharing."""
+    for index, row in enumerate(rows):
+        if index % ROWS_PER_STEP and row.pop('images', None):
+            row['messages'][0]['content'] = row['messages'][0]['content'].removeprefix('<image>')
+        row['messages'].insert(0, {'role': 'system', 'content': 'Answer in letters.'})
+    return rows
+
+
 def _pack_length(flags):
     lengths = [sum(row['lengths']) for row in encode(flags)]
     assert 3 * min(lengths) > 2 * max(lengths)
@@ -65,7 +75,8 @@ def _save_adapter_with_random_b():
 class Bench:
     """Trains configurations, and compares them with one rank and with transformers. Each distinct job runs once."""
 
-    def __init__(self, tiny, backend, folder, ragged=False):
+    def __init__(self, tiny, backend, folder, ragged=False, common_prefixes=False):
+        self._common_prefixes = common_prefixes
         self._ragged = ragged
         self._tiny = tiny
         self._backend = backend
@@ -87,6 +98,7 @@ class Bench:
         folder = self._new_folder()
         rows = _rows(folder, with_images=model.startswith('hybrid'))
         rows = datasets.with_ragged_answers(rows, seed=1) if self._ragged else rows
+        rows = _with_common_prefixes(rows) if self._common_prefixes else rows
         if model.startswith('hybrid'):
             flags['external_plugins'] = ROOT / 'tests/harness/vision_plugin.py'
         if method == 'dpo':
@@ -124,7 +136,7 @@ class Bench:
         options = {'ranks': configuration.ranks, 'env': dict(env)}
         flags = self.flags(configuration)
         run = self._backend(kernels).train(
-            flags, self._new_folder(), capture_first_gradients, record_micro_batches, **options
+            flags, self._new_folder(), capture_first_gradients, record_micro_batches, record_layer_work, **options
         )
         if any(run.job.exit_codes):
             errors = [error for error in run.job.errors if error]
@@ -132,6 +144,7 @@ class Bench:
             return {'folder': run.output_dir, 'error': first_error}
         return {
             'folder': run.output_dir,
+            'output': run.job.output,
             'loss': run.losses,
             'grad_norm': run.metric('grad_norm'),
             'gradients': run.job.results[0],
@@ -142,6 +155,10 @@ class Bench:
     def folder(self, configuration, env=None, kernels=PORTABLE):
         """Return the output folder of the run that `differences` and `faults` measure for the same arguments."""
         return self.outcome(configuration, kernels, *(env or {}).items())['folder']
+
+    def output(self, configuration, env=None, kernels=PORTABLE):
+        """Return what the ranks of that run have printed."""
+        return self.outcome(configuration, kernels, *(env or {}).items())['output']
 
     def was_rebalanced(self, configuration, env):
         """Return whether the first step has a micro-batch that unpatched ms-swift would not have formed."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from swift_guard.upstream import ROLLOUT_METHODS, Arguments, Array, Batch, Config, np
+from swift_guard.upstream import ROLLOUT_METHODS, Arguments, Array, Batch, Config, later_flag, np
 
 # A batch with any other tensor may hold media. Equal placeholder tokens do not mean equal images, audio or videos.
 _KEYS_OF_TEXT_BATCHES = frozenset(
@@ -24,9 +24,18 @@ _KEYS_OF_TEXT_BATCHES = frozenset(
         'attention_mask',
         'attention_mask_2d',
         'mm_token_type_ids',
+        'cu_seq_lens_q',
+        'cu_seq_lens_k',
+        'max_length_q',
+        'max_length_k',
         'margin',
     }
 )
+
+# Sharing copies attention's inputs, and keeps its output twice. Below this share of repeated tokens, that costs more
+# time and memory than sharing saves.
+MIN_REPEATED_SHARE = 0.05
+_BALANCING_BY_LOSS = ('none', 'aux_loss', 'seq_aux_loss', 'global_aux_loss')
 
 
 @dataclass(frozen=True)
@@ -78,8 +87,22 @@ def repeated_lengths(sequences: Sequence[Array], multiple: int = 1) -> list[int]
     return repeated
 
 
+def _holds_tensors(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(_holds_tensors(item) for item in value)
+    return hasattr(value, 'shape')
+
+
+def find_media(batch: Batch) -> str | None:
+    """Return the key of an entry that holds media or any other unknown tensors, or None for a batch of text."""
+    for key, value in batch.items():
+        if key not in _KEYS_OF_TEXT_BATCHES and _holds_tensors(value):
+            return key
+    return None
+
+
 def sequences_of(batch: Batch) -> list[Array]:
-    """Return the token ids of each sequence of a collated, padding-free micro-batch.
+    """Return each sequence of a collated, padding-free micro-batch, with one number for each token and its position.
 
     Return an empty list if the batch cannot share prefixes: it has media, is padded, or is not on the host.
     """
@@ -91,22 +114,24 @@ def sequences_of(batch: Batch) -> list[Array]:
         return []
     if tokens.shape != positions.shape or tokens.shape[0] != 1:
         return []
-    if any(hasattr(value, 'shape') for key, value in batch.items() if key not in _KEYS_OF_TEXT_BATCHES):
+    if find_media(batch):
         return []
 
     starts = (positions[0].numpy() == 0).nonzero()[0].tolist()
     if starts[:1] != [0]:
         return []
-    row = tokens[0].numpy()
+    # A template may number the tokens in its own way. Equal tokens at other positions are not equal for the model.
+    model_positions = batch.get('position_ids', positions).numpy().reshape(-1, tokens.shape[1]).sum(axis=0)
+    row = tokens[0].numpy() + (model_positions.astype(np.int64) << 32)
     return [row[start:end] for start, end in pairwise([*starts, len(row)])]
 
 
 def map_tokens(sequences: Sequence[Array], multiple: int = 1) -> TokenMap | None:
-    """Return the map between the packed and the distinct tokens of these sequences, or None if nothing repeats."""
+    """Return the map between the packed and the distinct tokens of these sequences, or None if too few repeat."""
     repeated = repeated_lengths(sequences, multiple)
-    if not any(repeated):
-        return None
     lengths = np.array([len(sequence) for sequence in sequences])
+    if sum(repeated) <= MIN_REPEATED_SHARE * lengths.sum():
+        return None
     packed_ends = lengths.cumsum()
     boundaries = np.concatenate([[0], (lengths - repeated).cumsum()])
 
@@ -138,6 +163,13 @@ def obstacle_in_flags(args: Arguments, config: Config) -> str | None:
         return 'dropout or router jitter gives each copy of a prefix other activations'
     if config.moe_expert_capacity_factor is not None:
         return 'with --moe_expert_capacity_factor, an expert may drop one copy of a token and keep another'
+    for kind in np.atleast_1d(config.moe_router_load_balancing_type):  # one name, or a list of names
+        if kind not in _BALANCING_BY_LOSS:
+            return f"with --moe_router_load_balancing_type {kind}, a token's experts depend on the other tokens"
+    if later_flag(args, 'use_megatron_fsdp'):
+        return 'with --use_megatron_fsdp true, a layer cannot be tested before the first step'
+    if config.tp_comm_overlap:
+        return 'with --tp_comm_overlap true, every micro-batch must have the same number of tokens'
     if config.apply_rope_fusion:
         return 'with --apply_rope_fusion true, the kernel counts the positions of each sequence from 0'
     if config.overlap_moe_expert_parallel_comm:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from swift_guard.speed.balance.run import BalancedRun
     from swift_guard.speed.lean_head.deferred_logits import SupervisedCount
     from swift_guard.speed.reference.stored_reference import KeyedCollator
+    from swift_guard.speed.share_prefix.layout import DeviceIndices
     from swift_guard.supervision.non_finite import Trail
     from swift_guard.telemetry.exchange import StepTimeExchange
     from swift_guard.telemetry.meter import Meter
@@ -36,7 +37,8 @@ class RunState:
     # balance
     balance: 'BalancedRun | None' = None
     why_not_balanced: str | None = None
-    # share-prefix: True on every rank once the job has passed the checks, which is before the event `ready`
+    # share-prefix, which decides for all ranks alike, just before upstream creates the data iterators
+    sharing_is_decided: bool = False
     shares_prefixes: bool = False
     # reference-model, reference-check, reference-eval-mode, precompute-reference and loss-type
     reference: 'Reference | None' = None
@@ -77,6 +79,7 @@ class TensorNotes:
     plugin_in_the_loss: str | None = None  # on labels, by lean-head
     drawn_from: tuple[str, list[int]] | None = None  # on labels, by watchdog or nan-origin: a description, and the rows
     host_copy: Tensor | None = None  # on sequence boundaries, by varlen-check
+    distinct_indices: 'DeviceIndices | None' = None  # on sequence boundaries, by share-prefix
     shared_prefixes: 'prefixes.TokenMap | None' = None  # on the boundaries of the distinct tokens, by share-prefix
     is_replicated_expert: bool = False  # on a parameter, by expert-gradients
 

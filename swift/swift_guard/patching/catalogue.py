@@ -114,6 +114,7 @@ NAMES = {
         'balance',
         'lean-head',
         'precompute-reference',
+        'share-prefix',
         'dpo-syncs',
         'offload-threads',
         'gc-freeze',

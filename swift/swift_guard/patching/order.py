@@ -150,8 +150,13 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     ),
     f'{TRAINER}.setup_model_training': ('placement-audit', 'flash-attn-live-operators'),
     f'{TRAINER}.train': ('placement-audit', 'flash-attn-live-operators'),
-    f'{TRAINER}._prepare_data_iterator': ('balance', 'whole-evaluation', 'resume-position'),
-    f'{TRAINER}._prepare_batch': ('lean-head', 'varlen-check'),
+    f'{TRAINER}._prepare_data_iterator': (
+        'share-prefix',  # balance needs to know whether prefixes are shared
+        'balance',
+        'whole-evaluation',
+        'resume-position',
+    ),
+    f'{TRAINER}._prepare_batch': ('share-prefix', 'lean-head', 'varlen-check'),
     # resume-replacements needs upstream's own sampler, which the last two wrap.
     f'{TRAINER}._create_dataloader': ('resume-replacements', 'preemption', 'watchdog', 'nan-origin'),
     # resume-position iterates twice within one pass of the data loader.
