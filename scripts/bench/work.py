@@ -112,7 +112,7 @@ def compare_sharing(repeated_share: float, folder: Path) -> None:
 
 
 def compare_keeping(name: str, tuner_flags: Flags, folder: Path) -> None:
-    """Time fully recomputed SFT on mixed lengths. `auto` measures the memory in the first steps, so they are skipped."""
+    """Time fully recomputed SFT on mixed lengths. The first steps, in which `auto` measures, are skipped."""
     steps = 7
     rows_per_step = 16
     model, description = make_model(folder, width_on_a_cpu=512)

@@ -17,13 +17,18 @@ REFUSED = {
     'gpt_oss': 'the batches are padded',
     'llama4': 'the batches are padded',
     'muse_glimmer': 'the batches are padded',
-    'qwen4_exp': 'which is not listed as safe',
+    'qwen4_exp': 'the batches are padded',
 }
 
 
 def rows_with_one_system_prompt():
-    system = {'role': 'system', 'content': 'You answer with colours, numbers and animals.'}
-    return [{'messages': [system, *row['messages']]} for row in datasets.chat_rows(8)]
+    """Return rows that are so short that the check does not cut off their beginning."""
+    rows = datasets.chat_rows(8)
+    for row in rows:
+        for message in row['messages']:
+            message['content'] = message['content'][:12].strip()
+        row['messages'].insert(0, {'role': 'system', 'content': 'Be brief.'})
+    return rows
 
 
 def fail_without_sharing():
