@@ -65,10 +65,11 @@ class Setting(Generic[T]):
         return f'{self.name}={value}'
 
     def get(self) -> T:
-        """Return the current value, or raise if it is not valid. An empty variable means the default."""
-        text = os.environ.get(self.name, '').strip() or self.default
-        if self.with_fast and self.is_implied():
+        """Return the current value, or raise if it is not valid. An empty variable counts as not set."""
+        text = os.environ.get(self.name, '').strip()
+        if not text and self.with_fast and FAST.get():
             text = self.with_fast
+        text = text or self.default
         if len(text) > MAX_VALUE_LENGTH:
             raise SwiftGuardError(f'{self.name} is longer than {MAX_VALUE_LENGTH} characters. Shorten or unset it.')
         try:
@@ -352,6 +353,11 @@ def values() -> Json:
 def speed_options() -> list[Setting[Any]]:
     """Return the settings that SWIFT_GUARD_FAST=1 turns on."""
     return [setting for setting in ALL if setting.with_fast]
+
+
+def implied_by_fast() -> list[str]:
+    """Return the names of the speed options that are on only because of SWIFT_GUARD_FAST=1."""
+    return [setting.name for setting in ALL if setting.is_implied()]
 
 
 def on_cpu() -> bool:
