@@ -132,15 +132,19 @@ class Patch(Hooks):
             return self.turned_on()
         return profiles.enabled_by_user(self.name, self.group)
 
+    def set_explicitly(self) -> bool:
+        """Return whether this opt-in patch's own variable turns it on, as opposed to SWIFT_GUARD_FAST."""
+        return self.setting is not None and self.turned_on() and not self.setting[0].is_implied()
+
     def kept_on_by(self) -> 'Patch | None':
         """Return a requested patch that requires this one, directly or through others, and so keeps it on.
 
-        A patch that is requested by its setting overrides SWIFT_GUARD_DISABLE. A patch that is requested through
-        SWIFT_GUARD_ENABLE overrides only the profile.
+        A patch that is requested by its own variable overrides SWIFT_GUARD_DISABLE. A patch that is requested through
+        SWIFT_GUARD_ENABLE or SWIFT_GUARD_FAST overrides only the profile.
         """
         for dependent in self.required_by:
             requester = dependent if dependent.requested() else dependent.kept_on_by()
-            if requester and (requester.setting or not self.named_in_disable()):
+            if requester and (requester.set_explicitly() or not self.named_in_disable()):
                 return requester
         return None
 

@@ -165,7 +165,8 @@ def caution(patches: list[Patch]) -> str | None:
             'If one of them causes an error, turn it off with SWIFT_GUARD_DISABLE.'
         )
 
-    wanted = [patch for patch in patches if patch.turned_on()]
+    # SWIFT_GUARD_FAST=1 asks only for the options that can run. The job's list of speed options names the others.
+    wanted = [patch for patch in patches if not patch.setting or patch.set_explicitly()]
     unexpectedly_off = [name for name, status in off_patches(wanted).items() if not status.expected]
     if unexpectedly_off:
         sentences.append(f'These fixes are off with the installed releases: {", ".join(unexpectedly_off)}.')
@@ -183,7 +184,7 @@ def _settings_without_effect(patches: list[Patch]) -> list[str]:
     warnings = []
     for patch in patches:
         set_by_user = [setting for setting in patch.tuned_by if setting.is_changed()]
-        if patch.setting and patch.turned_on():
+        if patch.setting and patch.set_explicitly():
             set_by_user.append(patch.setting[0])
         if set_by_user and not patch.is_on():
             cause = f'the patch {patch.name} is off. {of(patch).reason}'
@@ -208,5 +209,8 @@ def _overridden_names(patches: list[Patch]) -> list[str]:
 
 
 def turned_on_settings(patches: list[Patch]) -> list[settings.Setting[Any]]:
-    """Return the opt-in settings that the user has turned on."""
-    return [patch.setting[0] for patch in patches if patch.setting and patch.turned_on()]
+    """Return the opt-in settings that the user has turned on, without those that SWIFT_GUARD_FAST=1 implies."""
+    turned_on = [patch.setting[0] for patch in patches if patch.setting and patch.set_explicitly()]
+    if settings.FAST.get():
+        turned_on.append(settings.FAST)
+    return turned_on
