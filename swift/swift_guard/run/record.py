@@ -92,5 +92,6 @@ def write(output_dir: str, **sections: object) -> None:
         'enabled': sorted(settings.ENABLE.get()),
         'disabled': sorted(settings.DISABLE.get()),
         'settings': settings.values(),
+        'implied': settings.implied_by_fast(),
     }
     write_json(Path(output_dir, FILE_NAME), {**header, **_sections})

@@ -6,7 +6,8 @@ Problem: nothing there shows whether swift-guard was active, or with which patch
 tell afterwards how a run was trained.
 
 Fix: before the pipeline runs, rank 0 logs one line. If the command trains, rank 0 also names the fixes that matter for
-this job, and writes the run record. This hook stays active even with SWIFT_GUARD_DISABLE=all.
+this job, and writes the run record. Before the first step, it adds the speed options that act in the job. This hook
+stays active even with SWIFT_GUARD_DISABLE=all.
 """
 
 from pathlib import Path
@@ -16,11 +17,12 @@ from swift_guard import settings
 from swift_guard.audit import live
 from swift_guard.cluster import mailbox, node_facts
 from swift_guard.cluster.identity import is_rank_zero
+from swift_guard.common import speed_options
 from swift_guard.files import read_json
 from swift_guard.log import logger
 from swift_guard.patching import Hooks, events, registered_patches, source, status
 from swift_guard.run import record
-from swift_guard.upstream import swift
+from swift_guard.upstream import TRAINER, Original, T, Trainer, swift
 
 HOOKS = Hooks(
     'run-record', needs={'swift.pipelines': 'SwiftSft', 'torch.distributed.distributed_c10d': '_get_default_store'}
@@ -60,14 +62,32 @@ def record_the_run(run: events.PipelineCall) -> None:
     An error here must stop the job, so this is not an observer. If the error were ignored, the other nodes would wait
     forever for this node's versions and settings.
     """
+    if run.is_megatron_training:
+        speed_options.begin_job()
     if is_rank_zero():
         _log_active_patches(run)
     if isinstance(run.pipeline, swift.pipelines.SwiftSft):
         output_dir = run.pipeline.args.output_dir
         record.write(output_dir)
         mailbox.leave(mailbox.OUTPUT_DIR, output_dir)
-        node_facts.publish(record.essentials())
+        node_facts.publish({**record.essentials(), 'implied': settings.implied_by_fast()})
         if is_rank_zero() and run.is_megatron_training:
             _report_fixes_that_matter(output_dir)
     # The patches have been checked against upstream's source by now, so the parsed files can be freed.
     source.forget(answers=False)
+
+
+@HOOKS.observer
+def _record_speed_options(trainer: Trainer) -> None:
+    """List the speed options that act in this job, if the user has asked for any."""
+    if settings.FAST.get() or any(setting.get() for setting in settings.speed_options()):
+        record.write(trainer.args.output_dir, speed_options=speed_options.settle())
+
+
+# This does not listen to the event `ready`, because the run record must not depend on a method that a release may lack.
+@HOOKS.wraps(f'{TRAINER}.setup_training?')
+def record_speed_options(original: Original[T], self: Trainer, *args: object, **kwargs: object) -> T:
+    """List the speed options once the data loaders exist, because balancing decides while they are created."""
+    result = original(self, *args, **kwargs)
+    _record_speed_options(self)
+    return result
