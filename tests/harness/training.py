@@ -36,6 +36,7 @@ RESUMABLE = {'no_save_optim': False, 'no_save_rng': False}
 LEAN = {'SWIFT_GUARD_LEAN_HEAD': '1'}
 PRECOMPUTED = {'SWIFT_GUARD_PRECOMPUTE_REFERENCE': '1'}
 BALANCED = {'SWIFT_GUARD_BALANCE': '1'}
+FAST = {'SWIFT_GUARD_FAST': '1'}
 ON_GPU = {'SWIFT_GUARD_DEVICE': 'auto', 'SWIFT_GUARD_KERNELS': 'torch'}
 
 # Flags for the optimizer.

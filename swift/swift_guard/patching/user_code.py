@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
 
 from swift_guard.patching.locating import package_folder
-from swift_guard.upstream import TRAINER, Model, torch
+from swift_guard.upstream import TRAINER, Model, Trainer, torch
 
 # The trainer's methods that a micro-batch passes through, from the data iterator to the logged metrics.
 STEP_PATH = (
@@ -33,6 +33,8 @@ _STEP_FUNCTIONS = ('prepare_batch', 'get_forward_backward_func')
 LOADER_PATH = ('_get_data_collator', 'data_collator', '_prepare_dataloader', '_create_dataloader')
 # The trainer's methods that create the data iterators, or that hold them and so can wrap them or take a batch.
 ITERATOR_PATH = ('cyclic_iter', '_prepare_data_iterator', 'setup_training', 'run_train_step')
+# The trainer's other methods that run between two steps.
+_BETWEEN_STEPS = ('call_event', 'on_log', 'evaluate', 'save_checkpoint')
 
 # Code in these packages is not the user's.
 _KNOWN_PACKAGES = (
@@ -160,6 +162,11 @@ def in_callbacks(names: Iterable[str], mentioning: str | None = None) -> str | N
         if file:
             return file
     return None
+
+
+def between_steps(trainer: Trainer) -> str | None:
+    """Return the file of a user's code that runs between steps. Such code can change anything in the trainer."""
+    return in_callbacks(trainer.args.callbacks) or in_methods(trainer, _BETWEEN_STEPS)
 
 
 def in_hooks(module: Model) -> str | None:

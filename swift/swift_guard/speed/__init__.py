@@ -6,6 +6,8 @@ which leads to the logic in a subpackage:
     patch_lean_head.py             SWIFT_GUARD_LEAN_HEAD: compute the loss with chunked cross-entropy
     patch_precompute_reference.py  SWIFT_GUARD_PRECOMPUTE_REFERENCE: run DPO's reference model once, before training
 
+SWIFT_GUARD_FAST=1 turns on each of these settings. An option then stays off where it could stop a job or slow it down.
+
 Four patches leave the gradients and the weights the same, bit for bit, and need no setting:
     patch_dpo_syncs.py             removes DPO's device syncs, and its all-reduce per micro-batch
     patch_gc_freeze.py             keeps Python's garbage collector from scanning long-lived objects

@@ -16,8 +16,8 @@ from typing import Any
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster.identity import is_rank_zero
-from swift_guard.common import run_state
-from swift_guard.log import logger, warn_once
+from swift_guard.common import run_state, speed_options
+from swift_guard.log import logger
 from swift_guard.patching import Patch, events, patch_named, swapped, user_code
 from swift_guard.speed.balance import limits, stored_lengths, weights
 from swift_guard.speed.balance.run import BalancedRun
@@ -131,6 +131,10 @@ def _obstacle_on_this_rank(trainer: Trainer, sampler: object) -> str | None:
     plugin = _find_plugin(trainer, sampler)
     if plugin:
         return f'the code in {plugin} may change the loss or the order of the samples'
+    # A change to the number of micro-batches stops a balanced job. SWIFT_GUARD_FAST=1 must not take that risk.
+    plugin = user_code.between_steps(trainer)
+    if plugin and settings.BALANCE.is_implied():
+        return f'the code in {plugin} runs between steps, and may change the number of micro-batches'
     for name in _required_patches(trainer.args):
         if not patch_named(name).enabled():
             return f'this job also needs the patch {name}, which is off. `swift-guard patches {name}` shows why'
@@ -139,8 +143,7 @@ def _obstacle_on_this_rank(trainer: Trainer, sampler: object) -> str | None:
 
 def _decline_to_balance(trainer: Trainer, reason: str) -> None:
     run_state.of(trainer).why_not_balanced = reason
-    if is_rank_zero():
-        warn_once(f'{settings.BALANCE.name} has no effect: {reason}. Training goes on without balancing.')
+    speed_options.say_no_effect(settings.BALANCE, reason, instead='Training goes on without balancing.')
 
 
 def _start_balancing(trainer: Trainer, dataset: Dataset, sampler: object) -> BalancedRun | None:
@@ -158,8 +161,8 @@ def _start_balancing(trainer: Trainer, dataset: Dataset, sampler: object) -> Bal
         if features:
             logger.warning(
                 f'With {" and ".join(features)}, the results depend on which samples share a micro-batch. Balancing '
-                'therefore changes the losses and gradients, as another parallel layout would. To avoid that, unset '
-                f'{settings.BALANCE.name}.'
+                'therefore changes the losses and gradients, as another parallel layout would. To avoid that, '
+                f'{settings.BALANCE.how_to_turn_off()}.'
             )
     return run
 
@@ -225,8 +228,8 @@ def run_planned_micro_batches(step: events.Step) -> Iterator[None]:
     if args.num_microbatches != run.original_count:
         raise SwiftGuardError(
             f'A plugin has changed the number of micro-batches from {run.original_count} to {args.num_microbatches}, '
-            f'but balancing has already planned the steps for the old number. Unset {settings.BALANCE.name}, and '
-            'start the job again.'
+            f'but balancing has already planned the steps for the old number. To train without balancing, '
+            f'{settings.BALANCE.how_to_turn_off()} and start the job again.'
         )
     with run.step() as count, swapped(args, num_microbatches=count):
         yield

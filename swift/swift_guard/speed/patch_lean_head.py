@@ -16,10 +16,11 @@ from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster import identity
-from swift_guard.common import run_state
-from swift_guard.log import warn_once
+from swift_guard.cluster.barrier import all_gather_objects
+from swift_guard.common import run_state, speed_options
 from swift_guard.patching import Patch, events, swapped, user_code
-from swift_guard.upstream import TRAINER, Arguments, Batch, Model, Original, T, Tensor, Trainer
+from swift_guard.speed.lean_head import limits
+from swift_guard.upstream import TRAINER, Arguments, Batch, Model, Original, T, Tensor, Trainer, mcore_bridge
 
 PATCH = Patch(
     group='speed',
@@ -45,11 +46,48 @@ PATCH = Patch(
     },
 )
 
+# The trainer's methods that get the token losses.
+_LOSS_METHODS = ('forward_step', 'loss_func', 'get_logps')
+_INSTEAD = 'Training goes on with the full logits.'
+
+
+def _why_logits_are_needed(model: Model, plugin_in_the_loss: str | None) -> str | None:
+    """Return why the model or a plugin needs upstream's full logits, or None."""
+    from swift_guard.speed.lean_head import deferred_logits
+
+    reason = deferred_logits.model_obstacle(model)
+    if reason:
+        return reason
+    layer = model.output_layer
+    plugin = (
+        user_code.in_hooks(layer)
+        or user_code.in_methods(layer, ['forward'])
+        or user_code.in_methods(model, ['_forward_output_layer', 'compute_language_model_loss'])
+    )
+    if plugin:
+        return f'the code in {plugin} may read the logits'
+    if plugin_in_the_loss:
+        return f'the code in {plugin_in_the_loss} may read the losses of masked tokens'
+    return None
+
+
+def _obstacle_on_this_rank(trainer: Trainer) -> str | None:
+    """Return why this rank's output layer must compute all logits. Return None if it need not, or if there is none."""
+    for module in trainer.unwrapped_models[-1].modules():
+        if isinstance(module, mcore_bridge.model.GPTModel) and module.post_process:
+            return _why_logits_are_needed(module, user_code.in_methods(trainer, _LOSS_METHODS))
+    return None
+
 
 @PATCH.acts(events.TRAIN.before)
-def import_chunked_loss(call: events.TrainerCall) -> None:
-    """Import the loss now, so that no step opens a file. The loss needs torch, so it cannot be imported at the top."""
+def say_if_logits_are_needed(call: events.TrainerCall) -> None:
+    """Tell the user before the first step if the setting has no effect. Only the last pipeline stage may know why."""
+    # Import the loss now, so that no step opens a file. The loss needs torch, so it cannot be imported at the top.
     import_module('swift_guard.speed.lean_head.deferred_logits')
+    own_reason = limits.obstacle(call.trainer.args) or _obstacle_on_this_rank(call.trainer)
+    for reason in all_gather_objects(own_reason):
+        if reason:
+            speed_options.say_no_effect(settings.LEAN_HEAD, reason, instead=_INSTEAD)
 
 
 @PATCH.wraps('swift.megatron.trainers.utils:prepare_batch')
@@ -57,7 +95,7 @@ def count_supervised_tokens(
     original: Original[Batch], args: Arguments, data: Batch, vp_stage: int | None = None
 ) -> Batch:
     """Count the supervised tokens while the labels are still on the host, and note the count on the labels."""
-    if not PATCH.turned_on() or args.task_type != 'causal_lm':
+    if not PATCH.turned_on() or limits.obstacle(args):
         return original(args, data, vp_stage)
     labels = data.get('labels')
     # Rollout batches arrive on the device, where counting would add a sync.
@@ -80,27 +118,9 @@ def note_plugin_in_loss(original: Original[Batch], self: Trainer, *args: object,
     """
     batch = original(self, *args, **kwargs)
     if batch.get('labels') is not None:
-        plugin = user_code.in_methods(self, ('forward_step', 'loss_func', 'get_logps'))
+        plugin = user_code.in_methods(self, _LOSS_METHODS)
         run_state.note_on(batch['labels']).plugin_in_the_loss = plugin
     return batch
-
-
-def _why_logits_are_needed(model: Model, labels: object) -> str | None:
-    """Return why a plugin or the trainer needs upstream's full logits for this batch, or None."""
-    layer = model.output_layer
-    plugin = (
-        user_code.in_hooks(layer)
-        or user_code.in_methods(layer, ['forward'])
-        or user_code.in_methods(model, ['_forward_output_layer', 'compute_language_model_loss'])
-    )
-    if plugin:
-        return f'the code in {plugin} may read the logits'
-    notes = run_state.notes_of(labels)
-    if notes.plugin_in_the_loss:
-        return f'the code in {notes.plugin_in_the_loss} may read the losses of masked tokens'
-    if not notes.supervised:
-        return 'this training method needs the logits, and not only the loss'
-    return None
 
 
 @PATCH.wraps('mcore_bridge.model.gpt_model:GPTModel._postprocess')
@@ -113,12 +133,16 @@ def use_chunked_loss(original: Original[T], self: Model, *args: object, **kwargs
     from swift_guard.speed.lean_head import deferred_logits
 
     labels = kwargs.get('labels')
-    reason = deferred_logits.model_obstacle(self) or _why_logits_are_needed(self, labels)
+    notes = run_state.notes_of(labels)
+    # Check again, because a callback may have added a hook or replaced a method since training began.
+    reason = _why_logits_are_needed(self, notes.plugin_in_the_loss)
+    if not reason and not notes.supervised:
+        reason = limits.NEEDS_LOGITS
     if reason:
-        if identity.is_last_rank():  # the last rank has an output layer in every layout
-            warn_once(f'{settings.LEAN_HEAD.name} has no effect: {reason}. Training goes on with the full logits.')
+        # The last rank has an output layer in every layout.
+        speed_options.say_no_effect(settings.LEAN_HEAD, reason, instead=_INSTEAD, logs=identity.is_last_rank())
         return original(self, *args, **kwargs)
-    supervised: Any = run_state.notes_of(labels).supervised
+    supervised: Any = notes.supervised
 
     def defer_logits(hidden: Tensor, weight: Tensor | None = None, runtime_gather_output: object = None) -> object:
         """Return the output layer's inputs as `DeferredLogits`, in place of the logits.

@@ -13,11 +13,11 @@ reference's values. The logic is in `reference/`.
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster import sigterm
-from swift_guard.cluster.identity import is_rank_zero
-from swift_guard.common import run_state
-from swift_guard.log import logger
+from swift_guard.cluster.barrier import all_gather_objects
+from swift_guard.common import run_state, speed_options
 from swift_guard.patching import Patch, events, swapped, user_code
-from swift_guard.upstream import TRAINER, Arguments, Batch, Model, Original, Tensor, Trainer, torch
+from swift_guard.speed.reference import limits
+from swift_guard.upstream import TRAINER, Batch, Model, Original, Tensor, Trainer, torch
 
 PATCH = Patch(
     group='speed',
@@ -42,29 +42,22 @@ PATCH = Patch(
 )
 
 
-def _obstacle_in_flags(args: Arguments) -> str | None:
-    """Return why the reference of a job with these flags cannot be precomputed, or None if it can."""
-    if args.rlhf_type != 'dpo':
-        return 'only the reference of DPO can be precomputed'
-    if args.tuner_type == 'lora_llm':
-        return 'with --tuner_type lora_llm, the reference shares a vision tower that is being trained'
-    if args.streaming:
-        return 'streamed data cannot be read in advance'
-    if args.moe_expert_capacity_factor is not None:
-        return "with --moe_expert_capacity_factor, a pair's result depends on the other pairs in its batch"
-    return None
+def _decline_to_precompute(trainer: Trainer, reason: str) -> None:
+    speed_options.say_no_effect(settings.PRECOMPUTE_REFERENCE, reason, instead='Training goes on without precomputing.')
+    state = run_state.of(trainer)
+    if state.keyed_collator:
+        state.keyed_collator.adds_keys = False
+    state.reference_logps = None
 
 
 def _check_can_precompute(trainer: Trainer) -> bool:
-    """Return whether the reference can be precomputed. If it cannot, rank 0 logs the reason."""
-    reason = _obstacle_in_flags(trainer.args)
+    """Return whether the reference can be precomputed. If it cannot, turn precomputing off and say why."""
+    reason = limits.obstacle(trainer.args)
     plugin = user_code.in_step(trainer, also=(*user_code.LOADER_PATH, *user_code.ITERATOR_PATH))
     if plugin and not reason:
         reason = f"the code in {plugin} runs in each step, and may change the pairs or need the reference's output"
-    if reason and is_rank_zero():
-        logger.warning(
-            f'{settings.PRECOMPUTE_REFERENCE.name} has no effect: {reason}. Training goes on without precomputing.'
-        )
+    if reason:
+        _decline_to_precompute(trainer, reason)
     return not reason
 
 
@@ -81,17 +74,31 @@ def add_pair_keys_to_batches(original: Original[Original[Batch]], self: Trainer)
     return state.keyed_collator
 
 
+@PATCH.acts(events.READY.before)
+def decide_whether_to_precompute(ready: events.Ready) -> None:
+    """Turn precomputing off where it cannot act, and where it is a risk that only SWIFT_GUARD_FAST=1 asks for."""
+    trainer = ready.trainer
+    can_precompute = _check_can_precompute(trainer)  # the wrapper of the collator does not run in SFT
+    if not settings.PRECOMPUTE_REFERENCE.is_implied():
+        return
+    own_reason = None
+    if can_precompute:
+        own_reason = limits.risk(trainer, ready.train_dataset, ready.val_dataset)
+    # Nodes may have prepared their data separately. A rank that precomputed alone would wait for the others forever.
+    for reason in all_gather_objects(own_reason):
+        if reason:
+            _decline_to_precompute(trainer, reason)
+
+
 @PATCH.acts(events.READY.after)
 def precompute_and_free_reference(ready: events.Ready) -> None:
     """Compute the reference's log-probabilities before the first step, and free the reference model."""
     trainer = ready.trainer
     state = run_state.of(trainer)
-    if state.keyed_collator is None or trainer.state.iteration >= trainer.args.train_iters:
+    if state.reference_logps is None or trainer.state.iteration >= trainer.args.train_iters:
         return
     # Check again, because a callback may have replaced a method since the trainer was created.
     if not _check_can_precompute(trainer):
-        state.keyed_collator.adds_keys = False
-        state.reference_logps = None
         return
     from swift.utils import gc_collect
 
@@ -119,7 +126,7 @@ def forward_policy_only(original: Original[object], self: Trainer, data_iterator
         raise SwiftGuardError(
             'A DPO pair has no precomputed reference log-probabilities. Its tokens have probably changed since they '
             'were computed, which happens if the template or the preprocessing is random. '
-            f'Unset {settings.PRECOMPUTE_REFERENCE.name}, and start the job again.'
+            f'To train without precomputing, {settings.PRECOMPUTE_REFERENCE.how_to_turn_off()} and start the job again.'
         )
 
     def compute_loss(policy_losses: Tensor) -> object:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from swift.dataset import LazyLLMDataset
 
-from swift_guard.datasets.tokens.encoder import TOKENS, for_template
+from swift_guard.datasets.tokens.encoder import TOKENS, for_template, has_media
 from swift_guard.upstream import Dataset, Row, Table, Template
 
 
@@ -42,6 +42,17 @@ class StoredTokens(LazyLLMDataset):
         if self.dataset._indices is not None:  # the dataset's order is not the order of its Arrow table
             return None
         return self.dataset.data.column(TOKENS)
+
+    def stores_every_sample(self) -> bool:
+        """Return whether each row that can be encoded has stored tokens, and so gives the same sample at each fetch."""
+        if self._token_column is None or self._template_settings() != self._settings_when_stored:
+            return False
+        for index in self._token_column.is_null().to_numpy().nonzero()[0]:
+            row = self.dataset[int(index)]
+            # A row without lengths or media has failed to encode. Upstream fetches another row in its place.
+            if row['lengths'] or has_media(row):
+                return False
+        return True
 
     def __getstate__(self) -> Row:
         """Leave the cached column out of a pickle, which would otherwise contain all tokens."""

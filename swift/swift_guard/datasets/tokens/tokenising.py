@@ -30,7 +30,8 @@ def tokenise(
     lazy = bool(args.lazy_tokenize)
     has_media = any(name.endswith(encoder.MEDIA) for name in dataset.column_names)
     # Under lazy tokenisation, media files are first opened in training. Balancing needs those rows' lengths earlier.
-    measure_lazy_media = lazy and has_media and settings.BALANCE.get()
+    # Opening all of them can take longer than balancing saves, so SWIFT_GUARD_FAST=1 alone does not ask for it.
+    measure_lazy_media = lazy and has_media and settings.BALANCE.get() and not settings.BALANCE.is_implied()
     entry = _cache_entry(dataset, template, args, measure_lazy_media)
 
     # A media file can change and keep its name. So lengths that depend on one are reused only on the user's request.

@@ -3,6 +3,7 @@
 import zlib
 from typing import Any
 
+from swift_guard import settings
 from swift_guard.cluster.barrier import all_gather_objects
 from swift_guard.speed.balance import padding
 from swift_guard.speed.balance.planner import SampleLengths
@@ -79,6 +80,11 @@ def read_on_all_ranks(dataset: Dataset, args: Arguments, obstacle: str | None) -
         checksum = zlib.crc32(samples.lengths.tobytes() + samples.media.tobytes())
     elif not obstacle:
         obstacle = 'the samples have no stored lengths. Pass --lazy_tokenize false to store them'
+    # Measuring lazy samples opens every media file before the first step, which SWIFT_GUARD_FAST=1 does not do.
+    if samples and samples.media.any() and args.lazy_tokenize and settings.BALANCE.is_implied():
+        obstacle = obstacle or (
+            f'the lengths of samples with media are not known. {settings.BALANCE.name}=1 measures them before training'
+        )
 
     answers = all_gather_objects((obstacle, checksum))
     for reason, _ in answers:
