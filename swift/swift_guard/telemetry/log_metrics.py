@@ -4,6 +4,7 @@ import re
 
 from swift_guard import settings
 from swift_guard.cluster import identity
+from swift_guard.common import speed_options
 from swift_guard.common.arithmetic import ModelFlops
 from swift_guard.device import device_module, device_type, local_rank
 from swift_guard.telemetry.meter import EVALUATION, SAVE, Counts, Meter
@@ -66,7 +67,7 @@ def _token_metrics(args: Arguments, model: ModelFlops, total: Counts, seconds: f
     if not model.complete:
         return metrics
 
-    chunked_loss = predicts_tokens and settings.LEAN_HEAD.get()
+    chunked_loss = predicts_tokens and not speed_options.why_off(settings.LEAN_HEAD)
     flops = training_flops(model, total, args, chunked_loss=chunked_loss, runs_reference=runs_reference)
     tflops_per_device = flops / seconds / identity.world_size() / 1e12
     metrics['tflops_per_device'] = float(f'{tflops_per_device:.4g}')
