@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness import datasets
 from tests.harness.checking import command, details, report, report_of, swift_guard, verify
-from tests.harness.training import BALANCED
+from tests.harness.training import BALANCED, FAST
 
 
 def test_the_estimate_follows_the_lengths(sft, tmp_path):
@@ -31,6 +31,14 @@ def test_a_rehearsal_finds_wrong_loss_weights(dpo):
     broken = report_of(words, forget_to_weigh_the_pairs, env=BALANCED)
     assert 'layout' in details(broken)
     assert 'balance' in details(broken, 'warning')
+
+
+@pytest.mark.long
+def test_a_rehearsal_does_not_warn_of_balancing_that_fast_leaves_off(dpo):
+    words = ['rehearse', *command({**dpo, 'loss_type': 'aot'}, ranks=1)]
+    result = report_of(words, env=FAST)
+    assert result['ok'], result
+    assert details(result, 'ok')['balance'].startswith('SWIFT_GUARD_FAST=1 leaves balancing off: --loss_type aot')
 
 
 @pytest.mark.long

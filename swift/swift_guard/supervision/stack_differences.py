@@ -1,7 +1,7 @@
 """Compare the software stacks of the nodes: their library versions, patches and settings.
 
 The functions take a list with the facts of each rank or node. The facts are a dict with the keys `node`, `versions`,
-`patches` and `settings`.
+`patches`, `settings` and `implied`. The facts from older releases lack `implied`.
 """
 
 from collections import defaultdict
@@ -18,9 +18,8 @@ _SETTINGS_THAT_MUST_AGREE = (
     settings.FUSED_PADDING,
     settings.STORE_TOKENS,
     settings.RESUME,
-    settings.LEAN_HEAD,
-    settings.PRECOMPUTE_REFERENCE,
-    settings.BALANCE,
+    settings.FAST,
+    *settings.speed_options(),
     settings.BALANCE_TOKENS,
     settings.SKIP_NON_FINITE,
 )
@@ -35,6 +34,8 @@ class Differences(NamedTuple):
 def compare(answers: list[Json]) -> Differences:
     """Compare the versions, patches and settings that each rank has published. Return the error or the warnings."""
     required_settings = list_differences(answers, 'settings', [setting.name for setting in _SETTINGS_THAT_MUST_AGREE])
+    if not required_settings:
+        required_settings = _list_differently_implied(answers)
     if required_settings:
         error = f'The nodes have different settings. Set each of these to one value on all nodes.\n{required_settings}'
         return Differences(error, [])
@@ -88,6 +89,18 @@ def list_differences(answers: list[Json], part: str, names: Iterable[str], absen
             clauses.append(f'{value_text} for {", ".join(unique_nodes)}')
         lines.append(f'  {name}: {"; ".join(clauses)}\n')
     return ''.join(lines)
+
+
+def _list_differently_implied(answers: list[Json]) -> str:
+    """Return one line for each speed option that some nodes set, and that others get through SWIFT_GUARD_FAST=1.
+
+    The values are equal, but an option that is only implied stays off in more jobs.
+    """
+    sources = []
+    for facts in answers:
+        implied = dict.fromkeys(facts.get('implied', ()), f'left to {settings.FAST.name}')
+        sources.append({'node': facts['node'], 'implied': implied})
+    return list_differences(sources, 'implied', [setting.name for setting in settings.speed_options()], absent='set')
 
 
 def _list_different_patches(answers: list[Json]) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from swift_guard import settings
 from swift_guard.cluster.barrier import all_gather_objects
-from swift_guard.common import run_state
+from swift_guard.common import speed_options
 from swift_guard.patching import swapped
 from swift_guard.preflight.checks import Check
 from swift_guard.preflight.job import Job
@@ -175,7 +175,9 @@ def measure(pipeline: Pipeline, routes: Path, replay_tolerance: float | None = N
     # The rows are truncated to nearly the same length. So balancing would keep the usual assignment of rows, unless it
     # is allowed to make larger micro-batches.
     balance_tokens = 4 * pipeline.args.micro_batch_size * pipeline.args.max_length
-    os.environ[settings.BALANCE.name] = '1' if balanced else '0'
+    # Setting the variable would override the rules by which SWIFT_GUARD_FAST=1 leaves balancing off in the real job.
+    if not (balanced and settings.BALANCE.is_implied()):
+        os.environ[settings.BALANCE.name] = '1' if balanced else '0'
     os.environ[settings.BALANCE_TOKENS.name] = str(balance_tokens)
 
     def measure_trainer(trainer: Trainer, train: TrainFunction) -> Json:
@@ -197,7 +199,7 @@ def measure(pipeline: Pipeline, routes: Path, replay_tolerance: float | None = N
             'loss': trainer_hooks.metric_values(captured.logged_metrics, 'loss')[0],
             'grad_norm': trainer_hooks.metric_values(captured.logged_metrics, 'grad_norm')[0],
             'micro_batches': captured.micro_batch_counts,
-            'not_balanced': run_state.of(trainer).why_not_balanced,
+            'not_balanced': speed_options.why_off(settings.BALANCE) if balanced else None,
         }
         updates = {name: weight - weights_before[name] for name, weight in gradients.export_weights(trainer).items()}
 
@@ -247,6 +249,8 @@ def _train_and_capture(trainer: Trainer, train: TrainFunction) -> _CapturedStep:
 
 def balance_check(measured: Json, layout_check: Check) -> Check:
     """Report on balancing. `layout_check` has compared the balanced step, `measured`, with an unbalanced step."""
+    if measured['not_balanced'] and settings.BALANCE.is_implied():
+        return Check('balance', 'ok', f'{settings.FAST.as_set()} leaves balancing off: {measured["not_balanced"]}.')
     if measured['not_balanced']:
         return Check('balance', 'warning', f'Balancing has no effect: {measured["not_balanced"]}.')
     if layout_check.status != 'ok':
@@ -254,7 +258,7 @@ def balance_check(measured: Json, layout_check: Check) -> Check:
             'balance',
             'warning',
             'The step that failed the layout check was balanced. '
-            f'To see whether balancing is the cause, repeat the check without {settings.BALANCE.name}.',
+            f'To see whether balancing is the cause, {settings.BALANCE.how_to_turn_off()} and repeat the check.',
         )
     usual_count, balanced_count = measured['micro_batches'][:2]
     return Check(

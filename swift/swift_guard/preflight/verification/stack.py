@@ -42,6 +42,7 @@ def describe_node(job: Job, sandbox: Sandbox) -> Json:
     with sandbox.job_environment():
         active_patches = record.active_patches()
         setting_values = settings.values()
+        implied_settings = settings.implied_by_fast()
         for check in (*ascend.check_megatron_copies(), *ascend.check_stack()):
             if check.status != 'ok':
                 # Even a fault of `doctor` is only a warning here, because the later checks show whether it matters.
@@ -55,6 +56,7 @@ def describe_node(job: Job, sandbox: Sandbox) -> Json:
         'versions': record.versions(),
         'patches': active_patches,
         'settings': setting_values,
+        'implied': implied_settings,
         'flags': flags,
         'doubts': [vars(problem) for problem in problems],
     }
