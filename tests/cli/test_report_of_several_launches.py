@@ -185,6 +185,58 @@ def test_a_setting_is_advised_only_if_it_is_off_and_would_apply(tmp_path, settin
     assert (name in advice(folder)) == advised
 
 
+def advised_saving(tmp_path, name, settings, flags, can_share=True, repeated_share=0.4):
+    """Return the fraction of the steps' time that the report expects at most from a setting, or None."""
+    add_launch(tmp_path, 1e9, range(1, 5), 'finished', **flags)
+    timeline = tmp_path / TIMELINE
+    timeline.write_text(
+        timeline.read_text().replace('"ready"', f'"ready", "can_share_prefixes": {json.dumps(can_share)}')
+    )
+    log = tmp_path / 'logging.jsonl'
+    log.write_text(log.read_text().replace('{', f'{{"repeated_share": {repeated_share}, '))
+    (tmp_path / 'swift_guard.json').write_text(json.dumps({'settings': settings}))
+    result = summary.make(tmp_path)
+    for change in result['changes']:
+        if name in change['change']:
+            return change['saves_seconds'] / result['time']['steps']
+    return None
+
+
+@pytest.mark.parametrize(
+    'settings, rlhf_type, job, saving',
+    [
+        ({}, 'dpo', {}, 0.4),
+        ({}, 'rm', {'repeated_share': 0.2}, 0.2),
+        ({}, 'dpo', {'repeated_share': 0}, None),
+        ({}, 'dpo', {'can_share': False}, None),
+        ({}, 'kto', {}, None),
+        ({'SWIFT_GUARD_SHARE_PREFIX': True}, 'dpo', {}, None),
+    ],
+    ids=str,
+)
+def test_sharing_prefixes_saves_at_most_the_repeated_tokens(tmp_path, settings, rlhf_type, job, saving):
+    advised = advised_saving(tmp_path, 'SWIFT_GUARD_SHARE_PREFIX', settings, {'rlhf_type': rlhf_type}, **job)
+    assert advised == pytest.approx(saving)
+
+
+@pytest.mark.parametrize(
+    'settings, flags, saving',
+    [
+        ({}, {}, 1 / 4),
+        ({}, {'tuner_type': 'lora'}, 1 / 3),
+        ({}, {'rlhf_type': 'dpo'}, 1 / 5),
+        ({'SWIFT_GUARD_PRECOMPUTE_REFERENCE': True}, {'rlhf_type': 'dpo'}, 1 / 4),
+        ({}, {'recompute_granularity': 'selective'}, None),
+        ({'SWIFT_GUARD_KEEP_ACTIVATIONS': 'auto'}, {}, None),
+    ],
+    ids=str,
+)
+def test_keeping_activations_saves_at_most_one_forward_pass(tmp_path, settings, flags, saving):
+    flags = {'recompute_granularity': 'full', 'tuner_type': 'full', **flags}
+    advised = advised_saving(tmp_path, 'SWIFT_GUARD_KEEP_ACTIVATIONS', settings, flags)
+    assert advised == pytest.approx(saving, abs=0.01)
+
+
 def diagnoses(folder, capsys):
     """Return what `why` and `report` each say went wrong."""
     texts = []

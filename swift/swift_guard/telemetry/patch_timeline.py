@@ -17,7 +17,7 @@ from contextlib import contextmanager
 
 from swift_guard import settings
 from swift_guard.cluster import identity
-from swift_guard.common import run_state
+from swift_guard.common import prefixes, run_state
 from swift_guard.patching import Patch, events
 from swift_guard.run import timeline
 from swift_guard.telemetry.meter import EVALUATION, SAVE
@@ -82,6 +82,7 @@ def record_end_of_start_up(ready: events.Ready) -> None:
         last_step=trainer.args.train_iters,
         balanced=state.balance is not None,
         head_share=round(head_share, 4),
+        can_share_prefixes=prefixes.obstacle_in_flags(trainer.args, trainer.config) is None,
     )
 
 

@@ -145,6 +145,35 @@ def _step_changes(summary: Json, facts: Json, command: Command, lost_to_lengths:
         yield Change('Compute logits only for supervised tokens: set SWIFT_GUARD_LEAN_HEAD=1.', saved)
 
 
+def _prefix_changes(summary: Json, facts: Json, command: Command, repeated_share: float) -> Iterator[Change]:
+    """Advise computing the prompt of each preference pair once."""
+    if command.flags.get('rlhf_type') not in ('dpo', 'rm') or command.setting(settings.SHARE_PREFIX):
+        return
+    if facts.get('can_share_prefixes'):
+        # Attention and the output layer still see every token, so the real saving is smaller.
+        saved = summary['time'][launches.STEPS] * repeated_share
+        yield Change("Compute each pair's prompt only once: set SWIFT_GUARD_SHARE_PREFIX=1.", saved)
+
+
+def _recomputed_share(command: Command) -> float:
+    """Return the largest fraction of a step that full recomputation can take, by counting forward passes."""
+    flags = command.flags
+    passes = 3  # the forward pass, its recomputation, and the gradients of the activations
+    if flags.get('tuner_type') == 'full' and not (flags.get('freeze_llm') or flags.get('freeze_parameters_ratio')):
+        passes += 1  # the gradients of the weights
+    if flags.get('rlhf_type') == 'dpo' and not command.setting(settings.PRECOMPUTE_REFERENCE):
+        passes += 1  # the reference model
+    return 1 / passes
+
+
+def _recomputation_changes(summary: Json, command: Command) -> Iterator[Change]:
+    """Advise keeping activations in spare memory, in a job that recomputes entire layers."""
+    if command.flags.get('recompute_granularity') != 'full' or command.setting(settings.KEEP_ACTIVATIONS):
+        return
+    saved = summary['time'][launches.STEPS] * _recomputed_share(command)
+    yield Change('If the devices have spare memory, recompute less: set SWIFT_GUARD_KEEP_ACTIVATIONS=auto.', saved)
+
+
 def _slow_rank_changes(summary: Json, facts: Json, command: Command) -> Iterator[Change]:
     """Advise on the slowest rank, which limits the speed of all ranks."""
     if not summary['slow_ranks']:
@@ -161,12 +190,19 @@ def _slow_rank_changes(summary: Json, facts: Json, command: Command) -> Iterator
 
 
 def best_changes(
-    summary: Json, job: list[Launch], facts: Json, *, repeated_work: float, lost_to_lengths: float
+    summary: Json,
+    job: list[Launch],
+    facts: Json,
+    *,
+    repeated_work: float,
+    lost_to_lengths: float,
+    repeated_share: float,
 ) -> list[Json]:
     """Return the changes that would save the most time, the best one first.
 
     `facts` are from the timeline of the last launch that trained. `repeated_work` is the seconds of training that
     failures threw away. `lost_to_lengths` is the fraction of a step in which replicas wait for the busiest replica.
+    `repeated_share` is the fraction of the tokens that repeat a prefix within their micro-batch.
     """
     command = job[-1].command
     changes = [
@@ -175,6 +211,8 @@ def best_changes(
         *_evaluation_changes(summary, job, command),
         *_restart_changes(job, command),
         *_step_changes(summary, facts, command, lost_to_lengths),
+        *_prefix_changes(summary, facts, command, repeated_share),
+        *_recomputation_changes(summary, command),
         *_slow_rank_changes(summary, facts, command),
     ]
     changes.sort(key=lambda change: -change.seconds)

@@ -87,7 +87,12 @@ def make(output_dir: Path) -> Json:
     }
     repeated_work = _repeated_work(job, seconds_by_part)
     summary['changes'] = advice.best_changes(
-        summary, job, trained.facts, repeated_work=repeated_work, lost_to_lengths=lost_to_lengths
+        summary,
+        job,
+        trained.facts,
+        repeated_work=repeated_work,
+        lost_to_lengths=lost_to_lengths,
+        repeated_share=_median(lines, 'repeated_share') or 0,
     )
     return summary
 
