@@ -4,6 +4,7 @@ An automatic resume refuses a checkpoint if any other flag or setting has change
 """
 
 import fnmatch
+from typing import Any
 
 from swift_guard import settings
 
@@ -43,7 +44,7 @@ FLAGS = {
 # These flags match a pattern above, but change what the job computes.
 _EXCEPTIONS = ('sync_ref_model',)
 
-SETTINGS = (
+SETTINGS: tuple[settings.Setting[Any], ...] = (
     settings.PROFILE,
     settings.ENABLE,
     settings.DISABLE,

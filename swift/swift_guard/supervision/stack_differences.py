@@ -6,13 +6,13 @@ The functions take a list with the facts of each rank or node. The facts are a d
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from swift_guard import settings
 from swift_guard.upstream import Json
 
 # These settings change what a rank computes, or which collectives it enters.
-_SETTINGS_THAT_MUST_AGREE = (
+_SETTINGS_THAT_MUST_AGREE: tuple[settings.Setting[Any], ...] = (
     settings.LORA_FLAGS,
     settings.AUX_LOSS,
     settings.FUSED_PADDING,
