@@ -56,6 +56,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'gc-freeze',
     ),
     'ready': (
+        'run-record',  # lists the speed options after each of them has decided
         'timeline',  # reads the meter that throughput creates
         'throughput',  # starts its clock after the reference's pass
         'skip-non-finite',
