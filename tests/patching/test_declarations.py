@@ -147,9 +147,8 @@ def test_what_is_used_of_upstream_is_declared():
 
 def indispensable_names(hooks):
     """Leave out the names for which the patch declares an alternative."""
-    wrapped = [
-        place.candidates[0].target for place in hooks.places if len(place.candidates) == 1 and not place.optional
-    ]
+    places = [place for place in hooks.places if not place.optional and not place.dispensable]
+    wrapped = [place.candidates[0].target for place in places if len(place.candidates) == 1]
     return [name for name in (*wrapped, *hooks.required_names()) if '|' not in name]
 
 

@@ -40,6 +40,7 @@ class Alternatives:
 
     owner: 'Hooks'
     optional: bool = False  # some releases have no such function, and need no wrapper
+    dispensable: bool = False  # the owner's other hooks run even if no candidate matches, for whatever reason
     candidates: list[Wrap] = field(default_factory=list)
 
     def wraps(self, *targets: str, without_setting: bool = False) -> Callable[[F], F]:
@@ -62,7 +63,7 @@ class Alternatives:
 
     def incompatibility(self) -> str | None:
         """Say why no candidate matches. Return None if one does, or if none is needed."""
-        if self.chosen:
+        if self.chosen or self.dispensable:
             return None
         # A target that exists with other parameters explains more than one that is missing.
         for wrap in self.candidates:
@@ -129,12 +130,13 @@ class Hooks:
         """Call `function(record)` at this moment of an event. The function may change the job, or stop it."""
         return self._listening(moment, only_observes=False, without_setting=without_setting)
 
-    def observes(self, moment: Moment) -> Callable[[F], F]:
+    def observes(self, moment: Moment, *, dispensable: bool = False) -> Callable[[F], F]:
         """Call `function(record)` at this moment of an event. An error in the function does not reach the job.
 
-        After such an error the function no longer runs on that one rank, so it must never start a collective.
+        After such an error the function no longer runs on that one rank, so it must never start a collective. With
+        `dispensable`, a release that lacks the event loses only this function, and keeps the other hooks.
         """
-        return self._listening(moment, only_observes=True, without_setting=False)
+        return self._listening(moment, only_observes=True, without_setting=False, dispensable=dispensable)
 
     def observer(self, function: Callable[..., object]) -> Callable[..., None]:
         """Wrap a function that only watches or warns, so that its errors are logged and do not stop the job."""
@@ -154,7 +156,9 @@ class Hooks:
         """Ask `hook(name)` for each module's spec. If the hook returns None, Python searches as usual."""
         return _adding_to(self.providers, modules)
 
-    def _listening(self, moment: Moment, *, only_observes: bool, without_setting: bool) -> Callable[[F], F]:
+    def _listening(
+        self, moment: Moment, *, only_observes: bool, without_setting: bool, dispensable: bool = False
+    ) -> Callable[[F], F]:
         """Return a decorator that adds a listener, with a wrap for each of the event's functions."""
 
         def declare(function: F) -> F:
@@ -164,7 +168,7 @@ class Hooks:
                 self.observers.append(listener)
             for target in moment.event.targets:
                 wrap = Wrap(self, target, moment.event.announce, without_setting, listener)
-                self.first_of().candidates.append(wrap)
+                self.places.append(Alternatives(self, dispensable=dispensable, candidates=[wrap]))
             return function
 
         return declare

@@ -22,7 +22,7 @@ from swift_guard.files import read_json
 from swift_guard.log import logger
 from swift_guard.patching import Hooks, events, registered_patches, source, status
 from swift_guard.run import record
-from swift_guard.upstream import TRAINER, Original, T, Trainer, swift
+from swift_guard.upstream import swift
 
 HOOKS = Hooks(
     'run-record', needs={'swift.pipelines': 'SwiftSft', 'torch.distributed.distributed_c10d': '_get_default_store'}
@@ -77,17 +77,8 @@ def record_the_run(run: events.PipelineCall) -> None:
     source.forget(answers=False)
 
 
-@HOOKS.observer
-def _record_speed_options(trainer: Trainer) -> None:
+@HOOKS.observes(events.READY.after, dispensable=True)
+def record_speed_options(ready: events.Ready) -> None:
     """List the speed options that act in this job, if the user has asked for any."""
     if settings.FAST.get() or any(setting.get() for setting in settings.speed_options()):
-        record.write(trainer.args.output_dir, speed_options=speed_options.settle())
-
-
-# This does not listen to the event `ready`, because the run record must not depend on a method that a release may lack.
-@HOOKS.wraps(f'{TRAINER}.setup_training?')
-def record_speed_options(original: Original[T], self: Trainer, *args: object, **kwargs: object) -> T:
-    """List the speed options once the data loaders exist, because balancing decides while they are created."""
-    result = original(self, *args, **kwargs)
-    _record_speed_options(self)
-    return result
+        record.write(ready.trainer.args.output_dir, speed_options=speed_options.settle())
