@@ -4,6 +4,7 @@ An automatic resume refuses a checkpoint if any other flag or setting has change
 """
 
 import fnmatch
+from typing import Any
 
 from swift_guard import settings
 
@@ -43,7 +44,7 @@ FLAGS = {
 # These flags match a pattern above, but change what the job computes.
 _EXCEPTIONS = ('sync_ref_model',)
 
-SETTINGS = (
+SETTINGS: tuple[settings.Setting[Any], ...] = (
     settings.PROFILE,
     settings.ENABLE,
     settings.DISABLE,
@@ -59,9 +60,8 @@ SETTINGS = (
     settings.MODE,
     settings.PLAN_DEVICE,
     settings.VERIFY_TIMEOUT,
-    settings.LEAN_HEAD,
-    settings.PRECOMPUTE_REFERENCE,
-    settings.BALANCE,
+    settings.FAST,
+    *settings.speed_options(),
     settings.BALANCE_TOKENS,
     settings.PEAK_TFLOPS,
     settings.SKIP_NON_FINITE,
