@@ -28,12 +28,10 @@ from scripts.bench.measuring import (
 from scripts.bench.trainers import ALLOCATOR, WITHOUT_SWIFT_GUARD, dtype_name, unset_torchrun_variables
 from tests.harness import datasets
 from tests.harness.ranks import Job, in_process
-from tests.harness.training import SHARED, as_unpatched
+from tests.harness.training import FAST, KEPT, SHARED, as_unpatched
 
 FULLY_RECOMPUTED = {'recompute_granularity': 'full', 'recompute_method': 'uniform', 'recompute_num_layers': 1}
 LORA = {'tuner_type': 'lora', 'lora_dropout': 0}
-KEPT = {'SWIFT_GUARD_KEEP_ACTIVATIONS': 'auto'}
-FAST = {'SWIFT_GUARD_FAST': '1'}
 RESPONSE_TEMPLATE_TOKENS = 2  # the part of TEMPLATE_TOKENS that follows the response
 
 

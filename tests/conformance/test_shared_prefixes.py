@@ -26,7 +26,7 @@ def rows_with_one_system_prompt():
     rows = datasets.chat_rows(8)
     for row in rows:
         for message in row['messages']:
-            message['content'] = message['content'][:12].strip()
+            message['content'] = message['content'][:8].strip()
         row['messages'].insert(0, {'role': 'system', 'content': 'Be brief.'})
     return rows
 

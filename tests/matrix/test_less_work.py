@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness.layer_work import layer_work
-from tests.harness.training import SHARED
+from tests.harness.training import FAST, SHARED
 from tests.matrix.configurations import covering
 
 pytestmark = pytest.mark.long
@@ -12,7 +12,6 @@ SHARING = [each for each in covering() if each.cp == 1 and each.batching != 'pad
 FULLY_RECOMPUTED = [each for each in covering() if each.recompute == 'full']
 # For the tiny models, this is room for some of a stage's layers in most layouts, and for all of them in the others.
 SOME_KEPT = {'SWIFT_GUARD_KEEP_ACTIVATIONS': '2MiB'}
-FAST = {'SWIFT_GUARD_FAST': '1'}
 
 
 def work_per_sample_copy(bench, configuration, env):
