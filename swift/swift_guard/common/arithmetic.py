@@ -33,6 +33,10 @@ class ModelFlops:
     window: int  # the size of the sliding window in tokens, or 0
     complete: bool  # False if the counts only approximate some of the model's layers
 
+    # The FLOPs per token that share-prefix saves for a repeated token. They are the part of `dense` and `experts` that
+    # is neither in an MTP layer nor in the convolution of linear attention.
+    shareable: int = 0
+
     @property
     def token(self) -> int:
         """Return the FLOPs per token that do not depend on the length of the sequence."""
@@ -56,7 +60,8 @@ class _SoftmaxAttention(NamedTuple):
 class _LinearAttention(NamedTuple):
     """The sizes of one layer's linear attention."""
 
-    weights: int
+    weights: int  # in the projections
+    convolution_weights: int
     multiplications: int  # per token, in the chunked delta rule
 
 
@@ -102,7 +107,7 @@ def _linear_attention(config: Config) -> _LinearAttention:
     projections = config.hidden_size * (2 * key_width + 3 * value_width + 2 * heads)
     convolution = (2 * key_width + value_width) * config.linear_conv_kernel_dim
     per_head = 3 * key_dim * value_dim + _LINEAR_ATTENTION_CHUNK * (3 * key_dim + 2 * value_dim)
-    return _LinearAttention(projections + convolution, heads * per_head)
+    return _LinearAttention(projections, convolution, heads * per_head)
 
 
 def _count_expert_layers(config: Config, mtp_layers: int) -> int:
@@ -158,7 +163,7 @@ def of(config: Config) -> ModelFlops:
     linear_frequency = getattr(config, 'linear_attention_freq', None)
     if linear_frequency and config.linear_num_value_heads:
         linear_layers = _count_all_but_every_nth(linear_frequency, config.num_layers)
-    linear = _LinearAttention(weights=0, multiplications=0)
+    linear = _LinearAttention(weights=0, convolution_weights=0, multiplications=0)
     if linear_layers:
         linear = _linear_attention(config)
 
@@ -172,10 +177,15 @@ def of(config: Config) -> ModelFlops:
         selected_layers = _count_all_but_every_nth(config.window_attn_skip_freq, config.num_layers)
         windowed_layers = min(config.num_layers - linear_layers, selected_layers)
 
-    dense_weights = softmax_layers * softmax.weights + linear_layers * linear.weights
+    dense_weights = softmax_layers * softmax.weights + linear_layers * (linear.weights + linear.convolution_weights)
     dense_weights += _dense_mlp_weights(config, layers, expert_layers)
     dense_weights += mtp_layers * 2 * hidden * hidden  # an MTP layer projects a hidden state and an embedding to one
     expert_weights = _weights_per_mlp_unit(config) * (config.moe_ffn_hidden_size or 0)
+
+    decoder_expert_layers = _count_expert_layers(config, mtp_layers=0)
+    shareable_weights = (softmax_layers - mtp_layers) * softmax.weights + linear_layers * linear.weights
+    shareable_weights += _dense_mlp_weights(config, config.num_layers, decoder_expert_layers)
+    shareable_weights += decoder_expert_layers * config.moe_router_topk * expert_weights
 
     vocabulary = getattr(config, 'padded_vocab_size', None) or 0
     head_weights = 0
@@ -194,4 +204,5 @@ def of(config: Config) -> ModelFlops:
         windowed_attention=2 * windowed_layers * softmax.query_and_value_width,
         window=window,
         complete=bool(vocabulary) and not has_unmodelled_layers,
+        shareable=2 * shareable_weights,
     )

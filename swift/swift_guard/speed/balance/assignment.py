@@ -185,12 +185,31 @@ def partition_padded(
     samples_in_batch = np.diff([*starts, len(costs)])
     batch_costs = costs[starts] * samples_in_batch
 
+    batch_of_sample = np.arange(len(samples_in_batch)).repeat(samples_in_batch)
+    return distribute(batch_of_sample, batch_costs, layout)
+
+
+def cut_evenly(order: Array, tokens: Array, batches: int) -> Array:
+    """Cut the samples, in this order, into micro-batches of about equal size. Return each sample's micro-batch."""
+    ends = tokens[order].cumsum()
+    middles = ends - tokens[order] / 2
+    numbers = np.arange(batches)
+    starts = np.searchsorted(middles * batches, numbers * ends[-1])
+    # A very long sample spans several cuts. Move those cuts apart, so that no micro-batch is empty.
+    starts = numbers + np.maximum.accumulate(starts - numbers).clip(max=len(order) - batches)
+
+    batch_of_sample = np.empty_like(order)
+    batch_of_sample[order] = numbers.repeat(np.diff(starts, append=len(order)))
+    return batch_of_sample
+
+
+def distribute(batch_of_sample: Array, batch_costs: Array, layout: Layout) -> Partition:
+    """Assign finished micro-batches to the peer groups. Their number must be a multiple of the number of ranks."""
+    count = len(batch_costs) // layout.ranks
     # Each `peers` micro-batches of similar cost form one turn of a peer group, which costs as much as the costliest.
     by_cost = np.argsort(-batch_costs, kind='stable')
     turn_costs = batch_costs[by_cost[:: layout.peers]]
     group_of_turn = _assign_to_peer_groups(turn_costs, layout, count, batches_per_turn=1)
     group_of_batch = np.empty_like(by_cost)
     group_of_batch[by_cost] = group_of_turn.repeat(layout.peers)
-
-    batch_of_sample = np.arange(len(samples_in_batch)).repeat(samples_in_batch)
     return Partition(batch_of_sample, group_of_batch, batch_costs)

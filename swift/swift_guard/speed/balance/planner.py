@@ -4,20 +4,32 @@ The planner gets a step in its original split: an array of dataset indices with 
 It tries a few numbers of micro-batches, lets `assignment` propose a split for each, and times those in the cost model.
 The original split is always a candidate. Unless that split exceeds SWIFT_GUARD_BALANCE_TOKENS, the chosen plan is
 therefore never slower in that model.
+
+In a job that shares prefixes, a micro-batch costs less than the sum of its samples. Every split, the original one
+included, is then timed with the repeats that it keeps within its micro-batches.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from swift_guard.common.timing import TIME_PER_TOKEN, CostModel
 from swift_guard.speed.balance import assignment, padding
+from swift_guard.speed.balance.repeats import Repeats
 from swift_guard.upstream import Array, np
 
 MAX_TRIES = 6  # how many numbers of micro-batches are tried for one step
 # The search goes upwards, so it starts at this fraction of the number that a rough formula finds best.
 _FIRST_TRY_FRACTION = 0.7
+# Sorting the samples by prefix doubles the time to plan. It is tried only if it may save this fraction of the cost.
+_MIN_GAIN_FROM_SORTING = 0.02
+
+# The first index of the memory peaks and limits. Only a job that shares prefixes has the last two kinds.
+_TOKENS = 0
+_EXPERT_TOKENS = 1
+_DISTINCT_TOKENS = 3
+_DISTINCT_EXPERT_TOKENS = 4
 
 
 @dataclass
@@ -26,6 +38,7 @@ class SampleLengths:
 
     lengths: Array  # [sample, sequence]. A preference pair has two sequences, and any other sample has one
     media: Array  # whether each sample has images, videos or audio
+    repeats: Repeats | None = None  # None unless the job shares prefixes
 
 
 class Plan(NamedTuple):
@@ -51,9 +64,26 @@ class _SortedSamples(NamedTuple):
     """The samples of one step, the costliest first."""
 
     positions: Array  # in the flattened original step
-    costs: Array
+    costs: Array  # without the repeats that a sample has in nearly any micro-batch
     tokens: Array
     media_tokens: Array  # all tokens of a sample with media, and 0 for other samples
+    repeats: Repeats | None
+    likely_repeated: Array  # the tokens that `costs` leaves out
+    majority_prefix: int  # the length of the prefix that most samples have, which each micro-batch computes once
+
+
+class _MicroBatches(NamedTuple):
+    """The sizes of a step's micro-batches, by slot. Padding counts as tokens."""
+
+    samples: Array
+    tokens: Array
+    distinct_tokens: Array  # equal to `tokens`, unless the job shares prefixes
+    media_tokens: Array
+    work: Array  # in the cost model
+
+
+# Splits the samples into at least a given number of micro-batches per rank, with a limit on their tokens.
+_Splitter = Callable[[_SortedSamples, int, float], assignment.Partition | None]
 
 
 class Planner:
@@ -72,6 +102,7 @@ class Planner:
         self._layout = timing.layout
         self._budget = budget
         self._multiple = multiple
+        self._saving_per_repeat = TIME_PER_TOKEN * timing.arithmetic.shareable // timing.arithmetic.token
 
         lengths = samples.lengths[first_steps]  # [step, micro-batch, rank, sample, sequence]
         if self._layout.padded:
@@ -80,8 +111,13 @@ class Planner:
         else:
             tokens = padding.rounded_up(lengths.sum((-1, -2)), multiple)
         media_tokens = (lengths.sum(-1) * samples.media[first_steps]).sum(-1)
-        self._limits = self._memory_peaks(tokens, media_tokens)
-        self.max_micro_batch_tokens = budget or int(self._limits[0, 0])
+        distinct_tokens = None
+        if samples.repeats:
+            batch_of_sample = np.arange(first_steps.size) // first_steps.shape[-1]
+            shared = self._shared_tokens(samples.repeats.select(first_steps.ravel()), batch_of_sample, media_tokens)
+            distinct_tokens = tokens - shared
+        self._limits = self._memory_peaks(tokens, media_tokens, distinct_tokens)
+        self.max_micro_batch_tokens = budget or int(self._limits[_TOKENS, 0])
 
     def plan(self, step: Array) -> Plan:
         """Return the fastest plan for a step that fits in memory or, if none fits, the plan that needs the least."""
@@ -89,22 +125,15 @@ class Planner:
         best, original_peaks = self._evaluate_original(step, samples)
         # A step may always use as much memory as its own original split.
         limits = np.maximum(self._limits, original_peaks)
-        max_tokens = self._budget or _max_tokens_per_micro_batch(limits, len(step))
+        max_tokens = self._budget or _max_per_micro_batch(limits[[_TOKENS, _EXPERT_TOKENS]], len(step))
 
-        # The time first falls and then rises with the number of micro-batches, so the search ends when it rises.
-        # A pipeline's time does not rise steadily, so there the search goes on after one slower try.
-        slower_tries_allowed = 1 if self._layout.stages > 1 else 0
-        slower_tries = 0
-        fastest_time = math.inf
-        for partition in self._candidates(samples, max_tokens):
-            plan = self._arrange(samples, partition, limits)
-            if (plan.memory_ratio, plan.time) < (best.memory_ratio, best.time):
-                best = plan
-            if fastest_time <= plan.time < math.inf:
-                slower_tries += 1
-            fastest_time = min(fastest_time, plan.time)
-            if slower_tries > slower_tries_allowed:
-                break
+        first_count = self._first_count(samples, max_tokens, limits, len(step))
+        splitters: list[_Splitter] = [self._partition]
+        if self._gains_from_sorting(samples):
+            splitters.append(self._partition_by_prefix)
+        for splitter in splitters:
+            candidates = self._candidates(samples, splitter, first_count, max_tokens)
+            best = self._search(samples, candidates, limits, best)
 
         # Only a budget can leave no plan that fits. The search may have skipped the split that always meets it.
         if best.memory_ratio > 1:
@@ -116,6 +145,26 @@ class Planner:
         plan, _ = self._evaluate_original(step, self._sort_by_cost(step))
         return plan
 
+    def _search(
+        self, samples: _SortedSamples, candidates: Iterator[assignment.Partition], limits: Array, best: Plan
+    ) -> Plan:
+        """Return the best plan among `best` and these partitions, which have more and more micro-batches."""
+        # The time first falls and then rises with the number of micro-batches, so the search ends when it rises.
+        # A pipeline's time does not rise steadily, so there the search goes on after one slower try.
+        slower_tries_allowed = 1 if self._layout.stages > 1 else 0
+        slower_tries = 0
+        fastest_time = math.inf
+        for partition in candidates:
+            plan = self._arrange(samples, partition, limits)
+            if (plan.memory_ratio, plan.time) < (best.memory_ratio, best.time):
+                best = plan
+            if fastest_time <= plan.time < math.inf:
+                slower_tries += 1
+            fastest_time = min(fastest_time, plan.time)
+            if slower_tries > slower_tries_allowed:
+                break
+        return best
+
     def _sort_by_cost(self, step: Array) -> _SortedSamples:
         """Compute the cost of each sample of a step, and sort by it. Samples of equal cost keep their order."""
         indices = step.ravel()
@@ -125,26 +174,61 @@ class Planner:
             # Both sequences of a pair are in one micro-batch, so they are padded at least to the longer one.
             lengths[:] = padding.rounded_up(lengths.max(1, keepdims=True), self._multiple)
         costs = self._timing.sequence_times(lengths).sum(1)
-        order = np.argsort(-costs, kind='stable')
-        return _SortedSamples(order, costs[order], lengths.sum(1)[order], media_tokens[order])
 
-    def _candidates(self, samples: _SortedSamples, max_tokens: float) -> Iterator[assignment.Partition]:
-        """Yield up to `MAX_TRIES` partitions of the samples, with more and more micro-batches."""
+        repeats = self._samples.repeats
+        likely_repeated = np.zeros(len(indices))
+        majority_prefix = 0
+        if repeats:
+            repeats = repeats.select(indices)
+            with_majority = repeats.with_majority()
+            likely_repeated = repeats.in_pair + with_majority.astype(float)
+            majority_prefix = int(with_majority.max())
+            costs -= self._saving_per_repeat * likely_repeated
+
+        order = np.argsort(-costs, kind='stable')
+        if repeats:
+            repeats = repeats.select(order)
+        tokens = lengths.sum(1)
+        return _SortedSamples(
+            order, costs[order], tokens[order], media_tokens[order], repeats, likely_repeated[order], majority_prefix
+        )
+
+    def _gains_from_sorting(self, samples: _SortedSamples) -> bool:
+        """Return whether some of the samples have prefixes in common that are worth keeping together."""
+        if not samples.repeats:
+            return False
+        in_one_batch = samples.repeats.per_micro_batch(np.zeros_like(samples.positions))[0]
+        further_repeats = in_one_batch + samples.majority_prefix - samples.likely_repeated.sum()
+        return self._saving_per_repeat * further_repeats > _MIN_GAIN_FROM_SORTING * samples.costs.sum()
+
+    def _first_count(self, samples: _SortedSamples, max_tokens: float, limits: Array, original_count: int) -> int:
+        """Return the number of micro-batches per rank at which the search begins."""
         layout = self._layout
-        overhead = self._timing.overhead
+        overhead = self._timing.overhead + self._saving_per_repeat * samples.majority_prefix
         max_count = len(samples.positions) // layout.ranks
         # More micro-batches shrink the pipeline's bubble and add overhead. At this number, the two effects are equal.
         break_even = min(math.sqrt(layout.bubble * samples.costs.sum() / layout.ranks / overhead), max_count)
         needed_for_memory = math.ceil(samples.tokens.clip(max=max_tokens).sum() / (max_tokens * layout.ranks))
-        count = min(max_count, max(int(_FIRST_TRY_FRACTION * break_even), needed_for_memory))
+        if samples.repeats and not self._budget:
+            max_distinct = _max_per_micro_batch(limits[[_DISTINCT_TOKENS, _DISTINCT_EXPERT_TOKENS]], original_count)
+            # However the samples are split, each distinct token of the step is in some micro-batch.
+            distinct = samples.tokens.sum() - samples.repeats.per_micro_batch(np.zeros_like(samples.positions))[0]
+            needed_for_memory = max(needed_for_memory, math.ceil(distinct / (max_distinct * layout.ranks)))
+        return min(max_count, max(int(_FIRST_TRY_FRACTION * break_even), needed_for_memory))
 
+    def _candidates(
+        self, samples: _SortedSamples, splitter: _Splitter, count: int, max_tokens: float
+    ) -> Iterator[assignment.Partition]:
+        """Yield up to `MAX_TRIES` partitions of the samples, with `count` and then more micro-batches per rank."""
+        layout = self._layout
+        max_count = len(samples.positions) // layout.ranks
         for try_number in range(1, MAX_TRIES + 1):
             if try_number == MAX_TRIES:
                 count = max_count  # one sample per micro-batch meets any budget
             count = layout.next_allowed_count(count)
             if count > max_count:
                 return
-            partition = self._partition(samples, count, max_tokens)
+            partition = splitter(samples, count, max_tokens)
             if partition is None:
                 return
             yield partition
@@ -160,6 +244,13 @@ class Planner:
             overhead = self._timing.overhead
             return assignment.partition_padded(samples.costs, samples.tokens, self._layout, count, max_tokens, overhead)
         return assignment.partition_padding_free(samples.costs, self._layout, count)
+
+    def _partition_by_prefix(self, samples: _SortedSamples, count: int, max_tokens: float) -> assignment.Partition:
+        """Split the samples into `count` micro-batches per rank, and keep those with a common prefix together."""
+        assert samples.repeats
+        order = samples.repeats.prefix_order()
+        batch_of_sample = assignment.cut_evenly(order, samples.tokens, count * self._layout.ranks)
+        return assignment.distribute(batch_of_sample, self._measure(samples, batch_of_sample).work, self._layout)
 
     def _one_sample_per_micro_batch(self, samples: _SortedSamples, max_tokens: float, limits: Array) -> Plan | None:
         """Return the plan with the most micro-batches, or None if a virtual pipeline does not accept their number."""
@@ -190,23 +281,41 @@ class Planner:
         is always timed.
         """
         ranks = self._layout.ranks
-        samples_in_slot = np.bincount(slots)
-        tokens, work = self._tokens_and_work(samples, slots, samples_in_slot)
-        media_tokens = np.bincount(slots, samples.media_tokens)
-        peaks = self._memory_peaks(tokens.reshape(-1, ranks), media_tokens.reshape(-1, ranks))
+        batches = _MicroBatches(*(values.reshape(-1, ranks) for values in self._measure(samples, slots)))
+        distinct_tokens = batches.distinct_tokens if samples.repeats else None
+        peaks = self._memory_peaks(batches.tokens, batches.media_tokens, distinct_tokens)
 
         memory_ratio = 1
         if self._budget:
             # A sample that is longer than the budget is allowed, if it is alone in its micro-batch.
-            largest = np.where(samples_in_slot > 1, tokens, 0).max()
+            largest = np.where(batches.samples > 1, batches.tokens, 0).max()
             memory_ratio = max(1, largest / self._budget)
         elif limits is not None:
             memory_ratio = max(1, (peaks / limits).max())
 
         time = math.inf
         if memory_ratio == 1 or limits is None:
-            time = self._timing.step_time(work.reshape(-1, ranks), tokens.reshape(-1, ranks))
-        return Plan(memory_ratio, time, len(samples_in_slot) // ranks, samples.positions, slots), peaks
+            time = self._timing.step_time(batches.work, batches.distinct_tokens)
+        return Plan(memory_ratio, time, len(batches.samples), samples.positions, slots), peaks
+
+    def _measure(self, samples: _SortedSamples, slots: Array) -> _MicroBatches:
+        """Return the sizes and the cost of the micro-batch in each slot."""
+        samples_in_slot = np.bincount(slots)
+        tokens, work = self._tokens_and_work(samples, slots, samples_in_slot)
+        media_tokens = np.bincount(slots, samples.media_tokens)
+        if not samples.repeats:
+            return _MicroBatches(samples_in_slot, tokens, tokens, media_tokens, work)
+
+        # The samples' costs assume their likely repeats. Replace those with the repeats in these micro-batches.
+        shared = self._shared_tokens(samples.repeats, slots, media_tokens)
+        work += self._saving_per_repeat * (np.bincount(slots, samples.likely_repeated) - shared)
+        return _MicroBatches(samples_in_slot, tokens, tokens - shared, media_tokens, work)
+
+    def _shared_tokens(self, repeats: Repeats, batch_of_sample: Array, media_tokens: Array) -> Array:
+        """Return how many tokens share-prefix leaves out of each micro-batch, in the shape of `media_tokens`."""
+        repeated = repeats.per_micro_batch(batch_of_sample).reshape(media_tokens.shape)
+        shared = repeated - repeated % self._multiple
+        return np.where(media_tokens > 0, 0, shared)  # a micro-batch with media shares nothing
 
     def _tokens_and_work(self, samples: _SortedSamples, slots: Array, samples_in_slot: Array) -> tuple[Array, Array]:
         """Return the tokens and the cost of the micro-batch in each slot. Both include padding."""
@@ -221,18 +330,23 @@ class Planner:
         work = np.bincount(slots, samples.costs) + TIME_PER_TOKEN * (tokens - unpadded)
         return tokens, work
 
-    def _memory_peaks(self, tokens: Array, media_tokens: Array) -> Array:
+    def _memory_peaks(self, tokens: Array, media_tokens: Array, distinct_tokens: Array | None) -> Array:
         """Return the most tokens that 1, 2, ... consecutive micro-batches hold together, as [kind, number - 1].
 
         A pipeline stage keeps the activations of several micro-batches at once. The inputs are
         [..., micro-batch, rank]. The three kinds are a rank's tokens, the tokens that its experts get, which are the
         mean over its peers, and the tokens of samples with media.
+
+        With shared prefixes, attention and the head hold all tokens, and the rest of a layer only the distinct ones. A
+        micro-batch with fewer repeats needs more memory for as many tokens, so the first two kinds are counted again
+        in distinct tokens.
         """
-        peers = self._layout.peers
+        kinds = [tokens, self._mean_over_peers(tokens), media_tokens]
+        if distinct_tokens is not None:
+            kinds += [distinct_tokens, self._mean_over_peers(distinct_tokens)]
         in_flight = self._layout.in_flight
-        expert_tokens = tokens.reshape(*tokens.shape[:-1], -1, peers).sum(-1) / peers
-        peaks = np.ones((3, in_flight))
-        for kind, counts in enumerate((tokens, expert_tokens, media_tokens)):
+        peaks = np.ones((len(kinds), in_flight))
+        for kind, counts in enumerate(kinds):
             by_turn = np.moveaxis(counts, -2, 0)
             window_sums = by_turn
             for window in range(1, in_flight + 1):
@@ -242,11 +356,13 @@ class Planner:
                     window_sums = window_sums[1:] + by_turn[:-window]
         return peaks
 
+    def _mean_over_peers(self, counts: Array) -> Array:
+        """Reduce [..., rank] to [..., peer group]."""
+        peers = self._layout.peers
+        return counts.reshape(*counts.shape[:-1], -1, peers).sum(-1) / peers
 
-def _max_tokens_per_micro_batch(limits: Array, original_count: int) -> float:
-    """Return the most tokens that each of a series of equal micro-batches can have within the memory limits.
 
-    Only two of the limits apply: on a rank's own tokens, and on the tokens that its experts get.
-    """
+def _max_per_micro_batch(limits: Array, original_count: int) -> float:
+    """Return the most tokens that each of a series of equal micro-batches can have within these kinds of limits."""
     window_sizes = np.arange(1, limits.shape[1] + 1).clip(max=original_count)
-    return (limits[:2] / window_sizes).min()
+    return (limits / window_sizes).min()
