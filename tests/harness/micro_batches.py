@@ -24,6 +24,48 @@ def _describe_sequences(batch, args):
     return described
 
 
+def count_as_sharing():
+    """Make the patches count tokens as in a job that shares prefixes. This is a setup for `train`."""
+    from swift.megatron.trainers.base import BaseMegatronTrainer as Trainer
+
+    from swift_guard.common import run_state
+
+    train = Trainer.train
+
+    def train_as_sharing(self, *datasets):
+        run_state.of(self).shares_prefixes = True
+        return train(self, *datasets)
+
+    count_as_upstream(__file__)
+    Trainer.train = train_as_sharing
+
+
+def record_repeats():
+    """The rank's result lists the tokens and the repeated tokens of each micro-batch, by step. This is a setup."""
+    from swift.megatron.trainers.base import BaseMegatronTrainer as Trainer
+
+    train_step = Trainer.train_step
+    steps = []
+
+    def recorded(batches):
+        for batch in batches:
+            lengths = batch['seq_lens']
+            sequences = [tokens.tolist() for tokens in batch['input_ids'][0, : sum(lengths)].split(lengths)]
+            # Count each different prefix once. Equal sequences keep a last token of their own.
+            different = {tuple(tokens[:end]) for tokens in sequences for end in range(1, len(tokens) + 1)}
+            distinct = len(different) + len(sequences) - len(set(map(tuple, sequences)))
+            steps[-1].append((sum(lengths), sum(lengths) - distinct))
+            yield batch
+
+    def recording_step(self, iterator):
+        steps.append([])
+        return train_step(self, recorded(iterator))
+
+    count_as_upstream(__file__)
+    Trainer.train_step = recording_step
+    return lambda: steps
+
+
 def record_micro_batches():
     """Make each data-parallel rank write the micro-batches of each step to a file. This is a setup for `train`."""
     from megatron.core import mpu

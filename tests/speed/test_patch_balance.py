@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.harness import datasets, long
-from tests.harness.micro_batches import record_micro_batches, recorded_micro_batches
+from tests.harness.micro_batches import count_as_sharing, record_micro_batches, record_repeats, recorded_micro_batches
 from tests.harness.tensors import worst_difference
 from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, logged_steps, resume_flags, train, without
 from tests.matrix.configurations import Configuration
@@ -14,7 +14,7 @@ from tests.matrix.gradients import capture_first_gradients
 OFF = {**BALANCED, **without('balance')}
 LARGE_BUDGET = {**BALANCED, 'SWIFT_GUARD_BALANCE_TOKENS': 400}
 # A logged metric with one of these words in its name may differ between two equal runs.
-PERFORMANCE_WORDS = ('time', 'speed', 'memory', 'iteration', 'second', 'padding', 'flops', 'eta')
+PERFORMANCE_WORDS = ('time', 'speed', 'memory', 'iteration', 'second', 'padding', 'flops', 'eta', 'repeated')
 
 
 @pytest.fixture(scope='module')
@@ -129,6 +129,69 @@ def test_a_resume_is_exact_and_may_switch_balancing_on_or_off(resumable, ragged,
     switched = train(flags, tmp_path / 'auto', ranks=2, env={**automatic, **BALANCED})
     assert 'Steps are balanced' in switched.job.output
     assert switched.losses[5:] == pytest.approx(uninterrupted.losses[2:], rel=1e-4)
+
+
+@pytest.fixture(scope='module')
+def two_system_prompts(tmp_path_factory):
+    """Return flags for samples that alternate between two long system prompts."""
+    rows = datasets.with_ragged_answers(datasets.chat_rows(32), longest=30)
+    for index, row in enumerate(rows):
+        row['messages'].insert(0, {'role': 'system', 'content': 'ab'[index % 2] * 150})
+    dataset = datasets.write_jsonl(tmp_path_factory.mktemp('system') / 'rows.jsonl', rows)
+    return {
+        'dataset': dataset,
+        'max_length': 512,
+        'global_batch_size': 16,
+        'micro_batch_size': 4,
+        'train_dataloader_shuffle': True,
+        'train_iters': 4,
+    }
+
+
+def distinct_tokens(run):
+    """List the distinct tokens of each micro-batch that `record_repeats` has seen."""
+    steps = itertools.chain.from_iterable(run.job.succeeded().results)
+    return [tokens - repeated for tokens, repeated in itertools.chain.from_iterable(steps)]
+
+
+@pytest.mark.long
+def test_shared_prefixes_stay_together_and_a_resume_has_the_same_plans(resumable, two_system_prompts, tmp_path):
+    flags = {**resumable, **two_system_prompts}
+    setups = (record_repeats, count_as_sharing)
+    unbalanced = train(flags, tmp_path / 'unbalanced', *setups, ranks=2)
+    balanced = train(flags, tmp_path / 'balanced', *setups, ranks=2, env=BALANCED)
+    assert sum(distinct_tokens(balanced)) < 0.85 * sum(distinct_tokens(unbalanced))
+    assert max(distinct_tokens(balanced)) <= max(distinct_tokens(unbalanced))
+    assert_same_logs(balanced, unbalanced)
+
+    resumed = train(resume_flags(flags, balanced.checkpoint(2)), tmp_path / 'resumed', *setups, ranks=2, env=BALANCED)
+    assert resumed.job.succeeded().results == [steps[2:] for steps in balanced.job.results]
+    assert resumed.losses == balanced.losses[2:]
+
+
+@pytest.mark.long
+def test_pairs_keep_their_distinct_tokens_within_the_peak_without_balancing(dpo, tmp_path):
+    rows = datasets.preference_rows(16)
+    rows[0]['messages'][0]['content'] = 'a' * 400
+    rows = rows[:1] + datasets.with_ragged_answers(rows[1:], median=60)
+    dataset = datasets.write_jsonl(tmp_path / 'rows.jsonl', rows)
+    flags = {**dpo, 'dataset': dataset, 'max_length': 512, 'global_batch_size': 16, 'micro_batch_size': 1}
+    flags['train_iters'] = 1
+    by_all_tokens = train(flags, tmp_path / 'all', record_repeats, env=BALANCED)
+    by_distinct_tokens = train(flags, tmp_path / 'distinct', record_repeats, count_as_sharing, env=BALANCED)
+    tokens, repeated = max(by_distinct_tokens.job.succeeded().results[0][0], key=lambda counts: counts[1])
+    assert max(distinct_tokens(by_distinct_tokens)) == tokens - repeated
+    assert max(distinct_tokens(by_all_tokens)) > tokens - repeated
+
+
+@pytest.mark.long
+def test_without_stored_tokens_all_tokens_count(sft, two_system_prompts, tmp_path):
+    flags = {**sft, **two_system_prompts, 'train_iters': 1}
+    not_sharing = train(flags, tmp_path / 'a', record_repeats, env=BALANCED)
+    not_stored = train(flags, tmp_path / 'b', record_repeats, count_as_sharing, env=BALANCED | without('tokenise-once'))
+    assert distinct_tokens(not_stored) == distinct_tokens(not_sharing)
+    assert not_stored.job.output.count('Balancing counts repeated prefixes like any other tokens') == 1
+    assert 'repeated prefixes' not in not_sharing.job.output
 
 
 @pytest.mark.long

@@ -19,7 +19,8 @@ from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
 from swift_guard.log import logger, warn_once
 from swift_guard.patching import Patch, events, patch_named, swapped, user_code
-from swift_guard.speed.balance import limits, stored_lengths, weights
+from swift_guard.speed.balance import limits, stored_lengths, stored_repeats, weights
+from swift_guard.speed.balance.repeats import Repeats
 from swift_guard.speed.balance.run import BalancedRun
 from swift_guard.upstream import (
     IGNORE_INDEX,
@@ -143,6 +144,18 @@ def _decline_to_balance(trainer: Trainer, reason: str) -> None:
         warn_once(f'{settings.BALANCE.name} has no effect: {reason}. Training goes on without balancing.')
 
 
+def _read_repeats(dataset: Dataset) -> Repeats | None:
+    """Return the prefixes that the samples have in common. Warn if they cannot be known."""
+    repeats = stored_repeats.read_on_all_ranks(dataset)
+    if repeats is None and is_rank_zero():
+        logger.warning(
+            'Balancing counts repeated prefixes like any other tokens, because the tokens of this dataset are not '
+            'stored, or differ between ranks. Sharing may then save less time and memory than it does without '
+            f'balancing. If the job is slower or runs out of memory, turn {settings.BALANCE.name} off.'
+        )
+    return repeats
+
+
 def _start_balancing(trainer: Trainer, dataset: Dataset, sampler: object) -> BalancedRun | None:
     """Agree with all ranks on whether to balance, and log the decision. Return a `BalancedRun`, or None if not."""
     obstacle = _obstacle_on_this_rank(trainer, sampler)
@@ -151,7 +164,10 @@ def _start_balancing(trainer: Trainer, dataset: Dataset, sampler: object) -> Bal
         _decline_to_balance(trainer, samples_or_reason)
         return None
 
-    run = BalancedRun(trainer, samples_or_reason, sampler)
+    samples = samples_or_reason
+    if run_state.of(trainer).shares_prefixes:
+        samples.repeats = _read_repeats(dataset)
+    run = BalancedRun(trainer, samples, sampler)
     if is_rank_zero():
         logger.info(f'Steps are balanced, in micro-batches of up to {run.max_micro_batch_tokens:,} tokens.')
         features = limits.features_that_change_results(trainer.args, trainer.config)

@@ -47,15 +47,19 @@ class StoredTokens(LazyLLMDataset):
         """Leave the cached column out of a pickle, which would otherwise contain all tokens."""
         return {name: value for name, value in vars(self).items() if name != '_token_column'}
 
+    def stored_sample(self, index: int) -> Row | None:
+        """Return the sample at `index` if its tokens are stored and valid, or None. Balancing reads prefixes here."""
+        if self._token_column is None or self._template_settings() != self._settings_when_stored:
+            return None
+        serialised = self._token_column[index]
+        if not serialised.is_valid:
+            return None
+        return msgspec.msgpack.decode(serialised.as_buffer())
+
     def __getitem__(self, index: int | str) -> object:
         """Return the sample at `index`. As in upstream, a string selects a column."""
-        can_use_stored_tokens = (
-            not isinstance(index, str)
-            and self._token_column is not None
-            and self._template_settings() == self._settings_when_stored
-        )
-        if can_use_stored_tokens:
-            serialised = self._token_column[index]
-            if serialised.is_valid:
-                return msgspec.msgpack.decode(serialised.as_buffer())
+        if not isinstance(index, str):
+            sample = self.stored_sample(index)
+            if sample is not None:
+                return sample
         return super().__getitem__(index)

@@ -7,6 +7,8 @@ the split that upstream's sampler makes. Every rank computes the same plan by it
     run.py             creates the objects below for one trainer. Start reading here
     limits.py          the jobs that cannot be balanced, or whose results would differ
     stored_lengths.py  reads each sample's length from the prepared dataset
+    stored_repeats.py  finds the prefixes that samples have in common, if the job shares prefixes
+    repeats.py         counts the tokens that those prefixes save in a micro-batch
     padding.py         the padding that upstream's collator adds to those lengths
     sampler_order.py   asks upstream's sampler which samples each step has
     planner.py         chooses the fastest plan for a step that fits in memory

@@ -22,8 +22,10 @@ from swift_guard.upstream import Array, np
 MAX_TRIES = 6  # how many numbers of micro-batches are tried for one step
 # The search goes upwards, so it starts at this fraction of the number that a rough formula finds best.
 _FIRST_TRY_FRACTION = 0.7
-# Sorting the samples by prefix doubles the time to plan. It is tried only if it may save this fraction of the cost.
-_MIN_GAIN_FROM_SORTING = 0.02
+# Each further heuristic takes time to plan. It is tried only if its kind of prefix can save this fraction of the cost.
+_MIN_SAVING_FROM_PREFIXES = 0.05
+# share-prefix shares nothing in a micro-batch in which at most this fraction of the tokens repeat.
+MIN_REPEATED_SHARE = 0.05
 
 # The first index of the memory peaks and limits. Only a job that shares prefixes has the last two kinds.
 _TOKENS = 0
@@ -114,8 +116,8 @@ class Planner:
         distinct_tokens = None
         if samples.repeats:
             batch_of_sample = np.arange(first_steps.size) // first_steps.shape[-1]
-            shared = self._shared_tokens(samples.repeats.select(first_steps.ravel()), batch_of_sample, media_tokens)
-            distinct_tokens = tokens - shared
+            repeats = samples.repeats.select(first_steps.ravel())
+            distinct_tokens = tokens - self._shared_tokens(repeats, batch_of_sample, tokens, media_tokens)
         self._limits = self._memory_peaks(tokens, media_tokens, distinct_tokens)
         self.max_micro_batch_tokens = budget or int(self._limits[_TOKENS, 0])
 
@@ -128,10 +130,7 @@ class Planner:
         max_tokens = self._budget or _max_per_micro_batch(limits[[_TOKENS, _EXPERT_TOKENS]], len(step))
 
         first_count = self._first_count(samples, max_tokens, limits, len(step))
-        splitters: list[_Splitter] = [self._partition]
-        if self._gains_from_sorting(samples):
-            splitters.append(self._partition_by_prefix)
-        for splitter in splitters:
+        for splitter in self._splitters(samples):
             candidates = self._candidates(samples, splitter, first_count, max_tokens)
             best = self._search(samples, candidates, limits, best)
 
@@ -193,13 +192,18 @@ class Planner:
             order, costs[order], tokens[order], media_tokens[order], repeats, likely_repeated[order], majority_prefix
         )
 
-    def _gains_from_sorting(self, samples: _SortedSamples) -> bool:
-        """Return whether some of the samples have prefixes in common that are worth keeping together."""
+    def _splitters(self, samples: _SortedSamples) -> Iterator[_Splitter]:
+        """Yield the heuristics that are worth trying on these samples."""
+        yield self._partition
         if not samples.repeats:
-            return False
+            return
+        min_saving = _MIN_SAVING_FROM_PREFIXES * samples.costs.sum()
+        if self._saving_per_repeat * samples.likely_repeated.sum() > min_saving:
+            yield self._partition_by_all_tokens
         in_one_batch = samples.repeats.per_micro_batch(np.zeros_like(samples.positions))[0]
         further_repeats = in_one_batch + samples.majority_prefix - samples.likely_repeated.sum()
-        return self._saving_per_repeat * further_repeats > _MIN_GAIN_FROM_SORTING * samples.costs.sum()
+        if self._saving_per_repeat * further_repeats > min_saving:
+            yield self._partition_by_prefix
 
     def _first_count(self, samples: _SortedSamples, max_tokens: float, limits: Array, original_count: int) -> int:
         """Return the number of micro-batches per rank at which the search begins."""
@@ -244,6 +248,17 @@ class Planner:
             overhead = self._timing.overhead
             return assignment.partition_padded(samples.costs, samples.tokens, self._layout, count, max_tokens, overhead)
         return assignment.partition_padding_free(samples.costs, self._layout, count)
+
+    def _partition_by_all_tokens(self, samples: _SortedSamples, count: int, max_tokens: float) -> assignment.Partition:
+        """Split the samples into `count` micro-batches per rank that are even in size, and distribute those by cost.
+
+        Repeats cost little time but count towards the limit on all tokens. So micro-batches of even cost may not fit.
+        """
+        longest_first = np.argsort(-samples.tokens, kind='stable')
+        tokens = samples.tokens[longest_first].astype(int).tolist()
+        batch_of_sample = np.empty_like(longest_first)
+        batch_of_sample[longest_first] = assignment.assign_greedily(tokens, count * self._layout.ranks)
+        return assignment.distribute(batch_of_sample, self._measure(samples, batch_of_sample).work, self._layout)
 
     def _partition_by_prefix(self, samples: _SortedSamples, count: int, max_tokens: float) -> assignment.Partition:
         """Split the samples into `count` micro-batches per rank, and keep those with a common prefix together."""
@@ -307,15 +322,16 @@ class Planner:
             return _MicroBatches(samples_in_slot, tokens, tokens, media_tokens, work)
 
         # The samples' costs assume their likely repeats. Replace those with the repeats in these micro-batches.
-        shared = self._shared_tokens(samples.repeats, slots, media_tokens)
+        shared = self._shared_tokens(samples.repeats, slots, tokens, media_tokens)
         work += self._saving_per_repeat * (np.bincount(slots, samples.likely_repeated) - shared)
         return _MicroBatches(samples_in_slot, tokens, tokens - shared, media_tokens, work)
 
-    def _shared_tokens(self, repeats: Repeats, batch_of_sample: Array, media_tokens: Array) -> Array:
-        """Return how many tokens share-prefix leaves out of each micro-batch, in the shape of `media_tokens`."""
-        repeated = repeats.per_micro_batch(batch_of_sample).reshape(media_tokens.shape)
+    def _shared_tokens(self, repeats: Repeats, batch_of_sample: Array, tokens: Array, media_tokens: Array) -> Array:
+        """Return how many tokens share-prefix leaves out of each micro-batch, in the shape of `tokens`."""
+        repeated = repeats.per_micro_batch(batch_of_sample).reshape(tokens.shape)
         shared = repeated - repeated % self._multiple
-        return np.where(media_tokens > 0, 0, shared)  # a micro-batch with media shares nothing
+        is_sharing = (media_tokens == 0) & (shared > MIN_REPEATED_SHARE * tokens)
+        return np.where(is_sharing, shared, 0)
 
     def _tokens_and_work(self, samples: _SortedSamples, slots: Array, samples_in_slot: Array) -> tuple[Array, Array]:
         """Return the tokens and the cost of the micro-batch in each slot. Both include padding."""
