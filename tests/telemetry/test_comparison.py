@@ -28,11 +28,12 @@ def as_column(factors_by_rank):
     return factors
 
 
-def find_slow_ranks(seed=0, device=None, data=None, tokens=None, layers=(8, 8)):
+def find_slow_ranks(seed=0, device=None, data=None, tokens=None, layers=(8, 8), distinct=None, counts_distinct=True):
     """Simulate a job, and return the ranks, cause and factor of each finding.
 
     `device`, `data` and `tokens` map ranks to factors. `layers` is each stage's number of layers. The members of a
-    group have the same samples, and wait for each other.
+    group have the same samples, and wait for each other. In a job that shares prefixes, `distinct` maps ranks to the
+    fraction of their tokens that the decoder computes.
     """
     rng = np.random.default_rng(seed)
     rank_infos = []
@@ -48,8 +49,10 @@ def find_slow_ranks(seed=0, device=None, data=None, tokens=None, layers=(8, 8)):
         'attention': (lengths**2).sum(-1),
         'between_steps': 1e-3,
     }
+    computed = fields['positions'] * as_column(distinct)
+    fields['distinct_positions'] = computed if counts_distinct else fields['positions']
 
-    work = (0.1 + fields['positions'] / 5e3 + fields['attention'] / 1e8) * rng.lognormal(0, 0.05, (RANKS, STEPS))
+    work = (0.1 + computed / 5e3 + fields['attention'] / 1e8) * rng.lognormal(0, 0.05, (RANKS, STEPS))
     depth = np.array([len(info.layers) / 8 for info in rank_infos])[:, None]
     rank_slowdown = as_column(device)
     group_slowdown = rank_slowdown.reshape(-1, RANKS_PER_GROUP).max(1).repeat(RANKS_PER_GROUP)[:, None]
@@ -90,6 +93,20 @@ def test_more_tokens_are_not_blamed_on_the_device():
     assert [(ranks, cause) for ranks, cause, _ in slow] == [([2, 3], 'lengths'), ([18, 19], 'lengths')]
 
 
+FEWER_REPEATS = {**dict.fromkeys(range(RANKS), 0.5), **dict.fromkeys((2, 3, 18, 19), 0.75)}
+
+
+def test_a_rank_whose_batches_repeat_less_is_not_slow():
+    for seed in range(20):
+        assert find_slow_ranks(seed, distinct=FEWER_REPEATS) == []
+    by_all_tokens = find_slow_ranks(distinct=FEWER_REPEATS, counts_distinct=False)
+    assert [(ranks, cause) for ranks, cause, _ in by_all_tokens] == [([2, 3], 'device'), ([18, 19], 'device')]
+
+
+def test_a_slow_device_is_found_in_a_job_that_shares_prefixes():
+    assert find_slow_ranks(device={21: 1.3}, distinct=FEWER_REPEATS) == [([21], 'device', 1.3)]
+
+
 def named_with_experts_over_the_stage(seed, *, packed, between_steps=0.0, device=1.0, tokens=1.0, ranks=8):
     """Return the ranks that are named as slow in 200 steps of a job whose ranks all share their experts.
 
@@ -113,6 +130,7 @@ def named_with_experts_over_the_stage(seed, *, packed, between_steps=0.0, device
     fields = {
         'micro_batches': 2,
         'positions': positions.sum(-1),
+        'distinct_positions': positions.sum(-1),
         'attention': attention.sum(-1),
         'data': 1e-4,
         'between_steps': pause,

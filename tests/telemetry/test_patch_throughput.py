@@ -1,11 +1,13 @@
 """The logged tokens, FLOPs and time left agree with independent counts."""
 
 import time
+from functools import partial
 
 import pytest
 
 from swift_guard.telemetry import log_metrics
 from tests.harness import long
+from tests.harness.micro_batches import count_as_sharing, record_repeats
 from tests.harness.ranks import in_process
 from tests.harness.reference import encode
 from tests.harness.training import BALANCED, LEAN, logged_steps, train, without
@@ -55,7 +57,7 @@ def test_the_metrics_reach_tensorboard_and_a_save_is_not_step_time(sft, tmp_path
     assert run.metric('eta_seconds')[2] == pytest.approx(steps[1] + steps[2] + 2 * saves[0], abs=0.3)
     tags = EventAccumulator(str(run.output_dir / 'runs')).Reload().Tags()['scalars']
     names = ('tokens_per_second', 'supervised_share', 'padding_share', 'mfu', 'data_wait_seconds', 'eta_seconds')
-    assert {f'train/{name}' for name in names} <= set(tags)
+    assert {f'train/{name}' for name in (*names, 'repeated_share')} <= set(tags)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,32 @@ def test_tokens_equal_an_independent_count(bench, tmp_path, layout, env):
     assert round(supervised) == expected_supervised
     assert (max(run.metric('padding_share')) > 0) == (layout.batching == 'padded' or layout.cp > 1)
     assert 'mfu' not in logged_steps(tmp_path)[0]  # a CPU's peak is unknown
+    assert ('repeated_share' in logged_steps(tmp_path)[0]) == (layout.batching != 'padded')
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    'layout, changes, env',
+    [
+        (Configuration(method='dpo', dp=2), {'rpo_alpha': 0.5}, BALANCED),  # the batches carry their loss weights
+        (Configuration('hybrid', 'dpo', batching='packing'), {}, {}),
+    ],
+    ids=str,
+)
+def test_repeated_tokens_equal_an_independent_count(bench, data, tmp_path, layout, changes, env):
+    flags = {**bench.flags(layout), 'dataset': data['preferences'], **changes}
+    run = train(flags, tmp_path, record_repeats, ranks=layout.ranks, env=env)
+    expected = []
+    for step_by_rank in zip(*run.job.succeeded().results, strict=True):
+        expected.append(sum(repeated for micro_batches in step_by_rank for _, repeated in micro_batches))
+    assert min(expected) > 0
+    logged = [round(step['tokens'] * step['repeated_share']) for step in logged_steps(tmp_path)]
+    assert logged == expected
+
+
+@pytest.mark.long
+def test_a_micro_batch_with_an_image_has_no_repeated_tokens(vision_sft, tmp_path):
+    assert train({**vision_sft, 'train_iters': 1}, tmp_path).metric('repeated_share') == [0]
 
 
 def count_operations():
@@ -143,6 +171,59 @@ def test_the_flop_count_agrees_with_torchs_counter(request, wide, tmp_path, job,
     flops = train({**flags, **changes}, tmp_path, count_operations, env=env).job.succeeded().results[0]
     # Qwen3.5's heads are wide for this model, and its vision tower runs on a dummy image.
     assert flops['ours'] == pytest.approx(flops['torch'], rel=0.07 if '3_5' in family else 0.05)
+
+
+def count_decoder_operations():
+    """The rank's result is the FLOPs of the linear layers of its decoder in one forward pass, by torch's counter."""
+    import torch
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+    from torch.utils.flop_counter import FlopCounterMode
+
+    step = BaseMegatronTrainer.train_step
+    flops = []
+
+    def counting(forward, *args, **kwargs):
+        with FlopCounterMode(display=False) as counter:
+            result = forward(*args, **kwargs)
+        by_operator = counter.get_flop_counts()['Global']
+        flops.append(by_operator.get(torch.ops.aten.mm, 0) + by_operator.get(torch.ops.aten.addmm, 0))
+        return result
+
+    def counting_step(self, *args):
+        decoder = self.unwrapped_models[0].decoder
+        decoder.forward = partial(counting, decoder.forward)
+        return step(self, *args)
+
+    BaseMegatronTrainer.train_step = counting_step
+    return lambda: sum(flops)
+
+
+def note_our_count():
+    """The rank's result is the FLOPs of its step by our formulas."""
+    training_flops = log_metrics.training_flops
+    flops = []
+
+    def noting(*args, **kwargs):
+        flops.append(training_flops(*args, **kwargs))
+        return flops[-1]
+
+    log_metrics.training_flops = noting
+    return lambda: flops[0]
+
+
+@pytest.mark.long
+def test_the_flop_count_leaves_out_the_decoders_work_on_shared_tokens(sft, wide, tmp_path):
+    flags = {**sft, **wide('qwen3_moe'), 'mtp_num_layers': 1, 'train_iters': 1, 'recompute_granularity': 'none'}
+    decoder = train(flags, tmp_path / 'decoder', count_decoder_operations).job.succeeded().results[0]
+    plain = train(flags, tmp_path / 'plain', note_our_count)
+    sharing = train(flags, tmp_path / 'sharing', count_as_sharing, note_our_count)
+    for name in ('tokens', 'repeated_share'):
+        assert sharing.metric(name) == plain.metric(name)
+
+    saved = plain.job.succeeded().results[0] - sharing.job.succeeded().results[0]
+    assert saved > 0
+    # A backward pass costs two forward passes.
+    assert saved == pytest.approx(3 * decoder * plain.metric('repeated_share')[0], rel=1e-3)
 
 
 def test_peaks_by_name():

@@ -18,7 +18,8 @@ from swift_guard.upstream import Array, Json, np
 
 # What each rank reports for a step: the size of its work, and then seconds.
 # The sizes and BETWEEN_STEPS are attributes of `meter.Counts`.
-WORK_SIZES = ('micro_batches', 'positions', 'attention')
+# The distinct positions are fewer than the positions only in a job that shares prefixes.
+WORK_SIZES = ('micro_batches', 'positions', 'distinct_positions', 'attention')
 BETWEEN_STEPS = 'between_steps'
 FIELDS = (*WORK_SIZES, DATA, BETWEEN_STEPS, AROUND_MODEL, EMBEDDING_AND_HEAD, LAYERS, ATTENTION_KERNEL, BACKWARD)
 

@@ -43,9 +43,10 @@ def peak_tflops_by_name(device_name: str) -> float:
 def training_flops(
     model: ModelFlops, counts: Counts, args: Arguments, *, chunked_loss: bool, runs_reference: bool
 ) -> float:
-    """Return the FLOPs that training on these tokens needs. Padding and recomputation do not count."""
+    """Return the FLOPs that training on these tokens needs. Padding, recomputation and shared work do not count."""
     head_tokens = counts.supervised if chunked_loss else counts.tokens
     weight_flops = (model.dense + model.experts) * counts.tokens + model.head * head_tokens
+    weight_flops -= model.shareable * counts.shared
     attention_flops = counts.attention + model.linear_attention * counts.tokens
 
     # A backward pass costs two forward passes. With frozen weights it costs one, as they need no gradient.
@@ -63,6 +64,8 @@ def _token_metrics(args: Arguments, model: ModelFlops, total: Counts, seconds: f
     if predicts_tokens:
         metrics['supervised_share'] = round(total.supervised / total.tokens, 6)
     metrics['padding_share'] = round(1 - total.tokens / total.positions, 6)
+    if args.padding_free:
+        metrics['repeated_share'] = round(total.repeated / total.tokens, 6)
     if not model.complete:
         return metrics
 

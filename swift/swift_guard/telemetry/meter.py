@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from swift_guard.common import prefixes
 from swift_guard.common.arithmetic import ModelFlops
 from swift_guard.upstream import IGNORE_INDEX, Batch, np, torch
 
@@ -15,6 +16,9 @@ from swift_guard.upstream import IGNORE_INDEX, Batch, np, torch
 SAVE = 'save'
 EVALUATION = 'evaluation'
 LOG = 'log'
+
+# A batch's tensors whose names begin like this are no media: those of our patches, and Qwen-VL's sequence boundaries.
+_NO_MEDIA = ('swift_guard_', 'cu_seq_lens_', 'max_length_')
 
 
 @dataclass
@@ -29,6 +33,13 @@ class Counts:
     data_wait: float = 0  # the seconds spent waiting for batches
     seconds: float = 0  # since the end of the previous step, without saves and evaluations
     between_steps: float = 0  # the part of `seconds` that is in neither the step itself nor logging
+    repeated: float = 0  # the tokens that repeat a prefix within their padding-free micro-batch
+    shared: float = 0  # those of the repeated tokens that share-prefix leaves out of the decoder
+
+    @property
+    def distinct_positions(self) -> float:
+        """Return the positions for which the decoder computes its matrix products."""
+        return self.positions - self.shared
 
     def add(self, other: 'Counts') -> None:
         for name, value in vars(other).items():
@@ -53,8 +64,11 @@ class _PauseTotals:
 class Meter:
     """Measures the steps of one rank, and the pauses between them."""
 
-    def __init__(self, model: ModelFlops) -> None:
+    def __init__(self, model: ModelFlops, *, padding_free: bool, shares_in_multiples_of: int | None) -> None:
+        """Create a meter. `shares_in_multiples_of` is None unless the job shares prefixes."""
         self.model = model
+        self._padding_free = padding_free
+        self._shares_in_multiples_of = shares_in_multiples_of
         self.is_in_step = False
         self.step = Counts()  # the current step or, between steps, the last one
         self.since_launch = Counts()
@@ -80,12 +94,27 @@ class Meter:
         self.step.tokens += tokens
         self.step.positions += tokens if input_ids is None else input_ids.numel()
         self.step.attention += float(self.model.attention(np.array(lengths, float)).sum())
+        if self._padding_free:
+            self._count_repeats(batch)
 
         # Classification and regression tasks have other labels than token ids of the shape [sample, position].
         labels = batch.get('labels')
         if torch.is_tensor(labels) and labels.is_cpu and labels.ndim == 2 and not labels.is_floating_point():
             predicted = labels.numpy()[:, 1:]  # nothing predicts the first token
             self.step.supervised += int((predicted != IGNORE_INDEX).sum())
+
+    def _count_repeats(self, batch: Batch) -> None:
+        """Add the repeated and the shared tokens of a padding-free micro-batch. A batch with media has none."""
+        sequences = prefixes.sequences_of({key: value for key, value in batch.items() if not key.startswith(_NO_MEDIA)})
+        # Padding follows the last sequence and, under context parallelism, each sequence.
+        unpadded = [tokens[:length] for tokens, length in zip(sequences, batch['seq_lens'], strict=False)]
+        self.step.repeated += sum(prefixes.repeated_lengths(unpadded))
+        if self._shares_in_multiples_of is None:
+            return
+        # share-prefix does not leave out every repeated token, so ask for the map that it uses.
+        token_map = prefixes.map_tokens(sequences, self._shares_in_multiples_of)
+        if token_map:
+            self.step.shared += token_map.packed_tokens - token_map.distinct_tokens
 
     @contextmanager
     def measure_step(self) -> Iterator[None]:

@@ -21,7 +21,7 @@ from swift_guard.patching import Patch, events
 from swift_guard.telemetry import log_metrics
 from swift_guard.telemetry.meter import EVALUATION, LOG, SAVE, Meter
 from swift_guard.telemetry.replica_counts import ReplicaCounts
-from swift_guard.upstream import TRAINER, Json, Original, Trainer
+from swift_guard.upstream import TRAINER, Json, Original, Trainer, swift
 
 PATCH = Patch(
     group='convenience',
@@ -35,14 +35,19 @@ PATCH = Patch(
         'on_log': 'After the call, the dictionary of logs contains the added keys.',
     },
     tuned_by=(settings.PEAK_TFLOPS,),
-    needs={TRAINER: '_train_metrics'},
+    needs={TRAINER: '_train_metrics', 'swift.megatron.utils': 'get_padding_to?'},
 )
 
 
 @PATCH.observes(events.READY.after)
 def start_measuring(ready: events.Ready) -> None:
+    args = ready.trainer.args
     state = run_state.of(ready.trainer)
-    state.meter = Meter(arithmetic.of(ready.trainer.config))
+    multiple = None
+    if state.shares_prefixes:
+        multiple = swift.megatron.utils.get_padding_to(args) or 1
+    model = arithmetic.of(ready.trainer.config)
+    state.meter = Meter(model, padding_free=args.padding_free, shares_in_multiples_of=multiple)
     state.replica_counts = ReplicaCounts()
 
 
