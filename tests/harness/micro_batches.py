@@ -24,22 +24,6 @@ def _describe_sequences(batch, args):
     return described
 
 
-def count_as_sharing():
-    """Make the patches count tokens as in a job that shares prefixes. This is a setup for `train`."""
-    from swift.megatron.trainers.base import BaseMegatronTrainer as Trainer
-
-    from swift_guard.common import run_state
-
-    train = Trainer.train
-
-    def train_as_sharing(self, *datasets):
-        run_state.of(self).shares_prefixes = True
-        return train(self, *datasets)
-
-    count_as_upstream(__file__)
-    Trainer.train = train_as_sharing
-
-
 def record_repeats():
     """The rank's result lists the tokens and the repeated tokens of each micro-batch, by step. This is a setup."""
     from swift.megatron.trainers.base import BaseMegatronTrainer as Trainer

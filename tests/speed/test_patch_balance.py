@@ -5,9 +5,9 @@ import itertools
 import pytest
 
 from tests.harness import datasets, long
-from tests.harness.micro_batches import count_as_sharing, record_micro_batches, record_repeats, recorded_micro_batches
+from tests.harness.micro_batches import record_micro_batches, record_repeats, recorded_micro_batches
 from tests.harness.tensors import worst_difference
-from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, logged_steps, resume_flags, train, without
+from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, SHARED, logged_steps, resume_flags, train, without
 from tests.matrix.configurations import Configuration
 from tests.matrix.gradients import capture_first_gradients
 
@@ -157,14 +157,19 @@ def distinct_tokens(run):
 @pytest.mark.long
 def test_shared_prefixes_stay_together_and_a_resume_has_the_same_plans(resumable, two_system_prompts, tmp_path):
     flags = {**resumable, **two_system_prompts}
-    setups = (record_repeats, count_as_sharing)
-    unbalanced = train(flags, tmp_path / 'unbalanced', *setups, ranks=2)
-    balanced = train(flags, tmp_path / 'balanced', *setups, ranks=2, env=BALANCED)
+    unbalanced = train(flags, tmp_path / 'unbalanced', record_repeats, ranks=2, env=SHARED)
+    balanced = train(flags, tmp_path / 'balanced', record_repeats, ranks=2, env=BALANCED | SHARED)
     assert sum(distinct_tokens(balanced)) < 0.85 * sum(distinct_tokens(unbalanced))
     assert max(distinct_tokens(balanced)) <= max(distinct_tokens(unbalanced))
     assert_same_logs(balanced, unbalanced)
 
-    resumed = train(resume_flags(flags, balanced.checkpoint(2)), tmp_path / 'resumed', *setups, ranks=2, env=BALANCED)
+    resumed = train(
+        resume_flags(flags, balanced.checkpoint(2)),
+        tmp_path / 'resumed',
+        record_repeats,
+        ranks=2,
+        env=BALANCED | SHARED,
+    )
     assert resumed.job.succeeded().results == [steps[2:] for steps in balanced.job.results]
     assert resumed.losses == balanced.losses[2:]
 
@@ -178,7 +183,7 @@ def test_pairs_keep_their_distinct_tokens_within_the_peak_without_balancing(dpo,
     flags = {**dpo, 'dataset': dataset, 'max_length': 512, 'global_batch_size': 16, 'micro_batch_size': 1}
     flags['train_iters'] = 1
     by_all_tokens = train(flags, tmp_path / 'all', record_repeats, env=BALANCED)
-    by_distinct_tokens = train(flags, tmp_path / 'distinct', record_repeats, count_as_sharing, env=BALANCED)
+    by_distinct_tokens = train(flags, tmp_path / 'distinct', record_repeats, env=BALANCED | SHARED)
     tokens, repeated = max(by_distinct_tokens.job.succeeded().results[0][0], key=lambda counts: counts[1])
     assert max(distinct_tokens(by_distinct_tokens)) == tokens - repeated
     assert max(distinct_tokens(by_all_tokens)) > tokens - repeated
@@ -188,7 +193,7 @@ def test_pairs_keep_their_distinct_tokens_within_the_peak_without_balancing(dpo,
 def test_without_stored_tokens_all_tokens_count(sft, two_system_prompts, tmp_path):
     flags = {**sft, **two_system_prompts, 'train_iters': 1}
     not_sharing = train(flags, tmp_path / 'a', record_repeats, env=BALANCED)
-    not_stored = train(flags, tmp_path / 'b', record_repeats, count_as_sharing, env=BALANCED | without('tokenise-once'))
+    not_stored = train(flags, tmp_path / 'b', record_repeats, env=BALANCED | SHARED | without('tokenise-once'))
     assert distinct_tokens(not_stored) == distinct_tokens(not_sharing)
     assert not_stored.job.output.count('Balancing counts repeated prefixes like any other tokens') == 1
     assert 'repeated prefixes' not in not_sharing.job.output

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swift_guard.common import prefixes
+from swift_guard.common.prefixes import MIN_REPEATED_SHARE
 from swift_guard.common.timing import ACCELERATOR, CostModel, Layout
 from swift_guard.speed.balance import assignment
-from swift_guard.speed.balance.planner import MIN_REPEATED_SHARE, Planner, SampleLengths
+from swift_guard.speed.balance.planner import Planner, SampleLengths
 from swift_guard.speed.balance.repeats import Repeats
 from swift_guard.speed.balance.stored_repeats import Anchors
 from tests.speed.test_planner import MODEL, batches_by_rank, layouts

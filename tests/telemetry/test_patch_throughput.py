@@ -7,10 +7,10 @@ import pytest
 
 from swift_guard.telemetry import log_metrics
 from tests.harness import long
-from tests.harness.micro_batches import count_as_sharing, record_repeats
+from tests.harness.micro_batches import record_repeats
 from tests.harness.ranks import in_process
 from tests.harness.reference import encode
-from tests.harness.training import BALANCED, LEAN, logged_steps, train, without
+from tests.harness.training import BALANCED, LEAN, SHARED, logged_steps, train, without
 from tests.matrix.configurations import Configuration
 
 PEAK = {'SWIFT_GUARD_PEAK_TFLOPS': '0.5'}
@@ -214,9 +214,10 @@ def note_our_count():
 @pytest.mark.long
 def test_the_flop_count_leaves_out_the_decoders_work_on_shared_tokens(sft, wide, tmp_path):
     flags = {**sft, **wide('qwen3_moe'), 'mtp_num_layers': 1, 'train_iters': 1, 'recompute_granularity': 'none'}
+    flags['system'] = 'Every sample begins with this text.'
     decoder = train(flags, tmp_path / 'decoder', count_decoder_operations).job.succeeded().results[0]
     plain = train(flags, tmp_path / 'plain', note_our_count)
-    sharing = train(flags, tmp_path / 'sharing', count_as_sharing, note_our_count)
+    sharing = train(flags, tmp_path / 'sharing', note_our_count, env=SHARED)
     for name in ('tokens', 'repeated_share'):
         assert sharing.metric(name) == plain.metric(name)
 

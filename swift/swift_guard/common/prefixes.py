@@ -32,6 +32,7 @@ _KEYS_OF_TEXT_BATCHES = frozenset(
     }
 )
 
+_KEYS_OF_OUR_PATCHES = 'swift_guard_'  # their names begin like this
 # Sharing copies attention's inputs, and keeps its output twice. Below this share of repeated tokens, that costs more
 # time and memory than sharing saves.
 MIN_REPEATED_SHARE = 0.05
@@ -96,7 +97,8 @@ def _holds_tensors(value: object) -> bool:
 def find_media(batch: Batch) -> str | None:
     """Return the key of an entry that holds media or any other unknown tensors, or None for a batch of text."""
     for key, value in batch.items():
-        if key not in _KEYS_OF_TEXT_BATCHES and _holds_tensors(value):
+        is_known = key in _KEYS_OF_TEXT_BATCHES or key.startswith(_KEYS_OF_OUR_PATCHES)
+        if not is_known and _holds_tensors(value):
             return key
     return None
 

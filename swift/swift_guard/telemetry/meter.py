@@ -17,9 +17,6 @@ SAVE = 'save'
 EVALUATION = 'evaluation'
 LOG = 'log'
 
-# A batch's tensors whose names begin like this are no media: those of our patches, and Qwen-VL's sequence boundaries.
-_NO_MEDIA = ('swift_guard_', 'cu_seq_lens_', 'max_length_')
-
 
 @dataclass
 class Counts:
@@ -105,7 +102,7 @@ class Meter:
 
     def _count_repeats(self, batch: Batch) -> None:
         """Add the repeated and the shared tokens of a padding-free micro-batch. A batch with media has none."""
-        sequences = prefixes.sequences_of({key: value for key, value in batch.items() if not key.startswith(_NO_MEDIA)})
+        sequences = prefixes.sequences_of(batch)
         # Padding follows the last sequence and, under context parallelism, each sequence.
         unpadded = [tokens[:length] for tokens, length in zip(sequences, batch['seq_lens'], strict=False)]
         self.step.repeated += sum(prefixes.repeated_lengths(unpadded))

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from swift_guard.common.prefixes import MIN_REPEATED_SHARE
 from swift_guard.common.timing import TIME_PER_TOKEN, CostModel
 from swift_guard.speed.balance import assignment, padding
 from swift_guard.speed.balance.repeats import Repeats
@@ -24,8 +25,6 @@ MAX_TRIES = 6  # how many numbers of micro-batches are tried for one step
 _FIRST_TRY_FRACTION = 0.7
 # Each further heuristic takes time to plan. It is tried only if its kind of prefix can save this fraction of the cost.
 _MIN_SAVING_FROM_PREFIXES = 0.05
-# share-prefix shares nothing in a micro-batch in which at most this fraction of the tokens repeat.
-MIN_REPEATED_SHARE = 0.05
 
 # The first index of the memory peaks and limits. Only a job that shares prefixes has the last two kinds.
 _TOKENS = 0
