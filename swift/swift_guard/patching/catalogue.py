@@ -118,6 +118,8 @@ NAMES = {
         'offload-threads',
         'gc-freeze',
         'mask-on-device',
+        'attention-recompute',
+        'boundary-syncs',
     ],
     'releases': [
         'torch-jit-script',
