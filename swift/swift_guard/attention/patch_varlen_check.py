@@ -220,5 +220,5 @@ def _move_to_device(packed: PackedSeqParams, device: 'torch.device') -> None:
             device_copies[value] = value.to(device, non_blocking=True)
         setattr(packed, field, device_copies[value])
 
-    # `dpo-syncs` reads the boundaries from this host copy, which saves it a sync.
+    # `dpo-syncs`, `boundary-syncs` and the portable kernels read this host copy, which saves them their syncs.
     run_state.note_on(packed.cu_seqlens_q).host_copy = host_cu_seqlens.detach()

@@ -77,6 +77,7 @@ class TensorNotes:
     plugin_in_the_loss: str | None = None  # on labels, by lean-head
     drawn_from: tuple[str, list[int]] | None = None  # on labels, by watchdog or nan-origin: a description, and the rows
     host_copy: Tensor | None = None  # on sequence boundaries, by varlen-check
+    host_backed: Tensor | None = None  # on sequence boundaries, by boundary-syncs
     shared_prefixes: 'prefixes.TokenMap | None' = None  # on the boundaries of the distinct tokens, by share-prefix
     is_replicated_expert: bool = False  # on a parameter, by expert-gradients
 
@@ -112,3 +113,11 @@ def notes_of(tensor: object) -> TensorNotes:
     if tensor in _notes_by_tensor():
         return _notes_by_tensor()[tensor]
     return TensorNotes()
+
+
+def on_the_host(boundaries: Tensor) -> Tensor:
+    """Return the host copy of sequence boundaries, for reading without a device sync. Without one, return them."""
+    host_copy = notes_of(boundaries).host_copy
+    if host_copy is None:
+        return boundaries
+    return host_copy

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swift_guard.common import run_state
 from swift_guard.portable.kernels import context_parallel
 from swift_guard.portable.support import refuse
 from swift_guard.upstream import ProcessGroup
@@ -204,6 +205,9 @@ class DotProductAttention(torch.nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_kv: Tensor, causal: bool
     ) -> Tensor:
         """Compute attention for packed sequences, one sequence at a time."""
+        cu_seqlens_q = run_state.on_the_host(cu_seqlens_q)
+        cu_seqlens_kv = run_state.on_the_host(cu_seqlens_kv)
+
         # The boundaries count the tokens of all context-parallel ranks. Each rank has an equal share of each sequence.
         cp_size = 1 if self.cp_group is None else self.cp_group.size()
         queries = _split_sequences(query, cu_seqlens_q // cp_size)

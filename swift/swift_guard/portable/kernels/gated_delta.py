@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swift_guard.common import run_state
 from swift_guard.portable.support import refuse
 
 CHUNK = 64  # how many tokens of the delta rule are solved together
@@ -153,7 +154,8 @@ def _sequence_lengths(x: Tensor, cu_seqlens: Tensor | None) -> list[int]:
     """Return the lengths of the sequences in [batch, tokens, ...], without the empty ones."""
     if cu_seqlens is None:
         return [x.shape[1]]
-    return [end - start for start, end in pairwise(cu_seqlens.tolist()) if end > start]
+    boundaries = run_state.on_the_host(cu_seqlens).tolist()
+    return [end - start for start, end in pairwise(boundaries) if end > start]
 
 
 def _insert_gaps(x: Tensor, lengths: list[int], gaps: list[int]) -> Tensor:
