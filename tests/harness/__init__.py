@@ -36,6 +36,7 @@ Expected results
     console_samples.py     The samples of output in the README and the manual.
     tensors.py             Reading and comparing named tensors.
     micro_batches.py       Which samples each rank trained on.
+    exactness.py           The exact gradients of each step, and the reads from the simulated NPU.
     auditing.py            What `swift-guard audit` finds in a run.
 
 Faults
