@@ -6,7 +6,9 @@ which leads to the logic in a subpackage:
     patch_lean_head.py             SWIFT_GUARD_LEAN_HEAD: compute the loss with chunked cross-entropy
     patch_precompute_reference.py  SWIFT_GUARD_PRECOMPUTE_REFERENCE: run DPO's reference model once, before training
 
-Four patches leave the gradients and the weights the same, bit for bit, and need no setting:
+Six patches leave the gradients and the weights the same, bit for bit, and need no setting:
+    patch_attention_recompute.py   runs flash attention once, where recomputing it saves no memory
+    patch_boundary_syncs.py        lets layers read the boundaries of packed sequences without a device sync
     patch_dpo_syncs.py             removes DPO's device syncs, and its all-reduce per micro-batch
     patch_gc_freeze.py             keeps Python's garbage collector from scanning long-lived objects
     patch_mask_on_device.py        builds the dense attention mask on the device, not in the data loader
