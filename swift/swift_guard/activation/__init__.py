@@ -52,7 +52,7 @@ def installation_problems() -> list[str]:
 def may_be_patched(module: str) -> bool:
     """Return whether the patches must be loaded before this module is imported."""
     package = module.partition('.')[0]
-    return package in (*_WATCHED_PACKAGES, 'fla') and module not in _UNPATCHED_MODULES
+    return package in (*_WATCHED_PACKAGES, 'fla', 'mindspeed') and module not in _UNPATCHED_MODULES
 
 
 def _load_patches() -> list[Hooks] | None:
