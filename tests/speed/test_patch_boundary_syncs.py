@@ -93,13 +93,33 @@ def test_the_layer_of_transformers_slices_on_the_host():
     assert in_process(call_the_layer_of_transformers, **on_npu()) == (0, positions)
 
 
+def watch_the_splits():
+    """The rank's result has the gradients, and the type of the boundaries in each split of the sequences."""
+    from mcore_bridge.model.modules import gated_delta_net
+
+    result = SimpleNamespace(gradients=record_gradients(), split_with=[])
+    split = gated_delta_net._unpack_sequence
+
+    def noted_split(tokens, boundaries, dim):
+        result.split_with.append(type(boundaries).__name__)
+        return split(tokens, boundaries, dim)
+
+    gated_delta_net._unpack_sequence = noted_split
+    return lambda: result
+
+
 @pytest.mark.long
 @pytest.mark.skipif(
     not names.exists('megatron.core.ssm.gated_delta_net:tensor_a2a_cp2hp'),
     reason='This megatron-core has no context parallelism for the gated delta layer.',
 )
 def test_context_parallelism_gives_the_same_bits(qwen3_next, tmp_path):
-    off_and_on({**qwen3_next, 'context_parallel_size': 2}, tmp_path, ranks=2)
+    flags = {**qwen3_next, 'context_parallel_size': 2, 'mtp_num_layers': 1}
+    unpatched = train(flags, tmp_path / 'unpatched', watch_the_splits, ranks=2, env=OFF).job.succeeded().results[0]
+    patched = train(flags, tmp_path / 'patched', watch_the_splits, ranks=2).job.succeeded().results[0]
+    assert patched.gradients == unpatched.gradients
+    assert unpatched.split_with == ['Tensor'] * 2
+    assert patched.split_with == ['HostBackedBoundaries'] * 2
 
 
 @pytest.mark.long

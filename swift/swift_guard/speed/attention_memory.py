@@ -13,7 +13,7 @@ that, so `Trial` observes it once for each kind of layer.
 
 import os
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from swift_guard.patching import user_code
@@ -87,7 +87,7 @@ def kernel_bytes(query: Tensor, key: Tensor, statistics: int) -> int:
     return queries_and_output + keys_and_values + heads * statistics
 
 
-def kind_of(layer: Model, inputs: Sequence[Tensor]) -> Hashable:
+def kind_of(layer: Model, inputs: Sequence[Tensor]) -> tuple[object, ...]:
     """Return a key that is equal for layers in which the same operations produce and hold the inputs."""
     modules = tuple(type(module) for module in layer.children())
     layouts = tuple((tensor.shape[-2:], tensor.ndim, tensor.stride(-2), tensor.requires_grad) for tensor in inputs)

@@ -26,7 +26,7 @@ class HostBackedBoundaries(torch.Tensor):
     """
 
     # As for `torch.nn.Parameter`, operations return plain tensors and do not pass through Python.
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # type: ignore[assignment]
+    __torch_function__ = torch.nn.Parameter.__torch_function__
 
     host_copy: torch.Tensor
 

@@ -12,7 +12,7 @@ other layers may use that much memory to run the kernel once too. The gradients 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from swift_guard import settings
 from swift_guard.common import run_state
@@ -35,7 +35,7 @@ PATCH = Patch(
 )
 
 # A layer cannot reach its trainer's `RunState`. Both of these describe the process, whichever model a layer is in.
-_findings: dict[Hashable, Finding] = defaultdict(Finding)
+_findings: dict[tuple[object, ...], Finding] = defaultdict(Finding)
 _spare_memory = SpareMemory()
 
 

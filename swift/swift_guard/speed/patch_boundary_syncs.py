@@ -53,7 +53,7 @@ def read_from_the_host(original: Original[T], *args: object, **kwargs: object) -
 @PATCH.wraps(f'{_GATED_DELTA_NET}.forward?')
 def split_sequences_on_the_host(original: Original[T], self: Model, *args: object, **kwargs: object) -> T:
     """Give the layer host-backed boundaries where it splits the sequences, or where Ascend's kernels read them."""
-    is_on_npu = self.A_log.device.type == 'npu'
+    is_on_npu = next(self.parameters()).device.type == 'npu'
     if self.config.context_parallel_size == 1 and not is_on_npu:
         return original(self, *args, **kwargs)
     return read_from_the_host(original, self, *args, **kwargs)
