@@ -80,6 +80,7 @@ class TensorNotes:
     drawn_from: tuple[str, list[int]] | None = None  # on labels, by watchdog or nan-origin: a description, and the rows
     host_copy: Tensor | None = None  # on sequence boundaries, by varlen-check
     distinct_indices: 'DeviceIndices | None' = None  # on sequence boundaries, by share-prefix
+    host_backed: Tensor | None = None  # on sequence boundaries, by boundary-syncs
     shared_prefixes: 'prefixes.TokenMap | None' = None  # on the boundaries of the distinct tokens, by share-prefix
     is_replicated_expert: bool = False  # on a parameter, by expert-gradients
 
@@ -115,3 +116,11 @@ def notes_of(tensor: object) -> TensorNotes:
     if tensor in _notes_by_tensor():
         return _notes_by_tensor()[tensor]
     return TensorNotes()
+
+
+def on_the_host(boundaries: Tensor) -> Tensor:
+    """Return the host copy of sequence boundaries, for reading without a device sync. Without one, return them."""
+    host_copy = notes_of(boundaries).host_copy
+    if host_copy is None:
+        return boundaries
+    return host_copy
