@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from swift_guard.checkpoints.replacements import Replacements
     from swift_guard.common import prefixes
     from swift_guard.speed.balance.run import BalancedRun
+    from swift_guard.speed.keep_activations.keeper import Keeper
     from swift_guard.speed.lean_head.deferred_logits import SupervisedCount
     from swift_guard.speed.reference.stored_reference import KeyedCollator
     from swift_guard.supervision.non_finite import Trail
@@ -38,6 +39,8 @@ class RunState:
     why_not_balanced: str | None = None
     # share-prefix: True on every rank once the job has passed the checks, which is before the event `ready`
     shares_prefixes: bool = False
+    # keep-activations: None if nothing is kept. During a step, this field is also set on each transformer block
+    keeper: 'Keeper | None' = None
     # reference-model, reference-check, reference-eval-mode, precompute-reference and loss-type
     reference: 'Reference | None' = None
     reference_should_equal_policy: bool = False

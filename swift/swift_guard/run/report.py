@@ -22,6 +22,7 @@ from typing import NamedTuple
 from swift_guard.errors import SwiftGuardError
 from swift_guard.files import MAX_JSON_BYTES, read_json, write_json
 from swift_guard.log import printable
+from swift_guard.run import kept_activations
 from swift_guard.run.remedies import advice_for
 from swift_guard.upstream import Json
 
@@ -69,11 +70,7 @@ def with_repeats(report: Report, output_dir: Path, before: float) -> Report:
     if report['kind'] == 'stall':
         return report
 
-    # With --add_version, each launch has its own folder such as `v3-20260101-120000`, next to the earlier folders.
-    search_dir = output_dir
-    if re.match(r'v\d+-\d', output_dir.name):
-        search_dir = output_dir.parent
-
+    search_dir = folder_of_all_launches(output_dir)
     earlier_failures = 0
     with contextlib.suppress(SwiftGuardError):  # an old report that is damaged must not prevent the new report
         earlier_failures = _count_failures_at_step(_failed_step(report), search_dir, before)
@@ -110,6 +107,14 @@ def save(report: Report, output_dir: str) -> None:
 
 
 # Finding.
+
+
+def folder_of_all_launches(output_dir: Path) -> Path:
+    """Return the folder in which `newest_first` also finds the reports of this launch's predecessors."""
+    # With --add_version, each launch has its own folder such as `v3-20260101-120000`, next to the earlier folders.
+    if re.match(r'v\d+-\d', output_dir.name):
+        return output_dir.parent
+    return output_dir
 
 
 def newest_first(output_dir: Path) -> Iterator[Report]:
@@ -205,7 +210,10 @@ def _advice_paragraphs(report: Report) -> list[str]:
     """Return what the user should do: a note if the failure keeps repeating, and the remedy if one is known."""
     paragraphs = []
     repeats = report.get('repeats', 1)
-    if repeats > 1:
+    about_kept_activations = kept_activations.advice_for(report)
+    if about_kept_activations:  # the next launch spends less, so it need not fail at the same step
+        paragraphs.append(about_kept_activations)
+    elif repeats > 1:
         paragraphs.append(
             f'The job has failed at step {_failed_step(report)} in each of its last {repeats} launches, so another '
             'launch will probably fail there too. A resume loads the same samples, so check the samples of that step.'

@@ -1,6 +1,7 @@
 """Find out, from a watchdog process, what its rank is doing or how the rank has died."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -17,6 +18,7 @@ from swift_guard.device import device_type
 from swift_guard.supervision import stack_sampler, stacks
 from swift_guard.supervision.shared_state import SharedState
 from swift_guard.supervision.stack_dumps import DUMP_SIGNAL, StackDumps
+from swift_guard.upstream import Json
 
 # The states of a rank. Failure reports store these words, so they must not change.
 RUNNING = 'running'
@@ -63,6 +65,7 @@ class RankStatus:
     device: str = ''
     aborted_while_idle: bool = False  # a native thread aborted the rank during a pause, as NCCL's watchdog does
     launcher_signal: str = ''  # set if the rank ended only because its launcher received this signal
+    kept_activations: Json | None = None  # see run/kept_activations.py
 
 
 class _UnhandledSigterm(NamedTuple):
@@ -163,6 +166,8 @@ class RankInspector:
             status.launcher_signal = _signal_from_launcher(status)
 
         status.batch = shared.read('batch')
+        with contextlib.suppress(ValueError):  # the text is empty unless the job keeps activations
+            status.kept_activations = json.loads(shared.read('kept_activations'))
         return status
 
     def _describe_live_rank(self, status: RankStatus, ending: bool) -> None:

@@ -11,9 +11,11 @@ step the rank is in and which samples it has loaded. After a hang or a crash, th
 one report and end the job.
 """
 
+import json
 from collections.abc import Iterator
 
 from swift_guard import settings
+from swift_guard.common import run_state
 from swift_guard.patching import Patch, events
 from swift_guard.run import phases
 from swift_guard.supervision import rank_monitor, samples
@@ -74,6 +76,9 @@ def record_training(call: events.TrainerCall) -> Iterator[None]:
 def record_step(call: events.TrainerCall) -> Iterator[None]:
     if rank_monitor.shared:
         rank_monitor.shared.step = call.trainer.state.iteration + 1
+        keeper = run_state.of(call.trainer).keeper
+        if keeper and keeper.budget.is_ready:
+            rank_monitor.shared.write('kept_activations', json.dumps(keeper.spending.as_json()))
     samples.clear()
     yield
     rank_monitor.enter_phase(phases.TRAINING)  # this ends the phase of the first step

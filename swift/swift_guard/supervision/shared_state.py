@@ -18,6 +18,7 @@ _TEXT_FIELD_BYTES = {
     'last_stack': 64 << 10,  # the newest stack from stack_sampler.py
     'collective': 256,  # the answer to `collective_requested`
     'batch': 32 << 10,  # the current step's micro-batches, one per line
+    'kept_activations': 1024,  # JSON from run/kept_activations.py, if the job keeps activations
 }
 
 
