@@ -114,6 +114,7 @@ NAMES = {
         'balance',
         'lean-head',
         'precompute-reference',
+        'keep-activations',
         'dpo-syncs',
         'offload-threads',
         'gc-freeze',

@@ -60,6 +60,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'throughput',  # starts its clock after the reference's pass
         'skip-non-finite',
         'dpo-syncs',
+        'keep-activations',
         'precompute-reference',
     ),
     'iteration': (
@@ -76,6 +77,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'nan-origin',
         'gc-freeze',
         'fp16-overflow',
+        'keep-activations',
         'dpo-syncs',
         'aux-loss',
     ),
@@ -90,12 +92,13 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
     ),
     'draw': ('watchdog', 'nan-origin'),  # only one of the two acts in a job
     'callback': ('watchdog', 'checkpoint-checksums'),  # the wait for a checksum task's lock is watched
-    'evaluate': ('timeline', 'watchdog', 'throughput', 'whole-evaluation'),
+    'evaluate': ('timeline', 'watchdog', 'throughput', 'keep-activations', 'whole-evaluation'),
     'save': (
         'preemption',
         'timeline',  # these three measure or watch the entire save
         'watchdog',
         'throughput',
+        'keep-activations',
         'whole-checkpoints',  # marks the folder as unfinished before anything is written to it
         'shard-size',
         'whole-adapter',
@@ -183,6 +186,10 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
         'whole-adapter',
     ),
     'mcore_bridge.bridge.gpt_bridge:GPTBridge._set_mlp_state': ('mlp-names', 'expert-layout'),
+    'mcore_bridge.model.modules.transformer_block:TransformerBlock._checkpointed_forward': (
+        'keep-activations',
+        'recompute-padding',
+    ),
     'mcore_bridge.model.gpt_model:GPTModel._postprocess': (
         'lean-head',  # supplies the loss whose results the other two weigh and keep
         'balance',
