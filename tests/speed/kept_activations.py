@@ -1,6 +1,5 @@
 """Setups that watch which layers keep their activations and how much those take, and a simulated allocator."""
 
-import os
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ class Watched:
     kept: list = field(default_factory=list)  # layers that ran with gradients in the forward pass
     recomputed: list = field(default_factory=list)  # layers that ran again in the backward pass
     most_saved_bytes: int = 0  # by the kept layers of all micro-batches in flight
-    peak_bytes: int = 0  # of the simulated or real allocator
+    peak_bytes: int = 0  # of the simulated allocator
 
 
 class _SavedTensors:
@@ -60,13 +59,10 @@ def watch_layers(count_bytes=False):
     def counted_step(*args):
         watched.kept.append(0)
         watched.recomputed.append(0)
-        result = run_train_step(*args)
-        if torch.cuda.is_available() and os.environ['SWIFT_GUARD_DEVICE'] != 'cpu':
-            watched.peak_bytes = max(watched.peak_bytes, torch.cuda.max_memory_allocated())
-        return result
+        return run_train_step(*args)
 
     def counted_layer(block, layer, *args, **kwargs):
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or not watched.kept:  # a patch may test the layers before the first step
             return layer_forward(block, layer, *args, **kwargs)
         if torch._C._current_graph_task_id() >= 0:
             watched.recomputed[-1] += 1
@@ -85,6 +81,22 @@ def watch_layers(count_bytes=False):
 
 
 watch_bytes = partial(watch_layers, count_bytes=True)
+
+
+def recompute_with_transformer_engine():
+    """Make the blocks call Transformer Engine's `checkpoint`, as they do with FP8, whose kernels need a GPU."""
+    from mcore_bridge.model.modules import TransformerBlock
+
+    from swift_guard.patching import Overlay, swapped
+
+    checkpointed_forward = TransformerBlock._checkpointed_forward
+
+    def as_with_fp8(block, **kwargs):
+        with swapped(block, config=Overlay(block.config, fp8='hybrid')):
+            return checkpointed_forward(block, **kwargs)
+
+    count_as_upstream(__file__)
+    TransformerBlock._checkpointed_forward = as_with_fp8
 
 
 def route_everything_to_the_first_experts(from_step):

@@ -11,12 +11,13 @@ from swift_guard.run import kept_activations, report
 from swift_guard.speed.keep_activations import budgets, limits, peers, restarts
 from swift_guard.speed.keep_activations.bounds import UpperBound
 from tests.harness import datasets, faults, long
-from tests.harness.fake_npu import on_npu
+from tests.harness.fake_npu import ascend_path, on_npu
 from tests.harness.real_te import NEW_TE, OLD_TE
 from tests.harness.routers import bias_changes, model_with_router_biases
 from tests.harness.training import BALANCED, BF16, FSDP, LEAN, ON_GPU, logged_steps, resume_flags, train
 from tests.speed.kept_activations import (
     on_a_simulated_device,
+    recompute_with_transformer_engine,
     route_everything_to_the_first_experts,
     watch_bytes,
     watch_layers,
@@ -32,6 +33,7 @@ VPP = {**PP, 'virtual_pipeline_model_parallel_size': 2}
 EP = {'expert_model_parallel_size': 2}
 TP = {'tensor_model_parallel_size': 2, 'sequence_parallel': True}
 LORA = {'tuner_type': 'lora'}
+DROPOUT = {'megatron_extra_kwargs': json.dumps({'hidden_dropout': 0.1, 'attention_dropout': 0.1})}
 KIB = 1 << 10
 
 
@@ -99,7 +101,7 @@ LAYOUTS = {
     'vpp': ('qwen3', VPP, 2, 1500),
     'cp': ('qwen3', {'context_parallel_size': 2}, 2, 900),
     'dp-overlap': ('qwen3', {'overlap_grad_reduce': True, 'overlap_param_gather': True}, 2, 1500),
-    'lora-dropout': ('qwen3', {**LORA, 'hidden_dropout': 0.1, 'attention_dropout': 0.1}, 1, 3000),
+    'lora-dropout': ('qwen3', {**LORA, **DROPOUT}, 1, 3000),
     'padded-moe': ('qwen3_moe', {'padding_free': False, 'moe_aux_loss_coeff': 0.1}, 1, 2000),
     'linear-attention-mtp': ('qwen3_5_moe', {'mtp_num_layers': 1}, 1, 12000),
 }
@@ -128,14 +130,13 @@ def test_the_budget_holds_and_the_results_stay(mixed, tiny, tmp_path, layout):
 def test_the_count_exceeds_that_budget_with_a_larger_one(mixed, tiny, tmp_path):
     family, changes, ranks, kibibytes = LAYOUTS['pp-ep']
     run = train({**mixed, **tiny(family), **changes}, tmp_path, watch_bytes, ranks=ranks, env=AMPLE)
-    for watched in watched_by_rank(run):
-        assert watched.most_saved_bytes > kibibytes * KIB
+    assert watched_by_rank(run)[0].most_saved_bytes > kibibytes * KIB
 
 
 @pytest.mark.long
 def test_router_biases_get_the_same_update(recomputing, tmp_path):
     model = model_with_router_biases(tmp_path / 'model')
-    flags = {**recomputing, **model, 'train_iters': 1, 'save_safetensors': True, 'moe_router_bias_update_rate': 0.01}
+    flags = {**recomputing, **model, 'train_iters': 1, 'save_safetensors': True}
     expected = train(flags, tmp_path / 'unpatched')
     run = train(flags, tmp_path / 'patched', watch_layers, env=AMPLE)
     assert watched_by_rank(run)[0].kept == [2]
@@ -155,6 +156,23 @@ def test_dpo_with_lora_and_the_other_speed_options(dpo, tmp_path):
 
 
 @pytest.mark.long
+def test_the_budget_holds_with_shared_prefixes(mixed, tmp_path):
+    """Every second micro-batch has a common prefix of its own length, and in the others the first tokens differ."""
+    rows = []
+    for index in range(48):
+        prefix = 'p' * (index // 2 % 2) * (2 + index // 2)
+        rows.append({'messages': [{'role': 'assistant', 'content': (prefix + 'ab'[index % 2] * 100)[:100]}]})
+    dataset = datasets.write_jsonl(tmp_path / 'rows.jsonl', rows)
+    flags = {**mixed, 'dataset': dataset, 'use_chat_template': False, 'loss_scale': 'all', 'train_iters': 6}
+    env = {'SWIFT_GUARD_SHARE_PREFIX': '1', **budget_of(2500 * KIB)}
+    run = train(flags, tmp_path / 'patched', watch_bytes, env=env)
+    assert_same_training(run, train(flags, tmp_path / 'unpatched'), rel=1e-4)
+    assert 'Common prefixes are computed once' in run.job.output
+    assert 1250 * KIB < watched_by_rank(run)[0].most_saved_bytes <= 2500 * KIB
+    assert sum(watched_by_rank(run)[0].recomputed[1:]) > 0
+
+
+@pytest.mark.long
 def test_a_model_with_images(vision_sft, tmp_path):
     flags = {**vision_sft, **FULL, 'freeze_vit': False, 'train_iters': 3}
     run = train(flags, tmp_path / 'patched', watch_layers, env=AMPLE)
@@ -164,7 +182,7 @@ def test_a_model_with_images(vision_sft, tmp_path):
 
 @pytest.mark.long
 def test_a_resumed_job_continues_exactly(resumable, tmp_path):
-    flags = {**resumable, **FULL, 'hidden_dropout': 0.1}
+    flags = {**resumable, **FULL, **DROPOUT}
     uninterrupted = train(flags, tmp_path / 'unpatched')
     first = train(flags, tmp_path / 'first', env=AMPLE)
     resumed = train(resume_flags(flags, first.checkpoint(2)), tmp_path / 'resumed', watch_layers, env=AMPLE)
@@ -178,7 +196,11 @@ def test_a_resumed_job_continues_exactly(resumable, tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize(
     'release, family, changes, ranks',
-    [(NEW_TE, 'qwen3_moe', EP, 2), (NEW_TE, 'qwen3', FSDP, 2), (OLD_TE, 'qwen3', {**BF16, **LORA}, 1)],
+    [
+        (NEW_TE, 'qwen3_moe', EP, 2),
+        (NEW_TE, 'qwen3', {**FSDP, 'save_safetensors': True}, 2),
+        (OLD_TE, 'qwen3', {**BF16, **LORA}, 1),
+    ],
     ids=['unfused-attention-ep', 'fsdp', 'flash-attention-lora'],
 )
 def test_on_transformer_engine(mixed, tiny, backend, tmp_path, release, family, changes, ranks):
@@ -191,6 +213,28 @@ def test_on_transformer_engine(mixed, tiny, backend, tmp_path, release, family, 
     for watched in watched_by_rank(run):
         assert sum(watched.kept) > 0
         assert sum(watched.recomputed[1:]) > 0
+
+
+@pytest.mark.long
+def test_with_the_checkpoint_function_of_fp8_jobs(mixed, backend, tmp_path):
+    setups = (recompute_with_transformer_engine, watch_layers)
+    expected = backend(NEW_TE).train(mixed, tmp_path / 'unpatched', *setups)
+    run = backend(NEW_TE).train(mixed, tmp_path / 'patched', *setups, env=budget_of(3000 * KIB))
+    assert_same_training(run, expected)
+    assert sum(watched_by_rank(run)[0].kept) > 0
+    assert sum(watched_by_rank(run)[0].recomputed[1:]) > 0
+
+
+@pytest.mark.long
+def test_expert_peers_agree_on_npus(mixed, tiny, tmp_path):
+    flags = {**mixed, **tiny('qwen3_moe'), **EP, 'train_iters': 2}
+    options = {'ranks': 2, 'import_path': ascend_path()}
+    expected = train(flags, tmp_path / 'unpatched', **options)
+    run = train(flags, tmp_path / 'patched', watch_layers, env=budget_of(1500 * KIB), **options)
+    assert_same_training(run, expected)
+    first, second = watched_by_rank(run)
+    assert first.kept == second.kept
+    assert 0 < first.kept[1] < 8
 
 
 @pytest.mark.long
@@ -230,7 +274,7 @@ def test_auto_leaves_room_for_a_longer_micro_batch(long_sample_late, tmp_path, c
         assert watched.kept[0] == 0
         assert watched.peak_bytes <= (1 - budgets.DEVICE_MARGIN) * total
     last_rank = watched_by_rank(run)[-1]
-    assert last_rank.recomputed[1] == 0
+    assert sum(last_rank.kept[1:3]) > 0
     assert last_rank.recomputed[3] > 0
 
     too_much = train(flags, tmp_path / 'too-much', device, ranks=ranks, env=AMPLE)

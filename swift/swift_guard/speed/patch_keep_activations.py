@@ -46,7 +46,7 @@ PATCH = _PatchWithSize(
         'TransformerLayer.forward': 'A layer that keeps its activations runs once, with gradients, and not twice. The '
         'patch stays off if a plugin wraps the layers, has hooks on them, or replaces `forward_step`.',
         'torch.cuda.max_memory_allocated': "With `auto`, the allocator's peak is reset before a micro-batch or a step "
-        'that keeps nothing.',
+        'that keeps nothing. The logged `memory(GiB)` is then the peak since that moment.',
     },
     stops_job='The size is more than the job leaves free, so that the device runs out of memory.',
     setting=(settings.KEEP_ACTIVATIONS, 'auto'),
@@ -127,6 +127,8 @@ def keep_what_fits(original: Original[T], self: Model, *args: Any, **kwargs: Any
     te_checkpoint = module.te_checkpoint
 
     with keeper.forward_pass(self, hidden_states) as current:
+        if current.shape is None:
+            _say_no_effect("the lengths of this job's packed sequences are not known on the host")
 
         def keep_or_checkpoint(function: Original[Outputs], distribute: bool, *inputs: object) -> Outputs:
             return current.run_segment(function, inputs, lambda run: megatron_checkpoint(run, distribute, *inputs))

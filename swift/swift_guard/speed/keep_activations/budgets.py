@@ -34,7 +34,7 @@ class Request:
     """The pass that opens a window."""
 
     shape: Shape
-    wanted: float  # the bytes that all of the pass's segments would hold
+    segment_bytes: Sequence[float]  # what each of the pass's segments would hold
     in_flight: int  # the most passes that will be in flight at one time
 
 
@@ -74,10 +74,9 @@ class Budget:
 class HostBudget(Budget):
     """`auto` on CPU ranks: this rank's share of the memory that is available on the host."""
 
-    def __init__(self, segments: Sequence[Segment], longest: Shape | None, logits_per_token: float, ranks: int) -> None:
+    def __init__(self, longest: Shape | None, logits_per_token: float, ranks: int) -> None:
         """`longest` is given if passes overlap on this rank. `ranks` is the number of the job's ranks on this host."""
         super().__init__()
-        self._segments = segments
         self._longest = longest
         self._logits_per_token = logits_per_token
         self._ranks = ranks
@@ -89,7 +88,7 @@ class HostBudget(Budget):
         # A CPU has no allocator with a peak, so the two largest needs are estimated: the loss, and one segment's
         # activations with their gradients.
         tokens = request.shape.tokens
-        segment_bytes = request.wanted / len(self._segments)
+        segment_bytes = max(request.segment_bytes)
         if self._longest:
             segment_bytes *= self._longest.tokens / tokens
             tokens = self._longest.tokens
@@ -161,7 +160,7 @@ class DeviceBudget(Budget):
 
         # A peak that was scaled from a very different length is too high. One probe per doubling corrects that.
         is_new_length = not self._longest and _magnitude(request.shape) not in self._probed_magnitudes
-        self._is_probe = room <= 0 or (is_new_length and room < request.wanted)
+        self._is_probe = room <= 0 or (is_new_length and room < sum(request.segment_bytes))
         if not self._is_probe:
             return room * self._share
         self._largest_in_probe = None

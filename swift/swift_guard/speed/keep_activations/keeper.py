@@ -101,7 +101,7 @@ class Keeper:
             return
 
         bounds = [segment.bound(shape) for segment in segments]
-        new_pass = Pass(self, segments, shape, bounds, self._allowance(shape, sum(bounds)))
+        new_pass = Pass(self, segments, shape, bounds, self._allowance(shape, bounds))
         self._passes.append(new_pass)
         # The gradient of the block's input is computed last, when the segments have released their activations.
         if hidden_states.requires_grad:
@@ -113,12 +113,12 @@ class Keeper:
     def _held_bytes(self) -> float:
         return sum(each.held_bytes for each in self._passes)
 
-    def _allowance(self, shape: Shape, wanted: float) -> float:
+    def _allowance(self, shape: Shape, bounds: list[float]) -> float:
         """Return the bytes that a new pass may hold: an even share of what is free, among the passes still to come."""
         passes_in_step = self.trainer.args.num_microbatches * len(self.segments_by_block)
         in_flight = min(most_in_flight(self.trainer.config), passes_in_step)
         if not self._passes:
-            budget_bytes = self.budget.open_window(Request(shape, wanted, in_flight))
+            budget_bytes = self.budget.open_window(Request(shape, bounds, in_flight))
             self._window_bytes = self.spending.share * max(0, budget_bytes)
         free = self._window_bytes - self._held_bytes()
         return free / max(1, in_flight - len(self._passes))
@@ -140,7 +140,7 @@ class Pass:
         self.held_bytes = 0.0
         self._keeper = keeper
         self._segments = segments
-        self._shape = shape
+        self.shape = shape
         self._bounds = bounds
         self._allowance = allowance
         # If everything fits even by the loose bounds, tighter bounds would gain nothing.
@@ -154,12 +154,12 @@ class Pass:
         index = self._next_index
         self._next_index += 1
         keeps = self._keeps(index)
-        if self._shape is None or index >= len(self._segments):
+        if self.shape is None or index >= len(self._segments):
             return checkpoint(function)
 
         segment = self._segments[index]
-        measures = self._is_short_of_memory and segment.needs_measurement(self._shape)
-        call = SegmentCall(segment, self._shape, self._keeper.allocator, measures)
+        measures = self._is_short_of_memory and segment.needs_measurement(self.shape)
+        call = SegmentCall(segment, self.shape, self._keeper.allocator, measures)
         if keeps:
             outputs = self._run_watched(call, function, inputs)
             self.held_bytes += min(self._bounds[index], call.held_bytes())

@@ -9,6 +9,7 @@ from swift_guard.common import run_state
 from swift_guard.upstream import Config, Model, PackedSeqParams, Tensor, Trainer
 
 _DELTA_RULE_CHUNK = 64  # linear attention fills each sequence up to a multiple of this many tokens
+_NO_TOKENS = 1e-6  # stands for 0, because `UpperBound` divides by the sizes
 _LINEAR_MEMORY_BACKENDS = ('flash', 'fused')  # values of --attention_backend that never store the attention scores
 
 
@@ -32,7 +33,7 @@ class Shapes:
         self._has_chunks = any(_has_linear_attention(block) for block in blocks)
 
     def of(self, hidden_states: Tensor, packed: PackedSeqParams | None) -> Shape | None:
-        """Return the shape of a block's input, or None if the lengths matter and are known only on the device.
+        """Return the shape of a block's input, or None if the lengths are known only on the device.
 
         `packed` describes the sequences as attention sees them. With shared prefixes, `hidden_states` has fewer tokens.
         """
@@ -60,7 +61,11 @@ class Shapes:
 
     def _build(self, tokens: float, lengths: list[int], *, is_packed: bool) -> Shape:
         longest = max(lengths)
-        sizes = [tokens, sum(lengths)]
+        # With shared prefixes, attention saves copies of its inputs that an ordinary micro-batch does not have.
+        restored_tokens = _NO_TOKENS
+        if math.ceil(tokens * self._split) < sum(lengths):
+            restored_tokens = sum(lengths)
+        sizes = [tokens, sum(lengths), restored_tokens]
         if not is_packed:
             sizes.append(longest)  # all rows share one table of rotary embeddings
         if self._has_chunks:

@@ -100,7 +100,7 @@ def _create_budget(
             logits_per_token = config.padded_vocab_size
             if not config.sequence_parallel:  # with it, a shape's tokens are already divided among the same ranks
                 logits_per_token /= config.tensor_model_parallel_size
-        return budgets.HostBudget(segments, longest, logits_per_token, ranks_on_host)
+        return budgets.HostBudget(longest, logits_per_token, ranks_on_host)
 
     share = 1.0
     if longest and any(getattr(model, 'visual', None) is not None for model in trainer.unwrapped_models):
