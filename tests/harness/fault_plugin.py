@@ -36,6 +36,7 @@ def kill_the_launcher():
 IN_A_STEP = {
     'kill': faults.be_killed,
     'explode': faults.explode,
+    'out-of-memory': faults.run_out_of_memory,
     'segfault': faults.segfault,
     'suspend': faults.be_suspended,
     'sigterm': lambda: os.kill(os.getppid(), signal.SIGTERM),

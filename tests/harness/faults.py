@@ -21,6 +21,13 @@ def explode():
     raise ValueError('a made-up fault')
 
 
+def run_out_of_memory():
+    """Raise the error of a full GPU."""
+    import torch
+
+    raise torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 2.00 GiB.')
+
+
 def be_killed():
     """Send SIGKILL to this process."""
     os.kill(os.getpid(), signal.SIGKILL)

@@ -85,7 +85,9 @@ watch_bytes = partial(watch_layers, count_bytes=True)
 
 def recompute_with_transformer_engine():
     """Make the blocks call Transformer Engine's `checkpoint`, as they do with FP8, whose kernels need a GPU."""
+    import torch
     from mcore_bridge.model.modules import TransformerBlock
+    from transformer_engine.pytorch import distributed
 
     from swift_guard.patching import Overlay, swapped
 
@@ -97,6 +99,8 @@ def recompute_with_transformer_engine():
 
     count_as_upstream(__file__)
     TransformerBlock._checkpointed_forward = as_with_fp8
+    distributed._get_cuda_rng_state = lambda **options: torch.get_rng_state()
+    distributed._set_cuda_rng_state = lambda state, **options: torch.set_rng_state(state)
 
 
 def route_everything_to_the_first_experts(from_step):

@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import pytest
 
 from swift_guard.run import kept_activations, report
-from swift_guard.speed.keep_activations import budgets, limits, peers, restarts
+from swift_guard.speed.keep_activations import budgets, graph, limits, peers, restarts
 from swift_guard.speed.keep_activations.bounds import UpperBound
 from tests.harness import datasets, faults, long
 from tests.harness.fake_npu import ascend_path, on_npu
+from tests.harness.nodes import launch
 from tests.harness.real_te import NEW_TE, OLD_TE
 from tests.harness.routers import bias_changes, model_with_router_biases
-from tests.harness.training import BALANCED, BF16, FSDP, LEAN, ON_GPU, logged_steps, resume_flags, train
+from tests.harness.training import BALANCED, BF16, FSDP, LEAN, ON_GPU, logged_steps, resume_flags, train, without
 from tests.speed.kept_activations import (
     on_a_simulated_device,
     recompute_with_transformer_engine,
@@ -61,7 +62,9 @@ def recomputing(sft):
 
 @pytest.fixture(scope='module')
 def unpatched(recomputing, tmp_path_factory):
-    return train(recomputing, tmp_path_factory.mktemp('unpatched'), watch_layers)
+    return train(
+        recomputing, tmp_path_factory.mktemp('unpatched'), watch_layers, env={**AUTO, **without('keep-activations')}
+    )
 
 
 @pytest.fixture(scope='module')
@@ -353,16 +356,10 @@ def test_the_reason_names_the_obstacle(changes, words):
 # After an out-of-memory failure.
 
 
-def run_out_of_memory():
-    import torch
-
-    raise torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 2.00 GiB.')
-
-
 def test_the_diagnosis_names_the_setting_and_a_restart_spends_less(recomputing, tmp_path):
     flags = {**recomputing, 'add_version': True, 'train_iters': 3}
     env = budget_of(1600 * KIB)
-    failed = train(flags, tmp_path, faults.in_step(2, run_out_of_memory), env=env)
+    failed = train(flags, tmp_path, faults.in_step(2, faults.run_out_of_memory), env=env)
     assert f'kept activations in spare memory, because of {NAME}=1600KiB' in failed.job.output
     assert 'An automatic restart spends only 50%' in report.render_summary(report.newest(tmp_path)).replace('\n', ' ')
 
@@ -376,7 +373,7 @@ def test_resumes_spend_less_and_finally_nothing(resumable, tmp_path):
     flags = {**resumable, **FULL, 'add_version': True}
     env = {**budget_of(1600 * KIB), 'SWIFT_GUARD_RESUME': 'auto'}
     for next_launch in ('spends only 50%', 'spends only 25%', 'keeps no activations'):
-        failed = train(flags, tmp_path, faults.in_step(4, run_out_of_memory), env=env)
+        failed = train(flags, tmp_path, faults.in_step(4, faults.run_out_of_memory), env=env)
         assert f'An automatic restart {next_launch}' in failed.job.output
 
     resumed = train(flags, tmp_path, watch_layers, env=env)
@@ -386,6 +383,14 @@ def test_resumes_spend_less_and_finally_nothing(resumable, tmp_path):
     # The user's own launch has the entire budget.
     by_the_user = train(flags, tmp_path, watch_bytes, env=budget_of(1600 * KIB))
     assert watched_by_rank(by_the_user)[0].most_saved_bytes > 800 * KIB
+
+
+@pytest.mark.long
+def test_torchrun_restarts_the_job_with_half_the_budget(recomputing, tmp_path):
+    flags = {**recomputing, 'add_version': True, 'output_dir': tmp_path / 'out'}
+    env = {**AUTO, 'FAULT': 'out-of-memory,2,1', 'FAULT_DONE': tmp_path / 'done', 'PET_MAX_RESTARTS': 1}
+    output = launch(flags, env, ranks=2).wait().succeeded().output
+    assert output.count('this launch spends only 50%') == 1
 
 
 def failure(error, device='cuda', **changes):
@@ -447,6 +452,24 @@ def test_a_bound_is_never_below_the_truth_and_tightens():
     bound.add(sizes(390), truth(390))
     assert bound.is_tight_at(sizes(400))
     assert truth(400) <= bound.at(sizes(400)) <= 1.1 * truth(400)
+
+
+@pytest.mark.parametrize('older_torch', [False, True])
+def test_the_graph_shows_each_saved_storage_once(monkeypatch, older_torch):
+    import torch
+
+    class Gather(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, values):
+            ctx.save_for_backward(values[:1], None, torch.empty(7))
+            return values.clone()
+
+    if older_torch:
+        monkeypatch.setattr(graph, '_shows_its_data', lambda packed: False)
+    start = torch.ones(100, requires_grad=True).sin()  # what `sin` saves lies before the start
+    result = Gather.apply(start * start)[torch.tensor([1, 2])]
+    saved = graph.saved_between(graph.nodes_of([start]), graph.nodes_of([result]))
+    assert sorted(saved.values()) == [2 * 8, 7 * 4, 100 * 4, 100 * 4]
 
 
 def test_ranks_that_are_linked_through_others_agree_too():

@@ -53,6 +53,7 @@ PATCH = _PatchWithSize(
     some_jobs_require={'varlen-check': 'it keeps the lengths of packed sequences on the host'},
     helped_by={'watchdog': 'its failure report tells an automatic restart to spend less memory'},
     swaps={_MODULE: 'tensor_parallel te_checkpoint'},
+    needs={'torch.storage:_StorageBase': '_cdata?'},  # defined in native code, and only annotated in the source
     calls={f'{_BLOCK}._checkpointed_forward': 'tensor_parallel.checkpoint te_checkpoint'},
 )
 

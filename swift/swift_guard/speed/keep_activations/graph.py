@@ -54,12 +54,18 @@ def _saving_attributes(node_class: type) -> list[str]:
 def _saved_by(node: Any) -> Iterator[object]:
     """Yield what a node has saved. If possible, do so without unpacking, which can run hooks or release the tensor."""
     for name in _saving_attributes(type(node)):
-        if hasattr(torch._C._autograd.SavedTensor, 'data'):
-            yield from (raw.data for raw in _as_tuple(getattr(node, name)) if raw is not None)
+        packed = [each for each in _as_tuple(getattr(node, name)) if each is not None]
+        if all(_shows_its_data(each) for each in packed):
+            yield from (each.data for each in packed)
         elif name == f'{_RAW_PREFIX}tensors' and hasattr(node, 'saved_tensors'):  # a function written in Python
             yield from node.saved_tensors
         else:
             yield from _as_tuple(getattr(node, name.removeprefix('_raw')))
+
+
+def _shows_its_data(packed: object) -> bool:
+    """Return False on older releases of torch, in which a saved tensor can only be unpacked."""
+    return hasattr(type(packed), 'data')
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
