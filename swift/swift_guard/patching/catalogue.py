@@ -121,6 +121,7 @@ NAMES = {
         'mask-on-device',
         'attention-recompute',
         'boundary-syncs',
+        'keep-activations',
     ],
     'releases': [
         'torch-jit-script',
