@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NoReturn
 
+from swift_guard.audit import live
 from swift_guard.common import given
 from swift_guard.flags import effects
 from swift_guard.patching import swapped
@@ -20,21 +21,24 @@ from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.processes import Failure
 from swift_guard.preflight.sandbox import Sandbox, disable_patches, for_portable_backend
 from swift_guard.training import aux_losses
-from swift_guard.upstream import Arguments, Batch, Model, ProcessGroup, Trainer, torch
+from swift_guard.upstream import Arguments, Batch, Model, ProcessGroup, Trainer, swift, torch
 
 _ASSUMED_SAMPLES = 10**7  # the size of a dataset that was not read: large enough for any batch size
 _TRIAL_TOKENS_PER_TP_RANK = 64  # the length of the trial input, where no packed batch decides it
 
 
-def build(job: Job, sandbox: Sandbox) -> list[Stage] | Failure:
-    """Return what each pipeline stage of the job holds, or the reason why upstream refuses the job."""
-    return build_all([job], sandbox)[0]
+def build(job: Job, sandbox: Sandbox, *, find_fixes: bool = False) -> list[Stage] | Failure:
+    """Return what each pipeline stage of the job holds, or the reason why upstream refuses the job.
+
+    With `find_fixes`, the first stage also lists the fixes that matter for the job.
+    """
+    return build_all([job], sandbox, find_fixes=find_fixes)[0]
 
 
-def build_all(jobs: list[Job], sandbox: Sandbox) -> list[list[Stage] | Failure]:
+def build_all(jobs: list[Job], sandbox: Sandbox, *, find_fixes: bool = False) -> list[list[Stage] | Failure]:
     """Build several jobs, partly in parallel. Return each job's pipeline stages, or its Failure."""
     # Most faults already show on the first stage. The other stages of such a job need not be built.
-    first_stages = processes.run([partial(_build_stage, job, 0) for job in jobs], sandbox.log)
+    first_stages = processes.run([partial(_build_stage, job, 0, find_fixes) for job in jobs], sandbox.log)
 
     outcomes: list[list[Stage] | Failure] = []
     for job, first_stage in zip(jobs, first_stages, strict=True):
@@ -47,7 +51,7 @@ def build_all(jobs: list[Job], sandbox: Sandbox) -> list[list[Stage] | Failure]:
     return outcomes
 
 
-def _build_stage(job: Job, stage_index: int) -> Stage:
+def _build_stage(job: Job, stage_index: int, find_fixes: bool = False) -> Stage:
     """Build one stage, start a step on it, and count what it holds. This function runs in a fork."""
     from swift_guard.portable import cpu_torch
 
@@ -81,7 +85,10 @@ def _build_stage(job: Job, stage_index: int) -> Stage:
     # Some rules are checked only by the pipeline schedule, the collator or a layer's forward pass.
     batch = _start_step(trainer)
     _try_layers(trainer, batch)
-    return inventory.count_stage(trainer, real_args, flag_warnings)
+    stage = inventory.count_stage(trainer, real_args, flag_warnings)
+    if find_fixes:
+        stage.fixes = live.fixes_for(swift.utils.check_json_format(vars(real_args)))
+    return stage
 
 
 def _do_nothing(*args: object, **kwargs: object) -> None:

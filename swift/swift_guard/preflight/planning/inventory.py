@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from swift_guard.audit import live
 from swift_guard.checkpoints.space import checkpoint_bytes_of_this_rank
 from swift_guard.common import arithmetic
 from swift_guard.speed.balance import padding
-from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, swift, torch
+from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, torch
 
 FP32_BYTES = 4
 _REMAINDER_BYTES = 2  # the part of an fp32 number that its bf16 copy lacks
@@ -43,8 +42,8 @@ class Stage:
     config: SimpleNamespace  # the numbers, switches and strings of Megatron's config
     args: SimpleNamespace  # the same for the flags, after ms-swift has resolved their defaults
     flag_warnings: list[str]  # one for each flag or config key that does not have its stated effect in this job
-    fixes: Json  # the wrong results that the job is spared, and those that it is not
-    arithmetic: arithmetic.ModelFlops  # the model's operation counts, for the balancing estimate
+    arithmetic: arithmetic.ModelFlops  # the model's operation counts, for the speed estimates
+    fixes: Json | None = None  # the wrong results that the job is spared, and those that it is not, if asked for
 
     @property
     def layers(self) -> list[Layer]:
@@ -108,7 +107,6 @@ def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> 
         config=plain_config,
         args=plain_args,
         flag_warnings=flag_warnings,
-        fixes=live.fixes_for(swift.utils.check_json_format(vars(args))),
         arithmetic=arithmetic.of(trainer.config),
     )
 

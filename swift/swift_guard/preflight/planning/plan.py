@@ -69,12 +69,15 @@ class CheckedJob:
     data: lengths.Lengths | None  # None if the data was not read
 
 
-def check_job(user_job: Job, sandbox: Sandbox, *, read_data: bool = False) -> CheckedJob:
-    """Open the job's model and build its stages. Collect upstream's refusals and swift-guard's warnings."""
+def check_job(user_job: Job, sandbox: Sandbox, *, for_report: bool = False) -> CheckedJob:
+    """Open the job's model and build its stages. Collect upstream's refusals and swift-guard's warnings.
+
+    `for_report` adds what only the report of `plan` needs: the lengths of the data, and the fixes that matter.
+    """
     warnings = list(pitfalls.command_warnings(user_job, sandbox.environment))
     job = sandbox.open_model(_without_missing_weights(user_job, warnings))
 
-    data = lengths.measure(job, sandbox, warnings) if read_data else None
+    data = lengths.measure(job, sandbox, warnings) if for_report else None
     if data:
         job = replace(job, samples_per_epoch=_samples_per_epoch(job, data, sandbox))
 
@@ -85,7 +88,7 @@ def check_job(user_job: Job, sandbox: Sandbox, *, read_data: bool = False) -> Ch
             'The real job still uses them.'
         )
 
-    stages, faults = _build_or_find_faults(job, sandbox)
+    stages, faults = _build_or_find_faults(job, sandbox, find_fixes=for_report)
     if stages:
         warnings += stages[0].flag_warnings
         if settings.BALANCE.get():
@@ -132,14 +135,14 @@ def _samples_per_epoch(job: Job, data: lengths.Lengths, sandbox: Sandbox) -> int
     return data.rows + data.replaced
 
 
-def _build_or_find_faults(job: Job, sandbox: Sandbox) -> tuple[list[Stage], list[Fault]]:
+def _build_or_find_faults(job: Job, sandbox: Sandbox, find_fixes: bool) -> tuple[list[Stage], list[Fault]]:
     """Return the job's stages, if it can be built, and its faults.
 
     Upstream stops at its first refusal. So each later fault is found by applying a remedy for the fault before it.
     """
     faults: list[Fault] = []
     while True:
-        outcome = dry_run.build(job, sandbox)
+        outcome = dry_run.build(job, sandbox, find_fixes=find_fixes and not faults)
         if not isinstance(outcome, Failure):
             return outcome, faults
 
@@ -167,7 +170,7 @@ def _require_buildable_model(job: Job, sandbox: Sandbox) -> None:
 
 def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
     """Return the report of `swift-guard plan`. If `device_name` is empty, guess the device from the environment."""
-    checked = check_job(user_job, sandbox, read_data=True)
+    checked = check_job(user_job, sandbox, for_report=True)
     job = checked.job
     warnings = checked.warnings
     report: Json = {
