@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness import datasets
-from tests.harness.checking import command, details, report, report_of, swift_guard, verify
+from tests.harness.checking import command, details, report, report_of, verify
 from tests.harness.training import BALANCED
 
 
@@ -11,8 +11,7 @@ def test_the_estimate_follows_the_lengths(sft, tmp_path):
     flags = {**sft, 'micro_batch_size': 1, 'global_batch_size': 16}
     uneven = datasets.write_jsonl(tmp_path / 'uneven.jsonl', datasets.with_ragged_answers(datasets.chat_rows(80)))
     even = datasets.write_jsonl(tmp_path / 'even.jsonl', datasets.chat_rows(1) * 80)
-    _, output = swift_guard('plan', *command({**flags, 'dataset': uneven}, ranks=2))
-    assert 'SWIFT_GUARD_BALANCE=1 would make' in output
+    assert report('plan', {**flags, 'dataset': uneven}, ranks=2)['balance']['speedup'] >= 1.05
     assert report('plan', {**flags, 'dataset': even}, ranks=2)['balance'] == {'on': False, 'speedup': 1}
 
 

@@ -1,5 +1,7 @@
 """Check a job's flags and layout, and estimate its memory. Give it the job's own command."""
 
+import textwrap
+
 from swift_guard import SwiftGuardError, settings
 from swift_guard.audit import wording
 from swift_guard.cli.output import check_and_show, say, show_options, show_problems
@@ -8,7 +10,8 @@ from swift_guard.preflight.job import format_flags
 from swift_guard.upstream import Json
 
 _BAR_WIDTH = 60  # characters
-_MIN_SUGGESTED_SPEEDUP = 1.05  # balancing is suggested from this modelled speedup on
+_REMARK_WIDTH = 66  # characters, in the last column of the table of speed options
+_FAST = 'SWIFT_GUARD_FAST'
 
 # The character that draws each part of the memory in a bar, in the order of drawing.
 _BAR_SYMBOLS = {
@@ -16,6 +19,7 @@ _BAR_SYMBOLS = {
     'gradients': 'G',
     'optimizer': 'O',
     'activations': 'A',
+    'kept': 'K',
     'logits': 'L',
     'reference': 'R',
     'runtime': '+',
@@ -53,6 +57,8 @@ def _show_report(report: Json) -> None:
     print()
     print(_describe_host_and_disk(report))
     print(_describe_data(report))
+    print()
+    _show_speed(report['speed'])
     print()
     _show_fixes(report['fixes'])
     show_problems(report)
@@ -110,6 +116,8 @@ def _describe_data(report: Json) -> str:
     if data:
         about = '' if data['exact'] else 'about '
         text = f'Data: {about}{data["rows"]:,} rows with {data["tokens"]:,} tokens'
+        if data['distinct_tokens']:
+            text += f' (about {data["distinct_tokens"]:,} distinct)'
         if data['dropped']:
             text += f', after dropping {data["dropped"]:,} rows'
         text += f'. The longest has {data["longest"]:,} tokens.'
@@ -118,6 +126,50 @@ def _describe_data(report: Json) -> str:
     if report['steps']:
         text += f' The job has {report["steps"]:,} steps.'
     return text
+
+
+def _show_speed(speed: Json) -> None:
+    """Print a table with each speed option's modelled speedup, or with the reason why the option cannot act."""
+    if speed['not_modelled']:
+        say('speed', f'The gains of the speed options were not modelled, because {speed["not_modelled"]}.')
+        return
+
+    print('Modelled speedup of the forward and backward passes, over this job without any speed option:')
+    for name, option in speed['options'].items():
+        _show_speed_row(f'{name}={option["value"]}', option['speedup'], _describe_option(option))
+    _show_speed_row(f'{_FAST}=1', speed['together'], 'All that apply, together.')
+    if any(option['on'] for option in speed['options'].values()):
+        _show_speed_row("This job's settings", speed['as_set'], '')
+
+
+def _show_speed_row(label: str, speedup: float | None, remark: str) -> None:
+    """Print one row of the table. A long remark goes on in further lines, within its column."""
+    figure = '-' if speedup is None else f'{speedup:.2f}'
+    columns = f'  {label:<35} {figure:>4}  '
+    lines = textwrap.wrap(remark, _REMARK_WIDTH, break_long_words=False, break_on_hyphens=False)
+    line_break = '\n' + ' ' * len(columns)
+    print((columns + line_break.join(lines)).rstrip())
+
+
+def _describe_option(option: Json) -> str:
+    """Return why a speed option cannot act, or else whether it is on and what decides its gain."""
+    if option['obstacle']:
+        return f'No effect: {option["obstacle"]}.'
+
+    sentences = []
+    if option['on']:
+        sentences.append('On.')
+    if 'supervised_share' in option:
+        sentences.append(f'{option["supervised_share"]:.0%} of the tokens are supervised.')
+    if 'epochs' in option:
+        sentences.append(f'The job trains on each pair {option["epochs"]:.2f} times.')
+    if 'repeated_share' in option:
+        sentences.append(f'{option["repeated_share"]:.0%} of the tokens repeat a prefix in their micro-batch.')
+    if 'kept_share' in option:
+        sentences.append(f'{_gib(option["bytes"])} GiB avoid {option["kept_share"]:.0%} of the recomputation.')
+    if 'supervised_share' in option and option['speedup'] <= 1:
+        sentences.append('It saves only memory.')
+    return ' '.join(sentences)
 
 
 def _show_fixes(fixes: Json) -> None:
@@ -133,13 +185,14 @@ def _show_hints(report: Json) -> None:
     for suggestion in report['suggestions']:
         say('hint', f'{suggestion["variable"]} would save {_gib(suggestion["saves"])} GiB per rank.')
 
-    balance = report['balance']
-    if balance:
-        effect = f'the forward and backward passes about {balance["speedup"]} times as fast (estimated)'
-        if balance['on']:
-            say('hint', f'Balancing makes {effect}.')
-        elif balance['speedup'] >= _MIN_SUGGESTED_SPEEDUP:
-            say('hint', f'{settings.BALANCE.name}=1 would make {effect}.')
+    split = report['pipeline_split']
+    if split:
+        say(
+            'hint',
+            f'The last stage is the slowest, because it has the output layer. {format_flags(split["flags"])} would '
+            f'make the forward and backward passes {split["speedup"]} times as fast (modelled), and the job would '
+            f'still fit in memory ({_gib(split["peak"])} GiB).',
+        )
 
     if report['needless']:
         fastest = report['needless'][-1]  # the last entry includes the changes of the others

@@ -48,6 +48,7 @@ CHECKING = Hooks(
         TRAINER: '_prepare_batch',
         'swift.arguments': 'BaseArguments TemplateArguments',
         'swift.dataset': 'load_dataset',
+        'swift.dataset.packing': 'calculate_matched_group',
         'swift.megatron': 'MegatronExportArguments megatron_export_main',
         'swift.megatron.callbacks.base': 'MegatronCallback',
         'swift.megatron.trainers.batch_sampler': 'MegatronPretrainingRandomSampler',

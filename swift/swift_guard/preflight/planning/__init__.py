@@ -11,5 +11,12 @@ checks. The memory estimate starts from the tensors of that build. Start reading
     inventory.py     Counts the bytes that one rank of a built stage holds.
     memory.py        Adds activations, logits and runtime overhead, to get a rank's peak memory.
     alternatives.py  Searches for similar layouts that fit in memory, and for memory savings that are not needed.
-    balancing.py     Estimates the speedup from SWIFT_GUARD_BALANCE=1.
+
+These files model the job's speed:
+
+    gains.py            Compares the job's time with and without each speed option.
+    obstacles.py        Finds out why a speed option cannot act in a built stage.
+    simulation.py       Forms steps and micro-batches from the measured samples, and counts their tokens.
+    work.py             Turns those counts into work and time.
+    pipeline_split.py   Suggests an uneven split of the layers, if the output layer slows the last stage.
 """

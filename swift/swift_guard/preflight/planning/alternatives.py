@@ -53,8 +53,8 @@ def find_alternatives(
     # From the fewest options to the most.
     option_sets = [
         options,
-        MemoryOptions(lean_head=True, precomputed_reference=options.precomputed_reference),
-        MemoryOptions(lean_head=True, precomputed_reference=job['rlhf_type'] == 'dpo'),
+        dataclasses.replace(options, lean_head=True),
+        dataclasses.replace(options, lean_head=True, precomputed_reference=job['rlhf_type'] == 'dpo'),
     ]
     option_sets = list(dict.fromkeys(option_sets))
 
@@ -68,7 +68,7 @@ def find_alternatives(
         if memory.peak_bytes(_guess_stages(stages, job, candidate), option_sets[-1]) > budget_bytes:
             continue
 
-        built = _build_for_same_data(candidate, stages, sandbox) if changes else stages
+        built = build_for_same_data(candidate, stages, sandbox) if changes else stages
         built_count += 1
         if isinstance(built, Failure):
             # If several flags were changed together, it is unknown which of them was refused.
@@ -109,7 +109,7 @@ def find_unneeded_savings(
         # The precision-aware optimizer stays on, because a resume needs the same kind of optimizer state.
         removed = [name for name in saving_flags if name in job.flags and name != 'use_precision_aware_optimizer']
         changes = {**accepted_changes, **dict.fromkeys(removed)}
-        built = _build_for_same_data(job.changed(**changes), stages, sandbox)
+        built = build_for_same_data(job.changed(**changes), stages, sandbox)
         if isinstance(built, Failure):
             continue
         peak = memory.peak_bytes(built, options)
@@ -128,7 +128,7 @@ def _first_options_that_fit(
     return None
 
 
-def _build_for_same_data(job: Job, original_stages: list[Stage], sandbox: Sandbox) -> list[Stage] | Failure:
+def build_for_same_data(job: Job, original_stages: list[Stage], sandbox: Sandbox) -> list[Stage] | Failure:
     """Build a changed job, with the same assumptions about sample length and images as in `original_stages`."""
     stages = dry_run.build(job, sandbox)
     if isinstance(stages, Failure):

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from swift_guard import settings
 from swift_guard.checkpoints.space import checkpoint_bytes_of_this_rank
 from swift_guard.common import arithmetic
+from swift_guard.preflight.planning import obstacles
 from swift_guard.speed.balance import padding
 from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, torch
 
@@ -43,6 +45,7 @@ class Stage:
     args: SimpleNamespace  # the same for the flags, after ms-swift has resolved their defaults
     flag_warnings: list[str]  # one for each flag or config key that does not have its stated effect in this job
     arithmetic: arithmetic.ModelFlops  # the model's operation counts, for the speed estimates
+    speed_obstacles: dict[str, str]  # why a speed option cannot act on this stage, by the name of its variable
     fixes: Json | None = None  # the wrong results that the job is spared, and those that it is not, if asked for
 
     @property
@@ -52,6 +55,10 @@ class Stage:
         for chunk in self.chunks:
             layers += chunk
         return layers
+
+    def can_use(self, option: settings.Setting[Any]) -> bool:
+        """Return whether this speed option acts on the stage if it is turned on."""
+        return option.name not in self.speed_obstacles
 
 
 def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> Stage:
@@ -91,6 +98,8 @@ def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> 
     plain_args = _plain_values(args)
     plain_args.unfused_attention = args.attention_backend.name in ('unfused', 'local')
     plain_args.padding_to = padding.micro_batch_multiple(args)
+    speed_obstacles = obstacles.find(trainer, args)
+    plain_args.shares_prefixes = settings.SHARE_PREFIX.get() and settings.SHARE_PREFIX.name not in speed_obstacles
 
     return Stage(
         chunks=[_describe_layers(transformer_layers(model)) for model in models],
@@ -108,6 +117,7 @@ def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> 
         args=plain_args,
         flag_warnings=flag_warnings,
         arithmetic=arithmetic.of(trainer.config),
+        speed_obstacles=speed_obstacles,
     )
 
 

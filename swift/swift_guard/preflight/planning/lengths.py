@@ -3,7 +3,6 @@
 Nothing is downloaded, and large data is estimated from a random sample of its rows. Start reading at `measure`.
 """
 
-import math
 import os
 import time
 from dataclasses import dataclass, field
@@ -18,12 +17,27 @@ from swift_guard.preflight import counting, processes
 from swift_guard.preflight.job import Job
 from swift_guard.preflight.planning import pitfalls
 from swift_guard.preflight.sandbox import Sandbox
-from swift_guard.upstream import Arguments, Dataset, Json, Row, Template, np
+from swift_guard.upstream import Arguments, Array, Dataset, Json, Row, Template, np
 
 MAX_DATA_BYTES = 2 << 30  # 2 GiB. Larger data is not read at all
 MAX_ENCODING_SECONDS = 60  # for one dataset
 SAMPLED_ROWS = 4000  # the random rows that are measured if all rows would take too long
 LARGEST_ROWS = 50  # the largest rows, which are measured in addition to that sample
+# The limits on the samples that are kept for the speed estimates, for one dataset.
+MAX_KEPT_TOKENS = 1 << 24  # 64 MiB of token ids
+MAX_ENCODED_CACHED_ROWS = 1000
+MAX_CACHED_ENCODING_SECONDS = 5
+
+
+@dataclass
+class Sample:
+    """What the speed estimates know about one training sample."""
+
+    lengths: list[int]  # in tokens. A preference pair has two sequences
+    supervised: int  # the tokens that count towards the loss. If that is not known, all tokens
+    token_ids: list[Array] = field(default_factory=list)  # of each sequence. Empty if the sample was not encoded
+    media: bool = False
+    weight: float = 1  # how many of the job's samples this one stands for
 
 
 @dataclass
@@ -37,8 +51,7 @@ class Lengths:
     exact: bool = True  # False if the figures are estimates
     media: bool = False  # whether any row has images, video or audio
     replaced: int = 0  # dropped training rows for which lazy tokenisation substitutes another row
-    measured_lengths: list[list[int]] = field(default_factory=list)  # the sequence lengths of each measured sample
-    measured_weights: list[float] = field(default_factory=list)  # how many rows each measured sample stands for
+    samples: list[Sample] = field(default_factory=list)  # all samples or, if the data is large, a random choice
 
     def summary(self) -> Json:
         """Return the `data` entry of the report."""
@@ -61,8 +74,12 @@ class Lengths:
         self.exact = self.exact and other.exact
         self.media = self.media or other.media
         self.replaced += other.replaced
-        self.measured_lengths += other.measured_lengths
-        self.measured_weights += other.measured_weights
+        self.samples += other.samples
+
+    def weigh_samples(self) -> None:
+        """Let the samples of one dataset together stand for all its rows."""
+        for sample in self.samples:
+            sample.weight = self.rows / len(self.samples)
 
 
 def measure(job: Job, sandbox: Sandbox, warnings: list[str]) -> Lengths | None:
@@ -110,7 +127,7 @@ def _read_and_measure(job: Job, sandbox: Sandbox, read_validation: bool) -> Leng
 
     total = Lengths()
     for cached_dataset in get_cached_dataset(args)[0]:
-        total.add(_measure_cached_dataset(cached_dataset))
+        total.add(_measure_cached_dataset(cached_dataset, row_encoder))
 
     with findings.collect_problems(None) as reader_problems:
         train, validation = args.load_dataset()
@@ -136,9 +153,8 @@ class _RowEncoder:
         if media.has_url(row):  # nothing is downloaded, so the row is assumed to have the maximum length
             sequence_count = 2 if template.mode == 'rlhf' else 1
             lengths = [template.max_length] * sequence_count
-            return Lengths(
-                rows=1, tokens=sum(lengths), longest=template.max_length, exact=False, measured_lengths=[lengths]
-            )
+            assumed = Sample(lengths, supervised=sum(lengths), media=True)
+            return Lengths(rows=1, tokens=sum(lengths), longest=template.max_length, exact=False, samples=[assumed])
 
         try:
             encoded = template.encode(encoder.for_template(row), return_length=True)
@@ -152,11 +168,27 @@ class _RowEncoder:
         samples = encoded if isinstance(encoded, list) else [encoded]
         result = Lengths()
         for sample in samples:
+            count = counting.count_sample_tokens(sample)
             result.rows += 1
-            result.tokens += counting.count_sample_tokens(sample).total
+            result.tokens += count.total
             result.longest = max(result.longest, *sample['lengths'])
-            result.measured_lengths.append(sample['lengths'])
+            result.samples.append(
+                Sample(sample['lengths'], count.supervised, _token_ids(sample), media=encoder.has_media(row))
+            )
         return result
+
+
+def _token_ids(sample: Row) -> list[Array]:
+    """Return the token ids of each sequence of an encoded sample."""
+    sequences = []
+    for name, value in sample.items():
+        if not name.endswith('input_ids') or value is None or not len(value):
+            continue
+        if isinstance(value[0], list):  # a reranker's sample has one sequence for each document
+            sequences += value
+        else:
+            sequences.append(value)
+    return [np.asarray(sequence, dtype=np.int32) for sequence in sequences]
 
 
 def _make_row_encoder(job: Job, sandbox: Sandbox) -> _RowEncoder:
@@ -185,7 +217,10 @@ def _measure_dataset(rows: Dataset, row_encoder: _RowEncoder) -> Lengths:
     start_time = time.monotonic()
     measured_rows = 0
     for index in np.random.default_rng(0).permutation(len(rows)):
-        result.add(row_encoder.measure(rows[int(index)]))
+        measured = row_encoder.measure(rows[int(index)])
+        if result.tokens > MAX_KEPT_TOKENS:
+            measured.samples = []
+        result.add(measured)
         measured_rows += 1
 
         elapsed_seconds = time.monotonic() - start_time
@@ -195,9 +230,8 @@ def _measure_dataset(rows: Dataset, row_encoder: _RowEncoder) -> Lengths:
         if measured_rows == SAMPLED_ROWS and projected_seconds > MAX_ENCODING_SECONDS:
             break
 
-    scale = len(rows) / measured_rows
-    result.measured_weights = [scale] * len(result.measured_lengths)
     if measured_rows == len(rows):
+        result.weigh_samples()
         return result
 
     # The longest rows decide the memory, and a random sample would probably miss them.
@@ -207,11 +241,13 @@ def _measure_dataset(rows: Dataset, row_encoder: _RowEncoder) -> Lengths:
             longest = row_encoder.template.max_length
         result.longest = max(result.longest, longest)
 
+    scale = len(rows) / measured_rows
     result.exact = False
     result.rows = round(result.rows * scale)
     result.tokens = round(result.tokens * scale)
     result.dropped = round(result.dropped * scale)
     result.replaced = round(result.replaced * scale)
+    result.weigh_samples()
     return result
 
 
@@ -224,19 +260,34 @@ def _largest_row_indices(rows: Dataset) -> list[int]:
     return np.argsort(character_counts)[-LARGEST_ROWS:].tolist()
 
 
-def _measure_cached_dataset(rows: Dataset) -> Lengths:
-    """Measure a --cached_dataset from its `lengths` column, without encoding anything."""
+def _measure_cached_dataset(rows: Dataset, row_encoder: _RowEncoder) -> Lengths:
+    """Measure a --cached_dataset from its `lengths` column. Only the speed estimates need some rows to be encoded."""
     lengths = [np.atleast_1d(row_lengths) for row_lengths in rows['lengths']]
-    stride = max(1, math.ceil(len(lengths) / SAMPLED_ROWS))
-    sampled = [row_lengths.tolist() for row_lengths in lengths[::stride]]
-    return Lengths(
+    result = Lengths(
         rows=len(lengths),
         tokens=int(sum(map(np.sum, lengths))),
         longest=int(max(map(np.max, lengths), default=0)),
         media=_has_media(rows),
-        measured_lengths=sampled,
-        measured_weights=[len(lengths) / len(sampled) for _ in sampled],
     )
+    random_order = np.random.default_rng(0).permutation(len(rows)).tolist()
+    if not result.media:  # the media need not be on this machine
+        result.samples = _encode_some_rows(rows, random_order[:MAX_ENCODED_CACHED_ROWS], row_encoder)
+    if not result.samples:
+        for index in random_order[:SAMPLED_ROWS]:
+            result.samples.append(Sample(lengths[index].tolist(), int(lengths[index].sum()), media=result.media))
+    result.weigh_samples()
+    return result
+
+
+def _encode_some_rows(rows: Dataset, indices: list[int], row_encoder: _RowEncoder) -> list[Sample]:
+    """Return the samples of as many of these rows as can be encoded in a few seconds."""
+    start_time = time.monotonic()
+    samples = []
+    for index in indices:
+        samples += row_encoder.measure(rows[index]).samples
+        if time.monotonic() - start_time > MAX_CACHED_ENCODING_SECONDS:
+            break
+    return samples
 
 
 def _has_media(rows: Dataset) -> bool:

@@ -40,6 +40,16 @@ class MemoryOptions:
 
     lean_head: bool  # chunked cross-entropy
     precomputed_reference: bool
+    keep_bytes: int = 0  # the size that SWIFT_GUARD_KEEP_ACTIVATIONS gives. `auto` takes only free memory, so it is 0
+
+    @classmethod
+    def from_settings(cls) -> 'MemoryOptions':
+        """Return the options that the job's environment turns on."""
+        keep = settings.KEEP_ACTIVATIONS.get()
+        keep_bytes = 0
+        if keep not in ('', 'auto'):
+            keep_bytes = settings.size_bytes(keep)
+        return cls(settings.LEAN_HEAD.get(), settings.PRECOMPUTE_REFERENCE.get(), keep_bytes)
 
     def variables(self) -> list[str]:
         """Return the NAME=1 assignments that turn these options on."""
@@ -57,22 +67,28 @@ class MemoryOptions:
 def peak_bytes_by_part(stage: Stage, stage_index: int, options: MemoryOptions) -> dict[str, int]:
     """Return the peak memory of one rank of this stage, in bytes, split by what the memory is used for."""
     activations = activation_bytes(stage, stage_index)
-    logits = logit_bytes(stage, options.lean_head)
+    logits = logit_bytes(stage, options.lean_head and stage.can_use(settings.LEAN_HEAD))
+
+    kept = 0.0
+    if options.keep_bytes and stage.can_use(settings.KEEP_ACTIVATIONS):
+        kept = min(options.keep_bytes, bytes_to_keep_all_layers(stage, stage_index))
 
     reference = stage.reference_bytes
-    if options.precomputed_reference and stage.args.rlhf_type == 'dpo':
+    if options.precomputed_reference and stage.can_use(settings.PRECOMPUTE_REFERENCE):
         reference = 0
 
     expert_peers = 0
     if stage.config.num_moe_experts:
         expert_peers = min(stage.args.expert_model_parallel_size - 1, MAX_EXPERT_PEERS)
-    runtime = RUNTIME_BYTES + expert_peers * BYTES_PER_EXPERT_PEER + ALLOCATOR_OVERHEAD * (activations + logits)
+    runtime = RUNTIME_BYTES + expert_peers * BYTES_PER_EXPERT_PEER
+    runtime += ALLOCATOR_OVERHEAD * (activations + kept + logits)
 
     return {
         'weights': stage.weight_bytes,
         'gradients': stage.gradient_bytes,
         'optimizer': stage.optimizer_bytes,
         'activations': int(activations),
+        'kept': int(kept),
         'logits': int(logits),
         'reference': reference,
         'runtime': int(runtime),
@@ -82,6 +98,13 @@ def peak_bytes_by_part(stage: Stage, stage_index: int, options: MemoryOptions) -
 def peak_bytes(stages: list[Stage], options: MemoryOptions) -> int:
     """Return the peak memory of a rank on the stage that needs the most."""
     return max(sum(peak_bytes_by_part(stage, index, options).values()) for index, stage in enumerate(stages))
+
+
+def spare_bytes(stage: Stage, stage_index: int, options: MemoryOptions, limit_bytes: int) -> int:
+    """Return how many bytes of activations a rank of this stage can keep before its peak exceeds `limit_bytes`."""
+    without_keeping = dataclasses.replace(options, keep_bytes=0)
+    peak = sum(peak_bytes_by_part(stage, stage_index, without_keeping).values())
+    return max(0, int((limit_bytes - peak) / (1 + ALLOCATOR_OVERHEAD)))
 
 
 def with_sequence_length(stages: list[Stage], tokens: int) -> list[Stage]:
@@ -186,6 +209,26 @@ def activation_bytes(stage: Stage, stage_index: int) -> float:
     return elements_per_token * tokens_per_micro_batch(args) * config.element_size
 
 
+def recomputed_layers(layers: list[Layer], args: SimpleNamespace) -> list[Layer]:
+    """Return those layers of a model chunk that `--recompute_granularity full` runs again in the backward pass."""
+    if args.recompute_granularity != 'full':
+        return []
+    if args.recompute_method == 'uniform':
+        return layers
+    return layers[: args.recompute_num_layers or 1]
+
+
+def bytes_to_keep_all_layers(stage: Stage, stage_index: int) -> float:
+    """Return the memory in which a rank could keep every recomputed layer, for all its micro-batches in flight."""
+    args = stage.args
+    elements = 0.0
+    for layers in stage.chunks:
+        for layer in recomputed_layers(layers, args):
+            elements += _layer_elements(layer, stage.config, args, recomputed=[])
+    elements_in_flight = elements / len(stage.chunks) * _chunks_in_flight(stage_index, len(stage.chunks), args)
+    return elements_in_flight * tokens_per_micro_batch(args) * stage.config.element_size
+
+
 def _chunks_in_flight(stage_index: int, chunk_count: int, args: SimpleNamespace) -> int:
     """Return the most forward passes of a model chunk that wait for their backward pass at one time."""
     stage_count = args.pipeline_model_parallel_size
@@ -246,6 +289,9 @@ def _layer_elements(layer: Layer, config: Config, args: SimpleNamespace, recompu
         # Unfused attention saves the scores and their softmax: for each head, one value per token of the sequence.
         attention += 2 * config.num_attention_heads * args.seq_length / args.tensor_model_parallel_size
 
+    if args.shares_prefixes:
+        attention += _spread_elements(layer, config) / args.tensor_model_parallel_size
+
     if layer.has_experts:
         mlp = _moe_elements(config, args, recomputed)
     else:
@@ -277,6 +323,19 @@ def _attention_elements(layer: Layer, config: Config) -> float:
     output = query_width
     output_gate = 3 * query_width if config.attention_output_gate else 0
     return projection + rotated + output + output_gate
+
+
+def _spread_elements(layer: Layer, config: Config) -> float:
+    """Return what a layer saves in addition if prefixes are shared, in elements per token, before tensor parallelism.
+
+    The attention kernel works on copies that are spread over all packed tokens, so its values and its output exist
+    twice. The estimate must hold for a micro-batch in which next to nothing repeats, and so subtracts no shared token.
+    """
+    if layer.has_linear_attention:
+        return 2 * (config.linear_num_value_heads or 0) * (config.linear_value_head_dim or 0)
+    if config.multi_latent_attention:
+        return 2 * config.num_attention_heads * config.v_head_dim
+    return (config.num_query_groups + config.num_attention_heads) * config.kv_channels
 
 
 def _tensors_per_mlp(config: Config) -> int:

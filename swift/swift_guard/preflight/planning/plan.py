@@ -15,12 +15,21 @@ from swift_guard.patching.versions import installed_version
 from swift_guard.preflight import processes
 from swift_guard.preflight.checks import NotChecked
 from swift_guard.preflight.job import Job, format_flags
-from swift_guard.preflight.planning import alternatives, balancing, dry_run, lengths, memory, pitfalls, remedies
+from swift_guard.preflight.planning import (
+    alternatives,
+    dry_run,
+    gains,
+    lengths,
+    memory,
+    obstacles,
+    pipeline_split,
+    pitfalls,
+    remedies,
+)
 from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.planning.memory import MemoryOptions
 from swift_guard.preflight.processes import Failure
 from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_portable_backend
-from swift_guard.speed.balance import limits
 from swift_guard.upstream import Json
 
 MAX_FAULTS = 3  # in one report
@@ -91,11 +100,19 @@ def check_job(user_job: Job, sandbox: Sandbox, *, for_report: bool = False) -> C
     stages, faults = _build_or_find_faults(job, sandbox, find_fixes=for_report)
     if stages:
         warnings += stages[0].flag_warnings
-        if settings.BALANCE.get():
-            obstacle = limits.obstacle(stages[0].args, stages[0].config)
-            if obstacle:
-                warnings.append(f'{settings.BALANCE.name} has no effect: {obstacle}.')
+        warnings += _speed_option_warnings(stages)
     return CheckedJob(job, [] if faults else stages, faults, warnings, data)
+
+
+def _speed_option_warnings(stages: list[Stage]) -> list[str]:
+    """Warn of each speed option that cannot act although its own variable turns it on."""
+    reasons = gains.obstacles_of(stages)
+    warnings = []
+    for option in obstacles.SPEED_OPTIONS:
+        # SWIFT_GUARD_FAST=1 asks only for the options that apply, so it gives no warning.
+        if option.is_changed() and option.name in reasons:
+            warnings.append(f'{option.name} has no effect: {reasons[option.name]}.')
+    return warnings
 
 
 def minimal_job(job: Job) -> Job:
@@ -195,7 +212,7 @@ def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
     stages = checked.stages
     if checked.data and not checked.data.media:
         stages = memory.without_images(stages)
-    options = MemoryOptions(settings.LEAN_HEAD.get(), settings.PRECOMPUTE_REFERENCE.get())
+    options = MemoryOptions.from_settings()
     longest_that_fits = memory.longest_that_fits(stages, options, device_bytes)
     sample_lengths = _sample_lengths(checked)
     stages = memory.with_sequence_length(stages, sample_lengths.worst_case)
@@ -203,20 +220,30 @@ def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
     # Look for flags that save memory or, if the job fits, for flags that save time.
     memory_savers = []
     time_savers = []
-    if longest_that_fits < sample_lengths.worst_case:
-        memory_savers = alternatives.find_alternatives(job, stages, options, safe_bytes, sandbox)
-    else:
+    peak_without_keeping = memory.peak_bytes(stages, replace(options, keep_bytes=0))
+    if longest_that_fits >= sample_lengths.worst_case:
         time_savers = alternatives.find_unneeded_savings(job, stages, options, safe_bytes, sandbox)
+    elif peak_without_keeping <= device_bytes:  # only the size in SWIFT_GUARD_KEEP_ACTIVATIONS is too large
+        keep_what_fits = f'{settings.KEEP_ACTIVATIONS.name}=auto'
+        memory_savers = [alternatives.Alternative({}, [keep_what_fits], peak_without_keeping)]
+    else:
+        memory_savers = alternatives.find_alternatives(job, stages, options, safe_bytes, sandbox)
+
+    speed = _model_speed(stages, checked.data, options, device_bytes, sandbox)
+    better_split = None
+    if speed.head_fraction is not None and not memory_savers:
+        better_split = pipeline_split.find_better_split(job, stages, speed.head_fraction, options, safe_bytes, sandbox)
 
     checkpoint_bytes = int(sum(stage.checkpoint_bytes for stage in stages) * job.world_size / len(stages))
     warnings += _small_data_warnings(checked)
+    warnings += _keep_size_warnings(stages, options, safe_bytes, device_bytes)
     warnings += _estimate_warnings(stages, options, safe_bytes, device_bytes)
     return {
         **report,
         'ok': longest_that_fits >= sample_lengths.must_fit,
         'max_length': checked.stages[0].args.seq_length,
         'planned_length': sample_lengths.worst_case,
-        'data': checked.data.summary() if checked.data else None,
+        'data': _data_report(checked.data, speed.report),
         **_steps_and_disk(checked, checkpoint_bytes),
         'longest_that_fits': longest_that_fits,
         'layout': job.layout(),
@@ -229,7 +256,9 @@ def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
         'needless': [{'flags': saver.flags, 'peak': saver.peak} for saver in time_savers],
         'suggestions': _suggest_options(stages, options),
         'alternatives': [vars(saver) for saver in memory_savers],
-        'balance': _balance_report(checked, sandbox),
+        'balance': _balance_report(speed.report),
+        'speed': speed.report,
+        'pipeline_split': better_split,
         'fixes': stages[0].fixes,
     }
 
@@ -269,6 +298,26 @@ def _small_data_warnings(checked: CheckedJob) -> list[str]:
     return [
         f'The data has only {samples:,} samples, so each step with --global_batch_size {batch_size} repeats some of '
         'them. Add data, or lower the batch size.'
+    ]
+
+
+def _keep_size_warnings(stages: list[Stage], options: MemoryOptions, safe_bytes: int, device_bytes: int) -> list[str]:
+    """Warn if the size in SWIFT_GUARD_KEEP_ACTIVATIONS takes a stage past the device's memory."""
+    spare_sizes = []
+    for index, stage in enumerate(stages):
+        bytes_by_part = memory.peak_bytes_by_part(stage, index, options)
+        if bytes_by_part['kept'] and sum(bytes_by_part.values()) > device_bytes:
+            spare_sizes.append(memory.spare_bytes(stage, index, options, safe_bytes))
+    if not spare_sizes:
+        return []
+
+    spare_gib = min(spare_sizes) // memory.GIB
+    remedy = 'No memory is spare, so set it to auto or off.'
+    if spare_gib:
+        remedy = f'Lower it to {spare_gib}GiB, or set it to auto.'
+    return [
+        f'{settings.KEEP_ACTIVATIONS.as_set()} does not fit: with the kept activations, the job needs about '
+        f'{memory.peak_bytes(stages, options) / memory.GIB:,.1f} of {device_bytes / memory.GIB:,.1f} GiB. {remedy}'
     ]
 
 
@@ -330,12 +379,32 @@ def _suggest_options(stages: list[Stage], options: MemoryOptions) -> list[Json]:
     return suggestions
 
 
-def _balance_report(checked: CheckedJob, sandbox: Sandbox) -> Json | None:
-    """Return the modelled speedup from balancing, or None if the job cannot be balanced or has too little data."""
-    stage = checked.stages[0]
-    data = checked.data
-    min_rows = stage.args.micro_batch_size * stage.args.data_parallel_size  # one micro-batch for each replica
-    if not data or data.rows < min_rows or limits.obstacle(stage.args, stage.config):
+def _model_speed(
+    stages: list[Stage], data: lengths.Lengths | None, options: MemoryOptions, device_bytes: int, sandbox: Sandbox
+) -> gains.Estimate:
+    """Model what the speed options gain. If that fails, the job has no fault, and the report only lacks the figures."""
+    if not data:
+        return gains.without_figures(stages, 'the data was not read')
+    (outcome,) = processes.run([partial(gains.estimate, stages, data, options, device_bytes)], sandbox.log)
+    if isinstance(outcome, Failure):
+        return gains.without_figures(stages, f'the model failed with "{outcome.message}"')
+    return outcome
+
+
+def _data_report(data: lengths.Lengths | None, speed_report: Json) -> Json | None:
+    """Return the report's `data`. Its distinct tokens are known only if the job shares prefixes."""
+    if not data:
         return None
-    speedup = processes.call_in_fork(partial(balancing.estimate_speedup, stage, data), sandbox.log)
-    return {'on': settings.BALANCE.get(), 'speedup': round(speedup, 2)}
+    sharing = speed_report['options'][settings.SHARE_PREFIX.name]
+    distinct_tokens = None
+    if sharing['on'] and sharing['speedup'] is not None:
+        distinct_tokens = round(data.tokens * (1 - sharing['repeated_share']))
+    return {**data.summary(), 'distinct_tokens': distinct_tokens}
+
+
+def _balance_report(speed_report: Json) -> Json | None:
+    """Return the modelled speedup from balancing, or None if the job cannot be balanced or has too little data."""
+    balancing = speed_report['options'][settings.BALANCE.name]
+    if balancing['speedup'] is None:
+        return None
+    return {'on': balancing['on'], 'speedup': balancing['speedup']}
