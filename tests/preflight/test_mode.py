@@ -43,7 +43,7 @@ def check_example(script, mode, folder, **env):
 def test_a_script_is_planned_even_with_every_patch_off(tmp_path):
     output = check_example('qwen3_8b_dpo_8_npus.sh', 'plan', tmp_path, SWIFT_GUARD_DISABLE='all')
     assert 'The job fits in device memory (910B)' in output
-    assert len(output.splitlines()) < 25, output
+    assert len(output.splitlines()) < 35, output
 
 
 def test_nothing_else_in_a_script_runs():

@@ -12,7 +12,7 @@ import pytest
 
 from swift_guard.preflight import sandbox
 from swift_guard.preflight.job import FIRST, LAST, PP, TP
-from swift_guard.preflight.planning import gains, memory, pipeline_split, plan
+from swift_guard.preflight.planning import gains, memory, option_states, pipeline_split, plan
 from swift_guard.preflight.planning.lengths import Lengths, Sample
 from swift_guard.preflight.planning.memory import GIB, MemoryOptions
 from tests.harness import datasets, real_sizes
@@ -68,16 +68,23 @@ def make_samples(length, *, sequences=2, prompt=0, system=0, supervised=1.0):
     return samples
 
 
-def speed_of(stages, samples, *, device_bytes=AMPLE_BYTES, keep_bytes=0, rows=ROWS, **changed_flags):
-    """Return the report's `speed` for these samples. The changed flags must not change what a stage holds."""
-    args = SimpleNamespace(**{**vars(stages[0].args), **changed_flags})
-    args.seq_length = max(max(sample.lengths) for sample in samples)
-    changed = [dataclasses.replace(stage, args=args) for stage in stages]
-    if args.packing:
-        changed[0].speed_obstacles = {BALANCE: 'the job is packed'}
+def with_flags(stages, **flags):
+    """Return the stages with other flags. These flags must not change which tensors a stage holds."""
+    args = SimpleNamespace(**{**vars(stages[0].args), **flags})
+    return [dataclasses.replace(stage, args=args) for stage in stages]
+
+
+def estimate_speed(stages, data, device_bytes, max_length):
+    return gains.estimate(stages, data, option_states.find(stages, data), device_bytes, max_length).report
+
+
+def speed_of(stages, samples, *, device_bytes=AMPLE_BYTES, max_length=8192, rows=ROWS, env=None, **flags):
+    """Return the report's `speed` for these samples."""
+    stages = with_flags(stages, seq_length=max(max(sample.lengths) for sample in samples), **flags)
+    if flags.get('packing'):
+        stages[0].speed_obstacles = {BALANCE: 'the job is packed'}
     data = Lengths(rows=rows, tokens=rows * sum(samples[0].lengths), samples=samples)
-    options = dataclasses.replace(NO_OPTIONS, keep_bytes=keep_bytes)
-    return in_process(gains.estimate, changed, data, options, device_bytes).report
+    return in_process(estimate_speed, stages, data, device_bytes, max_length, env=env)
 
 
 def option_of(name, *args, **options):
@@ -136,8 +143,7 @@ def test_a_sample_that_stands_for_many_does_not_repeat_itself(stages):
 
 
 def test_sharing_never_lowers_the_memory_estimate(stages):
-    args = SimpleNamespace(**{**vars(stages[0].args), 'shares_prefixes': True})
-    sharing = [dataclasses.replace(stages[0], args=args)]
+    sharing = with_flags(stages, shares_prefixes=True)
     assert memory.peak_bytes(sharing, NO_OPTIONS) > memory.peak_bytes(stages, NO_OPTIONS)
 
 
@@ -153,22 +159,36 @@ def test_keeping_everything_saves_one_forward_pass(stages, tuner_type, limit):
 
 def test_no_spare_memory_gains_nothing(stages):
     keeping = option_of(KEEP, stages, make_samples(1000), device_bytes=40 * GIB)
-    assert keeping['bytes'] == 0
+    assert keeping['kept_share'] == 0
     assert keeping['speedup'] == 1
 
 
 def test_a_size_keeps_as_many_layers_as_fit(stages):
     layer_bytes = memory.bytes_to_keep_all_layers(memory.with_sequence_length(stages, 1000)[0], 0) / 36
-    assert option_of(KEEP, stages, make_samples(1000), keep_bytes=9.5 * layer_bytes)['kept_share'] == 9 / 36
+    env = {KEEP: f'{9.5 * layer_bytes / GIB:.2f}GiB'}
+    assert option_of(KEEP, stages, make_samples(1000), env=env)['kept_share'] == 9 / 36
 
     # The longest sample decides the job's peak, but shorter micro-batches keep more layers.
     mixed = [*make_samples(1000)[:1], *make_samples(250)[1:]]
-    assert option_of(KEEP, stages, mixed, keep_bytes=9.5 * layer_bytes)['kept_share'] > 0.9
+    assert option_of(KEEP, stages, mixed, env=env)['kept_share'] > 0.9
+
+
+def test_auto_in_a_pipeline_leaves_room_for_the_longest_allowed_sample(stages):
+    def keeping(job_stages, max_length):
+        options = {'device_bytes': 200 * GIB, 'max_length': max_length, 'pipeline_model_parallel_size': len(job_stages)}
+        return option_of(KEEP, job_stages, make_samples(100), **options)
+
+    first_stage = dataclasses.replace(stages[0], other_parts=['embedding'])
+    limited = keeping([first_stage, *stages], max_length=100_000)
+    assert limited['kept_share'] == 0
+    assert limited['limited_by_max_length']
+    assert keeping([first_stage, *stages], max_length=100)['kept_share'] == 1
+    assert keeping(stages, max_length=100_000)['kept_share'] == 1
 
 
 def test_auto_also_keeps_in_the_memory_that_other_options_free(stages):
     samples = make_samples(1000)
-    just_full = memory.peak_bytes(memory.with_sequence_length(stages, 1000), NO_OPTIONS) / memory.SAFE_FRACTION
+    just_full = memory.peak_bytes(memory.with_sequence_length(stages, 1000), NO_OPTIONS) / 0.9  # with the margin
     without_room = speed_of(stages, samples, device_bytes=40 * GIB)
     with_freed_room = speed_of(stages, samples, device_bytes=just_full)
     assert with_freed_room['options'][KEEP]['speedup'] == 1
@@ -200,6 +220,18 @@ def test_the_options_compose(stages):
     # An option that shortens the layers makes the output layer matter more, so the gains can exceed their product.
     assert np.prod(speedups) < speed['together'] < 1.15 * np.prod(speedups)
     assert speed['as_set'] == 1
+
+
+def test_all_together_are_the_options_that_fast_turns_on(stages):
+    samples = make_samples(1000, prompt=900)
+    others_off = {BALANCE: '0', REFERENCE: '0', KEEP: 'off'}
+    speed = speed_of(stages, samples, loss_scale='all', env=others_off)
+    assert not speed['options'][LEAN_HEAD]['with_fast']
+    assert speed['together'] == speed['options'][SHARE]['speedup']
+
+    asked_for = speed_of(stages, samples, loss_scale='all', env={**others_off, **LEAN})
+    assert asked_for['together'] < speed['together']
+    assert asked_for['as_set'] == asked_for['options'][LEAN_HEAD]['speedup']
 
 
 # The command

@@ -10,7 +10,7 @@ from swift_guard.preflight.job import format_flags
 from swift_guard.upstream import Json
 
 _BAR_WIDTH = 60  # characters
-_REMARK_WIDTH = 66  # characters, in the last column of the table of speed options
+_REMARK_WIDTH = 65  # characters, in the last column of the table of speed options
 _FAST = 'SWIFT_GUARD_FAST'
 
 # The character that draws each part of the memory in a bar, in the order of drawing.
@@ -166,9 +166,13 @@ def _describe_option(option: Json) -> str:
     if 'repeated_share' in option:
         sentences.append(f'{option["repeated_share"]:.0%} of the tokens repeat a prefix in their micro-batch.')
     if 'kept_share' in option:
-        sentences.append(f'{_gib(option["bytes"])} GiB avoid {option["kept_share"]:.0%} of the recomputation.')
+        sentences.append(f'{option["kept_share"]:.0%} of the recomputation is avoided.')
+    if option.get('limited_by_max_length'):
+        sentences.append('In a pipeline, auto leaves room for --max_length. Lower that flag, or give a size.')
     if 'supervised_share' in option and option['speedup'] <= 1:
         sentences.append('It saves only memory.')
+    if not option['with_fast']:
+        sentences.append(f'{_FAST}=1 leaves it off.')
     return ' '.join(sentences)
 
 

@@ -16,7 +16,9 @@ These files model the job's speed:
 
     gains.py            Compares the job's time with and without each speed option.
     obstacles.py        Finds out why a speed option cannot act in a built stage.
+    option_states.py    Tells which options act with the job's settings, and which with SWIFT_GUARD_FAST=1.
     simulation.py       Forms steps and micro-batches from the measured samples, and counts their tokens.
     work.py             Turns those counts into work and time.
+    keeping.py          Models how many layers keep their activations in the spare memory.
     pipeline_split.py   Suggests an uneven split of the layers, if the output layer slows the last stage.
 """

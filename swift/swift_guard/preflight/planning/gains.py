@@ -7,11 +7,12 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from swift_guard import settings
-from swift_guard.preflight.planning import memory
+from swift_guard.preflight.planning import option_states
 from swift_guard.preflight.planning.inventory import Stage
+from swift_guard.preflight.planning.keeping import Keeping
 from swift_guard.preflight.planning.lengths import Lengths
 from swift_guard.preflight.planning.memory import MemoryOptions
-from swift_guard.preflight.planning.obstacles import SPEED_OPTIONS
+from swift_guard.preflight.planning.option_states import States
 from swift_guard.preflight.planning.simulation import Counts, Simulation
 from swift_guard.preflight.planning.work import Choice, WorkModel
 from swift_guard.upstream import Json
@@ -24,48 +25,38 @@ class Estimate(NamedTuple):
     head_fraction: float | None = None  # the output layer's share of the FLOPs, with the job's own settings
 
 
-def obstacles_of(stages: list[Stage]) -> dict[str, str]:
-    """Return why each speed option that cannot act in this job cannot, by the name of its variable."""
-    reasons: dict[str, str] = {}
-    for stage in stages:
-        reasons.update(stage.speed_obstacles)
-    return reasons
-
-
-def without_figures(stages: list[Stage], reason: str | None) -> Estimate:
+def without_figures(states: States, reason: str | None) -> Estimate:
     """Return a report that says only which options apply, and why no speedup was modelled."""
-    obstacles = obstacles_of(stages)
     options = {}
-    for option in SPEED_OPTIONS:
+    for option, state in states.items():
         modelled_value = '1'
         if option is settings.KEEP_ACTIVATIONS:
             modelled_value = option.get() or 'auto'
-        options[option.name] = {
-            'on': bool(option.get()),
-            'value': modelled_value,
-            'obstacle': obstacles.get(option.name),
-            'speedup': None,
-        }
+        options[option.name] = {**state._asdict(), 'value': modelled_value, 'speedup': None}
     return Estimate({'options': options, 'together': None, 'as_set': None, 'not_modelled': reason})
 
 
-def estimate(stages: list[Stage], data: Lengths, memory_options: MemoryOptions, device_bytes: int) -> Estimate:
-    """Return the modelled speedups of a job whose stages are set to its longest sample."""
+def estimate(stages: list[Stage], data: Lengths, states: States, device_bytes: int, max_length: int) -> Estimate:
+    """Return the modelled speedups of a job.
+
+    The stages are set to the data's longest sample, and `max_length` is the longest sample that the flags allow.
+    """
     args = stages[0].args
     if data.rows < args.micro_batch_size * args.data_parallel_size:
-        return without_figures(stages, 'the data does not fill one micro-batch for each replica')
+        return without_figures(states, 'the data does not fill one micro-batch for each replica')
 
-    report = without_figures(stages, reason=None).report
-    usable = [option for option in SPEED_OPTIONS if not report['options'][option.name]['obstacle']]
-    turned_on = [option for option in usable if option.get()]
-    job = _ModelledJob(stages, data, memory_options.keep_bytes, device_bytes)
+    report = without_figures(states, reason=None).report
+    usable = [option for option, state in states.items() if not state.obstacle]
+    with_fast = [option for option, state in states.items() if state.with_fast]
+    turned_on = [option for option, state in states.items() if state.on]
+    job = _ModelledJob(stages, data, device_bytes, max_length)
 
     unaided_time = job.time([])
     for option in usable:
         entry = report['options'][option.name]
         entry['speedup'] = round(unaided_time / job.time([option]), 2)
         entry.update(job.explain(option))
-    report['together'] = round(unaided_time / job.time(usable), 2)
+    report['together'] = round(unaided_time / job.time(with_fast), 2)
     report['as_set'] = round(unaided_time / job.time(turned_on), 2)
     return Estimate(report, job.head_fraction(turned_on))
 
@@ -73,11 +64,10 @@ def estimate(stages: list[Stage], data: Lengths, memory_options: MemoryOptions, 
 class _ModelledJob:
     """One job on its own data, which can be timed with any of the speed options on."""
 
-    def __init__(self, stages: list[Stage], data: Lengths, keep_bytes: int, device_bytes: int) -> None:
-        """`keep_bytes` is the size in SWIFT_GUARD_KEEP_ACTIVATIONS, or 0 to model `auto`."""
+    def __init__(self, stages: list[Stage], data: Lengths, device_bytes: int, max_length: int) -> None:
         self._stages = stages
         self._data = data
-        self._keep_bytes = keep_bytes
+        self._max_length = max_length
         self._device_bytes = device_bytes
         self._simulation = Simulation(stages[0], data)
         self._model = WorkModel(stages, self._simulation.cost_model)
@@ -115,7 +105,12 @@ class _ModelledJob:
         if option is settings.KEEP_ACTIVATIONS:
             choice = self._choice([option])
             kept_tokens = [step.tokens * self._model.kept_fraction(step, choice) for step in steps]
-            return {'kept_share': self._share_of_tokens(kept_tokens), 'bytes': min(choice.keep_bytes)}
+            kept_share = self._share_of_tokens(kept_tokens)
+            # In a pipeline, `auto` leaves room for samples that this data does not have.
+            is_auto_in_pipeline = len(self._stages) > 1 and not option_states.keep_bytes()
+            allows_longer_samples = self._max_length > self._stages[0].args.seq_length
+            limited_by_max_length = kept_share < 1 and is_auto_in_pipeline and allows_longer_samples
+            return {'kept_share': kept_share, 'limited_by_max_length': limited_by_max_length}
         return {}
 
     def _share_of_tokens(self, tokens_by_step: list[Any]) -> float:
@@ -134,19 +129,12 @@ class _ModelledJob:
     def _choice(self, options: Options) -> Choice:
         lean_head = settings.LEAN_HEAD in options
         precomputed_reference = settings.PRECOMPUTE_REFERENCE in options
-        keep_bytes: tuple[int, ...] = ()
+        keeping = None
         if settings.KEEP_ACTIVATIONS in options:
-            keep_bytes = self._memory_for_keeping(MemoryOptions(lean_head, precomputed_reference))
-        return Choice(lean_head, precomputed_reference, settings.SHARE_PREFIX in options, keep_bytes)
-
-    def _memory_for_keeping(self, memory_options: MemoryOptions) -> tuple[int, ...]:
-        """Return each stage's bytes for kept activations. With `auto`, what the other options free is used too."""
-        if self._keep_bytes:
-            return (self._keep_bytes,) * len(self._stages)
-        limit_bytes = int(self._device_bytes * memory.SAFE_FRACTION)
-        return tuple(
-            memory.spare_bytes(stage, index, memory_options, limit_bytes) for index, stage in enumerate(self._stages)
-        )
+            # `auto` also spends the memory that the other options free.
+            memory_options = MemoryOptions(lean_head, precomputed_reference, option_states.keep_bytes())
+            keeping = Keeping(self._stages, memory_options, self._device_bytes, self._max_length)
+        return Choice(lean_head, precomputed_reference, settings.SHARE_PREFIX in options, keeping)
 
     def _epochs(self) -> float:
         """Return how many times the job trains on each sample."""

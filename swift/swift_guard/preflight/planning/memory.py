@@ -42,15 +42,6 @@ class MemoryOptions:
     precomputed_reference: bool
     keep_bytes: int = 0  # the size that SWIFT_GUARD_KEEP_ACTIVATIONS gives. `auto` takes only free memory, so it is 0
 
-    @classmethod
-    def from_settings(cls) -> 'MemoryOptions':
-        """Return the options that the job's environment turns on."""
-        keep = settings.KEEP_ACTIVATIONS.get()
-        keep_bytes = 0
-        if keep not in ('', 'auto'):
-            keep_bytes = settings.size_bytes(keep)
-        return cls(settings.LEAN_HEAD.get(), settings.PRECOMPUTE_REFERENCE.get(), keep_bytes)
-
     def variables(self) -> list[str]:
         """Return the NAME=1 assignments that turn these options on."""
         enabled = {

@@ -21,7 +21,7 @@ from swift_guard.preflight.planning import (
     gains,
     lengths,
     memory,
-    obstacles,
+    option_states,
     pipeline_split,
     pitfalls,
     remedies,
@@ -100,19 +100,8 @@ def check_job(user_job: Job, sandbox: Sandbox, *, for_report: bool = False) -> C
     stages, faults = _build_or_find_faults(job, sandbox, find_fixes=for_report)
     if stages:
         warnings += stages[0].flag_warnings
-        warnings += _speed_option_warnings(stages)
+        warnings += option_states.warnings(option_states.find(stages, data))
     return CheckedJob(job, [] if faults else stages, faults, warnings, data)
-
-
-def _speed_option_warnings(stages: list[Stage]) -> list[str]:
-    """Warn of each speed option that cannot act although its own variable turns it on."""
-    reasons = gains.obstacles_of(stages)
-    warnings = []
-    for option in obstacles.SPEED_OPTIONS:
-        # SWIFT_GUARD_FAST=1 asks only for the options that apply, so it gives no warning.
-        if option.is_changed() and option.name in reasons:
-            warnings.append(f'{option.name} has no effect: {reasons[option.name]}.')
-    return warnings
 
 
 def minimal_job(job: Job) -> Job:
@@ -212,7 +201,8 @@ def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
     stages = checked.stages
     if checked.data and not checked.data.media:
         stages = memory.without_images(stages)
-    options = MemoryOptions.from_settings()
+    states = option_states.find(stages, checked.data)
+    options = option_states.memory_options(states)
     longest_that_fits = memory.longest_that_fits(stages, options, device_bytes)
     sample_lengths = _sample_lengths(checked)
     stages = memory.with_sequence_length(stages, sample_lengths.worst_case)
@@ -229,7 +219,7 @@ def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
     else:
         memory_savers = alternatives.find_alternatives(job, stages, options, safe_bytes, sandbox)
 
-    speed = _model_speed(stages, checked.data, options, device_bytes, sandbox)
+    speed = _model_speed(checked, stages, states, device_bytes, sandbox)
     better_split = None
     if speed.head_fraction is not None and not memory_savers:
         better_split = pipeline_split.find_better_split(job, stages, speed.head_fraction, options, safe_bytes, sandbox)
@@ -380,14 +370,19 @@ def _suggest_options(stages: list[Stage], options: MemoryOptions) -> list[Json]:
 
 
 def _model_speed(
-    stages: list[Stage], data: lengths.Lengths | None, options: MemoryOptions, device_bytes: int, sandbox: Sandbox
+    checked: CheckedJob, stages: list[Stage], states: option_states.States, device_bytes: int, sandbox: Sandbox
 ) -> gains.Estimate:
-    """Model what the speed options gain. If that fails, the job has no fault, and the report only lacks the figures."""
-    if not data:
-        return gains.without_figures(stages, 'the data was not read')
-    (outcome,) = processes.run([partial(gains.estimate, stages, data, options, device_bytes)], sandbox.log)
+    """Model what the speed options gain. If that fails, the job has no fault, and the report only lacks the figures.
+
+    Unlike `checked.stages`, `stages` are adapted to the data.
+    """
+    if not checked.data:
+        return gains.without_figures(states, 'the data was not read')
+    max_length = checked.stages[0].args.seq_length
+    estimate = partial(gains.estimate, stages, checked.data, states, device_bytes, max_length)
+    (outcome,) = processes.run([estimate], sandbox.log)
     if isinstance(outcome, Failure):
-        return gains.without_figures(stages, f'the model failed with "{outcome.message}"')
+        return gains.without_figures(states, f'the model failed with "{outcome.message}"')
     return outcome
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from swift_guard.common.timing import TIME_PER_TOKEN, CostModel
 from swift_guard.preflight.planning import memory
 from swift_guard.preflight.planning.inventory import Stage
+from swift_guard.preflight.planning.keeping import Keeping
 from swift_guard.preflight.planning.simulation import Counts
 from swift_guard.upstream import Array, np
 
@@ -25,7 +26,7 @@ class Choice:
     lean_head: bool = False
     precomputed_reference: bool = False
     shared_prefixes: bool = False
-    keep_bytes: tuple[int, ...] = ()  # each stage's memory for kept activations. Empty if none are kept
+    keeping: Keeping | None = None
 
 
 class Work(NamedTuple):
@@ -91,23 +92,13 @@ class WorkModel:
 
     def kept_fraction(self, step: Counts, choice: Choice) -> Array:
         """Return the fraction of its recomputed layers whose activations each micro-batch keeps."""
-        if not choice.keep_bytes:
+        if not choice.keeping:
             return np.zeros_like(step.tokens)
 
         # A recomputed layer repeats its exchanges, so peers keep as many layers as the one with the most tokens.
         peers = self._cost_model.layout.peers
         most_tokens = step.tokens.reshape(len(step.tokens), -1, peers).max(2).repeat(peers, axis=1)
-        planned_tokens = memory.tokens_per_micro_batch(self._args) * self._args.context_parallel_size
-
-        fractions = []
-        for index, stage in enumerate(self._stages):
-            layer_count = max(len(memory.recomputed_layers(layers, self._args)) for layers in stage.chunks)
-            if not layer_count:  # a stage may hold only the embedding or the head
-                continue
-            needed_bytes = memory.bytes_to_keep_all_layers(stage, index) * most_tokens / planned_tokens
-            kept_layers = np.floor(layer_count * choice.keep_bytes[index] / needed_bytes)
-            fractions.append(kept_layers.clip(max=layer_count) / layer_count)
-        return np.min(fractions, axis=0)  # the stage that keeps the least sets the pace of the pipeline
+        return choice.keeping.kept_fraction(most_tokens)
 
     def _recomputed_fraction(self, step: Counts, choice: Choice) -> Array:
         """Return the fraction of all layers that each micro-batch runs again in its backward pass."""
