@@ -71,8 +71,8 @@ def peak_bytes_by_part(stage: Stage, stage_index: int, options: MemoryOptions) -
     expert_peers = 0
     if stage.config.num_moe_experts:
         expert_peers = min(stage.args.expert_model_parallel_size - 1, MAX_EXPERT_PEERS)
-    runtime = RUNTIME_BYTES + expert_peers * BYTES_PER_EXPERT_PEER
-    runtime += ALLOCATOR_OVERHEAD * (activations + kept + logits)
+    allocator_overhead = ALLOCATOR_OVERHEAD * (activations + kept + logits)
+    runtime = RUNTIME_BYTES + expert_peers * BYTES_PER_EXPERT_PEER + allocator_overhead
 
     return {
         'weights': stage.weight_bytes,

@@ -23,7 +23,7 @@ PACKED_ROWS = 1000  # upstream's packer takes this many rows at a time, and one 
 
 
 class Counts(NamedTuple):
-    """What one micro-batch holds or, as arrays of the shape [micro-batch, rank], what all those of a step hold."""
+    """What the micro-batches of one step hold. Each array has the shape [micro-batch, rank]."""
 
     tokens: Array  # with padding
     repeated: Array  # the tokens that SWIFT_GUARD_SHARE_PREFIX=1 leaves out of the decoder's layers
@@ -63,7 +63,7 @@ class Simulation:
         args = stage.args
         self._args = args
         self._samples = data.samples
-        self._counted: dict[tuple[int, ...], Counts] = {}
+        self._counted: dict[tuple[int, ...], list[float]] = {}
         layout = timing.Layout.of(args, bool(stage.config.num_moe_experts))
         self.cost_model = timing.CostModel(stage.arithmetic, layout, timing.ACCELERATOR)
 
@@ -126,15 +126,15 @@ class Simulation:
             counts.append([self._count_once(tuple(items)) for items in turn])
         return Counts(*np.array(counts, dtype=float).transpose(2, 0, 1))
 
-    def _count_once(self, items: tuple[int, ...]) -> Counts:
+    def _count_once(self, items: tuple[int, ...]) -> list[float]:
         """Count a micro-batch, unless it has been counted before. A pack can hold hundreds of samples."""
         if items not in self._counted:
             indices = itertools.chain.from_iterable(self._items[item] for item in items)
             self._counted[items] = self._count_micro_batch(list(indices))
         return self._counted[items]
 
-    def _count_micro_batch(self, indices: list[int]) -> Counts:
-        """Count the micro-batch that holds these samples, with the padding that upstream's collator adds."""
+    def _count_micro_batch(self, indices: list[int]) -> list[float]:
+        """Return the fields of `Counts` for the micro-batch that holds these samples, padded as upstream pads it."""
         args = self._args
         samples = [self._samples[index] for index in indices]
         lengths = np.concatenate([sample.lengths for sample in samples])
@@ -144,12 +144,9 @@ class Simulation:
         else:
             lengths[:] = padding.rounded_up(lengths.max(), args.padding_to)
             tokens = lengths.sum()
-        return Counts(
-            tokens=tokens,
-            repeated=self._count_repeated(indices),
-            supervised=sum(sample.supervised for sample in samples),
-            attention=self.cost_model.arithmetic.attention(lengths.astype(float)).sum(),
-        )
+        supervised = sum(sample.supervised for sample in samples)
+        attention = self.cost_model.arithmetic.attention(lengths.astype(float)).sum()
+        return [tokens, self._count_repeated(indices), supervised, attention]
 
     def _count_repeated(self, indices: list[int]) -> float:
         """Count the tokens that repeat a prefix in the micro-batch that holds these samples."""
