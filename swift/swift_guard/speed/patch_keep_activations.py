@@ -17,7 +17,8 @@ from typing import Any
 from swift_guard import settings
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import run_state
-from swift_guard.log import logger, warn_once
+from swift_guard.common.speed_options import say_no_effect
+from swift_guard.log import logger
 from swift_guard.patching import Overlay, Patch, events, swapped
 from swift_guard.speed.keep_activations import starting
 from swift_guard.speed.keep_activations.keeper import Keeper, Outputs
@@ -58,11 +59,6 @@ PATCH = _PatchWithSize(
 )
 
 
-def _say_no_effect(reason: str) -> None:
-    if is_rank_zero():
-        warn_once(f'{settings.KEEP_ACTIVATIONS.name} has no effect: {reason}.')
-
-
 def _blocks_of(trainer: Trainer) -> list[Model]:
     block_class = sys.modules[_MODULE].TransformerBlock
     blocks = []
@@ -82,7 +78,7 @@ def start_keeping(ready: events.Ready) -> None:
     """Decide for the whole job. By now the callbacks have added their hooks, and balancing has chosen its limit."""
     keeper_or_reason = starting.start(ready.trainer, _blocks_of(ready.trainer), _record)
     if isinstance(keeper_or_reason, str):
-        _say_no_effect(keeper_or_reason)
+        say_no_effect(settings.KEEP_ACTIVATIONS, keeper_or_reason)
         return
     run_state.of(ready.trainer).keeper = keeper_or_reason
 
@@ -129,7 +125,9 @@ def keep_what_fits(original: Original[T], self: Model, *args: Any, **kwargs: Any
 
     with keeper.forward_pass(self, hidden_states) as current:
         if current.shape is None:
-            _say_no_effect("the lengths of this job's packed sequences are not known on the host")
+            say_no_effect(
+                settings.KEEP_ACTIVATIONS, "the lengths of this job's packed sequences are not known on the host"
+            )
 
         def keep_or_checkpoint(function: Original[Outputs], distribute: bool, *inputs: object) -> Outputs:
             return current.run_segment(function, inputs, lambda run: megatron_checkpoint(run, distribute, *inputs))

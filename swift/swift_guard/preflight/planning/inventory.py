@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from swift_guard.audit import live
+from swift_guard import settings
 from swift_guard.checkpoints.space import checkpoint_bytes_of_this_rank
 from swift_guard.common import arithmetic
+from swift_guard.preflight.planning import obstacles
 from swift_guard.speed.balance import padding
-from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, swift, torch
+from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, torch
 
 FP32_BYTES = 4
 _REMAINDER_BYTES = 2  # the part of an fp32 number that its bf16 copy lacks
@@ -43,8 +44,9 @@ class Stage:
     config: SimpleNamespace  # the numbers, switches and strings of Megatron's config
     args: SimpleNamespace  # the same for the flags, after ms-swift has resolved their defaults
     flag_warnings: list[str]  # one for each flag or config key that does not have its stated effect in this job
-    fixes: Json  # the wrong results that the job is spared, and those that it is not
-    arithmetic: arithmetic.ModelFlops  # the model's operation counts, for the balancing estimate
+    arithmetic: arithmetic.ModelFlops  # the model's operation counts, for the speed estimates
+    speed_obstacles: dict[str, str]  # why a speed option cannot act on this stage, by the name of its variable
+    fixes: Json | None = None  # the wrong results that the job is spared, and those that it is not, if asked for
 
     @property
     def layers(self) -> list[Layer]:
@@ -53,6 +55,10 @@ class Stage:
         for chunk in self.chunks:
             layers += chunk
         return layers
+
+    def can_use(self, option: settings.Setting[Any]) -> bool:
+        """Return whether this speed option acts on the stage if it is turned on."""
+        return option.name not in self.speed_obstacles
 
 
 def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> Stage:
@@ -92,6 +98,8 @@ def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> 
     plain_args = _plain_values(args)
     plain_args.unfused_attention = args.attention_backend.name in ('unfused', 'local')
     plain_args.padding_to = padding.micro_batch_multiple(args)
+    speed_obstacles = obstacles.find(trainer, args)
+    plain_args.shares_prefixes = settings.SHARE_PREFIX.get() and settings.SHARE_PREFIX.name not in speed_obstacles
 
     return Stage(
         chunks=[_describe_layers(transformer_layers(model)) for model in models],
@@ -108,8 +116,8 @@ def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> 
         config=plain_config,
         args=plain_args,
         flag_warnings=flag_warnings,
-        fixes=live.fixes_for(swift.utils.check_json_format(vars(args))),
         arithmetic=arithmetic.of(trainer.config),
+        speed_obstacles=speed_obstacles,
     )
 
 

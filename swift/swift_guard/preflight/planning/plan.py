@@ -15,12 +15,21 @@ from swift_guard.patching.versions import installed_version
 from swift_guard.preflight import processes
 from swift_guard.preflight.checks import NotChecked
 from swift_guard.preflight.job import Job, format_flags
-from swift_guard.preflight.planning import alternatives, balancing, dry_run, lengths, memory, pitfalls, remedies
+from swift_guard.preflight.planning import (
+    alternatives,
+    dry_run,
+    gains,
+    lengths,
+    memory,
+    option_states,
+    pipeline_split,
+    pitfalls,
+    remedies,
+)
 from swift_guard.preflight.planning.inventory import Stage
 from swift_guard.preflight.planning.memory import MemoryOptions
 from swift_guard.preflight.processes import Failure
 from swift_guard.preflight.sandbox import WEIGHT_FLAGS, Sandbox, for_portable_backend
-from swift_guard.speed.balance import limits
 from swift_guard.upstream import Json
 
 MAX_FAULTS = 3  # in one report
@@ -69,12 +78,15 @@ class CheckedJob:
     data: lengths.Lengths | None  # None if the data was not read
 
 
-def check_job(user_job: Job, sandbox: Sandbox, *, read_data: bool = False) -> CheckedJob:
-    """Open the job's model and build its stages. Collect upstream's refusals and swift-guard's warnings."""
+def check_job(user_job: Job, sandbox: Sandbox, *, for_report: bool = False) -> CheckedJob:
+    """Open the job's model and build its stages. Collect upstream's refusals and swift-guard's warnings.
+
+    `for_report` adds what only the report of `plan` needs: the lengths of the data, and the fixes that matter.
+    """
     warnings = list(pitfalls.command_warnings(user_job, sandbox.environment))
     job = sandbox.open_model(_without_missing_weights(user_job, warnings))
 
-    data = lengths.measure(job, sandbox, warnings) if read_data else None
+    data = lengths.measure(job, sandbox, warnings) if for_report else None
     if data:
         job = replace(job, samples_per_epoch=_samples_per_epoch(job, data, sandbox))
 
@@ -85,13 +97,10 @@ def check_job(user_job: Job, sandbox: Sandbox, *, read_data: bool = False) -> Ch
             'The real job still uses them.'
         )
 
-    stages, faults = _build_or_find_faults(job, sandbox)
+    stages, faults = _build_or_find_faults(job, sandbox, find_fixes=for_report)
     if stages:
         warnings += stages[0].flag_warnings
-        if settings.BALANCE.get():
-            obstacle = limits.obstacle(stages[0].args, stages[0].config)
-            if obstacle:
-                warnings.append(f'{settings.BALANCE.name} has no effect: {obstacle}.')
+        warnings += option_states.warnings(option_states.find(stages, data))
     return CheckedJob(job, [] if faults else stages, faults, warnings, data)
 
 
@@ -132,14 +141,14 @@ def _samples_per_epoch(job: Job, data: lengths.Lengths, sandbox: Sandbox) -> int
     return data.rows + data.replaced
 
 
-def _build_or_find_faults(job: Job, sandbox: Sandbox) -> tuple[list[Stage], list[Fault]]:
+def _build_or_find_faults(job: Job, sandbox: Sandbox, find_fixes: bool) -> tuple[list[Stage], list[Fault]]:
     """Return the job's stages, if it can be built, and its faults.
 
     Upstream stops at its first refusal. So each later fault is found by applying a remedy for the fault before it.
     """
     faults: list[Fault] = []
     while True:
-        outcome = dry_run.build(job, sandbox)
+        outcome = dry_run.build(job, sandbox, find_fixes=find_fixes and not faults)
         if not isinstance(outcome, Failure):
             return outcome, faults
 
@@ -167,7 +176,7 @@ def _require_buildable_model(job: Job, sandbox: Sandbox) -> None:
 
 def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
     """Return the report of `swift-guard plan`. If `device_name` is empty, guess the device from the environment."""
-    checked = check_job(user_job, sandbox, read_data=True)
+    checked = check_job(user_job, sandbox, for_report=True)
     job = checked.job
     warnings = checked.warnings
     report: Json = {
@@ -192,7 +201,8 @@ def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
     stages = checked.stages
     if checked.data and not checked.data.media:
         stages = memory.without_images(stages)
-    options = MemoryOptions(settings.LEAN_HEAD.get(), settings.PRECOMPUTE_REFERENCE.get())
+    states = option_states.find(stages, checked.data)
+    options = option_states.memory_options(states)
     longest_that_fits = memory.longest_that_fits(stages, options, device_bytes)
     sample_lengths = _sample_lengths(checked)
     stages = memory.with_sequence_length(stages, sample_lengths.worst_case)
@@ -200,20 +210,30 @@ def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
     # Look for flags that save memory or, if the job fits, for flags that save time.
     memory_savers = []
     time_savers = []
-    if longest_that_fits < sample_lengths.worst_case:
-        memory_savers = alternatives.find_alternatives(job, stages, options, safe_bytes, sandbox)
-    else:
+    peak_without_keeping = memory.peak_bytes(stages, replace(options, keep_bytes=0))
+    if longest_that_fits >= sample_lengths.worst_case:
         time_savers = alternatives.find_unneeded_savings(job, stages, options, safe_bytes, sandbox)
+    elif peak_without_keeping <= device_bytes:  # only the size in SWIFT_GUARD_KEEP_ACTIVATIONS is too large
+        keep_what_fits = f'{settings.KEEP_ACTIVATIONS.name}=auto'
+        memory_savers = [alternatives.Alternative({}, [keep_what_fits], peak_without_keeping)]
+    else:
+        memory_savers = alternatives.find_alternatives(job, stages, options, safe_bytes, sandbox)
+
+    speed = _model_speed(checked, stages, states, device_bytes, sandbox)
+    better_split = None
+    if speed.head_fraction is not None and not memory_savers:
+        better_split = pipeline_split.find_better_split(job, stages, speed.head_fraction, options, safe_bytes, sandbox)
 
     checkpoint_bytes = int(sum(stage.checkpoint_bytes for stage in stages) * job.world_size / len(stages))
     warnings += _small_data_warnings(checked)
+    warnings += _keep_size_warnings(stages, options, safe_bytes, device_bytes)
     warnings += _estimate_warnings(stages, options, safe_bytes, device_bytes)
     return {
         **report,
         'ok': longest_that_fits >= sample_lengths.must_fit,
         'max_length': checked.stages[0].args.seq_length,
         'planned_length': sample_lengths.worst_case,
-        'data': checked.data.summary() if checked.data else None,
+        'data': _data_report(checked.data, speed.report),
         **_steps_and_disk(checked, checkpoint_bytes),
         'longest_that_fits': longest_that_fits,
         'layout': job.layout(),
@@ -226,7 +246,9 @@ def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
         'needless': [{'flags': saver.flags, 'peak': saver.peak} for saver in time_savers],
         'suggestions': _suggest_options(stages, options),
         'alternatives': [vars(saver) for saver in memory_savers],
-        'balance': _balance_report(checked, sandbox),
+        'balance': _balance_report(speed.report),
+        'speed': speed.report,
+        'pipeline_split': better_split,
         'fixes': stages[0].fixes,
     }
 
@@ -266,6 +288,26 @@ def _small_data_warnings(checked: CheckedJob) -> list[str]:
     return [
         f'The data has only {samples:,} samples, so each step with --global_batch_size {batch_size} repeats some of '
         'them. Add data, or lower the batch size.'
+    ]
+
+
+def _keep_size_warnings(stages: list[Stage], options: MemoryOptions, safe_bytes: int, device_bytes: int) -> list[str]:
+    """Warn if the size in SWIFT_GUARD_KEEP_ACTIVATIONS takes a stage past the device's memory."""
+    spare_sizes = []
+    for index, stage in enumerate(stages):
+        bytes_by_part = memory.peak_bytes_by_part(stage, index, options)
+        if bytes_by_part['kept'] and sum(bytes_by_part.values()) > device_bytes:
+            spare_sizes.append(memory.spare_bytes(stage, index, options, safe_bytes))
+    if not spare_sizes:
+        return []
+
+    spare_gib = min(spare_sizes) // memory.GIB
+    remedy = 'No memory is spare, so set it to auto or off.'
+    if spare_gib:
+        remedy = f'Lower it to {spare_gib}GiB, or set it to auto.'
+    return [
+        f'{settings.KEEP_ACTIVATIONS.as_set()} does not fit: with the kept activations, the job needs about '
+        f'{memory.peak_bytes(stages, options) / memory.GIB:,.1f} of {device_bytes / memory.GIB:,.1f} GiB. {remedy}'
     ]
 
 
@@ -327,12 +369,37 @@ def _suggest_options(stages: list[Stage], options: MemoryOptions) -> list[Json]:
     return suggestions
 
 
-def _balance_report(checked: CheckedJob, sandbox: Sandbox) -> Json | None:
-    """Return the modelled speedup from balancing, or None if the job cannot be balanced or has too little data."""
-    stage = checked.stages[0]
-    data = checked.data
-    min_rows = stage.args.micro_batch_size * stage.args.data_parallel_size  # one micro-batch for each replica
-    if not data or data.rows < min_rows or limits.obstacle(stage.args, stage.config):
+def _model_speed(
+    checked: CheckedJob, stages: list[Stage], states: option_states.States, device_bytes: int, sandbox: Sandbox
+) -> gains.Estimate:
+    """Model what the speed options gain. If that fails, the job has no fault, and the report only lacks the figures.
+
+    Unlike `checked.stages`, `stages` are adapted to the data.
+    """
+    if not checked.data:
+        return gains.without_figures(states, 'the data was not read')
+    max_length = checked.stages[0].args.seq_length
+    estimate = partial(gains.estimate, stages, checked.data, states, device_bytes, max_length)
+    (outcome,) = processes.run([estimate], sandbox.log)
+    if isinstance(outcome, Failure):
+        return gains.without_figures(states, f'the model failed with "{outcome.message}"')
+    return outcome
+
+
+def _data_report(data: lengths.Lengths | None, speed_report: Json) -> Json | None:
+    """Return the report's `data`. Its distinct tokens are known only if the job shares prefixes."""
+    if not data:
         return None
-    speedup = processes.call_in_fork(partial(balancing.estimate_speedup, stage, data), sandbox.log)
-    return {'on': settings.BALANCE.get(), 'speedup': round(speedup, 2)}
+    sharing = speed_report['options'][settings.SHARE_PREFIX.name]
+    distinct_tokens = None
+    if sharing['on'] and sharing['speedup'] is not None:
+        distinct_tokens = round(data.tokens * (1 - sharing['repeated_share']))
+    return {**data.summary(), 'distinct_tokens': distinct_tokens}
+
+
+def _balance_report(speed_report: Json) -> Json | None:
+    """Return the modelled speedup from balancing, or None if the job cannot be balanced or has too little data."""
+    balancing = speed_report['options'][settings.BALANCE.name]
+    if balancing['speedup'] is None:
+        return None
+    return {'on': balancing['on'], 'speedup': balancing['speedup']}
