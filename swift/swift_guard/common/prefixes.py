@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from swift_guard.upstream import ROLLOUT_METHODS, Arguments, Array, Batch, Config, later_flag, np
+from swift_guard.upstream import ROLLOUT_METHODS, Arguments, Array, Batch, Config, Tensor, later_flag, np
 
 # A batch with any other tensor may hold media. Equal placeholder tokens do not mean equal images, audio or videos.
 _KEYS_OF_TEXT_BATCHES = frozenset(
@@ -123,8 +123,9 @@ def sequences_of(batch: Batch) -> list[Array]:
     if starts[:1] != [0]:
         return []
     # A template may number the tokens in its own way. Equal tokens at other positions are not equal for the model.
-    model_positions = batch.get('position_ids', positions).numpy().reshape(-1, tokens.shape[1]).sum(axis=0)
-    row = tokens[0].numpy() + (model_positions.astype(np.int64) << 32)
+    model_positions: Tensor = batch.get('position_ids', positions)
+    position_sums = model_positions.numpy().reshape(-1, tokens.shape[1]).sum(axis=0)
+    row = tokens[0].numpy() + (position_sums.astype(np.int64) << 32)
     return [row[start:end] for start, end in pairwise([*starts, len(row)])]
 
 

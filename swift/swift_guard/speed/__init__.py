@@ -6,6 +6,7 @@ the patch file, which leads to the logic in a subpackage:
     patch_lean_head.py             SWIFT_GUARD_LEAN_HEAD: compute the loss with chunked cross-entropy
     patch_precompute_reference.py  SWIFT_GUARD_PRECOMPUTE_REFERENCE: run DPO's reference model once, before training
     patch_share_prefix.py          SWIFT_GUARD_SHARE_PREFIX: compute a micro-batch's common prefixes once
+    patch_keep_activations.py      SWIFT_GUARD_KEEP_ACTIVATIONS: recompute only the layers that do not fit in memory
 
 SWIFT_GUARD_FAST=1 turns on each of these settings. An option then stays off where it could stop a job or slow it down.
 

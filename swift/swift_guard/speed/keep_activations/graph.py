@@ -23,7 +23,7 @@ def saved_between(inputs: Iterable[Any], outputs: Iterable[Any]) -> Storages:
     """Return the storages that the nodes have saved, from after the nodes `inputs` up to the nodes `outputs`."""
     visited = set(inputs)
     pending = list(outputs)
-    saved = []
+    saved: list[object] = []
     while pending:
         node = pending.pop()
         if node is None or node in visited:
@@ -53,7 +53,8 @@ def _saving_attributes(node_class: type) -> list[str]:
 
 def _saved_by(node: Any) -> Iterator[object]:
     """Yield what a node has saved. If possible, do so without unpacking, which can run hooks or release the tensor."""
-    for name in _saving_attributes(type(node)):
+    node_class: type = type(node)
+    for name in _saving_attributes(node_class):
         packed = [each for each in _as_tuple(getattr(node, name)) if each is not None]
         if all(_shows_its_data(each) for each in packed):
             yield from (each.data for each in packed)

@@ -6,6 +6,7 @@ agree over gloo, with tensors on the host, so no rank waits for its device.
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 from swift_guard.upstream import Arguments, Config, ProcessGroup, dist, later_flag, mpu, torch
 
@@ -50,7 +51,7 @@ class Peers:
         for ranks in connected_groups(partners_by_rank):
             if len(ranks) == 1:
                 continue
-            group = dist.new_group(ranks, timeout=timedelta(seconds=timeout_seconds), backend='gloo')
+            group: Any = dist.new_group(ranks, timeout=timedelta(seconds=timeout_seconds), backend='gloo')
             if dist.get_rank() in ranks:
                 self._group = group
 
