@@ -11,7 +11,7 @@ import pytest
 
 from swift_guard.patches import ALWAYS, PATCHES
 from tests.harness import datasets, long
-from tests.harness.training import BALANCED, BF16, LEAN, PRECOMPUTED, logged_steps, train, without
+from tests.harness.training import BALANCED, BF16, KEPT, LEAN, PRECOMPUTED, SHARED, logged_steps, train, without
 from tests.supervision.test_patch_watchdog import set_timeout_after_start_up
 
 OBSERVERS = {
@@ -20,7 +20,7 @@ OBSERVERS = {
     for observer in hooks.observers
 }
 FAILED = 'has failed, and stops watching this process'
-ALL_OPTIONS = {**BALANCED, **LEAN, **PRECOMPUTED, 'SWIFT_GUARD_SKIP_NON_FINITE': 1}
+ALL_OPTIONS = {**BALANCED, **LEAN, **PRECOMPUTED, **SHARED, **KEPT, 'SWIFT_GUARD_SKIP_NON_FINITE': 1}
 
 
 def is_generator(name):

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from tests.harness import datasets
-from tests.harness.training import BALANCED, LEAN, PRECOMPUTED, train, without
+from tests.harness.training import BALANCED, FAST, LEAN, PRECOMPUTED, train, without
 
 PLUGINS = Path(__file__).with_name('plugins')
-OPTIONS = {'default': {}, 'balance': BALANCED, 'lean-head': LEAN, 'precompute': PRECOMPUTED}
+OPTIONS = {'default': {}, 'balance': BALANCED, 'lean-head': LEAN, 'precompute': PRECOMPUTED, 'fast': FAST}
+RECOMPUTED = {'recompute_granularity': 'full', 'recompute_method': 'uniform', 'recompute_num_layers': 1}
 CALLBACK = {'callbacks': 'mine'}
 PADDED = {'padding_free': False}
 # Plugin -> its job, its flags, and the option that it once differed under. `make test` runs that one, if it is named.
@@ -68,6 +69,8 @@ def test_the_result_is_that_of_unpatched_ms_swift(request, tmp_path, plugin, opt
     validation = datasets.write_jsonl(tmp_path / 'validation.jsonl', datasets.preference_rows(16))
     flags = {**request.getfixturevalue(job), 'train_iters': 3, 'val_dataset': validation, **changes}
     flags['external_plugins'] = PLUGINS / f'{plugin}.py'
+    if option == 'fast':  # so that there are activations to keep
+        flags.update(RECOMPUTED)
 
     expected_rows, expected_checkpoints = outcome(flags, tmp_path / 'unpatched', without('all'))
     rows, checkpoints = outcome(flags, tmp_path / 'patched', OPTIONS[option])
