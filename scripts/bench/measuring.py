@@ -306,7 +306,7 @@ def run_megatron(flags: Flags, folder: Path, env: dict[str, str], setup: Any = m
 
 
 def run_in_turns(
-    contenders: dict[str, tuple[Flags, dict[str, str]]], folder: Path, skip: int, others: int = 0
+    contenders: dict[str, tuple[Flags, dict[str, str]]], folder: Path, skip: int, others: int = 0, ranks: int = 0
 ) -> dict[str, Measured]:
     """Train the contenders side by side, one step each in turn. Each contender is its flags and its environment.
 
@@ -317,11 +317,11 @@ def run_in_turns(
     for position, (name, (flags, env)) in enumerate(contenders.items()):
         turns = Turns(folder, position, len(contenders) + others, flags['train_iters'])
         setup = partial(measure_ranks, turns, skip)
-        jobs[name] = start_megatron(flags, folder / name, env, setup, ranks=rank_count())
+        jobs[name] = start_megatron(flags, folder / name, env, setup, ranks=ranks or rank_count())
     results = {}
     for name, job in jobs.items():
-        ranks = job.wait(timeout=3600).succeeded().results
-        resident = max(rank.resident for rank in ranks)
-        peak = max(rank.peak for rank in ranks)
-        results[name] = Measured(ranks[0].seconds, resident, peak)
+        by_rank = job.wait(timeout=3600).succeeded().results
+        resident = max(rank.resident for rank in by_rank)
+        peak = max(rank.peak for rank in by_rank)
+        results[name] = Measured(by_rank[0].seconds, resident, peak)
     return results

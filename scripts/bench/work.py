@@ -20,7 +20,6 @@ from scripts.bench.measuring import (
     measure_steps,
     on_gpu,
     random_letters,
-    rank_count,
     result_of,
     run_in_turns,
     save_random_model,
@@ -85,34 +84,34 @@ def repeated_share_of(pairs: list[Pair]) -> float:
 
 
 def compare_sharing(repeated_share: float, folder: Path) -> None:
-    """Time DPO on pairs of one length, so that no rank waits for another."""
-    steps = 4
-    pairs_per_step = 16
+    """Time DPO on one rank. The steps are short, so that a slow second of the machine affects both contenders."""
+    steps = 13
+    pairs_per_step = 3
     model, description = make_model(folder, width_on_a_cpu=768)
-    pairs = draw_pairs(steps * pairs_per_step, repeated_share, median=2000 if on_gpu() else 200, sigma=0)
+    pairs = draw_pairs(steps * pairs_per_step, repeated_share, median=1800 if on_gpu() else 200, sigma=0)
     flags = {
         **model,
         'rlhf_type': 'dpo',
         'dataset': datasets.write_jsonl(folder / 'rows.jsonl', make_rows(pairs)),
         'max_length': MAX_LENGTH,
         'train_iters': steps,
-        'micro_batch_size': 4,
+        'micro_batch_size': pairs_per_step,
         'global_batch_size': pairs_per_step,
         'recompute_granularity': 'none',
     }
-    results = run_in_turns({'unpatched': (flags, as_unpatched()), 'shared': (flags, SHARED)}, folder, skip=1)
+    results = run_in_turns({'unpatched': (flags, as_unpatched()), 'shared': (flags, SHARED)}, folder, skip=1, ranks=1)
 
     allowed = 1 / (1 - repeated_share_of(pairs))
     reached = results['unpatched'].seconds / results['shared'].seconds / allowed
-    print(f'DPO on DP {rank_count()}, {description}: {repeated_share_of(pairs):.0%} of the tokens are repeats')
+    print(f'DPO, {description}: {repeated_share_of(pairs):.0%} of the tokens are repeats')
     print_results(results)
     print(f'  {reached:.0%} of the speed-up of {allowed:.2f} that the repeats allow')
 
 
 def compare_keeping(name: str, tuner_flags: Flags, folder: Path) -> None:
     """Time fully recomputed SFT on mixed lengths. The first steps, in which `auto` measures, are skipped."""
-    steps = 7
-    rows_per_step = 16
+    steps = 22
+    rows_per_step = 4
     model, description = make_model(folder, width_on_a_cpu=512)
     pairs = draw_pairs(steps * rows_per_step, repeated_share=0.25, median=250, sigma=SIGMA)
     rows = [{'messages': row['messages']} for row in make_rows(pairs)]
@@ -126,8 +125,8 @@ def compare_keeping(name: str, tuner_flags: Flags, folder: Path) -> None:
         'micro_batch_size': 2,
         'global_batch_size': rows_per_step,
     }
-    results = run_in_turns({'unpatched': (flags, as_unpatched()), 'kept': (flags, KEPT)}, folder, skip=2)
-    print(f'{name} on DP {rank_count()} with full recomputation, {description}')
+    results = run_in_turns({'unpatched': (flags, as_unpatched()), 'kept': (flags, KEPT)}, folder, skip=2, ranks=1)
+    print(f'{name} with full recomputation, {description}')
     print_results(results)
 
 

@@ -40,9 +40,39 @@ def test_a_prompt_goes_through_the_layers_once(dpo, tmp_path):
     assert shared.job.output.count(IS_ON) == 1
 
 
+def count_logits():
+    """The rank's result is the number of tokens whose logits were computed."""
+    from mcore_bridge.model import GPTModel
+
+    compute_loss = GPTModel.compute_language_model_loss
+    counts = []
+
+    def counting(self, labels, logits):
+        counts.append(len(logits))
+        return compute_loss(self, labels, logits)
+
+    count_as_upstream(__file__)
+    GPTModel.compute_language_model_loss = counting
+    return lambda: sum(counts)
+
+
+def test_copies_share_their_logits_only_if_their_labels_are_equal(sft, tmp_path):
+    """Both samples begin with the same dialogue, whose response is supervised in only one of them."""
+    rows = []
+    for index, row in enumerate(datasets.chat_rows(8)):
+        response = {'role': 'assistant', 'content': 'the same response', 'loss': index % 2 == 0}
+        rows.append({'messages': [{'role': 'user', 'content': 'the same question'}, response, *row['messages']]})
+    flags = {**sft, 'dataset': datasets.write_jsonl(tmp_path / 'rows.jsonl', rows), 'train_iters': 2}
+    plain = train(flags, tmp_path / 'plain', count_logits)
+    shared = train(flags, tmp_path / 'shared', count_logits, env=SHARED)
+    assert_same(shared, plain)
+    assert shared.job.results[0] < 0.9 * plain.job.results[0]
+
+
 @pytest.mark.parametrize(
     'configuration',
     [
+        long(Configuration('tied', 'dpo', tp=2, sp=True, pp='even')),
         Configuration('hybrid-mtp', 'sft', tp=2, sp=True, ep=2, recompute='full'),
         long(Configuration('dense', 'dpo', 'lora', pp='virtual', recompute='selective')),
     ],

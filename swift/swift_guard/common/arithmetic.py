@@ -36,6 +36,7 @@ class ModelFlops:
     # The FLOPs per token that share-prefix saves for a repeated token. They are the part of `dense` and `experts` that
     # is neither in an MTP layer nor in the convolution of linear attention.
     shareable: int = 0
+    shareable_head: int = 0  # the same for `head`, unless the cross-entropy is chunked
 
     @property
     def token(self) -> int:
@@ -205,4 +206,5 @@ def of(config: Config) -> ModelFlops:
         window=window,
         complete=bool(vocabulary) and not has_unmodelled_layers,
         shareable=2 * shareable_weights,
+        shareable_head=0 if mtp_layers else 2 * head_weights,
     )

@@ -129,6 +129,21 @@ def sequences_of(batch: Batch) -> list[Array]:
     return [row[start:end] for start, end in pairwise([*starts, len(row)])]
 
 
+def with_next_labels(sequences: Sequence[Array], labels: Tensor) -> list[Array]:
+    """Return the sequences with a second column, which holds the label that each token predicts.
+
+    The copies of a token have the same loss only if they have the same label. The last token of a prompt has not.
+    """
+    next_labels = np.roll(labels[0].numpy(), -1)
+    starts = np.cumsum([len(sequence) for sequence in sequences[:-1]])
+    return [np.stack(columns, axis=1) for columns in zip(sequences, np.split(next_labels, starts), strict=True)]
+
+
+def head_is_shareable(config: Config) -> bool:
+    """Return whether the model's head gives each token's loss by itself. MTP's layers mix the tokens again."""
+    return getattr(config, 'task_type', 'causal_lm') == 'causal_lm' and not config.mtp_num_layers
+
+
 def map_tokens(sequences: Sequence[Array], multiple: int = 1) -> TokenMap | None:
     """Return the map between the packed and the distinct tokens of these sequences, or None if too few repeat."""
     repeated = repeated_lengths(sequences, multiple)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from swift_guard.speed.keep_activations.keeper import Keeper
     from swift_guard.speed.lean_head.deferred_logits import SupervisedCount
     from swift_guard.speed.reference.stored_reference import KeyedCollator
-    from swift_guard.speed.share_prefix.layout import DeviceIndices
+    from swift_guard.speed.share_prefix.layout import Selector
     from swift_guard.supervision.non_finite import Trail
     from swift_guard.telemetry.exchange import StepTimeExchange
     from swift_guard.telemetry.meter import Meter
@@ -82,7 +82,7 @@ class TensorNotes:
     plugin_in_the_loss: str | None = None  # on labels, by lean-head
     drawn_from: tuple[str, list[int]] | None = None  # on labels, by watchdog or nan-origin: a description, and the rows
     host_copy: Tensor | None = None  # on sequence boundaries, by varlen-check
-    distinct_indices: 'DeviceIndices | None' = None  # on sequence boundaries, by share-prefix
+    selector: 'Selector | None' = None  # on sequence boundaries and on labels, by share-prefix
     host_backed: Tensor | None = None  # on sequence boundaries, by boundary-syncs
     shared_prefixes: 'prefixes.TokenMap | None' = None  # on the boundaries of the distinct tokens, by share-prefix
     is_replicated_expert: bool = False  # on a parameter, by expert-gradients

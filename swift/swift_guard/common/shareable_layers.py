@@ -90,9 +90,9 @@ def _is_plain_attention(kernel: Model) -> bool:
     return _is_one_of(kernel, ('TEDotProductAttention', 'DotProductAttention'))
 
 
-def obstacle(decoder: Model) -> str | None:
-    """Return why this decoder block cannot run on distinct tokens, or None."""
-    for module in _modules_on_distinct_tokens(decoder):
+def obstacle(part: Model) -> str | None:
+    """Return why this decoder or output layer cannot run on distinct tokens, or None."""
+    for module in _modules_on_distinct_tokens(part):
         cls = type(module)
         if not _is_one_of(module, _LISTED):
             return f'the model has a layer of the class {cls.__module__}.{cls.__name__}, which is not listed as safe'

@@ -30,7 +30,8 @@ def main(report_path: str) -> None:
     import_module('swift.megatron')
     import_module('mcore_bridge')
     for module in _patched_modules():
-        import_module(module)
+        if module.partition('.')[0] in sys.modules:  # a job that does not use MindSpeed never imports it
+            import_module(module)
 
     report: Json = {'stale': [str(operator) for operator in operators.find_stale()], 'backends': [], 'fla': None}
     if backends.native_te_loaded():

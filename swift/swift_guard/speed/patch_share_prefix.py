@@ -6,8 +6,9 @@ Problem: a DPO pair holds its prompt twice, and SFT samples often begin with the
 The copies have the same activations, so the work on all but one of them is wasted.
 
 Fix: with SWIFT_GUARD_SHARE_PREFIX=1, the decoder keeps only the distinct tokens on entry, and restores the copies on
-exit. The pipeline, MTP, the head and the loss therefore see what they see without the patch. Inside the decoder, the
-copies are restored for the kernels that mix tokens, and for a router that counts tokens, so those get upstream's call.
+exit. The pipeline, MTP and the trainer therefore see what they see without the patch. Inside the decoder, the copies
+are restored for the kernels that mix tokens, and for a router that counts tokens, so those get upstream's call. The
+head leaves out the copies in the same way, and returns a loss for each of them.
 
 The layers of a job are changed one by one, and only when the job has passed the checks. That also reaches MindSpeed's
 layers, which replace Megatron's classes.
@@ -49,7 +50,7 @@ PATCH = Patch(
     retire_when='Megatron computes the common prefixes of a micro-batch once.',
     contract={
         'TransformerLayer.forward': 'A layer gets only the distinct tokens of a micro-batch. The patch stays off if a '
-        'plugin hooks or wraps a layer, the embedding or the step.'
+        'plugin hooks or wraps a layer, the embedding, the head or the step.'
     },
     stops_job="A plugin replaces a layer's attention during training, so that it would miss the shared prefixes.",
     changes_numbers='The rounding of the activations and the gradients changes.',
@@ -62,7 +63,7 @@ PATCH = Patch(
         'megatron.core.transformer.transformer_block:TransformerBlock': 'input_tensor forward',
         'torch.nn:Module': '_modules',
     },
-    needs={'mcore_bridge.model:GPTModel': '_get_rotary_pos_emb', 'swift.megatron.utils': 'get_padding_to'},
+    needs={'mcore_bridge.model:GPTModel': '_get_rotary_pos_emb _postprocess', 'swift.megatron.utils': 'get_padding_to'},
 )
 
 # The decoder's arguments that sharing handles. Without media, Qwen3-VL's features only pass a zero gradient on.
@@ -107,12 +108,12 @@ def _change_and_check_layers(trainer: Trainer) -> str | None:
     """Make the layers share prefixes. If that changes their results, restore them and return the reason."""
     with ExitStack() as undo:
         for model in admission.language_models(admission.all_chunks(trainer)):
-            _change_layers(model.decoder, undo)
+            _change_layers(model, undo)
 
         reasons = []
         for model in admission.language_models(trainer.unwrapped_models):
             try:
-                reasons.append(self_check.find_difference(trainer, model, _token_multiple(trainer)))
+                reasons.append(self_check.find_difference(trainer, model, _token_multiple(trainer), _run_one_layer))
             except Exception as error:  # the ranks of a stage run the same code on the same batch, and so fail together
                 reasons.append(f'a test batch failed with {type(error).__name__}: {error}'.rstrip('.'))
         reason = _first_of_all_ranks(next(filter(None, reasons), None))
@@ -121,30 +122,37 @@ def _change_and_check_layers(trainer: Trainer) -> str | None:
     return reason
 
 
-def _change_layers(decoder: Model, undo: ExitStack) -> None:
-    _wrap_forward(decoder, _run_decoder, undo)
-    for layer in decoder.layers:
-        _wrap_forward(layer, _run_layer, undo)
+def _run_one_layer(decoder: Model, layer: Model, hidden_states: Tensor, **arguments: object) -> Tensor:
+    """Run the decoder as if it had only this layer, on any pipeline stage."""
+    with swapped(decoder, _modules={**decoder._modules, 'layers': [layer]}, input_tensor=hidden_states):
+        return decoder(hidden_states=hidden_states, **arguments)
+
+
+def _change_layers(model: Model, undo: ExitStack) -> None:
+    _wrap(model, '_postprocess', _run_head, undo)
+    _wrap(model.decoder, 'forward', _run_decoder, undo)
+    for layer in model.decoder.layers:
+        _wrap(layer, 'forward', _run_layer, undo)
         if shareable_layers.has_linear_attention(layer):
-            _wrap_forward(layer.self_attention, _run_linear_attention, undo)
+            _wrap(layer.self_attention, 'forward', _run_linear_attention, undo)
         else:
-            _wrap_forward(layer.self_attention.core_attention, _attend, undo)
+            _wrap(layer.self_attention.core_attention, 'forward', _attend, undo)
 
 
-def _wrap_forward(module: Model, wrapper: Callable[..., object], undo: ExitStack) -> None:
-    """Route this one module's forward pass through `wrapper(forward, module, ...)`."""
-    forward = vars(module).get('forward')
-    if forward:
-        undo.callback(setattr, module, 'forward', forward)
+def _wrap(module: Model, name: str, wrapper: Callable[..., object], undo: ExitStack) -> None:
+    """Route a method of this one module through `wrapper(method, module, ...)`."""
+    method = vars(module).get(name)
+    if method:
+        undo.callback(setattr, module, name, method)
     else:
-        undo.callback(delattr, module, 'forward')
-        forward = partial(_forward_of_class, module)
-    module.forward = partial(wrapper, forward, module)
+        undo.callback(delattr, module, name)
+        method = partial(_call_method_of_class, module, name)
+    setattr(module, name, partial(wrapper, method, module))
 
 
-def _forward_of_class(module: Model, *args: object, **kwargs: object) -> object:
+def _call_method_of_class(module: Model, name: str, /, *args: object, **kwargs: object) -> object:
     """Call the method that the module's class has now, which a library may have wrapped since the job began."""
-    return type(module).forward(module, *args, **kwargs)
+    return getattr(type(module), name)(module, *args, **kwargs)
 
 
 # Part 2: find each micro-batch's repeated tokens, while the batch is on the host.
@@ -165,14 +173,28 @@ def find_repeated_tokens(
     media_key = prefixes.find_media(data)
     if media_key:
         _say_once(f'Micro-batches with `{media_key}` share no prefixes, as equal tokens may stand for different media.')
-    token_map = prefixes.map_tokens(prefixes.sequences_of(data), _token_multiple(self))
+    sequences = prefixes.sequences_of(data)
+    host_labels = data.get('labels')  # upstream replaces this entry
     batch = original(self, data, *args, **named)
-    if token_map is not None:
-        layout.attach(batch['packed_seq_params'], token_map)
+
+    multiple = _token_multiple(self)
+    token_map = prefixes.map_tokens(sequences, multiple)
+    if token_map is None:
+        return batch
+    layout.attach(batch['packed_seq_params'].cu_seqlens_q, token_map, self.config)
+
+    # Only the last pipeline stage has labels. Chunked cross-entropy leaves out the prompts by itself.
+    labels = batch.get('labels')
+    if labels is None or host_labels is None or run_state.notes_of(labels).supervised:
+        return batch
+    if prefixes.head_is_shareable(self.config):
+        head_map = prefixes.map_tokens(prefixes.with_next_labels(sequences, host_labels), multiple)
+        if head_map is not None:
+            layout.attach(labels, head_map, self.config)
     return batch
 
 
-# Part 3: run the decoder on the distinct tokens.
+# Part 3: run the decoder and the head on the distinct tokens.
 
 
 def _can_share(arguments: dict[str, Any], packed_tokens: int) -> bool:
@@ -185,23 +207,32 @@ def _can_share(arguments: dict[str, Any], packed_tokens: int) -> bool:
 
 def _run_decoder(forward: Original[Tensor], decoder: Model, *args: object, **kwargs: Any) -> Tensor:
     packed = kwargs.get('packed_seq_params')
-    indices = run_state.notes_of(getattr(packed, 'cu_seqlens_q', None)).distinct_indices
-    if indices is None:
+    selector = run_state.notes_of(getattr(packed, 'cu_seqlens_q', None)).selector
+    if selector is None:
         return forward(*args, **kwargs)
-    if args or not _can_share(kwargs, len(indices.distinct_of_packed)):
+    if args or not _can_share(kwargs, selector.token_map.packed_tokens):
         _say_once('Some micro-batches share no prefixes, because the model gives its layers further inputs for them.')
         return forward(*args, **kwargs)
 
-    distinct = DistinctParams(packed, indices, decoder.config)
-    kwargs['packed_seq_params'] = distinct
+    kwargs['packed_seq_params'] = DistinctParams(packed, selector)
     if kwargs.get('rotary_pos_emb') is not None:
-        kwargs['rotary_pos_emb'] = distinct.to_distinct(kwargs['rotary_pos_emb'])
+        kwargs['rotary_pos_emb'] = selector.to_distinct(kwargs['rotary_pos_emb'])
     if decoder.pre_process:
-        kwargs['hidden_states'] = distinct.shard_to_distinct(kwargs['hidden_states'])
-        return distinct.shard_to_packed(forward(**kwargs))
+        kwargs['hidden_states'] = selector.shard_to_distinct(kwargs['hidden_states'])
+        return selector.shard_to_packed(forward(**kwargs))
     # A later pipeline stage reads its input from this attribute.
-    with swapped(decoder, input_tensor=distinct.shard_to_distinct(decoder.input_tensor)):
-        return distinct.shard_to_packed(forward(**kwargs))
+    with swapped(decoder, input_tensor=selector.shard_to_distinct(decoder.input_tensor)):
+        return selector.shard_to_packed(forward(**kwargs))
+
+
+def _run_head(postprocess: Original[Tensor], model: Model, *args: object, **kwargs: Any) -> Tensor:
+    """Compute the logits and the loss once for the copies of a token that also have the same label."""
+    selector = run_state.notes_of(kwargs.get('labels')).selector
+    if selector is None or args:
+        return postprocess(*args, **kwargs)
+    kwargs['hidden_states'] = selector.shard_to_distinct(kwargs['hidden_states'])
+    kwargs['labels'] = selector.to_distinct(kwargs['labels'], dim=1)
+    return selector.to_packed(postprocess(**kwargs), dim=1)
 
 
 def _run_layer(forward: Original[T], layer: Model, *args: object, **kwargs: Any) -> T:
@@ -232,8 +263,9 @@ def _attend(
         return forward(query, key, value, *args, **kwargs)
     distinct.mixer_calls += 1
     kwargs['packed_seq_params'] = distinct.original
-    output = forward(distinct.to_packed(query), distinct.to_packed(key), distinct.to_packed(value), *args, **kwargs)
-    return distinct.to_distinct(output)
+    inputs = [distinct.selector.to_packed(tensor) for tensor in (query, key, value)]
+    output = forward(*inputs, *args, **kwargs)
+    return distinct.selector.to_distinct(output)
 
 
 def _run_linear_attention(forward: Original[T], attention: Model, *args: object, **kwargs: Any) -> T:
@@ -254,10 +286,10 @@ def _call_with_packed_tokens(
     distinct.mixer_calls += 1
     for name in _PER_TOKEN_ARGUMENTS:
         if name in kwargs:
-            kwargs[name] = distinct.to_packed(kwargs[name], dim=1)
+            kwargs[name] = distinct.selector.to_packed(kwargs[name], dim=1)
     kwargs['cu_seqlens'] = distinct.original.cu_seqlens_q
-    output, final_state = kernel(*(distinct.to_packed(tensor, dim=1) for tensor in tensors), **kwargs)
-    return distinct.to_distinct(output, dim=1), final_state
+    output, final_state = kernel(*(distinct.selector.to_packed(tensor, dim=1) for tensor in tensors), **kwargs)
+    return distinct.selector.to_distinct(output, dim=1), final_state
 
 
 def _counting_routers(layer: Model) -> list[Model]:
@@ -300,7 +332,7 @@ def _route_packed_tokens(
     """Choose the experts for all packed tokens, and return the choices of the distinct tokens."""
     if not torch.is_grad_enabled():  # a router keeps no statistics then
         return routing(logits, *args, **kwargs)
-    probabilities, chosen = routing(distinct.shard_to_packed(logits), *args, **kwargs)
+    probabilities, chosen = routing(distinct.selector.shard_to_packed(logits), *args, **kwargs)
     # Both results travel in one tensor, which saves a collective under sequence parallelism.
-    both = distinct.shard_to_distinct(torch.stack([probabilities, chosen.to(probabilities.dtype)], dim=1))
+    both = distinct.selector.shard_to_distinct(torch.stack([probabilities, chosen.to(probabilities.dtype)], dim=1))
     return both[:, 0].contiguous(), both[:, 1].to(chosen.dtype)

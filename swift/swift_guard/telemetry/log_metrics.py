@@ -48,6 +48,8 @@ def training_flops(
     head_tokens = counts.supervised if chunked_loss else counts.tokens
     weight_flops = (model.dense + model.experts) * counts.tokens + model.head * head_tokens
     weight_flops -= model.shareable * counts.shared
+    if not chunked_loss:
+        weight_flops -= model.shareable_head * counts.shared
     attention_flops = counts.attention + model.linear_attention * counts.tokens
 
     # A backward pass costs two forward passes. With frozen weights it costs one, as they need no gradient.

@@ -111,13 +111,15 @@ class WorkModel:
         """Return the work of running each part of the network this many times."""
         flops = self._flops
         repeated = step.repeated if choice.shared_prefixes else 0
-        head_tokens = step.supervised if choice.lean_head else step.tokens
+        in_head = flops.head * step.tokens - flops.shareable_head * repeated
+        if choice.lean_head:
+            in_head = flops.head * step.supervised
 
         in_weights = (flops.dense + flops.experts) * step.tokens - flops.shareable * repeated
         in_attention = flops.linear_attention * step.tokens + step.attention
         return Work(
             layers=layer_passes * in_weights + attention_passes * in_attention,
-            head=head_passes * flops.head * head_tokens,
+            head=head_passes * in_head,
             layer_passes=layer_passes,
             expert_tokens=layer_passes * (step.tokens - repeated),
         )

@@ -8,6 +8,9 @@ from swift_guard.upstream import Model, Trainer, mcore_bridge
 _MODULE_METHODS = (
     'forward',
     '_preprocess',
+    '_postprocess',
+    '_forward_output_layer',
+    'compute_language_model_loss',
     '_layer_forward',
     '_checkpointed_forward',
     '_forward_attention',
@@ -38,6 +41,8 @@ def _find_plugin(trainer: Trainer) -> str | None:
         modules += [model, *model.decoder.modules()]
         if model.pre_process:
             modules += model.embedding.modules()
+        if model.post_process and model.output_layer is not None:
+            modules += model.output_layer.modules()
     for module in modules:
         file = user_code.in_hooks(module) or user_code.in_methods(module, _MODULE_METHODS)
         if file:
@@ -60,6 +65,8 @@ def obstacle_on_this_rank(trainer: Trainer) -> str | None:
         return 'the model is not built from ordinary transformer layers'
     for model in models:
         reason = shareable_layers.obstacle(model.decoder)
+        if not reason and model.post_process and prefixes.head_is_shareable(model.config):
+            reason = shareable_layers.obstacle(model.output_layer)
         if reason:
             return reason
     plugin = _find_plugin(trainer)

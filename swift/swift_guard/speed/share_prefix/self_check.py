@@ -6,12 +6,11 @@ the same input, because over many layers in 16 bits, rounding errors would grow 
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from swift_guard import get_device
 from swift_guard.common import prefixes
-from swift_guard.patching import swapped
 from swift_guard.speed.share_prefix import layout
 from swift_guard.upstream import Array, Model, PackedSeqParams, Tensor, Trainer, np, swift, torch
 
@@ -71,8 +70,8 @@ def _evaluating(decoder: Model) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes.items():
-            module.training = training
+        for module, training in modes.items():  # a module comes before its children, so each ends in its own mode
+            module.train(training)
 
 
 def _typical_error(shared: Tensor, expected: Tensor, length: int) -> float:
@@ -92,9 +91,10 @@ def _gathered(output: Tensor, model: Model) -> Tensor:
     return output
 
 
-def find_difference(trainer: Trainer, model: Model, multiple: int) -> str | None:
+def find_difference(trainer: Trainer, model: Model, multiple: int, run_alone: Callable[..., Tensor]) -> str | None:
     """Describe the first layer of this model whose output changes with sharing, or return None.
 
+    `run_alone(decoder, layer, hidden_states, **arguments)` must run the decoder as if it had only that layer.
     All ranks of a pipeline stage must call this function, because the layers start collectives.
     """
     sequences = _make_sequences(multiple)
@@ -103,21 +103,20 @@ def find_difference(trainer: Trainer, model: Model, multiple: int) -> str | None
     plain, rotary = _prepare(trainer, model, sequences)
     sharing = copy.copy(plain)
     sharing.cu_seqlens_q = plain.cu_seqlens_q.clone()  # the map is a note on this tensor
-    layout.attach(sharing, token_map)
+    layout.attach(sharing.cu_seqlens_q, token_map, model.config)
     hidden = _make_input(model, token_map)
     decoder = model.decoder
 
-    def run_alone(layer: Model, packed: PackedSeqParams) -> Tensor:
-        with swapped(decoder, _modules={**decoder._modules, 'layers': [layer]}, input_tensor=hidden):
-            output = decoder(hidden_states=hidden, attention_mask=None, rotary_pos_emb=rotary, packed_seq_params=packed)
+    def output_of(layer: Model, packed: PackedSeqParams) -> Tensor:
+        output = run_alone(decoder, layer, hidden, attention_mask=None, rotary_pos_emb=rotary, packed_seq_params=packed)
         return _gathered(output, model)
 
     # Every layer runs, whatever the earlier ones gave, so that no rank leaves its peers waiting in a collective.
     errors = {}
     with _evaluating(decoder):
         for layer in decoder.layers:
-            expected = run_alone(layer, plain)
-            errors[layer.layer_number] = _typical_error(run_alone(layer, sharing), expected, sequences.shape[1])
+            expected = output_of(layer, plain)
+            errors[layer.layer_number] = _typical_error(output_of(layer, sharing), expected, sequences.shape[1])
 
     tolerance = _TOLERANCE_IN_FP32 if hidden.dtype == torch.float32 else _TOLERANCE_IN_16_BITS
     for number, error in errors.items():
