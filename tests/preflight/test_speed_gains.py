@@ -97,17 +97,17 @@ def option_of(name, *args, **options):
 def test_pairs_gain_what_their_repeats_allow(stages):
     sharing = option_of(SHARE, stages, make_samples(2000, prompt=1800))
     assert sharing['repeated_share'] == 0.45
-    # The layers' weights are 6.95 of the 7.57 billion that a token passes. Attention and kernel launches remain too.
-    assert 1.55 < sharing['speedup'] < 1 / (1 - 0.45 * 6.95 / 7.57)
+    # Attention and the kernel launches are not shared.
+    assert 1.6 < sharing['speedup'] < 1 / (1 - 0.45)
 
     control = option_of(SHARE, stages, make_samples(2000))
     assert control['repeated_share'] == 0
     assert control['speedup'] == 1
 
 
-@pytest.mark.parametrize('repeated_share, expected', [(0.28, 1.35), (0.48, 1.73)])
+@pytest.mark.parametrize('repeated_share, expected', [(0.28, 1.37), (0.48, 1.86)])
 def test_large_micro_batches_come_close_to_the_count_of_operations(stages, repeated_share, expected):
-    """The expected gains count only matrix products. In a large micro-batch, the kernel launches hardly matter."""
+    """The expected gains count only matrix products, of which attention is about 4%. Kernel launches hardly matter."""
     samples = make_samples(1000, prompt=round(2000 * repeated_share))
     sharing = option_of(SHARE, stages, samples, micro_batch_size=16, global_batch_size=128)
     assert sharing['speedup'] == pytest.approx(expected, abs=0.04)
