@@ -85,8 +85,8 @@ def repeated_share_of(pairs: list[Pair]) -> float:
 
 def compare_sharing(repeated_share: float, folder: Path) -> None:
     """Time DPO on one rank. The steps are short, so that a slow second of the machine affects both contenders."""
-    steps = 13
-    pairs_per_step = 3
+    steps = 11
+    pairs_per_step = 6
     model, description = make_model(folder, width_on_a_cpu=768)
     pairs = draw_pairs(steps * pairs_per_step, repeated_share, median=1800 if on_gpu() else 200, sigma=0)
     flags = {
