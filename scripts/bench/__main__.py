@@ -53,7 +53,7 @@ PARTS = {
 
 def describe_parts() -> str:
     """Return the list of parts for --help."""
-    lines = ['parts (those with * run if none is named, and take about an hour on 2 cores):']
+    lines = ['parts (those with * run if none is named, and take over an hour on 2 cores):']
     for name, part in PARTS.items():
         star = '*' if part.runs_by_default else ' '
         lines.append(f'  {star} {name:13}{part.description}')

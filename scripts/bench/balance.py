@@ -160,7 +160,7 @@ def compare_on(case: Case, folder: Path) -> None:
 
 
 def compare_with_all_options(folder: Path) -> None:
-    """Time the second epoch of DPO on the demo's model, with all three speed options and with no patch."""
+    """Time the second epoch of DPO on the demo's model, with balancing and two other options, and with no patch."""
     model = model_source.find(folder)
     batch_size = DPO.flags['global_batch_size']
     steps_per_epoch = 2
