@@ -13,6 +13,15 @@ MAX_GAP_SECONDS = 5.0
 # A gap of up to this length always counts in full. No loop that checks a deadline sleeps longer.
 USUAL_GAP_SECONDS = 1.0
 
+# Functions that `report_progress` calls. The watchdog adds one.
+progress_listeners: list[Callable[[], None]] = []
+
+
+def report_progress() -> None:
+    """Tell the watchdog that this rank does not hang. Call this from the main thread, in a wait that has a limit."""
+    for listener in progress_listeners:
+        listener()
+
 
 class Stopwatch:
     """Measures the time during which this process was running. Call `lap` more often than every `max_gap` seconds."""

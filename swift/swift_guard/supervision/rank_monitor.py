@@ -17,7 +17,7 @@ from swift_guard.cluster import attempt, connections, sigterm
 from swift_guard.cluster.children import Helper, detach
 from swift_guard.cluster.identity import rank_name
 from swift_guard.cluster.link import Link
-from swift_guard.cluster.waiting import wait_until
+from swift_guard.cluster.waiting import progress_listeners, wait_until
 from swift_guard.run.phases import STARTING
 from swift_guard.supervision import signals, stack_sampler
 from swift_guard.supervision.shared_state import SharedState
@@ -142,6 +142,14 @@ def stop_detecting_hangs() -> None:
     """Tell the watchdog that this rank can no longer report its progress, so that it does not report a hang."""
     if shared:
         shared.progress_unknown = True
+
+
+def _count_progress() -> None:
+    if shared:
+        shared.progress_count += 1
+
+
+progress_listeners.append(_count_progress)
 
 
 # Phases.
