@@ -53,6 +53,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'dataset-reader',
         'lean-head',
         'reference-check',
+        'checkpoint-checksums',
         'gc-freeze',
     ),
     'ready': (
