@@ -1,6 +1,5 @@
 """Measure how much longer a save blocks training with checksums. In one job, every second save gets none."""
 
-import contextlib
 import math
 import os
 import statistics
@@ -8,13 +7,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
+
+import psutil
 
 from swift_guard.checkpoints import checksums
-from swift_guard.patching.temporary import swapped
 from swift_guard.run import completion
 from tests.harness import datasets, tiny_models
 from tests.harness.ranks import in_process
-from tests.harness.training import EXACT, RESUMABLE, train
+from tests.harness.training import EXACT, RESUMABLE, train, without
 
 WARM_UP_SAVES = 3  # the first saves are not timed: they warm up, and have no old checkpoint to delete
 TIMED_SAVES = 24
@@ -25,6 +26,7 @@ class Save(NamedTuple):
     has_checksums: bool
     blocked_seconds: float  # for which training stood still
     background_seconds: float  # after that, until the checksums were written
+    bytes_read: int  # by the rank, after the save
 
 
 def time_saves() -> Callable[[], list[Save]]:
@@ -37,14 +39,14 @@ def time_saves() -> Callable[[], list[Save]]:
     def timed_save(trainer: Any) -> None:
         os.sync()  # so that this save does not wait for the previous save's writes
         has_checksums = trainer.state.iteration % 2 == 1
-        with contextlib.ExitStack() as stack:
-            if not has_checksums:
-                stack.enter_context(swapped(checksums, start=lambda _: None))
+        with mock.patch.dict(os.environ, {} if has_checksums else without('checkpoint-checksums')):
             start = time.perf_counter()
             save_checkpoint(trainer)
             saved = time.perf_counter()
+        read_before = psutil.Process().io_counters().read_chars
         checksums.wait(math.inf)
-        saves.append(Save(has_checksums, saved - start, time.perf_counter() - saved))
+        bytes_read = psutil.Process().io_counters().read_chars - read_before
+        saves.append(Save(has_checksums, saved - start, time.perf_counter() - saved, bytes_read))
 
     BaseMegatronTrainer.save_checkpoint = timed_save
     return lambda: saves
@@ -77,5 +79,7 @@ def run(folder: Path) -> None:
     off = statistics.median(save.blocked_seconds for save in saves if not save.has_checksums)
     on = statistics.median(save.blocked_seconds for save in saves if save.has_checksums)
     later = statistics.median(save.background_seconds for save in saves if save.has_checksums)
+    read_back = statistics.median(save.bytes_read for save in saves if save.has_checksums)
     print(f'A save of {megabytes:.0f} MB blocks for {off:.3f} s without checksums')
     print(f'and {on:.3f} s with them: {on / off - 1:+.1%}. The checksums are on the disk {later:.2f} s later.')
+    print(f'To get them, {read_back / 1e6:.1f} MB were read back.')

@@ -11,7 +11,9 @@ Upstream saves weights in two formats. "mcore" is Megatron's sharded format, whi
 Complete and intact checkpoints:
     patch_whole_checkpoints.py, patch_checkpoint_checksums.py, patch_run_owner.py, patch_output_dir_check.py,
     patch_best_checkpoint.py, patch_checkpoint_links.py, patch_shard_size.py
-    checksums.py                  Computes and verifies the checksums of weight files.
+    checksums.py                  Records and verifies the checksums of weight files.
+    checksums_as_written.py       Takes checksums from memory while the files are written.
+    checksum_reading.py           Takes checksums by reading files. checksum_sharing.py shares that among the nodes.
     space.py                      Checks that the output folder is writable and large enough.
 
 Resuming automatically:
