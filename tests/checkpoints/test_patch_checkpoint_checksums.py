@@ -155,7 +155,7 @@ def save_shards(folder, patched, peft_format=False, max_shard_size=10**9, change
 
 
 @pytest.mark.parametrize(
-    ('options', 'num_files'), [({'max_shard_size': 1300}, 3), long({}, 1), long({'peft_format': True}, 1)]
+    ('options', 'num_files'), [({'max_shard_size': 1300}, 4), long({}, 1), long({'peft_format': True}, 1)]
 )
 def test_safetensors_get_their_checksums_without_being_read(tmp_path, options, num_files):
     assert in_process(partial(save_shards, tmp_path / 'on', patched=True, **options)) == []
@@ -186,13 +186,15 @@ def test_a_job_on_two_nodes_reads_no_weights_back(resumable, tmp_path, flags):
 
 
 @pytest.mark.long
-def test_hashing_does_not_change_megatrons_files(resumable, uninterrupted, tmp_path):
-    unpatched = train(resumable, tmp_path, nodes=2, env=AUTO | OFF).checkpoint(5)
+def test_hashing_does_not_change_megatrons_files(sft, tmp_path):
+    flags = {**sft, 'save_safetensors': False}  # The optimizer is not saved, because its padding is not initialised.
+    patched = train(flags, tmp_path / 'on').checkpoint(5)
+    unpatched = train(flags, tmp_path / 'off', env=OFF).checkpoint(5)
     shards = sorted(unpatched.glob('iter_*/*.distcp'))
     assert shards
     for shard in shards:
-        assert shard.read_bytes() == (uninterrupted.checkpoint(5) / shard.relative_to(unpatched)).read_bytes()
-    assert b'swift_guard' not in next(uninterrupted.checkpoint(5).glob('iter_*/.metadata')).read_bytes()
+        assert shard.read_bytes() == (patched / shard.relative_to(unpatched)).read_bytes()
+    assert b'swift_guard' not in next(patched.glob('iter_*/.metadata')).read_bytes()
 
 
 def rewrite_safetensors_on_save():
@@ -251,7 +253,9 @@ def hang_node_ones_disk():
 @pytest.mark.parametrize('node_one', ['hangs', 'lacks the patch'])
 def test_rank_zero_reads_what_another_node_does_not(resumable, tmp_path, node_one):
     setups = [hang_node_ones_disk, hash_nothing_as_written, partial(watch_reading, 0.5)]
-    node_env = {1: OFF} if node_one == 'lacks the patch' else {}
+    node_env = {}
+    if node_one == 'lacks the patch':  # same-stack would refuse such a job.
+        node_env = {0: without('same-stack'), 1: without('same-stack', 'checkpoint-checksums')}
     run = train({**resumable, 'save_steps': 5}, tmp_path, *setups, nodes=2, node_env=node_env)
     assert_checksums_are_those_of_the_files(run.checkpoint(5))
     assert sorted(run.job.results[0]) == sorted(path.name for path in run.checkpoint(5).glob('iter_*/*.distcp'))
@@ -272,6 +276,7 @@ def test_the_watchdog_does_not_take_the_last_wait_for_a_hang(sft, tmp_path):
     assert_checksums_are_those_of_the_files(run.checkpoint(5))
     assert 'Waiting for the checksums of checkpoint-5 (left to read or flush: ' in run.job.output
     assert 'The limit is 30 min 0 s in total.' in run.job.output
+    assert not (run.output_dir / 'swift_guard_failures').exists()
 
     unreported = train(sft, tmp_path / 'unreported', flush_slowly, report_no_progress, env=env)
-    assert unreported.job.exit_codes != [0]
+    assert (unreported.output_dir / 'swift_guard_failures').exists()
