@@ -38,6 +38,11 @@ PARTS = {
         uses_gpu=True,
         sections=('prefix-45', 'prefix-25', 'keep-full', 'keep-lora', 'fast'),
     ),
+    'saves': Part(
+        'the pause for a save of a 1 GB MoE at EP 4, against unpatched ms-swift',
+        runs_by_default=True,
+        sections=('default', 'async'),
+    ),
     'costs': Part('offload-threads, gc-freeze and mask-on-device, off and on', runs_by_default=True, uses_gpu=True),
     'pace': Part('what throughput logging and `swift-guard report` cost', runs_by_default=True, uses_gpu=True),
     'data': Part('preparing a dataset: the first launch, a second launch and one fetch', options=('rows', 'scale')),

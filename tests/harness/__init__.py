@@ -35,6 +35,7 @@ Expected results
     saved_forms.py         The loss of a saved model or adapter, in transformers and PEFT.
     console_samples.py     The samples of output in the README and the manual.
     tensors.py             Reading and comparing named tensors.
+    saving.py              What a save copies and writes, with and without the patches that speed it up.
     micro_batches.py       Which samples each rank trained on.
     exactness.py           The exact gradients of each step, and the reads from the simulated NPU.
     auditing.py            What `swift-guard audit` finds in a run.

@@ -9,6 +9,7 @@ import fcntl
 import os
 import subprocess
 import sys
+import threading
 import time
 
 from tests.harness import ROOT
@@ -16,11 +17,31 @@ from tests.harness.waiting import wait_until
 
 HABITS = ('exclusive-create', 'stale-negative-lookups', 'node-local-flock', 'enolck')
 LATENCY_SECONDS = 0.002
+SLOW_WRITES = 'slow-writes'  # a further habit: all files together are written at a limited rate
+SLOW_BYTES_PER_SECOND = 100_000_000
+
+
+class _RateLimit:
+    """Makes its callers wait, so that together they pass at most SLOW_BYTES_PER_SECOND."""
+
+    CATCH_UP_SECONDS = 0.05  # a caller may make up for this much delay, so that FUSE's own time does not add to ours
+
+    def __init__(self):
+        self._lock = threading.Lock()
+        self._free_at = 0.0
+
+    def wait_for(self, size):
+        with self._lock:
+            start = max(self._free_at, time.monotonic() - self.CATCH_UP_SECONDS)
+            self._free_at = start + size / SLOW_BYTES_PER_SECOND
+            time.sleep(max(0, self._free_at - time.monotonic()))
 
 
 def serve(habit, shared, mount_point):
     """Serve the shared folder at the mount point, until this process is terminated."""
     import mfusepy
+
+    rate_limit = _RateLimit()
 
     def on_path(function):
         return lambda self, path, *args: function(shared + path, *args)
@@ -46,6 +67,12 @@ def serve(habit, shared, mount_point):
         def rename(self, old, new):
             os.rename(shared + old, shared + new)
 
+        def symlink(self, path, target):
+            os.symlink(target, shared + path)
+
+        def readlink(self, path):
+            return os.readlink(shared + path)
+
         def utimens(self, path, times=None):
             os.utime(shared + path)
 
@@ -64,6 +91,8 @@ def serve(habit, shared, mount_point):
             return os.pread(fh, size, offset)
 
         def write(self, path, data, offset, fh):
+            if habit == SLOW_WRITES:
+                rate_limit.wait_for(len(data))
             return os.pwrite(fh, data, offset)
 
         def release(self, path, fh):
@@ -77,7 +106,10 @@ def serve(habit, shared, mount_point):
     if habit != 'node-local-flock':  # without this operation the kernel locks within the one mount
         View.flock = flock
     negative_timeout = 1 if habit == 'stale-negative-lookups' else 0
-    mfusepy.FUSE(View(), mount_point, foreground=True, negative_timeout=negative_timeout)
+    options = {}
+    if habit == SLOW_WRITES and mfusepy.fuse_version_major == 2:
+        options['big_writes'] = True  # libfuse 2 otherwise writes 4 KiB at a time, which is slower than the limit
+    mfusepy.FUSE(View(), mount_point, foreground=True, negative_timeout=negative_timeout, **options)
 
 
 def _skip_unless_fuse_can_run():

@@ -1,5 +1,6 @@
 """Read and compare named tensors, whether they come from Megatron, transformers or PEFT."""
 
+import hashlib
 import re
 
 import numpy as np
@@ -28,6 +29,14 @@ def read_checkpoint(folder):
     return canonical(
         {name: tensor for file in folder.glob('*.safetensors') for name, tensor in load_file(file).items()}
     )
+
+
+def weight_file_hashes(folder):
+    """Return the SHA-256 of each safetensors file and index in a run's checkpoints, by its relative path."""
+    hashes = {}
+    for file in folder.glob('checkpoint-*/*.safetensors*'):
+        hashes[str(file.relative_to(folder))] = hashlib.sha256(file.read_bytes()).hexdigest()
+    return hashes
 
 
 def worst_difference(actual, expected):

@@ -17,4 +17,9 @@ Six patches leave the gradients and the weights the same, bit for bit, and need 
     patch_gc_freeze.py             keeps Python's garbage collector from scanning long-lived objects
     patch_mask_on_device.py        builds the dense attention mask on the device, not in the data loader
     patch_offload_threads.py       gives the offloaded optimizer more than one CPU thread
+
+Three patches make a save faster, write the same bytes, and need no setting:
+    patch_expert_join.py           copies each expert once, into the tensor that is saved
+    patch_host_copies.py           copies weights to the host only on the rank that writes them
+    patch_save_threads.py          gives the save's copies more than one CPU thread
 """
