@@ -122,6 +122,9 @@ NAMES = {
         'attention-recompute',
         'boundary-syncs',
         'keep-activations',
+        'expert-join',
+        'host-copies',
+        'save-threads',
     ],
     'releases': [
         'torch-jit-script',

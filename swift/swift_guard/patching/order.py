@@ -191,6 +191,8 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
         'adapter-names',  # the next one must see the same names in the adapter and in the full model
         'whole-adapter',
     ),
+    'mcore_bridge.bridge.gpt_bridge:GPTBridge.save_weights': ('weight-names', 'save-threads'),
+    'mcore_bridge.bridge.gpt_bridge:GPTBridge._set_module': ('weight-names', 'host-copies'),
     'mcore_bridge.bridge.gpt_bridge:GPTBridge._set_mlp_state': ('mlp-names', 'expert-layout'),
     'mcore_bridge.model.modules.transformer_block:TransformerBlock._checkpointed_forward': (
         'keep-activations',
