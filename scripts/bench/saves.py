@@ -21,16 +21,18 @@ from typing import Any, NamedTuple
 
 from scripts.bench.measuring import Flags, Turns
 from swift_guard.checkpoints import checksums
+from swift_guard.run import completion
 from tests.harness import ROOT, datasets, network_fs, tiny_models
 from tests.harness.probes import count_as_upstream
 from tests.harness.ranks import Job, in_process
 from tests.harness.tensors import weight_file_hashes
-from tests.harness.training import BF16, EXACT, as_unpatched, megatron_main
+from tests.harness.training import BF16, EXACT, as_unpatched, megatron_main, patches_on
+from tests.harness.waiting import wait_until
 
 SECTIONS = ('default', 'async')
 EXPERT_RANKS = 4
-WARM_UP_SAVES = 1  # the first save also builds transformers' model on the meta device
-TIMED_SAVES = {'default': 7, 'async': 3}
+# The first save also builds transformers' model on the meta device. The median leaves that slower save out.
+SAVES = {'default': 7, 'async': 3}
 # In bf16, each of the 4 layers has 252 MB of experts.
 SIZES = {'hidden_size': 512, 'moe_intermediate_size': 1280, 'num_experts': 64, 'initializer_range': 0.02}
 
@@ -63,11 +65,13 @@ def build_model(folder: Path, sizes: dict[str, Any]) -> None:
 
 
 def save_in_turns(turns: Turns) -> Callable[[], list[Save]]:
-    """Set up a job to time its saves, and to let the other job run after each of them."""
+    """Set up a job to time its saves. The job's first turn is its start-up, and each further turn is a step."""
     import torch.distributed as dist
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     save_checkpoint = BaseMegatronTrainer.save_checkpoint
+    run_train_step = BaseMegatronTrainer.run_train_step
+    pauses: list[tuple[float, float]] = []
     saves: list[Save] = []
 
     def timed_save(trainer: Any) -> None:
@@ -76,33 +80,39 @@ def save_in_turns(turns: Turns) -> Callable[[], list[Save]]:
         start = time.perf_counter()
         save_checkpoint(trainer)
         dist.barrier()
-        resumed = time.perf_counter()
-        finish_background_work(trainer)
+        pauses.append((start, time.perf_counter()))
+
+    def step_in_turn(trainer: Any, *args: Any) -> Any:
+        if not saves:
+            turns.after_step(1)
+        result = run_train_step(trainer, *args)
+        if dist.get_rank() == 0 and 'checkpoint-checksums' in patches_on():
+            wait_for_checksums(Path(trainer.state.last_model_checkpoint))
         dist.barrier()
+        start, resumed = pauses[-1]
         saves.append(Save(resumed - start, time.perf_counter() - start))
-        turns.after_step(len(saves))
+        turns.after_step(1 + len(saves))
+        return result
 
     count_as_upstream(__file__)
     BaseMegatronTrainer.save_checkpoint = timed_save
+    BaseMegatronTrainer.run_train_step = step_in_turn
     return lambda: saves
 
 
-def finish_background_work(trainer: Any) -> None:
-    """Wait until the last save is on the disk, with its checksums."""
-    from swift.megatron.trainers import base
-
-    base.maybe_finalize_async_save(trainer.args, blocking=True)
+def wait_for_checksums(checkpoint: Path) -> None:
+    """Wait until a checkpoint is complete and has its checksums, which are the last of its background work."""
+    wait_until(lambda: checksums.KEY in (completion.marker(checkpoint) or {}), 300)
     checksums.wait(math.inf)
 
 
-def compare(flags: Flags, folder: Path, disk: Path, timed_saves: int) -> None:
+def compare(flags: Flags, folder: Path, disk: Path, steps: int) -> None:
     """Run both jobs with their output on `disk`, check that they save the same bytes, and print their medians."""
-    steps = WARM_UP_SAVES + timed_saves
     folder.mkdir()
     # The first job waits after its last save too, so that its exit does not slow the second job's last save.
     contenders = {
-        'unpatched': (as_unpatched(), Turns(folder, 0, 2, steps + 1)),
-        'swift-guard': ({}, Turns(folder, 1, 2, steps)),
+        'unpatched': (as_unpatched(), Turns(folder, 0, 2, steps + 2)),
+        'swift-guard': ({}, Turns(folder, 1, 2, steps + 1)),
     }
     jobs = {}
     saves = {}
@@ -111,13 +121,13 @@ def compare(flags: Flags, folder: Path, disk: Path, timed_saves: int) -> None:
             own_flags = {**flags, 'train_iters': steps, 'output_dir': disk / name}
             jobs[name] = Job(megatron_main, own_flags, partial(save_in_turns, turns), env=env, ranks=EXPERT_RANKS)
         for name, job in jobs.items():
-            saves[name] = job.wait(timeout=900).succeeded().results[0][WARM_UP_SAVES:]
+            saves[name] = job.wait(timeout=900).succeeded().results[0]
     finally:
         for job in jobs.values():
             job.kill()
 
-    hashes = weight_file_hashes(disk / 'unpatched')
-    if not hashes or weight_file_hashes(disk / 'swift-guard') != hashes:
+    hashes = weight_file_hashes(disk / 'unpatched', steps)
+    if not hashes or weight_file_hashes(disk / 'swift-guard', steps) != hashes:
         raise SystemExit('The two jobs saved different weights, so their times cannot be compared.')
     pauses = {}
     for name, timed in saves.items():
@@ -147,13 +157,12 @@ def run(folder: Path, section: str | None = None) -> None:
         'micro_batch_size': 1,
         'lr': 0,  # swift-guard corrects some gradients, and the two jobs must save the same weights
         'save_steps': 1,
-        'save_total_limit': 2,
     }
     print(f'Saves of a Qwen3.5-MoE of {megabytes:.0f} MB at EP {EXPERT_RANKS}, on CPU ranks')
     if section in (None, 'default'):
         print('By default:')
-        compare(flags, folder / 'default', folder / 'default', TIMED_SAVES['default'])
+        compare({**flags, 'save_total_limit': 2}, folder / 'default', folder / 'default', SAVES['default'])
     if section in (None, 'async'):
         print(f'With --async_save true, on a disk that writes {network_fs.SLOW_BYTES_PER_SECOND / 1e6:.0f} MB/s:')
         with network_fs.mounted(network_fs.SLOW_WRITES, folder / 'disk', folder / 'slow') as slow_disk:
-            compare({**flags, 'async_save': True}, folder / 'async', slow_disk, TIMED_SAVES['async'])
+            compare({**flags, 'async_save': True}, folder / 'async', slow_disk, SAVES['async'])

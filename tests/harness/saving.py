@@ -24,7 +24,7 @@ from tests.harness.training import train, without
 
 SAVE_PATCHES = ('expert-join', 'host-copies', 'save-threads')
 COPYING_OPERATORS = {'aten::copy_', 'aten::clone', 'aten::cat', 'aten::stack', 'aten::_to_copy'}
-SMALL_CHUNK_BYTES = 1024  # makes the bridge gather a tiny model's weights in chunks, as it does those of a large model
+SMALL_CHUNK_BYTES = 7000  # makes the bridge gather a tiny model's weights in chunks, as it does those of a large model
 
 
 @dataclass

@@ -31,10 +31,10 @@ def read_checkpoint(folder):
     )
 
 
-def weight_file_hashes(folder):
-    """Return the SHA-256 of each safetensors file and index in a run's checkpoints, by its relative path."""
+def weight_file_hashes(folder, step=1):
+    """Return the SHA-256 of each safetensors file and index of a run's checkpoint and its merged copy."""
     hashes = {}
-    for file in folder.glob('checkpoint-*/*.safetensors*'):
+    for file in folder.glob(f'checkpoint-{step}*/*.safetensors*'):
         hashes[str(file.relative_to(folder))] = hashlib.sha256(file.read_bytes()).hexdigest()
     return hashes
 

@@ -49,8 +49,8 @@ def test_the_writer_copies_at_most_twice_the_model(moe, tmp_path, ep):
         pytest.param({**EP2, **TP2, **PP2, **LORA}, 4, id='LoRA with EP, TP and PP'),
     ],
 )
-def test_each_layout_saves_the_same_files(moe, tmp_path, flags, ranks):
-    by_rank = saves_of({**moe, **flags}, tmp_path, ranks=ranks)
+def test_each_layout_saves_the_same_files(vision_sft, tmp_path, flags, ranks):
+    by_rank = saves_of({**vision_sft, **flags}, tmp_path, ranks=ranks)
     assert_same_results(by_rank)
     writer = by_rank[0]
     assert len(writer['on'].files) == (2 if 'tuner_type' in flags else 1)
