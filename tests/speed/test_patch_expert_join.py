@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.harness import config_models, long, mlp_models, tiny_models
+from tests.harness import config_models, long, mlp_models, release_folder, tiny_models
 from tests.harness.architectures import NEEDED_FLAGS
 from tests.harness.ranks import in_process
-from tests.harness.saving import assert_same_results, saves_of
+from tests.harness.saving import SAVE_PATCHES, assert_same_results, saves_of
 
 # As in a real MoE, the experts are most of the model.
 LARGE_EXPERTS = {'num_experts': 16, 'moe_intermediate_size': 256}
@@ -88,6 +88,16 @@ def test_each_model_with_fused_experts_saves_the_same_files(sft, data, tmp_path,
     assert_same_results(by_rank)
     assert copies(by_rank[0]['off']) > 2
     assert copies(by_rank[0]['on']) <= 2
+
+
+@pytest.mark.long
+def test_the_oldest_bridge_saves_the_same_files(sft, tmp_path):
+    older = [release_folder(release) for release in ('ms-swift==4.1.3', 'mcore-bridge==1.0.2', 'datasets==3.6.0')]
+    flags = {**mlp_models.short_job('gpt_oss', sft, tmp_path), **EP2}
+    ways = {'off': SAVE_PATCHES, 'on': []}
+    by_rank = saves_of(flags, tmp_path / 'out', ways, add_noise_to_biases, ranks=2, import_path=older)
+    assert_same_results(by_rank)
+    assert copies(by_rank[0]['on']) < copies(by_rank[0]['off'])
 
 
 def pretend_experts_are_fp8(trainer):
