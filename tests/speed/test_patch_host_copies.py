@@ -6,6 +6,7 @@ from tests.harness import long
 from tests.harness.saving import assert_same_results, saves_of
 
 OFF_AND_ON = {'off': ['host-copies'], 'on': [], 'off in chunks': ['host-copies'], 'on in chunks': []}
+SMALL_OBJECTS_BYTES = 64  # `all_gather_object` copies a few bytes to the host
 TP2 = {'tensor_model_parallel_size': 2}
 PP2 = {'pipeline_model_parallel_size': 2}
 LORA = {'tuner_type': 'lora', 'merge_lora': True}
@@ -29,8 +30,8 @@ def test_only_the_writer_copies_to_the_host(sft, vision_sft, tiny, tmp_path, fam
     assert writer['on'].requested_on_host >= writer['on'].saved / 2
     for saves in others:
         assert saves['off'].requested_on_host == writer['off'].requested_on_host
-        assert saves['on'].requested_on_host == 0
-        assert saves['on in chunks'].requested_on_host == 0
+        assert saves['on'].requested_on_host < SMALL_OBJECTS_BYTES
+        assert saves['on in chunks'].requested_on_host < SMALL_OBJECTS_BYTES
     if flags and writer['off in chunks'].collectives != writer['off'].collectives:  # older releases have no chunks
         assert writer['on in chunks'].copied < writer['off in chunks'].copied
 
@@ -46,4 +47,4 @@ def test_a_plugin_in_the_gather_keeps_upstreams_copies(sft, tmp_path):
     by_rank = saves_of({**sft, **TP2}, tmp_path, OFF_AND_ON, wrap_the_gather, ranks=2)
     assert_same_results(by_rank)
     assert by_rank[1]['on'].requested_on_host == by_rank[1]['off'].requested_on_host
-    assert by_rank[1]['on'].requested_on_host > 0
+    assert by_rank[1]['on'].requested_on_host > SMALL_OBJECTS_BYTES

@@ -45,7 +45,7 @@ def join_experts_once(
     """Load or export one MoE layer. The remaining argument is `is_mtp`, in the releases that have it."""
     from swift_guard.speed import transfers
 
-    if to_mcore or not _exports_fused_experts(self, *args, **kwargs):
+    if to_mcore or not _exports_fused_experts(self, *args, *kwargs.values()):
         return original(self, mg_mlp, hf_state_dict, hf_prefix, layer_idx, to_mcore, *args, **kwargs)
 
     joined = JoinedExperts(
@@ -72,9 +72,10 @@ def join_experts_once(
     return exported
 
 
-def _exports_fused_experts(bridge: Any, *args: object, **kwargs: object) -> bool:
+def _exports_fused_experts(bridge: Any, *is_mtp: object) -> bool:
     """Return whether upstream's own code would join this layer's experts. An adapter keeps each expert separate."""
-    if bridge._peft_format or not all(bridge._get_hf_experts_attr(*args, **kwargs)):
+    # Upstream passes `is_mtp` by position, so a plugin may have another name for it.
+    if bridge._peft_format or not all(bridge._get_hf_experts_attr(*is_mtp)):
         return False
     if type(bridge)._set_mlp_state is not mcore_bridge.bridge.gpt_bridge.GPTBridge._set_mlp_state:
         return False
