@@ -1,5 +1,6 @@
 """Read and compare named tensors, whether they come from Megatron, transformers or PEFT."""
 
+import hashlib
 import re
 
 import numpy as np
@@ -28,6 +29,14 @@ def read_checkpoint(folder):
     return canonical(
         {name: tensor for file in folder.glob('*.safetensors') for name, tensor in load_file(file).items()}
     )
+
+
+def weight_file_hashes(folder, step=1):
+    """Return the SHA-256 of each safetensors file and index of a run's checkpoint and its merged copy."""
+    hashes = {}
+    for file in folder.glob(f'checkpoint-{step}*/*.safetensors*'):
+        hashes[str(file.relative_to(folder))] = hashlib.sha256(file.read_bytes()).hexdigest()
+    return hashes
 
 
 def worst_difference(actual, expected):
