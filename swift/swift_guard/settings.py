@@ -273,6 +273,12 @@ RESUME = _choice(
     ('off', 'auto'),
     '`auto` continues from the newest complete checkpoint in `--output_dir`, if there is one.',
 )
+MERGE = _choice(
+    'SWIFT_GUARD_MERGE',
+    ('every-save', 'last-and-best'),
+    '`last-and-best` makes a LoRA job write the merged model only for its last checkpoint and for each new best one. '
+    'The merged model of the earlier best checkpoint is then deleted.',
+)
 MODE = _choice(
     'SWIFT_GUARD_MODE',
     ('train', 'plan', 'rehearse', 'verify'),

@@ -59,6 +59,7 @@ NAMES = {
         'lora-replicas',
         'lora-targets',
         'lora-merge',
+        'fewer-merges',
         'lora-reshard',
         'whole-adapter',
         'adapter-targets',

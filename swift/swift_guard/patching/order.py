@@ -48,6 +48,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'throughput',
         'balance',
         'shard-size',
+        'fewer-merges',  # decides how many merged copies need room
         'output-dir-check',
         'offload-threads',
         'dataset-reader',
@@ -106,10 +107,11 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'adapter-targets',
         'reference-model',
         'resume-replacements',
+        'fewer-merges',  # turns off the merge that lora-merge would take over
         'lora-merge',
         'checkpoint-checksums',
     ),
-    'finish': ('watchdog', 'checkpoint-checksums'),  # the wait for the last checksums is watched
+    'finish': ('watchdog', 'fewer-merges', 'checkpoint-checksums'),  # the wait for the last checksums is watched
 }
 
 # By the wrapped function, or by the module at whose import the hooks run.
