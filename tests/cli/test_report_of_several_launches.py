@@ -155,6 +155,31 @@ def test_saving_in_the_background_is_advised_only_where_it_would_help(tmp_path, 
 
 
 @pytest.mark.parametrize(
+    'avoidable_steps, settings, flags, saved_seconds',
+    [
+        ([5, 15], {}, {}, [8]),
+        ([], {}, {}, []),
+        ([5, 15], {'SWIFT_GUARD_MERGE': 'last-and-best'}, {}, []),
+        ([5, 15], {}, {'merge_lora': False}, []),
+    ],
+    ids=['two-avoidable', 'each-save-was-the-best', 'set-since', 'no-merging-since'],
+)
+def test_fewer_merges_are_advised_for_the_saves_that_they_would_shorten(
+    tmp_path, avoidable_steps, settings, flags, saved_seconds
+):
+    add_launch(tmp_path, 1e9, range(1, 21), 'finished', **flags)
+    events = [json.loads(line) for line in (tmp_path / TIMELINE).read_text().splitlines()]
+    for event in events:
+        if event['event'] == 'save':
+            event['avoidable_merge'] = event['step'] in avoidable_steps
+    (tmp_path / TIMELINE).write_text(''.join(f'{json.dumps(event)}\n' for event in events))
+    (tmp_path / 'swift_guard.json').write_text(json.dumps({'settings': settings}))
+
+    changes = summary.make(tmp_path)['changes']
+    assert [change['saves_seconds'] for change in changes if 'SWIFT_GUARD_MERGE' in change['change']] == saved_seconds
+
+
+@pytest.mark.parametrize(
     'last_step, outcome, advised',
     [(5, 'finished', []), (14, 'failed', ['lower']), (101, 'failed', ['raise'])],
     ids=['one-save', 'much-lost', 'little-lost'],

@@ -36,7 +36,8 @@ What the declarations of wrong results read from a job's files:
 
 LoRA and exports:
     patch_lora_*.py, patch_whole_adapter.py, patch_expert_adapter.py, patch_adapter_*.py,
-    patch_router_adapter.py, patch_export_*.py, patch_side_files.py
+    patch_router_adapter.py, patch_export_*.py, patch_side_files.py, patch_fewer_merges.py
+    merged_copies.py              Deletes the merged copy of a checkpoint that is no longer the best.
     peft_targets.py               Finds the adapter config with which PEFT loads the most of an adapter.
     module_names.py               Gives an earlier adapter's tensors the names of the model's modules.
 

@@ -191,7 +191,13 @@ def saves_round_base_weights(job: JobFacts) -> str | Possibly | None:
 def saves_round_fp8_or_fsdp_weights(job: JobFacts) -> str | Possibly | None:
     if not _has_special_weights(job):
         return None
-    return _trains_after_a_merge(job)
+    evidence = _trains_after_a_merge(job)
+    if evidence and job.had_on('fewer-merges'):
+        return Possibly(
+            'The job has SWIFT_GUARD_MERGE=last-and-best. It is affected only if it merged before its last step, as it '
+            'does for each new best checkpoint.'
+        )
+    return evidence
 
 
 def _lora_in_towers(job: JobFacts) -> str | None:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from swift_guard.checkpoints import space
 from swift_guard.cluster import barrier, identity
+from swift_guard.common import run_state
 from swift_guard.device import local_rank
 from swift_guard.errors import SwiftGuardError
 from swift_guard.patching import Patch, events
@@ -41,15 +42,25 @@ def check_free_space(call: events.TrainerCall) -> None:
     """Raise on every rank if the output folder has no room for one checkpoint."""
     trainer = call.trainer
     args = trainer.args
-    bytes_of_this_rank = space.checkpoint_bytes_of_this_rank(args, trainer.unwrapped_models)
     num_checkpoints = _num_checkpoints_to_make_room_for(trainer)
+    need_of_this_rank = _need_of_this_rank(trainer, num_checkpoints)
     if trainer.state.iteration >= args.train_iters:  # The job has already finished.
         return
 
     with barrier.open_barrier('space') as ranks:
-        shortage = _check_disks(ranks, args.output_dir, bytes_of_this_rank, num_checkpoints)
+        shortage = _check_disks(ranks, args.output_dir, need_of_this_rank, num_checkpoints)
         if shortage:
             raise SwiftGuardError(shortage)
+
+
+def _need_of_this_rank(trainer: Trainer, num_checkpoints: int) -> space.Need:
+    args = trainer.args
+    checkpoint_bytes = space.checkpoint_bytes_of_this_rank(args, trainer.unwrapped_models)
+    optional_bytes = 0.0
+    if run_state.of(trainer).best_copies is not None:
+        optional_bytes = space.merged_bytes_of_this_rank(args, trainer.unwrapped_models)
+    total_bytes = space.bytes_of_checkpoints(args, num_checkpoints, checkpoint_bytes, optional_bytes)
+    return space.Need(checkpoint_bytes, total_bytes)
 
 
 def _num_checkpoints_to_make_room_for(trainer: Trainer) -> int:
@@ -67,7 +78,9 @@ def _num_checkpoints_to_make_room_for(trainer: Trainer) -> int:
     return count
 
 
-def _check_disks(ranks: barrier.Barrier, folder: str, bytes_of_this_rank: float, num_checkpoints: int) -> str | None:
+def _check_disks(
+    ranks: barrier.Barrier, folder: str, need_of_this_rank: space.Need, num_checkpoints: int
+) -> str | None:
     """Compare each disk's free space with what its ranks will write. Return an error message, or None."""
     # Find out which nodes share rank 0's disk: rank 0 creates a file, and a node that cannot see it has its own disk.
     # A disk is known by the number of its node, so rank 0's disk is number 0.
@@ -78,23 +91,27 @@ def _check_disks(ranks: barrier.Barrier, folder: str, bytes_of_this_rank: float,
         probe_of_rank_zero = Path(folder, ranks.decide(probe.name, lambda names: names[0]))
         uses_disk_of_rank_zero = ranks.rank == 0 or probe_of_rank_zero.exists()
         disk = 0 if uses_disk_of_rank_zero else identity.node()
-        bytes_by_disk = ranks.decide([disk, bytes_of_this_rank], _sum_by_disk)
+        bytes_by_disk = ranks.decide([disk, *need_of_this_rank], _sum_by_disk)
     finally:
         probe.unlink(missing_ok=True)
 
+    need = space.Need(*bytes_by_disk[str(disk)])
     if len(bytes_by_disk) == 1:
         # Rank 0 checks the shared disk, and every rank gets its answer.
-        return ranks.decide(None, lambda _: space.check_free_space(folder, bytes_by_disk['0'], num_checkpoints))
+        return ranks.decide(None, lambda _: space.check_free_space(folder, need, num_checkpoints))
 
     # With several disks, one rank checks each disk, and can only warn.
     if local_rank() == 0 and disk == identity.node():
-        space.check_free_space(folder, bytes_by_disk[str(disk)], num_checkpoints, shared=False)
+        space.check_free_space(folder, need, num_checkpoints, shared=False)
     return None
 
 
-def _sum_by_disk(disks_and_bytes: list[tuple[int, float]]) -> dict[str, float]:
+def _sum_by_disk(disks_and_bytes: list[tuple[int, float, float]]) -> dict[str, space.Need]:
     """Add up the ranks' bytes for each disk. The keys are strings, because the result is sent as JSON."""
-    bytes_by_disk: dict[str, float] = {}
-    for disk, num_bytes in disks_and_bytes:
-        bytes_by_disk[str(disk)] = bytes_by_disk.get(str(disk), 0) + num_bytes
+    bytes_by_disk: dict[str, space.Need] = {}
+    for disk, one_checkpoint, all_checkpoints in disks_and_bytes:
+        so_far = bytes_by_disk.get(str(disk), space.Need(0, 0))
+        bytes_by_disk[str(disk)] = space.Need(
+            so_far.one_checkpoint + one_checkpoint, so_far.all_checkpoints + all_checkpoints
+        )
     return bytes_by_disk

@@ -4,6 +4,8 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
 from swift_guard.cluster import identity
 from swift_guard.errors import SwiftGuardError
@@ -12,6 +14,13 @@ from swift_guard.upstream import Arguments, Model, Parameter, as_built, mpu
 
 _MIB = 2**20
 _GIB = 2**30
+
+
+class Need(NamedTuple):
+    """The disk space that a run's checkpoints take, in bytes."""
+
+    one_checkpoint: float  # with its merged copy, if the job saves any
+    all_checkpoints: float  # the most at one time
 
 
 def require_writable(folder: str) -> None:
@@ -47,6 +56,31 @@ def checkpoint_bytes_of_this_rank(args: Arguments, models: list[Model]) -> float
     return total
 
 
+def merged_bytes_of_this_rank(args: Arguments, models: list[Model]) -> float:
+    """Estimate this rank's part of a LoRA job's merged copy, which `checkpoint_bytes_of_this_rank` includes."""
+    total = 0.0
+    for model in models:
+        for parameter in map(as_built, model.parameters()):
+            total += parameter.numel() / _num_replicas(args, parameter) * parameter.element_size()
+    return total
+
+
+def bytes_of_checkpoints(
+    args: Arguments | SimpleNamespace, count: int, checkpoint_bytes: float, optional_bytes: float
+) -> float:
+    """Return the space that `count` checkpoints take together.
+
+    `optional_bytes` is the part of `checkpoint_bytes` that only the last and the best checkpoint have. That is the
+    merged copy with SWIFT_GUARD_MERGE=last-and-best, and otherwise 0.
+    """
+    merged_count = 1
+    if args.eval_iters:
+        merged_count += 1  # The best copy is deleted only when a better one is complete.
+        if args.async_save:
+            merged_count += 1  # That better one may still be unfinished when the next save begins.
+    return count * checkpoint_bytes - max(0, count - merged_count) * optional_bytes
+
+
 def _num_replicas(args: Arguments, parameter: Parameter) -> int:
     """Return the number of ranks that hold the same values of this parameter."""
     is_expert_parallel = not getattr(parameter, 'allreduce', True)
@@ -74,11 +108,11 @@ def _times_saved(args: Arguments, parameter: Parameter) -> int:
     return count
 
 
-def check_free_space(folder: str, checkpoint_bytes: float, num_checkpoints: int, *, shared: bool = True) -> str | None:
+def check_free_space(folder: str, need: Need, num_checkpoints: int, *, shared: bool = True) -> str | None:
     """Return an error message if not even one checkpoint fits. Log a warning if fewer than `num_checkpoints` fit.
 
-    Pass `shared=False` if the nodes do not all see the same folder. `checkpoint_bytes` is then this disk's estimated
-    part, which is too uncertain to stop a job, so any shortage is only a warning.
+    Pass `shared=False` if the nodes do not all see the same folder. `need` is then this disk's estimated part,
+    which is too uncertain to stop a job, so any shortage is only a warning.
     """
     usage = shutil.disk_usage(folder)
     if not usage.total or not num_checkpoints:  # Object stores report a size of 0.
@@ -86,23 +120,24 @@ def check_free_space(folder: str, checkpoint_bytes: float, num_checkpoints: int,
 
     message = (
         f'--output_dir {folder} has {_format_size(usage.free)} free, and a checkpoint takes about '
-        f'{_format_size(checkpoint_bytes)}.'
+        f'{_format_size(need.one_checkpoint)}.'
     )
     if not shared:
         message = (
             f'On {identity.node_name()}, {message} That size counts only the files on this disk, because the nodes '
             'do not all see the same folder.'
         )
-    elif usage.free < checkpoint_bytes:
+    elif usage.free < need.one_checkpoint:
         return (
             f'{message} Free some space, or choose another folder. If the file system reports a wrong size, set '
             'SWIFT_GUARD_DISABLE=output-dir-check.'
         )
 
-    if usage.free < num_checkpoints * checkpoint_bytes:
+    if usage.free < need.all_checkpoints:
         logger.warning(
-            f'{message} This run needs room for {num_checkpoints} checkpoint(s), so a save may fail. Free some '
-            'space, or keep fewer checkpoints with --save_total_limit.'
+            f'{message} This run needs room for {num_checkpoints} checkpoint(s), which take about '
+            f'{_format_size(need.all_checkpoints)}, so a save may fail. Free some space, or keep fewer checkpoints '
+            'with --save_total_limit.'
         )
     return None
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from swift_guard.upstream import Dataset, Model, Tensor
 
 if TYPE_CHECKING:
+    from swift_guard.checkpoints.merged_copies import BestCopies
     from swift_guard.checkpoints.replacements import Replacements
     from swift_guard.common import prefixes
     from swift_guard.speed.balance.run import BalancedRun
@@ -63,6 +64,8 @@ class RunState:
     overflows_in_a_row: int = 0
     # tracker-run: a continued W&B run already holds the steps before this one
     first_step_for_wandb: int = 0
+    # fewer-merges: None unless this job leaves out merged copies
+    best_copies: 'BestCopies | None' = None
     # gc-freeze
     gc_frozen: bool = False
     # auto-resume. This field is set on a dataset, because a spawned data loader worker gets a copy of the dataset

@@ -18,6 +18,7 @@ _SETTINGS_THAT_MUST_AGREE: tuple[settings.Setting[Any], ...] = (
     settings.FUSED_PADDING,
     settings.STORE_TOKENS,
     settings.RESUME,
+    settings.MERGE,
     settings.FAST,
     *settings.speed_options(),
     settings.BALANCE_TOKENS,

@@ -17,10 +17,11 @@ from contextlib import contextmanager
 
 from swift_guard import settings
 from swift_guard.cluster import identity
-from swift_guard.common import prefixes, run_state
+from swift_guard.common import merging, prefixes, run_state
 from swift_guard.patching import Patch, events
 from swift_guard.run import timeline
 from swift_guard.telemetry.meter import EVALUATION, SAVE
+from swift_guard.upstream import Trainer
 
 PATCH = Patch(
     group='convenience',
@@ -101,5 +102,15 @@ def record_evaluation(call: events.TrainerCall) -> Iterator[None]:
 
 @PATCH.observes(events.SAVE.during)
 def record_save(call: events.TrainerCall) -> Iterator[None]:
-    with _timed_event(SAVE, step=call.trainer.state.iteration):
+    trainer = call.trainer
+    with _timed_event(SAVE, step=trainer.state.iteration, avoidable_merge=_has_avoidable_merge(trainer)):
         yield
+
+
+def _has_avoidable_merge(trainer: Trainer) -> bool:
+    """Return whether this save writes a merged copy that SWIFT_GUARD_MERGE=last-and-best would leave out."""
+    if not identity.is_last_rank() or settings.MERGE.is_changed():
+        return False
+    if merging.is_last_save(trainer) or merging.is_best_save(trainer):
+        return False
+    return merging.obstacle(trainer) is None

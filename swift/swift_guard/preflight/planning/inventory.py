@@ -6,8 +6,9 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from swift_guard import settings
-from swift_guard.checkpoints.space import checkpoint_bytes_of_this_rank
-from swift_guard.common import arithmetic
+from swift_guard.checkpoints import patch_fewer_merges
+from swift_guard.checkpoints.space import checkpoint_bytes_of_this_rank, merged_bytes_of_this_rank
+from swift_guard.common import arithmetic, merging
 from swift_guard.preflight.planning import obstacles
 from swift_guard.speed.balance import padding
 from swift_guard.upstream import Arguments, Config, Json, Model, Optimizer, Tensor, Trainer, torch
@@ -46,6 +47,7 @@ class Stage:
     flag_warnings: list[str]  # one for each flag or config key that does not have its stated effect in this job
     arithmetic: arithmetic.ModelFlops  # the model's operation counts, for the speed estimates
     speed_obstacles: dict[str, str]  # why a speed option cannot act on this stage, by the name of its variable
+    optional_checkpoint_bytes: float = 0  # the part of `checkpoint_bytes` that only the last and the best one have
     fixes: Json | None = None  # the wrong results that the job is spared, and those that it is not, if asked for
 
     @property
@@ -100,6 +102,9 @@ def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> 
     plain_args.padding_to = padding.micro_batch_multiple(args)
     speed_obstacles = obstacles.find(trainer, args)
     plain_args.shares_prefixes = settings.SHARE_PREFIX.get() and settings.SHARE_PREFIX.name not in speed_obstacles
+    optional_checkpoint_bytes = 0.0
+    if patch_fewer_merges.PATCH.is_on() and merging.obstacle_in_flags(args) is None:
+        optional_checkpoint_bytes = merged_bytes_of_this_rank(args, models)
 
     return Stage(
         chunks=[_describe_layers(transformer_layers(model)) for model in models],
@@ -118,6 +123,7 @@ def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> 
         flag_warnings=flag_warnings,
         arithmetic=arithmetic.of(trainer.config),
         speed_obstacles=speed_obstacles,
+        optional_checkpoint_bytes=optional_checkpoint_bytes,
     )
 
 

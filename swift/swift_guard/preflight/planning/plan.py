@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from swift_guard import settings
+from swift_guard.checkpoints import space
 from swift_guard.patching.versions import installed_version
 from swift_guard.preflight import processes
 from swift_guard.preflight.checks import NotChecked
@@ -343,7 +344,10 @@ def _steps_and_disk(checked: CheckedJob, checkpoint_bytes: int) -> Json:
     if args.save_total_limit:
         # A new checkpoint is written before the oldest one is deleted.
         checkpoint_count = min(checkpoint_count, args.save_total_limit + 1)
-    return {'steps': args.train_iters, 'disk_bytes': checkpoint_count * checkpoint_bytes}
+    ranks_per_stage = checked.job.world_size / len(checked.stages)
+    optional_bytes = sum(stage.optional_checkpoint_bytes for stage in checked.stages) * ranks_per_stage
+    disk_bytes = space.bytes_of_checkpoints(args, checkpoint_count, checkpoint_bytes, optional_bytes)
+    return {'steps': args.train_iters, 'disk_bytes': int(disk_bytes)}
 
 
 def _stage_report(stage: Stage, stage_index: int, options: MemoryOptions) -> Json:

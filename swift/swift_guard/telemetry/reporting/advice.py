@@ -83,6 +83,18 @@ def _save_changes(summary: Json, job: list[Launch], command: Command, repeated_w
         yield Change(f'Spend less time on saves: {", or ".join(remedies)}.', saving)
 
 
+def _merge_changes(summary: Json, job: list[Launch], command: Command) -> Iterator[Change]:
+    """Advise leaving out the merged copy in the saves of a LoRA job that were neither the last nor the best so far."""
+    if command.setting(settings.MERGE) == 'last-and-best' or command.flags.get('merge_lora') is False:
+        return
+    # These saves would still write their adapters, so the real saving is a little smaller.
+    seconds = sum(launch.avoidable_merge_seconds for launch in job)
+    yield Change(
+        'Write the merged model only for the last and the best checkpoint: set SWIFT_GUARD_MERGE=last-and-best.',
+        min(seconds, summary['time'][launches.SAVES]),
+    )
+
+
 def _evaluation_changes(summary: Json, job: list[Launch], command: Command) -> Iterator[Change]:
     """Advise fewer or shorter evaluations."""
     count = 0
@@ -208,6 +220,7 @@ def best_changes(
     changes = [
         *_data_changes(summary, job, command),
         *_save_changes(summary, job, command, repeated_work),
+        *_merge_changes(summary, job, command),
         *_evaluation_changes(summary, job, command),
         *_restart_changes(job, command),
         *_step_changes(summary, facts, command, lost_to_lengths),

@@ -47,6 +47,7 @@ class Launch:
     data_preparation_seconds: float = 0
     intervals: list[Interval] = field(default_factory=list)
     saves: list[int] = field(default_factory=list)  # the steps of the checkpoints
+    avoidable_merge_seconds: float = 0  # of the saves whose merged copy SWIFT_GUARD_MERGE could have left out
     slow_rank_events: list[Json] = field(default_factory=list)
     facts: Json = field(default_factory=dict)  # the fields of the `start` and `ready` events
     command: Command = field(default_factory=lambda: Command({}, {}))  # known only for a folder's last launch
@@ -83,6 +84,8 @@ class Launch:
             self.spend_until(time - seconds, STEPS)
             self.spend_until(time, SAVES)
             self.saves.append(step)
+            if event.get('avoidable_merge') is True:
+                self.avoidable_merge_seconds += seconds
         elif kind == 'evaluation':
             self.spend_until(time - seconds, STEPS)
             self.spend_until(time, EVALUATION)
