@@ -154,6 +154,31 @@ def test_saving_in_the_background_is_advised_only_where_it_would_help(tmp_path, 
     assert ('--async_save' in advice(tmp_path)) == advised
 
 
+ONLY_SAFETENSORS = {'save_safetensors': True, 'no_save_optim': True}
+
+
+@pytest.mark.parametrize(
+    'patches, flags, advised',
+    [
+        (['timeline'], ONLY_SAFETENSORS, False),
+        (['timeline'], {'save_total_limit': 2}, False),
+        (['background-saves'], {**ONLY_SAFETENSORS, 'callbacks': ['print', 'default_flow', 'wandb']}, True),
+        (['background-saves'], {'save_total_limit': 2}, True),
+        (['background-saves'], {'async_save': True}, False),
+        (['background-saves'], {'use_megatron_fsdp': True}, False),
+        (['background-saves'], {**ONLY_SAFETENSORS, 'bridge_backend': 'megatron-bridge'}, False),
+        (['background-saves'], {**ONLY_SAFETENSORS, 'callbacks': ['upload', 'print']}, False),
+        (['background-saves'], {'save_safetensors': True, 'callbacks': ['upload', 'print']}, True),
+        (['background-saves', 'async-save-module'], {}, False),
+    ],
+    ids=str,
+)
+def test_the_advice_on_saving_in_the_background_follows_the_runs_patches(tmp_path, patches, flags, advised):
+    add_launch(tmp_path, 1e9, range(1, 21), 'finished', **{'async_save': False, **flags})
+    (tmp_path / 'swift_guard.json').write_text(json.dumps({'patches': patches}))
+    assert ('--async_save' in advice(tmp_path)) == advised
+
+
 @pytest.mark.parametrize(
     'avoidable_steps, settings, flags, saved_seconds',
     [

@@ -67,7 +67,9 @@ def _plugins_in_on_save(args: Arguments) -> list[str]:
 
     files = []
     for name in args.callbacks:
-        on_save = getattr(megatron_callbacks_map.get(name), 'on_save', None)
+        if name not in megatron_callbacks_map:  # Upstream reports an unknown name.
+            continue
+        on_save = getattr(megatron_callbacks_map[name], 'on_save', None)
         files += [file for file in user_code.files_of(on_save) if not user_code.is_known(file)]
     return files
 

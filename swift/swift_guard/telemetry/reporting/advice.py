@@ -42,15 +42,26 @@ def _data_changes(summary: Json, job: list[Launch], command: Command) -> Iterato
     yield Change('Prepare the data before the job occupies its devices: run `swift-guard data` first.', preparing)
 
 
-def _can_turn_on_async_save(flags: Json) -> bool:
+def _can_turn_on_async_save(command: Command) -> bool:
     """Return whether --async_save is off, and would help if it were on."""
+    flags = command.flags
     if flags.get('async_save') is not False:
         return False
-    # Upstream refuses it with either of these flags.
-    if flags.get('save_total_limit') or flags.get('use_megatron_fsdp'):
+    # The flag is refused with FSDP, and with a megatron-core that cannot save in the background.
+    if flags.get('use_megatron_fsdp') or command.had_patch_on('async-save-module'):
         return False
-    # Safetensors are always written in the foreground, and such a checkpoint holds nothing else.
-    return not (flags.get('save_safetensors') and flags.get('no_save_optim'))
+    if flags.get('save_total_limit') and not command.had_patch_on('background-saves'):  # Upstream refuses this too.
+        return False
+    saves_only_safetensors = flags.get('save_safetensors') and flags.get('no_save_optim')
+    return not saves_only_safetensors or _can_write_safetensors_in_background(command)
+
+
+def _can_write_safetensors_in_background(command: Command) -> bool:
+    """Return whether --async_save would cover the safetensors, which unpatched ms-swift writes in the foreground."""
+    if not command.had_patch_on('background-saves') or command.flags.get('bridge_backend') == 'megatron-bridge':
+        return False
+    # The patch stays in the foreground for a callback that may read a checkpoint. Its name does not tell if it does.
+    return not command.has_own_callbacks()
 
 
 def _without_the_final_one(seconds: float, count: int) -> float:
@@ -75,7 +86,7 @@ def _save_changes(summary: Json, job: list[Launch], command: Command, repeated_w
         yield Change(f'Lose less work in a failure: {save_more_often}.', repeated_work)
 
     remedies = []
-    if _can_turn_on_async_save(command.flags):
+    if _can_turn_on_async_save(command):
         remedies.append('pass --async_save true')
     if saving > repeated_work:
         remedies.append(save_less_often)

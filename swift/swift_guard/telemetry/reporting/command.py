@@ -12,6 +12,8 @@ from swift_guard.run import record, resume
 from swift_guard.settings import Setting
 from swift_guard.upstream import Json
 
+_UPSTREAM_CALLBACKS = ('print', 'default_flow', 'tensorboard', 'wandb', 'swanlab')
+
 
 @dataclass
 class Command:
@@ -35,6 +37,16 @@ class Command:
         """Return whether the patch is known to have been off."""
         patches = self.run_record.get('patches')
         return isinstance(patches, list) and patch not in patches
+
+    def had_patch_on(self, patch: str) -> bool:
+        """Return whether the patch is known to have been on. A run of a release that lacks the patch gives False."""
+        patches = self.run_record.get('patches')
+        return isinstance(patches, list) and patch in patches
+
+    def has_own_callbacks(self) -> bool:
+        """Return whether the launch had a callback that is not one of upstream's."""
+        callbacks = self.flags.get('callbacks')
+        return isinstance(callbacks, list) and any(name not in _UPSTREAM_CALLBACKS for name in callbacks)
 
     def resumed_folder(self) -> Path | None:
         """Return the folder whose checkpoint the launch was told to resume, as the launch named it."""
