@@ -77,7 +77,7 @@ def test_an_async_save_is_complete_only_when_it_has_ended(resumable, tmp_path):
 
 
 def rotate_after_each_save():
-    """Upstream refuses a limit beside async saves, unless a plugin sets it later."""
+    """Rotate right after each save, while Megatron is still writing it."""
     from swift.megatron.trainers.base import BaseMegatronTrainer
 
     save = BaseMegatronTrainer.save_checkpoint

@@ -33,6 +33,11 @@ def kill_the_launcher():
     faults.hold_the_gil()
 
 
+def terminate_and_write_slowly():
+    os.kill(os.getppid(), signal.SIGTERM)
+    time.sleep(3)
+
+
 IN_A_STEP = {
     'kill': faults.be_killed,
     'explode': faults.explode,
@@ -43,6 +48,12 @@ IN_A_STEP = {
     'kill-launcher': kill_the_launcher,
 }
 IN_A_SAVE = {'kill-in-save': faults.be_killed, 'full-disk': fill_the_disk}
+# These need --async_save true. They happen in the writing thread, after the step that follows the save.
+IN_A_BACKGROUND_SAVE = {
+    'kill-in-background-save': faults.be_killed,
+    'sigterm-in-background-save': terminate_and_write_slowly,
+    'full-disk-in-background-save': fill_the_disk,
+}
 
 
 def once(action):
@@ -74,5 +85,7 @@ if fault := os.environ.get('FAULT'):
     kind, step, rank = fault.split(',')
     if kind in IN_A_STEP:
         faults.in_step(int(step), once(IN_A_STEP[kind]), int(rank))()
+    elif kind in IN_A_BACKGROUND_SAVE:
+        faults.in_background_save(int(step), once(IN_A_BACKGROUND_SAVE[kind]))()
     else:
         faults.in_save(int(step), once(IN_A_SAVE[kind]))()

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import threading
 import time
 from functools import partial
 
@@ -107,6 +108,40 @@ def in_save(step, action):
     By then Megatron's weights and the tracker file are written, and the safetensors are not finished.
     """
     return partial(_install_in_save, action, step)
+
+
+def _install_in_background_save(action, step, later_steps):
+    from mcore_bridge.utils import StreamingSafetensorSaver
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    finalize = StreamingSafetensorSaver.finalize
+    train_step = BaseMegatronTrainer.train_step
+    has_gone_on = threading.Event()
+
+    def note_step(trainer, batches):
+        result = train_step(trainer, batches)
+        if trainer.state.iteration + 1 >= step + later_steps:
+            has_gone_on.set()
+        return result
+
+    def misbehave_and_finalize(saver):
+        if os.environ['RANK'] == '0' and saver.save_dir.endswith(f'checkpoint-{step}'):
+            assert threading.current_thread() is not threading.main_thread(), 'the save is in the foreground'
+            has_gone_on.wait()
+            action()
+        finalize(saver)
+
+    count_as_upstream(__file__)
+    BaseMegatronTrainer.train_step = note_step
+    StreamingSafetensorSaver.finalize = misbehave_and_finalize
+
+
+def in_background_save(step, action, later_steps=1):
+    """Return a setup that calls `action` in the thread that writes this step's safetensors, before its last shard.
+
+    The thread first waits until training has gone on for `later_steps` more steps.
+    """
+    return partial(_install_in_background_save, action, step, later_steps)
 
 
 def start(flags, output_dir, *setups, **job_options):

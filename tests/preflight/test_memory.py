@@ -159,6 +159,17 @@ def test_the_options_are_suggested_and_accounted_for(large):
     assert with_options['stages'][0]['bytes']['reference'] == 0
 
 
+@pytest.mark.long
+def test_the_host_memory_of_an_async_save_is_counted_up_to_its_cap(large):
+    flags = {**large, TP: 2, 'no_save_optim': True}
+    in_background = {**flags, 'async_save': True, 'save_total_limit': 2}
+    usual_bytes = report('plan', flags, ranks=8)['host_bytes_a_node']
+    model_bytes = 2 * 8_190_735_360
+    assert report('plan', in_background, ranks=8)['host_bytes_a_node'] - usual_bytes == pytest.approx(model_bytes)
+    capped = report('plan', in_background, ranks=8, env={'SWIFT_GUARD_SAVE_MEMORY': '8GiB'})
+    assert capped['host_bytes_a_node'] - usual_bytes == 8 * 2**30
+
+
 def test_a_yaml_file_and_the_bars(large, tmp_path):
     import yaml
 

@@ -1,4 +1,4 @@
-"""Soak tests: a long job that suffers 60 faults, and a long job that suffers none."""
+"""Soak tests: a long job that suffers 63 faults, its short form with 3, and a long job that suffers none."""
 
 import contextlib
 import random
@@ -22,7 +22,7 @@ from tests.harness.training import RESUMABLE, logged_steps, train
 from tests.harness.waiting import wait_until
 
 pytestmark = pytest.mark.long
-STEPS = 240
+STEPS = 280
 HEALTHY_STEPS = 1000
 SAVE_STEPS = 4
 HANG_SECONDS = 30
@@ -36,6 +36,13 @@ FROM_WITHIN = {
     'full-disk': {1},
     'kill-launcher': {-9, 1, 137},
 }
+# Only the launches with one of these faults have --async_save true.
+IN_A_BACKGROUND_SAVE = {
+    'kill-in-background-save': {137},
+    'sigterm-in-background-save': {143},
+    'full-disk-in-background-save': {1},
+}
+FROM_WITHIN.update(IN_A_BACKGROUND_SAVE)
 # A node that sees the store go before it sees its own signal exits with 1.
 TO_EVERY_PROCESS = {'SIGTERM': {143}, 'SIGKILL': {-9}, 'SIGINT': {130, 1}, 'SIGHUP': {129, 1}}
 EXIT_CODES = {**FROM_WITHIN, **TO_EVERY_PROCESS, None: {0}}
@@ -50,10 +57,17 @@ def seeded_launches(rng):
     others = {name: rng.sample(range(len(kinds)), count) for name, count in SURVIVABLE.items()}
     for index, kind in enumerate(kinds):
         step = 14 * index + rng.randint(12, 15)
-        if kind in ('kill-in-save', 'full-disk'):
+        if kind in ('kill-in-save', 'full-disk', *IN_A_BACKGROUND_SAVE):
             step = step // SAVE_STEPS * SAVE_STEPS
         yield kind, step, rng.randrange(2), [name for name in SURVIVABLE if index in others[name]]
     yield None, STEPS, 0, []
+
+
+def launches_with_background_saves():
+    """Yield the launches of the short form, in the format of `seeded_launches`."""
+    for index, kind in enumerate(IN_A_BACKGROUND_SAVE):
+        yield kind, 3 * SAVE_STEPS * (index + 1), 0, []
+    yield None, 10 * SAVE_STEPS, 0, []
 
 
 def signal_every_process(out, number):
@@ -94,13 +108,24 @@ def corrupt(checkpoint, rng):
 
 
 @needs_mounts
-def test_sixty_faults_change_nothing(sft, tmp_path):
+def test_sixty_three_faults_change_nothing(sft, tmp_path):
+    rng = random.Random(7)
+    assert survive(list(seeded_launches(rng)), sft, tmp_path, rng) == 63
+
+
+@needs_mounts
+def test_faults_in_background_saves_change_nothing(sft, tmp_path):
+    assert survive(list(launches_with_background_saves()), sft, tmp_path, random.Random(7)) == 3
+
+
+def survive(launches, sft, tmp_path, rng):
+    """Run the launches, and assert that they end as an uninterrupted job does. Return the number of faults."""
+    _, last_step, _, _ = launches[-1]
     disk = tmp_path / 'disk'
     holds = tmp_path / 'holds'
-    rng = random.Random(7)
     mount_privately(disk, '-t', 'tmpfs', '-o', 'size=96m', 'tmpfs')
     holds.mkdir()
-    flags = {**sft, **RESUMABLE, 'train_iters': STEPS, 'save_steps': SAVE_STEPS, 'save_total_limit': 2}
+    flags = {**sft, **RESUMABLE, 'train_iters': last_step, 'save_steps': SAVE_STEPS, 'save_total_limit': 2}
     flags.update(micro_batch_size=1, global_batch_size=2)
     flags.update(train_dataloader_shuffle=True, lr_decay_style='cosine', add_version=True)
     flags['megatron_extra_kwargs'] = '{"hidden_dropout": 0.1}'  # so that the random state matters
@@ -112,7 +137,7 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
     expected_start = []
     fault_counts = Counter()
     wrong_exits = []
-    for kind, step, rank, others in list(seeded_launches(rng)):
+    for kind, step, rank, others in launches:
         # The job waits in these steps, so that the test can act on it from outside.
         if kind in TO_EVERY_PROCESS:
             (holds / f'hold-{step}').touch()
@@ -121,7 +146,8 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
         if 'second copy' in others:
             (holds / f'hold-{step - 4}').touch()
         fault = f'{kind},{step},{rank}' if kind in FROM_WITHIN else ''
-        nodes = launch({**flags, 'output_dir': out}, {**env, 'FAULT': fault, 'HOLDS': holds}, nodes=2)
+        launch_flags = {**flags, 'output_dir': out, 'async_save': kind in IN_A_BACKGROUND_SAVE}
+        nodes = launch(launch_flags, {**env, 'FAULT': fault, 'HOLDS': holds}, nodes=2)
         if 'second copy' in others:
             with holding(holds):
                 second = train(flags, out, env=env, import_path=[disk])  # forked where the disk is mounted
@@ -141,7 +167,7 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
         wait_until(lambda: not processes_with('JOB', out), 30)
         (disk / 'ballast').unlink(missing_ok=True)
         stopped = re.findall(r'Stopped by SIGTERM after step (\d+)', nodes.log(0))
-        assert bool(stopped) == (kind in ('sigterm', 'SIGTERM'))
+        assert bool(stopped) == (kind in ('sigterm', 'SIGTERM', 'sigterm-in-background-save'))
         expected_start = stopped or [str((step - 1) // SAVE_STEPS * SAVE_STEPS)]
         if 'corrupt checkpoint' in others:
             *_, earlier, newest = intact_checkpoints(out)
@@ -150,15 +176,17 @@ def test_sixty_faults_change_nothing(sft, tmp_path):
             expected_start = [str(completion.step_of(earlier))]
         fault_counts.update(filter(None, [kind, *others]))
 
-    assert fault_counts.total() == 60
     (interrupted,) = out.iterdir()
     (uninterrupted,) = (tmp_path / 'uninterrupted').iterdir()
-    assert logged_steps(interrupted)[-1]['iteration'] == f'{STEPS}/{STEPS}'
+    assert logged_steps(interrupted)[-1]['iteration'] == f'{last_step}/{last_step}'
     assert logged_steps(interrupted)[-1]['loss'] == logged_steps(uninterrupted)[-1]['loss']
-    weights = [Path(run, f'checkpoint-{STEPS}/model.safetensors').read_bytes() for run in (interrupted, uninterrupted)]
+    weights = [
+        Path(run, f'checkpoint-{last_step}/model.safetensors').read_bytes() for run in (interrupted, uninterrupted)
+    ]
     assert weights[0] == weights[1]
     assert [completion.why_not_resumable(path) for path in intact_checkpoints(out)] == [None, None]
     assert not wrong_exits
+    return fault_counts.total()
 
 
 def measure_memory():

@@ -14,6 +14,13 @@ Complete and intact checkpoints:
     checksums.py                  Computes and verifies the checksums of weight files.
     space.py                      Checks that the output folder is writable and large enough.
 
+Saving in the background:
+    patch_background_saves.py
+    background_save.py            The thread on rank 0 that writes and completes one checkpoint.
+    save_coordinator.py           Makes all ranks wait for that thread, and reports its failure.
+    snapshots.py                  Copies the exported weights that later steps would change.
+    save_memory.py                Decides how much host memory the snapshots may take.
+
 Resuming automatically:
     patch_auto_resume.py, hook_resume_guard.py
     job_identity.py               Decides whether a checkpoint belongs to this job.

@@ -57,6 +57,7 @@ SETTINGS: tuple[settings.Setting[Any], ...] = (
     settings.GRACE,
     settings.LEFTOVERS,
     settings.RESUME,
+    settings.SAVE_MEMORY,
     settings.MODE,
     settings.PLAN_DEVICE,
     settings.VERIFY_TIMEOUT,

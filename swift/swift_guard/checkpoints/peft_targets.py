@@ -12,7 +12,7 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from swift_guard.checkpoints.module_names import saved_names
+from swift_guard.run.safetensors_headers import read_names, read_shapes
 from swift_guard.upstream import PEFT_PREFIX, Config, Json, Model, Tensors, torch
 
 CONFIG_FILE = 'adapter_config.json'
@@ -44,7 +44,7 @@ def targets_all_modules(model: Model, folder: Path, config: Json) -> bool:
     """
     modules = {name for name, _ in model.named_modules()}
     targets = config.get('target_modules') or []
-    for name in filter(_is_lora_matrix, saved_names(folder / WEIGHTS_FILE)):
+    for name in filter(_is_lora_matrix, sorted(read_names(folder, WEIGHTS_FILE))):
         module = _module_of(name)
         if isinstance(targets, str):
             is_targeted = re.fullmatch(targets, module) is not None
@@ -67,7 +67,7 @@ def find_targets(model: Model, folder: Path, config: Json) -> Targets:
         _keep_only_sampled_layers(empty_model, lora)
 
         config = copy.deepcopy(config)
-        _list_numbered_targets(config, saved_names(folder / WEIGHTS_FILE), model)
+        _list_numbered_targets(config, sorted(read_names(folder, WEIGHTS_FILE)), model)
         _target_saved_modules(config, lora)
         _target_parameters(config, _routers(empty_model, lora), empty_model)
         trial = _try_to_load(empty_model, config, lora)
@@ -123,24 +123,22 @@ def _without_padding_token(config: Config) -> Config:
 
 def _sample_of_lora(file: Path, layer_count: int) -> Tensors:
     """Return empty tensors for the LoRA of the first layer of each kind, which keeps a trial fast for a large model."""
-    from safetensors import safe_open
+    shapes = read_shapes(file.parent, file.name)
+    sample = []
+    layers: dict[tuple[int, str], set[str]] = {}
+    for name in filter(_is_lora_matrix, sorted(shapes)):
+        match = _IN_A_LAYER.fullmatch(name)
+        if match is None:
+            sample.append(name)
+        elif int(match['index']) < layer_count:  # Some models number their MTP layers after the last layer.
+            layers.setdefault((int(match['index']), match['stack']), set()).add(match['rest'])
 
-    with safe_open(file, 'pt') as saved:
-        sample = []
-        layers: dict[tuple[int, str], set[str]] = {}
-        for name in filter(_is_lora_matrix, saved.keys()):
-            match = _IN_A_LAYER.fullmatch(name)
-            if match is None:
-                sample.append(name)
-            elif int(match['index']) < layer_count:  # Some models number their MTP layers after the last layer.
-                layers.setdefault((int(match['index']), match['stack']), set()).add(match['rest'])
-
-        kinds = []
-        for (index, stack), names in sorted(layers.items()):
-            if (stack, names) not in kinds:
-                kinds.append((stack, names))
-                sample += [f'{stack}.{index}.{name}' for name in names]
-        return {name: torch.empty(saved.get_slice(name).get_shape()) for name in sample}
+    kinds = []
+    for (index, stack), names in sorted(layers.items()):
+        if (stack, names) not in kinds:
+            kinds.append((stack, names))
+            sample += [f'{stack}.{index}.{name}' for name in names]
+    return {name: torch.empty(shapes[name]) for name in sample}
 
 
 def _keep_only_sampled_layers(model: Model, lora: Tensors) -> None:

@@ -59,6 +59,22 @@ def _num_replicas(args: Arguments, parameter: Parameter) -> int:
     return replicas
 
 
+def safetensors_bytes_of_this_rank(args: Arguments, models: list[Model]) -> float:
+    """Estimate how much of `checkpoint_bytes_of_this_rank` is in safetensors, the merged LoRA copy included."""
+    if not args.save_safetensors:
+        return 0
+    is_lora = args.tuner_type != 'full'
+    total = 0.0
+    for model in models:
+        for parameter in map(as_built, model.parameters()):
+            parameter_bytes = parameter.numel() / _num_replicas(args, parameter) * parameter.element_size()
+            if parameter.requires_grad or not is_lora:
+                total += parameter_bytes
+            if is_lora and args.merge_lora:
+                total += parameter_bytes
+    return total
+
+
 def _times_saved(args: Arguments, parameter: Parameter) -> int:
     """Count the files that hold this parameter: safetensors, mcore weights and the merged LoRA copy."""
     is_lora = args.tuner_type != 'full'

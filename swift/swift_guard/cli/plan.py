@@ -100,10 +100,13 @@ def _draw_bar(bytes_by_part: dict[str, int], device_bytes: int, full_width_bytes
 
 
 def _describe_host_and_disk(report: Json) -> str:
-    text = (
-        f'Host memory: {_gib(report["host_bytes_a_node"])} GiB per node. '
-        f'Disk: {_gib(report["checkpoint_bytes"])} GiB per checkpoint'
-    )
+    text = f'Host memory: {_gib(report["host_bytes_a_node"])} GiB per node'
+    if report['background_save_bytes']:
+        text += (
+            f', including {_gib(report["background_save_bytes"])} GiB on node 0 for --async_save, which '
+            'SWIFT_GUARD_SAVE_MEMORY caps'
+        )
+    text += f'. Disk: {_gib(report["checkpoint_bytes"])} GiB per checkpoint'
     if report['disk_bytes']:
         text += f', and up to {_gib(report["disk_bytes"])} GiB in total'
     return f'{text}.'

@@ -12,6 +12,7 @@ from swift_guard.upstream import Dataset, Model, Tensor
 
 if TYPE_CHECKING:
     from swift_guard.checkpoints.replacements import Replacements
+    from swift_guard.checkpoints.save_coordinator import SaveCoordinator
     from swift_guard.common import prefixes
     from swift_guard.speed.balance.run import BalancedRun
     from swift_guard.speed.keep_activations.keeper import Keeper
@@ -69,6 +70,8 @@ class RunState:
     resumes_automatically: bool = False
     # resume-replacements. This field is set on the training dataset too
     replacements: 'Replacements | None' = None
+    # background-saves: None outside `train`, and without --async_save
+    save_coordinator: 'SaveCoordinator | None' = None
     # weight-names, on a bridge: the values of `peft_format` for which a save has been compared with transformers
     compared_formats: set[bool] = field(default_factory=set)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from swift_guard.log import logger
 from swift_guard.models import tensor_names
 from swift_guard.models.meta_model import Comparison, MetaModel, Unsure
-from swift_guard.run.safetensors_headers import ADAPTER_FILE, Unreadable, read_headers, read_names
+from swift_guard.run.safetensors_headers import ADAPTER_FILE, Unreadable, read_names, read_shapes
 from swift_guard.upstream import PEFT_PREFIX, Config
 
 _HEAD = re.compile(r'(^|\.)(lm_head|score)\.')
@@ -34,7 +34,7 @@ def _has_other_head(config: Config) -> bool:
 
 
 def _compare(folder: Path, model: MetaModel, config: Config) -> Comparison:
-    comparison = model.compare({name: header.shape for name, header in read_headers(folder).items()})
+    comparison = model.compare(read_shapes(folder))
     if _has_other_head(config):
         for name in [*comparison.missing, *comparison.wrong_shapes]:
             if _HEAD.search(name):

@@ -13,6 +13,10 @@ MAX_INDEX_BYTES = 256 << 20  # 256 MiB. The index of a model with 1T parameters 
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library
 _LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON header.
 
+Shapes = dict[str, tuple[int, ...]]  # by the tensor's name
+# During a background save: what its files will hold, by their folder joined with MODEL_FILE or ADAPTER_FILE.
+being_written: dict[Path, Shapes] = {}
+
 
 class Unreadable(Exception):
     """The headers are missing or damaged. The message names the file, and has no full stop."""
@@ -33,8 +37,17 @@ def read_headers(folder: Path, file_name: str = MODEL_FILE) -> dict[str, TensorH
     return headers
 
 
+def read_shapes(folder: Path, file_name: str = MODEL_FILE) -> Shapes:
+    """Return each tensor's shape. During a save, this works before the files have been written."""
+    if folder / file_name in being_written:
+        return being_written[folder / file_name]
+    return {name: header.shape for name, header in read_headers(folder, file_name).items()}
+
+
 def read_names(folder: Path, file_name: str = MODEL_FILE) -> set[str]:
     """Return the tensors' names. If the weights are sharded, only their index is read."""
+    if folder / file_name in being_written:
+        return set(being_written[folder / file_name])
     if (folder / file_name).is_file():
         return set(_read_file(folder / file_name))
     return set(_read_index(folder, file_name))

@@ -7,8 +7,10 @@ checkpoint is lost.
 
 Fix: catch SIGTERM during training. The watchdogs agree on a step (stopping.py), and after that step every rank saves
 and exits. The data loading workers survive the signal too (workers.py), because the last step still needs them.
+So do the processes of Megatron's async save, because the next save waits for them.
 """
 
+import signal
 import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -22,6 +24,7 @@ from swift_guard.upstream import TRAINER, Arguments, Dataset, Original, T, Train
 
 # megatron-core 0.20 and 0.21 have no such module.
 _CHECKPOINT_WRITER_MODULE = 'megatron.core.dist_checkpointing.strategies.filesystem_async'
+_ASYNC_SAVE_MODULE = 'megatron.core.dist_checkpointing.strategies.async_utils'
 
 PATCH = Patch(
     group='supervision',
@@ -98,6 +101,35 @@ def reset_checkpoint_writer_queue(call: events.TrainerCall) -> None:
     writer_module = sys.modules.get(_CHECKPOINT_WRITER_MODULE)
     if writer_module:
         vars(writer_module)['_results_queue'] = None
+
+
+# Slurm sends SIGTERM to every process of a job. An async save needs two kinds of Megatron's processes to survive that.
+
+
+@PATCH.acts(events.SAVE.before)
+def protect_checkpoint_writer_queue(call: events.TrainerCall) -> None:
+    """Start the process that holds the results of Megatron's async saves, before Megatron starts an unprotected one."""
+    args = call.trainer.args
+    saves_mcore_weights = not (args.save_safetensors and args.no_save_optim)
+    if not args.async_save or not saves_mcore_weights or not rank_monitor.shared:
+        return
+    writer_module = sys.modules.get(_CHECKPOINT_WRITER_MODULE)
+    if writer_module and getattr(writer_module, '_results_queue', False) is None:
+        from swift_guard.supervision import workers
+
+        vars(writer_module)['_results_queue'] = workers.queue_that_survives_sigterm()
+
+
+@PATCH.wraps(f'{_ASYNC_SAVE_MODULE}:TemporalAsyncCaller.schedule_async_call?')
+def protect_checkpoint_writers(original: Original[None], self: object, *args: object, **kwargs: object) -> None:
+    """Fork the writing process with SIGTERM blocked. Its own children inherit that, and all end with the save."""
+    if not rank_monitor.shared or not rank_monitor.shared.catches_sigterm:
+        return original(self, *args, **kwargs)
+    blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        original(self, *args, **kwargs)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
 
 
 # ms-swift starts data loading workers in three places.

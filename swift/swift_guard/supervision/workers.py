@@ -6,6 +6,7 @@ a checkpoint. Outside training, a worker must still exit on SIGTERM, because its
 
 import contextlib
 import ctypes
+import multiprocessing.managers
 import multiprocessing.sharedctypes
 import os
 import signal
@@ -86,3 +87,10 @@ class SurviveSigterm:
         is_needed = self._workers_needed.value and psutil.pid_exists(self._rank_pid)
         if not is_needed:
             os._exit(0)
+
+
+def queue_that_survives_sigterm() -> Any:
+    """Return a queue in a new manager process, which survives SIGTERM for as long as this rank is training."""
+    manager = multiprocessing.managers.SyncManager(ctx=multiprocessing.get_context('spawn'))
+    manager.start(SurviveSigterm(None))
+    return manager.Queue()  # The queue keeps its manager alive.

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from swift_guard import settings
-from swift_guard.checkpoints.space import checkpoint_bytes_of_this_rank
+from swift_guard.checkpoints.space import checkpoint_bytes_of_this_rank, safetensors_bytes_of_this_rank
 from swift_guard.common import arithmetic
 from swift_guard.preflight.planning import obstacles
 from swift_guard.speed.balance import padding
@@ -41,6 +41,7 @@ class Stage:
     host_optimizer_bytes: int  # offloaded to the host
     reference_bytes: int  # the weights of the reference model
     checkpoint_bytes: float  # this rank's share of a checkpoint
+    safetensors_bytes: float  # included in `checkpoint_bytes`
     config: SimpleNamespace  # the numbers, switches and strings of Megatron's config
     args: SimpleNamespace  # the same for the flags, after ms-swift has resolved their defaults
     flag_warnings: list[str]  # one for each flag or config key that does not have its stated effect in this job
@@ -113,6 +114,7 @@ def count_stage(trainer: Trainer, args: Arguments, flag_warnings: list[str]) -> 
         host_optimizer_bytes=sum(size.host for size in optimizer_sizes),
         reference_bytes=sum(_total_bytes(model.parameters()) for model in getattr(trainer, 'ref_models', ())),
         checkpoint_bytes=checkpoint_bytes_of_this_rank(args, models),
+        safetensors_bytes=safetensors_bytes_of_this_rank(args, models),
         config=plain_config,
         args=plain_args,
         flag_warnings=flag_warnings,

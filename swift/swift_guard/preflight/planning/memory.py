@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from swift_guard import settings
+from swift_guard.checkpoints import patch_background_saves
 from swift_guard.preflight.planning.inventory import FP32_BYTES, Layer, Stage
 from swift_guard.speed.balance import padding
 from swift_guard.upstream import Config
@@ -126,10 +127,22 @@ def host_bytes_per_node(stages: list[Stage], nodes: int, ranks_per_node: int) ->
     ranks_per_stage = nodes * ranks_per_node // len(stages)
     bytes_by_rank = []
     for stage in stages:  # Megatron numbers the ranks stage by stage
-        bytes_by_rank += [HOST_BYTES_PER_RANK + stage.host_optimizer_bytes] * ranks_per_stage
+        rank_bytes = HOST_BYTES_PER_RANK + stage.host_optimizer_bytes
+        if stage.args.async_save:  # each rank holds its share of Megatron's format while that is written
+            rank_bytes += int(stage.checkpoint_bytes - stage.safetensors_bytes)
+        bytes_by_rank += [rank_bytes] * ranks_per_stage
+    bytes_by_rank[0] += background_save_bytes(stages, nodes * ranks_per_node)
 
     first_ranks = range(0, nodes * ranks_per_node, ranks_per_node)
     return max(sum(bytes_by_rank[first : first + ranks_per_node]) for first in first_ranks)
+
+
+def background_save_bytes(stages: list[Stage], world_size: int) -> int:
+    """Return the host memory in which rank 0 holds safetensors during an async save."""
+    if not stages[0].args.async_save or not patch_background_saves.PATCH.is_on():
+        return 0
+    saved_bytes = sum(stage.safetensors_bytes for stage in stages) * world_size / len(stages)
+    return min(int(saved_bytes), settings.SAVE_MEMORY.get())
 
 
 def tokens_per_micro_batch(args: SimpleNamespace) -> float:

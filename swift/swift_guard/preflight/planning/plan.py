@@ -242,6 +242,7 @@ def make_report(user_job: Job, device_name: str, sandbox: Sandbox) -> Json:
         'device': {'name': device_name, 'bytes': device_bytes},
         'stages': [_stage_report(stage, index, options) for index, stage in enumerate(stages)],
         'host_bytes_a_node': memory.host_bytes_per_node(stages, job.nodes, job.ranks_per_node),
+        'background_save_bytes': memory.background_save_bytes(stages, job.world_size),
         'checkpoint_bytes': checkpoint_bytes,
         'needless': [{'flags': saver.flags, 'peak': saver.peak} for saver in time_savers],
         'suggestions': _suggest_options(stages, options),
