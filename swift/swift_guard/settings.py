@@ -273,6 +273,15 @@ RESUME = _choice(
     ('off', 'auto'),
     '`auto` continues from the newest complete checkpoint in `--output_dir`, if there is one.',
 )
+SAVE_MEMORY = Setting(
+    'SWIFT_GUARD_SAVE_MEMORY',
+    '128GiB',
+    'a size such as `64GiB`',
+    size_bytes,
+    'With `--async_save true`, the most host memory that rank 0 fills with safetensors that wait for the disk. Beyond '
+    'that, the save waits. One shard is always allowed. If this is not set, the cap is also at most half of the free '
+    'memory.',
+)
 MODE = _choice(
     'SWIFT_GUARD_MODE',
     ('train', 'plan', 'rehearse', 'verify'),

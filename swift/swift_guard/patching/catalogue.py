@@ -70,6 +70,7 @@ NAMES = {
     ],
     'checkpoint': [
         'whole-checkpoints',
+        'background-saves',
         'checkpoint-checksums',
         'checkpoint-links',
         'best-checkpoint',

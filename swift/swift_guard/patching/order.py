@@ -44,6 +44,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'slow-ranks',  # waits for its last step times only after the watchdog has noted an error
         'preemption',
         'watchdog',  # watches what the patches below wait for or raise
+        'background-saves',  # waits for a save before the watchdog learns of an error, and ends the job
         'whole-checkpoints',  # deletes unfinished checkpoints before the free space is counted
         'throughput',
         'balance',
@@ -67,6 +68,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
     'iteration': (
         'preemption',  # saves only when the watchdog has noted the step as finished
         'watchdog',
+        'background-saves',
     ),
     'step': (
         'slow-ranks',  # reads the counts of throughput
@@ -101,6 +103,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'throughput',
         'keep-activations',
         'whole-checkpoints',  # marks the folder as unfinished before anything is written to it
+        'background-saves',  # postpones the completion marker that whole-checkpoints writes
         'shard-size',
         'whole-adapter',
         'adapter-targets',
@@ -109,7 +112,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'lora-merge',
         'checkpoint-checksums',
     ),
-    'finish': ('watchdog', 'checkpoint-checksums'),  # the wait for the last checksums is watched
+    'finish': ('watchdog', 'background-saves', 'checkpoint-checksums'),  # the waits of the last two are watched
 }
 
 # By the wrapped function, or by the module at whose import the hooks run.
