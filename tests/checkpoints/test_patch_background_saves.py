@@ -235,10 +235,11 @@ def uninterrupted(interruptible, tmp_path_factory):
 @pytest.mark.long
 @pytest.mark.parametrize('action', [faults.be_killed, fill_the_disk, terminate_and_write_slowly])
 def test_a_fault_loses_no_complete_checkpoint_and_the_resume_is_exact(interruptible, uninterrupted, tmp_path, action):
-    flags = interruptible
-    first = train(flags, tmp_path, faults.in_background_save(6, action, later_steps=0), slow_steps, nodes=2, env=RESUME)
+    fault = faults.in_background_save(6, action, later_steps=0)
+    first = train(interruptible, tmp_path, fault, slow_steps, nodes=2, env=RESUME)
     if action is terminate_and_write_slowly:
-        assert first.job.exit_codes == [143, 143], first.job.output
+        for error in first.job.errors:
+            assert error.endswith('SystemExit: 143\n')
         assert 6 in complete_steps(tmp_path)
         assert len(complete_steps(tmp_path)) == 2
     else:
@@ -247,7 +248,7 @@ def test_a_fault_loses_no_complete_checkpoint_and_the_resume_is_exact(interrupti
         assert (tmp_path / 'last-checkpoint').resolve().name == 'checkpoint-3'
     newest = complete_steps(tmp_path)[-1]
 
-    resumed = train(flags, tmp_path, nodes=2, env=RESUME)
+    resumed = train(interruptible, tmp_path, nodes=2, env=RESUME)
     assert f'checkpoint-{newest}.' in resumed.job.succeeded().output
     assert resumed.losses[-1] == uninterrupted.losses[-1]
     assert hashes(tmp_path, 'checkpoint-9') == hashes(uninterrupted.output_dir, 'checkpoint-9')

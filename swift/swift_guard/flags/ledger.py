@@ -46,6 +46,9 @@ WORKS = [
     'eval_iters', 'eval_steps', 'logging_steps',
 ]
 
+# This changes when the files are written, and not what they hold. See checkpoints/patch_background_saves.py.
+WORKS_IN_THE_BACKGROUND = ['async_save']
+
 # With PEFT 0.19 or newer, these work only with SWIFT_GUARD_LORA_FLAGS=apply. See checkpoints/patch_lora_flags.py.
 WORKS_WITH_A_SETTING = [
     'lora_dropout', 'use_rslora',
@@ -90,7 +93,7 @@ PASSED_ON = [
     'moe_shared_expert_overlap', 'moe_layer_recompute', 'moe_pad_expert_input_to_capacity', 'mtp_shared_weights',
     'vit_gradient_checkpointing', 'vit_gradient_checkpointing_kwargs', 'vit_attn_impl',
     # Saving, resuming and logging
-    'output_dir', 'add_version', 'no_save_rng', 'no_load_rng', 'async_save', 'use_persistent_ckpt_worker',
+    'output_dir', 'add_version', 'no_save_rng', 'no_load_rng', 'use_persistent_ckpt_worker',
     'save_missing_weights', 'dist_ckpt_save_pre_mcore_014', 'dist_ckpt_optim_fully_reshardable',
     'distrib_optim_fully_reshardable_mem_efficient', 'metric_for_best_model', 'greater_is_better', 'report_to',
     'tensorboard_dir', 'tensorboard_queue_size', 'callbacks',
@@ -172,6 +175,9 @@ IGNORED = {
 # A heading in docs/flags.md -> the flags under it.
 KINDS = {
     'Works: a test changes the flag, and the run changes': WORKS,
+    'Works: the same files are saved in the background, with `background-saves` also safetensors': (
+        WORKS_IN_THE_BACKGROUND
+    ),
     'Works only with `SWIFT_GUARD_LORA_FLAGS=apply`, PEFT before 0.19 or mcore-bridge 1.8': WORKS_WITH_A_SETTING,
     'Passed on: ms-swift reads the flag for Megatron or a library, and its effect is not tested': PASSED_ON,
     'Not tested: needs hardware, a library, a service or a model that the tests lack': NEEDS_HARDWARE,
