@@ -9,6 +9,7 @@ from swift_guard.patching.declarations import named
 
 OPT_IN = [patch for patch in PATCHES if patch.setting]
 TUNING_VALUES = {
+    'SAVE_MEMORY': '7GiB',
     'AUX_LOSS': 'apply',
     'LORA_FLAGS': 'apply',
     'FUSED_PADDING': 'all',

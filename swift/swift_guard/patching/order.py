@@ -136,6 +136,8 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     f'{_ARGUMENTS}.sft_args:MegatronSftArguments._init_megatron_args': ('run-owner', 'auto-resume'),
     # Nothing is written before the job is stopped.
     f'{_ARGUMENTS}.sft_args:MegatronSftArguments._init_output_dir': ('resume-guard', 'output-dir-check'),
+    # Only upstream's own code may see the flag that background-saves hides.
+    f'{_ARGUMENTS}.megatron_args:MegatronArguments.__post_init__': ('attention-probe', 'background-saves'),
     f'{_ARGUMENTS}.megatron_args:MegatronArguments._init_attention_backend': ('flash-version-flag', 'attention-probe'),
     f'{_ARGUMENTS}.megatron_args:MegatronArguments.init_iters': ('whole-evaluation', 'job-checks', 'epoch-ends'),
     f'{PIPELINE}._prepare_dataset': (
