@@ -58,6 +58,7 @@ SETTINGS: tuple[settings.Setting[Any], ...] = (
     settings.LEFTOVERS,
     settings.RESUME,
     settings.MERGE,
+    settings.SAVE_MEMORY,
     settings.MODE,
     settings.PLAN_DEVICE,
     settings.VERIFY_TIMEOUT,

@@ -71,6 +71,7 @@ NAMES = {
     ],
     'checkpoint': [
         'whole-checkpoints',
+        'background-saves',
         'checkpoint-checksums',
         'checkpoint-links',
         'best-checkpoint',

@@ -44,6 +44,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'slow-ranks',  # waits for its last step times only after the watchdog has noted an error
         'preemption',
         'watchdog',  # watches what the patches below wait for or raise
+        'background-saves',  # waits for a save before the watchdog learns of an error, and ends the job
         'whole-checkpoints',  # deletes unfinished checkpoints before the free space is counted
         'throughput',
         'balance',
@@ -69,6 +70,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
     'iteration': (
         'preemption',  # saves only when the watchdog has noted the step as finished
         'watchdog',
+        'background-saves',
     ),
     'step': (
         'slow-ranks',  # reads the counts of throughput
@@ -103,6 +105,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'throughput',
         'keep-activations',
         'whole-checkpoints',  # marks the folder as unfinished before anything is written to it
+        'background-saves',  # postpones the completion marker that whole-checkpoints writes
         'shard-size',
         'whole-adapter',
         'adapter-targets',
@@ -112,7 +115,8 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
         'lora-merge',
         'checkpoint-checksums',
     ),
-    'finish': ('watchdog', 'fewer-merges', 'checkpoint-checksums'),  # the wait for the last checksums is watched
+    # The waits for the last save and for its checksums are watched.
+    'finish': ('watchdog', 'background-saves', 'fewer-merges', 'checkpoint-checksums'),
 }
 
 # By the wrapped function, or by the module at whose import the hooks run.
@@ -136,6 +140,8 @@ OF_TARGETS: dict[str, tuple[str, ...]] = {
     f'{_ARGUMENTS}.sft_args:MegatronSftArguments._init_megatron_args': ('run-owner', 'auto-resume'),
     # Nothing is written before the job is stopped.
     f'{_ARGUMENTS}.sft_args:MegatronSftArguments._init_output_dir': ('resume-guard', 'output-dir-check'),
+    # Only upstream's own code may see the flag that background-saves hides.
+    f'{_ARGUMENTS}.megatron_args:MegatronArguments.__post_init__': ('attention-probe', 'background-saves'),
     f'{_ARGUMENTS}.megatron_args:MegatronArguments._init_attention_backend': ('flash-version-flag', 'attention-probe'),
     f'{_ARGUMENTS}.megatron_args:MegatronArguments.init_iters': ('whole-evaluation', 'job-checks', 'epoch-ends'),
     f'{PIPELINE}._prepare_dataset': (
