@@ -123,7 +123,9 @@ def sequences_of(batch: Batch) -> list[Array]:
     if starts[:1] != [0]:
         return []
     # A template may number the tokens in its own way. Equal tokens at other positions are not equal for the model.
-    model_positions: Tensor = batch.get('position_ids', positions)
+    model_positions = batch.get('position_ids')
+    if model_positions is None:
+        model_positions = positions
     position_sums = model_positions.numpy().reshape(-1, tokens.shape[1]).sum(axis=0)
     row = tokens[0].numpy() + (position_sums.astype(np.int64) << 32)
     return [row[start:end] for start, end in pairwise([*starts, len(row)])]

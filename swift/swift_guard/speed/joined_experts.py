@@ -27,7 +27,7 @@ class JoinedExperts:
     """The fused tensors of one layer. Add the parts of the expert ranks in the order of those ranks."""
 
     experts: int  # in the entire layer
-    device: object  # for the fused tensors, or None for the device of the parts
+    device: 'str | torch.device | None'  # for the fused tensors, or None for the device of the parts
     transposed: bool  # the checkpoint has [expert, in, out]. Megatron has [expert, out, in]
     interleaved: bool  # gate and up alternate in the checkpoint. Megatron has all of the gate first
     tensors: Tensors = field(default_factory=dict)  # in the bridge's order, which decides each tensor's shard
