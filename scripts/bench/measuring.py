@@ -138,6 +138,9 @@ class Turns:
     position: int  # this contender's place in the order, from 0
     contenders: int
     steps: int
+    # The contenders run each step at the same time on one core, and count their CPU time. The kernel then switches
+    # between them every few milliseconds. This is for jobs of one CPU rank.
+    on_one_core: bool = False
 
     def after_step(self, step: int) -> None:
         """Record that this contender has finished the step, and wait until it is its turn again."""
@@ -147,6 +150,8 @@ class Turns:
         # The contenders before this one must finish the next step. The others must finish this step.
         awaited = [self._file(step + 1, other) for other in range(self.position)]
         awaited += [self._file(step, other) for other in range(self.position, self.contenders)]
+        if self.on_one_core:
+            awaited = [self._file(step, other) for other in range(self.contenders)]
         wait_until(lambda: all(file.exists() for file in awaited), 600)
 
     def _file(self, step: int, position: int) -> Path:
@@ -253,15 +258,16 @@ def measure_ranks(turns: Turns, skip: int) -> Callable[[], Measured]:
     backward_step = schedules.backward_step
     step_seconds = []
     allocated = []
+    clock = time.process_time if turns.on_one_core else time.perf_counter
 
     def timed_step(*args: Any) -> Any:
         dist.barrier()
-        start = time.perf_counter()
+        start = clock()
         result = run_train_step(*args)
         dist.barrier()
         if on_gpu():
             torch.cuda.synchronize()
-        step_seconds.append(time.perf_counter() - start)
+        step_seconds.append(clock() - start)
         turns.after_step(len(step_seconds))
         return result
 
@@ -306,7 +312,11 @@ def run_megatron(flags: Flags, folder: Path, env: dict[str, str], setup: Any = m
 
 
 def run_in_turns(
-    contenders: dict[str, tuple[Flags, dict[str, str]]], folder: Path, skip: int, others: int = 0, ranks: int = 0
+    contenders: dict[str, tuple[Flags, dict[str, str]]],
+    folder: Path,
+    skip: int,
+    others: int = 0,
+    on_one_core: bool = False,
 ) -> dict[str, Measured]:
     """Train the contenders side by side, one step each in turn. Each contender is its flags and its environment.
 
@@ -315,9 +325,9 @@ def run_in_turns(
     """
     jobs = {}
     for position, (name, (flags, env)) in enumerate(contenders.items()):
-        turns = Turns(folder, position, len(contenders) + others, flags['train_iters'])
+        turns = Turns(folder, position, len(contenders) + others, flags['train_iters'], on_one_core)
         setup = partial(measure_ranks, turns, skip)
-        jobs[name] = start_megatron(flags, folder / name, env, setup, ranks=ranks or rank_count())
+        jobs[name] = start_megatron(flags, folder / name, env, setup, ranks=1 if on_one_core else rank_count())
     results = {}
     for name, job in jobs.items():
         by_rank = job.wait(timeout=3600).succeeded().results

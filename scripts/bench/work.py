@@ -84,8 +84,8 @@ def repeated_share_of(pairs: list[Pair]) -> float:
 
 
 def compare_sharing(repeated_share: float, folder: Path) -> None:
-    """Time DPO on one rank. The steps are short, so that a slow second of the machine affects both contenders."""
-    steps = 11
+    """Time DPO on pairs of one length."""
+    steps = 7
     pairs_per_step = 6
     model, description = make_model(folder, width_on_a_cpu=768)
     pairs = draw_pairs(steps * pairs_per_step, repeated_share, median=1800 if on_gpu() else 200, sigma=0)
@@ -99,7 +99,9 @@ def compare_sharing(repeated_share: float, folder: Path) -> None:
         'global_batch_size': pairs_per_step,
         'recompute_granularity': 'none',
     }
-    results = run_in_turns({'unpatched': (flags, as_unpatched()), 'shared': (flags, SHARED)}, folder, skip=1, ranks=1)
+    results = run_in_turns(
+        {'unpatched': (flags, as_unpatched()), 'shared': (flags, SHARED)}, folder, skip=1, on_one_core=not on_gpu()
+    )
 
     allowed = 1 / (1 - repeated_share_of(pairs))
     reached = results['unpatched'].seconds / results['shared'].seconds / allowed
@@ -110,7 +112,7 @@ def compare_sharing(repeated_share: float, folder: Path) -> None:
 
 def compare_keeping(name: str, tuner_flags: Flags, folder: Path) -> None:
     """Time fully recomputed SFT on mixed lengths. The first steps, in which `auto` measures, are skipped."""
-    steps = 22
+    steps = 18
     rows_per_step = 4
     model, description = make_model(folder, width_on_a_cpu=512)
     pairs = draw_pairs(steps * rows_per_step, repeated_share=0.25, median=250, sigma=SIGMA)
@@ -125,7 +127,9 @@ def compare_keeping(name: str, tuner_flags: Flags, folder: Path) -> None:
         'micro_batch_size': 2,
         'global_batch_size': rows_per_step,
     }
-    results = run_in_turns({'unpatched': (flags, as_unpatched()), 'kept': (flags, KEPT)}, folder, skip=2, ranks=1)
+    results = run_in_turns(
+        {'unpatched': (flags, as_unpatched()), 'kept': (flags, KEPT)}, folder, skip=2, on_one_core=not on_gpu()
+    )
     print(f'{name} with full recomputation, {description}')
     print_results(results)
 
