@@ -100,6 +100,7 @@ def test_unpatched_ms_swift_refuses_a_limit(sft, tmp_path):
     assert 'async_save is not supported with save_total_limit' in run.job.errors[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     'family, changes, ranks, env',
     [
@@ -190,6 +191,7 @@ def move_each_checkpoint():
     megatron_callbacks_map['mover'] = Mover
 
 
+@pytest.mark.long
 def test_a_plugin_that_reads_the_checkpoint_gets_a_foreground_save(sft, tmp_path):
     run = train({**sft, **ASYNC, 'callbacks': 'mover'}, tmp_path, move_each_checkpoint)
     assert run.job.succeeded().output.count('saved in the foreground despite --async_save true') == 1
@@ -254,6 +256,7 @@ def test_a_fault_loses_no_complete_checkpoint_and_the_resume_is_exact(interrupti
     assert hashes(tmp_path, 'checkpoint-9') == hashes(uninterrupted.output_dir, 'checkpoint-9')
 
 
+@pytest.mark.long
 def test_a_failed_write_stops_all_nodes_at_the_next_step(sft, tmp_path):
     flags = {**sft, **ASYNC, 'train_iters': 50, 'save_steps': 20}
     wait_for_the_failure = faults.in_step(21, partial(time.sleep, 1))

@@ -129,9 +129,9 @@ def _save_each_way(ways, before_saving):
         before_saving(trainer)
         trainer.bridge.save_weights = partial(_save_only_weights, trainer.bridge.save_weights)
         usual_chunk_bytes = getattr(trainer.bridge, 'export_chunk_bytes', None)
-        for name, disabled in ways.items():
+        for name, env in ways.items():
             trainer.bridge.export_chunk_bytes = SMALL_CHUNK_BYTES if 'chunks' in name else usual_chunk_bytes
-            with mock.patch.dict(os.environ, without('checkpoint-checksums', *disabled)):
+            with mock.patch.dict(os.environ, without('checkpoint-checksums', env.get('SWIFT_GUARD_DISABLE', ''))):
                 saves[name] = save_once(trainer)
 
     count_as_upstream(__file__)
@@ -151,9 +151,10 @@ def _change_nothing(trainer):
 def saves_of(flags, folder, ways=None, before_saving=_change_nothing, **job_options):
     """Train for one step, and save in each way. Return a dictionary of each way's `Save`, for each rank.
 
-    `ways` maps a name to the patches that are off. If the name contains 'chunks', weights are gathered in chunks.
+    `ways` maps a name to `without(...)` or `{}`. If the name contains 'chunks', weights are gathered in chunks.
     """
-    ways = ways or {'off': SAVE_PATCHES, 'on': (), 'off in chunks': SAVE_PATCHES, 'on in chunks': ()}
+    all_off = without(*SAVE_PATCHES)
+    ways = ways or {'off': all_off, 'on': {}, 'off in chunks': all_off, 'on in chunks': {}}
     run = train({**flags, 'train_iters': 1}, folder, partial(_save_each_way, ways, before_saving), **job_options)
     return run.job.succeeded().results
 

@@ -50,6 +50,7 @@ def test_dpo_gets_all_options(dpo, tmp_path):
     assert ready['can_share_prefixes'] is True
 
 
+@pytest.mark.long
 def test_sft_has_no_reference_to_precompute(sft, tmp_path):
     on, off = listed(fast_run_like_the_plain_one({**sft, **SHORT}, tmp_path))
     assert {BALANCE, LEAN_HEAD} <= set(on)

@@ -6,6 +6,7 @@ from tests.harness import config_models, long, mlp_models, release_folder, tiny_
 from tests.harness.architectures import NEEDED_FLAGS
 from tests.harness.ranks import in_process
 from tests.harness.saving import SAVE_PATCHES, assert_same_results, saves_of
+from tests.harness.training import without
 
 # As in a real MoE, the experts are most of the model.
 LARGE_EXPERTS = {'num_experts': 16, 'moe_intermediate_size': 256}
@@ -13,7 +14,7 @@ LORA = {'tuner_type': 'lora', 'merge_lora': True, 'lr': 1e-2}
 EP2 = {'expert_model_parallel_size': 2}
 TP2 = {'tensor_model_parallel_size': 2, 'sequence_parallel': True}
 PP2 = {'pipeline_model_parallel_size': 2}
-OFF_AND_ON = {'off': ['expert-join'], 'on': []}
+OFF_AND_ON = {'off': without('expert-join'), 'on': {}}
 
 
 @pytest.fixture(scope='module')
@@ -94,7 +95,7 @@ def test_each_model_with_fused_experts_saves_the_same_files(sft, data, tmp_path,
 def test_the_oldest_bridge_saves_the_same_files(sft, tmp_path):
     older = [release_folder(release) for release in ('ms-swift==4.1.3', 'mcore-bridge==1.0.2', 'datasets==3.6.0')]
     flags = {**mlp_models.short_job('gpt_oss', sft, tmp_path), **EP2}
-    ways = {'off': SAVE_PATCHES, 'on': []}
+    ways = {'off': without(*SAVE_PATCHES), 'on': {}}
     by_rank = saves_of(flags, tmp_path / 'out', ways, add_noise_to_biases, ranks=2, import_path=older)
     assert_same_results(by_rank)
     assert copies(by_rank[0]['on']) < copies(by_rank[0]['off'])

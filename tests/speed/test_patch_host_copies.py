@@ -4,8 +4,9 @@ import pytest
 
 from tests.harness import long
 from tests.harness.saving import assert_same_results, saves_of
+from tests.harness.training import without
 
-OFF_AND_ON = {'off': ['host-copies'], 'on': [], 'off in chunks': ['host-copies'], 'on in chunks': []}
+OFF_AND_ON = {'off': without('host-copies'), 'on': {}, 'off in chunks': without('host-copies'), 'on in chunks': {}}
 SMALL_OBJECTS_BYTES = 64  # `all_gather_object` copies a few bytes to the host
 TP2 = {'tensor_model_parallel_size': 2}
 PP2 = {'pipeline_model_parallel_size': 2}

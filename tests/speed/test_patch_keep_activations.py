@@ -10,7 +10,7 @@ import pytest
 from swift_guard.run import kept_activations, report
 from swift_guard.speed.keep_activations import budgets, graph, limits, peers, restarts
 from swift_guard.speed.keep_activations.bounds import UpperBound
-from tests.harness import datasets, faults, long
+from tests.harness import datasets, faults
 from tests.harness.fake_npu import ascend_path, on_npu
 from tests.harness.nodes import launch
 from tests.harness.real_te import NEW_TE, OLD_TE
@@ -110,7 +110,8 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize('layout', ['ep', *(long(name) for name in LAYOUTS if name != 'ep')])
+@pytest.mark.long
+@pytest.mark.parametrize('layout', LAYOUTS)
 def test_the_budget_holds_and_the_results_stay(mixed, tiny, tmp_path, layout):
     family, changes, ranks, kibibytes = LAYOUTS[layout]
     flags = {**mixed, **tiny(family), **changes}
@@ -356,6 +357,7 @@ def test_the_reason_names_the_obstacle(changes, words):
 # After an out-of-memory failure.
 
 
+@pytest.mark.long
 def test_the_diagnosis_names_the_setting_and_a_restart_spends_less(recomputing, tmp_path):
     flags = {**recomputing, 'add_version': True, 'train_iters': 3}
     env = budget_of(1600 * KIB)

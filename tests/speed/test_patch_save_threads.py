@@ -6,13 +6,14 @@ import pytest
 
 from swift_guard.speed import cores
 from tests.harness.saving import assert_same_results, saves_of
+from tests.harness.training import without
 
 needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason='it needs two cores')
 
 
 @needs_two_cores
 def test_only_the_save_gets_more_threads(sft, tmp_path):
-    by_rank = saves_of(sft, tmp_path, {'on': [], 'off': ['save-threads']})
+    by_rank = saves_of(sft, tmp_path, {'on': {}, 'off': without('save-threads')})
     assert_same_results(by_rank)
     assert max(by_rank[0]['on'].threads) > 1
     assert by_rank[0]['off'].threads == {1}  # this save came second, so the patch has restored the number
@@ -21,7 +22,7 @@ def test_only_the_save_gets_more_threads(sft, tmp_path):
 @needs_two_cores
 @pytest.mark.long
 def test_lora_is_merged_with_one_thread_on_a_cpu(sft, tmp_path):
-    (saves,) = saves_of({**sft, 'tuner_type': 'lora', 'merge_lora': True}, tmp_path, {'on': []})
+    (saves,) = saves_of({**sft, 'tuner_type': 'lora', 'merge_lora': True}, tmp_path, {'on': {}})
     assert saves['on'].threads == {1}
 
 

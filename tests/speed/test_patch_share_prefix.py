@@ -56,6 +56,7 @@ def count_logits():
     return lambda: sum(counts)
 
 
+@pytest.mark.long
 def test_copies_share_their_logits_only_if_their_labels_are_equal(sft, tmp_path):
     """Both samples begin with the same dialogue, whose response is supervised in only one of them."""
     rows = []
@@ -69,12 +70,13 @@ def test_copies_share_their_logits_only_if_their_labels_are_equal(sft, tmp_path)
     assert shared.job.results[0] < 0.9 * plain.job.results[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     'configuration',
     [
-        long(Configuration('tied', 'dpo', tp=2, sp=True, pp='even')),
+        Configuration('tied', 'dpo', tp=2, sp=True, pp='even'),
         Configuration('hybrid-mtp', 'sft', tp=2, sp=True, ep=2, recompute='full'),
-        long(Configuration('dense', 'dpo', 'lora', pp='virtual', recompute='selective')),
+        Configuration('dense', 'dpo', 'lora', pp='virtual', recompute='selective'),
     ],
     ids=str,
 )
@@ -119,7 +121,8 @@ ROUTER_CASES = {
 }
 
 
-@pytest.mark.parametrize('case', ['one-rank', *map(long, list(ROUTER_CASES)[1:])])
+@pytest.mark.long
+@pytest.mark.parametrize('case', ROUTER_CASES)
 def test_a_router_counts_every_copy_of_a_token(sft, tiny, tmp_path, case):
     ranks, own_flags = ROUTER_CASES[case]
     flags = {**sft, **tiny('qwen3_moe'), **SYSTEM, **AUXILIARY_LOSSES, **own_flags, 'train_iters': 2}
