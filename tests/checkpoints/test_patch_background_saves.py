@@ -100,7 +100,6 @@ def test_unpatched_ms_swift_refuses_a_limit(sft, tmp_path):
     assert 'async_save is not supported with save_total_limit' in run.job.errors[0]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     'family, changes, ranks, env',
     [
