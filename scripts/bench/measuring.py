@@ -145,14 +145,26 @@ class Turns:
     def after_step(self, step: int) -> None:
         """Record that this contender has finished the step, and wait until it is its turn again."""
         self._file(step, self.position).touch()
+        if self.on_one_core:
+            self._keep_busy_until_all_finish(step)
+            return
         if step >= self.steps:
             return
         # The contenders before this one must finish the next step. The others must finish this step.
         awaited = [self._file(step + 1, other) for other in range(self.position)]
         awaited += [self._file(step, other) for other in range(self.position, self.contenders)]
-        if self.on_one_core:
-            awaited = [self._file(step, other) for other in range(self.contenders)]
         wait_until(lambda: all(file.exists() for file in awaited), 600)
+
+    def _keep_busy_until_all_finish(self, step: int) -> None:
+        """Multiply matrices while waiting. A slower contender would otherwise get the core's caches to itself."""
+        import torch
+
+        matrix = torch.ones(1024, 1024)
+        deadline = time.monotonic() + 600
+        while not all(self._file(step, other).exists() for other in range(self.contenders)):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f'Another contender has not finished step {step}.')
+            torch.mm(matrix, matrix)
 
     def _file(self, step: int, position: int) -> Path:
         return self.folder / f'turn-{step}-{position}'
