@@ -7,6 +7,7 @@ import os
 import shutil
 import threading
 import time
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +15,13 @@ import pytest
 
 from swift_guard.checkpoints import background_save, checksums, save_memory
 from swift_guard.checkpoints.background_save import BackgroundSave
+from swift_guard.common import host_memory
 from swift_guard.run import completion, report
 from tests.harness import faults, long
 from tests.harness.probes import count_as_upstream
 from tests.harness.ranks import in_process
-from tests.harness.training import ON_GPU, RESUMABLE, logged_steps, train, without
+from tests.harness.tensors import weight_file_hashes
+from tests.harness.training import ON_GPU, RESUMABLE, as_unpatched, logged_steps, train, without
 from tests.harness.waiting import wait_until
 from tests.supervision.test_patch_preemption import terminate_with_workers
 
@@ -163,6 +166,53 @@ def also_save_in_foreground():
         save(trainer)
 
     BaseMegatronTrainer.save_checkpoint = save_twice
+
+
+def draw_new_weights_in_each_step():
+    """Give the trained weights values that depend only on their names and on the step.
+
+    swift-guard corrects some gradients, so a patched and an unpatched job would otherwise have different weights.
+    """
+    import torch
+    from swift.megatron.trainers.base import BaseMegatronTrainer
+
+    train_step = BaseMegatronTrainer.train_step
+
+    def step_and_draw(trainer, batches):
+        result = train_step(trainer, batches)
+        for name, weight in trainer.unwrapped_models[0].named_parameters():
+            if weight.requires_grad:
+                seed = zlib.crc32(f'{name} {trainer.state.iteration}'.encode())
+                weight.data.normal_(std=0.02, generator=torch.Generator().manual_seed(seed))
+        return result
+
+    BaseMegatronTrainer.train_step = step_and_draw
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    'family, changes',
+    [
+        pytest.param('qwen3', {**TP, **PP}, id='dense-tp-pp'),
+        pytest.param('qwen3_moe', {**TP, **PP, **EP}, id='moe-tp-pp-ep'),
+        pytest.param('qwen3_5_moe', {**TP, **PP, **EP}, id='fused-experts-tp-pp-ep'),
+        pytest.param('qwen3', {**LORA, **TP, **PP}, id='lora-tp-pp'),
+        pytest.param('qwen3_moe', {**LORA, **PP, **EP}, id='moe-lora-pp-ep'),
+    ],
+)
+def test_the_files_equal_those_of_unpatched_ms_swift(sft, vision_sft, tiny, tmp_path, family, changes):
+    job = vision_sft if family == 'qwen3_5_moe' else {**sft, **tiny(family)}
+    flags = {**job, **changes, 'save_steps': 2, 'train_iters': 3}
+    unpatched = train(flags, tmp_path / 'unpatched', draw_new_weights_in_each_step, ranks=4, env=as_unpatched())
+    unpatched.job.succeeded()
+    setups = (draw_new_weights_in_each_step, hold_back_the_writer)
+    patched = train({**flags, 'async_save': True}, tmp_path / 'patched', *setups, ranks=4)
+    assert patched.job.succeeded().results[0][3] == ([], False)
+
+    saved = weight_file_hashes(patched.output_dir, 2)
+    assert len(saved) == (2 if 'tuner_type' in changes else 1)
+    assert saved == weight_file_hashes(unpatched.output_dir, 2)
+    assert set(saved.values()).isdisjoint(weight_file_hashes(patched.output_dir, 3).values())
 
 
 def take_no_snapshots():
@@ -376,8 +426,10 @@ def test_the_default_cap_leaves_half_of_a_containers_free_memory(tmp_path, monke
     (tmp_path / 'limit').write_text('1000\n')
     (tmp_path / 'usage').write_text('900\n')
     (tmp_path / 'memory.stat').write_text('anon 600\ninactive_file 200\nactive_file 100\n')
-    monkeypatch.setattr(save_memory, '_CGROUPS', [(tmp_path, 'limit', 'usage', '')])
+    monkeypatch.setattr(host_memory, '_CGROUPS', [(tmp_path, 'limit', 'usage', '')])
     assert save_memory.cap_bytes() == 200
+    (tmp_path / 'limit').write_text('max\n')
+    assert save_memory.cap_bytes() > 1000
     monkeypatch.setenv('SWIFT_GUARD_SAVE_MEMORY', '1GiB')
     assert save_memory.cap_bytes() == 2**30
 

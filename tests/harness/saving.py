@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+from swift_guard.speed import host_buffers
 from tests.harness.probes import count_as_upstream
 from tests.harness.tensors import weight_file_hashes
 from tests.harness.training import train, without
@@ -77,6 +78,13 @@ def _counting(save):
             return result
 
     add_tensor = StreamingSafetensorSaver.add_tensor
+    in_place_of = host_buffers.in_place_of
+
+    def note_buffer(empty):
+        tensor = in_place_of(empty)
+        if empty.untyped_storage().data_ptr() in on_host:
+            on_host[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
 
     def note_tensor(saver, name, tensor):
         copied = save.copied
@@ -90,7 +98,12 @@ def _counting(save):
             if not tensor.is_contiguous():
                 save.copied += tensor.nbytes
 
-    with mock.patch.object(StreamingSafetensorSaver, 'add_tensor', note_tensor), Transfers(), Operators():
+    with (
+        mock.patch.object(StreamingSafetensorSaver, 'add_tensor', note_tensor),
+        mock.patch.object(host_buffers, 'in_place_of', note_buffer),
+        Transfers(),
+        Operators(),
+    ):
         yield
 
 

@@ -478,13 +478,3 @@ def test_ranks_that_are_linked_through_others_agree_too():
     # Tensor parallelism links 0 with 1 and 2 with 3. Expert parallelism links 1 with 2.
     partners = [[0, 1], [0, 1, 2], [1, 2, 3], [2, 3], [4]]
     assert peers.connected_groups(partners) == [[0, 1, 2, 3], [4]]
-
-
-def test_a_containers_limit_lowers_the_available_memory(monkeypatch, tmp_path):
-    (tmp_path / 'usage').write_text('700\n')
-    (tmp_path / 'memory.stat').write_text('anon 600\ninactive_file 100\n')
-    monkeypatch.setattr(budgets, '_CGROUP_FILES', [(tmp_path / 'limit', tmp_path / 'usage')])
-    (tmp_path / 'limit').write_text('1000\n')
-    assert budgets.available_host_bytes() == 400
-    (tmp_path / 'limit').write_text('max\n')
-    assert budgets.available_host_bytes() > 1000

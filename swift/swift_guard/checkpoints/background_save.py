@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from swift_guard.cluster.waiting import wait_until
 from swift_guard.log import duration, logger
 from swift_guard.upstream import Tensor
 
@@ -124,13 +125,13 @@ class BackgroundSave:
         """Wait without a limit. In a long wait, show a progress bar, which the watchdog counts only while it moves."""
         from tqdm import tqdm
 
-        if _poll(is_done, LONG_WAIT_SECONDS):
+        if wait_until(is_done, LONG_WAIT_SECONDS, _POLL_SECONDS):
             return
         if reason not in self._explained_waits:
             self._explained_waits.add(reason)
             logger.info(f'Waiting until {self.folder} is written to the disk. {reason}')
         with tqdm(desc=f'Writing and flushing {self.folder.name}', unit='B', unit_scale=True, leave=False) as bar:
-            while not _poll(is_done, _BAR_SECONDS):
+            while not wait_until(is_done, _BAR_SECONDS, _POLL_SECONDS):
                 bar.update(self._allocated_bytes() + self._flushed_bytes - bar.n)
 
     def _allocated_bytes(self) -> int:
@@ -180,16 +181,6 @@ class BackgroundSave:
 
     def _log_completion(self) -> None:
         logger.info(f'{self.folder} is complete, {duration(time.monotonic() - self._began_at)} after its save began.')
-
-
-def _poll(is_done: Callable[[], bool], seconds: float) -> bool:
-    """Return True as soon as `is_done` does, and False after these seconds."""
-    deadline = time.monotonic() + seconds
-    while not is_done():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(_POLL_SECONDS)
-    return True
 
 
 def _files_and_folders(folder: Path) -> Iterator[Path]:

@@ -224,3 +224,10 @@ def all_gather_objects(value: T, group: ProcessGroup | None = None) -> list[T]:
     values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
+
+
+def first_of_all_ranks(reason: str | None) -> str | None:
+    """Return the reason of the lowest rank that has one, or None. All ranks must call this together."""
+    if not has_peers():
+        return reason
+    return next(filter(None, all_gather_objects(reason)), None)

@@ -1,8 +1,8 @@
 """Build a layer's fused expert tensors, as a checkpoint stores them, with one copy of each expert."""
 
-import math
 from dataclasses import dataclass, field
 
+from swift_guard.speed import host_buffers
 from swift_guard.upstream import Tensor, Tensors, torch
 
 # The bridge's methods that bring a weight from all ranks to one. A plugin in one of them expects upstream's copies.
@@ -61,12 +61,5 @@ class JoinedExperts:
 
     def _allocate(self, like: Tensor) -> Tensor:
         """Return an uninitialised tensor for all experts, of which `like` has some."""
-        import numpy
-
         shape = (self.experts, *like.shape[1:])
-        if self.device != 'cpu':
-            return like.new_empty(shape, device=self.device or like.device)
-        # numpy asks Linux for huge pages, and torch does not. With small pages, the faults take longer than the copy.
-        memory = numpy.empty(math.prod(shape) * like.element_size(), dtype=numpy.uint8)
-        joined: Tensor = torch.from_numpy(memory).view(like.dtype).view(shape)
-        return joined
+        return host_buffers.in_place_of(like.new_empty(shape, device=self.device or like.device))

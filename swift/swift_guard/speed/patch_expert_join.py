@@ -7,7 +7,8 @@ concatenates it with all earlier parts, and clones the result.
 Problem: the experts are copied about EP + 2 times, by one rank, while every device waits.
 
 Fix: take each part as it is gathered, and copy it from the device straight to its place in the final tensor. The bridge
-gets no part back, as on a rank that writes nothing, so it runs the same collectives and copies nothing.
+gets no part back, as on a rank that writes nothing, so it runs the same collectives and copies nothing. The
+final tensor reuses the memory of one that has been written already (see host_buffers.py).
 """
 
 from typing import Any

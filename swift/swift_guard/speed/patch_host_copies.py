@@ -7,7 +7,7 @@ Problem: every rank of a node copies the entire model to the host at the same ti
 bandwidth, and rank 0 waits for the slowest of them at each collective.
 
 Fix: ranks that write nothing leave the weight on the device, and do not store its chunks. The other ranks copy each
-chunk straight to its place. Every rank still takes part in the same collectives.
+chunk straight to its place, in host memory that is reused. Every rank still takes part in the same collectives.
 """
 
 from typing import Any

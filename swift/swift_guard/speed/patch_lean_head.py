@@ -16,7 +16,7 @@ from typing import Any
 
 from swift_guard import settings
 from swift_guard.cluster import identity
-from swift_guard.cluster.barrier import all_gather_objects
+from swift_guard.cluster.barrier import first_of_all_ranks
 from swift_guard.common import run_state, speed_options
 from swift_guard.patching import Patch, events, swapped, user_code
 from swift_guard.speed.lean_head import limits
@@ -84,10 +84,9 @@ def say_if_logits_are_needed(call: events.TrainerCall) -> None:
     """Tell the user before the first step if the setting has no effect. Only the last pipeline stage may know why."""
     # Import the loss now, so that no step opens a file. The loss needs torch, so it cannot be imported at the top.
     import_module('swift_guard.speed.lean_head.deferred_logits')
-    own_reason = limits.obstacle(call.trainer.args) or _obstacle_on_this_rank(call.trainer)
-    for reason in all_gather_objects(own_reason):
-        if reason:
-            speed_options.say_no_effect(settings.LEAN_HEAD, reason, instead=_INSTEAD)
+    reason = first_of_all_ranks(limits.obstacle(call.trainer.args) or _obstacle_on_this_rank(call.trainer))
+    if reason:
+        speed_options.say_no_effect(settings.LEAN_HEAD, reason, instead=_INSTEAD)
 
 
 @PATCH.wraps('swift.megatron.trainers.utils:prepare_batch')

@@ -13,7 +13,7 @@ reference's values. The logic is in `reference/`.
 
 from swift_guard import SwiftGuardError, settings
 from swift_guard.cluster import sigterm
-from swift_guard.cluster.barrier import all_gather_objects
+from swift_guard.cluster.barrier import first_of_all_ranks
 from swift_guard.common import run_state, speed_options
 from swift_guard.patching import Patch, events, swapped, user_code
 from swift_guard.speed.reference import limits
@@ -85,9 +85,9 @@ def decide_whether_to_precompute(ready: events.Ready) -> None:
     if can_precompute:
         own_reason = limits.risk(trainer, ready.train_dataset, ready.val_dataset)
     # Nodes may have prepared their data separately. A rank that precomputed alone would wait for the others forever.
-    for reason in all_gather_objects(own_reason):
-        if reason:
-            _decline_to_precompute(trainer, reason)
+    reason = first_of_all_ranks(own_reason)
+    if reason:
+        _decline_to_precompute(trainer, reason)
 
 
 @PATCH.acts(events.READY.after)

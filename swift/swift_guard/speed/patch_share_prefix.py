@@ -20,7 +20,7 @@ from functools import cache, partial
 from typing import Any
 
 from swift_guard import settings
-from swift_guard.cluster.barrier import all_gather_objects, has_peers
+from swift_guard.cluster.barrier import first_of_all_ranks
 from swift_guard.cluster.identity import is_rank_zero
 from swift_guard.common import prefixes, run_state, shareable_layers
 from swift_guard.common.speed_options import say_no_effect
@@ -84,19 +84,13 @@ def start_sharing(original: Original[T], self: Trainer, *args: object, **kwargs:
     state = run_state.of(self)
     if not state.sharing_is_decided:  # upstream creates one iterator per virtual stage
         state.sharing_is_decided = True
-        reason = _first_of_all_ranks(admission.obstacle_on_this_rank(self)) or _change_and_check_layers(self)
+        reason = first_of_all_ranks(admission.obstacle_on_this_rank(self)) or _change_and_check_layers(self)
         state.shares_prefixes = reason is None
         if reason:
             say_no_effect(settings.SHARE_PREFIX, reason, instead='Training goes on with every copy of a prefix.')
         elif is_rank_zero():
             logger.info('Common prefixes are computed once. The layers gave the same results on a test batch.')
     return original(self, *args, **kwargs)
-
-
-def _first_of_all_ranks(reason: str | None) -> str | None:
-    if not has_peers():
-        return reason
-    return next(filter(None, all_gather_objects(reason)), None)
 
 
 def _token_multiple(trainer: Trainer) -> int:
@@ -116,7 +110,7 @@ def _change_and_check_layers(trainer: Trainer) -> str | None:
                 reasons.append(self_check.find_difference(trainer, model, _token_multiple(trainer), _run_one_layer))
             except Exception as error:  # the ranks of a stage run the same code on the same batch, and so fail together
                 reasons.append(f'a test batch failed with {type(error).__name__}: {error}'.rstrip('.'))
-        reason = _first_of_all_ranks(next(filter(None, reasons), None))
+        reason = first_of_all_ranks(next(filter(None, reasons), None))
         if not reason:
             undo.pop_all()
     return reason

@@ -12,6 +12,8 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from swift_guard.speed import host_buffers
+
 
 class KeepOnDevice(TorchFunctionMode):
     """Within this mode, `tensor.to(device='cpu')` returns the tensor where it is."""
@@ -29,7 +31,8 @@ class KeepOnDevice(TorchFunctionMode):
 class DirectChunks(TorchFunctionMode):
     """Within this mode, `on_host[rows] = chunk.cpu()` copies the chunk once and not twice.
 
-    With `discard`, the statement copies nothing. `on_host` is then never written, and so takes no memory.
+    `on_host` comes from `torch.empty`, which gets it from `host_buffers` here. With `discard`, the statement copies
+    nothing. `on_host` is then never written, and so takes no memory.
     """
 
     def __init__(self, discard: bool) -> None:
@@ -48,7 +51,8 @@ class DirectChunks(TorchFunctionMode):
             self._chunk = None  # lets the bridge free the chunk's device memory
             if self._discard:
                 return None
-        return func(*args, **(kwargs or {}))
+        result: Any = func(*args, **(kwargs or {}))
+        return host_buffers.in_place_of(result) if name == 'empty' else result
 
 
 def _name_of(function: object) -> str:

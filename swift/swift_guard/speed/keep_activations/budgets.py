@@ -8,9 +8,9 @@ evaluations and saves never compete with kept activations.
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
+from swift_guard.common import host_memory
 from swift_guard.speed.keep_activations.allocator import Allocator
 from swift_guard.speed.keep_activations.bounds import UpperBound
 from swift_guard.speed.keep_activations.segments import Segment
@@ -22,11 +22,6 @@ HOST_MARGIN = 0.5  # the fraction of a host's available memory that `auto` leave
 _ALLOCATOR_OVERHEAD = 1.15  # the caching allocator reserves this much per byte in use, as in the estimate of `plan`
 _BYTES_PER_LOGIT = 12  # on a CPU: the logits, their softmax and their gradient, in fp32
 _STAGE_BUFFERS = 4  # a stage's input and output for a pass in flight, twice because DPO also sends the reference's
-# Where a container's memory limit and its usage are shown, with cgroup v2 and v1.
-_CGROUP_FILES = [
-    ('/sys/fs/cgroup/memory.max', '/sys/fs/cgroup/memory.current'),
-    ('/sys/fs/cgroup/memory/memory.limit_in_bytes', '/sys/fs/cgroup/memory/memory.usage_in_bytes'),
-]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +77,7 @@ class HostBudget(Budget):
         self._ranks = ranks
 
     def begin_step(self) -> None:
-        self._size = available_host_bytes() * (1 - HOST_MARGIN) / self._ranks
+        self._size = host_memory.available_bytes() * (1 - HOST_MARGIN) / self._ranks
 
     def open_window(self, request: Request) -> float:
         # A CPU has no allocator with a peak, so the two largest needs are estimated: the loss, and one segment's
@@ -93,25 +88,6 @@ class HostBudget(Budget):
             segment_bytes *= self._longest.tokens / tokens
             tokens = self._longest.tokens
         return self._size - tokens * self._logits_per_token * _BYTES_PER_LOGIT - 2 * segment_bytes
-
-
-def available_host_bytes() -> int:
-    """Return the memory that processes can still take without swapping, within the container's limit."""
-    import psutil
-
-    available = psutil.virtual_memory().available
-    for limit_file, usage_file in _CGROUP_FILES:
-        with suppress(OSError, ValueError):  # without a limit, the file is missing or says `max`
-            limit = int(Path(limit_file).read_text())
-            usage = int(Path(usage_file).read_text())
-            available = min(available, limit - usage + _reclaimable_bytes(Path(usage_file).with_name('memory.stat')))
-    return available
-
-
-def _reclaimable_bytes(statistics_file: Path) -> int:
-    """Return the page cache that counts as a container's usage, but that the kernel gives up on demand."""
-    statistics = dict(line.split() for line in statistics_file.read_text().splitlines())
-    return int(statistics.get('total_inactive_file', statistics.get('inactive_file', 0)))
 
 
 class DeviceBudget(Budget):
