@@ -36,6 +36,8 @@ def use_buffers_in_turn():
     second = new_tensor().zero_()
     assert second.data_ptr() != address
     assert view.all()
+    assert host_buffers.is_in_a_buffer(second[100:])
+    assert not host_buffers.is_in_a_buffer(second.clone())
     del view
 
     third = new_tensor()

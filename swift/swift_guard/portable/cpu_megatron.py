@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from swift_guard.patching import LenientHooks, Overlay
+from swift_guard.speed import host_buffers
 from swift_guard.upstream import Arguments, Config, Optimizer, Original, T, Tensor, Trainer, torch
 
 HOOKS = LenientHooks('cpu-adaptor', before_ms_swift=True)
@@ -86,8 +87,9 @@ def save_a_copy(original: Original[None], self: object, name: str, tensor: Tenso
     """Copy each tensor before it is saved, as the move from an accelerator to the host would.
 
     Without the copy, a weight that has two names would share its memory between them, and safetensors refuses that.
+    A tensor in a host buffer has been through that move already.
     """
-    if tensor is not None:
+    if tensor is not None and not host_buffers.is_in_a_buffer(tensor):
         tensor = tensor.clone()
     original(self, name, tensor)
 

@@ -15,6 +15,7 @@ from swift_guard.upstream import Tensor, torch
 _SMALLEST_BYTES = 2**17  # malloc itself reuses the memory of smaller tensors
 # A size in bytes -> the buffers that no tensor uses. Any thread may append, but only the exporting thread removes.
 _unused: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+_leases_by_address: weakref.WeakValueDictionary[int, memoryview] = weakref.WeakValueDictionary()
 
 
 def in_place_of(empty: Tensor) -> Tensor:
@@ -29,7 +30,13 @@ def in_place_of(empty: Tensor) -> Tensor:
     lease = memoryview(buffer)  # The tensor's storage holds the only reference to this object.
     weakref.finalize(lease, _keep, buffer).atexit = False  # At exit, a thread may still be writing the tensor.
     tensor: Tensor = torch.frombuffer(lease, dtype=torch.uint8).view(empty.dtype).view(empty.shape)
+    _leases_by_address[tensor.data_ptr()] = lease
     return tensor
+
+
+def is_in_a_buffer(tensor: Tensor) -> bool:
+    """Return whether the tensor's memory comes from `in_place_of`, and so belongs to no model."""
+    return tensor.untyped_storage().data_ptr() in _leases_by_address
 
 
 def _allocate(size: int) -> mmap.mmap:
