@@ -120,7 +120,7 @@ def rope_parameters(text: HfConfig) -> dict[str, Any]:
 
 def longest_sample(args: Arguments) -> int | None:
     """Return the most tokens that a sample of this job can have, or None if there is no limit."""
-    if args.max_length is None:
+    if getattr(args, 'max_length', None) is None:  # `swift export` passes arguments that lack this flag
         return None
     if args.rlhf_type in ROLLOUT_METHODS:
         return None  # generated responses come on top of --max_length
