@@ -225,7 +225,7 @@ class RankInspector:
         elif self._sigterm_ever_arrived() and not self._shared.catches_sigterm:
             status.signal = 'SIGTERM'
         else:
-            status.signal = 'SIGKILL'  # the exit status is lost, and SIGKILL is the signal that leaves no trace
+            status.signal = _signal_without_a_trace()
 
         status.exit_code = 128 + signal.Signals[status.signal]
         # faulthandler marks the crashing thread as "Current thread" only if that is a Python thread.
@@ -266,6 +266,14 @@ def _read_wait_status(pid: int) -> int | None:
         if fields[_STAT_STATE] == 'Z':
             return int(fields[_STAT_EXIT_CODE])
     return None
+
+
+def _signal_without_a_trace() -> str:
+    """Return the signal that has most likely ended a rank whose exit status is lost, and which left no dump."""
+    passed_on = mailbox.read(mailbox.LAUNCHER_SIGNAL)
+    if passed_on and passed_on != 'SIGTERM':  # A rank outlives SIGTERM until it has saved, and records its arrival.
+        return passed_on
+    return 'SIGKILL'
 
 
 def _fatal_signal_in(dump: str) -> str:
