@@ -21,6 +21,13 @@ OBSERVERS = {
 }
 FAILED = 'has failed, and stops watching this process'
 ALL_OPTIONS = {**BALANCED, **LEAN, **PRECOMPUTED, **SHARED, **KEPT, 'SWIFT_GUARD_SKIP_NON_FINITE': 1}
+# The flags and settings without which a patch's observers do not run.
+NEEDED_TO_REACH = {
+    'keep-activations': (
+        {'recompute_granularity': 'full', 'recompute_method': 'uniform', 'recompute_num_layers': 1},
+        {'SWIFT_GUARD_KEEP_ACTIVATIONS': '1MiB'},
+    )
+}
 
 
 def is_generator(name):
@@ -50,7 +57,7 @@ def plant(names, late=False, ranks=(0,)):
 
 @pytest.fixture(scope='module')
 def job(dpo, tmp_path_factory):
-    """A job that reaches every observer: DPO with LoRA, an evaluation and a save."""
+    """A job that reaches the observers that are on by default: DPO with LoRA, an evaluation and a save."""
     validation = datasets.write_jsonl(tmp_path_factory.mktemp('rows') / 'val.jsonl', datasets.preference_rows(4))
     return {**dpo, 'tuner_type': 'lora', 'merge_lora': False, 'train_iters': 3, 'val_dataset': validation}
 
@@ -92,8 +99,10 @@ def test_errors_in_all_observers_of_a_step_on_one_rank(job, healthy, tmp_path):
     'name, late', [(name, late) for name in OBSERVERS for late in (False, True) if is_generator(name) or not late]
 )
 def test_an_error_in_each_observer(job, healthy, tmp_path, name, late):
-    run = train(job, tmp_path, partial(plant, [name], late, ranks=(0, 1)), ranks=2)
-    assert_unharmed(run, healthy, [name.partition('.')[0]])
+    patch = name.partition('.')[0]
+    flags, env = NEEDED_TO_REACH.get(patch, ({}, {}))
+    run = train({**job, **flags}, tmp_path, partial(plant, [name], late, ranks=(0, 1)), ranks=2, env=env)
+    assert_unharmed(run, healthy, [patch])
 
 
 def slow_steps():

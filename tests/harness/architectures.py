@@ -171,6 +171,11 @@ from transformers import PretrainedConfig, PreTrainedModel
 class Config(PretrainedConfig):
     model_type = {!r}
 
+    def __init__(self, **keys):
+        if 'max_position_embeddings' in keys:  # with YaRN, transformers reads this before it has set it
+            self.max_position_embeddings = keys['max_position_embeddings']
+        super().__init__(**keys)
+
 
 class Model(PreTrainedModel):
     config_class = Config
