@@ -1,5 +1,7 @@
 """A second job in the same folder is refused, and a dead job does not block a restart."""
 
+import contextlib
+import itertools
 import json
 import threading
 import time
@@ -55,15 +57,35 @@ def test_a_dead_owner_does_not_block(resumable, tmp_path):
         killed.job.kill()
 
 
-def test_an_owner_on_another_machine_is_detected_by_its_heartbeat(tmp_path, monkeypatch):
-    """Imitate a file system on which other machines cannot see a lock."""
-    monkeypatch.setattr(owner, 'BEAT_SECONDS', 0.2)
+@contextlib.contextmanager
+def owned_from_afar(folder):
+    """Send the heartbeats of a job on another machine, whose lock this machine cannot see."""
+    path = folder / owner.FILE_NAME
+    ended = threading.Event()
 
     def write_heartbeat(beat):
-        (tmp_path / owner.FILE_NAME).write_text(json.dumps({'host': 'far', 'pid': 7, 'space': 'far', 'beat': beat}))
+        with path.open('r+') as file:  # In place, as a real owner writes, so that a reader never finds the file empty.
+            json.dump({'host': 'far', 'pid': 7, 'space': 'far', 'beat': str(beat).zfill(6)}, file)
 
+    def send_heartbeats():
+        for beat in itertools.count(1):
+            if ended.wait(0.05):
+                return
+            write_heartbeat(beat)
+
+    path.touch()
     write_heartbeat(0)
-    threading.Timer(0.2, write_heartbeat, [1]).start()
-    with pytest.raises(SwiftGuardError, match='process 7 on far'):
+    sender = threading.Thread(target=send_heartbeats)
+    sender.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        sender.join()
+
+
+def test_an_owner_on_another_machine_is_detected_by_its_heartbeat(tmp_path, monkeypatch):
+    with owned_from_afar(tmp_path), pytest.raises(SwiftGuardError, match='process 7 on far'):
         owner.require_free(tmp_path)
+    monkeypatch.setattr(owner, 'BEAT_SECONDS', 0.05)
     assert not owner.someone_else_owns(tmp_path)
