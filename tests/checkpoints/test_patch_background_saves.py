@@ -17,12 +17,14 @@ from swift_guard.checkpoints import background_save, checksums, save_memory
 from swift_guard.checkpoints.background_save import BackgroundSave
 from swift_guard.common import host_memory
 from swift_guard.run import completion, report
-from tests.harness import faults, long
+from swift_guard.speed import host_buffers
+from tests.harness import faults, long, tiny_models
 from tests.harness.probes import count_as_upstream
 from tests.harness.ranks import in_process
 from tests.harness.tensors import weight_file_hashes
 from tests.harness.training import ON_GPU, RESUMABLE, as_unpatched, logged_steps, train, without
 from tests.harness.waiting import wait_until
+from tests.speed.test_patch_expert_join import LARGE_EXPERTS
 from tests.supervision.test_patch_preemption import terminate_with_workers
 
 OFF = without('background-saves')
@@ -213,6 +215,37 @@ def test_the_files_equal_those_of_unpatched_ms_swift(sft, vision_sft, tiny, tmp_
     assert len(saved) == (2 if 'tuner_type' in changes else 1)
     assert saved == weight_file_hashes(unpatched.output_dir, 2)
     assert set(saved.values()).isdisjoint(weight_file_hashes(patched.output_dir, 3).values())
+
+
+def count_reused_buffers():
+    """The result is how many tensors of the job's saves were put in a buffer that an earlier tensor had used."""
+    in_place_of = host_buffers.in_place_of
+    addresses = []
+
+    def note_address(empty):
+        tensor = in_place_of(empty)
+        if tensor is not empty:
+            addresses.append(tensor.data_ptr())
+        return tensor
+
+    host_buffers.in_place_of = note_address
+    return lambda: len(addresses) - len(set(addresses))
+
+
+@pytest.mark.long
+def test_a_save_into_the_buffers_of_an_earlier_save_has_the_new_weights(vision_sft, data, tmp_path):
+    model = tmp_path / 'model'
+    in_process(tiny_models.build, 'qwen3_5_moe', model, 0, LARGE_EXPERTS)  # Smaller tensors get no buffer.
+    flags = {**vision_sft, **EP, 'model': model, 'dataset': data['chat'], 'save_steps': 2, 'train_iters': 5}
+    unpatched = train(flags, tmp_path / 'unpatched', draw_new_weights_in_each_step, ranks=2, env=as_unpatched())
+    unpatched.job.succeeded()
+    assert len(set(hashes(unpatched.output_dir).values())) == 4  # three different weight files, and the config
+
+    setups = (count_reused_buffers, draw_new_weights_in_each_step, hold_back_the_writer)
+    patched = train({**flags, 'async_save': True}, tmp_path / 'patched', *setups, ranks=2)
+    assert patched.job.succeeded().results[0] > 0
+    for step in (2, 4, 5):
+        assert weight_file_hashes(patched.output_dir, step) == weight_file_hashes(unpatched.output_dir, step)
 
 
 def take_no_snapshots():
