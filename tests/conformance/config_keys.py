@@ -2,6 +2,9 @@
 
     python -m scripts.architectures --config-keys [MODEL_TYPE ...]
 
+Equal logits are not enough if only one side ties the output layer to the embedding, because the two then train
+differently. So that is compared too.
+
 The keys come from the config's class, so a key that a new release of transformers adds is varied too. If no other value
 can be derived for a key, its outcome is NOT_VARIED, and the test fails until `_other_values` or a table knows one.
 """
@@ -202,6 +205,15 @@ def _first_line(error):
     return f'{type(error).__name__}: {error}'.splitlines()[0][:200]
 
 
+def _is_tied_in_transformers(model):
+    language_model = getattr(model, 'thinker', model)
+    return language_model.get_output_embeddings().weight is language_model.get_input_embeddings().weight
+
+
+def _is_tied_in_megatron(model):
+    return not any(name.endswith('output_layer.weight') for name, _ in model.named_parameters())
+
+
 class _Comparer:
     """Compares the variations of one architecture, in the process of one rank."""
 
@@ -234,7 +246,7 @@ class _Comparer:
         return getattr(model, 'thinker', model)(**self.inputs, use_cache=False).logits
 
     def _in_megatron(self, model):
-        """Return Megatron's logits for a model of transformers, and the messages of the job's warnings."""
+        """Load a model of transformers. Return Megatron's logits, whether it is tied, and the job's warnings."""
         import transformers
         from swift.megatron.model import get_mcore_model
 
@@ -247,7 +259,8 @@ class _Comparer:
             [built] = get_mcore_model(self.args, transformers.AutoConfig.from_pretrained(self.folder))
             built.config.bridge.load_weights([built], str(self.folder))
             logits = built.eval()(**self.inputs, attention_mask=None)
-        return logits, [difference.message for difference in config_differences.find(built.config, ROW_LENGTH)]
+        warnings = [difference.message for difference in config_differences.find(built.config, ROW_LENGTH)]
+        return logits, _is_tied_in_megatron(built), warnings
 
     def compare(self, changes):
         """Return the `Outcome` of the model with these changes to its config."""
@@ -259,12 +272,12 @@ class _Comparer:
 
         # Megatron runs even if transformers ignores the key, because Megatron may not ignore it.
         try:
-            logits, warnings = self._in_megatron(model)
+            logits, is_tied, warnings = self._in_megatron(model)
         except Exception as error:
             return Outcome(REFUSED, _first_line(error))
 
         distance = _distance(logits, reference)
-        if distance <= TOLERANCE:
+        if distance <= TOLERANCE and is_tied == _is_tied_in_transformers(model):
             if warnings:
                 return Outcome(FALSE_ALARM, warnings[0])
             if changes and _distance(reference, self.unchanged_logits) <= TOLERANCE:
