@@ -73,7 +73,9 @@ def run_example(script, model, dataset, folder, *, nodes, ranks, **changes):
 def test_flash_attention_report_on_2_nodes_of_8_ranks(tiny, tmp_path):
     model = tiny('qwen3_5_moe')
     dataset = datasets.write_jsonl(tmp_path / 'folder/train.jsonl', datasets.chat_rows(1) * 17)
-    losses = run_example('qwen3_5_moe_2_nodes.sh', model, dataset.parent, tmp_path, nodes=2, ranks=8)
+    # With the script's 8 workers per data loader, training and evaluation would start 256, and exhaust 24 GiB.
+    options = {'nodes': 2, 'ranks': 8, 'dataloader_num_workers': 1}
+    losses = run_example('qwen3_5_moe_2_nodes.sh', model, dataset.parent, tmp_path, **options)
     assert len(losses) == 3
     assert losses[0] == pytest.approx(first_loss_in_transformers(model, dataset), rel=5e-3)
 
