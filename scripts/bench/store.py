@@ -1,6 +1,7 @@
 """Measure the load that 1,024 watchdogs put on the rendezvous store.
 
-Each watchdog is simulated by a thread with a real connection of its own.
+Each watchdog is simulated by a thread with a real connection of its own. The threads are spread over many processes.
+In a single process, they would spend most of their time waiting for Python's global lock.
 """
 
 import itertools
@@ -10,7 +11,10 @@ import random
 import resource
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +26,11 @@ from swift_guard.supervision import root_cause
 from swift_guard.supervision.diagnosis import Diagnosis
 from swift_guard.supervision.inspector import RUNNING, RankStatus
 from swift_guard.supervision.watchdog import check_in, tick_seconds
+from swift_guard.upstream import T
 
 RANKS = 1024
 RANKS_PER_NODE = 8
+PROCESSES = 32
 HUNG_RANK = 5
 HEALTHY_SECONDS = 20
 REQUESTS_PER_TICK = 2
@@ -52,7 +58,7 @@ def cpu_seconds_of(process: psutil.Process) -> float:
     return times.user + times.system
 
 
-def act_as_healthy_watchdog(link: Link) -> list[float]:
+def act_as_healthy_watchdog(rank: int, link: Link) -> list[float]:
     """Contact the store once per tick, and return how long each tick waited for it."""
     waits = []
     end = time.monotonic() + HEALTHY_SECONDS
@@ -79,23 +85,52 @@ def answer_alarm(rank: int, link: Link) -> str:
     return diagnosis.report()['verdict']
 
 
+@cache
+def links_of(process: int) -> dict[int, Link]:
+    """Connect the watchdogs that this process simulates, and return their links by rank."""
+    links = {rank: Link('bench/') for rank in range(process, RANKS, PROCESSES)}
+    for link in links.values():
+        link.call(lambda store: store.has('connected'))
+    return links
+
+
+def run_in_threads(work: Callable[[int, Link], T], process: int) -> list[T]:
+    links = links_of(process)
+    with ThreadPoolExecutor(len(links)) as pool:
+        return list(pool.map(work, links, links.values()))
+
+
+def run_on_all_ranks(processes: list[ProcessPoolExecutor], work: Callable[[int, Link], T]) -> list[T]:
+    """Run `work(rank, link)` for all ranks at once. The first result is rank 0's."""
+    futures = [process.submit(run_in_threads, work, index) for index, process in enumerate(processes)]
+    return list(itertools.chain.from_iterable(future.result() for future in futures))
+
+
+def only_connect(rank: int, link: Link) -> None:
+    """Do nothing with the link. Running this first keeps the time for connecting out of the measurements."""
+
+
 def run(folder: Path) -> None:
     """Print the store's load during a healthy job, and the time that diagnosing a hang takes."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (4 * RANKS, hard_limit))
+    # torch asks DNS for a host name at each connection, even on loopback. A DNS server may throttle that many queries.
+    # This setting sends no query. torch then warns once per process that it cannot retrieve the name.
+    os.environ['RES_OPTIONS'] = 'attempts:0'
     server = start_store()
-    links = [Link('bench/') for _ in range(RANKS)]
-    for link in links:
-        link.call(lambda store: store.has('connected'))  # so that connecting is not part of the measurement
 
-    with ThreadPoolExecutor(RANKS) as pool:
+    with ExitStack() as stack:
+        fork = multiprocessing.get_context('fork')
+        processes = [stack.enter_context(ProcessPoolExecutor(1, fork)) for _ in range(PROCESSES)]
+        run_on_all_ranks(processes, only_connect)
+
         cpu_before = cpu_seconds_of(server)
-        waits = list(itertools.chain.from_iterable(pool.map(act_as_healthy_watchdog, links)))
+        waits = list(itertools.chain.from_iterable(run_on_all_ranks(processes, act_as_healthy_watchdog)))
         load = (cpu_seconds_of(server) - cpu_before) / HEALTHY_SECONDS
         request_rate = REQUESTS_PER_TICK * len(waits) / HEALTHY_SECONDS
         print(f'{RANKS} ranks: {request_rate:.0f} requests per second use {load:.1%} of one core')
         print(f'A tick waits {1e3 * statistics.median(waits):.2f} ms (median)')
 
         start = time.monotonic()
-        diagnoses = list(pool.map(answer_alarm, range(RANKS), links))
+        diagnoses = run_on_all_ranks(processes, answer_alarm)
         print(f'Every node has the diagnosis after {time.monotonic() - start:.1f} s: {diagnoses[0]}')
