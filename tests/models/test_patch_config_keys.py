@@ -6,10 +6,12 @@ from tests.conformance.config_keys import EQUAL, NO_EFFECT, REFUSED, UNCHANGED, 
 from tests.harness import config_models, long
 from tests.harness.auditing import flagged
 from tests.harness.reference import assert_matches
+from tests.harness.releases import needs
 from tests.harness.training import train, without
 from tests.models.planned import flagged_before_training
 
 WINDOW_WARNING = 'sliding_window=16. Megatron attends to all earlier tokens'
+NEEDS_SWIGLU_LIMIT = needs('transformers.models.gpt_oss.configuration_gpt_oss:GptOssConfig.swiglu_limit')
 
 
 @pytest.fixture(scope='module')
@@ -58,7 +60,7 @@ def test_a_window_that_no_sample_reaches_is_left_out(data, tmp_path):
         long('llama', 'rope_parameters: longrope', WARNED),
         long('glm4', 'rope_parameters: partial_rotary_factor', WARNED),
         long('qwen2_5_omni', 'tie_word_embeddings=true', WARNED),
-        long('gpt_oss', 'swiglu_limit=0.5', WARNED),
+        pytest.param('gpt_oss', 'swiglu_limit=0.5', WARNED, marks=[pytest.mark.long, NEEDS_SWIGLU_LIMIT]),
         long('llama4', 'no_rope_layers=[0, 1, 1, 1]', WARNED),
         long('qwen3_vl', 'rope_parameters: no mrope_interleaved', WARNED),
         long('minimax_m2', UNCHANGED, WARNED),

@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 
+from swift_guard.patching import Versions
 from tests.harness import long
 from tests.harness.auditing import flagged
 from tests.harness.checking import report
@@ -17,6 +18,8 @@ CP = {'context_parallel_size': 2}
 PP = {'pipeline_model_parallel_size': 2, 'virtual_pipeline_model_parallel_size': 2}
 RECOMPUTED = {'recompute_granularity': 'full', 'recompute_method': 'uniform', 'recompute_num_layers': 1}
 PER_MICRO_BATCH = {'calculate_per_token_loss': False}
+# Later releases no longer divide these losses by the TP and CP sizes, but still have the other faults.
+DIVIDES_BY_SHARDS = Versions('megatron-core', below='0.19').match()
 # The coefficients are so large that the cross-entropy, whose weights differ between the two modes, does not show.
 LOSSES = {
     'aux-and-z': {'moe_aux_loss_coeff': 1e6, 'moe_z_loss_coeff': 1e5},
@@ -63,7 +66,7 @@ def test_tensor_parallelism_is_warned_of_and_fixed_on_request(moe, error_of, tmp
     assert error_of(warned, 'aux-and-z') > 0.1
     assert '--moe_aux_loss_coeff 1e+06 is not the true strength' in warned.job.output
     assert '--moe_z_loss_coeff 100000 is not the true strength' in warned.job.output
-    assert 'divides that loss by 2 (TP 2)' in warned.job.output
+    assert ('divides that loss by 2 (TP 2)' in warned.job.output) == DIVIDES_BY_SHARDS
     assert 'aux-loss' in flagged(warned)
 
     applied = train(flags, tmp_path / 'applied', ranks=2, env=APPLY)
@@ -147,5 +150,5 @@ def test_a_nan_report_would_name_the_right_rows_although_they_are_loaded_ahead(m
 def test_plan_warns(moe, env, is_warned):
     result = report('plan', {**moe, **TP, **CP, 'moe_aux_loss_coeff': 1e-3}, ranks=4, env=env)
     assert result['ok']
-    assert ('divides that loss by 4 (TP 2 x CP 2)' in str(result)) == is_warned
+    assert ('divides that loss by 4 (TP 2 x CP 2)' in str(result)) == (is_warned and DIVIDES_BY_SHARDS)
     assert ('Set SWIFT_GUARD_AUX_LOSS=apply' in str(result)) == is_warned
