@@ -73,6 +73,7 @@ FSDP = {'use_megatron_fsdp': True}
 ONE_MICRO_BATCH = {'micro_batch_size': 16}
 OPTIM = {'data_parallel_sharding_strategy': 'optim'}
 MTP = {'mtp_num_layers': 1} | CP
+UNCOMPRESSED_QUERIES = model('deepseek_v2', kv_lora_rank=16, q_lora_rank=None)
 NEWEST = on(mcore_bridge='1.8.0', megatron_core='0.21.0')
 OLD_NPU = on(mindspeed='0.12.1', transformer_engine=None)
 OFFLOAD = {'optimizer_cpu_offload': True, 'use_precision_aware_optimizer': True, 'optimizer_offload_fraction': 0.5}
@@ -229,6 +230,15 @@ CASES = {
     ('mtp-refusal', 'mtp-shifted-within-shards'): {
         'yes': [MTP | NEWEST | PADDED, MTP | NEWEST | HYBRID, MTP | on(mcore_bridge='1.8.0')],
         'no': [MTP | PADDED, MTP | NEWEST, CP | NEWEST | PADDED],
+    },
+    ('query-norm-refusal', 'queries-get-extra-norm'): {
+        'yes': [UNCOMPRESSED_QUERIES | NEWEST, UNCOMPRESSED_QUERIES | LORA | on(megatron_core='0.19.0')],
+        'no': [
+            UNCOMPRESSED_QUERIES | on(megatron_core='0.18.2'),
+            model('deepseek_v2', kv_lora_rank=16, q_lora_rank=24) | NEWEST,
+            model('deepseek_v2', kv_lora_rank=16) | NEWEST,
+            model('qwen3', q_lora_rank=None) | NEWEST,
+        ],
     },
     ('loss-normalisation', 'gradient-grows-with-ranks'): {
         'yes': [DP | {'rlhf_type': 'dpo'}, CP | {'task_type': 'embedding'}],

@@ -21,13 +21,13 @@ DEEPSEEK_V3 = {
 }
 
 
-def build(folder):
-    """Save the model, and return the flags that name it."""
+def build(folder, changed_keys=()):
+    """Save the model with these keys of its config changed, and return the flags that name it."""
     import torch
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model('deepseek_v3', **DEEPSEEK_V3)
+    config = transformers.AutoConfig.for_model('deepseek_v3', **DEEPSEEK_V3 | dict(changed_keys))
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
     tiny_models.tokenizer().save_pretrained(folder)
     return {'model': folder, 'model_type': 'deepseek_v3', 'template': 'chatml'}

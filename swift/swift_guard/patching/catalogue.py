@@ -136,6 +136,7 @@ NAMES = {
         'padding-mask-split',
         'mtp-refusal',
         'fsdp-refusal',
+        'query-norm-refusal',
     ],
     'pace': ['throughput', 'slow-ranks', 'timeline', 'tracker-run'],
 }

@@ -22,6 +22,7 @@ OF_EVENTS: dict[str, tuple[str, ...]] = {
     ),
     'construct': ('watchdog', 'aux-loss'),
     'build': (
+        'query-norm-refusal',
         'fp16-overflow',
         'expert-gradients',  # labels the parameters that expert-grad-norm reads
         'sharded-grad-norm',

@@ -7,6 +7,7 @@ The files do not depend on each other. `patch_bridge_unwrap_model.py` is the sim
     patch_bridge_unwrap_model.py    mcore-bridge 1.8      Restores a function that ms-swift imports.
     patch_padding_mask_split.py     mcore-bridge 1.8      Splits the attention mask for context parallelism.
     patch_mtp_refusal.py            mcore-bridge 1.8      Refuses multi-token prediction where its gradients are wrong.
+    patch_query_norm_refusal.py     megatron-core 0.19    Refuses a model to whose queries Megatron has added a norm.
     patch_fsdp_refusal.py           megatron-core 0.20    Refuses `--use_megatron_fsdp true`.
     patch_async_save_module.py      megatron-core 0.21    Restores a module that ms-swift imports.
     patch_torch_jit_script.py       torch 2.16            Restores `torch.jit.script` while upstream is imported.
